@@ -1,0 +1,1 @@
+"""The text side of serving. Nothing here needs torch."""
