@@ -1,0 +1,26 @@
+"""Make Numba's parallel loops run on torch's threads.
+
+Two pools that each spin while they wait would take the cores from one another at every layer. Where torch
+uses OpenMP, Numba's OpenMP layer binds to the runtime that torch has loaded, so there is only one pool.
+"""
+
+import numba
+import torch
+
+
+def _start_numba() -> None:
+    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+    torch_threads = torch.get_num_threads()
+    numba.get_num_threads()  # Starts the layer, which overwrites the shared runtime's thread count.
+    if torch.get_num_threads() != torch_threads:
+        torch.set_num_threads(torch_threads)
+
+
+def match_torch_threads() -> int:
+    """Give the calling thread's parallel loops as many threads as torch has, and return that number."""
+    num_threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(num_threads)
+    return num_threads
+
+
+_start_numba()
