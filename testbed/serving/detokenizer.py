@@ -1,0 +1,72 @@
+"""Turn one request's tokens into text as they arrive, and watch that text for stop strings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+from testbed.serving.params import SamplingParams
+
+_CONTEXT_TOKENS = 8
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+
+class Detokenizer:
+    """Builds `text`, the output so far, in whole characters. `tokenizer` is one of transformers'.
+
+    Once a stop string has matched, `text` is final and further tokens are ignored.
+    """
+
+    def __init__(self, tokenizer: Any, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
+        self.text = ""
+        self._tokenizer = tokenizer.backend_tokenizer
+        self._params = params
+        self._held_ids: list[int] = []
+        self._stopped = False
+        self._stream = self._stream_after(prompt_token_ids)
+
+    def push(self, token_id: int) -> str | None:
+        """Add a token. Returns the stop string that it completes, if any, having cut `text` there."""
+        if self._stopped:
+            return None
+        self._held_ids.append(token_id)
+        try:
+            piece = self._stream.step(self._tokenizer, token_id)
+        except Exception as error:  # The library raises nothing narrower.
+            if "Invalid prefix" not in str(error):
+                raise
+            # A stray byte has made a byte-fallback decoder disown characters that it already gave us.
+            piece = self._decode(self._held_ids)
+            self._stream = self._stream_after(self._held_ids)
+        return None if piece is None else self._release(piece)
+
+    def finish(self) -> str | None:
+        """Add what was held back for a character that never ended. Returns a stop string as `push` does."""
+        return self._release(self._decode(self._held_ids)) if self._held_ids else None
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return self._tokenizer.decode(token_ids, skip_special_tokens=self._params.skip_special_tokens)
+
+    def _stream_after(self, token_ids: Sequence[int]) -> DecodeStream:
+        """A stream that knows what came before, since that decides whether a word keeps its leading space."""
+        context = list(token_ids[-_CONTEXT_TOKENS:])
+        # Given part of a character, the stream would hold the context back and later emit it as output.
+        while _REPLACEMENT in self._decode(context):
+            del context[0]
+        return DecodeStream(ids=context, skip_special_tokens=self._params.skip_special_tokens)
+
+    def _release(self, piece: str) -> str | None:
+        self._held_ids = []
+        searched = len(self.text)
+        self.text += piece
+        matches = [
+            (start, stop)
+            for stop in self._params.stop
+            if (start := self.text.find(stop, max(0, searched - len(stop) + 1))) >= 0
+        ]
+        if not matches:
+            return None
+        start, stop = min(matches)
+        self.text = self.text[: start + len(stop) if self._params.include_stop_str_in_output else start]
+        self._stopped = True
+        return stop

@@ -1,0 +1,71 @@
+"""A tiny random Llama with its tokenizer, written without the network."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+SPECIAL_TOKENS = ["<|pad|>", "<|start|>", "<|end|>"]
+EOS_TOKEN_ID = SPECIAL_TOKENS.index("<|end|>")
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+_MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("e", "r"), ("a", "n"), ("o", "n")]
+
+
+def make_tiny_tokenizer() -> PreTrainedTokenizerFast:
+    """The special tokens, a token for each byte, and a few longer ones."""
+    tokens = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in _MERGES)]
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, _MERGES))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    pad, bos, eos = SPECIAL_TOKENS
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token=pad, bos_token=bos, eos_token=eos, chat_template=CHAT_TEMPLATE
+    )
+
+
+def make_tiny_llama(folder, seed=0, **config_overrides) -> Path:
+    """Write a float32 checkpoint to `folder`. The overrides are `LlamaConfig`'s arguments."""
+    folder = Path(folder)
+    tokenizer = make_tiny_tokenizer()
+    settings = {
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": len(tokenizer),
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": EOS_TOKEN_ID,
+        "dtype": "float32",
+    }
+    config = LlamaConfig(**settings | config_overrides)
+    with torch.device("meta"):
+        shapes = {name: weight.shape for name, weight in LlamaForCausalLM(config).named_parameters()}
+    generator = torch.Generator().manual_seed(seed)
+    weights = {
+        name: _random_weight(name, shape, generator).to(config.dtype) for name, shape in shapes.items()
+    }
+
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def _random_weight(name, shape, generator):
+    """At the usual scale a random model repeats one token. Here layers outweigh the embedding, and attention
+    is sharp, so a wrong key or position anywhere in the context changes the output."""
+    noise = torch.randn(shape, generator=generator)
+    if "norm" in name:
+        return 1 + 0.2 * noise
+    if name.endswith("bias"):
+        return 0.2 * noise
+    gain = 1.5 if any(part in name for part in ("q_proj", "k_proj", "lm_head", "embed_tokens")) else 1.0
+    return noise * gain * shape[1] ** -0.5
