@@ -1,0 +1,120 @@
+"""Read a checkpoint's sizes, and refuse by name what the engine cannot compute."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import LlamaConfig
+
+from testbed.errors import InputError
+from testbed.real.models.rope import ROPE_TYPES, inverse_frequencies
+
+ARCHITECTURE = "LlamaForCausalLM"
+
+
+class CheckpointError(InputError):
+    """A checkpoint cannot be used. The loader puts the `--model` that was given before the message."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    rope_frequencies: tuple[float, ...]
+    """Radians per position, for each pair of a head's dimensions."""
+    attention_bias: bool
+    mlp_bias: bool
+    tie_word_embeddings: bool
+    eos_token_ids: tuple[int, ...]
+    checkpoint_dtype: torch.dtype | None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in one of a checkpoint's JSON files. Raises CheckpointError."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path.name} ({error.strerror}).") from error
+    except ValueError as error:
+        raise CheckpointError(f"{path.name} is not valid JSON ({error}). Download it again.") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path.name} does not hold a JSON object. Download it again.")
+    return content
+
+
+def read_config(folder: Path) -> ModelConfig:
+    """The sizes in `folder`'s config.json. Raises CheckpointError."""
+    raw = read_json(folder / "config.json")
+    generation_path = folder / "generation_config.json"
+    generation = read_json(generation_path) if generation_path.exists() else {}
+    try:
+        _refuse_unsupported(raw)
+        # transformers fills in the defaults, and knows the older spellings of the keys.
+        return _sizes(LlamaConfig.from_dict(raw), generation)
+    except CheckpointError:
+        raise
+    except (StrictDataclassError, ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+        reason = " ".join(str(error).split())
+        raise CheckpointError(f"config.json is not a valid Llama configuration: {reason}") from error
+
+
+def _refuse_unsupported(raw: dict[str, Any]) -> None:
+    model_type = raw.get("model_type")
+    architectures = raw.get("architectures") or [ARCHITECTURE if model_type == "llama" else model_type]
+    if ARCHITECTURE not in architectures:
+        raise CheckpointError(
+            f"the architecture {architectures[0] or '(not stated)'} is not supported. "
+            f"The real engine runs {ARCHITECTURE}."
+        )
+    if quantization := raw.get("quantization_config"):
+        raise CheckpointError(
+            f"quantised checkpoints ({quantization.get('quant_method', 'quantization_config')}) "
+            "are not supported. Use the unquantised model."
+        )
+    if (activation := raw.get("hidden_act", "silu")) not in ("silu", "swish"):
+        raise CheckpointError(f"the activation {activation} is not supported, only silu.")
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in ROPE_TYPES:
+        raise CheckpointError(f"the RoPE type {rope_type} is not supported, only {', '.join(ROPE_TYPES)}.")
+    if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
+        raise CheckpointError("a partial_rotary_factor other than 1 is not supported.")
+
+
+def _sizes(hf: Any, generation: dict[str, Any]) -> ModelConfig:
+    config = ModelConfig(
+        vocab_size=hf.vocab_size,
+        hidden_size=hf.hidden_size,
+        intermediate_size=hf.intermediate_size,
+        num_layers=hf.num_hidden_layers,
+        num_heads=hf.num_attention_heads,
+        num_kv_heads=hf.num_key_value_heads,
+        head_dim=hf.head_dim,
+        max_position_embeddings=hf.max_position_embeddings,
+        rms_norm_eps=hf.rms_norm_eps,
+        rope_frequencies=tuple(inverse_frequencies(max(hf.head_dim, 0), hf.rope_parameters).tolist()),
+        attention_bias=hf.attention_bias,
+        mlp_bias=hf.mlp_bias,
+        tie_word_embeddings=hf.tie_word_embeddings,
+        eos_token_ids=tuple(sorted(_id_set(hf.eos_token_id) | _id_set(generation.get("eos_token_id")))),
+        checkpoint_dtype=hf.dtype,
+    )
+    for name, size in vars(config).items():
+        if type(size) is int and size < 1:
+            raise ValueError(f"{name} is {size}.")
+    if config.num_heads % config.num_kv_heads or config.head_dim % 2:
+        raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even.")
+    return config
+
+
+def _id_set(ids: int | list[int] | None) -> set[int]:
+    return {ids} if isinstance(ids, int) else set(ids or ())

@@ -1,0 +1,104 @@
+"""From `--model` to a model that is ready to run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import huggingface_hub
+import torch
+from huggingface_hub import errors as hub_errors
+
+from testbed.errors import InputError, choices_hint
+from testbed.kernels.backends import select_backend
+from testbed.real.models.config import CheckpointError, read_config
+from testbed.real.models.llama import Llama
+from testbed.real.models.weights import Checkpoint
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+# Many repositories also hold the same weights in other formats.
+_NEEDED_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*.safetensors",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+]
+
+
+def locate(model: str) -> Path:
+    """The local folder of `model`: a folder, the config.json in one, or a hub id, fetched if need be.
+
+    Raises InputError if the model cannot be had, is damaged, or is of a kind that the engine does not run.
+    """
+    with _blaming(model):
+        path = Path(model).expanduser()
+        if path.is_file() and path.name != "config.json":
+            raise CheckpointError("give the model's folder, or the config.json in it.")
+        folder = path.parent if path.is_file() else path if model and path.is_dir() else _download(model)
+        read_config(folder)
+        Checkpoint(folder)
+    return folder
+
+
+def load_model(
+    folder: Path, *, dtype: str, device: torch.device, attention_backend: str | None = None
+) -> Llama:
+    """The model in `folder`, on `device`. The dtype "auto" is the checkpoint's. Raises InputError."""
+    if dtype != "auto" and dtype not in _DTYPES:
+        raise InputError(f"--dtype {dtype} is unknown. {choices_hint(dtype, ['auto', *_DTYPES])}")
+    backend = select_backend(device, attention_backend)
+    with _blaming(str(folder)):
+        config, checkpoint = read_config(folder), Checkpoint(folder)
+        if "lm_head.weight" in checkpoint:  # As in transformers, a stored head wins over a claim of tying.
+            config = replace(config, tie_word_embeddings=False)
+        stored = config.checkpoint_dtype or checkpoint.dtype_of("model.embed_tokens.weight")
+        auto = stored if stored in _DTYPES.values() else torch.float32
+        model = Llama(config, backend, _DTYPES.get(dtype, auto), device)
+        checkpoint.fill(model)
+    return model
+
+
+def _download(repo_id: str) -> Path:
+    """Both hub calls fall back on the local cache when the hub is out of reach."""
+    try:
+        # The config comes alone and first, so that an unsupported model costs no gigabytes.
+        read_config(Path(huggingface_hub.hf_hub_download(repo_id, "config.json")).parent)
+        return Path(huggingface_hub.snapshot_download(repo_id, allow_patterns=_NEEDED_FILES))
+    except hub_errors.GatedRepoError as error:
+        raise CheckpointError(
+            f"this model is gated. Ask for access at huggingface.co/{repo_id}, then run `hf auth login`."
+        ) from error
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+        raise CheckpointError(
+            "there is no such folder, and no such model on the Hugging Face hub. "
+            "Check the spelling; for a private model, run `hf auth login`."
+        ) from error
+    except hub_errors.LocalEntryNotFoundError as error:
+        raise CheckpointError(
+            "there is no such folder or cached model, and the Hugging Face hub did not supply it. "
+            "Check the spelling, the network and HF_HUB_OFFLINE."
+        ) from error
+    except hub_errors.EntryNotFoundError as error:
+        raise CheckpointError("this repository has no config.json. Use a transformers checkpoint.") from error
+    except CheckpointError:
+        raise
+    except Exception as error:  # Transfers fail with the types of whichever HTTP client the hub library has.
+        raise CheckpointError(f"the download failed: {' '.join(str(error).split())}") from error
+
+
+@contextmanager
+def _blaming(model: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise InputError(f"--model {model}: {error}") from error

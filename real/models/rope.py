@@ -1,0 +1,42 @@
+"""Rotary position embeddings."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+ROPE_TYPES = ("default", "linear", "llama3")
+
+
+def inverse_frequencies(head_dim: int, rope: Mapping[str, Any]) -> Tensor:
+    """Radians per position for each pair of dimensions, given a config's `rope_parameters`."""
+    # In float32, as the models were trained: at long positions the rounding is part of the function.
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    if rope["rope_type"] == "linear":
+        return frequencies / rope["factor"]
+    if rope["rope_type"] == "llama3":
+        # Pairs that turn often within the original context are kept, slow ones stretched, the rest blended.
+        turns = rope["original_max_position_embeddings"] / (2 * math.pi / frequencies)
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        return (1 - kept) * frequencies / rope["factor"] + kept * frequencies
+    return frequencies
+
+
+class Rotation(NamedTuple):
+    """The turn of each token in a batch, worked out once for all layers. Both are `[T, 1, head_dim]`."""
+
+    cos: Tensor
+    signed_sin: Tensor
+
+    @classmethod
+    def at(cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> Self:
+        angles = positions[:, None, None].float() * frequencies
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
+
+    def apply(self, heads: Tensor) -> Tensor:
+        """Turn `[T, heads, head_dim]`. A dimension's partner lies half a head away."""
+        return heads * self.cos + heads.roll(heads.shape[-1] // 2, dims=-1) * self.signed_sin

@@ -1,0 +1,198 @@
+import json
+import shutil
+from fnmatch import fnmatch
+from unittest import mock
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub import errors as hub_errors
+from safetensors.torch import load_file, save_file
+from transformers import LlamaForCausalLM
+
+from testbed.errors import InputError
+from testbed.real.models.loader import load_model, locate
+from tests.real.tiny import make_tiny_llama
+
+
+def load(folder, dtype="auto"):
+    return load_model(folder, dtype=dtype, device=torch.device("cpu"), attention_backend="reference")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return make_tiny_llama(tmp_path / "llama")
+
+
+@pytest.fixture
+def sharded(folder, tmp_path):
+    LlamaForCausalLM.from_pretrained(folder).save_pretrained(tmp_path / "sharded", max_shard_size="40KB")
+    return tmp_path / "sharded"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A stand-in for the hub, whose repositories are the folders in tmp_path. Gives where downloads land."""
+    cache = tmp_path / "cache"
+    cache.mkdir()
+
+    def snapshot_download(repo_id, allow_patterns):
+        for path in (tmp_path / repo_id.removeprefix("org/")).iterdir():
+            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, cache)
+        return str(cache)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(
+        huggingface_hub,
+        "hf_hub_download",
+        lambda repo_id, name: f"{snapshot_download(repo_id, [name])}/{name}",
+    )
+    return cache
+
+
+def test_a_folder_or_its_config_is_found(folder):
+    assert locate(str(folder)) == locate(str(folder / "config.json")) == folder
+
+
+def test_shards_give_the_same_weights_as_one_file(folder, sharded):
+    assert len(list(sharded.glob("*.safetensors"))) > 2
+    torch.testing.assert_close(load(sharded).state_dict(), load(folder).state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("stated", ["bfloat16", None])
+def test_auto_is_the_checkpoints_dtype(tmp_path, stated):
+    edit_config(make_tiny_llama(tmp_path, dtype="bfloat16"), dtype=stated)
+    assert load(tmp_path).dtype == torch.bfloat16
+    assert {weight.dtype for weight in load(tmp_path, "float16").parameters()} == {torch.float16}
+
+
+def test_an_unknown_dtype_is_refused(folder):
+    with pytest.raises(InputError, match=r"--dtype bf16.*bfloat16"):
+        load(folder, "bf16")
+
+
+def test_eos_tokens_come_from_both_configs(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 5]}')
+    assert load(folder).config.eos_token_ids == (2, 5, 7)
+
+
+def test_older_rope_keys_are_understood(folder):
+    edit_config(
+        folder, rope_parameters=None, rope_theta=256.0, rope_scaling={"type": "linear", "factor": 2.0}
+    )
+    assert load(folder).config.rope_frequencies == pytest.approx([2.0**-i for i in range(1, 9)])
+
+
+def test_a_stored_head_is_used_though_the_config_claims_tying(folder):
+    edit_config(folder, tie_word_embeddings=True)
+    head = load_file(folder / "model.safetensors")["lm_head.weight"]
+    torch.testing.assert_close(load(folder).logits(torch.eye(64)), head.T)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": None, "model_type": "mamba"}, "mamba"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "factor"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 0}, "num_layers"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+    ],
+)
+def test_an_unsupported_config_is_refused_by_name(folder, changes, named):
+    edit_config(folder, **changes)
+    with pytest.raises(InputError, match=f"^--model .*llama: .*{named}"):
+        locate(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "kept_bytes", "message"),
+    [
+        ("config.json", None, "cannot read config.json"),
+        ("config.json", 40, "config.json is not valid JSON"),
+        ("model.safetensors", None, "needs weights in safetensors"),
+        ("model.safetensors", 100_000, "model.safetensors is missing or corrupt"),
+    ],
+)
+def test_a_missing_or_cut_file_is_named(folder, name, kept_bytes, message):
+    path = folder / name
+    if kept_bytes is None:
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[:kept_bytes])
+    with pytest.raises(InputError, match=f"^--model .*{message}"):
+        locate(str(folder))
+
+
+def test_a_missing_shard_is_named(sharded):
+    shard = max(sharded.glob("*.safetensors"))
+    shard.unlink()
+    with pytest.raises(InputError, match=f"^--model .*{shard.name}"):
+        locate(str(sharded))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"intermediate_size": 1}, "gate_proj.weight has shape"),
+    ],
+)
+def test_weights_that_disagree_with_the_config_are_refused(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(InputError, match=f"^--model .*{message}"):
+        load(folder)
+
+
+def test_integer_weights_are_refused(folder):
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: weight.to(torch.int8) for name, weight in weights.items()}, folder / "int8")
+    (folder / "int8").replace(folder / "model.safetensors")
+    with pytest.raises(InputError, match="stored as I8"):
+        load(folder)
+
+
+@pytest.mark.parametrize("repo", ["llama", "sharded"])
+def test_a_download_takes_only_the_needed_files(hub, sharded, tmp_path, repo):
+    needed = {path.name for path in (tmp_path / repo).iterdir()}
+    for extra in ("pytorch_model.bin", "consolidated.safetensors", "model.onnx"):
+        (tmp_path / repo / extra).touch()
+    assert locate(f"org/{repo}") == hub
+    assert {path.name for path in hub.iterdir()} == needed
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, folder):
+    edit_config(folder, architectures=["MambaForCausalLM"])
+    with pytest.raises(InputError, match=r"^--model org/llama: .*MambaForCausalLM"):
+        locate("org/llama")
+    assert [path.name for path in hub.iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (hub_errors.GatedRepoError("403", response=mock.Mock(headers={})), "gated"),
+        (hub_errors.RepositoryNotFoundError("404", response=mock.Mock(headers={})), "no such model"),
+        (hub_errors.RemoteEntryNotFoundError("404", response=mock.Mock(headers={})), "no config.json"),
+        (hub_errors.HFValidationError("not an id"), "no such folder"),
+        (hub_errors.LocalEntryNotFoundError("offline"), "HF_HUB_OFFLINE"),
+        (OSError("No space left on device"), "No space left"),
+    ],
+)
+def test_a_failed_download_is_explained(monkeypatch, error, message):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.Mock(side_effect=error))
+    with pytest.raises(InputError, match=f"^--model org/name: .*{message}"):
+        locate("org/name")
