@@ -118,10 +118,14 @@ class _Tiling(NamedTuple):
 
 def _choose_tiling(max_rows: int, head_bytes: int) -> _Tiling:
     """Small tiles for decodes and large for prefills, all within the 99 KiB of the smaller Ampere cards."""
-    keys = max(_MIN_DOT_SIZE, min(64, 16_384 // head_bytes))
     if max_rows <= _MIN_DOT_SIZE:
-        return _Tiling(_MIN_DOT_SIZE, keys, num_warps=4)
-    return _Tiling(64 if head_bytes <= 512 else 32, keys, num_warps=4 if head_bytes <= 256 else 8)
+        return _Tiling(
+            rows=_MIN_DOT_SIZE, keys=max(_MIN_DOT_SIZE, min(64, 16_384 // head_bytes)), num_warps=4
+        )
+    # Wider heads leave fewer registers for the scores.
+    if head_bytes <= 256:
+        return _Tiling(rows=64, keys=64 if head_bytes <= 128 else 32, num_warps=4)
+    return _Tiling(rows=64 if head_bytes <= 512 else 32, keys=16, num_warps=8)
 
 
 def paged_attention(
@@ -157,5 +161,6 @@ def paged_attention(
             TILE_KEYS=tiling.keys,
             num_warps=tiling.num_warps,
             num_stages=2,
+            enable_fp_fusion=True,  # Triton warns that its default is about to change.
         )
     return output

@@ -47,4 +47,5 @@ def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor,
             BLOCK_SIZE=block_size,
             HEAD_DIM=head_dim,
             PADDED_WIDTH=triton.next_power_of_2(num_kv_heads * head_dim),
+            enable_fp_fusion=True,  # Triton warns that its default is about to change.
         )

@@ -1,9 +1,10 @@
 """Seeded, ragged batches over scattered blocks, and a way to check a back end in another process."""
 
+import math
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -117,6 +118,25 @@ def check_against_reference(backend_name, case, dtype, device="cpu"):
     assert_close(inputs.attend(backend), inputs.attend(reference), case)
 
 
+def check_blocks_past_32_bit_offsets(backend_name, device="cpu"):
+    """The 4 GiB cache is left uninitialised, so on a CPU only the few pages in use take memory."""
+    case = CASES["one-decode"]
+    backend, inputs = (
+        select_backend(torch.device(device), backend_name),
+        make_inputs(case, torch.float16, device),
+    )
+    num_blocks, *block_shape = inputs.cache_shape
+    skipped = 2**31 // math.prod(block_shape)
+    pool = inputs.keys.new_empty(skipped + 2 * num_blocks, *block_shape)
+    caches = pool[:-num_blocks], pool[num_blocks:]
+
+    backend.write_kv(inputs.keys, inputs.values, *caches, inputs.context_slots + skipped * case.block_size)
+    batch = replace(inputs.batch, block_tables=inputs.batch.block_tables + skipped)
+    actual = backend.paged_attention(inputs.query, *caches, batch, inputs.scale)
+
+    assert_close(actual, inputs.attend(select_backend(torch.device(device), "reference")), case)
+
+
 def cpu_kernel_compilations():
     from testbed.kernels.cpu.attention import attention_kernel
 
@@ -125,7 +145,7 @@ def cpu_kernel_compilations():
 
 def process_with(**environment):
     """An executor with one fresh process, for settings that Triton and Numba read only on import."""
-    # The initializer must come from a module that imports neither.
+    # The child imports this module before it sets them, so this module may import neither at its top.
     return ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), initializer=_set_environment, initargs=(environment,)
     )

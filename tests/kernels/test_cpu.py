@@ -15,6 +15,7 @@ from tests.kernels.cases import (
     TOLERANCE,
     Case,
     check_against_reference,
+    check_blocks_past_32_bit_offsets,
     cpu_kernel_compilations,
     make_inputs,
     process_with,
@@ -25,6 +26,10 @@ from tests.kernels.cases import (
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_matches_reference(case, dtype):
     check_against_reference("cpu", case, dtype)
+
+
+def test_reaches_blocks_past_32_bit_offsets():
+    check_blocks_past_32_bit_offsets("cpu")
 
 
 def test_matches_reference_on_a_processor_with_no_extensions():

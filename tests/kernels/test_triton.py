@@ -3,13 +3,20 @@
 import pytest
 import torch
 
-from tests.kernels.cases import CASES, Case, check_against_reference, process_with
+from tests.kernels.cases import (
+    CASES,
+    Case,
+    check_against_reference,
+    check_blocks_past_32_bit_offsets,
+    process_with,
+)
 
 pytest.importorskip("triton")
 
 from tests.kernels.triton_builds import build_launches
 
 HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
 # The interpreter's tl.dot is wrong in bfloat16.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if HAS_GPU else [])]
 SMALLEST_AMPERE_SHARED_BYTES = 99 * 1024
@@ -31,7 +38,11 @@ def compiler():
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_matches_reference(runner, case, dtype):
-    runner.submit(check_against_reference, "triton", case, dtype, "cuda" if HAS_GPU else "cpu").result()
+    runner.submit(check_against_reference, "triton", case, dtype, DEVICE).result()
+
+
+def test_reaches_blocks_past_32_bit_offsets(runner):
+    runner.submit(check_blocks_past_32_bit_offsets, "triton", DEVICE).result()
 
 
 @pytest.mark.parametrize("capability", [80, 90])
