@@ -1,0 +1,101 @@
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from testbed.real.sampling import Sampler
+from testbed.serving.params import SamplingParams
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+VOCAB_SIZE = 24
+SETTINGS = [
+    SamplingParams(),
+    SamplingParams(temperature=0),
+    SamplingParams(temperature=0.6),
+    SamplingParams(temperature=2.5, top_k=-1),
+    SamplingParams(top_k=1),
+    SamplingParams(top_k=5),
+    SamplingParams(top_k=1000),
+    SamplingParams(top_p=0.7),
+    SamplingParams(top_p=1e-9),
+    SamplingParams(temperature=2.0, top_p=0.7),
+    SamplingParams(temperature=1.5, top_k=8, top_p=0.8),
+]
+
+
+def random_logits(num_rows, seed=0):
+    return 1.5 * torch.randn(num_rows, VOCAB_SIZE, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+
+
+def expected_probabilities(logits, params):
+    if params.temperature == 0:
+        return (logits == logits.max()).float()
+    scores = TemperatureLogitsWarper(params.temperature)(None, logits[None])
+    if params.top_k > 0:
+        scores = TopKLogitsWarper(params.top_k)(None, scores)
+    return TopPLogitsWarper(params.top_p)(None, scores).softmax(dim=-1)[0]
+
+
+def assert_drawn_from(token_ids, probabilities):
+    """No token is impossible, and each count is within five standard deviations (Bernstein's bound)."""
+    counts, means = token_ids.bincount(minlength=VOCAB_SIZE), probabilities * len(token_ids)
+    assert counts[probabilities == 0].sum() == 0
+    rare_token_allowance = 5**2 / 3
+    assert ((counts - means).abs() <= 5 * (means * (1 - probabilities)).sqrt() + rare_token_allowance).all()
+
+
+def test_each_row_of_a_mixed_batch_follows_transformers_distribution():
+    num_draws = 20_000
+    logits, params = random_logits(len(SETTINGS)), SETTINGS * num_draws
+
+    token_ids = Sampler(DEVICE, seed=0).sample(logits.repeat(num_draws, 1), params, [None] * len(params))
+
+    for drawn, row, own in zip(token_ids.view(num_draws, -1).T, logits, SETTINGS, strict=True):
+        assert_drawn_from(drawn, expected_probabilities(row, own))
+
+
+def test_a_seeded_requests_stream_follows_the_distribution():
+    sampler, logits, params = Sampler(DEVICE, seed=0), random_logits(1), SamplingParams(seed=3, top_k=6)
+    generator = sampler.generator_for(params)
+    token_ids = torch.cat([sampler.sample(logits, [params], [generator]) for _ in range(2_000)])
+    assert_drawn_from(token_ids, expected_probabilities(logits[0], params))
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 6}, {"top_p": 0.9}])
+def test_a_seeded_request_does_not_depend_on_its_batch(settings):
+    def run(request_seed, engine_seed, others):
+        sampler = Sampler(DEVICE, engine_seed)
+        params = [*others, SamplingParams(seed=request_seed, **settings)]
+        generators = [sampler.generator_for(own) for own in params]
+        steps = [torch.cat([random_logits(len(others), 99), random_logits(1, step)]) for step in range(40)]
+        return [sampler.sample(logits, params, generators)[-1].item() for logits in steps]
+
+    alone = run(request_seed=0, engine_seed=0, others=[])
+    assert run(request_seed=0, engine_seed=1, others=[*SETTINGS, SamplingParams(seed=0)]) == alone
+    assert run(request_seed=1, engine_seed=0, others=[]) != alone
+
+
+def test_the_samplers_seed_fixes_unseeded_requests():
+    def run(seed):
+        return Sampler(DEVICE, seed).sample(random_logits(50), [SamplingParams()] * 50, [None] * 50).tolist()
+
+    assert run(0) == run(0) != run(1)
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-300, 1e-40, 1e-5])
+def test_tiny_temperatures_pick_the_likeliest_token(temperature):
+    logits = random_logits(30) * 1e35
+    params = [SamplingParams(temperature=temperature, top_p=0.9)] * 30
+    assert torch.equal(Sampler(DEVICE, 0).sample(logits, params, [None] * 30), logits.argmax(dim=-1))
+
+
+def test_a_huge_temperature_is_uniform_over_the_possible_tokens():
+    logits = random_logits(1).repeat(2_000, 1)
+    logits[:, :4] = -torch.inf
+    token_ids = Sampler(DEVICE, 0).sample(logits, [SamplingParams(temperature=1e300)] * 2_000, [None] * 2_000)
+    assert_drawn_from(token_ids, logits[0].isfinite() / (VOCAB_SIZE - 4))
+
+
+def test_the_logits_are_left_unchanged():
+    logits = random_logits(len(SETTINGS))
+    Sampler(DEVICE, 0).sample(logits, SETTINGS, [None] * len(SETTINGS))
+    assert torch.equal(logits, random_logits(len(SETTINGS)))
