@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Something the user gave is wrong. The message names the flag, or the file and line, and the mend."""
 
 
+class MissingExtraError(InputError, ImportError):
+    """A part of testbed was asked for whose packages are not installed."""
+
+
 class PolicyError(RuntimeError):
     """A policy broke its contract, so the run cannot be trusted."""
 

@@ -1,0 +1,1 @@
+"""Settings, each defined once, and the limits that they resolve to."""

@@ -1,0 +1,64 @@
+"""Reads settings from a YAML file, or from the `run.json` of a run to repeat."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from testbed.config.settings import Settings, canonical, parse_settings
+from testbed.errors import InputError
+
+
+def read_text(path: Path, flag: str) -> str:
+    """A text file as UTF-8, or as UTF-16 if it is marked so. Raises `InputError`."""
+    try:
+        return decode(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{flag} {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{flag} {path}: this is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def decode(data: bytes, errors: str = "strict") -> str:
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
+
+
+def read_mapping(path: Path, flag: str) -> dict[Any, Any]:
+    """A YAML or JSON file of names and values. Raises `InputError` with the line of any fault."""
+    import yaml
+
+    text = read_text(path, flag)
+    try:
+        if text.lstrip().startswith("{") and path.suffix.lower() == ".json":
+            content = json.loads(text)
+        else:
+            content = yaml.safe_load(text)
+            if isinstance(root := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+                # The parser would keep the last of two equal keys and drop the first in silence.
+                keys = [key for key, _ in root.value]
+                for index, key in enumerate(keys):
+                    if any(key.value == earlier.value for earlier in keys[:index]):
+                        line = key.start_mark.line + 1
+                        raise InputError(f"{flag} {path}, line {line}: {key.value} is given twice. Keep one.")
+    except json.JSONDecodeError as error:
+        raise InputError(f"{flag} {path}, line {error.lineno}: not valid JSON: {error.msg}.") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{flag} {path}, line {line}: not valid YAML: {error.problem}.") from error
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{flag} {path}: not valid YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{flag} {path}: it should hold one `name: value` pair a line.")
+    return content
+
+
+def load_settings(command: str, config: str | Path | None, overrides: dict[str, Any]) -> Settings:
+    """The settings in the file `config`, if there is one, with `overrides` on top."""
+    values: dict[str, Any] = {}
+    if config is not None:
+        path = Path(config)
+        content = read_mapping(path / "run.json" if path.is_dir() else path, "--config")
+        is_run = "format_version" in content and isinstance(content.get("config"), dict)
+        values = canonical(content["config"] if is_run else content)
+    return parse_settings(command, values | canonical(overrides))

@@ -1,0 +1,99 @@
+"""Fills in the engine's limits that the user left open. A default yields; only explicit conflicts are refused."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+from testbed.config.engine import EngineConfig
+from testbed.config.settings import MAX_TOKENS, Settings
+from testbed.errors import InputError
+
+GIB = 1 << 30
+
+
+def default_batch_limits(device_name: str, memory_bytes: float) -> tuple[int, int]:
+    """The `max_num_batched_tokens` and `max_num_seqs` with which vLLM's server starts on a GPU."""
+    if memory_bytes >= 160 * GIB:
+        return 16_384, 1024
+    if memory_bytes >= 70 * GIB and "a100" not in device_name.lower():
+        return 8192, 1024
+    return 2048, 256
+
+
+def resolve_limits(
+    settings: Settings,
+    *,
+    model_limit: int | None,
+    defaults: tuple[int, int],
+    chunk_by_default: bool,
+    blocks_that_fit: Callable[[int, int], int],
+    warnings: list[str],
+) -> EngineConfig:
+    """`blocks_that_fit` takes a token budget and a number of sequences. Notices go to `warnings`."""
+    chunked = _chunking(settings, chunk_by_default, warnings)
+    budget = settings.max_num_batched_tokens or max(defaults[0], settings.max_num_seqs or 0)
+    seqs = settings.max_num_seqs or min(defaults[1], budget)
+    if seqs > budget:
+        warnings.append(
+            f"--max-num-seqs {seqs} is above the token budget of {budget}, which vLLM would refuse. "
+            f"At most {budget} requests advance in a step."
+        )
+    length = settings.max_model_len
+    if length and model_limit and length > model_limit:
+        raise InputError(f"--max-model-len {length} is above the model's limit of {model_limit}. Lower it.")
+
+    def pool_tokens(budget: int) -> int:
+        return (settings.num_blocks or blocks_that_fit(budget, seqs)) * settings.block_size
+
+    longest = length or model_limit or MAX_TOKENS
+    if not chunked and budget < longest:
+        if settings.max_num_batched_tokens is None:
+            # A larger budget needs more memory for activations, which shrinks the pool.
+            room = bisect_left(range(longest + 1), True, budget, key=lambda tokens: pool_tokens(tokens) < tokens)
+            if (raised := length or room - 1) > budget:
+                budget = raised
+                warnings.append(f"Without chunked prefill a prompt must fit one step: the budget is now {budget}.")
+        elif length:
+            raise InputError(
+                f"Without chunked prefill, --max-num-batched-tokens {budget} must be at least "
+                f"--max-model-len {length}. Raise the first or lower the second."
+            )
+        else:
+            warnings.append(f"Without chunked prefill a prompt must fit one step: --max-model-len is {budget}.")
+        longest = min(longest, budget)
+
+    pool = pool_tokens(budget)
+    if pool < 2:
+        raise InputError(
+            f"No memory is left for the KV cache beside a budget of {budget} tokens. Lower "
+            "--max-num-batched-tokens or --max-model-len, or raise --gpu-memory-utilization or --num-blocks."
+        )
+    if length and length > pool:
+        raise InputError(
+            f"--max-model-len {length} is above the {pool} tokens that the KV pool holds. "
+            "Lower it, or enlarge the pool with --gpu-memory-utilization or --num-blocks."
+        )
+    if pool < longest:
+        warnings.append(f"The KV pool holds only {pool} tokens, so that is --max-model-len.")
+    if settings.num_blocks and settings.gpu_memory_utilization != Settings().gpu_memory_utilization:
+        warnings.append("--num-blocks sizes the KV pool, in place of --gpu-memory-utilization.")
+    return EngineConfig(
+        max_num_batched_tokens=budget,
+        max_num_seqs=seqs,
+        max_model_len=min(longest, pool),
+        num_blocks=pool // settings.block_size,
+        block_size=settings.block_size,
+        long_prefill_token_threshold=settings.long_prefill_token_threshold,
+        enable_prefix_caching=settings.enable_prefix_caching,
+        enable_chunked_prefill=chunked,
+        async_scheduling=settings.async_scheduling,
+    )
+
+
+def _chunking(settings: Settings, by_default: bool, warnings: list[str]) -> bool:
+    if not settings.long_prefill_token_threshold:
+        return by_default if settings.enable_chunked_prefill is None else settings.enable_chunked_prefill
+    if settings.enable_chunked_prefill is False:
+        raise InputError("--long-prefill-token-threshold splits prompts, which --no-enable-chunked-prefill forbids.")
+    if settings.enable_chunked_prefill is None and not by_default:
+        warnings.append("--long-prefill-token-threshold turned chunked prefill on.")
+    return True

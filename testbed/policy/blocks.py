@@ -1,0 +1,183 @@
+"""The paged KV pool and its prefix cache.
+
+A block is blank, held without a key, or part of a `CachedRun`. Blocks of the first two kinds are only
+counted, and runs are handled whole, so the cost of an operation does not grow with its blocks. Block ids
+exist only in a pool that backs real memory.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from testbed.errors import PolicyError
+from testbed.policy.eviction import CachedRun, EvictionPolicy
+from testbed.policy.keys import BlockKeys
+
+# Runs in order, each with the position up to which it is wanted.
+Hit = list[tuple[CachedRun, int]]
+
+
+@dataclass(slots=True, eq=False)
+class BlockTable:
+    """The blocks of one request. The first `keyed` of its `size` blocks lie in `runs`."""
+
+    size: int = 0
+    keyed: int = 0
+    runs: list[CachedRun] = field(default_factory=list)
+    block_ids: list[int] = field(default_factory=list)
+
+    def runs_backwards(self) -> Iterator[CachedRun]:
+        """Every run held, including the heads cut off since it was taken."""
+        runs = self.runs
+        for index in range(len(runs) - 1, -1, -1):
+            run = runs[index]
+            start = runs[index - 1].end if index else 0
+            yield run
+            while run.start > start and run.head is not None:
+                run = run.head
+                yield run
+
+
+class BlockPool:
+    """Hands out blocks, shares those with equal keys, and keeps released ones until they are needed."""
+
+    def __init__(self, num_blocks: int, block_size: int, eviction: EvictionPolicy, physical: bool) -> None:
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self.physical = physical
+        self.free = num_blocks
+        self._eviction = eviction
+        self._blank = num_blocks
+        self._blank_ids = list(range(num_blocks - 1, -1, -1)) if physical else []
+        # Runs of one key are in order of registration, because a lookup gets the earliest.
+        self._index: dict[Hashable, list[CachedRun]] = {}
+
+    def take(self, count: int) -> list[int]:
+        """Removes `count` free blocks, blank ones first. Returns their ids if the pool is physical."""
+        while self._blank < count:
+            self._evict(count - self._blank)
+        self._blank -= count
+        self.free -= count
+        return [self._blank_ids.pop() for _ in range(count)] if self.physical else []
+
+    def grow(self, table: BlockTable, count: int) -> None:
+        table.block_ids += self.take(count)
+        table.size += count
+
+    def lookup(self, keys: BlockKeys, max_blocks: int) -> Hit:
+        """The longest cached prefix, of at most `max_blocks`. Changes nothing."""
+        hit: Hit = []
+        position = 0
+        while position < max_blocks:
+            key, end = keys.span(position, self.block_size)
+            for run in self._index.get(key, ()):
+                if run.start == position:
+                    break
+            else:
+                break
+            position = min(end, run.end, max_blocks)
+            hit.append((run, position))
+        return hit
+
+    def adopt(self, table: BlockTable, hit: Hit) -> None:
+        """Makes an empty table a holder of the blocks that `lookup` has just found."""
+        for run, end in hit:
+            if end < run.end:
+                run = self._cut_head(run, end)
+            elif not run.holders:
+                self._eviction.reused(run)
+            if not run.holders:
+                self.free -= end - run.start
+            run.holders += 1
+            run.hits += 1
+            table.runs.append(run)
+            table.block_ids += run.block_ids
+            table.size = table.keyed = end
+
+    def register(self, table: BlockTable, keys: BlockKeys, num_blocks: int) -> None:
+        """Gives keys to the table's first `num_blocks` blocks, so that lookups find them."""
+        while table.keyed < num_blocks:
+            start = table.keyed
+            key, end = keys.span(start, self.block_size)
+            if end > num_blocks:
+                end = num_blocks
+            siblings = self._index.setdefault(key, [])
+            # A duplicate gets a run to itself. Then a longer run is the earliest at each of its
+            # positions, and no lookup ever has to enter one in the middle.
+            duplicate = False
+            for other in siblings:
+                if other.start < end and start < other.end:
+                    duplicate, end = True, start + 1
+                    break
+            ids = table.block_ids[start:end]
+            last = table.runs[-1] if table.runs else None
+            if last and last.key == key and not (duplicate or last.duplicate or last.hits):
+                last.end = end
+                last.block_ids += ids
+            else:
+                run = CachedRun(key, start, end, ids, 1, 0, duplicate)
+                siblings.append(run)
+                table.runs.append(run)
+            table.keyed = end
+
+    def release(self, table: BlockTable) -> None:
+        """Empties a table. Its keyed blocks stay cached until they are evicted."""
+        unkeyed = table.size - table.keyed
+        self._blank += unkeyed
+        self.free += unkeyed
+        if self.physical:
+            self._blank_ids += reversed(table.block_ids[table.keyed :])
+            table.block_ids = []
+        for run in table.runs_backwards():
+            run.holders -= 1
+            if not run.holders:
+                self.free += run.end - run.start
+                self._eviction.released(run)
+        table.runs.clear()
+        table.size = table.keyed = 0
+
+    def _cut_head(self, run: CachedRun, end: int) -> CachedRun:
+        """Splits a run. The tail stays the same object, and so keeps its place in the eviction order."""
+        count = end - run.start
+        head = CachedRun(run.key, run.start, end, run.block_ids[:count], run.holders, run.hits, head=run.head)
+        del run.block_ids[:count]
+        run.start, run.head = end, head
+        siblings = self._index[run.key]
+        siblings.insert(siblings.index(run), head)
+        return head
+
+    def _evict(self, at_most: int) -> None:
+        run = self._eviction.victim()
+        count = min(at_most, run.end - run.start)
+        if run.holders or not count:
+            raise PolicyError(f"{type(self._eviction).__name__} chose blocks that are not free")
+        run.end -= count
+        self._blank += count
+        if self.physical:
+            self._blank_ids += run.block_ids[-count:]
+            del run.block_ids[-count:]
+        if run.end == run.start:
+            self._eviction.evicted(run)
+            siblings = self._index[run.key]
+            siblings.remove(run)
+            if not siblings:
+                del self._index[run.key]
+
+    def faults(self, tables: Iterable[BlockTable], other_blocks: int = 0) -> list[str]:
+        """What is wrong with the books, if `tables` and `other_blocks` are all that is held."""
+        tables = list(tables)
+        runs = [run for siblings in self._index.values() for run in siblings]
+        holders = Counter(run for table in tables for run in table.runs_backwards())
+        unkeyed = other_blocks + sum(table.size - table.keyed for table in tables)
+        cached = sum(run.end - run.start for run in runs)
+        evictable = sum(run.end - run.start for run in runs if not run.holders)
+        checks = {
+            "a run's count of holders is wrong": holders == {run: run.holders for run in runs if run.holders},
+            "the count of free blocks is wrong": self.free == self._blank + evictable and self._blank >= 0,
+            "blocks were leaked or invented": self._blank + unkeyed + cached == self.num_blocks,
+        }
+        if self.physical:
+            ids = self._blank_ids + [block for run in runs for block in run.block_ids]
+            ids += [block for table in tables for block in table.block_ids[table.keyed :]]
+            checks["a block is lost or has two owners"] = sorted(ids) == list(range(self.num_blocks))
+        return [fault for fault, holds in checks.items() if not holds]

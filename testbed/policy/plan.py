@@ -1,0 +1,67 @@
+"""What the scheduler hands to a back end for one step, and what comes back."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from testbed.policy.request import Request
+
+
+@dataclass(slots=True)
+class Chunk:
+    """`tokens` of a request to compute, after `start` that are in the cache already."""
+
+    request: Request
+    start: int
+    tokens: int
+    # Whether the chunk reaches the request's end, so that the step samples its next token.
+    samples: bool
+
+
+class Plan:
+    """One step. `Scheduler.batch` spells it out request by request; the totals here are enough to price it."""
+
+    __slots__ = (
+        "admitted",
+        "chunks",
+        "cohort_size",
+        "decode_context",
+        "decodes",
+        "load",
+        "preempted",
+        "prefills",
+        "receivers",
+        "step",
+        "stopping",
+        "tokens",
+    )
+
+    def __init__(self, step: int) -> None:
+        # Counts from 0. A plan with no tokens is not a step, and leaves its number to the next one.
+        self.step = step
+        self.tokens = 0
+        # Requests that compute one token and sample, and the sum of the lengths that they attend over.
+        self.decodes = 0
+        self.decode_context = 0
+        # All other chunks.
+        self.prefills: list[Chunk] = []
+        # Those admitted or readmitted. The `start` of each is its prefix hit.
+        self.admitted: list[Chunk] = []
+        self.preempted: list[Request] = []
+        # `Scheduler.load` once the plan was settled.
+        self.load = (0, 0, 0, 0)
+
+        # The scheduler's own notes. The batch is the decode cohort followed by `chunks`.
+        self.cohort_size = 0
+        self.chunks: list[Chunk] = []
+        # Requests that get a token from this step other than through the cohort.
+        self.receivers: list[Request] = []
+        # Members of the cohort that reach their `stop_length` in this step.
+        self.stopping: tuple[Request, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What running a plan showed that the scheduler could not know."""
+
+    # Requests whose token from this step ends them: end of sequence, a stop token or a stop string.
+    stopped: Collection[Request] = ()

@@ -1,0 +1,73 @@
+"""A request, as the scheduler and the policies see it: lengths and block keys, never tokens."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from testbed.policy.blocks import BlockTable
+from testbed.policy.keys import BlockKeys, PrefixKeys
+
+NEVER = 1 << 62
+
+
+class FinishReason(StrEnum):
+    LENGTH = "length"
+    STOP = "stop"
+    ABORT = "abort"
+    REJECTED = "rejected"
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """One generation. The scheduler writes it; policies only read it."""
+
+    id: int
+    prompt_tokens: int
+    max_tokens: int
+    keys: BlockKeys = field(default_factory=PrefixKeys)
+    # Lower is more urgent.
+    priority: int = 0
+    # The length at which a workload makes it stop early, in place of an end-of-sequence token.
+    # This is the future, so a policy must not read it.
+    stop_length: int = NEVER
+
+    arrival_ns: int = field(default=0, init=False)
+    arrival_order: int = field(default=0, init=False)
+    # Its place in the running list, which is in order of latest admission.
+    admission_order: int = field(default=0, init=False)
+    # The length at which `max_tokens` or the model's limit ends it.
+    final_length: int = field(default=0, init=False)
+
+    # The prompt and the tokens sampled so far.
+    length: int = field(default=0, init=False)
+    # Tokens whose KV is cached or planned.
+    computed: int = field(default=0, init=False)
+    # Tokens that plans in flight will sample.
+    pending: int = field(default=0, init=False)
+    blocks: BlockTable = field(default_factory=BlockTable, init=False)
+
+    first_admitted_ns: int = field(default=-1, init=False)
+    # Prefix hits at its first admission.
+    cached_tokens: int = field(default=0, init=False)
+    preemptions: int = field(default=0, init=False)
+    # First and last step of each unbroken streak of steps that gave it a token, flattened.
+    token_steps: list[int] = field(default_factory=list, init=False)
+    finish_reason: FinishReason | None = field(default=None, init=False)
+    finish_ns: int = field(default=-1, init=False)
+
+    @property
+    def output_tokens(self) -> int:
+        return self.length - self.prompt_tokens
+
+    @property
+    def uncomputed(self) -> int:
+        """Tokens to compute before it can sample again: 1 while it decodes."""
+        return self.length + self.pending - self.computed
+
+    def receive(self, first_step: int, count: int) -> None:
+        """Takes one token from each of `count` consecutive steps."""
+        self.length += count
+        steps = self.token_steps
+        if steps and steps[-1] == first_step - 1:
+            steps[-1] += count
+        else:
+            steps += (first_step, first_step + count - 1)

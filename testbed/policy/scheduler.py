@@ -1,0 +1,357 @@
+"""The one scheduler that both back ends run: vLLM V1's mechanism, with its choices left to policies."""
+
+from collections import deque
+from operator import attrgetter
+
+from testbed.config.engine import EngineConfig
+from testbed.errors import PolicyError
+from testbed.policy.blocks import BlockPool, Hit
+from testbed.policy.cohort import Cohort
+from testbed.policy.plan import Chunk, Outcome, Plan
+from testbed.policy.registry import Policies
+from testbed.policy.request import FinishReason, Request
+
+_batch_order = attrgetter("admission_order")
+
+
+class Scheduler:
+    """Plans steps within a token budget and a block pool. It has no clock: time is passed in.
+
+    In each turn a back end adds and aborts requests, calls `next_plan` until there is none, runs the
+    oldest plan in flight and calls `complete`. Every plan must be run, in order, even if its requests
+    have been aborted, because later plans may hit the blocks that it fills.
+    """
+
+    def __init__(self, config: EngineConfig, policies: Policies, *, physical: bool = False) -> None:
+        """With `physical`, blocks have ids, and others may hit a request's output while it runs."""
+        self.config = config
+        self.pool = BlockPool(config.num_blocks, config.block_size, policies.eviction, physical)
+        self.in_flight: deque[Plan] = deque()
+        self.running: dict[Request, None] = {}
+        self.num_waiting = 0
+        self.now_ns = 0
+        self.budget = 0
+        self._depth = config.max_plans_in_flight
+        self._policies = policies
+        self._queue = policies.scheduler
+        # The running list is the cohort and then `_loose`, less those that only await their last token.
+        self._cohort = Cohort(self.pool, self.in_flight, config.enable_prefix_caching)
+        self._loose: list[Request] = []
+        self._next_step = self._arrivals = self._admissions = self._preemptions = 0
+        # The last plan admitted nobody, and nothing has happened since that could change that.
+        self._admission_blocked = False
+
+    @property
+    def kv_usage(self) -> float:
+        return 1 - self.pool.free / self.config.num_blocks
+
+    @property
+    def load(self) -> tuple[int, int, int, int]:
+        """Requests running, requests waiting, blocks held, and preemptions so far."""
+        return len(self.running), self.num_waiting, self.config.num_blocks - self.pool.free, self._preemptions
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.num_waiting or self.in_flight)
+
+    def add(self, request: Request, now_ns: int) -> bool:
+        """Queues a request. Returns False, and marks it rejected, if its prompt can never be served."""
+        request.arrival_ns = now_ns
+        request.length = request.prompt_tokens
+        if not 0 < request.prompt_tokens < self.config.max_model_len:
+            request.finish_reason, request.finish_ns = FinishReason.REJECTED, now_ns
+            return False
+        request.final_length = min(request.prompt_tokens + request.max_tokens, self.config.max_model_len)
+        request.arrival_order = self._arrivals
+        self._arrivals += 1
+        self._enqueue(request)
+        return True
+
+    def abort(self, request: Request, now_ns: int) -> None:
+        """Ends an unfinished request at once. Tokens still in flight for it are dropped."""
+        if request in self._cohort.members:
+            self._cohort.leave(request)
+        self._finish(request, FinishReason.ABORT, now_ns)
+
+    def schedule(self, now_ns: int) -> Plan:
+        """Plans the next step. A plan with no tokens is not in flight, and needs no completing."""
+        self.now_ns = now_ns
+        self.budget = self.config.max_num_batched_tokens
+        plan = Plan(self._next_step)
+        if self._queue.prefills_first(self):
+            self._serve_loose(plan, [r for r in self._loose if r.uncomputed > 1 or r.computed < r.prompt_tokens])
+            self._admit(plan)
+        if plan.chunks:
+            self._disband()
+        else:
+            self._serve_cohort(plan)
+            if self._loose:
+                self._serve_loose(plan, self._loose.copy())
+            if self.num_waiting:
+                self._admit(plan)
+        self._launch(plan)
+        return plan
+
+    def next_plan(self, now_ns: int) -> Plan | None:
+        """A new plan to run, or None if the back end should complete one or wait for a request."""
+        while len(self.in_flight) < self._depth and (self.running or self.num_waiting):
+            plan = self.schedule(now_ns)
+            if plan.tokens:
+                return plan
+            if self.in_flight:
+                break
+        return None
+
+    def batch(self, plan: Plan) -> list[Chunk]:
+        """Every chunk of the plan that `schedule` has just returned, in batch order."""
+        if not plan.cohort_size:
+            return plan.chunks
+        listed = {chunk.request for chunk in plan.chunks}
+        retired = [Chunk(r, r.computed - 1, 1, True) for r in plan.receivers if r not in listed]
+        return sorted(self._cohort.chunks() + retired, key=lambda c: c.request.admission_order) + plan.chunks
+
+    def complete(self, plan: Plan, outcome: Outcome, now_ns: int) -> list[Request]:
+        """Takes in the tokens of the oldest plan in flight. Returns the requests that they finish."""
+        cohort = self._cohort
+        if plan.stopping or outcome.stopped:
+            for request in (*plan.stopping, *outcome.stopped):
+                if request in cohort.members:
+                    cohort.leave(request)
+        self.in_flight.popleft()
+        cohort.fresh_tokens = True
+        if len(plan.receivers) > 1:
+            plan.receivers.sort(key=_batch_order)
+        finished = []
+        for request in plan.receivers:
+            if request.finish_reason:
+                continue
+            if request in self.running:
+                self._register(request, request.length)
+            request.pending -= 1
+            request.receive(plan.step, 1)
+            if request.length >= request.stop_length or request in outcome.stopped:
+                self._finish(request, FinishReason.STOP, now_ns)
+            elif request.length >= request.final_length:
+                self._finish(request, FinishReason.LENGTH, now_ns)
+            else:
+                continue
+            finished.append(request)
+        return finished
+
+    def repeats(self) -> tuple[int, int, int]:
+        """How many turns of `schedule` and then `complete` would do nothing but decode the same requests.
+
+        Returns that, the number of those requests, and their `decode_context` in the first such plan.
+        It holds until a request is added or aborted.
+        """
+        lead = self._depth - 1
+        if self.pool.physical or len(self.in_flight) != lead or (self.num_waiting and not self._admission_blocked):
+            return 0, 0, 0
+        for plan in self.in_flight:
+            if plan.receivers or plan.chunks or plan.stopping:
+                return 0, 0, 0
+        cohort = self._cohort
+        if self._loose:
+            self._gather()
+        if self._loose or not 0 < len(cohort.members) <= self.config.max_num_batched_tokens:
+            return 0, 0, 0
+        return (
+            cohort.steps_that_fit(cohort.steps_to_first_end - 1 + lead),
+            len(cohort.members),
+            cohort.context,
+        )
+
+    def skip(self, turns: int) -> None:
+        """Has the effect of that many turns, at most what `repeats` has just allowed, in constant time."""
+        self._cohort.advance(turns)
+        self._cohort.fresh_tokens = True
+        self._next_step += turns
+        for plan in self.in_flight:
+            plan.step += turns
+            plan.decode_context += turns * plan.decodes
+            self._cohort.retire(plan)
+
+    def faults(self) -> list[str]:
+        """What is wrong with the block accounts. Slow: it is for tests."""
+        return self.pool.faults((request.blocks for request in self.running), self._cohort.unlisted_blocks())
+
+    def _gather(self) -> None:
+        """Moves the decoding requests at the front of `_loose` into the cohort."""
+        if self._queue.skips_steps:
+            joined = 0
+            for request in self._loose:
+                if not self._cohort.accepts(request):
+                    break
+                self._cohort.join(request, self._next_step)
+                joined += 1
+            del self._loose[:joined]
+
+    def _disband(self) -> None:
+        self._loose[:0] = self._cohort.disband()
+
+    def _serve_cohort(self, plan: Plan) -> None:
+        """Steps the cohort if nobody can be preempted in this step, and otherwise disbands it."""
+        cohort = self._cohort
+        if self._loose:
+            self._gather()
+        size = len(cohort.members)
+        if not size:
+            return
+        blocks = cohort.blocks_for(1)
+        for request in self._loose:
+            blocks += self._missing_blocks(request, min(request.uncomputed, self.budget))
+        if size > self.budget or blocks > self.pool.free:
+            self._disband()
+            return
+        plan.cohort_size = plan.decodes = size
+        plan.decode_context = cohort.context
+        self.budget -= size
+        cohort.advance(1)
+
+    def _serve_loose(self, plan: Plan, requests: list[Request]) -> None:
+        """Gives running requests their tokens in order, preempting for blocks."""
+        for request in requests:
+            if not self.budget:
+                break
+            if request not in self.running:
+                continue
+            remaining = request.uncomputed
+            tokens = min(self._chunk(request, remaining), self.budget)
+            missing = self._missing_blocks(request, tokens)
+            while missing > self.pool.free and request in self.running:
+                self._preempt(plan)
+            if tokens and request in self.running:
+                if missing:
+                    self.pool.grow(request.blocks, missing)
+                plan.chunks.append(Chunk(request, request.computed, tokens, tokens == remaining))
+                self.budget -= tokens
+        # Only now is it certain that these chunks run. A key given earlier could name an unfilled block.
+        for chunk in plan.chunks:
+            self._register(chunk.request, min(chunk.start + chunk.tokens, chunk.request.length))
+
+    def _preempt(self, plan: Plan) -> None:
+        self._disband()
+        victim = self._policies.preemption.victim(list(self.running))
+        if victim not in self.running:
+            raise PolicyError(f"{type(self._policies.preemption).__name__} chose a request that is not running")
+        for index, chunk in enumerate(plan.chunks):
+            if chunk.request is victim:
+                self.budget += chunk.tokens
+                del plan.chunks[index]
+                break
+        self._vacate(victim)
+        victim.computed = 0
+        victim.preemptions += 1
+        self._preemptions += 1
+        plan.preempted.append(victim)
+        self._enqueue(victim)
+
+    def _admit(self, plan: Plan) -> None:
+        """Admits from the head of the queue until somebody does not fit. Nobody overtakes."""
+        config, pool, block_size = self.config, self.pool, self.config.block_size
+        while self.num_waiting and self.budget and len(self.running) < config.max_num_seqs and not plan.preempted:
+            request = self._queue.next(self)
+            if request is None or request.pending:
+                break
+            hit: Hit = []
+            if config.enable_prefix_caching:
+                # At least one token must be computed, to have logits to sample from.
+                hit = pool.lookup(request.keys, (request.length - 1) // block_size)
+            cached = hit[-1][1] * block_size if hit else 0
+            remaining = request.length - cached
+            tokens = self._chunk(request, remaining)
+            if not tokens or (tokens > self.budget and not config.enable_chunked_prefill):
+                break
+            tokens = min(tokens, self.budget)
+            reserved = min(self._queue.reserved_tokens(request), config.max_model_len)
+            # Its whole length must fit, not only this chunk. Blocks that others hold cost it nothing.
+            shared = sum(end - run.start for run, end in hit if run.holders) if hit else 0
+            if -(-max(request.length, reserved) // block_size) - shared > pool.free:
+                break
+
+            self._queue.remove(request)
+            self.num_waiting -= 1
+            self.running[request] = None
+            self._loose.append(request)
+            request.admission_order = self._admissions
+            self._admissions += 1
+            if not request.preemptions:
+                request.first_admitted_ns, request.cached_tokens = self.now_ns, cached
+            request.computed = cached
+            pool.adopt(request.blocks, hit)
+            pool.grow(request.blocks, self._missing_blocks(request, max(tokens, reserved - cached)))
+            self._register(request, cached + tokens)
+            chunk = Chunk(request, cached, tokens, tokens == remaining)
+            plan.chunks.append(chunk)
+            plan.admitted.append(chunk)
+            self.budget -= tokens
+
+    def _launch(self, plan: Plan) -> None:
+        """Counts a settled plan's tokens as computed, so that the next plan can build on it."""
+        self._cohort.fresh_tokens = False
+        self._admission_blocked = not (plan.chunks or plan.preempted)
+        plan.tokens = self.config.max_num_batched_tokens - self.budget
+        if not plan.tokens:
+            if self.has_work and not (self.in_flight or plan.preempted):
+                raise PolicyError(
+                    f"{type(self._queue).__name__} and {type(self._policies.chunking).__name__} left step "
+                    f"{plan.step} empty although requests wait and nothing is in flight"
+                )
+            return
+        for chunk in plan.chunks:
+            request = chunk.request
+            request.computed += chunk.tokens
+            if chunk.samples:
+                request.pending += 1
+                plan.receivers.append(request)
+                if request.length + request.pending >= request.final_length:
+                    self._loose.remove(request)
+            if chunk.samples and chunk.tokens == 1:
+                plan.decodes += 1
+                plan.decode_context += request.computed
+            else:
+                plan.prefills.append(chunk)
+            if not self._queue.skips_steps:
+                self._queue.progressed(request, chunk.tokens)
+        plan.load = self.load
+        self.in_flight.append(plan)
+        self._next_step += 1
+        if plan.cohort_size:
+            self._cohort.retire(plan)
+
+    def _chunk(self, request: Request, remaining: int) -> int:
+        if remaining == 1 or not self.config.enable_chunked_prefill:
+            return remaining
+        tokens = self._policies.chunking.chunk(request, remaining, self)
+        if not 0 <= tokens <= remaining:
+            name = type(self._policies.chunking).__name__
+            raise PolicyError(f"{name} asked for {tokens} tokens where {remaining} remain")
+        return tokens
+
+    def _missing_blocks(self, request: Request, tokens: int) -> int:
+        return max(0, -(-(request.computed + tokens) // self.config.block_size) - request.blocks.size)
+
+    def _register(self, request: Request, tokens: int) -> None:
+        blocks = tokens // self.config.block_size
+        if blocks > request.blocks.keyed and self.config.enable_prefix_caching:
+            self.pool.register(request.blocks, request.keys, blocks)
+
+    def _enqueue(self, request: Request) -> None:
+        self._queue.add(request)
+        self.num_waiting += 1
+        self._admission_blocked = False
+
+    def _vacate(self, request: Request) -> None:
+        del self.running[request]
+        if request in self._loose:
+            self._loose.remove(request)
+        self.pool.release(request.blocks)
+
+    def _finish(self, request: Request, reason: FinishReason, now_ns: int) -> None:
+        request.finish_reason, request.finish_ns = reason, now_ns
+        self._admission_blocked = False
+        if request in self.running:
+            self._vacate(request)
+        else:
+            self._queue.remove(request)
+            self.num_waiting -= 1

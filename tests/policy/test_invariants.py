@@ -1,0 +1,131 @@
+"""Random arrivals, steps, stops and aborts, against a stand-in for KV memory that remembers what was written."""
+
+from collections import deque
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from testbed.policy.keys import TokenKeys
+from testbed.policy.plan import Outcome
+from testbed.policy.registry import BUILT_IN
+from testbed.policy.request import Request
+from testbed.policy.scheduler import Scheduler
+from tests.helpers import engine_config, policies_named
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    @initialize(
+        name=st.sampled_from(sorted(BUILT_IN["scheduler"])),
+        block_size=st.sampled_from([1, 2, 4]),
+        pool_tokens=st.sampled_from([24, 32, 64]),
+        budget=st.sampled_from([2, 5, 16, 40]),
+        seqs=st.sampled_from([2, 4, 8]),
+        cap=st.sampled_from([0, 3]),
+        flags=st.tuples(*[st.sampled_from([True, True, False])] * 4),
+    )
+    def start(self, name, block_size, pool_tokens, budget, seqs, cap, flags):
+        caching, chunked, overlap, cohort = flags
+        self.config = engine_config(
+            max_num_batched_tokens=budget if chunked else max(budget, 24),
+            max_num_seqs=seqs,
+            max_model_len=24,
+            num_blocks=pool_tokens // block_size,
+            block_size=block_size,
+            long_prefill_token_threshold=cap,
+            enable_prefix_caching=caching,
+            enable_chunked_prefill=chunked,
+            async_scheduling=overlap,
+        )
+        policies = policies_named(name)()
+        policies.scheduler.skips_steps = cohort
+        self.scheduler = Scheduler(self.config, policies, physical=True)
+        self.tokens, self.salts, self.memory, self.batches = {}, {}, {}, deque()
+
+    def live(self):
+        return [request for request in self.tokens if not request.finish_reason]
+
+    @rule(
+        arrivals=st.lists(
+            st.tuples(st.integers(0, 10), st.integers(1, 15), st.integers(1, 20), st.integers(0, 2)),
+            min_size=1,
+            max_size=4,
+        ),
+        salt=st.sampled_from([None, None, "a"]),
+    )
+    def arrive(self, arrivals, salt):
+        for shared, own, max_tokens, priority in arrivals:
+            tokens = [0] * shared + [(len(self.tokens) + priority) % 3] * own
+            request = Request(len(self.tokens), len(tokens), max_tokens, TokenKeys(tokens, salt), priority)
+            self.tokens[request], self.salts[request] = tokens, salt
+            assert self.scheduler.add(request, 0) == (len(tokens) < self.config.max_model_len)
+
+    @precondition(lambda self: self.live())
+    @rule(pick=st.integers(0, 50))
+    def abort(self, pick):
+        self.scheduler.abort(self.live()[pick % len(self.live())], 0)
+
+    @rule(stops=st.lists(st.integers(0, 30), min_size=1, max_size=8))
+    def take_turns(self, stops):
+        for stop in stops:
+            self.turn(stop)
+            self.books_balance()
+
+    def turn(self, stop):
+        while plan := self.scheduler.next_plan(0):
+            batch = self.scheduler.batch(plan)
+            assert sum(chunk.tokens for chunk in batch) == plan.tokens <= self.config.max_num_batched_tokens
+            assert len({chunk.request for chunk in batch}) == len(batch) <= self.config.max_num_seqs
+            decodes = [chunk.start + 1 for chunk in batch if chunk.tokens == 1 and chunk.samples]
+            assert (plan.decodes, plan.decode_context) == (len(decodes), sum(decodes))
+            self.batches.append([(chunk, list(chunk.request.blocks.block_ids)) for chunk in batch])
+        if self.batches:
+            sampled = self.compute(self.batches.popleft())
+            self.scheduler.complete(self.scheduler.in_flight[0], Outcome(sampled[stop : stop + 1]), 0)
+
+    def compute(self, batch):
+        size = self.config.block_size
+
+        def content(request, position):
+            return self.salts[request], tuple(self.tokens[request][: position + 1])
+
+        written = [
+            ((blocks[position // size], position % size), content(chunk.request, position))
+            for chunk, blocks in batch
+            for position in range(chunk.start, chunk.start + chunk.tokens)
+        ]
+        assert len(dict(written)) == len(written), "two requests write one slot"
+        self.memory.update(written)
+        for chunk, blocks in batch:
+            assert chunk.start + chunk.tokens <= len(self.tokens[chunk.request])
+            for position in range(chunk.start + chunk.tokens):
+                stored = self.memory.get((blocks[position // size], position % size))
+                assert stored == content(chunk.request, position), "a request reads KV that is not its own"
+        sampled = [chunk.request for chunk, _ in batch if chunk.samples and not chunk.request.finish_reason]
+        for request in sampled:
+            self.tokens[request].append(sum(self.tokens[request]) % 3)
+        return sampled
+
+    @invariant()
+    def books_balance(self):
+        assert self.scheduler.faults() == []
+        assert len(self.scheduler.running) <= self.config.max_num_seqs
+        assert len(self.scheduler.running) + self.scheduler.num_waiting == len(self.live())
+
+    def teardown(self):
+        if not hasattr(self, "scheduler"):
+            return
+        for _ in range(100 * len(self.tokens)):
+            if self.scheduler.has_work:
+                self.turn(stop=99)
+        assert not self.live(), "a request never ends"
+        assert self.scheduler.pool.free == self.config.num_blocks
+        for request, tokens in self.tokens.items():
+            assert request.length == len(tokens)
+            assert request.output_tokens <= request.max_tokens
+            if request.finish_reason == "length":
+                assert request.length == min(request.prompt_tokens + request.max_tokens, self.config.max_model_len)
+
+
+TestScheduler = SchedulerMachine.TestCase
+TestScheduler.settings = settings(max_examples=300, stateful_step_count=25)

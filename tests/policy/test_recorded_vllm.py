@@ -1,0 +1,38 @@
+"""Decisions recorded from vLLM 0.35.0's own scheduler."""
+
+from dataclasses import replace
+
+import pytest
+
+from testbed.config.settings import Settings
+from testbed.policy.eviction import LeastRecentlyUsed
+from testbed.policy.registry import Policies
+from testbed.studies.scheduler_cases import read_cases, replay
+from tests.helpers import CASE_FILES
+
+CASES = [case for file in CASE_FILES for case in read_cases(file)]
+
+
+def test_all_ninety_cases_are_here():
+    assert len(CASES) == 90
+    assert all(case.steps for case in CASES)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("cohort", [True, False])
+def test_every_step_is_as_recorded(case, cohort):
+    policies = Policies.of(Settings(scheduler=case.config.policy))
+    policies.scheduler.skips_steps = cohort
+    verdict = replay(case, policies)
+    assert verdict.steps == case.steps
+    assert verdict.first_difference is None
+
+
+def test_another_eviction_order_is_noticed():
+    class MostRecentlyUsed(LeastRecentlyUsed):
+        def victim(self):
+            return next(reversed(self._runs))
+
+    cases = [case for case in CASES if case.name.startswith("shared_evict") and case.config.policy == "fcfs"]
+    verdicts = [replay(case, replace(Policies(), eviction=MostRecentlyUsed())) for case in cases]
+    assert any(verdict.first_difference is not None for verdict in verdicts)
