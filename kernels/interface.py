@@ -37,9 +37,7 @@ class AttentionBackend(Protocol):
     tokens may be any stride apart, but each token's `[heads, head_dim]` is contiguous.
     """
 
-    def write_kv(
-        self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
-    ) -> None:
+    def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
         """Store `key` and `value`, both `[T, num_kv_heads, head_dim]`, in their slots."""
 
     def paged_attention(

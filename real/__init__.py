@@ -1,1 +1,10 @@
 """The real engine: the shared scheduler driving a model on a CPU or GPU."""
+
+from importlib.util import find_spec
+
+from testbed.errors import MissingExtraError
+
+if missing := [name for name in ("torch", "transformers", "safetensors") if find_spec(name) is None]:
+    raise MissingExtraError(
+        f"The real engine needs {', '.join(missing)}. Install the `real` extra: pip install '.[real]' in the checkout."
+    )

@@ -1,3 +1,48 @@
 """A testbed for LLM serving: one scheduler drives a simulator, a real engine and a tuner."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from testbed.errors import InputError, PolicyError
+    from testbed.real.llm import LLM
+    from testbed.results.run import Run
+    from testbed.results.store import load_run
+    from testbed.serving.params import SamplingParams
+    from testbed.studies.api import benchmark, simulate, tune_config
+
 __version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "InputError",
+    "PolicyError",
+    "Run",
+    "SamplingParams",
+    "benchmark",
+    "load_run",
+    "simulate",
+    "tune_config",
+]
+
+# Each is imported on first use, so that simulating never loads torch.
+_HOMES = {
+    "LLM": "real.llm",
+    "InputError": "errors",
+    "PolicyError": "errors",
+    "Run": "results.run",
+    "SamplingParams": "serving.params",
+    "benchmark": "studies.api",
+    "load_run": "results.store",
+    "simulate": "studies.api",
+    "tune_config": "studies.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'testbed' has no attribute {name!r}")
+    return getattr(import_module(f"testbed.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -58,9 +58,7 @@ def _new_scratch(head_dim: int) -> _Scratch:
 
 
 @_helper
-def _gather(
-    s: _Scratch, cache: np.ndarray, table: np.ndarray, kv_head: int, first_key: int, num_keys: int
-) -> None:
+def _gather(s: _Scratch, cache: np.ndarray, table: np.ndarray, kv_head: int, first_key: int, num_keys: int) -> None:
     _, num_kv_heads, block_size, head_dim = cache.shape
     in_vectors = head_dim - head_dim % SQUARE
     block, offset = divmod(first_key, block_size)

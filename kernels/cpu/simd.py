@@ -46,9 +46,7 @@ def _lower(signature: Any, emit: Callable[..., ir.Value | None]) -> _Intrinsic:
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, values: list[ir.Value]) -> ir.Value | None:
         arguments = [
-            context.make_array(type_)(context, builder, value).data
-            if isinstance(type_, types.Array)
-            else value
+            context.make_array(type_)(context, builder, value).data if isinstance(type_, types.Array) else value
             for type_, value in zip(signature.args, values, strict=True)
         ]
         return emit(builder, *arguments)

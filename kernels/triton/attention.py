@@ -18,9 +18,7 @@ _MIN_DOT_SIZE = 16
 
 
 @triton.jit
-def _first_tile(
-    query_start: tl.tensor, seq: tl.tensor, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr
-) -> tl.tensor:
+def _first_tile(query_start: tl.tensor, seq: tl.tensor, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr) -> tl.tensor:
     """Giving each sequence a tile to spare numbers the tiles with no prefix sum to prepare."""
     return tl.load(query_start + seq) * GROUP // TILE_ROWS + seq
 
@@ -119,9 +117,7 @@ class _Tiling(NamedTuple):
 def _choose_tiling(max_rows: int, head_bytes: int) -> _Tiling:
     """Small tiles for decodes and large for prefills, all within the 99 KiB of the smaller Ampere cards."""
     if max_rows <= _MIN_DOT_SIZE:
-        return _Tiling(
-            rows=_MIN_DOT_SIZE, keys=max(_MIN_DOT_SIZE, min(64, 16_384 // head_bytes)), num_warps=4
-        )
+        return _Tiling(rows=_MIN_DOT_SIZE, keys=max(_MIN_DOT_SIZE, min(64, 16_384 // head_bytes)), num_warps=4)
     # Wider heads leave fewer registers for the scores.
     if head_bytes <= 256:
         return _Tiling(rows=64, keys=64 if head_bytes <= 128 else 32, num_warps=4)

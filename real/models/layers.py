@@ -46,6 +46,4 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()  # Squares overflow float16.
-        return (wide * (wide.square().mean(dim=-1, keepdim=True) + self.eps).rsqrt()).to(
-            x.dtype
-        ) * self.weight
+        return (wide * (wide.square().mean(dim=-1, keepdim=True) + self.eps).rsqrt()).to(x.dtype) * self.weight

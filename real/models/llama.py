@@ -83,9 +83,7 @@ class Llama(nn.Module):
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return (
-            2 * self.config.num_layers * self.config.num_kv_heads * self.config.head_dim * self.dtype.itemsize
-        )
+        return 2 * self.config.num_layers * self.config.num_kv_heads * self.config.head_dim * self.dtype.itemsize
 
     def allocate_kv(self, num_blocks: int, block_size: int) -> Tensor:
         """The cache, `[num_layers, 2, num_blocks, num_kv_heads, block_size, head_dim]`, keys before values.

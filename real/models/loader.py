@@ -50,9 +50,7 @@ def locate(model: str) -> Path:
     return folder
 
 
-def load_model(
-    folder: Path, *, dtype: str, device: torch.device, attention_backend: str | None = None
-) -> Llama:
+def load_model(folder: Path, *, dtype: str, device: torch.device, attention_backend: str | None = None) -> Llama:
     """The model in `folder`, on `device`. The dtype "auto" is the checkpoint's. Raises InputError."""
     if dtype != "auto" and dtype not in _DTYPES:
         raise InputError(f"--dtype {dtype} is unknown. {choices_hint(dtype, ['auto', *_DTYPES])}")

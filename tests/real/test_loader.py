@@ -83,9 +83,7 @@ def test_eos_tokens_come_from_both_configs(folder):
 
 
 def test_older_rope_keys_are_understood(folder):
-    edit_config(
-        folder, rope_parameters=None, rope_theta=256.0, rope_scaling={"type": "linear", "factor": 2.0}
-    )
+    edit_config(folder, rope_parameters=None, rope_theta=256.0, rope_scaling={"type": "linear", "factor": 2.0})
     assert load(folder).config.rope_frequencies == pytest.approx([2.0**-i for i in range(1, 9)])
 
 

@@ -49,9 +49,7 @@ def make_tiny_llama(folder, seed=0, **config_overrides) -> Path:
     with torch.device("meta"):
         shapes = {name: weight.shape for name, weight in LlamaForCausalLM(config).named_parameters()}
     generator = torch.Generator().manual_seed(seed)
-    weights = {
-        name: _random_weight(name, shape, generator).to(config.dtype) for name, shape in shapes.items()
-    }
+    weights = {name: _random_weight(name, shape, generator).to(config.dtype) for name, shape in shapes.items()}
 
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -44,9 +44,7 @@ def test_equivalent_spellings_are_equal():
     assert (loose.stop, loose.max_tokens) == (("end",), None)
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [(name, v) for name, values in BAD_VALUES.items() for v in values]
-)
+@pytest.mark.parametrize(("name", "value"), [(name, v) for name, values in BAD_VALUES.items() for v in values])
 def test_a_bad_value_is_refused_by_name(name, value):
     with pytest.raises(InputError, match=rf"\b{name} must be"):
         SamplingParams(**{name: value})

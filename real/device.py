@@ -1,0 +1,70 @@
+"""The device that the engine runs on, and how much of its memory the KV pool gets."""
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from testbed.config.limits import GIB, default_batch_limits
+from testbed.errors import InputError
+
+# The host's memory is not ours alone, and a prefix cache fills whatever it is given. This is vLLM's size too.
+_CPU_POOL_BYTES = 4 * GIB
+
+
+@dataclass(frozen=True)
+class Device:
+    torch_device: torch.device
+    name: str
+    memory_bytes: int
+
+    @classmethod
+    def named(cls, name: str) -> "Device":
+        """Raises `InputError` if this machine has no such device."""
+        if name == "auto":
+            name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu":
+            return cls(torch.device("cpu"), _cpu_name(), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
+            raise InputError(f"--device {name}: it must be auto, cpu, cuda or cuda:N.")
+        index = int(match[1] or 0)
+        if index >= torch.cuda.device_count():
+            raise InputError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs here. Try --device cpu.")
+        # Triton launches on the current device.
+        torch.cuda.set_device(index)
+        properties = torch.cuda.get_device_properties(index)
+        return cls(torch.device("cuda", index), properties.name, properties.total_memory)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.torch_device.type == "cuda"
+
+    @property
+    def default_limits(self) -> tuple[int, int]:
+        return default_batch_limits(self.name, self.memory_bytes if self.is_gpu else 0)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "device": self.name,
+            "count": 1,
+            "type": self.torch_device.type,
+            "threads": torch.get_num_threads(),
+        }
+
+    def pool_bytes(self, utilization: float, activation_bytes: int) -> int:
+        """What the KV pool may take, once the weights are loaded."""
+        if not self.is_gpu:
+            return int(utilization * min(_CPU_POOL_BYTES, self.memory_bytes / 2))
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.torch_device)
+        return max(0, int(free - (1 - utilization) * total) - activation_bytes)
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return f"{match[1] if match else platform.machine()} CPU"

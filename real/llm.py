@@ -1,0 +1,131 @@
+"""Offline generation, with the interface that vLLM's users know."""
+
+import os
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any, cast
+
+from testbed.config.settings import parse_settings
+from testbed.errors import InputError
+from testbed.policy.keys import TokenKeys
+from testbed.policy.request import Request
+from testbed.real.engine import Engine
+from testbed.real.generation import Generation
+from testbed.serving.detokenizer import Detokenizer
+from testbed.serving.outputs import CompletionOutput, RequestOutput
+from testbed.serving.params import SamplingParams
+from testbed.serving.prompts import (
+    Conversation,
+    Prompt,
+    PromptInput,
+    encode_chat,
+    encode_prompt,
+    load_tokenizer,
+)
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model on the real engine. The prefix cache lasts from one call to the next."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        """Keyword arguments are the flags' names, as in `dtype="float32"`. Raises `InputError`."""
+        self._engine = Engine(parse_settings("llm", {"model": model, **settings}))
+        self._tokenizer = load_tokenizer(self._engine.folder)
+        self._ids = count()
+        for notice in self._engine.warnings:
+            warnings.warn(notice, stacklevel=2)
+
+    def get_tokenizer(self) -> Any:
+        return self._tokenizer
+
+    def reset_prefix_cache(self) -> None:
+        self._engine.reset()
+
+    def generate(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Completes the prompts as one batch, and returns them in order.
+
+        Raises `InputError`, before any is run, if one is empty or too long.
+        """
+        listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        return self._run([encode_prompt(prompt, self._tokenizer) for prompt in listed], sampling_params, priority)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or a list of them, through the model's chat template."""
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations = cast(Sequence[Conversation], messages if is_batch else [messages])
+        prompts = [encode_chat(each, self._tokenizer, add_generation_prompt) for each in conversations]
+        return self._run(prompts, sampling_params, None)
+
+    def _run(self, prompts: list[Prompt], params: Params, priority: Sequence[int] | None) -> list[RequestOutput]:
+        if not isinstance(params, Sequence):
+            params = [params or SamplingParams()] * len(prompts)
+        if priority is None:
+            priority = [0] * len(prompts)
+        for name, values, kind in (("sampling_params", params, SamplingParams), ("priority", priority, int)):
+            if len(values) != len(prompts) or not all(isinstance(value, kind) for value in values):
+                raise InputError(f"{name} must hold one {kind.__name__} for each of the {len(prompts)} prompts.")
+        generations = [self._generation(*each) for each in zip(prompts, params, priority, strict=True)]
+        engine = self._engine
+        try:
+            for generation in generations:
+                engine.add(generation, time.perf_counter_ns())
+            while engine.scheduler.has_work:
+                engine.step(time.perf_counter_ns(), time.perf_counter_ns)
+        except BaseException:
+            # An interrupted step leaves keys on blocks that were never filled.
+            engine.reset()
+            raise
+        return [_output(*each) for each in zip(prompts, generations, strict=True)]
+
+    def _generation(self, prompt: Prompt, params: SamplingParams, priority: int) -> Generation:
+        limit, vocab_size = self._engine.config.max_model_len, self._engine.model.config.vocab_size
+        token_ids = list(prompt.token_ids)
+        if not 0 < len(token_ids) < limit:
+            raise InputError(
+                f"A prompt has {len(token_ids)} tokens. With max_model_len {limit} it needs 1 to {limit - 1}."
+            )
+        if min(token_ids) < 0 or max(token_ids) >= vocab_size:
+            raise InputError(f"A prompt has a token id outside the vocabulary, which runs from 0 to {vocab_size - 1}.")
+        if params.stop and self._tokenizer is None:
+            raise InputError("stop strings need a tokenizer, and this model's folder has none.")
+        keys = TokenKeys(token_ids, prompt.cache_salt)
+        request = Request(next(self._ids), len(token_ids), params.max_tokens or limit, keys, priority)
+        detokenizer = None if self._tokenizer is None else Detokenizer(self._tokenizer, token_ids, params)
+        return Generation(request, token_ids, params, detokenizer)
+
+
+def _output(prompt: Prompt, generation: Generation) -> RequestOutput:
+    request, detokenizer = generation.request, generation.detokenizer
+    if detokenizer:
+        detokenizer.finish()
+    completion = CompletionOutput(
+        index=0,
+        text=detokenizer.text if detokenizer else "",
+        token_ids=generation.token_ids[request.prompt_tokens :],
+        finish_reason=str(request.finish_reason),
+        stop_reason=generation.stop_reason,
+    )
+    return RequestOutput(
+        str(request.id),
+        prompt.text,
+        prompt.token_ids,
+        [completion],
+        request.cached_tokens,
+        request.preemptions,
+    )

@@ -1,0 +1,1 @@
+"""The simulator: the shared scheduler, with a cost model in place of the GPU."""

@@ -1,0 +1,1 @@
+"""The commands. Each parses flags, calls one study and prints the result."""

@@ -1,0 +1,117 @@
+"""`testbed`. A command imports only what it uses."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import testbed
+from testbed.cli.options import SettingsCommand
+from testbed.cli.progress import progress_bar
+from testbed.config.settings import Settings
+from testbed.errors import InputError, PolicyError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(testbed.__version__, prog_name="testbed")
+def cli() -> None:
+    """Find the configuration and policy that serve your LLM traffic best within your latency limits."""
+
+
+@cli.command(cls=SettingsCommand)
+def sim(settings: Settings, as_json: bool) -> None:
+    """Simulate a deployment under a load."""
+    _sweep("sim", settings, as_json)
+
+
+@cli.command(cls=SettingsCommand)
+def real(settings: Settings, as_json: bool) -> None:
+    """Measure the real engine under a load."""
+    _sweep("real", settings, as_json)
+
+
+def _sweep(command: str, settings: Settings, as_json: bool) -> None:
+    from testbed.studies.runs import run_sweep
+
+    runs = []
+    with progress_bar() as report:
+        for run in run_sweep(command, settings, report):
+            runs.append(run)
+            if as_json:
+                _print_json(run.summary)
+    if not as_json:
+        from testbed.cli.show_runs import show_runs
+
+        show_runs(runs)
+
+
+@cli.command(cls=SettingsCommand)
+def tune(settings: Settings, as_json: bool) -> None:
+    """Find the settings with the most goodput under --slo."""
+    from testbed.cli.show_tuning import show_tuning
+    from testbed.studies.tuning import Tuner
+
+    with progress_bar() as report:
+        tuning = Tuner(settings).run(report)
+    if as_json:
+        _print_json(tuning.summary)
+    else:
+        show_tuning(tuning)
+
+
+@cli.group()
+def validate() -> None:
+    """Check testbed against recordings of vLLM."""
+
+
+@validate.command("scheduler")
+@click.argument("file", type=Path)
+@click.option("--json", "as_json", is_flag=True, help="Print our decisions, one case a line.")
+def validate_scheduler(file: Path, as_json: bool) -> None:
+    """Replay the scheduling cases in FILE. Exits with 1 if any step differs from the recorded one."""
+    from testbed.cli.show_checks import show_verdicts
+    from testbed.studies.scheduler_cases import read_cases, replay
+
+    verdicts = [replay(case) for case in read_cases(file)]
+    if as_json:
+        for verdict in verdicts:
+            matches = None if verdict.case.steps is None else verdict.first_difference is None
+            _print_json({"name": verdict.case.name, "matches": matches, "steps": verdict.steps})
+    else:
+        show_verdicts(verdicts)
+    sys.exit(any(verdict.first_difference is not None for verdict in verdicts))
+
+
+@cli.command()
+def catalog() -> None:
+    """List the built-in GPUs and models."""
+    from testbed.cli.show_catalog import show_catalog
+
+    show_catalog()
+
+
+@cli.command()
+@click.argument("folder", metavar="[DIR]", type=Path, required=False)
+@click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
+@click.option("--port", default=8050, show_default=True, type=click.IntRange(0, 65535), help="0 takes a free one.")
+def dashboard(folder: Path | None, host: str, port: int) -> None:
+    """Draw the runs stored in DIR (default: runs) in a browser."""
+    from testbed.dashboards.app import serve
+
+    if folder is not None and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give the folder that --out named.")
+    serve(folder or Path("runs"), host, port)
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False), flush=True)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        cli(arguments, prog_name="testbed")
+    except (InputError, PolicyError) as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,1 @@
+"""What a deployment holds in memory, and how long its steps take."""

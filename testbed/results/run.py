@@ -1,0 +1,52 @@
+"""A run: its settings, its figures and its tables."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
+
+@dataclass(eq=False)
+class Run:
+    """What `simulate` and `benchmark` return, and `load_run` reads back."""
+
+    # The content of `run.json`.
+    info: dict[str, Any] = field(repr=False)
+    _read_table: "Callable[[str], pyarrow.Table]" = field(repr=False)
+    # Where it is stored, if it is.
+    path: Path | None = None
+
+    @property
+    def backend(self) -> str:
+        """`sim` for a simulated run, `real` for a measured one."""
+        return str(self.info["backend"])
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The settings that repeat it."""
+        return dict(self.info["config"])
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The figures that `--json` prints."""
+        return {**self.info["summary"], "run_dir": None if self.path is None else str(self.path)}
+
+    @cached_property
+    def requests(self) -> "pandas.DataFrame":
+        """A row for each request sent."""
+        return self._read_table("requests").to_pandas()
+
+    @cached_property
+    def steps(self) -> "pandas.DataFrame":
+        """A row for each step, or stretch of repeated steps, of each replica."""
+        return self._read_table("steps").to_pandas()
+
+    @cached_property
+    def gaps(self) -> "pandas.DataFrame":
+        """The gaps between tokens, pooled over completed requests, as values with counts."""
+        return self._read_table("gaps").to_pandas()

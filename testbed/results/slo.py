@@ -1,0 +1,64 @@
+"""Latency limits, as in `p99_e2e<500ms`."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from testbed.config.units import NS_PER_MS, parse_duration_ns
+from testbed.errors import InputError
+
+METRICS = ("ttft", "itl", "tpot", "e2e")
+_SLO = re.compile(r"([^_<:]*)_([^<:]*)(?:<=?|:)(.*)", re.DOTALL)
+_PERCENTILE = re.compile(r"p([0-9]{1,2}(?:\.[0-9]{1,6})?)")
+
+
+@dataclass(frozen=True)
+class Slo:
+    """A value equal to the limit is within it."""
+
+    statistic: str
+    metric: str
+    limit_ns: int
+
+    def __str__(self) -> str:
+        return f"{self.statistic}_{self.metric}<{self.limit_ns / NS_PER_MS:.15g}ms"
+
+    @property
+    def quantile(self) -> float | None:
+        """None for the mean."""
+        if self.statistic == "mean":
+            return None
+        return 1.0 if self.statistic == "max" else float(self.statistic[1:]) / 100
+
+    @property
+    def samples_needed(self) -> int:
+        """How many requests with no miss show a percentile limit at 95% confidence."""
+        if self.quantile is None or self.quantile == 1:
+            return 0
+        return math.ceil(math.log(0.05) / math.log(self.quantile))
+
+
+def parse_slos(texts: Iterable[str]) -> tuple[Slo, ...]:
+    """Raises `InputError` that quotes the faulty text."""
+    slos = []
+    for text in texts:
+        try:
+            slos.append(_parse(text))
+        except ValueError as error:
+            raise InputError(f"--slo {text[:80]!r}: {error}.") from None
+    return tuple(dict.fromkeys(slos))
+
+
+def _parse(text: str) -> Slo:
+    match = _SLO.fullmatch(text.lower())
+    if not match:
+        raise ValueError("write a statistic, a metric and a limit, in quotes, as in 'p99_e2e<500ms'")
+    statistic, metric = match[1].strip(), match[2].strip()
+    statistic, metric = {"median": "p50"}.get(statistic, statistic), {"e2el": "e2e"}.get(metric, metric)
+    percentile = _PERCENTILE.fullmatch(statistic)
+    if statistic not in ("mean", "max") and not (percentile and float(percentile[1]) > 0):
+        raise ValueError("the statistic must be mean, max or a percentile such as p90 or p99.9")
+    if metric not in METRICS:
+        raise ValueError(f"the metric must be one of {', '.join(METRICS)}")
+    return Slo(statistic, metric, parse_duration_ns(match[3]))

@@ -1,0 +1,96 @@
+"""Runs on disk. A run is a folder with `run.json` and Parquet tables; opening one runs no code."""
+
+import json
+import os
+import secrets
+import shutil
+import tempfile
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from testbed.errors import InputError
+from testbed.results.records import Records
+from testbed.results.run import Run
+from testbed.results.tables import TABLES, arrow_table
+
+FORMAT_VERSION = 1
+_SECTIONS = {"backend": str, "config": dict, "engine": dict, "hardware": dict, "summary": dict}
+
+
+def prepare(out: Path) -> None:
+    """Finds out before a long run, not after it, that its results cannot be stored."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise InputError(f"--out {out}: cannot store runs there: {error.strerror}.") from error
+
+
+def make_run(info: dict[str, Any], records: Records, out: Path | None) -> Run:
+    """Stores the run in a new folder under `out`, whole or not at all. With no `out` it stays in memory."""
+    info = {"format_version": FORMAT_VERSION, **info}
+    if out is None:
+        return Run(info, partial(arrow_table, records))
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{info['backend']}-{secrets.token_hex(4)}"
+    draft, folder = out / f".{name}", (out / name).absolute()
+    try:
+        draft.mkdir(parents=True)
+        for table in TABLES:
+            pq.write_table(arrow_table(records, table), draft / f"{table}.parquet")
+        (draft / "run.json").write_text(json.dumps(info, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        draft.rename(folder)
+    except OSError as error:
+        raise InputError(f"--out {out}: cannot store the run: {error.strerror or error}.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return Run(info, partial(_read_table, folder), folder)
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Opens a stored run, given its folder or its `run.json`. Tables are read when first used.
+
+    Raises `InputError` if it is missing, damaged, or from a newer release.
+    """
+    folder = Path(path).absolute()
+    if folder.name == "run.json":
+        folder = folder.parent
+    file = folder / "run.json"
+    try:
+        info = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}. Give the folder of one run.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is damaged: {error}.") from error
+    if not isinstance(info, dict) or not isinstance(info.get("format_version"), int):
+        raise InputError(f"{file} is not a testbed run: it has no format_version.")
+    if info["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{file} has format {info['format_version']}, from a newer release. Upgrade testbed.")
+    for section, kind in _SECTIONS.items():
+        if not isinstance(info.get(section), kind):
+            raise InputError(f"{file} is damaged: it has no {section}.")
+    return Run(info, partial(_read_table, folder), folder)
+
+
+def find_runs(root: Path) -> tuple[list[Run], list[str]]:
+    """The runs at or below a folder, and a message for each that cannot be opened."""
+    runs, faults = [], []
+    for file in sorted(root.rglob("run.json")):
+        if not any(part.startswith(".") for part in file.relative_to(root).parts):
+            try:
+                runs.append(load_run(file))
+            except InputError as error:
+                faults.append(str(error))
+    return runs, faults
+
+
+def _read_table(folder: Path, name: str) -> pa.Table:
+    file = folder / f"{name}.parquet"
+    try:
+        return pq.ParquetFile(file).read()
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{file} is missing or damaged: {error}") from error

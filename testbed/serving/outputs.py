@@ -1,0 +1,28 @@
+"""What `LLM.generate` returns, shaped as vLLM's outputs are."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    # With the token that stopped it, if one did. That token is not in `text`.
+    token_ids: list[int]
+    # "stop" or "length".
+    finish_reason: str
+    # The stop token or string; None for the end-of-sequence token or the length.
+    stop_reason: int | str | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    # None if the prompt was given as token ids.
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    # Prefix hits at first admission.
+    num_cached_tokens: int
+    num_preemptions: int
+    finished: bool = True

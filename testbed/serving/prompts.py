@@ -1,0 +1,82 @@
+"""Turns what callers give as a prompt into token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from testbed.errors import InputError
+
+PromptInput = str | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | None
+    token_ids: list[int]
+    cache_salt: str | None = None
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """The tokenizer in a model's folder, or None if it has none."""
+    from transformers import AutoTokenizer
+
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(folder)
+    # The tokenizers library raises nothing narrower.
+    except Exception as error:
+        raise InputError(f"--model {folder}: its tokenizer cannot be read: {error}") from error
+
+
+def encode_prompt(prompt: PromptInput, tokenizer: Any) -> Prompt:
+    """Takes text, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`."""
+    fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    if not isinstance(fields, Mapping) or ("prompt" in fields) == ("prompt_token_ids" in fields):
+        raise InputError(f'A prompt is text or {{"prompt_token_ids": [...]}}, not {str(prompt)[:60]}.')
+    if unknown := set(fields) - _KEYS:
+        raise InputError(f"The prompt key {unknown.pop()!r} is not supported, only {', '.join(sorted(_KEYS))}.")
+    text, salt = fields.get("prompt"), fields.get("cache_salt")
+    if not isinstance(salt, str | None):
+        raise InputError(f"cache_salt must be text, not {salt!r}.")
+    if "prompt" in fields:
+        if not isinstance(text, str):
+            raise InputError(f"prompt must be text, not {str(text)[:60]}.")
+        return Prompt(text, _needed(tokenizer).encode(text), salt)
+    token_ids = fields["prompt_token_ids"]
+    token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+    if not isinstance(token_ids, Sequence) or not all(isinstance(token, Integral) for token in token_ids):
+        raise InputError("prompt_token_ids must be a list of whole numbers.")
+    return Prompt(None, [int(token) for token in token_ids], salt)
+
+
+def encode_chat(messages: Conversation, tokenizer: Any, add_generation_prompt: bool) -> Prompt:
+    from jinja2 import TemplateError
+
+    if not _needed(tokenizer).chat_template:
+        raise InputError("This model has no chat template. Use `generate`, or an instruction-tuned model.")
+    if not messages or not all(
+        isinstance(message, Mapping)
+        and isinstance(message.get("role"), str)
+        and isinstance(message.get("content"), str)
+        for message in messages
+    ):
+        raise InputError('A conversation is a list of {"role": text, "content": text}. Only text is supported.')
+    try:
+        text = tokenizer.apply_chat_template(
+            list(messages), tokenize=False, add_generation_prompt=add_generation_prompt
+        )
+    except TemplateError as error:
+        raise InputError(f"The model's chat template refused this conversation: {error}") from error
+    # The template has put in the special tokens.
+    return Prompt(text, tokenizer.encode(text, add_special_tokens=False))
+
+
+def _needed(tokenizer: Any) -> Any:
+    if tokenizer is None:
+        raise InputError("This model's folder has no tokenizer, so prompts must be given as prompt_token_ids.")
+    return tokenizer

@@ -1,0 +1,1 @@
+"""Studies: single runs and sweeps, capacity search, tuning and validation."""

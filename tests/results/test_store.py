@@ -1,0 +1,40 @@
+import json
+
+import pytest
+
+from testbed import InputError, load_run, simulate
+from testbed.results import store
+
+
+def test_a_stored_run_reads_back_as_it_was_in_memory():
+    settings = {"request_rate": 20, "num_prompts": 200, "slo": "p90_itl<12ms"}
+    kept, stored = simulate(**settings, out=None), load_run(simulate(**settings).path)
+    assert stored.summary | {"run_dir": None} == kept.summary
+    assert stored.config == kept.config
+    assert stored.info["format_version"] == store.FORMAT_VERSION
+    for table in ("requests", "steps", "gaps"):
+        assert getattr(stored, table).equals(getattr(kept, table))
+    assert stored.requests.e2e_ms.quantile(0.99) == pytest.approx(stored.summary["p99_e2el_ms"])
+
+
+def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
+    def full_disk(table, path, **_):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(store.pq, "write_table", full_disk)
+    with pytest.raises(InputError, match="No space left"):
+        simulate(num_prompts=5)
+    assert list((tmp_path / "runs").iterdir()) == []
+
+
+def test_a_damaged_or_newer_run_is_reported_and_hides_no_other(tmp_path):
+    whole, torn, newer, tableless = (simulate(num_prompts=2).path for _ in range(4))
+    (torn / "run.json").write_text('{"format_version": 1, "conf')
+    (newer / "run.json").write_text(json.dumps({"format_version": 999}))
+    (tableless / "steps.parquet").write_bytes(b"junk")
+    runs, faults = store.find_runs(tmp_path / "runs")
+    assert {run.path for run in runs} == {whole, tableless}
+    assert sorted("newer release" in fault for fault in faults) == [False, True]
+    with pytest.raises(InputError, match=r"steps\.parquet"):
+        _ = load_run(tableless).steps

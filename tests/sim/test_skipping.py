@@ -1,0 +1,140 @@
+"""Skipping steps, and stepping decodes as one, change nothing but the time that a simulation takes."""
+
+import random
+
+import numpy as np
+import pytest
+
+from testbed.policy.keys import PrefixKeys, TokenKeys
+from testbed.policy.plan import Outcome
+from testbed.policy.registry import BUILT_IN
+from testbed.policy.scheduler import Scheduler
+from testbed.results.slo import parse_slos
+from testbed.workload.prompts import prompt_token_ids
+from tests.helpers import MS, engine_config, policies_named, serve, workload_of
+
+
+class GrowingSteps:
+    """Whole milliseconds, so that many events tie, and ramps that end every few steps."""
+
+    def __init__(self, front_end_ms):
+        self.front_end_ms = front_end_ms
+
+    def step_ns(self, plan):
+        prefill = sum(chunk.tokens for chunk in plan.prefills) // 8 * MS
+        return prefill + (self.decode_ramp(plan.decodes, plan.decode_context)[0] if plan.decodes else MS)
+
+    def decode_ramp(self, decodes, context):
+        knot, along = divmod(context // decodes, 20)
+        growth = knot % 2 * MS
+        return (1 + decodes // 3) * MS + along * growth, growth, 20 - along
+
+    def front_end_ns(self, prompt_tokens):
+        return self.front_end_ms * (1 + prompt_tokens % 3) * MS
+
+
+def random_case(seed):
+    rng = random.Random(seed)
+    block_size, chunked = rng.choice([1, 4, 16]), rng.random() < 0.8
+    config = engine_config(
+        max_num_batched_tokens=rng.choice([3, 16, 128]) if chunked else 128,
+        max_num_seqs=rng.choice([1, 4, 16]),
+        max_model_len=96,
+        num_blocks=rng.choice([96, 160, 320, 2000]) // block_size,
+        block_size=block_size,
+        long_prefill_token_threshold=rng.choice([0, 0, 8]),
+        enable_prefix_caching=rng.random() < 0.8,
+        enable_chunked_prefill=chunked,
+        async_scheduling=rng.random() < 0.6,
+    )
+    gap, now, rows, prefixes = rng.choice([0, 10, 100, 400]), 0, [], []
+    for _ in range(40):
+        now += rng.randint(0, gap)
+        length, family = rng.choice([rng.randint(1, 60), 32, 48, 100]), rng.randrange(3)
+        rows.append((now, length, rng.randint(1, 60)))
+        first, second = min(length, rng.choice([20, 20, rng.randint(1, 20)])), min(length, rng.choice([40, 48]))
+        prefix = [(first, family), (second, (family, rng.randrange(2)))][: 1 + (first == 20 < second)]
+        prefixes.append(prefix if rng.random() < 0.7 else [])
+    workload = workload_of(
+        rows,
+        prefixes=prefixes,
+        max_tokens=[row[2] + rng.choice([0, 0, 1, 30]) for row in rows],
+        priority=[rng.randrange(3) for _ in rows],
+        abort_after_ns=[rng.randint(0, 200) * MS if rng.random() < 0.15 else -1 for _ in rows],
+    )
+    options = {
+        "cost": GrowingSteps(rng.choice([0, 0, 2])),
+        "replicas": rng.choice([1, 1, 3]),
+        "concurrency": rng.choice([None, None, 2, 6]),
+        "slos": parse_slos(["p90_itl<4ms"]),
+    }
+    return workload, config, rng.choice(sorted(BUILT_IN["scheduler"])), options
+
+
+def single_steps(table):
+    steps = []
+    for row in (dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)):
+        start = row["start_ns"]
+        for i in range(row["steps"]):
+            duration = row["duration_ns"] + i * row["growth_ns"]
+            batch = (row["prefill_tokens"], row["decode_tokens"], row["decode_context"] + i * row["decode_tokens"])
+            steps.append((row["replica"], start, duration, *batch, row["running"], row["waiting"]))
+            start += duration
+    return steps
+
+
+def assert_same(ours, theirs):
+    for column, values in theirs.requests.items():
+        assert ours.requests[column].tolist() == values.tolist(), column
+    assert single_steps(ours.steps) == single_steps(theirs.steps)
+    assert np.array_equal(ours.gaps.values, theirs.gaps.values)
+    assert np.array_equal(ours.gaps.counts, theirs.gaps.counts)
+
+
+def without_cohort(name):
+    policies = policies_named(name)()
+    policies.scheduler.skips_steps = False
+    return policies
+
+
+@pytest.mark.parametrize("first_seed", range(0, 400, 40))
+def test_records_equal_those_of_a_plain_loop_over_steps_and_requests(first_seed):
+    skipped = preempted = cached = 0
+    for seed in range(first_seed, first_seed + 40):
+        workload, config, name, options = random_case(seed)
+        plain = serve(workload, config, policies=lambda: without_cohort(name), skip=False, **options)  # noqa: B023
+        fast = serve(workload, config, policies=policies_named(name), **options)
+        assert_same(fast, plain)
+        skipped += len(plain.steps["steps"]) - len(fast.steps["steps"])
+        preempted += fast.requests["preemptions"].sum()
+        cached += fast.requests["cached_tokens"].sum()
+    assert min(skipped, preempted, cached) > 20
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_runs_of_blocks_behave_as_blocks_hashed_one_by_one(seed):
+    workload, config, name, _ = random_case(seed)
+
+    def decisions(physical):
+        scheduler, log = Scheduler(config, policies_named(name)(), physical=physical), []
+        unsent = list(range(len(workload)))
+        while unsent or scheduler.has_work:
+            if unsent and (len(log) % 5 < 2 or not scheduler.has_work):
+                index = unsent.pop(0)
+                tokens = prompt_token_ids(workload, index, 1 << 40, 0) + [-index] * 100
+                keys = TokenKeys(tokens) if physical else PrefixKeys(workload.prefix(index))
+                scheduler.add(workload.request(index, keys), 0)
+            while plan := scheduler.next_plan(0):
+                log.append(([(c.request.id, c.start, c.tokens) for c in scheduler.batch(plan)], plan.load))
+            if scheduler.in_flight:
+                scheduler.complete(scheduler.in_flight[0], Outcome(), 0)
+        return log
+
+    assert decisions(physical=False) == decisions(physical=True)
+
+
+def test_a_long_decode_is_a_few_rows():
+    config = engine_config(max_model_len=200_000, num_blocks=20_000, async_scheduling=True)
+    records = serve(workload_of([(0, 8, 100_000)]), config)
+    assert records.steps["steps"].sum() == 100_000
+    assert len(records.steps["steps"]) <= 3
