@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.base
+	$(BIN)/testbed sim --request-rate 5,10,15,20,25,30,40,60,80 --num-prompts 3000 --slo 'p99_e2e<500ms'
+	$(BIN)/testbed tune --slo 'p99_e2e<500ms'
+	@echo "To see the curves: $(BIN)/testbed dashboard"
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+# The torch release is the one that the tests are run with. The package itself takes any from 2.11.
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[real,dev]'
+	@touch $@ .venv/.base
