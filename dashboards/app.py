@@ -14,6 +14,7 @@ from testbed.results.store import find_runs
 from testbed.results.summary import STATISTICS
 
 _PAGE = {"fontFamily": "system-ui, sans-serif", "maxWidth": "1200px", "margin": "0 auto", "padding": "0 16px"}
+_TOOLS = [["toImage", "zoom2d", "pan2d", "resetScale2d"]]
 _FIRST_RUNS = "testbed sim --request-rate 5,10,20,30,40,50 --slo 'p99_e2e<500ms'"
 
 
@@ -31,7 +32,7 @@ def make_app(folder: Path) -> Dash:
                 ],
                 style={"display": "flex", "gap": "16px"},
             ),
-            dcc.Graph(id="curves", style={"height": "68vh"}, config={"displaylogo": False}),
+            dcc.Graph(id="curves", style={"height": "68vh"}, config={"displaylogo": False, "modeBarButtons": _TOOLS}),
             html.Div(id="notes"),
         ],
         style=_PAGE,
@@ -49,7 +50,7 @@ def make_app(folder: Path) -> Dash:
         notes: list[Any] = [f"No runs in {folder} yet. Make some with ", html.Code(_FIRST_RUNS)]
         if runs:
             notes = [
-                f"{len(runs)} runs from {folder}. Dashed lines are simulated and solid ones measured. "
+                f"{len(runs)} runs in {folder.absolute()}. Dashed lines are simulated and solid ones measured. "
                 "At a hollow point the backlog kept growing."
             ]
         figure = curves_figure(group_runs(runs), metric, statistic, throughput)
@@ -60,7 +61,7 @@ def make_app(folder: Path) -> Dash:
 
 def _choice(name: str, title: str, options: dict[str, str], value: str) -> html.Div:
     dropdown = dcc.Dropdown(options, value, id=name, clearable=False, searchable=False)
-    return html.Div([html.Label(title, htmlFor=name), dropdown], style={"width": "200px"})
+    return html.Div([html.Label(title, htmlFor=name), dropdown], style={"width": "240px"})
 
 
 def serve(folder: Path, host: str, port: int) -> None:

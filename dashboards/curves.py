@@ -101,11 +101,11 @@ def curves_figure(curves: Sequence[Curve], metric: str, statistic: str, throughp
             "title": f"{statistic} {METRICS[metric]} (ms)",
             "type": "log",
             "tickformat": ",~r",
-            "minorloglabels": "complete",
+            "dtick": "D2",
         },
-        legend={"orientation": "h", "y": 1.02, "yanchor": "bottom"},
+        legend={"x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
         showlegend=True,
-        margin={"l": 70, "r": 20, "t": 20, "b": 50},
+        margin={"l": 70, "r": 20, "t": 30, "b": 60},
     )
 
 
