@@ -12,11 +12,10 @@ from testbed.policy.registry import Policies
 from testbed.policy.request import Request
 from testbed.policy.scheduler import Scheduler
 from testbed.real.device import Device
-from testbed.real.generation import Generation
+from testbed.real.generation import FIXED_LENGTH, Generation
 from testbed.real.models.loader import load_model, locate
 from testbed.real.runner import Runner, Slice
 from testbed.real.sampling import Sampler
-from testbed.serving.params import SamplingParams
 
 _WARM_UP_PROMPTS = (1, 40, 300)
 
@@ -28,11 +27,11 @@ class Engine:
         self.warnings: list[str] = []
         chunk_by_default = Policies.of(settings).scheduler.default_chunked_prefill
         self._device = device = Device.named(settings.device)
-        self.hardware = device.describe()
         self.folder = locate(settings.model)
         self.model = load_model(
             self.folder, dtype=settings.dtype, device=device.torch_device, attention_backend=attention_backend
         )
+        self.hardware = device.describe() | {"dtype": str(self.model.dtype).removeprefix("torch.")}
         self.config = resolve_limits(
             settings,
             model_limit=self.model.config.max_position_embeddings,
@@ -77,7 +76,7 @@ class Engine:
                         self._generations[c.request],
                         c.start,
                         c.start + c.tokens,
-                        c.request.blocks.block_ids,
+                        c.request.tables[0].block_ids,
                         c.samples,
                     )
                     for c in scheduler.batch(plan)
@@ -95,11 +94,10 @@ class Engine:
 
     def warm_up(self) -> None:
         """Runs prefill and decode steps, so that compiling kernels is no part of any measurement."""
-        params = SamplingParams(temperature=0, ignore_eos=True)
         for index, length in enumerate(_WARM_UP_PROMPTS):
             token_ids = [index] * min(length, self.config.max_model_len - 1)
             self.add(
-                Generation(Request(index, len(token_ids), 3 + index, TokenKeys(token_ids)), token_ids, params),
+                Generation(Request(index, len(token_ids), 3 + index, TokenKeys(token_ids)), token_ids, FIXED_LENGTH),
                 0,
             )
         while self.scheduler.has_work:

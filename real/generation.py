@@ -9,6 +9,9 @@ from testbed.policy.request import Request
 from testbed.serving.detokenizer import Detokenizer
 from testbed.serving.params import SamplingParams
 
+# As benchmarks do it: the workload alone sets each answer's length.
+FIXED_LENGTH = SamplingParams(temperature=0, ignore_eos=True)
+
 
 @dataclass(eq=False)
 class Generation:

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any, cast
 
+from tqdm import tqdm
+
 from testbed.config.settings import parse_settings
 from testbed.errors import InputError
 from testbed.policy.keys import TokenKeys
@@ -51,13 +53,16 @@ class LLM:
         sampling_params: Params = None,
         *,
         priority: Sequence[int] | None = None,
+        use_tqdm: bool = False,
     ) -> list[RequestOutput]:
         """Completes the prompts as one batch, and returns them in order.
 
         Raises `InputError`, before any is run, if one is empty or too long.
         """
         listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
-        return self._run([encode_prompt(prompt, self._tokenizer) for prompt in listed], sampling_params, priority)
+        return self._run(
+            [encode_prompt(prompt, self._tokenizer) for prompt in listed], sampling_params, priority, use_tqdm
+        )
 
     def chat(
         self,
@@ -65,28 +70,36 @@ class LLM:
         sampling_params: Params = None,
         *,
         add_generation_prompt: bool = True,
+        use_tqdm: bool = False,
     ) -> list[RequestOutput]:
         """Answers one conversation, or a list of them, through the model's chat template."""
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Conversation], messages if is_batch else [messages])
         prompts = [encode_chat(each, self._tokenizer, add_generation_prompt) for each in conversations]
-        return self._run(prompts, sampling_params, None)
+        return self._run(prompts, sampling_params, None, use_tqdm)
 
-    def _run(self, prompts: list[Prompt], params: Params, priority: Sequence[int] | None) -> list[RequestOutput]:
+    def _run(
+        self, prompts: list[Prompt], params: Params, priority: Sequence[int] | None, use_tqdm: bool
+    ) -> list[RequestOutput]:
         if not isinstance(params, Sequence):
             params = [params or SamplingParams()] * len(prompts)
         if priority is None:
             priority = [0] * len(prompts)
         for name, values, kind in (("sampling_params", params, SamplingParams), ("priority", priority, int)):
-            if len(values) != len(prompts) or not all(isinstance(value, kind) for value in values):
+            if (
+                not isinstance(values, Sequence)
+                or len(values) != len(prompts)
+                or not all(isinstance(value, kind) for value in values)
+            ):
                 raise InputError(f"{name} must hold one {kind.__name__} for each of the {len(prompts)} prompts.")
         generations = [self._generation(*each) for each in zip(prompts, params, priority, strict=True)]
         engine = self._engine
         try:
             for generation in generations:
                 engine.add(generation, time.perf_counter_ns())
-            while engine.scheduler.has_work:
-                engine.step(time.perf_counter_ns(), time.perf_counter_ns)
+            with tqdm(total=len(generations), desc="Processed prompts", disable=not use_tqdm) as bar:
+                while engine.scheduler.has_work:
+                    bar.update(len(engine.step(time.perf_counter_ns(), time.perf_counter_ns)[2]))
         except BaseException:
             # An interrupted step leaves keys on blocks that were never filled.
             engine.reset()

@@ -8,14 +8,11 @@ from testbed.config.units import NS_PER_S
 from testbed.policy.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.real.engine import Engine
-from testbed.real.generation import Generation
+from testbed.real.generation import FIXED_LENGTH, Generation
 from testbed.results.records import ReplicaLog
 from testbed.serving.params import SamplingParams
 from testbed.workload.client import Client
 from testbed.workload.prompts import prompt_token_ids
-
-# As benchmarks do it: the workload alone sets each answer's length.
-_FIXED_LENGTH = SamplingParams(temperature=0, ignore_eos=True)
 
 
 class LoadRun:
@@ -25,7 +22,7 @@ class LoadRun:
     cover all the busy time, scheduling included, and the simulator can replay them exactly.
     """
 
-    def __init__(self, engine: Engine, client: Client, seed: int, params: SamplingParams = _FIXED_LENGTH) -> None:
+    def __init__(self, engine: Engine, client: Client, seed: int, params: SamplingParams = FIXED_LENGTH) -> None:
         self._engine = engine
         self._client = client
         self._seed = seed

@@ -1,6 +1,7 @@
 """A testbed for LLM serving: one scheduler drives a simulator, a real engine and a tuner."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -45,4 +46,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    """Leaves out what is not installed, since `help` fetches every name listed."""
+    return [*(name for name in __all__ if name != "LLM" or find_spec("torch")), "__version__"]

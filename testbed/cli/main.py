@@ -1,15 +1,14 @@
 """`testbed`. A command imports only what it uses."""
 
-import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 
 import testbed
+from testbed.cli.calibrate import calibrate
 from testbed.cli.options import SettingsCommand
-from testbed.cli.progress import progress_bar
+from testbed.cli.output import print_json, progress_bar
 from testbed.config.settings import Settings
 from testbed.errors import InputError, PolicyError
 
@@ -20,10 +19,14 @@ def cli() -> None:
     """Find the configuration and policy that serve your LLM traffic best within your latency limits."""
 
 
+cli.add_command(calibrate)
+
+
 @cli.command(cls=SettingsCommand)
-def sim(settings: Settings, as_json: bool) -> None:
+@click.option("--explain", is_flag=True, help="Show where memory and step time go, and what bounds each phase.")
+def sim(settings: Settings, as_json: bool, explain: bool) -> None:
     """Simulate a deployment under a load."""
-    _sweep("sim", settings, as_json)
+    _sweep("sim", settings, as_json, explain)
 
 
 @cli.command(cls=SettingsCommand)
@@ -32,15 +35,15 @@ def real(settings: Settings, as_json: bool) -> None:
     _sweep("real", settings, as_json)
 
 
-def _sweep(command: str, settings: Settings, as_json: bool) -> None:
+def _sweep(command: str, settings: Settings, as_json: bool, explain: bool = False) -> None:
     from testbed.studies.runs import run_sweep
 
     runs = []
     with progress_bar() as report:
-        for run in run_sweep(command, settings, report):
+        for run in run_sweep(command, settings, report, explain):
             runs.append(run)
             if as_json:
-                _print_json(run.summary)
+                print_json(run.summary)
     if not as_json:
         from testbed.cli.show_runs import show_runs
 
@@ -56,7 +59,7 @@ def tune(settings: Settings, as_json: bool) -> None:
     with progress_bar() as report:
         tuning = Tuner(settings).run(report)
     if as_json:
-        _print_json(tuning.summary)
+        print_json(tuning.summary)
     else:
         show_tuning(tuning)
 
@@ -78,10 +81,50 @@ def validate_scheduler(file: Path, as_json: bool) -> None:
     if as_json:
         for verdict in verdicts:
             matches = None if verdict.case.steps is None else verdict.first_difference is None
-            _print_json({"name": verdict.case.name, "matches": matches, "steps": verdict.steps})
+            print_json({"name": verdict.case.name, "matches": matches, "steps": verdict.steps})
     else:
         show_verdicts(verdicts)
     sys.exit(any(verdict.first_difference is not None for verdict in verdicts))
+
+
+@validate.command("serving")
+@click.argument("file", type=Path)
+@click.option("--profile", type=Path, metavar="FILE", help="Check this profile in place of the shipped constants.")
+@click.option("--json", "as_json", is_flag=True, help="Print our predictions, one row a line.")
+def validate_serving(file: Path, profile: Path | None, as_json: bool) -> None:
+    """Simulate each measured run in the table FILE under its own load, and report the errors."""
+    from testbed.cli.show_accuracy import show_accuracy
+    from testbed.cost.profile import read_profile
+    from testbed.studies.serving_checks import check_rows
+    from testbed.studies.serving_table import read_serving_table
+
+    rows, checks = read_serving_table(file), []
+    with progress_bar() as report:
+        for check in check_rows(rows, read_profile(profile) if profile else None):
+            checks.append(check)
+            if report:
+                report("Rows", len(checks), len(rows))
+            if as_json:
+                print_json(check.as_json())
+    if not as_json:
+        show_accuracy(checks)
+
+
+@cli.command()
+@click.argument("a", type=Path)
+@click.argument("b", type=Path)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else.")
+def compare(a: Path, b: Path, as_json: bool) -> None:
+    """Set the stored runs A and B side by side. With a measured run as A, the change is the simulator's error."""
+    from testbed.cli.show_comparison import show_comparison
+    from testbed.results import comparison
+    from testbed.results.store import load_run
+
+    runs = load_run(a), load_run(b)
+    if as_json:
+        print_json(comparison.compare(*runs))
+    else:
+        show_comparison(*runs)
 
 
 @cli.command()
@@ -103,10 +146,6 @@ def dashboard(folder: Path | None, host: str, port: int) -> None:
     if folder is not None and not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give the folder that --out named.")
     serve(folder or Path("runs"), host, port)
-
-
-def _print_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False), flush=True)
 
 
 def main(arguments: list[str] | None = None) -> None:

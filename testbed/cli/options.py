@@ -9,7 +9,14 @@ from click.core import ParameterSource
 from testbed.config.files import load_settings
 from testbed.config.settings import Settings, definitions, flag_name
 
-_METAVARS = {"trace": "FILE", "out": "DIR", "step_time": "TIME", "request_rate": "RATE", "slo": "LIMIT"}
+_METAVARS = {
+    "trace": "FILE",
+    "profile": "FILE",
+    "out": "DIR",
+    "step_time": "TIME",
+    "request_rate": "RATE",
+    "slo": "LIMIT",
+}
 
 
 class SettingsCommand(click.Command):
@@ -20,6 +27,8 @@ class SettingsCommand(click.Command):
         for setting, field, flag in definitions():
             # Another command's flag is accepted here only to be refused with a reason.
             offered = name in flag.commands
+            if any(flag_name(setting) in param.opts for param in params):
+                continue
             option = _option(setting, field.annotation, field.default, field.description or "", flag.aliases)
             option.hidden = not offered
             self._groups.setdefault(flag.group, []).append(option)
@@ -54,6 +63,6 @@ def _option(name: str, kind: Any, default: Any, help_text: str, aliases: tuple[s
     if bool in kinds:
         return click.Option([f"{flag}/--no-{flag[2:]}", name], default=None, help=help_text)
     metavar = _METAVARS.get(name, "N" if int in kinds else "X" if float in kinds else "NAME")
-    if get_origin(kind) is Literal:
-        help_text = f"{help_text} One of {', '.join(get_args(kind))}."
+    if choices := next((get_args(one) for one in (kind, *get_args(kind)) if get_origin(one) is Literal), None):
+        help_text = f"{help_text} One of {', '.join(choices)}."
     return click.Option([flag, *aliases, name], multiple=get_origin(kind) is tuple, metavar=metavar, help=help_text)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from testbed.cli.terminal import number, say, show_table, show_warnings, yes_no
+from testbed.cli.show_explanation import show_explanation
+from testbed.cli.terminal import number, percent, say, show_table, show_warnings, yes_no
 from testbed.results.describe import describe_deployment, describe_load
 from testbed.results.run import Run
 from testbed.results.summary import STATISTICS, latency_key
@@ -27,8 +28,29 @@ def show_runs(runs: Sequence[Run]) -> None:
         show_warnings(runs[0].summary["warnings"])
     else:
         _show_sweep(runs)
+    _show_trust(runs)
+    for run in runs:
+        if "explain" in run.summary:
+            if len(runs) > 1:
+                say(f"\nAt {_rate(run)} requests/s", "bold")
+            show_explanation(run.summary["explain"])
     if path := runs[0].path:
         say(f"Stored in {path if len(runs) == 1 else path.parent}")
+
+
+def _show_trust(runs: Sequence[Run]) -> None:
+    summary = runs[0].summary
+    if band := summary.get("error_band"):
+        ranges = []
+        for key, title in (("mean_ttft_ms", "mean TTFT"), ("mean_tpot_ms", "mean TPOT")):
+            if key in band and len(runs) == 1:
+                ranges.append(f"{title} {number(band[key][0])} to {number(band[key][1])} ms")
+            elif key in band:
+                low, high = (percent(edge / summary[key] - 1, signed=True) for edge in band[key])
+                ranges.append(f"{title} {low} to {high}")
+        say(f"Error band, which held for {band['coverage']:.0%} of measured runs: {', '.join(ranges)}.")
+    if unvalidated := summary.get("unvalidated"):
+        say(f"Unvalidated: {'; '.join(unvalidated[:2])}.")
 
 
 def _rate(run: Run) -> str:

@@ -45,6 +45,8 @@ def show_tuning(tuning: Tuning) -> None:
             "green",
         )
     show_warnings(tuning.warnings)
+    if unvalidated := best.run.summary["unvalidated"]:
+        say(f"Unvalidated: {'; '.join(unvalidated[:2])}.")
     say("This rate is the edge of what holds, so leave headroom. To simulate it again:")
     again = {name: best.run.config[name] for name in ("num_prompts", "seed", "request_rate")}
     say(f"  testbed sim {_flags(best.config | again)}")

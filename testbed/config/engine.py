@@ -1,6 +1,30 @@
 """The limits that one scheduler works under, with nothing left to default."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class KVGroups:
+    """The model's layers in groups of equal size and kind. A block holds tokens of one group."""
+
+    full: int = 1
+    windowed: int = 0
+    # How many tokens a windowed layer attends to, the newest included.
+    window: int = 0
+
+    def window_blocks(self, tokens: int, block_size: int) -> int:
+        """The most blocks that a windowed group holds while a step computes `tokens` of a request."""
+        return -(-(self.window - 2 + tokens) // block_size) + 1
+
+    def blocks_for(self, length: int, budget: int, block_size: int) -> int:
+        """The most blocks that one request holds on its way to `length` tokens."""
+        blocks = -(-length // block_size)
+        return self.full * blocks + self.windowed * min(blocks, self.window_blocks(budget, block_size))
+
+    def longest_request(self, num_blocks: int, budget: int, block_size: int, at_most: int) -> int:
+        lengths = range(1, at_most + 1)
+        return bisect_right(lengths, num_blocks, key=lambda length: self.blocks_for(length, budget, block_size))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,7 +40,14 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     async_scheduling: bool = True
+    pipeline_parallel_size: int = 1
+    kv_groups: KVGroups = KVGroups()
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether a request is planned again while its token is pending. In a pipeline it would only stall."""
+        return self.async_scheduling and self.pipeline_parallel_size == 1
 
     @property
     def max_plans_in_flight(self) -> int:
-        return 2 if self.async_scheduling else 1
+        return self.pipeline_parallel_size + self.runs_ahead

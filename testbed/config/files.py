@@ -1,5 +1,6 @@
 """Reads settings from a YAML file, or from the `run.json` of a run to repeat."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -56,9 +57,22 @@ def read_mapping(path: Path, flag: str) -> dict[Any, Any]:
 def load_settings(command: str, config: str | Path | None, overrides: dict[str, Any]) -> Settings:
     """The settings in the file `config`, if there is one, with `overrides` on top."""
     values: dict[str, Any] = {}
+    overrides = canonical(overrides)
     if config is not None:
-        path = Path(config)
+        path = Path(config).expanduser()
         content = read_mapping(path / "run.json" if path.is_dir() else path, "--config")
         is_run = "format_version" in content and isinstance(content.get("config"), dict)
-        values = canonical(content["config"] if is_run else content)
-    return parse_settings(command, values | canonical(overrides))
+        values = _chosen_in(content, overrides) if is_run else canonical(content)
+    return parse_settings(command, values | overrides)
+
+
+def _chosen_in(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """A stored run's settings, less the defaults, so that another command or load can take them over."""
+    defaults = Settings().as_config("sim") | Settings().as_config("real") | {"model": None}
+    values = {name: value for name, value in canonical(run["config"]).items() if value != defaults.get(name)}
+    if "trace" in overrides:
+        return {name: value for name, value in values.items() if name not in ("input_len", "output_len", "num_prompts")}
+    trace = Path(str(values.get("trace", "")))
+    if trace.is_file() and hashlib.sha256(trace.read_bytes()).hexdigest() != run.get("trace_sha256"):
+        raise InputError(f"--config: {trace} has changed since that run. To use it as it is now, name it with --trace.")
+    return values

@@ -3,11 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
-from testbed.config.engine import EngineConfig
+from testbed.config.engine import EngineConfig, KVGroups
 from testbed.config.settings import MAX_TOKENS, Settings
 from testbed.errors import InputError
 
 GIB = 1 << 30
+_ONE_GROUP = KVGroups()
 
 
 def default_batch_limits(device_name: str, memory_bytes: float) -> tuple[int, int]:
@@ -27,6 +28,7 @@ def resolve_limits(
     chunk_by_default: bool,
     blocks_that_fit: Callable[[int, int], int],
     warnings: list[str],
+    kv_groups: KVGroups = _ONE_GROUP,
 ) -> EngineConfig:
     """`blocks_that_fit` takes a token budget and a number of sequences. Notices go to `warnings`."""
     chunked = _chunking(settings, chunk_by_default, warnings)
@@ -41,8 +43,12 @@ def resolve_limits(
     if length and model_limit and length > model_limit:
         raise InputError(f"--max-model-len {length} is above the model's limit of {model_limit}. Lower it.")
 
+    def pool_blocks(budget: int) -> int:
+        return settings.num_blocks or blocks_that_fit(budget, seqs)
+
     def pool_tokens(budget: int) -> int:
-        return (settings.num_blocks or blocks_that_fit(budget, seqs)) * settings.block_size
+        """The longest request that the pool holds."""
+        return kv_groups.longest_request(pool_blocks(budget), budget, settings.block_size, MAX_TOKENS)
 
     longest = length or model_limit or MAX_TOKENS
     if not chunked and budget < longest:
@@ -64,8 +70,8 @@ def resolve_limits(
     pool = pool_tokens(budget)
     if pool < 2:
         raise InputError(
-            f"No memory is left for the KV cache beside a budget of {budget} tokens. Lower "
-            "--max-num-batched-tokens or --max-model-len, or raise --gpu-memory-utilization or --num-blocks."
+            f"No memory is left for the KV cache beside {budget} tokens and {seqs} sequences a step. Lower "
+            "--max-num-batched-tokens or --max-num-seqs, or raise --gpu-memory-utilization."
         )
     if length and length > pool:
         raise InputError(
@@ -80,12 +86,14 @@ def resolve_limits(
         max_num_batched_tokens=budget,
         max_num_seqs=seqs,
         max_model_len=min(longest, pool),
-        num_blocks=pool // settings.block_size,
+        num_blocks=pool_blocks(budget),
         block_size=settings.block_size,
         long_prefill_token_threshold=settings.long_prefill_token_threshold,
         enable_prefix_caching=settings.enable_prefix_caching,
         enable_chunked_prefill=chunked,
         async_scheduling=settings.async_scheduling,
+        pipeline_parallel_size=settings.pipeline_parallel_size,
+        kv_groups=kv_groups,
     )
 
 

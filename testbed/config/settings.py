@@ -13,10 +13,12 @@ from testbed.config.units import parse_duration_ns
 from testbed.errors import InputError, choices_hint
 
 SIMULATED = ("sim", "tune")
+# `calibrate` takes these to describe the server whose results it fits.
+PRICED = (*SIMULATED, "calibrate")
 SINGLE_RUNS = ("sim", "real")
 STUDIES = ("sim", "real", "tune")
 # `llm` is the `testbed.LLM` class, which has an engine but no load.
-ENGINES = (*STUDIES, "llm")
+ENGINES = (*STUDIES, "llm", "calibrate")
 MEASURED = ("real", "llm")
 
 DEFAULT_MODEL = "meta-llama/Llama-3.1-8B"
@@ -25,6 +27,7 @@ DEFAULT_OUTPUT_LEN = 32
 DEFAULT_NUM_PROMPTS = 1000
 MAX_TOKENS = 100_000_000
 MAX_REQUESTS = 20_000_000
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "replicas")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def _no_bool(value: Any) -> Any:
 
 
 def _path_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
 
 
 def _listed(value: Any) -> Any:
@@ -76,12 +79,39 @@ class Settings(BaseModel):
     model: PathText = _setting(
         DEFAULT_MODEL, "Catalog name, hub id, folder or config.json.", Flag("Deployment", ENGINES)
     )
-    gpu: str = _setting("h100", "The GPU to simulate; `testbed catalog` lists them.", Flag("Deployment", SIMULATED))
-    device: str = _setting("auto", "cpu, cuda or cuda:N; auto takes a GPU if any.", Flag("Deployment", MEASURED))
-    tensor_parallel_size: Count = _setting(
-        1, "GPUs that share each layer.", Flag("Deployment", SIMULATED, ("-tp",)), ge=1, le=64
+    gpu: PathText = _setting(
+        "h100", "The GPU to simulate: one that `testbed catalog` lists, or a YAML file.", Flag("Deployment", PRICED)
     )
-    replicas: Count = _setting(1, "Engines behind the router.", Flag("Deployment", SIMULATED), ge=1, le=4096)
+    device: str = _setting(
+        "auto", "cpu, cuda or cuda:N; auto takes a GPU if any.", Flag("Deployment", (*MEASURED, "calibrate"))
+    )
+    tensor_parallel_size: Count = _setting(
+        1, "GPUs that share each layer.", Flag("Deployment", PRICED, ("-tp",)), ge=1, le=64
+    )
+    pipeline_parallel_size: Count = _setting(
+        1, "Stages that share out the layers.", Flag("Deployment", PRICED, ("-pp",)), ge=1, le=64
+    )
+    replicas: Count = _setting(
+        1, "Engines behind the router.", Flag("Deployment", PRICED, ("--data-parallel-size", "-dp")), ge=1, le=4096
+    )
+    enable_expert_parallel: bool | None = _setting(
+        None, "Share out the experts over all GPUs, so that replicas step together.", Flag("Deployment", PRICED)
+    )
+    expert_parallel_size: Count | None = _setting(
+        None, "Share out the experts over only this many GPUs.", Flag("Deployment", PRICED, ("-ep",)), ge=1, le=4096
+    )
+    gpus_per_node: Count = _setting(
+        8, "GPUs joined by the fast interconnect.", Flag("Deployment", PRICED), ge=1, le=4096
+    )
+    network_gb_s: Number = _setting(
+        50.0, "Each GPU's bandwidth to other nodes, in GB/s.", Flag("Deployment", PRICED), ge=0.01, le=1e5
+    )
+    quantization: Literal["none", "fp8", "fp8_block", "int8", "w4a16", "nvfp4", "mxfp4"] | None = _setting(
+        None, "Format of the weights. Default: the checkpoint's.", Flag("Deployment", PRICED, ("-q",))
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = _setting(
+        "auto", "Format of the KV cache; auto is --dtype.", Flag("Deployment", PRICED)
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _setting(
         "auto",
         "Type of the weights, activations and KV; auto is the checkpoint's.",
@@ -134,6 +164,7 @@ class Settings(BaseModel):
         Flag("Engine", ENGINES),
     )
     async_scheduling: bool = _setting(True, "Plan the next step while this one runs.", Flag("Engine", ENGINES))
+    enforce_eager: bool = _setting(False, "Use no CUDA graphs.", Flag("Engine", PRICED))
 
     scheduler: str = _setting(
         "fcfs", "fcfs, priority, prefill-first or static.", Flag("Policy", ENGINES, ("--scheduling-policy",))
@@ -190,6 +221,9 @@ class Settings(BaseModel):
     )
     seed: Count = _setting(0, "Fixes everything random.", Flag("Load", ENGINES), ge=0, lt=1 << 62)
 
+    profile: PathText | None = _setting(
+        None, "Price steps with this file from `testbed calibrate`.", Flag("Simulator", SIMULATED)
+    )
     step_time: str | None = _setting(
         None,
         "Every step takes this long, as in 10ms, and nothing else takes time: for checking by hand.",
@@ -268,9 +302,10 @@ def parse_settings(command: str, values: Mapping[str, Any]) -> Settings:
     for name in values:
         if name not in Settings.model_fields:
             raise InputError(f"There is no setting called {name!r}. {choices_hint(name, offered)}")
-        if name not in offered:
+        # Every command can honour a parallel size of 1.
+        if name not in offered and not (name in _PARALLEL_SIZES and str(values[name]) == "1"):
             user = "testbed.LLM" if command == "llm" else f"`testbed {command}`"
-            raise InputError(f"{flag_name(name)} does not apply to {user}. Leave it out.")
+            raise InputError(f"{flag_name(name)} does not apply to {user}. Leave it out, of any --config file too.")
     if command in MEASURED and "model" not in values:
         raise InputError("--model is needed: a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
     try:

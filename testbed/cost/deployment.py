@@ -1,68 +1,175 @@
-"""A model laid out on GPUs, and what that leaves for the KV cache."""
+"""A model laid out on GPUs: each one's share of the matrices and of the KV cache."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from testbed.config.limits import GIB
+from testbed.config.engine import KVGroups
 from testbed.config.settings import Settings
+from testbed.cost.formats import ACTIVATION_BYTES, Format, checkpoint_format, weight_format
 from testbed.cost.gpus import Gpu, find_gpu
-from testbed.cost.models import DTYPE_BYTES, Model, find_model
+from testbed.cost.models import Model, find_model
 from testbed.errors import InputError
 
-_CUDA_CONTEXT_BYTES = GIB // 2
+
+@dataclass(frozen=True)
+class Matrix:
+    """One GPU's share of a linear layer, of which the model has `count`."""
+
+    outputs: float
+    inputs: float
+    count: int
+    format: Format
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """Sizes are those of one GPU's share."""
+    """Sizes are those of one GPU's share of a layer."""
 
+    settings: Settings
     model: Model
     gpu: Gpu
+    # Of the linear layers, and of the routed experts.
+    dense_format: Format
+    expert_format: Format
     tp: int
-    value_bytes: int
+    pp: int
+    # How many GPUs share out the experts: within one replica, or over several that then step together.
+    ep: int
 
     @classmethod
     def of(cls, settings: Settings) -> "Deployment":
+        """Raises `InputError` for a layout that cannot work."""
         if settings.dtype == "float32":
             raise InputError("--dtype float32 cannot be priced on a GPU. Use bfloat16 or float16.")
-        model, tp = find_model(settings.model), settings.tensor_parallel_size
-        sizes = [n for n in range(1, 65) if model.heads % n == 0 and 0 in (model.kv_heads % n, n % model.kv_heads)]
+        model, gpu = find_model(settings.model), find_gpu(settings.gpu)
+        tp, pp = settings.tensor_parallel_size, settings.pipeline_parallel_size
+        kv_heads = 1 if model.latent else model.kv_heads
+        sizes = [n for n in range(1, 65) if model.heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)]
         if tp not in sizes:
             raise InputError(f"--tensor-parallel-size {tp} does not divide the model's heads. These do: {sizes}.")
-        return cls(model, find_gpu(settings.gpu), tp, DTYPE_BYTES.get(settings.dtype, 2))
+        if pp > model.layers:
+            raise InputError(f"--pipeline-parallel-size {pp} is above the model's {model.layers} layers. Lower it.")
+        name = settings.quantization or checkpoint_format(model)
+        expert_format = weight_format(name, gpu)
+        dense_format = weight_format("none", gpu) if name == "mxfp4" and model.experts else expert_format
+        return cls(settings, model, gpu, dense_format, expert_format, tp, pp, _expert_parallel_size(settings, model))
+
+    @property
+    def pair(self) -> str:
+        """The model and the GPU, whatever names they were given by."""
+        return f"{self.model.family} of {self.model.layers} layers by {self.model.hidden} on {self.gpu.name}"
+
+    @property
+    def lockstep(self) -> int:
+        """How many replicas share one set of experts."""
+        return max(1, self.ep // self.tp)
+
+    @property
+    def stage_layers(self) -> list[int]:
+        """As in vLLM, spare layers go to the stages just before the last, which has the LM head."""
+        each, spare = divmod(self.model.layers, self.pp)
+        return [each + (self.pp - 1 - spare <= stage < self.pp - 1) for stage in range(self.pp)]
+
+    @property
+    def heads(self) -> int:
+        return self.model.heads // self.tp
 
     @property
     def kv_heads(self) -> int:
-        return max(1, self.model.kv_heads // self.tp)
+        """A KV head is never split: with fewer heads than GPUs, each is copied."""
+        return 1 if self.model.latent else max(1, self.model.kv_heads // self.tp)
+
+    @property
+    def fp8_kv(self) -> bool:
+        return self.settings.kv_cache_dtype != "auto"
+
+    @property
+    def layer_kv_bytes(self) -> int:
+        """Of one token in one layer."""
+        latent = self.model.latent
+        values = latent.kv_rank + latent.rope_dim if latent else 2 * self.kv_heads * self.model.head_dim
+        return values * (1 if self.fp8_kv else ACTIVATION_BYTES)
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * self.model.layers * self.kv_heads * self.model.head_dim * self.value_bytes
+        """On the fullest pipeline stage, for a token that is still within every window."""
+        return self.layer_kv_bytes * max(self.stage_layers)
 
     @property
-    def layer_parameters(self) -> float:
-        model = self.model
-        attention = 2 * model.hidden * model.head_dim * (model.heads // self.tp + self.kv_heads)
-        return model.layers * (attention + 3 * model.hidden * model.intermediate / self.tp)
+    def window_layers(self) -> int:
+        """A window that no request can outgrow is no window."""
+        longest = self.settings.max_model_len or self.model.max_len
+        return 0 if longest and longest <= self.model.window else self.model.window_layers
 
     @property
-    def head_parameters(self) -> float:
-        return self.model.vocab * self.model.hidden / self.tp
+    def _group_layers(self) -> int:
+        return min(count for count in (self.window_layers, self.model.layers - self.window_layers) if count)
 
     @property
-    def weight_bytes(self) -> float:
-        return (self.layer_parameters + self.head_parameters * (2 - self.model.tied_embeddings)) * self.value_bytes
+    def kv_groups(self) -> KVGroups:
+        """As in vLLM, a group has as many layers as the rarer kind, and a kind's last group is padded."""
+        full, windowed = self.model.layers - self.window_layers, self.window_layers
+        size = self._group_layers
+        return KVGroups(-(-full // size), -(-windowed // size), self.model.window if windowed else 0)
 
-    def blocks_that_fit(self, settings: Settings, budget: int, seqs: int) -> int:
-        model = self.model
-        usable = self.gpu.memory_bytes * settings.gpu_memory_utilization
-        if self.weight_bytes + _CUDA_CONTEXT_BYTES >= usable:
-            raise InputError(
-                f"--model {model.name} does not fit: its weights take {self.weight_bytes / GIB:.1f} GiB on each "
-                f"GPU, and {self.gpu.name} offers {usable / GIB:.1f} GiB. "
-                "Raise --tensor-parallel-size, or choose a larger --gpu."
-            )
-        activations = budget * (4 * model.hidden + 3 * model.intermediate / self.tp) * self.value_bytes
-        # Sampling holds several float32 copies of the logits, and their sort order.
-        sampling = seqs * model.vocab * 32
-        free = usable - self.weight_bytes - _CUDA_CONTEXT_BYTES - activations - sampling
-        return max(0, int(free // (self.kv_bytes_per_token * settings.block_size)))
+    @property
+    def block_bytes(self) -> float:
+        return self.kv_bytes_per_token * self.settings.block_size * self._group_layers / self.model.layers
+
+    @cached_property
+    def matrices(self) -> list[Matrix]:
+        """All linear layers but the routed experts and the LM head."""
+        model, heads = self.model, self.heads
+        shapes: list[tuple[float, float]]
+        if latent := model.latent:
+            shapes = [
+                (latent.query_rank + latent.kv_rank + latent.rope_dim, model.hidden),
+                (heads * (latent.key_dim + latent.rope_dim), latent.query_rank or model.hidden),
+                (heads * (latent.key_dim + latent.value_dim), latent.kv_rank),
+                (model.hidden, heads * latent.value_dim),
+            ]
+        else:
+            query = heads * model.head_dim
+            shapes = [(query + 2 * self.kv_heads * model.head_dim, model.hidden), (model.hidden, query)]
+        matrices = [Matrix(*shape, model.layers, self.dense_format) for shape in shapes]
+        for width, count in self.mlps:
+            matrices.append(Matrix((1 + model.gated) * width, model.hidden, count, self.dense_format))
+            matrices.append(Matrix(model.hidden, width, count, self.dense_format))
+        if experts := model.experts:
+            matrices.append(Matrix(experts.count, model.hidden, experts.layers, weight_format("none", self.gpu)))
+        return matrices
+
+    @property
+    def mlps(self) -> list[tuple[float, int]]:
+        """The width and number of the MLPs that every token passes through: dense ones, and shared experts."""
+        model, experts = self.model, self.model.experts
+        mlps = [(model.intermediate / self.tp, model.layers - (experts.layers if experts else 0))]
+        if experts:
+            mlps.append((experts.shared_intermediate / self.tp, experts.layers))
+        return [(width, count) for width, count in mlps if width and count]
+
+    @property
+    def head(self) -> Matrix:
+        return Matrix(self.model.vocab / self.tp, self.model.hidden, 1, weight_format("none", self.gpu))
+
+    @property
+    def expert_parameters(self) -> float:
+        """Of one routed expert. Those GPUs of a replica that do not share out experts split each one."""
+        experts = self.model.experts
+        return 3 * self.model.hidden * experts.intermediate / max(1, self.tp // self.ep) if experts else 0
+
+
+def _expert_parallel_size(settings: Settings, model: Model) -> int:
+    tp, everyone = settings.tensor_parallel_size, settings.tensor_parallel_size * settings.replicas
+    ep = settings.expert_parallel_size or (everyone if settings.enable_expert_parallel else 1)
+    if settings.enable_expert_parallel is False and ep > 1:
+        raise InputError("--expert-parallel-size conflicts with --no-enable-expert-parallel. Leave one out.")
+    if model.experts is None:
+        if ep > 1 or settings.enable_expert_parallel:
+            raise InputError(f"--enable-expert-parallel needs a model with experts, and {model.name} has none.")
+        return 1
+    count = model.experts.count
+    sizes = [n for n in range(1, min(everyone, count) + 1) if everyone % n == 0 and 0 in (tp % n, n % tp)]
+    if ep not in sizes:
+        raise InputError(f"{count} experts cannot be shared out over {ep} GPUs. --expert-parallel-size can be {sizes}.")
+    return ep

@@ -1,52 +1,136 @@
-"""Step times from the model's sizes and the GPU's datasheet."""
+"""The time of a step on GPUs: the operators' device time, and the host's work before and beside it."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cache
+
+from testbed.config.engine import EngineConfig
+from testbed.cost.constants import Constants
 from testbed.cost.deployment import Deployment
-from testbed.policy.plan import Plan
+from testbed.cost.formats import ACTIVATION_BYTES
+from testbed.cost.graphs import graph_sizes
+from testbed.cost.operators import Attention, Operators, Part
+from testbed.cost.step_cost import StepCost
+from testbed.policy.plan import Plan, Stretch
 from testbed.policy.request import NEVER
 
-COMPUTE_EFFICIENCY = 0.56
-BANDWIDTH_EFFICIENCY = 0.85
-LAYER_NS = 79_000
-FRONT_END_NS = 35_000_000
 
+class Roofline(StepCost):
+    """The host prepares a step and then launches its kernels, while the device runs them.
 
-class Roofline:
-    """The matrix products and the attention each take the longer of their arithmetic and their reads."""
+    So a step takes the longer of the launches and the device time, after the preparation. Under async
+    scheduling the preparation overlaps with the step before, and shows only if the host is the slower.
+    """
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, config: EngineConfig, constants: Constants) -> None:
         self._deployment = deployment
-        model, gpu = deployment.model, deployment.gpu
-        self._flop_ns = 1 / (gpu.bf16_tflops * 1e3 * COMPUTE_EFFICIENCY)
-        self._byte_ns = 1 / (gpu.bandwidth_gb_s * BANDWIDTH_EFFICIENCY)
-        self._pair_ns = 4 * model.layers * model.heads / deployment.tp * model.head_dim * self._flop_ns
-        self._context_token_ns = max(self._pair_ns, deployment.kv_bytes_per_token * self._byte_ns)
+        self._constants = constants
+        self._overlaps = config.async_scheduling
+        self._operators = Operators(deployment, constants)
+        self._attention = Attention(deployment, constants)
+        self._graphs = graph_sizes(
+            deployment.settings.enforce_eager, config.max_num_batched_tokens, config.max_num_seqs
+        )
+        # Few distinct batches come up, and each comes up often.
+        self._dense_ns = cache(self._dense_ns)  # type: ignore[method-assign]
+        self._sampling_ns = cache(self._sampling_ns)  # type: ignore[method-assign]
+        self._overheads_ns = cache(self._overheads_ns)  # type: ignore[method-assign]
 
     def step_ns(self, plan: Plan) -> int:
-        sampled, attention_ns = plan.decodes, 0.0
-        for chunk in plan.prefills:
-            sampled += chunk.samples
-            pairs = chunk.tokens * (chunk.start + (chunk.tokens + 1) / 2)
-            attention_ns += max(pairs * self._pair_ns, (chunk.start + chunk.tokens) * self._context_token_ns)
-        decode_ns = self._decode_attention(plan.decodes, plan.decode_context)[0] if plan.decodes else 0
-        return self._dense_ns(plan.tokens, sampled) + round(attention_ns) + decode_ns
+        device_ns, sampled = self._attention_ns(plan)
+        device_ns += self._dense_ns(plan.tokens) + self._sampling_ns(sampled)
+        before_ns, least_ns = self._overheads_ns(plan.decodes, len(plan.prefills), self._in_graph(plan.tokens))
+        return before_ns + max(device_ns, least_ns)
 
-    def decode_ramp(self, decodes: int, context: int) -> tuple[int, int, int]:
-        attention_ns, growth_ns = self._decode_attention(decodes, context)
-        return self._dense_ns(decodes, decodes) + attention_ns, growth_ns, NEVER
+    def decode_ramp(self, stretch: Stretch) -> tuple[int, int, int]:
+        _, decodes, context, short = stretch
+        device_ns, growth_ns = self._attention.decode_ns(decodes, context, short)
+        device_ns += self._dense_ns(decodes) + self._sampling_ns(decodes)
+        before_ns, least_ns = self._overheads_ns(decodes, 0, self._in_graph(decodes))
+        if device_ns >= least_ns:
+            return before_ns + device_ns, growth_ns, NEVER
+        return before_ns + least_ns, 0, (least_ns - device_ns) // growth_ns + 1 if growth_ns else NEVER
 
     def front_end_ns(self, prompt_tokens: int) -> int:
-        return FRONT_END_NS
+        return round(self._constants.front_end_ms * 1e6 + prompt_tokens * self._constants.front_end_token_us * 1e3)
 
-    def _decode_attention(self, decodes: int, context: int) -> tuple[int, int]:
-        each, rest = divmod(context, decodes)
-        growth_ns = round(decodes * self._context_token_ns)
-        return each * growth_ns + round(rest * self._context_token_ns), growth_ns
+    def stages_ns(self, plans: Sequence[Plan], stages: int) -> list[int]:
+        """Layers, and so time, are shared out as the stages hold them. The last also samples."""
+        total_ns = self.step_ns(plans[0]) if self._deployment.lockstep == 1 else self._lockstep_ns(plans)
+        if stages == 1:
+            return [total_ns]
+        layers_ns = total_ns - max(self._sampling_ns(self._attention_ns(plan)[1]) for plan in plans)
+        shares_ns = [
+            layers_ns * layers // self._deployment.model.layers for layers in self._deployment.stage_layers[:-1]
+        ]
+        return [*shares_ns, total_ns - sum(shares_ns)]
 
-    def _dense_ns(self, tokens: int, sampled: int) -> int:
-        deployment, model = self._deployment, self._deployment.model
-        read_ns = deployment.value_bytes * self._byte_ns
-        total_ns = model.layers * LAYER_NS + deployment.layer_parameters * max(2 * tokens * self._flop_ns, read_ns)
-        if sampled:
-            total_ns += deployment.head_parameters * max(2 * sampled * self._flop_ns, read_ns)
-        ring_bytes = 2 * (deployment.tp - 1) / deployment.tp * tokens * model.hidden * deployment.value_bytes
-        return round(total_ns + 2 * model.layers * ring_bytes / deployment.gpu.interconnect_gb_s)
+    def breakdown(self, plan: Plan) -> list[Part]:
+        """Where a step's time goes. Replicas in lockstep are taken to have the same plan."""
+        attention_ns, sampled = self._attention_ns(plan)
+        decode_ns = self._attention.decode_ns(plan.decodes, plan.decode_context, plan.short)[0] if plan.decodes else 0
+        parts = [
+            *self._dense_parts(plan.tokens, plan.tokens * self._deployment.lockstep),
+            Part("prefill attention", attention_ns - decode_ns, "compute"),
+            Part("decode attention", decode_ns, self._attention.decode_bound),
+            *self._operators.sampling(sampled),
+        ]
+        device_ns = sum(part.time_ns for part in parts)
+        host_ns, launch_ns = self._host_ns(plan.decodes, len(plan.prefills), self._in_graph(plan.tokens))
+        parts.append(Part("waiting for launches", max(0, launch_ns - device_ns), "launches"))
+        hidden_ns = max(0, device_ns - launch_ns) if self._overlaps else 0
+        parts.append(Part("waiting for the scheduler", max(0, host_ns - hidden_ns), "host"))
+        return [part for part in parts if part.time_ns]
+
+    def _lockstep_ns(self, plans: Sequence[Plan]) -> int:
+        """Every layer ends in an exchange, so each part of it takes as long as on the slowest rank."""
+        most_tokens = max(plan.tokens for plan in plans)
+        attention_ns, sampled = map(max, zip(*map(self._attention_ns, plans), strict=True))
+        device_ns = attention_ns + self._sampling_ns(sampled)
+        device_ns += round(sum(part.time_ns for part in self._dense_parts(most_tokens, sum(p.tokens for p in plans))))
+        overheads = (self._overheads_ns(p.decodes, len(p.prefills), self._in_graph(most_tokens)) for p in plans)
+        return max(before_ns + max(device_ns, least_ns) for before_ns, least_ns in overheads)
+
+    def _in_graph(self, tokens: int) -> bool:
+        return bool(self._graphs) and tokens <= self._graphs[-1]
+
+    def _attention_ns(self, plan: Plan) -> tuple[int, int]:
+        """Attention's time, and the number of positions that sample."""
+        sampled = plan.decodes
+        time_ns = self._attention.decode_ns(sampled, plan.decode_context, plan.short)[0] if sampled else 0
+        if plan.prefills:
+            time_ns += round(self._attention.prefill_ns(plan.prefills, sampled > 0))
+            for chunk in plan.prefills:
+                sampled += chunk.samples
+        return time_ns, sampled
+
+    def _dense_parts(self, tokens: int, expert_tokens: int) -> list[Part]:
+        deployment, operators = self._deployment, self._operators
+        padded = self._graphs[bisect_left(self._graphs, tokens)] if self._in_graph(tokens) else tokens
+        # Each GPU hands on its share of the hidden states and of the residual stream.
+        handed_bytes = 2 * padded * deployment.model.hidden * ACTIVATION_BYTES / deployment.tp
+        firsts = range(deployment.tp, deployment.tp * deployment.pp, deployment.tp)
+        sends_ns = sum(operators.network.send_ns(first - deployment.tp, first, handed_bytes) for first in firsts)
+        sends = Part("pipeline sends", sends_ns, "network")
+        return [*operators.per_token(padded), *operators.experts(expert_tokens, tokens), sends]
+
+    def _dense_ns(self, tokens: int) -> int:
+        return round(sum(part.time_ns for part in self._dense_parts(tokens, tokens)))
+
+    def _sampling_ns(self, sampled: int) -> int:
+        return round(sum(part.time_ns for part in self._operators.sampling(sampled)))
+
+    def _host_ns(self, decodes: int, prefills: int, in_graph: bool) -> tuple[float, float]:
+        """Preparing a step, and launching it. Only a batch of decodes has its attention in the graph."""
+        constants = self._constants
+        if not in_graph:
+            launch_us = self._operators.kernel_count * constants.launch_us
+        else:
+            launch_us = self._deployment.model.layers * constants.piece_launch_us if prefills else constants.launch_us
+        host_us = constants.host_step_us + decodes * constants.host_request_us + prefills * constants.host_prompt_us
+        return host_us * 1e3, launch_us * 1e3
+
+    def _overheads_ns(self, decodes: int, prefills: int, in_graph: bool) -> tuple[int, int]:
+        """The time before the device starts, and the least that the step takes after that."""
+        host_ns, launch_ns = self._host_ns(decodes, prefills, in_graph)
+        return (0, round(host_ns + launch_ns)) if self._overlaps else (round(host_ns), round(launch_ns))

@@ -19,11 +19,13 @@ Hit = list[tuple[CachedRun, int]]
 
 @dataclass(slots=True, eq=False)
 class BlockTable:
-    """The blocks of one request. The first `keyed` of its `size` blocks lie in `runs`."""
+    """One request's blocks in one KV group: positions `first` to `size`. Those before `keyed` lie in `runs`."""
 
-    size: int = 0
+    first: int = 0
     keyed: int = 0
+    size: int = 0
     runs: list[CachedRun] = field(default_factory=list)
+    # By position, so those before `first` are stale.
     block_ids: list[int] = field(default_factory=list)
 
     def runs_backwards(self) -> Iterator[CachedRun]:
@@ -31,7 +33,7 @@ class BlockTable:
         runs = self.runs
         for index in range(len(runs) - 1, -1, -1):
             run = runs[index]
-            start = runs[index - 1].end if index else 0
+            start = runs[index - 1].end if index else self.first
             yield run
             while run.start > start and run.head is not None:
                 run = run.head
@@ -64,24 +66,50 @@ class BlockPool:
         table.block_ids += self.take(count)
         table.size += count
 
-    def lookup(self, keys: BlockKeys, max_blocks: int) -> Hit:
-        """The longest cached prefix, of at most `max_blocks`. Changes nothing."""
+    def lookup(self, keys: BlockKeys, end: int, start: int = 0) -> Hit:
+        """The cached blocks from position `start` on, up to the first miss or `end`. Changes nothing."""
         hit: Hit = []
-        position = 0
-        while position < max_blocks:
-            key, end = keys.span(position, self.block_size)
+        position = start
+        while position < end:
+            key, key_end = keys.span(position, self.block_size)
             for run in self._index.get(key, ()):
-                if run.start == position:
+                if run.start == position or (position == start and run.start < start < run.end):
                     break
             else:
                 break
-            position = min(end, run.end, max_blocks)
+            position = min(key_end, run.end, end)
             hit.append((run, position))
         return hit
 
+    def last_cached_window(self, keys: BlockKeys, at_most: int, reach: int) -> int:
+        """The last position up to `at_most` before which `reach` blocks, or else all, are cached."""
+        best = streak_start = streak_end = position = 0
+        while position < at_most and (position == streak_end or reach < at_most):
+            key, key_end = keys.span(position, self.block_size)
+            key_end = min(key_end, at_most)
+            for start, end in sorted((run.start, min(run.end, key_end)) for run in self._index.get(key, ())):
+                if start < end:
+                    if start > streak_end:
+                        streak_start = start
+                    streak_end = max(streak_end, end)
+                    if streak_start <= max(0, streak_end - reach):
+                        best = streak_end
+            position = key_end
+        return best
+
+    def held_blocks(self, hit: Hit, start: int = 0) -> int:
+        """How many blocks of a hit some request holds already."""
+        return sum(end - max(start, run.start) for run, end in hit if run.holders)
+
     def adopt(self, table: BlockTable, hit: Hit) -> None:
         """Makes an empty table a holder of the blocks that `lookup` has just found."""
+        if self.physical:
+            table.block_ids = [0] * table.first
         for run, end in hit:
+            if run.start < table.size:
+                unwanted = self._cut_head(run, table.size)
+                if not unwanted.holders:
+                    self._eviction.released(unwanted)
             if end < run.end:
                 run = self._cut_head(run, end)
             elif not run.holders:
@@ -122,19 +150,46 @@ class BlockPool:
 
     def release(self, table: BlockTable) -> None:
         """Empties a table. Its keyed blocks stay cached until they are evicted."""
-        unkeyed = table.size - table.keyed
-        self._blank += unkeyed
-        self.free += unkeyed
-        if self.physical:
-            self._blank_ids += reversed(table.block_ids[table.keyed :])
-            table.block_ids = []
+        self._make_blank(table.size - table.keyed, table.block_ids[table.keyed :])
         for run in table.runs_backwards():
-            run.holders -= 1
-            if not run.holders:
-                self.free += run.end - run.start
-                self._eviction.released(run)
-        table.runs.clear()
-        table.size = table.keyed = 0
+            self._let_go(run)
+        table.runs, table.block_ids = [], []
+        table.first = table.keyed = table.size = 0
+
+    def slide(self, table: BlockTable, first: int, private_key: Hashable) -> None:
+        """Releases a table's blocks before position `first`. Those with `private_key` are not kept."""
+        kept = []
+        for run in list(table.runs_backwards()):
+            if run.end > first:
+                kept.append(run)
+                if run.start >= first:
+                    continue
+                run = self._cut_head(run, first)
+            if run.key == private_key:
+                self._unindex(run)
+                self._make_blank(run.end - run.start, run.block_ids)
+            else:
+                self._let_go(run)
+        self._make_blank(max(0, min(first, table.size) - table.keyed), table.block_ids[table.keyed : first])
+        table.runs = kept[::-1]
+        table.first, table.keyed, table.size = first, max(first, table.keyed), max(first, table.size)
+
+    def _make_blank(self, count: int, block_ids: list[int]) -> None:
+        self._blank += count
+        self.free += count
+        self._blank_ids += block_ids[::-1]
+
+    def _let_go(self, run: CachedRun) -> None:
+        run.holders -= 1
+        if not run.holders:
+            self.free += run.end - run.start
+            self._eviction.released(run)
+
+    def _unindex(self, run: CachedRun) -> None:
+        siblings = self._index[run.key]
+        siblings.remove(run)
+        if not siblings:
+            del self._index[run.key]
 
     def _cut_head(self, run: CachedRun, end: int) -> CachedRun:
         """Splits a run. The tail stays the same object, and so keeps its place in the eviction order."""
@@ -158,10 +213,7 @@ class BlockPool:
             del run.block_ids[-count:]
         if run.end == run.start:
             self._eviction.evicted(run)
-            siblings = self._index[run.key]
-            siblings.remove(run)
-            if not siblings:
-                del self._index[run.key]
+            self._unindex(run)
 
     def faults(self, tables: Iterable[BlockTable], other_blocks: int = 0) -> list[str]:
         """What is wrong with the books, if `tables` and `other_blocks` are all that is held."""

@@ -8,18 +8,23 @@ counters stand still until it leaves, when they are brought up to date.
 import heapq
 from collections import deque
 
-from testbed.policy.blocks import BlockPool
-from testbed.policy.plan import Chunk, Plan
+from testbed.config.engine import EngineConfig
+from testbed.policy.kv_cache import KVCache
+from testbed.policy.plan import Chunk, Plan, Stretch
 from testbed.policy.request import Request
+from testbed.policy.windows import WindowedKVCache, WindowLedger
 
 
 class Cohort:
     """Every plan made while it has members must include it; otherwise `disband` comes first."""
 
-    def __init__(self, pool: BlockPool, in_flight: deque[Plan], caching: bool) -> None:
-        self._pool = pool
+    def __init__(self, config: EngineConfig, kv: KVCache, in_flight: deque[Plan]) -> None:
+        self._kv = kv
+        self._pool = pool = kv.pool
         self._in_flight = in_flight
-        self._caching = caching
+        self._lead = int(config.runs_ahead)
+        self._full_groups = config.kv_groups.full
+        self._windows = WindowLedger(kv) if isinstance(kv, WindowedKVCache) else None
         # Each member, with its first step in the cohort.
         self.members: dict[Request, int] = {}
         # The step after the last one that it took part in.
@@ -39,8 +44,8 @@ class Cohort:
         return (
             known - request.computed == 1
             and request.prompt_tokens < known < request.stop_length
-            and request.pending == len(self._in_flight)
-            and request.blocks.size == -(-request.computed // self._pool.block_size)
+            and request.pending == len(self._in_flight) <= self._lead
+            and self._kv.holds_just_enough(request)
         )
 
     def join(self, request: Request, step: int) -> None:
@@ -49,64 +54,72 @@ class Cohort:
         self._phases[(step - request.computed) % self._pool.block_size][request] = None
         tokens_left = min(request.final_length, request.stop_length) - request.length - request.pending
         heapq.heappush(self._ends, (step + tokens_left - 1, request.admission_order, request))
+        if self._windows:
+            self._windows.join(request, step)
 
-    @property
-    def context(self) -> int:
-        """The sum of the lengths that members attend over in their next step."""
-        return self._computed_offset + len(self.members) * (self._next_step + 1)
+    def blocks_needed(self) -> int:
+        """The most that the next step takes."""
+        blocks = len(self._phases[self._next_step % len(self._phases)]) * self._full_groups
+        return blocks + self._windows.most_blocks(self._next_step) if self._windows else blocks
 
-    @property
-    def steps_to_first_end(self) -> int:
-        """How many steps it takes until some member has sampled its last token."""
-        return self._ends[0][0] - self._next_step + 1
-
-    def blocks_for(self, steps: int) -> int:
-        """New blocks that the next `steps` steps take."""
-        phases = self._phases
-        first = self._next_step % len(phases)
-        if steps == 1:
-            return len(phases[first])
-        rounds, rest = divmod(steps, len(phases))
-        window = phases[first : first + rest] + phases[: max(0, first + rest - len(phases))]
-        return rounds * len(self.members) + sum(map(len, window))
-
-    def steps_that_fit(self, at_most: int) -> int:
-        """How many steps the free blocks last."""
-        free, block_size = self._pool.free, self._pool.block_size
-        rounds, spare = divmod(free, len(self.members))
-        steps = rounds * block_size
-        while steps < at_most:
-            spare -= len(self._phases[(self._next_step + steps) % block_size])
-            if spare < 0:
-                return steps
-            steps += 1
-        return at_most
-
-    def advance(self, steps: int) -> None:
-        """Takes the blocks for `steps` steps, which the caller has checked are free."""
+    def serve(self, plan: Plan, blocks_taken: int) -> None:
+        """Puts the members in a plan. The blocks that they need, less those taken for them, must be free."""
+        step, windows = self._next_step, self._windows
         if self._pool.physical:
             self._advance_physically()
-        elif blocks := self.blocks_for(steps):
+        elif blocks := len(self._phases[step % len(self._phases)]) * self._full_groups - blocks_taken:
             self._pool.take(blocks)
+        if windows:
+            windows.visit(step)
+            plan.short = windows.short(step)
+        self._next_step = step + 1
+        plan.cohort_size = plan.decodes = size = len(self.members)
+        plan.decode_context = self._computed_offset + size * (step + 1)
+
+    def stretch(self) -> Stretch | None:
+        """The turns until a member's last token comes in, the free blocks run out, or a window needs a visit."""
+        step, size, short = self._next_step, len(self.members), (0, 0)
+        turns = self._ends[0][0] - step + self._lead
+        if self._windows:
+            turns, short = min(turns, self._windows.quiet_steps(step)), self._windows.short(step)
+        if self._full_groups:
+            rounds, spare = divmod(self._pool.free // self._full_groups, size)
+            fitting = rounds * len(self._phases)
+            while fitting < turns:
+                spare -= len(self._phases[(step + fitting) % len(self._phases)])
+                if spare < 0:
+                    turns = fitting
+                fitting += 1
+        return Stretch(turns, size, self._computed_offset + size * (step + 1), short) if turns else None
+
+    def skip(self, steps: int) -> None:
+        """Takes the blocks for that many steps of the stretch."""
+        phases = self._phases
+        first = self._next_step % len(phases)
+        rounds, rest = divmod(steps, len(phases))
+        blocks = rounds * len(self.members) + sum(map(len, phases[first : first + rest]))
+        if first + rest > len(phases):
+            blocks += sum(map(len, phases[: first + rest - len(phases)]))
+        self._pool.take(blocks * self._full_groups)
         self._next_step += steps
 
     def _advance_physically(self) -> None:
         """One step with real tokens: a block needs an id, and its key must be known at once to others."""
         pool, step = self._pool, self._next_step
         for request in self._phases[step % pool.block_size]:
-            pool.grow(request.blocks, 1)
-        if self._caching:
+            pool.grow(request.tables[0], 1)
+        if self._kv.caching:
             # A key never covers a pending token, so under async scheduling it comes one step later.
             filled_at = step + 1 - len(self._in_flight)
             for request in self._phases[filled_at % pool.block_size]:
                 length = request.computed + filled_at - self.members[request]
-                pool.register(request.blocks, request.keys, length // pool.block_size)
+                pool.register(request.tables[0], request.keys, length // pool.block_size)
 
     def retire(self, plan: Plan) -> None:
         """Deals with the members for which `plan`, the newest in flight, samples the last token."""
         while self._ends and self._ends[0][0] <= plan.step:
-            request = heapq.heappop(self._ends)[-1]
-            if request not in self.members:
+            _, admission_order, request = heapq.heappop(self._ends)
+            if request not in self.members or admission_order != request.admission_order:
                 continue
             if request.final_length <= request.stop_length:
                 self.leave(request)
@@ -121,8 +134,8 @@ class Cohort:
 
     def unlisted_blocks(self) -> int:
         """Blocks taken for members that their tables do not show yet."""
-        block_size = self._pool.block_size
-        return sum(-(-(c.start + 1) // block_size) - c.request.blocks.size for c in self.chunks())
+        size, groups = self._pool.block_size, self._full_groups
+        return groups * sum(-(-(c.start + 1) // size) - c.request.tables[0].size for c in self.chunks())
 
     def leave(self, request: Request) -> None:
         """Brings a member up to date, as if it had been stepped by itself."""
@@ -142,10 +155,10 @@ class Cohort:
                 received -= 1
         if received:
             request.receive(first_step, received)
-        request.blocks.size = -(-request.computed // block_size)
-        if self._caching:
-            keyed_tokens = min(request.computed, request.length - self.fresh_tokens)
-            self._pool.register(request.blocks, request.keys, keyed_tokens // block_size)
+        if self._windows:
+            self._windows.leave(request)
+        self._kv.catch_up(request)
+        self._kv.register(request, min(request.computed, request.length - self.fresh_tokens))
 
     def disband(self) -> list[Request]:
         """Returns the former members in order."""

@@ -13,7 +13,7 @@ from typing import Protocol
 _UNBOUNDED = 1 << 62
 
 
-class BlockKeys(Protocol):
+class BlockKeys(Hashable, Protocol):
     def span(self, block: int, block_size: int) -> tuple[Hashable, int]:
         """The key of a full block, and the position of the first later block with another key."""
 

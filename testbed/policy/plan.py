@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from testbed.policy.request import Request
 
@@ -15,6 +16,20 @@ class Chunk:
     tokens: int
     # Whether the chunk reaches the request's end, so that the step samples its next token.
     samples: bool
+
+    @property
+    def pairs(self) -> int:
+        """The query-key pairs of its causal attention."""
+        return self.tokens * (2 * self.start + self.tokens + 1) // 2
+
+
+class Stretch(NamedTuple):
+    """Up to `turns` turns that only decode the same requests. The rest is as in the first turn's `Plan`."""
+
+    turns: int
+    decodes: int
+    decode_context: int
+    short: tuple[int, int]
 
 
 class Plan:
@@ -30,6 +45,7 @@ class Plan:
         "preempted",
         "prefills",
         "receivers",
+        "short",
         "step",
         "stopping",
         "tokens",
@@ -42,6 +58,8 @@ class Plan:
         # Requests that compute one token and sample, and the sum of the lengths that they attend over.
         self.decodes = 0
         self.decode_context = 0
+        # The same two figures for those of them whose context is shorter than the sliding window.
+        self.short = (0, 0)
         # All other chunks.
         self.prefills: list[Chunk] = []
         # Those admitted or readmitted. The `start` of each is its prefix hit.

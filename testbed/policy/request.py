@@ -1,5 +1,6 @@
 """A request, as the scheduler and the policies see it: lengths and block keys, never tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -43,7 +44,8 @@ class Request:
     computed: int = field(default=0, init=False)
     # Tokens that plans in flight will sample.
     pending: int = field(default=0, init=False)
-    blocks: BlockTable = field(default_factory=BlockTable, init=False)
+    # While it runs, one for each KV group.
+    tables: Sequence[BlockTable] = field(default=(), init=False)
 
     first_admitted_ns: int = field(default=-1, init=False)
     # Prefix hits at its first admission.

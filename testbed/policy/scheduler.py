@@ -5,11 +5,14 @@ from operator import attrgetter
 
 from testbed.config.engine import EngineConfig
 from testbed.errors import PolicyError
-from testbed.policy.blocks import BlockPool, Hit
+from testbed.policy.blocks import BlockPool
 from testbed.policy.cohort import Cohort
-from testbed.policy.plan import Chunk, Outcome, Plan
+from testbed.policy.kv_cache import KVCache
+from testbed.policy.plan import Chunk, Outcome, Plan, Stretch
+from testbed.policy.preemption import Latest
 from testbed.policy.registry import Policies
 from testbed.policy.request import FinishReason, Request
+from testbed.policy.windows import WindowedKVCache
 
 _batch_order = attrgetter("admission_order")
 
@@ -32,10 +35,16 @@ class Scheduler:
         self.now_ns = 0
         self.budget = 0
         self._depth = config.max_plans_in_flight
+        self._lead = int(config.runs_ahead)
+        self._kv = (WindowedKVCache if config.kv_groups.windowed else KVCache)(config, self.pool)
+        # Then a full pool need not disband the cohort, which is what keeps overload cheap to simulate.
+        self._preempts_from_the_back = type(policies.preemption) is Latest and not (
+            physical or config.kv_groups.windowed or config.kv_groups.full > 1
+        )
         self._policies = policies
         self._queue = policies.scheduler
         # The running list is the cohort and then `_loose`, less those that only await their last token.
-        self._cohort = Cohort(self.pool, self.in_flight, config.enable_prefix_caching)
+        self._cohort = Cohort(config, self._kv, self.in_flight)
         self._loose: list[Request] = []
         self._next_step = self._arrivals = self._admissions = self._preemptions = 0
         # The last plan admitted nobody, and nothing has happened since that could change that.
@@ -69,8 +78,6 @@ class Scheduler:
 
     def abort(self, request: Request, now_ns: int) -> None:
         """Ends an unfinished request at once. Tokens still in flight for it are dropped."""
-        if request in self._cohort.members:
-            self._cohort.leave(request)
         self._finish(request, FinishReason.ABORT, now_ns)
 
     def schedule(self, now_ns: int) -> Plan:
@@ -81,14 +88,15 @@ class Scheduler:
         if self._queue.prefills_first(self):
             self._serve_loose(plan, [r for r in self._loose if r.uncomputed > 1 or r.computed < r.prompt_tokens])
             self._admit(plan)
-        if plan.chunks:
-            self._disband()
-        else:
-            self._serve_cohort(plan)
+        if not plan.chunks:
+            if len(self.in_flight) <= self._lead:
+                self._serve_cohort(plan)
             if self._loose:
                 self._serve_loose(plan, self._loose.copy())
             if self.num_waiting:
                 self._admit(plan)
+        if plan.chunks and not plan.cohort_size:
+            self._disband()
         self._launch(plan)
         return plan
 
@@ -126,7 +134,9 @@ class Scheduler:
             if request.finish_reason:
                 continue
             if request in self.running:
-                self._register(request, request.length)
+                self._kv.register(request, request.length)
+            else:
+                self._admission_blocked = False
             request.pending -= 1
             request.receive(plan.step, 1)
             if request.length >= request.stop_length or request in outcome.stopped:
@@ -138,42 +148,34 @@ class Scheduler:
             finished.append(request)
         return finished
 
-    def repeats(self) -> tuple[int, int, int]:
-        """How many turns of `schedule` and then `complete` would do nothing but decode the same requests.
+    def repeats(self) -> Stretch | None:
+        """The turns of planning and then completing that would do nothing but decode the same requests.
 
-        Returns that, the number of those requests, and their `decode_context` in the first such plan.
         It holds until a request is added or aborted.
         """
-        lead = self._depth - 1
-        if self.pool.physical or len(self.in_flight) != lead or (self.num_waiting and not self._admission_blocked):
-            return 0, 0, 0
+        if len(self.in_flight) != self._lead or (self.num_waiting and not self._admission_blocked):
+            return None
         for plan in self.in_flight:
             if plan.receivers or plan.chunks or plan.stopping:
-                return 0, 0, 0
-        cohort = self._cohort
+                return None
         if self._loose:
             self._gather()
-        if self._loose or not 0 < len(cohort.members) <= self.config.max_num_batched_tokens:
-            return 0, 0, 0
-        return (
-            cohort.steps_that_fit(cohort.steps_to_first_end - 1 + lead),
-            len(cohort.members),
-            cohort.context,
-        )
+        if self._loose or self.pool.physical or not 0 < len(self._cohort.members) <= self.config.max_num_batched_tokens:
+            return None
+        return self._cohort.stretch()
 
     def skip(self, turns: int) -> None:
         """Has the effect of that many turns, at most what `repeats` has just allowed, in constant time."""
-        self._cohort.advance(turns)
+        self._cohort.skip(turns)
         self._cohort.fresh_tokens = True
         self._next_step += turns
         for plan in self.in_flight:
             plan.step += turns
-            plan.decode_context += turns * plan.decodes
             self._cohort.retire(plan)
 
     def faults(self) -> list[str]:
         """What is wrong with the block accounts. Slow: it is for tests."""
-        return self.pool.faults((request.blocks for request in self.running), self._cohort.unlisted_blocks())
+        return self.pool.faults((table for r in self.running for table in r.tables), self._cohort.unlisted_blocks())
 
     def _gather(self) -> None:
         """Moves the decoding requests at the front of `_loose` into the cohort."""
@@ -190,47 +192,54 @@ class Scheduler:
         self._loose[:0] = self._cohort.disband()
 
     def _serve_cohort(self, plan: Plan) -> None:
-        """Steps the cohort if nobody can be preempted in this step, and otherwise disbands it."""
-        cohort = self._cohort
+        """Steps the cohort, or disbands it if a member might be preempted after it has been served."""
+        cohort, pool = self._cohort, self.pool
         if self._loose:
             self._gather()
-        size = len(cohort.members)
-        if not size:
+        if not cohort.members:
             return
-        blocks = cohort.blocks_for(1)
-        for request in self._loose:
-            blocks += self._missing_blocks(request, min(request.uncomputed, self.budget))
-        if size > self.budget or blocks > self.pool.free:
+        taken = 0
+        if len(cohort.members) > self.budget:
             self._disband()
-            return
-        plan.cohort_size = plan.decodes = size
-        plan.decode_context = cohort.context
-        self.budget -= size
-        cohort.advance(1)
+        elif self._preempts_from_the_back:
+            # Members use up the free blocks in order, and those at the back make room for the rest.
+            while cohort.blocks_needed() - taken > pool.free:
+                taken += pool.free
+                pool.take(pool.free)
+                self._preempt(plan)
+        else:
+            wanted = sum(self._kv.missing(request, min(request.uncomputed, self.budget)) for request in self._loose)
+            if cohort.blocks_needed() + wanted > pool.free:
+                self._disband()
+        if cohort.members:
+            cohort.serve(plan, taken)
+            self.budget -= plan.cohort_size
 
     def _serve_loose(self, plan: Plan, requests: list[Request]) -> None:
         """Gives running requests their tokens in order, preempting for blocks."""
         for request in requests:
             if not self.budget:
                 break
-            if request not in self.running:
+            if request.pending > self._lead or request not in self.running:
                 continue
             remaining = request.uncomputed
             tokens = min(self._chunk(request, remaining), self.budget)
-            missing = self._missing_blocks(request, tokens)
+            self._kv.trim(request, tokens)
+            missing = self._kv.missing(request, tokens)
             while missing > self.pool.free and request in self.running:
                 self._preempt(plan)
             if tokens and request in self.running:
                 if missing:
-                    self.pool.grow(request.blocks, missing)
+                    self._kv.grow(request, tokens)
                 plan.chunks.append(Chunk(request, request.computed, tokens, tokens == remaining))
                 self.budget -= tokens
         # Only now is it certain that these chunks run. A key given earlier could name an unfilled block.
         for chunk in plan.chunks:
-            self._register(chunk.request, min(chunk.start + chunk.tokens, chunk.request.length))
+            self._kv.register(chunk.request, min(chunk.start + chunk.tokens, chunk.request.length))
 
     def _preempt(self, plan: Plan) -> None:
-        self._disband()
+        if not self._preempts_from_the_back:
+            self._disband()
         victim = self._policies.preemption.victim(list(self.running))
         if victim not in self.running:
             raise PolicyError(f"{type(self._policies.preemption).__name__} chose a request that is not running")
@@ -248,26 +257,20 @@ class Scheduler:
 
     def _admit(self, plan: Plan) -> None:
         """Admits from the head of the queue until somebody does not fit. Nobody overtakes."""
-        config, pool, block_size = self.config, self.pool, self.config.block_size
+        config, kv = self.config, self._kv
         while self.num_waiting and self.budget and len(self.running) < config.max_num_seqs and not plan.preempted:
             request = self._queue.next(self)
             if request is None or request.pending:
                 break
-            hit: Hit = []
-            if config.enable_prefix_caching:
-                # At least one token must be computed, to have logits to sample from.
-                hit = pool.lookup(request.keys, (request.length - 1) // block_size)
-            cached = hit[-1][1] * block_size if hit else 0
+            reserved = min(self._queue.reserved_tokens(request), config.max_model_len)
+            cached, needed_blocks, hit = kv.lookup(request, reserved)
+            if needed_blocks > self.pool.free:
+                break
             remaining = request.length - cached
             tokens = self._chunk(request, remaining)
             if not tokens or (tokens > self.budget and not config.enable_chunked_prefill):
                 break
             tokens = min(tokens, self.budget)
-            reserved = min(self._queue.reserved_tokens(request), config.max_model_len)
-            # Its whole length must fit, not only this chunk. Blocks that others hold cost it nothing.
-            shared = sum(end - run.start for run, end in hit if run.holders) if hit else 0
-            if -(-max(request.length, reserved) // block_size) - shared > pool.free:
-                break
 
             self._queue.remove(request)
             self.num_waiting -= 1
@@ -278,9 +281,8 @@ class Scheduler:
             if not request.preemptions:
                 request.first_admitted_ns, request.cached_tokens = self.now_ns, cached
             request.computed = cached
-            pool.adopt(request.blocks, hit)
-            pool.grow(request.blocks, self._missing_blocks(request, max(tokens, reserved - cached)))
-            self._register(request, cached + tokens)
+            kv.admit(request, hit, tokens, reserved)
+            kv.register(request, cached + tokens)
             chunk = Chunk(request, cached, tokens, tokens == remaining)
             plan.chunks.append(chunk)
             plan.admitted.append(chunk)
@@ -309,6 +311,8 @@ class Scheduler:
             if chunk.samples and chunk.tokens == 1:
                 plan.decodes += 1
                 plan.decode_context += request.computed
+                if request.computed < self.config.kv_groups.window:
+                    plan.short = (plan.short[0] + 1, plan.short[1] + request.computed)
             else:
                 plan.prefills.append(chunk)
             if not self._queue.skips_steps:
@@ -328,14 +332,6 @@ class Scheduler:
             raise PolicyError(f"{name} asked for {tokens} tokens where {remaining} remain")
         return tokens
 
-    def _missing_blocks(self, request: Request, tokens: int) -> int:
-        return max(0, -(-(request.computed + tokens) // self.config.block_size) - request.blocks.size)
-
-    def _register(self, request: Request, tokens: int) -> None:
-        blocks = tokens // self.config.block_size
-        if blocks > request.blocks.keyed and self.config.enable_prefix_caching:
-            self.pool.register(request.blocks, request.keys, blocks)
-
     def _enqueue(self, request: Request) -> None:
         self._queue.add(request)
         self.num_waiting += 1
@@ -343,9 +339,11 @@ class Scheduler:
 
     def _vacate(self, request: Request) -> None:
         del self.running[request]
+        if request in self._cohort.members:
+            self._cohort.leave(request)
         if request in self._loose:
             self._loose.remove(request)
-        self.pool.release(request.blocks)
+        self._kv.release(request)
 
     def _finish(self, request: Request, reason: FinishReason, now_ns: int) -> None:
         request.finish_reason, request.finish_ns = reason, now_ns

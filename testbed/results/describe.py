@@ -17,7 +17,7 @@ def describe_deployment(run: Run) -> str:
 
 def describe_load(run: Run) -> str:
     config = run.config
-    parts = [f"{config['num_prompts']:,} requests"]
+    parts = [f"{config['num_prompts']:,} request{'s' * (config['num_prompts'] > 1)}"]
     if config["trace"]:
         parts[0] += f" from {PurePath(config['trace']).name}"
     else:

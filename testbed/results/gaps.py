@@ -5,6 +5,7 @@ Requests that decode together share their gaps, so the work follows steps and re
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +42,7 @@ class TokenGaps:
     Request i has `streak_counts[i]` > 0 rows of `streaks`, each the first and last of some consecutive steps.
     """
 
-    def __init__(self, steps: dict[str, Ints], streaks: Ints, streak_counts: Ints) -> None:
+    def __init__(self, steps: dict[str, NDArray[Any]], streaks: Ints, streak_counts: Ints) -> None:
         first_step = int(streaks.min())
         ends_ns = end_times_ns(steps, first_step, int(streaks.max()))
         # Entry s is the gap from step s to the next, so a streak's gaps are a slice. The last is padding.

@@ -85,9 +85,10 @@ class ReplicaLog:
         self._streaks.fromlist(request.token_steps)
 
     def tables(self, slos: Sequence[Slo], sketch: GapSketch) -> tuple[Table, Table]:
-        """The requests, in the order in which they ended, and the steps. Adds the gaps to `sketch`."""
+        """The requests, in the order in which they ended, and the steps. Moves the gaps to `sketch`."""
         steps = self.steps.table()
         rows = np.frombuffer(self._rows, dtype=np.int64).reshape(-1, len(_COLUMNS))
+        self._rows = array("q")
         requests: Table = dict(zip(_COLUMNS, rows.T, strict=True))
         streak_counts = requests.pop("streak_values") // 2
         streaks = np.frombuffer(self._streaks, dtype=np.int64).reshape(-1, 2)
@@ -131,7 +132,7 @@ def collect(
     order = np.argsort(requests["id"])
     if not np.array_equal(requests["id"][order], np.arange(len(due_ns))):
         raise RuntimeError(f"{len(due_ns)} requests were due, but {len(order)} ended")
-    requests = {name: column[order] for name, column in requests.items()} | {
+    requests = {name: requests.pop(name)[order] for name in list(requests)} | {
         "due_ns": due_ns,
         "sent_ns": sent_ns,
     }
@@ -144,6 +145,7 @@ def collect(
 
 
 def _stack(tables: Sequence[Table]) -> Table:
+    """Empties the tables as it goes, so that no more than one column is held twice."""
     sizes = [len(next(iter(table.values()))) for table in tables]
-    columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
-    return {"replica": np.repeat(np.arange(len(tables)), sizes), **columns}
+    columns = {name: np.concatenate([table.pop(name) for table in tables]) for name in list(tables[0])}
+    return {"replica": np.repeat(np.arange(len(tables), dtype=np.int16), sizes), **columns}

@@ -1,9 +1,12 @@
 """The record of one replica's steps. A row stands for one step, or for a stretch of repeated decode steps."""
 
+from array import array
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.policy.plan import Plan
+from testbed.policy.plan import Plan, Stretch
 
 # Step i of a row takes `duration_ns + i * growth_ns`, and starts when the one before it ends. The tokens
 # are those of each step, `decode_context` is that of the first, and the last four hold after the last.
@@ -13,6 +16,8 @@ COLUMNS = (
     "duration_ns",
     "growth_ns",
     "prefill_tokens",
+    "prefill_pairs",
+    "prefill_samples",
     "decode_tokens",
     "decode_context",
     "running",
@@ -20,6 +25,7 @@ COLUMNS = (
     "used_blocks",
     "total_preemptions",
 )
+_VALUES_PER_PACK = 1 << 18
 
 
 def stretch_ns(steps: int, duration_ns: int, growth_ns: int) -> int:
@@ -27,34 +33,42 @@ def stretch_ns(steps: int, duration_ns: int, growth_ns: int) -> int:
 
 
 class StepLog:
+    """Rows are packed into narrow arrays as they come, since a long run has millions."""
+
     def __init__(self) -> None:
-        self._rows: list[tuple[int, ...]] = []
+        self._rows: list[int] = []
+        self._packed: list[list[NDArray[np.integer]]] = [[] for _ in COLUMNS]
 
     def add(self, plan: Plan, start_ns: int, duration_ns: int) -> None:
-        decodes = plan.decodes
-        self._rows.append(
-            (start_ns, 1, duration_ns, 0, plan.tokens - decodes, decodes, plan.decode_context, *plan.load)
-        )
+        pairs = samples = 0
+        for chunk in plan.prefills:
+            pairs += chunk.pairs
+            samples += chunk.samples
+        rows, decodes = self._rows, plan.decodes
+        rows += (start_ns, 1, duration_ns, 0, plan.tokens - decodes, pairs, samples, decodes, plan.decode_context)
+        rows += plan.load
+        if len(rows) > _VALUES_PER_PACK:
+            self._pack()
 
     def add_stretch(
-        self,
-        start_ns: int,
-        steps: int,
-        duration_ns: int,
-        growth_ns: int,
-        decodes: int,
-        context: int,
-        load: tuple[int, ...],
+        self, stretch: Stretch, start_ns: int, steps: int, duration_ns: int, growth_ns: int, load: tuple[int, ...]
     ) -> None:
-        self._rows.append((start_ns, steps, duration_ns, growth_ns, 0, decodes, context, *load))
+        self._rows += (start_ns, steps, duration_ns, growth_ns, 0, 0, 0, stretch.decodes, stretch.decode_context, *load)
 
-    def table(self) -> dict[str, NDArray[np.int64]]:
-        columns = np.array(self._rows, dtype=np.int64).reshape(-1, len(COLUMNS)).T
-        table = dict(zip(COLUMNS, columns, strict=True))
-        return {"first_step": np.cumsum(table["steps"]) - table["steps"], **table}
+    def table(self) -> dict[str, NDArray[np.integer]]:
+        """Empties the log. Columns have the narrowest signed type that holds them."""
+        self._pack()
+        table = {name: np.concatenate(self._packed.pop(0)) for name in COLUMNS}
+        return {"first_step": np.cumsum(table["steps"], dtype=np.int64) - table["steps"], **table}
+
+    def _pack(self) -> None:
+        columns = np.frombuffer(array("q", self._rows), dtype=np.int64).reshape(-1, len(COLUMNS)).T
+        for packed, column in zip(self._packed, columns, strict=True):
+            packed.append(column.astype(np.min_scalar_type(-1 - column.max(initial=0))))
+        self._rows.clear()
 
 
-def end_times_ns(table: dict[str, NDArray[np.int64]], first_step: int, last_step: int) -> NDArray[np.int64]:
+def end_times_ns(table: dict[str, NDArray[Any]], first_step: int, last_step: int) -> NDArray[np.int64]:
     """When each step of one replica's table ended, from `first_step` to `last_step` inclusive."""
     low, high = np.searchsorted(table["first_step"], [first_step, last_step], "right")
     rows = np.repeat(np.arange(low - 1, high), table["steps"][low - 1 : high])

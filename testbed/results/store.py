@@ -19,6 +19,7 @@ from testbed.results.run import Run
 from testbed.results.tables import TABLES, arrow_table
 
 FORMAT_VERSION = 1
+_ROWS_PER_WRITE = 1 << 17
 _SECTIONS = {"backend": str, "config": dict, "engine": dict, "hardware": dict, "summary": dict}
 
 
@@ -37,11 +38,12 @@ def make_run(info: dict[str, Any], records: Records, out: Path | None) -> Run:
     if out is None:
         return Run(info, partial(arrow_table, records))
     name = f"{datetime.now():%Y%m%d-%H%M%S}-{info['backend']}-{secrets.token_hex(4)}"
-    draft, folder = out / f".{name}", (out / name).absolute()
+    folder = (out / name).absolute()
+    draft = folder.with_name(f".{name}")
     try:
         draft.mkdir(parents=True)
         for table in TABLES:
-            pq.write_table(arrow_table(records, table), draft / f"{table}.parquet")
+            _write_table(records, table, draft / f"{table}.parquet")
         (draft / "run.json").write_text(json.dumps(info, indent=1, allow_nan=False) + "\n", encoding="utf-8")
         draft.rename(folder)
     except OSError as error:
@@ -56,7 +58,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
     Raises `InputError` if it is missing, damaged, or from a newer release.
     """
-    folder = Path(path).absolute()
+    folder = Path(path).expanduser().absolute()
     if folder.name == "run.json":
         folder = folder.parent
     file = folder / "run.json"
@@ -86,6 +88,15 @@ def find_runs(root: Path) -> tuple[list[Run], list[str]]:
             except InputError as error:
                 faults.append(str(error))
     return runs, faults
+
+
+def _write_table(records: Records, name: str, path: Path) -> None:
+    """A batch of rows at a time, so that a long run is never in memory twice."""
+    rows = len(records.steps["steps"]) if name == "steps" else len(records.requests["id"]) if name == "requests" else 0
+    schema = arrow_table(records, name, slice(0)).schema
+    with pq.ParquetWriter(path, schema, use_dictionary=["status", "reason"], compression="zstd") as writer:
+        for start in range(0, rows or 1, _ROWS_PER_WRITE):
+            writer.write_table(arrow_table(records, name, slice(start, start + _ROWS_PER_WRITE)))
 
 
 def _read_table(folder: Path, name: str) -> pa.Table:

@@ -13,13 +13,13 @@ from testbed.results.records import ENDINGS, Records, latencies_ns
 TABLES = ("requests", "steps", "gaps")
 
 
-def arrow_table(records: Records, name: str) -> pa.Table:
+def arrow_table(records: Records, name: str, rows: slice = slice(None)) -> pa.Table:
     if name == "gaps":
-        columns = {"gap_ns": _array(records.gaps.values), "count": _array(records.gaps.counts)}
+        columns = {"gap_ns": _array(records.gaps.values[rows]), "count": _array(records.gaps.counts[rows])}
     elif name == "steps":
-        columns = {column: _array(values) for column, values in records.steps.items()}
+        columns = {column: _array(values[rows]) for column, values in records.steps.items()}
     else:
-        requests = records.requests
+        requests = {column: values[rows] for column, values in records.requests.items()}
         statuses, reasons = zip(*ENDINGS, strict=True)
         columns = {column: _array(requests[column]) for column in ("id", "replica")}
         columns["status"] = _labels(statuses, requests["ending"])
@@ -34,8 +34,10 @@ def arrow_table(records: Records, name: str) -> pa.Table:
     return pa.Table.from_arrays(list(columns.values()), names=list(columns))
 
 
-def _array(values: NDArray[Any], valid: NDArray[np.bool_] | None = None) -> pa.Array:
+def _array(values: NDArray[Any], valid: NDArray[np.bool_] | None = None, integers: type = np.int64) -> pa.Array:
     """`pyarrow.array` would import pandas, which takes longer than a small simulation."""
+    # Arithmetic on narrow integers would overflow in silence for whoever reads the table.
+    values = values.astype(integers) if values.dtype.kind == "i" else values
     buffers = [None if valid is None else _bits(valid), pa.py_buffer(np.ascontiguousarray(values))]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
@@ -49,4 +51,6 @@ def _labels(labels: Sequence[str], indices: NDArray[np.int64]) -> pa.Array:
     offsets = np.cumsum([0, *map(len, distinct)], dtype=np.int32)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer("".join(distinct).encode("ascii"))]
     codes = np.array([distinct.index(label) for label in labels], dtype=np.int8)[indices]
-    return pa.DictionaryArray.from_arrays(_array(codes), pa.Array.from_buffers(pa.string(), len(distinct), buffers))
+    return pa.DictionaryArray.from_arrays(
+        _array(codes, integers=np.int8), pa.Array.from_buffers(pa.string(), len(distinct), buffers)
+    )

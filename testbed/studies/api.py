@@ -47,5 +47,6 @@ def _runs(command: str, request_rate: Any, config: Config, settings: dict[str, A
         request_rate = request_rate.tolist()
     if request_rate is not None:
         settings["request_rate"] = list(request_rate) if isinstance(request_rate, range) else request_rate
-    runs = list(run_sweep(command, load_settings(command, config, settings)))
+    explain = command == "sim" and settings.pop("explain", False)
+    runs = list(run_sweep(command, load_settings(command, config, settings), explain=explain))
     return runs if len(runs) > 1 or isinstance(request_rate, list | tuple | range) else runs[0]

@@ -4,12 +4,9 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from testbed.config.engine import EngineConfig
-from testbed.config.limits import default_batch_limits, resolve_limits
 from testbed.config.settings import Settings
-from testbed.config.units import parse_duration_ns
-from testbed.cost.deployment import Deployment
-from testbed.cost.roofline import Roofline
-from testbed.cost.step_cost import FixedStep, StepCost
+from testbed.cost.pricing import price
+from testbed.cost.profile import Profile
 from testbed.policy.registry import Policies, policy_class
 from testbed.policy.scheduler import Scheduler
 from testbed.results.records import ReplicaLog
@@ -34,32 +31,20 @@ class Backend(Protocol):
 class Simulated:
     name = "sim"
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, profile: Profile | None = None) -> None:
+        """`profile` takes the place of the one that the settings name."""
         self._settings = settings
-        self.warnings: list[str] = []
         self._router = policy_class("router", settings.router)
-        deployment = Deployment.of(settings)
-        gpu = deployment.gpu
-        self.config = resolve_limits(
-            settings,
-            model_limit=deployment.model.max_len,
-            defaults=default_batch_limits(gpu.name, gpu.memory_bytes),
-            chunk_by_default=Policies.of(settings).scheduler.default_chunked_prefill,
-            blocks_that_fit=lambda budget, seqs: deployment.blocks_that_fit(settings, budget, seqs),
-            warnings=self.warnings,
-        )
-        room = deployment.blocks_that_fit(settings, self.config.max_num_batched_tokens, self.config.max_num_seqs)
-        if self.config.num_blocks > room:
-            self.warnings.append(f"--num-blocks is above the {room} blocks that the GPU has room for.")
-        self.kv_bytes_per_token = deployment.kv_bytes_per_token
-        self.hardware = {"device": gpu.name, "count": deployment.tp * settings.replicas}
-        self.cost: StepCost = (
-            FixedStep(parse_duration_ns(settings.step_time)) if settings.step_time else Roofline(deployment)
-        )
+        self.pricing = pricing = price(settings, profile, Policies.of(settings).scheduler.default_chunked_prefill)
+        self.config = pricing.config
+        self.kv_bytes_per_token = pricing.kv_bytes_per_token
+        self.hardware = pricing.hardware
+        self.warnings = pricing.warnings
 
     def serve(self, client: Client, progress: Progress | None) -> list[ReplicaLog]:
         schedulers = [Scheduler(self.config, Policies.of(self._settings)) for _ in range(self._settings.replicas)]
-        return Cluster(client, schedulers, self._router(), self.cost, progress=progress).run()
+        cost, lockstep = self.pricing.cost, self.pricing.lockstep
+        return Cluster(client, schedulers, self._router(), cost, lockstep=lockstep, progress=progress).run()
 
 
 class Measured:
@@ -69,7 +54,7 @@ class Measured:
         from testbed.real.engine import Engine
 
         self._seed = settings.seed
-        self._engine = engine = Engine(settings)
+        self.engine = engine = Engine(settings)
         self.config = engine.config
         self.kv_bytes_per_token = engine.model.kv_bytes_per_token
         self.hardware = engine.hardware
@@ -79,4 +64,4 @@ class Measured:
     def serve(self, client: Client, progress: Progress | None) -> list[ReplicaLog]:
         from testbed.real.load import LoadRun
 
-        return [LoadRun(self._engine, client, self._seed).run(progress)]
+        return [LoadRun(self.engine, client, self._seed).run(progress)]

@@ -14,10 +14,16 @@ from testbed.workload.source import LoadSource
 _IDLE_SHARE = 1 / 2000
 
 
+# A sped-up trace that completes at less than this share of its rate is only filling a queue.
+_KEEPING_UP = 0.8
+
+
 def holds(run: Run) -> bool:
-    """A trace is not stationary, so only the SLOs judge it."""
+    """A trace is not stationary, so it need not be steady."""
     summary = run.summary
-    return bool(summary["slo_met"] and (summary["steady"] or run.config["trace"]))
+    if run.config["trace"]:
+        return bool(summary["slo_met"] and summary["request_throughput"] >= _KEEPING_UP * summary["request_rate"])
+    return bool(summary["slo_met"] and summary["steady"])
 
 
 @dataclass

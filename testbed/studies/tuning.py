@@ -8,6 +8,7 @@ import optuna
 
 from testbed.config.engine import EngineConfig
 from testbed.config.settings import Settings, definitions
+from testbed.cost.pricing import with_profiled_model
 from testbed.errors import InputError
 from testbed.results import store
 from testbed.results.run import Run
@@ -29,6 +30,8 @@ class Operating:
 
     config: dict[str, Any]
     run: Run | None
+    # The slowest run that was not.
+    failed: Run | None = None
 
     @property
     def goodput(self) -> float:
@@ -85,7 +88,7 @@ class Tuner:
     def __init__(self, settings: Settings) -> None:
         if not parse_slos(settings.slo):
             raise InputError("--slo is needed: say which latency to hold, as in --slo 'p99_e2e<500ms'.")
-        self._source = LoadSource(settings)
+        self._source = LoadSource(with_profiled_model(settings))
         self._settings = self._source.settings
         self._defaults = Simulated(self._settings).config
         given = {name for name in settings.model_fields_set if getattr(settings, name) is not None}
@@ -126,7 +129,7 @@ class Tuner:
         confirmed = self._confirm(baseline)
         report("Confirming", 1, 2)
         best = confirmed if winner is baseline else max(confirmed, self._confirm(winner), key=lambda p: p.goodput)
-        warnings = best.run.summary["warnings"] if best.run else []
+        warnings = [*best.run.summary["warnings"], *_what_binds(best.failed)] if best.run else []
         reason = None if best.run else self._why_not()
         return Tuning(best, confirmed, self._searched, tuple(self._trials), reason, tuple(warnings))
 
@@ -156,19 +159,19 @@ class Tuner:
             best_rate = max((p.run.summary["request_rate"] for p in self._tried.values() if p.run), default=0)
             if not self._tried:
                 self._saturation_rate = probe.saturation_rate()
-            run = self._capacity(probe, best_rate or self._saturation_rate / 2, 0.04 if best_rate else 0.5, 0.02)
+            run, _ = self._capacity(probe, best_rate or self._saturation_rate / 2, 0.04 if best_rate else 0.5, 0.02)
             point = self._tried[probe.backend.config] = Operating(self._config(values), run)
             self._trials.append({"config": values, "request_goodput": point.goodput})
         return self._tried[probe.backend.config]
 
-    def _capacity(self, probe: Probe, guess: float, first_step: float, precision: float) -> Run | None:
+    def _capacity(self, probe: Probe, guess: float, first_step: float, precision: float) -> tuple[Run | None, Run]:
         if not self._saturation_rate:
             self._closest = probe(1.0)
-            return None
+            return None, self._closest
         best, failed = find_capacity(probe, guess, self._saturation_rate, first_step=first_step, precision=precision)
         if best is None and (self._closest is None or _excess(failed) < _excess(self._closest)):
             self._closest = failed
-        return best
+        return best, failed
 
     def _confirm(self, point: Operating) -> Operating:
         if point.run is None:
@@ -178,10 +181,12 @@ class Tuner:
             seed=self._settings.seed + 1,
             num_prompts=self._requests * _CONFIRMATION_FACTOR,
         )
-        run = self._capacity(Probe(self._source, settings.but(out=None)), point.run.summary["request_rate"], 0.02, 0.01)
+        run, failed = self._capacity(
+            Probe(self._source, settings.but(out=None)), point.run.summary["request_rate"], 0.02, 0.01
+        )
         if run is not None and settings.out:
             run = Probe(self._source, settings)(run.summary["request_rate"])
-        return Operating(point.config, run)
+        return Operating(point.config, run, failed)
 
     def _config(self, values: dict[str, int]) -> dict[str, Any]:
         """The searched settings, and all others that differ from the defaults or name what was studied."""
@@ -199,6 +204,15 @@ class Tuner:
             if not verdict["met"]:
                 return f"Even an almost idle engine misses {verdict['slo']}: the best is {verdict['value_ms']:,.1f} ms."
         return "No run was long enough to be shown steady. Raise --num-prompts."
+
+
+def _what_binds(failed: Run | None) -> list[str]:
+    """A warning, if it was not an SLO that set the rate."""
+    if failed is None or not failed.summary["slo_met"]:
+        return []
+    if failed.config["trace"] or failed.summary["steady"] is False:
+        return ["No SLO binds: the rate is where the engine stops keeping up, and requests queue for long there."]
+    return ["A higher rate met the SLOs too, in a run too short to be shown steady. Raise --num-prompts."]
 
 
 def _excess(run: Run) -> float:

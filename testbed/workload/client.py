@@ -3,6 +3,7 @@
 from array import array
 from collections import deque
 
+from testbed.policy.request import NEVER
 from testbed.workload.workload import Workload
 
 
@@ -13,24 +14,31 @@ class Client:
     slot frees. Otherwise it is due at its arrival time, however late it leaves.
     """
 
-    def __init__(self, workload: Workload, max_concurrency: int | None = None) -> None:
+    def __init__(self, workload: Workload, max_concurrency: int | None = None, stop_ns: int | None = None) -> None:
+        """Nothing is sent after `stop_ns`."""
         self.workload = workload
         self.limited = max_concurrency is not None and max_concurrency < len(workload)
         self.closed_loop = self.limited and workload.rate is None
         self.sent_ns = array("q")
+        self._stop_ns = stop_ns or NEVER
         self._count = len(workload)
         # When each unused slot became free.
         self._slots = deque([0] * (max_concurrency or 0) if self.limited else ())
 
+    @property
+    def blocked(self) -> bool:
+        """Whether the next request has to wait for an answer."""
+        return self.limited and not self._slots and len(self.sent_ns) < self._count
+
     def next_send_ns(self) -> int | None:
-        """None if every request has been sent, or no slot is free."""
+        """None if no request is left to send, or no slot is free."""
         index = len(self.sent_ns)
-        if index == self._count:
+        if index == self._count or (self.limited and not self._slots):
             return None
-        arrival_ns = self.workload.arrival_ns.item(index)
-        if not self.limited:
-            return arrival_ns
-        return max(arrival_ns, self._slots[0]) if self._slots else None
+        send_ns = self.workload.arrival_ns.item(index)
+        if self.limited:
+            send_ns = max(send_ns, self._slots[0])
+        return send_ns if send_ns <= self._stop_ns else None
 
     def send(self, now_ns: int) -> int:
         """Returns the index of the request that leaves."""

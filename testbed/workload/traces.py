@@ -1,11 +1,7 @@
 """Readers for the Azure and Mooncake traces, as published or as a spreadsheet saves them."""
 
-import csv
-import gzip
 import hashlib
-import io
 import json
-import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -13,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from testbed.config.files import decode
 from testbed.config.settings import MAX_TOKENS
+from testbed.config.tables import Table, read_lines
 from testbed.config.units import MAX_NS, NS_PER_MS
 from testbed.errors import InputError
 from testbed.workload.workload import Prefix, Workload
 
 MOONCAKE_TOKENS_PER_ID = 512
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
-_LINES_BEFORE_HEADER = 20
+_EXPECTED = "So it is neither an Azure trace, nor a Mooncake one, which has one JSON object on each line"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -32,23 +28,11 @@ class _Row(NamedTuple):
     prefix: Prefix = ()
 
 
-class _BadLineError(Exception):
-    """Holds a line's number and what is wrong with it."""
-
-
 def read_trace(path: Path) -> Workload:
     """The first request arrives at 0. Rows are put in order of time, and equal times keep the file's order."""
-    try:
-        data = path.read_bytes()
-        # Bytes that are not UTF-8 can only be in titles and notes, which are not read.
-        text = decode(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, errors="replace")
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"--trace {path}: {getattr(error, 'strerror', None) or error}.") from error
-    lines = io.StringIO(text, newline=None).readlines()
-    try:
-        rows = sorted(_mooncake(lines) if text.lstrip().startswith("{") else _azure(lines), key=lambda row: row[0])
-    except _BadLineError as error:
-        raise InputError(f"{path}, line {error.args[0]}: {error.args[1]}.") from None
+    lines, data = read_lines(path, "--trace")
+    is_json = next((line for line in lines if line.strip()), "").lstrip().startswith("{")
+    rows = sorted((_mooncake if is_json else _azure)(path, lines), key=lambda row: row.time_ns)
     if not rows:
         raise InputError(f"--trace {path}: it holds no requests.")
     if rows[-1].time_ns - rows[0].time_ns > MAX_NS:
@@ -63,37 +47,15 @@ def read_trace(path: Path) -> Workload:
     )
 
 
-def _azure(lines: list[str]) -> Iterator[_Row]:
-    header_line, delimiter, header = _find_header(lines)
-    columns = [header.index(_plain(name)) for name in _AZURE_COLUMNS]
-    reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            if not any(cell.strip() for cell in cells):
-                continue
-            if len(cells) <= max(columns) or any(cell.strip() for cell in cells[len(header) :]):
-                raise ValueError(f"it has {len(cells)} fields where the header has {len(header)}")
-            stamp, context, generated = (cells[column].strip() for column in columns)
-            yield _Row(_date_ns(stamp), _tokens("ContextTokens", context), _tokens("GeneratedTokens", generated))
-    except (ValueError, csv.Error) as error:
-        raise _BadLineError(header_line + reader.line_num, error) from None
-
-
-def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(lines[:_LINES_BEFORE_HEADER], 1):
-        for delimiter in ",;\t|":
-            header = [_plain(cell) for cell in line.split(delimiter)]
-            if all(header.count(_plain(name)) == 1 for name in _AZURE_COLUMNS):
-                return number, delimiter, header
-    raise _BadLineError(
-        1,
-        f"this is neither an Azure trace (CSV with the columns {', '.join(_AZURE_COLUMNS)}, once each) nor a "
-        "Mooncake trace (JSON Lines with timestamp, input_length, output_length and hash_ids)",
-    )
-
-
-def _plain(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
+def _azure(path: Path, lines: list[str]) -> Iterator[_Row]:
+    table = Table(path, lines, _AZURE_COLUMNS, _EXPECTED)
+    for number, cells in table.rows():
+        try:
+            context, generated = (_tokens(name, cells[name.lower()]) for name in _AZURE_COLUMNS[1:])
+            row = _Row(_date_ns(cells["timestamp"]), context, generated)
+        except ValueError as error:
+            raise table.fault(number, error) from None
+        yield row
 
 
 def _date_ns(stamp: str) -> int:
@@ -116,7 +78,7 @@ def _tokens(name: str, value: Any) -> int:
     return int(digits)
 
 
-def _mooncake(lines: list[str]) -> Iterator[_Row]:
+def _mooncake(path: Path, lines: list[str]) -> Iterator[_Row]:
     identities: dict[tuple[int, int | str], int] = {}
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -124,9 +86,9 @@ def _mooncake(lines: list[str]) -> Iterator[_Row]:
         try:
             row = _mooncake_row(json.loads(line), identities)
         except json.JSONDecodeError as error:
-            raise _BadLineError(number, f"not valid JSON: {error.msg}. Each line must be one object") from None
+            raise InputError(f"{path}, line {number}: not valid JSON: {error.msg}. Each line is one object.") from None
         except (ValueError, RecursionError) as error:
-            raise _BadLineError(number, error) from None
+            raise InputError(f"{path}, line {number}: {error}.") from None
         yield row
 
 

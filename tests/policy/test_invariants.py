@@ -6,6 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from testbed.config.engine import KVGroups
 from testbed.policy.keys import TokenKeys
 from testbed.policy.plan import Outcome
 from testbed.policy.registry import BUILT_IN
@@ -18,19 +19,24 @@ class SchedulerMachine(RuleBasedStateMachine):
     @initialize(
         name=st.sampled_from(sorted(BUILT_IN["scheduler"])),
         block_size=st.sampled_from([1, 2, 4]),
-        pool_tokens=st.sampled_from([24, 32, 64]),
+        room=st.sampled_from([1, 1.4, 3]),
         budget=st.sampled_from([2, 5, 16, 40]),
         seqs=st.sampled_from([2, 4, 8]),
         cap=st.sampled_from([0, 3]),
+        groups=st.sampled_from([KVGroups(), KVGroups(), KVGroups(0, 1, 5), KVGroups(1, 2, 4)]),
+        stages=st.sampled_from([1, 1, 3]),
         flags=st.tuples(*[st.sampled_from([True, True, False])] * 4),
     )
-    def start(self, name, block_size, pool_tokens, budget, seqs, cap, flags):
+    def start(self, name, block_size, room, budget, seqs, cap, groups, stages, flags):
         caching, chunked, overlap, cohort = flags
+        budget = budget if chunked else max(budget, 24)
         self.config = engine_config(
-            max_num_batched_tokens=budget if chunked else max(budget, 24),
+            kv_groups=groups,
+            pipeline_parallel_size=stages,
+            max_num_batched_tokens=budget,
             max_num_seqs=seqs,
             max_model_len=24,
-            num_blocks=pool_tokens // block_size,
+            num_blocks=int(room * groups.blocks_for(24, budget, block_size)),
             block_size=block_size,
             long_prefill_token_threshold=cap,
             enable_prefix_caching=caching,
@@ -78,29 +84,28 @@ class SchedulerMachine(RuleBasedStateMachine):
             assert len({chunk.request for chunk in batch}) == len(batch) <= self.config.max_num_seqs
             decodes = [chunk.start + 1 for chunk in batch if chunk.tokens == 1 and chunk.samples]
             assert (plan.decodes, plan.decode_context) == (len(decodes), sum(decodes))
-            self.batches.append([(chunk, list(chunk.request.blocks.block_ids)) for chunk in batch])
+            self.batches.append([(chunk, [list(t.block_ids) for t in chunk.request.tables]) for chunk in batch])
         if self.batches:
             sampled = self.compute(self.batches.popleft())
             self.scheduler.complete(self.scheduler.in_flight[0], Outcome(sampled[stop : stop + 1]), 0)
 
     def compute(self, batch):
-        size = self.config.block_size
+        size, groups = self.config.block_size, self.config.kv_groups
 
-        def content(request, position):
-            return self.salts[request], tuple(self.tokens[request][: position + 1])
+        def slots(chunk, tables, first):
+            """Where a group keeps each position from `first(group)` on, and what belongs there."""
+            tokens = self.tokens[chunk.request]
+            assert chunk.start + chunk.tokens <= len(tokens)
+            for group, blocks in enumerate(tables):
+                for at in range(max(0, first(group)), chunk.start + chunk.tokens):
+                    yield (blocks[at // size], at % size), (group, self.salts[chunk.request], tokens[: at + 1])
 
-        written = [
-            ((blocks[position // size], position % size), content(chunk.request, position))
-            for chunk, blocks in batch
-            for position in range(chunk.start, chunk.start + chunk.tokens)
-        ]
+        written = [slot for chunk, tables in batch for slot in slots(chunk, tables, lambda _, c=chunk: c.start)]
         assert len(dict(written)) == len(written), "two requests write one slot"
         self.memory.update(written)
-        for chunk, blocks in batch:
-            assert chunk.start + chunk.tokens <= len(self.tokens[chunk.request])
-            for position in range(chunk.start + chunk.tokens):
-                stored = self.memory.get((blocks[position // size], position % size))
-                assert stored == content(chunk.request, position), "a request reads KV that is not its own"
+        for chunk, tables in batch:
+            attended = slots(chunk, tables, lambda g, c=chunk: 0 if g < groups.full else c.start - groups.window + 1)
+            assert all(self.memory.get(slot) == content for slot, content in attended), "a request reads foreign KV"
         sampled = [chunk.request for chunk, _ in batch if chunk.samples and not chunk.request.finish_reason]
         for request in sampled:
             self.tokens[request].append(sum(self.tokens[request]) % 3)
@@ -128,4 +133,4 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 
 TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = settings(max_examples=300, stateful_step_count=25)
+TestScheduler.settings = settings(max_examples=500, stateful_step_count=25)

@@ -28,7 +28,7 @@ class MeasuredSteps:
     def step_ns(self, plan):
         return self.durations_ns[plan.step]
 
-    def decode_ramp(self, decodes, context):
+    def decode_ramp(self, stretch):
         return 1, 0, 0
 
     def front_end_ns(self, prompt_tokens):

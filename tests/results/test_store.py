@@ -18,11 +18,11 @@ def test_a_stored_run_reads_back_as_it_was_in_memory():
 
 
 def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
-    def full_disk(table, path, **_):
+    def full_disk(path, schema, **_):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(store.pq, "write_table", full_disk)
+    monkeypatch.setattr(store.pq, "ParquetWriter", full_disk)
     with pytest.raises(InputError, match="No space left"):
         simulate(num_prompts=5)
     assert list((tmp_path / "runs").iterdir()) == []

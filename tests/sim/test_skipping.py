@@ -5,6 +5,8 @@ import random
 import numpy as np
 import pytest
 
+from testbed.config.engine import KVGroups
+from testbed.cost.step_cost import StepCost
 from testbed.policy.keys import PrefixKeys, TokenKeys
 from testbed.policy.plan import Outcome
 from testbed.policy.registry import BUILT_IN
@@ -14,7 +16,7 @@ from testbed.workload.prompts import prompt_token_ids
 from tests.helpers import MS, engine_config, policies_named, serve, workload_of
 
 
-class GrowingSteps:
+class GrowingSteps(StepCost):
     """Whole milliseconds, so that many events tie, and ramps that end every few steps."""
 
     def __init__(self, front_end_ms):
@@ -22,25 +24,31 @@ class GrowingSteps:
 
     def step_ns(self, plan):
         prefill = sum(chunk.tokens for chunk in plan.prefills) // 8 * MS
-        return prefill + (self.decode_ramp(plan.decodes, plan.decode_context)[0] if plan.decodes else MS)
+        return prefill + (self.decode_ramp(plan)[0] if plan.decodes else MS)
 
-    def decode_ramp(self, decodes, context):
-        knot, along = divmod(context // decodes, 20)
+    def decode_ramp(self, batch):
+        knot, along = divmod(batch.decode_context // batch.decodes, 20)
         growth = knot % 2 * MS
-        return (1 + decodes // 3) * MS + along * growth, growth, 20 - along
+        short_decodes, short_context = batch.short
+        return (1 + batch.decodes // 3) * MS + along * growth + short_context, growth + short_decodes, 20 - along
 
     def front_end_ns(self, prompt_tokens):
         return self.front_end_ms * (1 + prompt_tokens % 3) * MS
 
 
-def random_case(seed):
+def random_case(seed, windows=True):
     rng = random.Random(seed)
     block_size, chunked = rng.choice([1, 4, 16]), rng.random() < 0.8
+    budget, groups = rng.choice([3, 16, 128]) if chunked else 128, KVGroups()
+    if windows and rng.random() < 0.4:
+        groups = KVGroups(rng.choice([0, 1, 2]), rng.choice([1, 2]), rng.choice([2, 9, 16, 50]))
     config = engine_config(
-        max_num_batched_tokens=rng.choice([3, 16, 128]) if chunked else 128,
+        kv_groups=groups,
+        pipeline_parallel_size=rng.choice([1, 1, 1, 3]),
+        max_num_batched_tokens=budget,
         max_num_seqs=rng.choice([1, 4, 16]),
         max_model_len=96,
-        num_blocks=rng.choice([96, 160, 320, 2000]) // block_size,
+        num_blocks=rng.choice([1, 2, 3, 20]) * groups.blocks_for(96, budget, block_size),
         block_size=block_size,
         long_prefill_token_threshold=rng.choice([0, 0, 8]),
         enable_prefix_caching=rng.random() < 0.8,
@@ -73,7 +81,9 @@ def random_case(seed):
 
 def single_steps(table):
     steps = []
-    for row in (dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)):
+    for row in (
+        dict(zip(table, values, strict=True)) for values in zip(*(c.tolist() for c in table.values()), strict=True)
+    ):
         start = row["start_ns"]
         for i in range(row["steps"]):
             duration = row["duration_ns"] + i * row["growth_ns"]
@@ -97,7 +107,7 @@ def without_cohort(name):
     return policies
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 40))
+@pytest.mark.parametrize("first_seed", range(0, 600, 40))
 def test_records_equal_those_of_a_plain_loop_over_steps_and_requests(first_seed):
     skipped = preempted = cached = 0
     for seed in range(first_seed, first_seed + 40):
@@ -113,7 +123,7 @@ def test_records_equal_those_of_a_plain_loop_over_steps_and_requests(first_seed)
 
 @pytest.mark.parametrize("seed", range(60))
 def test_runs_of_blocks_behave_as_blocks_hashed_one_by_one(seed):
-    workload, config, name, _ = random_case(seed)
+    workload, config, name, _ = random_case(seed, windows=False)
 
     def decisions(physical):
         scheduler, log = Scheduler(config, policies_named(name)(), physical=physical), []

@@ -1,8 +1,14 @@
-"""A progress bar on standard error."""
+"""Output that scripts can live with: JSON lines, and progress only on a terminal."""
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False), flush=True)
 
 
 @contextmanager

@@ -1,0 +1,50 @@
+"""Calibrates on this machine, then predicts the real engine on loads that calibration has not seen.
+
+    python experiments/cpu_calibration.py
+
+Each load is measured twice, a round apart, on the same requests. It takes about eight minutes on two cores.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+from statistics import mean
+
+from harness import TESTBED, measure, print_table
+
+import testbed
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LENGTHS = {"input_len": 200, "output_len": 24}
+SHARES = (0.1, 0.4, 0.6, 0.8)
+SECONDS_PER_RUN = 35
+FIGURES = ("mean_tpot_ms", "mean_ttft_ms", "output_throughput")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        profile, start_s = Path(folder) / "profile.json", time.monotonic()
+        print(measure(*TESTBED, "calibrate", "--model", MODEL, "--out", profile).output)
+        print(f"Calibrating took {time.monotonic() - start_s:.0f} s.")
+        study = {"model": MODEL, "out": None, **LENGTHS}
+        capacity = testbed.simulate(profile=profile, num_prompts=1000, **study).summary["request_throughput"]
+        loads = [
+            study | {"request_rate": share * capacity, "num_prompts": round(share * capacity * SECONDS_PER_RUN)}
+            for share in SHARES
+        ]
+        predictions = [testbed.simulate(profile=profile, **load).summary for load in loads]
+    rounds = [[testbed.benchmark(**load).summary for load in loads] for _ in range(2)]
+    rows = []
+    for share, predicted, *measured in zip(SHARES, predictions, *rounds, strict=True):
+        cells = []
+        for key in FIGURES:
+            values = [run[key] for run in measured]
+            spread = (max(values) - min(values)) / mean(values)
+            cells.append(f"{predicted[key] / mean(values) - 1:+.1%} ({spread:.0%})")
+        rows.append([f"{share:.0%}", *cells])
+    print(f"Capacity is {capacity:.1f} requests/s. Each cell is the error, and the spread between the two real runs.")
+    print_table(["Load", *FIGURES], rows)
+
+
+if __name__ == "__main__":
+    main()

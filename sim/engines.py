@@ -1,0 +1,79 @@
+"""What every simulated engine has: ranks with their schedulers and logs, and a pipeline of stages."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from testbed.cost.step_cost import StepCost
+from testbed.policy.plan import Outcome, Plan
+from testbed.policy.request import Request
+from testbed.policy.scheduler import Scheduler
+from testbed.results.records import ReplicaLog
+
+_NO_SURPRISES = Outcome()
+
+
+class SimulatedEngine(ABC):
+    """Takes the turns that a real engine's loop takes, with the cost model saying how long each step lasts.
+
+    It moves only when `advance` is called, so anything that reads or changes it must call that first.
+    """
+
+    def __init__(
+        self, schedulers: Sequence[Scheduler], cost: StepCost, on_finish: Callable[[Request], None] | None
+    ) -> None:
+        self.schedulers = schedulers
+        self.logs = [ReplicaLog() for _ in schedulers]
+        # When the open turn began. In an open turn a step has ended, and the next is not planned yet.
+        self.turn_ns: int | None = None
+        self._cost = cost
+        self._on_finish = on_finish
+        # When each step in flight ends.
+        self._ends_ns: deque[int] = deque()
+        self._stages_free_ns = [0] * schedulers[0].config.pipeline_parallel_size
+        self._aborts: list[tuple[int, Request]] = []
+
+    @abstractmethod
+    def advance(self, until_ns: int) -> None:
+        """Completes every step that ends by `until_ns`. A turn that opens just then waits for arrivals."""
+
+    @abstractmethod
+    def next_change_ns(self) -> int | None:
+        """No request ends before this, unless one is added or aborted. Call it after this instant's arrivals."""
+
+    def add(self, rank: int, request: Request, now_ns: int) -> None:
+        if not self.schedulers[rank].add(request, now_ns):
+            self._finished(rank, request)
+        elif not self._ends_ns:
+            self.turn_ns = now_ns
+
+    def abort(self, rank: int, request: Request, now_ns: int) -> None:
+        """An engine reads its input between steps, so the request ends when the present step does."""
+        self._aborts.append((rank, request))
+        if self.turn_ns == now_ns:
+            self._apply_aborts(now_ns)
+
+    def _through_pipeline(self, plans: Sequence[Plan], now_ns: int) -> tuple[int, int]:
+        """When a step enters the first stage and leaves the last. A stage that has to wait is a bubble."""
+        free_ns = self._stages_free_ns
+        start_ns = end_ns = max(now_ns, free_ns[0])
+        for stage, duration_ns in enumerate(self._cost.stages_ns(plans, len(free_ns))):
+            end_ns = free_ns[stage] = max(end_ns, free_ns[stage]) + duration_ns
+        return start_ns, end_ns
+
+    def _complete(self, rank: int, now_ns: int) -> None:
+        scheduler = self.schedulers[rank]
+        for request in scheduler.complete(scheduler.in_flight[0], _NO_SURPRISES, now_ns):
+            self._finished(rank, request)
+
+    def _apply_aborts(self, now_ns: int) -> None:
+        for rank, request in self._aborts:
+            if not request.finish_reason:
+                self.schedulers[rank].abort(request, now_ns)
+                self._finished(rank, request)
+        self._aborts.clear()
+
+    def _finished(self, rank: int, request: Request) -> None:
+        self.logs[rank].finished(request)
+        if self._on_finish:
+            self._on_finish(request)

@@ -1,0 +1,71 @@
+"""`testbed calibrate`."""
+
+from datetime import datetime
+from pathlib import Path
+
+import click
+
+from testbed.cli.options import SettingsCommand
+from testbed.cli.output import print_json, progress_bar
+from testbed.config.settings import Settings
+from testbed.errors import InputError
+
+
+@click.command(cls=SettingsCommand)
+@click.option(
+    "--from",
+    "sources",
+    multiple=True,
+    type=Path,
+    metavar="PATH...",
+    help="Fit measured runs: those of `testbed real`, a table of runs, or results of `vllm bench serve`.",
+)
+@click.argument("more_sources", nargs=-1, type=Path, metavar="")
+@click.option(
+    "--out", "target", type=Path, metavar="FILE", help="Where to write the profile. Default: a new file here."
+)
+def calibrate(
+    settings: Settings, as_json: bool, sources: tuple[Path, ...], more_sources: tuple[Path, ...], target: Path | None
+) -> None:
+    """Fit a cost profile for --profile, by timing the real engine on this device or from measured runs."""
+    from testbed.cli.terminal import percent, say, show_table, show_warnings
+    from testbed.cost.profile import write_profile
+    from testbed.studies import calibration
+
+    if more_sources and not sources:
+        raise InputError(f"Put --from before {more_sources[0]}.")
+    path = _profile_path(target)
+    with progress_bar() as report:
+        profile, warnings = calibration.calibrate(settings, [*sources, *more_sources], report)
+    write_profile(profile, path)
+    if not profile.held_out:
+        warnings.append("There was too little data to leave any out, so this profile's error is unknown.")
+    if as_json:
+        print_json({"profile": str(path), **profile.model_dump(), "warnings": warnings})
+        return
+    say(f"Fitted to {profile.fitted_to}.", "bold")
+    if profile.held_out:
+        rows = [
+            [key, f"{error['count']:,.0f}", percent(error["median"]), percent(error["p90"])]
+            for key, error in profile.held_out.items()
+        ]
+        show_table(["Left out of the fit", "Points", "Median error", "p90 error"], rows)
+    show_warnings(warnings)
+    say(f"Use it with: testbed sim --profile {path}")
+
+
+def _profile_path(target: Path | None) -> Path:
+    """Finds out before the long part that the profile could not be written, or would replace another file."""
+    from testbed.cost.profile import read_profile
+    from testbed.results.store import prepare
+
+    path = (target or Path()).expanduser().absolute()
+    if path.is_dir():
+        path /= f"profile-{datetime.now():%Y%m%d-%H%M%S}.json"
+    prepare(path.parent)
+    if path.exists() and path.stat().st_size:
+        try:
+            read_profile(path)
+        except InputError:
+            raise InputError(f"--out {path}: that file is not a profile, and is left as it is. Name another.") from None
+    return path

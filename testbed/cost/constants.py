@@ -1,0 +1,52 @@
+"""What kernel timings do not show. These are fitted to end-to-end runs, and are the same for all models and GPUs."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+FIT_FILE = Path(__file__).parent / "data" / "serving.json"
+
+
+def _constant(prior: float, spread: float) -> Any:
+    """A physically plausible value, and the standard deviation of its logarithm that a fit allows."""
+    return field(default=prior, metadata={"spread": spread})
+
+
+@dataclass(frozen=True)
+class Constants:
+    # Scheduling, preparing inputs and handling outputs. Async scheduling hides them behind the device.
+    host_step_us: float = _constant(700, 0.6)
+    host_request_us: float = _constant(15, 0.6)
+    host_prompt_us: float = _constant(200, 0.8)
+    # Launching one kernel from the host, and one layer's attention between two pieces of a graph.
+    launch_us: float = _constant(20, 0.6)
+    piece_launch_us: float = _constant(80, 0.6)
+    # On the device: the pause between kernels, and the copies and bookkeeping of each request in a step.
+    kernel_gap_us: float = _constant(1, 0.6)
+    device_request_us: float = _constant(5, 0.8)
+    # Waiting at each collective for the slowest GPU.
+    collective_wait_us: float = _constant(4, 0.8)
+    # HTTP, tokenising and passing the request to the engine.
+    front_end_ms: float = _constant(8, 0.6)
+    front_end_token_us: float = _constant(3, 0.6)
+    # Time in a model over time in a kernel benchmark, which runs cool and with a warm cache.
+    bandwidth_slowdown: float = _constant(1.03, 0.08)
+    compute_slowdown: float = _constant(1.05, 0.12)
+    decode_attention_slowdown: float = _constant(1.0, 0.12)
+    expert_bandwidth_slowdown: float = _constant(1.0, 0.12)
+    expert_compute_slowdown: float = _constant(1.05, 0.25)
+    collective_slowdown: float = _constant(1.05, 0.2)
+    # How unevenly real text is routed: the coefficient of variation of experts' popularity.
+    expert_skew: float = _constant(0.8, 0.5)
+
+
+@cache
+def shipped_fit() -> dict[str, Any]:
+    """The constants, the error band that they had on runs left out of the fit, and the range of those runs."""
+    return dict(json.loads(FIT_FILE.read_bytes()))
+
+
+def shipped_constants() -> Constants:
+    return Constants(**shipped_fit()["constants"])

@@ -1,0 +1,78 @@
+"""Where a GPU's memory goes, and how many KV blocks fit in what is left."""
+
+from dataclasses import dataclass
+
+from testbed.config.limits import GIB
+from testbed.cost.deployment import Deployment
+from testbed.cost.formats import ACTIVATION_BYTES
+from testbed.cost.graphs import graph_sizes
+from testbed.errors import InputError
+
+_CUDA_CONTEXT_BYTES = 0.35 * GIB
+_COMMUNICATION_BYTES = 1.0 * GIB
+# vLLM sizes its pool after a trial step that samples for every sequence: float32 logits, and four more copies.
+_SAMPLING_BYTES_PER_LOGIT = 20
+_GRAPH_BYTES_PER_LAYER = 100_000
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on the fullest GPU of a replica."""
+
+    usable: float
+    weights: float
+    activations: float
+    # With the buffers for talking to other GPUs.
+    cuda_context: float
+    cuda_graphs: float
+
+    @property
+    def kv_cache(self) -> float:
+        return max(0, self.usable - self.weights - self.activations - self.cuda_context - self.cuda_graphs)
+
+
+def weight_bytes(deployment: Deployment, stage: int) -> float:
+    model = deployment.model
+    layers = sum(m.outputs * m.inputs * m.count * m.format.weight_bytes for m in deployment.matrices)
+    if experts := model.experts:
+        held = experts.layers * -(-experts.count // deployment.ep)
+        layers += held * deployment.expert_parameters * deployment.expert_format.weight_bytes
+    tables = (stage == 0) + (stage == deployment.pp - 1)
+    if model.tied_embeddings:
+        tables = min(tables, 1)
+    head = deployment.head
+    return (
+        layers * deployment.stage_layers[stage] / model.layers + tables * head.outputs * head.inputs * ACTIVATION_BYTES
+    )
+
+
+def plan_memory(deployment: Deployment, budget: int, seqs: int) -> Memory:
+    """Raises `InputError` if the weights alone do not fit."""
+    model, gpu, settings = deployment.model, deployment.gpu, deployment.settings
+    # Values alive at once for each token: the residual stream and its copies, and the widest MLP's insides.
+    widths = [3 * width for width, _ in deployment.mlps]
+    if experts := model.experts:
+        inside = deployment.expert_parameters / model.hidden + model.hidden
+        widths.append(deployment.lockstep * experts.per_token * inside)
+    forward = budget * (4 * model.hidden + max(widths)) * ACTIVATION_BYTES
+    sampling = min(seqs, budget) * model.vocab * _SAMPLING_BYTES_PER_LOGIT
+    context = _CUDA_CONTEXT_BYTES + _COMMUNICATION_BYTES * (deployment.tp * deployment.pp * deployment.lockstep > 1)
+    graphs = len(graph_sizes(settings.enforce_eager, budget, seqs))
+    stages = [
+        Memory(
+            usable=gpu.memory_bytes * settings.gpu_memory_utilization,
+            weights=weight_bytes(deployment, stage),
+            activations=max(forward, sampling if stage == deployment.pp - 1 else 0),
+            cuda_context=context,
+            cuda_graphs=graphs * layers * _GRAPH_BYTES_PER_LAYER,
+        )
+        for stage, layers in enumerate(deployment.stage_layers)
+    ]
+    heaviest = max(stages, key=lambda memory: memory.weights)
+    if heaviest.weights + context >= heaviest.usable:
+        raise InputError(
+            f"--model {model.name} does not fit: its weights take {heaviest.weights / GIB:.1f} GiB on each GPU, and "
+            f"{gpu.name} offers {(heaviest.usable - context) / GIB:.1f} GiB at --gpu-memory-utilization "
+            f"{settings.gpu_memory_utilization}. Raise --tensor-parallel-size, or use --quantization or a larger --gpu."
+        )
+    return min(zip(stages, deployment.stage_layers, strict=True), key=lambda each: each[0].kv_cache / each[1])[0]

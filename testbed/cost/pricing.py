@@ -1,0 +1,126 @@
+"""From settings to all that the simulator needs: the engine's limits and a cost model."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from testbed.config.engine import EngineConfig
+from testbed.config.limits import default_batch_limits, resolve_limits
+from testbed.config.settings import Settings, flag_name
+from testbed.config.units import parse_duration_ns
+from testbed.cost.constants import Constants, shipped_constants
+from testbed.cost.deployment import Deployment
+from testbed.cost.gpus import GPUS
+from testbed.cost.measured_steps import MeasuredSteps
+from testbed.cost.memory import plan_memory
+from testbed.cost.profile import DeviceProfile, Profile, read_profile
+from testbed.cost.roofline import Roofline
+from testbed.cost.step_cost import FixedStep, StepCost
+from testbed.errors import InputError
+
+# What a device profile has built in, and so cannot vary.
+FIXED_BY_DEVICE_PROFILE = (
+    "gpu",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "enable_expert_parallel",
+    "expert_parallel_size",
+    "gpus_per_node",
+    "network_gb_s",
+    "quantization",
+    "kv_cache_dtype",
+    "enforce_eager",
+)
+
+
+@dataclass(frozen=True)
+class Pricing:
+    config: EngineConfig
+    cost: StepCost
+    kv_bytes_per_token: int
+    hardware: dict[str, Any]
+    warnings: list[str]
+    profile: Profile | None
+    # None under a device profile.
+    deployment: Deployment | None = None
+
+    @property
+    def lockstep(self) -> int:
+        return self.deployment.lockstep if self.deployment else 1
+
+
+def price(settings: Settings, profile: Profile | None, chunk_by_default: bool) -> Pricing:
+    """Raises `InputError` for a deployment that cannot work or cannot be priced."""
+    if settings.profile and settings.step_time:
+        raise InputError("--profile and --step-time each say how long steps take. Leave one out.")
+    if profile is None and settings.profile:
+        profile = read_profile(Path(settings.profile))
+    if isinstance(profile, DeviceProfile):
+        return _on_profiled_device(settings, profile, chunk_by_default)
+
+    deployment = Deployment.of(settings)
+    gpu, warnings = deployment.gpu, list[str]()
+
+    def blocks_that_fit(budget: int, seqs: int) -> int:
+        return int(plan_memory(deployment, budget, seqs).kv_cache // deployment.block_bytes)
+
+    config = resolve_limits(
+        settings,
+        model_limit=deployment.model.max_len,
+        defaults=default_batch_limits(gpu.name, gpu.memory_bytes),
+        chunk_by_default=chunk_by_default,
+        blocks_that_fit=blocks_that_fit,
+        warnings=warnings,
+        kv_groups=deployment.kv_groups,
+    )
+    if config.num_blocks > 1.1 * (room := blocks_that_fit(config.max_num_batched_tokens, config.max_num_seqs)):
+        warnings.append(f"--num-blocks is above the {room} blocks that the GPU has room for.")
+    if gpu.borrows_curves:
+        warnings.append(
+            f"{gpu.name} has no kernel measurements: its curves are borrowed from the {GPUS[gpu.key].name}."
+        )
+    cost: StepCost
+    if settings.step_time:
+        cost = FixedStep(parse_duration_ns(settings.step_time))
+    else:
+        cost = Roofline(deployment, config, Constants(**profile.constants) if profile else shipped_constants())
+    hardware = {"device": gpu.name, "count": deployment.tp * deployment.pp * settings.replicas}
+    return Pricing(config, cost, deployment.kv_bytes_per_token, hardware, warnings, profile, deployment)
+
+
+def with_profiled_model(settings: Settings) -> Settings:
+    """A device profile is of one model, so it takes the place of the default one."""
+    if settings.profile and "model" not in settings.model_fields_set:
+        profile = read_profile(Path(settings.profile))
+        if isinstance(profile, DeviceProfile):
+            return settings.but(model=profile.model)
+    return settings
+
+
+def _on_profiled_device(settings: Settings, profile: DeviceProfile, chunk_by_default: bool) -> Pricing:
+    defaults = Settings()
+    measured = f"--profile holds the step times of {profile.model} in {profile.dtype} on {profile.device}"
+    for name in FIXED_BY_DEVICE_PROFILE:
+        if getattr(settings, name) != getattr(defaults, name):
+            raise InputError(f"{measured}, so {flag_name(name)} cannot apply. Leave it out.")
+    if "model" in settings.model_fields_set and _model_name(settings.model) != _model_name(profile.model):
+        raise InputError(f"{measured}, not of --model {settings.model}. Calibrate for that model.")
+    if settings.dtype not in ("auto", profile.dtype):
+        raise InputError(f"{measured}, not in --dtype {settings.dtype}. Calibrate with that type.")
+    pool_tokens = profile.pool_tokens * (settings.gpu_memory_utilization / defaults.gpu_memory_utilization)
+    warnings: list[str] = []
+    config = resolve_limits(
+        settings,
+        model_limit=profile.model_limit,
+        defaults=(profile.max_num_batched_tokens, profile.max_num_seqs),
+        chunk_by_default=chunk_by_default,
+        blocks_that_fit=lambda budget, seqs: int(pool_tokens // settings.block_size),
+        warnings=warnings,
+    )
+    hardware = {"device": profile.device, "count": settings.replicas}
+    return Pricing(config, MeasuredSteps(profile.times), profile.kv_bytes_per_token, hardware, warnings, profile)
+
+
+def _model_name(model: str) -> str:
+    path = PurePath(model)
+    return (path.parent if path.name == "config.json" else path).name.lower()

@@ -1,0 +1,111 @@
+"""Cost profiles: what `testbed calibrate` writes and `--profile` reads. A profile is one JSON file."""
+
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter, ValidationError, model_validator
+
+from testbed.config.files import read_mapping
+from testbed.cost.constants import Constants
+from testbed.errors import InputError
+
+FORMAT_VERSION = 1
+Time = Annotated[float, Field(ge=0, le=1e13)]
+# A size, and the nanoseconds that it takes.
+Curve = Annotated[list[tuple[PositiveInt, Time]], Field(min_length=1)]
+
+
+class _Profile(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: int = FORMAT_VERSION
+    # What it was fitted to, in words.
+    fitted_to: str = ""
+    # For each figure: `count`, and the `median` and `p90` of the relative error, on points left out of the fit.
+    held_out: dict[str, dict[str, float]] = {}
+
+
+class ConstantsProfile(_Profile):
+    """The GPU cost model with its constants refitted. It serves any model and GPU."""
+
+    kind: Literal["constants"] = "constants"
+    constants: dict[str, Annotated[float, Field(gt=0, le=1e7)]]
+    # The models and GPUs that were measured. Its own error says nothing of others.
+    deployments: list[str] = []
+
+    @model_validator(mode="after")
+    def _constants_are_known(self) -> Self:
+        if unknown := set(self.constants) - {constant.name for constant in fields(Constants)}:
+            raise ValueError(f"there is no constant called {unknown.pop()}")
+        return self
+
+
+class StepTimes(BaseModel):
+    """A step's time is the sum of these terms."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    # By the tokens in the step, and by the positions that sample.
+    tokens: Curve
+    sampled: Curve
+    # For each token that a decode attends to, and each query-key pair of a prompt.
+    context_token_ns: Time
+    prefill_pair_ns: Time
+    front_end_ns: Time = 0
+
+    @model_validator(mode="after")
+    def _sizes_rise(self) -> Self:
+        for curve in (self.tokens, self.sampled):
+            if [size for size, _ in curve] != sorted({size for size, _ in curve}):
+                raise ValueError("a curve's sizes must rise")
+        return self
+
+
+class DeviceProfile(_Profile):
+    """Step times of one model on one engine and device, whatever the device is."""
+
+    kind: Literal["device"] = "device"
+    model: str
+    dtype: str
+    device: str
+    times: StepTimes
+    kv_bytes_per_token: PositiveInt
+    # The engine's defaults, and its pool at the default memory utilisation.
+    max_num_batched_tokens: PositiveInt
+    max_num_seqs: PositiveInt
+    model_limit: PositiveInt | None
+    pool_tokens: PositiveInt
+    # The largest of each that was measured: `tokens` and `sequences` in a step, and a request's `context`.
+    measured_up_to: dict[str, int] = {}
+
+
+Profile = ConstantsProfile | DeviceProfile
+
+
+def read_profile(path: Path) -> Profile:
+    """Raises `InputError` if it is missing, damaged, or from a newer release."""
+    content: dict[str, Any] = read_mapping(path, "--profile")
+    version = content.get("format_version")
+    if not isinstance(version, int) or content.get("kind") not in ("constants", "device"):
+        raise InputError(f"--profile {path}: this is not a profile. `testbed calibrate` writes one.")
+    if version > FORMAT_VERSION:
+        raise InputError(f"--profile {path} has format {version}, from a newer release. Upgrade testbed.")
+    try:
+        return TypeAdapter(Annotated[Profile, Field(discriminator="kind")]).validate_python(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"][1:]))
+        raise InputError(f"--profile {path} is damaged: {where}: {fault['msg']}.") from None
+
+
+def write_profile(profile: Profile, path: Path) -> None:
+    """Whole or not at all."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(profile.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise InputError(f"--out {path}: cannot write the profile: {error.strerror}.") from error

@@ -1,0 +1,130 @@
+"""Makes a cost profile, from this device or from measured runs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from testbed.config.settings import Settings, definitions, flag_name
+from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE
+from testbed.cost.profile import DeviceProfile, Profile
+from testbed.errors import InputError
+from testbed.results.run import Run
+from testbed.results.store import find_runs
+from testbed.studies.backends import Measured
+from testbed.studies.bench_results import bench_measurements, read_bench_results
+from testbed.studies.measurements import Measurement
+from testbed.studies.run_fit import fit_constants, fit_server
+from testbed.studies.runs import Reporter
+from testbed.studies.serving_table import read_serving_table
+from testbed.studies.step_fit import fit_steps
+
+_ALL_SETTINGS = [name for name, _, _ in definitions("calibrate")]
+
+
+def calibrate(settings: Settings, sources: Sequence[Path], report: Reporter | None = None) -> tuple[Profile, list[str]]:
+    """The profile and any warnings. With no `sources` it times the real engine. Raises `InputError`."""
+    if not sources:
+        _refuse(settings, (*FIXED_BY_DEVICE_PROFILE, "replicas"), "timing the real engine")
+        return _from_engine(settings, report), []
+    for source in sources:
+        if not source.exists():
+            raise InputError(f"--from {source}: No such file or directory.")
+    kinds = {_kind(source) for source in sources}
+    if len(kinds) > 1:
+        raise InputError(f"--from takes one kind of measurement at a time, not {' and '.join(sorted(kinds))}.")
+    if kinds == {"benchmark results"}:
+        _refuse(settings, ("device", "seed"), "fitting benchmark results")
+        return _from_bench_results(settings, sources, report), []
+    _refuse(settings, _ALL_SETTINGS, f"fitting {min(kinds)}, which hold their own settings")
+    if kinds == {"stored runs"}:
+        return _from_runs(sources)
+    rows = [row for source in sources for _, row in read_serving_table(source)]
+    usable = [row for row in rows if isinstance(row, Measurement) and row.measured]
+    warnings = [f"Left out: {row}" for row in rows if isinstance(row, InputError)]
+    if not usable:
+        raise InputError(f"--from {sources[0]}: no row has usable measurements. {' '.join(warnings[:1])}")
+    return fit_constants(usable, report), warnings
+
+
+def _kind(source: Path) -> str:
+    if source.is_dir() or source.name == "run.json":
+        return "stored runs"
+    return "benchmark results" if source.suffix.lower() in (".json", ".jsonl") else "tables"
+
+
+def _refuse(settings: Settings, names: Iterable[str], job: str) -> None:
+    for name in names:
+        harmless = Settings.model_fields[name].default == getattr(settings, name) == 1
+        if name in settings.model_fields_set and not harmless:
+            raise InputError(f"{flag_name(name)} does not apply to {job}. Leave it out.")
+
+
+def _from_engine(settings: Settings, report: Reporter | None) -> DeviceProfile:
+    if "model" not in settings.model_fields_set:
+        raise InputError("--model is needed to time the real engine, or --from to fit measured runs.")
+    backend = Measured(settings)
+    from testbed.real.step_survey import SURVEY_S, survey_steps
+
+    log, longest = survey_steps(backend.engine, settings.seed, report and (lambda s: report("Seconds", s, SURVEY_S)))
+    facts = {"config": settings.as_config("real"), "engine": asdict(backend.config), "hardware": backend.hardware}
+    return _device_profile(log.table(), facts, backend.kv_bytes_per_token, longest, "designed batches")
+
+
+def _from_runs(sources: Sequence[Path]) -> tuple[DeviceProfile, list[str]]:
+    runs: list[Run] = []
+    warnings: list[str] = []
+    for source in sources:
+        found, faults = find_runs(source if source.is_dir() else source.parent)
+        runs += [run for run in found if run.backend == "real"]
+        warnings += [f"Left out: {fault}" for fault in faults]
+    if not runs:
+        raise InputError(f"--from {sources[0]}: there is no run of `testbed real`. Simulated runs cannot be fitted.")
+    setups = {f"{run.config['model']} on {run.info['hardware']}" for run in runs}
+    if len(setups) > 1:
+        raise InputError(
+            f"--from: a profile is of one model on one device, but these are of {' and '.join(sorted(setups))}."
+        )
+    steps = {name: np.concatenate([run.steps[name] for run in runs]) for name in runs[0].steps}
+    longest = max(int((run.requests.input_tokens + run.requests.output_tokens).max()) for run in runs)
+    kv_bytes = runs[0].summary["kv_bytes_per_token"]
+    return _device_profile(steps, runs[0].info, kv_bytes, longest, f"{len(runs)} runs"), warnings
+
+
+def _device_profile(
+    steps: Mapping[str, Any], facts: Mapping[str, Any], kv_bytes_per_token: int, longest: int, origin: str
+) -> DeviceProfile:
+    """`facts` has a run's `config`, `engine` and `hardware`."""
+    times, held_out = fit_steps(steps)
+    config, engine = facts["config"], facts["engine"]
+    share = Settings().gpu_memory_utilization / config["gpu_memory_utilization"]
+    return DeviceProfile(
+        fitted_to=f"{len(steps['steps']):,} steps of {origin}",
+        held_out=held_out,
+        model=config["model"],
+        dtype=facts["hardware"]["dtype"],
+        device=facts["hardware"]["device"],
+        times=times,
+        kv_bytes_per_token=kv_bytes_per_token,
+        max_num_batched_tokens=engine["max_num_batched_tokens"],
+        max_num_seqs=engine["max_num_seqs"],
+        model_limit=engine["max_model_len"],
+        pool_tokens=round(engine["num_blocks"] * engine["block_size"] * share),
+        measured_up_to={"tokens": times.tokens[-1][0], "sequences": times.sampled[-1][0], "context": longest},
+    )
+
+
+def _from_bench_results(settings: Settings, sources: Sequence[Path], report: Reporter | None) -> Profile:
+    results = [(source.name, result) for source in sources for result in read_bench_results(source)]
+    if "model" not in settings.model_fields_set:
+        models = {result.tokenizer_id or result.model_id for _, result in results}
+        if len(models) > 1 or not all(models):
+            raise InputError("--from: the results do not name one model. Say which it was with --model.")
+        settings = settings.but(model=models.pop())
+    measurements = [each for name, result in results for each in bench_measurements(name, result, settings)]
+    if "gpu" in settings.model_fields_set:
+        return fit_constants(measurements, report)
+    _refuse(settings, FIXED_BY_DEVICE_PROFILE, "a server whose --gpu is not given")
+    return fit_server(measurements, report)

@@ -1,0 +1,150 @@
+"""The cost model against the laws of physics, measured kernels, and itself."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import testbed
+from testbed.config.settings import Settings
+from testbed.cost.formats import weight_format
+from testbed.cost.gpus import GPUS
+from testbed.cost.kernels import Kernels, expert_load, interpolate
+from testbed.cost.memory import weight_bytes
+from testbed.cost.pricing import price
+from testbed.policy.plan import Chunk, Plan, Stretch
+from testbed.policy.request import Request
+from tests.helpers import reference_data
+
+MOE = "Qwen/Qwen3-30B-A3B-Instruct-2507"
+DEPLOYMENTS = [
+    {},
+    {"async_scheduling": False, "gpu": "a100"},
+    {"enforce_eager": True, "model": "SmolLM2-135M-Instruct"},
+    {"model": "gpt-oss-120b", "tensor_parallel_size": 2, "gpu": "b200"},
+    {"model": "Llama-3.3-70B-Instruct", "tensor_parallel_size": 16, "quantization": "fp8", "kv_cache_dtype": "fp8"},
+]
+
+
+def priced(**settings):
+    return price(Settings(**settings), None, True)
+
+
+def step(decodes=0, context=0, prompt=0, cached=0, samples=True, window=0):
+    plan = Plan(0)
+    plan.tokens, plan.decodes, plan.decode_context = decodes + prompt, decodes, decodes * context
+    plan.short = (decodes, decodes * context) if context < window else (0, 0)
+    plan.prefills = [Chunk(Request(0, cached + prompt, 1), cached, prompt, samples)] * bool(prompt)
+    return plan
+
+
+def parts(pricing, plan):
+    return {part.name: part.time_ns for part in pricing.cost.breakdown(plan)}
+
+
+@pytest.mark.parametrize("settings", DEPLOYMENTS)
+@pytest.mark.parametrize(("decodes", "context"), [(1, 5), (7, 3000), (600, 200)])
+def test_a_ramp_is_its_steps_to_the_nanosecond(settings, decodes, context):
+    pricing = priced(**settings)
+    window = pricing.config.kv_groups.window
+    first = step(decodes, context, window=window)
+    duration_ns, growth_ns, steps = pricing.cost.decode_ramp(Stretch(1, decodes, first.decode_context, first.short))
+    for later in (0, 1, min(steps - 1, 100 if window else 100_000)):
+        assert pricing.cost.step_ns(step(decodes, context + later, window=window)) == duration_ns + later * growth_ns
+
+
+@pytest.mark.parametrize("settings", DEPLOYMENTS)
+def test_the_parts_add_up_to_the_step(settings):
+    pricing = priced(**settings)
+    for plan in (step(1, 200), step(prompt=40), step(30, 900, prompt=2000, cached=500)):
+        assert sum(parts(pricing, plan).values()) == pytest.approx(pricing.cost.step_ns(plan), abs=5)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("quantization", ["none", "fp8", "fp8_block", "int8", "w4a16", "nvfp4", "mxfp4"])
+def test_no_step_beats_the_datasheet_nor_is_far_from_it(gpu, quantization):
+    pricing = priced(gpu=gpu, quantization=quantization)
+    deployment = pricing.deployment
+    embedding_bytes = 2 * deployment.model.vocab * deployment.model.hidden
+    read_ns = (weight_bytes(deployment, 0) - embedding_bytes) / deployment.gpu.bandwidth_gb_s
+    assert 1 < pricing.cost.step_ns(step(1, 16)) / read_ns < 6
+    arithmetic_ns = 2 * 6.98e9 * 2048 / (deployment.dense_format.peak_tflops * 1e3)
+    assert 1 < pricing.cost.step_ns(step(prompt=2048)) / arithmetic_ns < 6
+
+
+@pytest.mark.parametrize(("gpu", "dtype", "form"), [("h100_sxm", "bfloat16", "none"), ("b200_sxm", "fp8", "fp8")])
+def test_products_follow_the_measured_kernels(gpu, dtype, form):
+    table = pd.read_csv(reference_data("kernels/gemm.csv.gz")).query("gpu == @gpu and dtype == @dtype")
+    kernels, form = Kernels(GPUS[gpu]), weight_format(form, GPUS[gpu])
+    errors = [
+        interpolate(*kernels.gemm(row.n, row.k, form), row.m) / (1e3 * row.latency_us) - 1
+        for row in table.sample(300, random_state=0).itertuples()
+    ]
+    assert np.median(np.abs(errors)) < 0.1
+
+
+def test_the_lm_head_is_paid_only_for_sampled_positions():
+    pricing = priced()
+    assert "LM head" not in parts(pricing, step(prompt=2048, samples=False))
+    assert parts(pricing, step(prompt=2048))["LM head"] == parts(pricing, step(1, 10))["LM head"]
+
+
+def test_a_chunk_pays_for_the_context_before_it_unless_a_window_hides_it():
+    def attention(model, cached):
+        return parts(priced(model=model), step(prompt=2048, cached=cached))["prefill attention"]
+
+    assert attention("Llama-3.1-8B", 16_384) > 1.7 * attention("Llama-3.1-8B", 8192)
+    assert attention("Mistral-7B-v0.1", 16_384) == attention("Mistral-7B-v0.1", 8192)
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 32, 256])
+def test_experts_touched_match_a_drawing_of_routes(tokens):
+    rng, skew = np.random.default_rng(0), 0.8
+    touched = []
+    for _ in range(100):
+        popularity = rng.gamma(skew**-2, size=128)
+        routes = [rng.choice(128, 8, replace=False, p=popularity / popularity.sum()) for _ in range(tokens)]
+        touched.append(len(np.unique(routes)))
+    assert expert_load(tokens, 128, 8, 1, skew).experts == pytest.approx(np.mean(touched), rel=0.05)
+
+
+def test_host_time_hides_under_async_scheduling_and_launches_under_graphs():
+    plan = step(64, 500)
+    assert "waiting for the scheduler" not in parts(priced(), plan)
+    assert parts(priced(async_scheduling=False), plan)["waiting for the scheduler"] > 1e6
+    small = {"model": "SmolLM2-135M-Instruct"}
+    assert "waiting for launches" not in parts(priced(**small), plan)
+    assert priced(**small, enforce_eager=True).cost.step_ns(plan) > 2 * priced(**small).cost.step_ns(plan)
+
+
+def test_a_batch_is_padded_to_its_graph():
+    def products(decodes, **settings):
+        return parts(priced(**settings), step(decodes, 10))["matrix products"]
+
+    assert products(257) == products(272) > products(257, enforce_eager=True)
+
+
+def test_traffic_between_nodes_is_slower():
+    def traffic(part, **settings):
+        within, across = (parts(priced(**settings, gpus_per_node=n), step(prompt=4096))[part] for n in (8, 2))
+        return across / within
+
+    assert traffic("all-reduce", tensor_parallel_size=4) > 2
+    assert traffic("pipeline sends", tensor_parallel_size=2, pipeline_parallel_size=2) > 2
+    assert traffic("all-to-all", model=MOE, replicas=4, enable_expert_parallel=True) > 2
+
+
+def test_the_pool_of_an_rtx_4090_is_what_vllm_reports():
+    config = priced(gpu="rtx_4090", max_num_batched_tokens=2048, max_num_seqs=256).config
+    assert config.num_blocks == pytest.approx(2588, rel=0.05)
+
+
+def test_a_users_gpu_borrows_the_nearest_curves_and_says_so(tmp_path):
+    sheet = "name: H100 NVL\nmem_gib: 94\nmem_bandwidth_gb_s: 3900\nbf16_tflops: 835\nfp8_tflops: 1670\n"
+    (tmp_path / "nvl.yaml").write_text(sheet)
+    own, known = (testbed.simulate(gpu=gpu, num_prompts=1, out=None).summary for gpu in ("nvl.yaml", "h100"))
+    assert "borrowed from the H100 SXM" in own["warnings"][0]
+    assert own["num_blocks"] > known["num_blocks"]
+    assert 3350 / 3900 < own["mean_tpot_ms"] / known["mean_tpot_ms"] < 0.95
+    (tmp_path / "nvl.yaml").write_text(sheet.replace("3900", "3.9"))
+    with pytest.raises(testbed.InputError, match="mem_bandwidth_gb_s"):
+        testbed.simulate(gpu="nvl.yaml")
