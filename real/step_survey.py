@@ -15,7 +15,7 @@ from testbed.results.steps import StepLog
 # Requests, each as the step of the scene before which it arrives, its prompt's length and its answer's.
 Scene = list[tuple[int, int, int]]
 _MOST_ROUNDS = 8
-# No round starts that would end after this.
+# No step starts after this.
 SURVEY_S = 130
 # A lone request finds an engine that has been idle, with its threads asleep.
 _PAUSE_S = 0.05
@@ -29,38 +29,39 @@ def _scenes(config: EngineConfig, rng: np.random.Generator) -> Iterator[Scene]:
     def about(tokens: float) -> int:
         return max(1, min(longest, round(tokens * rng.uniform(0.8, 1.2))))
 
-    for power in range(1, max(longest, 2).bit_length()):
-        yield [(0, about(1 << power), 4)]
+    # The cheap and common shapes come first, since a slow device may not get to the end.
+    lone = [[(0, about(1 << power), 4)] for power in range(1, max(longest, 2).bit_length())]
+    yield from lone[:9]
+    # Prompts of many sizes that join a batch of decodes.
+    yield [(3 * index, about(16 << index % 6), 40 - index) for index in range(18)]
     # Batches that thin out from their full size to one, over short contexts and over long ones.
-    for count, prompt in ((config.max_num_seqs, 8), (48, 96), (12, 512), (4, 1024)):
+    for count, prompt in ((config.max_num_seqs, 8), (4, 1024), (48, 96), (12, 512)):
         count = min(count, config.max_num_seqs)
         yield [
             (0, about(prompt), 3 + round(24 * (1 - np.log(index + 1) / np.log(count + 1)))) for index in range(count)
         ]
-    # Prompts of many sizes that join a batch of decodes.
-    yield [(3 * index, about(16 << index % 6), 40 - index) for index in range(18)]
+    yield from lone[9:]
 
 
 def survey_steps(engine: Engine, seed: int, progress: Callable[[int], None] | None = None) -> tuple[StepLog, int]:
     """Returns the steps, and the longest context in them. `progress` hears the seconds passed."""
     log, rng, longest = StepLog(), np.random.default_rng(seed), 0
     start_s = time.perf_counter()
-    for done in range(1, _MOST_ROUNDS + 1):
-        for scene in _scenes(engine.config, rng):
-            time.sleep(_PAUSE_S)
-            longest = max(longest, *(prompt + answer for _, prompt, answer in scene))
-            _play(engine, scene, rng, log)
-            if progress:
-                progress(round(time.perf_counter() - start_s))
-        if (time.perf_counter() - start_s) * (done + 1) / done > SURVEY_S:
+    for scene in (scene for _ in range(_MOST_ROUNDS) for scene in _scenes(engine.config, rng)):
+        time.sleep(_PAUSE_S)
+        _play(engine, scene, rng, log, round((start_s + SURVEY_S) * 1e9))
+        if time.perf_counter() - start_s > SURVEY_S:
             break
+        longest = max(longest, *(prompt + answer for _, prompt, answer in scene))
+        if progress:
+            progress(round(time.perf_counter() - start_s))
     return log, longest
 
 
-def _play(engine: Engine, scene: Scene, rng: np.random.Generator, log: StepLog) -> None:
+def _play(engine: Engine, scene: Scene, rng: np.random.Generator, log: StepLog, deadline_ns: int) -> None:
     engine.reset()
     step, now_ns = 0, time.perf_counter_ns()
-    while step <= scene[-1][0] or engine.scheduler.has_work:
+    while now_ns < deadline_ns and (step <= scene[-1][0] or engine.scheduler.has_work):
         for index, (arrival, prompt, answer) in enumerate(scene):
             if arrival == step:
                 token_ids = rng.integers(engine.model.config.vocab_size, size=prompt).tolist()

@@ -1,8 +1,26 @@
 """The parts that hold weights. They start uninitialised, since a checkpoint is about to fill them."""
 
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+# From this many rows, widening the weights costs less than torch's emulation of 16-bit products.
+_ROWS_WORTH_WIDENING = 12
+
+
+@cache
+def _emulated(dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:
+        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.is_cpu and len(x) >= _ROWS_WORTH_WIDENING and _emulated(x.dtype):
+        return functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+    return functional.linear(x, weight, bias)
 
 
 def empty_weight(*shape: int) -> nn.Parameter:
@@ -17,7 +35,7 @@ class Linear(nn.Module):
         self.bias = empty_weight(out_features) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
 
 class FusedLinear(Linear):

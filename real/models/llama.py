@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from testbed.kernels.interface import AttentionBackend, AttentionBatch
 from testbed.real.models.config import ModelConfig
-from testbed.real.models.layers import Embedding, FusedLinear, Linear, RMSNorm
+from testbed.real.models.layers import Embedding, FusedLinear, Linear, RMSNorm, linear
 from testbed.real.models.rope import Rotation
 
 
@@ -105,4 +105,4 @@ class Llama(nn.Module):
     def logits(self, hidden_rows: Tensor) -> Tensor:
         """float32 `[n, vocab_size]`. A call of its own, since few of a batch's rows are ever sampled from."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
-        return functional.linear(hidden_rows, head.weight).float()
+        return linear(hidden_rows, head.weight).float()

@@ -4,6 +4,7 @@ import pytest
 
 from testbed import InputError, load_run, simulate
 from testbed.results import store
+from tests.helpers import write_mooncake
 
 
 def test_a_stored_run_reads_back_as_it_was_in_memory():
@@ -38,3 +39,13 @@ def test_a_damaged_or_newer_run_is_reported_and_hides_no_other(tmp_path):
     assert sorted("newer release" in fault for fault in faults) == [False, True]
     with pytest.raises(InputError, match=r"steps\.parquet"):
         _ = load_run(tableless).steps
+
+
+def test_a_run_is_not_repeated_in_silence_on_a_trace_that_has_changed(tmp_path):
+    trace = write_mooncake(tmp_path / "t.jsonl", [(0, 10, 10)])
+    run = simulate(trace=trace, out=tmp_path / "a:b")
+    assert len(load_run(run.path).requests) == 1
+    write_mooncake(trace, [(0, 99, 10)])
+    with pytest.raises(InputError, match="has changed since"):
+        simulate(config=run.path)
+    assert simulate(config=run.path, trace=trace).summary["total_input_tokens"] == 99

@@ -1,0 +1,19 @@
+"""Calibrating from the real engine. Only what does not depend on the machine's speed is checked."""
+
+import pytest
+
+import testbed
+from tests.helpers import run_cli
+
+
+@pytest.mark.parametrize("from_runs", [False, True])
+def test_a_profile_of_the_engine_gives_the_simulator_its_limits(capsys, tiny, from_runs):
+    load = {"input_len": 40, "output_len": 30, "num_prompts": 12, "max_concurrency": 5}
+    real = testbed.benchmark(model=tiny, max_num_seqs=8, **load)
+    source = ["--from", "runs"] if from_runs else ["--model", tiny, "--max-num-seqs", 8]
+    (line,) = run_cli(capsys, "calibrate", *source, "--json").json
+    assert line["held_out"]["step_ms"]["count"] > 20
+    simulated = testbed.simulate(profile=line["profile"], **load)
+    assert simulated.info["engine"] == real.info["engine"]
+    assert simulated.summary["kv_bytes_per_token"] == real.summary["kv_bytes_per_token"]
+    assert simulated.steps.steps.sum() == real.steps.steps.sum()

@@ -1,0 +1,126 @@
+"""A fit must find its way back to step times and constants that the test has planted."""
+
+import json
+from dataclasses import asdict
+
+import pandas as pd
+import pytest
+
+import testbed
+from testbed.cost.constants import shipped_constants
+from testbed.cost.profile import ConstantsProfile, DeviceProfile, StepTimes, read_profile, write_profile
+from testbed.studies.step_fit import fit_steps
+from tests.helpers import ROOT, run_cli
+
+BENCH = ROOT / "tests/data/formats/vllm_bench_serve.json"
+PLANTED = DeviceProfile(
+    model="org/planted",
+    dtype="bfloat16",
+    device="a test",
+    times=StepTimes(
+        tokens=[(1, 9e6), (32, 14e6), (512, 150e6)],
+        sampled=[(1, 1e6), (64, 5e6)],
+        context_token_ns=900,
+        prefill_pair_ns=80,
+    ),
+    kv_bytes_per_token=1000,
+    max_num_batched_tokens=512,
+    max_num_seqs=64,
+    model_limit=4096,
+    pool_tokens=100_000,
+    measured_up_to={"context": 1000},
+)
+
+
+@pytest.fixture
+def planted(tmp_path):
+    write_profile(PLANTED, tmp_path / "planted.json")
+    return tmp_path / "planted.json"
+
+
+def test_a_profile_prices_steps_as_it_says_and_travels_with_the_run(planted):
+    run = testbed.simulate(profile=planted, input_len=32, output_len=2, num_prompts=1)
+    assert run.summary["mean_ttft_ms"] == pytest.approx(14 + 1 + 32 * 33 / 2 * 80e-6)
+    assert run.summary["mean_tpot_ms"] == pytest.approx(9 + 1 + 33 * 900e-6)
+    assert (run.config["model"], run.summary["num_blocks"]) == ("org/planted", 6250)
+    assert DeviceProfile(**run.info["profile"]) == read_profile(planted) == PLANTED
+    assert "contexts over 1,000" in testbed.simulate(profile=planted, input_len=2000).summary["warnings"][-1]
+
+
+def test_step_times_fitted_on_some_loads_predict_another(planted):
+    def run(profile, rate, length):
+        return testbed.simulate(profile=profile, request_rate=rate, input_len=length, num_prompts=150, out=None)
+
+    seen = [run(planted, rate, length).steps for rate, length in ((2, 30), (20, 60), (4, 300), (2, 900), (99, 9))]
+    times, held_out = fit_steps({name: column.to_numpy() for name, column in pd.concat(seen).items()})
+    assert held_out["step_ms"]["median"] < 0.02
+    write_profile(PLANTED.model_copy(update={"times": times}), fitted := planted.with_name("fitted.json"))
+    for key in ("mean_ttft_ms", "mean_tpot_ms"):
+        assert run(fitted, 6, 200).summary[key] == pytest.approx(run(planted, 6, 200).summary[key], rel=0.03)
+
+
+def test_a_table_moves_the_constants_and_its_band_holds_only_for_what_was_measured(capsys, tmp_path):
+    slow = asdict(shipped_constants()) | {"bandwidth_slowdown": 1.25, "front_end_ms": 25}
+    write_profile(ConstantsProfile(constants=slow), tmp_path / "slow.json")
+
+    def figures(profile, clients, **settings):
+        load = {"input_len": 300, "output_len": 10, "num_prompts": 2 * clients, "max_concurrency": clients}
+        return testbed.simulate(profile=profile, **load, **settings, out=None).summary
+
+    rows = [
+        "id,model,gpu,load,concurrency,num_requests,isl,isl_min,isl_max,osl,osl_min,osl_max,ttft_mean_ms,tpot_mean_ms"
+    ]
+    for n in range(1, 11):
+        seen = figures("slow.json", n)
+        times = f"{seen['mean_ttft_ms']},{seen['mean_tpot_ms']}"
+        rows.append(f"r{n},Llama-3.1-8B,h100,closed,{n},{2 * n},300,300,300,10,10,10,{times}")
+    (tmp_path / "t.csv").write_text("\n".join(rows))
+    (line,) = run_cli(capsys, "calibrate", "--from", "t.csv", "--out", "fit.json", "--json").json
+    assert line["held_out"]["mean_tpot_ms"]["count"] == 10
+    truth, fitted, shipped = (figures(profile, 3)["mean_tpot_ms"] for profile in ("slow.json", "fit.json", None))
+    assert abs(fitted / truth - 1) < 0.04 < abs(shipped / truth - 1) / 4
+
+    def width(summary):
+        low, high = summary["error_band"]["mean_tpot_ms"]
+        return high / low
+
+    elsewhere = figures("fit.json", 3, gpu="b200")
+    assert width(figures("fit.json", 3)) < width(elsewhere) == pytest.approx(width(figures(None, 3)))
+    assert "was not fitted to" in elsewhere["warnings"][-1]
+
+
+def test_a_result_of_vllm_bench_serve_gives_a_profile_that_predicts_it(capsys):
+    (line,) = run_cli(capsys, "calibrate", "--from", BENCH, "--json").json
+    measured = json.loads(BENCH.read_text())
+    predicted = testbed.simulate(profile=line["profile"], request_rate=1, input_len=128, output_len=32).summary
+    for key in ("mean_ttft_ms", "mean_tpot_ms"):
+        assert predicted[key] == pytest.approx(measured[key], rel=0.1)
+        assert line["held_out"][key]["count"] == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("calibrate", "--model is needed"),
+        ("calibrate --from nowhere.csv", "No such file"),
+        ("calibrate --from runs", "Simulated runs cannot be fitted"),
+        ("calibrate --from planted.json", "not a usable result of `vllm bench serve`"),
+        ("calibrate --model x --gpu h100", "--gpu does not apply"),
+        ("calibrate --model x --out notes.txt", "left as it is"),
+        ("sim --profile newer.json", "from a newer release"),
+        ("sim --profile damaged.json", "is damaged: times.context_token_ns"),
+        ("sim --profile planted.json --model Qwen3-32B", "not of --model Qwen3-32B"),
+        ("sim --profile planted.json -tp 2", "--tensor-parallel-size cannot apply"),
+        ("sim --profile planted.json --step-time 1ms", "Leave one out"),
+        ("sim --profile planted.json --explain", "--explain needs"),
+    ],
+)
+def test_what_cannot_be_fitted_or_honoured_is_refused(capsys, tmp_path, planted, arguments, message):
+    testbed.simulate(num_prompts=1)
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "newer.json").write_text(planted.read_text().replace('"format_version": 1', '"format_version": 99'))
+    (tmp_path / "damaged.json").write_text(planted.read_text().replace("900.0", "-1"))
+    result = run_cli(capsys, *arguments.split())
+    assert (result.code, result.out) == (2, "")
+    assert message in result.err
+    assert (tmp_path / "notes.txt").read_text() == "mine"
