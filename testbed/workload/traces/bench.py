@@ -1,0 +1,65 @@
+"""Reads the requests in a result of `vllm bench serve --save-detailed`."""
+
+from typing import Any
+
+import numpy as np
+
+from testbed.config.tables import plain
+from testbed.config.units import NS_PER_S
+from testbed.workload.trace import Trace
+from testbed.workload.traces.grid import CellError, Cells
+from testbed.workload.traces.json_records import JsonGrid
+from testbed.workload.traces.numbers import numbers, token_counts
+from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.table import in_order, usable_rows
+from testbed.workload.workload import Workload
+
+_FORMAT = "vllm bench serve"
+
+
+def is_result(record: dict[str, Any]) -> bool:
+    names = set(map(plain, record))
+    has_lists = any(plain(name) == "inputlens" and isinstance(value, list) for name, value in record.items())
+    return has_lists or {"completed", "totalinputtokens"} <= names
+
+
+def read_bench(reading: Reading, records: JsonGrid) -> Trace:
+    """Raises `InputError`."""
+    if records.has_several:
+        raise reading.fault(f"it holds several results of `{_FORMAT}`. Save the one to replay in a file of its own")
+    fields = {plain(name): value for name, value in records.first.items()}
+    if fields.get("inputlens") is None or fields.get("outputlens") is None:
+        raise reading.fault(
+            f"this result of `{_FORMAT}` has only totals. Measure again with --save-result --save-detailed"
+        )
+    lists: dict[str, Cells] = {}
+    for name in ("input_lens", "output_lens", "start_times", "errors"):
+        values = fields.get(plain(name))
+        if values or name.endswith("lens"):
+            if not isinstance(values, list) or (lists and len(values) != len(lists["input_lens"].values)):
+                raise reading.fault(f"{name} must be a list with one value for each request. Save the result again")
+            reading.check_count(len(values))
+            lists[name] = Cells.whole(name, values)
+    try:
+        workload = _requests(reading, lists)
+    except CellError as error:
+        raise reading.fault(error.cause, f"request {error.row + 1}") from None
+    if "start_times" in lists and fields.get("maxconcurrency"):
+        reading.warnings.append(
+            "The benchmark limited its concurrency, so its times follow from that server's speed. "
+            "To let them follow from this one's, add --request-rate inf and --max-concurrency."
+        )
+    return Trace(workload, _FORMAT, timed="start_times" in lists)
+
+
+def _requests(reading: Reading, lists: dict[str, Cells]) -> Workload:
+    inputs, outputs = (token_counts(lists[name], "") for name in ("input_lens", "output_lens"))
+    usable = (inputs > 0) & (outputs > 0)
+    if "errors" in lists:
+        usable &= np.array([not error for error in lists["errors"].values])
+    rows = usable_rows(reading, usable, "which failed in the benchmark.")
+    arrival_ns = np.zeros(len(rows), dtype=np.int64)
+    if "start_times" in lists:
+        starts_s = numbers(lists["start_times"].only(rows), "", "It must be a number of seconds")
+        arrival_ns, rows = in_order(reading, [round(start * NS_PER_S) for start in starts_s], rows)
+    return Workload(arrival_ns, inputs[np.array(rows)], outputs[np.array(rows)])

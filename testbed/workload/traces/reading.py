@@ -1,0 +1,46 @@
+"""What every reader shares: the flags, the warnings so far, and the form of a message."""
+
+from pathlib import Path
+from typing import Any
+
+from testbed.config.groups.load import MAX_REQUESTS
+from testbed.config.settings import Settings, flag_name
+from testbed.errors import InputError
+
+_IDLE_BECAUSE = {
+    "trace_columns": "whose fields are fixed",
+    "trace_time_unit": "which has no column of times that are bare numbers",
+    "trace_date_order": "which has no dates such as 03/04/2025",
+    "tokenizer": "which gives counts of tokens and no text to count",
+}
+
+
+class Reading:
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self.path = path
+        self.settings = settings
+        self.warnings: list[str] = []
+        self._used: set[str] = set()
+
+    def use(self, setting: str) -> Any:
+        """Its value. A reader asks only once the setting bears on the file, so that an idle one can be refused."""
+        self._used.add(setting)
+        return getattr(self.settings, setting)
+
+    def refuse_idle_flags(self, format_name: str) -> None:
+        for setting, reason in _IDLE_BECAUSE.items():
+            if getattr(self.settings, setting) and setting not in self._used:
+                raise InputError(
+                    f"{flag_name(setting)} does nothing for {self.path} ({format_name}), {reason}. Leave it out."
+                )
+
+    def fault(self, cause: str, place: str = "") -> InputError:
+        return InputError(f"{self.path}, {place}: {cause}." if place else f"--trace {self.path}: {cause}.")
+
+    def check_count(self, count: int, things: str = "requests") -> None:
+        if count > MAX_REQUESTS:
+            raise self.fault(f"it has over {MAX_REQUESTS:,} {things}, which is the limit. Cut it to the part you need")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,147 @@
+"""Reads the requests of a stored run, to send them again."""
+
+import json
+import os
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from testbed.config.spreads import MAX_TOKENS
+from testbed.config.tables import read_bytes
+from testbed.config.units import MAX_NS
+from testbed.workload.trace import Trace
+from testbed.workload.traces.grid import CellError, Cells, Grid
+from testbed.workload.traces.numbers import labels, whole_numbers
+from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.table import tenants
+from testbed.workload.workload import Column, Prefix, Workload
+
+# The newest format of a run that this can read. `testbed.results`, which writes it, may not be imported here.
+FORMAT_VERSION = 1
+INFO = "run.json"
+_REQUESTS = "requests.parquet"
+_INT64 = (1 << 63) - 1
+# Each column's bounds, and what a null stands for.
+_NUMBERS = {
+    "due_ns": (0, MAX_NS, None),
+    "input_tokens": (1, MAX_TOKENS, None),
+    "wanted_tokens": (1, MAX_TOKENS, None),
+    "priority": (-_INT64, _INT64, 0),
+    "session": (-1, _INT64, -1),
+    "pause_ns": (-1, MAX_NS, -1),
+}
+_COLUMNS = (*_NUMBERS, "tenant", "prefix_ends", "prefix_ids")
+_DAMAGED = "The run is damaged, so make it again"
+
+
+def is_folder(path: Path) -> bool:
+    # `Path.is_dir` raises for a name that is too long or may not be looked at.
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def is_info(record: dict[str, Any]) -> bool:
+    return "format_version" in record and ("backend" in record or "config" in record)
+
+
+def is_requests(grid: Grid) -> bool:
+    return set(_COLUMNS) <= set(grid.names)
+
+
+def read_beside(reading: Reading) -> tuple[Trace, bytes]:
+    """For a file that describes a run."""
+    if reading.path.name != INFO:
+        raise reading.fault("it is a copy of a run's run.json, which holds no requests. Give the run's folder")
+    return read_folder(reading, reading.path.parent)
+
+
+def read_folder(reading: Reading, folder: Path) -> tuple[Trace, bytes]:
+    """Also returns the bytes of the table. Raises `InputError`."""
+    from testbed.workload.traces.parquet import ParquetGrid
+
+    _check_version(reading, folder)
+    if not os.path.lexists(folder / _REQUESTS):
+        raise reading.fault(f"it has no {_REQUESTS}. Give a trace's file, or the whole folder of one run")
+    content, stored = read_bytes(folder / _REQUESTS, "--trace")
+    grid = ParquetGrid(reading, content)
+    if missing := [name for name in _COLUMNS if name not in grid.names]:
+        raise reading.fault(f"its {_REQUESTS} has no column {missing[0]}, which a replay needs. Make the run again")
+    return _replay(reading, grid), stored
+
+
+def read_requests(reading: Reading, grid: Grid) -> Trace:
+    """For a run's table, which may have been copied out of its folder. Raises `InputError`."""
+    if reading.path.name == _REQUESTS:
+        _check_version(reading, reading.path.parent)
+    return _replay(reading, grid)
+
+
+def _check_version(reading: Reading, folder: Path) -> None:
+    if not os.path.lexists(folder / INFO):
+        return
+    content, _ = read_bytes(folder / INFO, "--trace")
+    try:
+        version = json.loads(content)["format_version"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        version = None
+    if type(version) is not int:
+        raise reading.fault(f"its {INFO} has no format_version that can be read. {_DAMAGED}")
+    if version > FORMAT_VERSION:
+        raise reading.fault(f"the run has format {version}, from a newer release. Upgrade testbed")
+
+
+def _replay(reading: Reading, grid: Grid) -> Trace:
+    values = grid.columns([grid.names.index(name) for name in _COLUMNS])
+    if not values[0]:
+        raise reading.fault("it holds no requests")
+    try:
+        workload = _workload({name: Cells.whole(name, own) for name, own in zip(_COLUMNS, values, strict=True)})
+    except CellError as error:
+        raise reading.fault(error.cause, grid.place(error.row)) from None
+    # Requests that all came at once can be given any rate.
+    return Trace(workload, "testbed run", timed=bool(workload.arrival_ns[-1]))
+
+
+def _workload(cells: dict[str, Cells]) -> Workload:
+    columns: dict[str, Column] = {}
+    for name, (least, most, null) in _NUMBERS.items():
+        filled = Cells.whole(name, [null if value is None else value for value in cells[name].values])
+        columns[name] = whole_numbers(filled, "", least, most, _DAMAGED)
+    opens = columns["pause_ns"] < 0
+    if not opens[0]:
+        raise cells["pause_ns"].fault(0, "The first request follows no other, so start at a conversation's first turn")
+    # When a later turn was due depended on how fast the answers came, so it takes its opener's time.
+    due_ns = columns["due_ns"][opens][np.cumsum(opens) - 1]
+    order = np.argsort(due_ns, kind="stable")
+    columns = {name: column[order] for name, column in columns.items()}
+    rows = order.tolist()
+    tenant, tenant_names = tenants(labels(cells["tenant"].only(rows)))
+    prefixes = [_prefix(cells["prefix_ends"], cells["prefix_ids"], row) for row in rows]
+    return Workload(
+        due_ns[order] - due_ns.min(),
+        columns["input_tokens"],
+        columns["wanted_tokens"],
+        priority=columns["priority"] if columns["priority"].any() else None,
+        prefixes=prefixes if any(prefixes) else None,
+        session=columns["session"] if (columns["session"] >= 0).any() else None,
+        pause_ns=None if opens.all() else columns["pause_ns"],
+        tenant=tenant,
+        tenant_names=tenant_names,
+    )
+
+
+def _prefix(all_ends: Cells, all_ids: Cells, row: int) -> Prefix:
+    ends, ids = all_ends.values[row], all_ids.values[row]
+    if not ends and not ids:
+        return ()
+    if not (
+        isinstance(ends, list)
+        and isinstance(ids, list)
+        and len(ends) == len(ids)
+        and set(map(type, ends + ids)) == {int}
+        and max(ends + ids) <= _INT64
+        and all(earlier <= later for earlier, later in pairwise([0, *ends]))
+    ):
+        raise all_ends.fault(row, f"It must rise, and match prefix_ids. {_DAMAGED}")
+    return tuple(zip(ends, ids, strict=True))

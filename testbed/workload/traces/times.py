@@ -1,0 +1,90 @@
+"""Reads a column of times. The unit of a bare number is never guessed."""
+
+import re
+from decimal import Decimal
+from itertools import islice
+
+from testbed.config.units import NS_PER_MS, NS_PER_S
+from testbed.errors import InputError
+from testbed.workload.traces.dates import dates_ns, is_time_of_day
+from testbed.workload.traces.grid import Cells, is_blank
+from testbed.workload.traces.names import split_unit
+from testbed.workload.traces.numbers import Exact, is_number, numbers
+from testbed.workload.traces.reading import Reading
+
+NS_PER_UNIT = {"ns": 1, "us": 1000, "ms": NS_PER_MS, "s": NS_PER_S, "min": 60 * NS_PER_S, "h": 3600 * NS_PER_S}
+_WITH_UNIT = re.compile(rf" *(-?[0-9.,]{{1,40}}) *({'|'.join(NS_PER_UNIT)}) *", re.IGNORECASE | re.ASCII)
+# Unix times from 2014 to 2049. The range is narrow so that counters from a machine's start seldom fall in it.
+_EPOCH_NS = (1_400_000_000 * NS_PER_S, 2_500_000_000 * NS_PER_S)
+
+
+class Nanoseconds(int):
+    """A time whose unit the file's own types gave."""
+
+
+def times_ns(reading: Reading, cells: Cells, days: Cells | None, delimiter: str, format_unit: str | None) -> list[int]:
+    """From any origin. `days` is a column of dates, for times of day. Raises `InputError` and `CellError`."""
+    first = list(islice((value for value in cells.values if not is_blank(value)), 21))
+    if days is not None and first and is_time_of_day(first[0]):
+        both = [f"{day} {time}" for day, time in zip(days.values, cells.values, strict=True)]
+        return dates_ns(reading, Cells(f"{days.name} with {cells.name}", both, cells.rows))
+    if days is not None and "date" in (reading.settings.trace_columns or {}):
+        raise InputError(f"--trace-columns date= does nothing, since {cells.name} is not a time of day. Leave it out.")
+    if first and isinstance(first[0], Nanoseconds):
+        if None in cells.values:
+            raise cells.fault(cells.values.index(None), "Every request needs a time")
+        return cells.values
+    if first and _WITH_UNIT.fullmatch(str(first[0])):
+        return _with_units(cells, delimiter)
+    if 2 * sum(map(is_number, first)) < len(first):
+        return dates_ns(reading, cells)
+    values = numbers(cells, delimiter, "It must be a number, or every time must be a date and a time of day")
+    if len(values) > 1 and all(map(_is_rounded, values)) and len(set(values)) < len(values):
+        raise cells.fault(0, "A spreadsheet has rounded these times. Save the column with all its digits")
+    unit_ns = NS_PER_UNIT[_unit(reading, cells.name, values, format_unit)]
+    return [round(value * unit_ns) for value in values]
+
+
+def _with_units(cells: Cells, delimiter: str) -> list[int]:
+    mend = "Write every time as a number and its unit, as in 1.5 s"
+    amounts, units_ns = [], []
+    for index, value in enumerate(cells.values):
+        if not (match := _WITH_UNIT.fullmatch(str(value))):
+            raise cells.fault(index, mend)
+        amounts.append(match[1])
+        units_ns.append(NS_PER_UNIT[match[2].lower()])
+    values = numbers(cells._replace(values=amounts), delimiter, mend)
+    return [round(value * unit_ns) for value, unit_ns in zip(values, units_ns, strict=True)]
+
+
+def _is_rounded(value: Exact) -> bool:
+    """As 1.70016E+09 is."""
+    return isinstance(value, Decimal) and value >= 10**9 and int(value.as_tuple().exponent) >= 4
+
+
+def _unit(reading: Reading, name: str, values: list[Exact], format_unit: str | None) -> str:
+    named = split_unit(name)[1]
+    if given := reading.use("trace_time_unit"):
+        if (own := named or format_unit) and own != given:
+            reading.warnings.append(
+                f"{name} is read in {given}, as --trace-time-unit says, and not in its usual {own}."
+            )
+        return str(given)
+    if named:
+        return named
+    least, most = min(values), max(values)
+    units = ("s", "ms", "us", "ns")
+    epoch = next(
+        (u for u in units if _EPOCH_NS[0] <= least * NS_PER_UNIT[u] <= most * NS_PER_UNIT[u] < _EPOCH_NS[1]), None
+    )
+    if epoch and format_unit and epoch != format_unit:
+        raise reading.fault(
+            f"{name} is in {format_unit} in this format, but its values look like Unix times in {epoch}. "
+            f"Say which with --trace-time-unit {epoch} or {format_unit}"
+        )
+    if unit := format_unit or epoch:
+        return unit
+    raise reading.fault(
+        f"{name} runs from {str(least)[:24]} to {str(most)[:24]}, and nothing says in which unit. "
+        "Add --trace-time-unit with s, ms, us or ns"
+    )
