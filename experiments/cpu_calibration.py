@@ -2,7 +2,8 @@
 
     python experiments/cpu_calibration.py
 
-Each load is measured twice, a round apart, on the same requests. It takes about eight minutes on two cores.
+Each load is measured once before calibrating and once after, on the same requests, since a shared machine's
+speed drifts. It takes about nine minutes on two cores.
 """
 
 import tempfile
@@ -22,18 +23,19 @@ FIGURES = ("mean_tpot_ms", "mean_ttft_ms", "output_throughput")
 
 
 def main() -> None:
+    study = {"model": MODEL, "out": None, **LENGTHS}
+    capacity = testbed.benchmark(num_prompts=100, **study).summary["request_throughput"]
+    loads = [
+        study | {"request_rate": share * capacity, "num_prompts": round(share * capacity * SECONDS_PER_RUN)}
+        for share in SHARES
+    ]
+    rounds = [[testbed.benchmark(**load).summary for load in loads]]
     with tempfile.TemporaryDirectory() as folder:
         profile, start_s = Path(folder) / "profile.json", time.monotonic()
         print(measure(*TESTBED, "calibrate", "--model", MODEL, "--out", profile).output)
         print(f"Calibrating took {time.monotonic() - start_s:.0f} s.")
-        study = {"model": MODEL, "out": None, **LENGTHS}
-        capacity = testbed.simulate(profile=profile, num_prompts=1000, **study).summary["request_throughput"]
-        loads = [
-            study | {"request_rate": share * capacity, "num_prompts": round(share * capacity * SECONDS_PER_RUN)}
-            for share in SHARES
-        ]
         predictions = [testbed.simulate(profile=profile, **load).summary for load in loads]
-    rounds = [[testbed.benchmark(**load).summary for load in loads] for _ in range(2)]
+    rounds.append([testbed.benchmark(**load).summary for load in loads])
     rows = []
     for share, predicted, *measured in zip(SHARES, predictions, *rounds, strict=True):
         cells = []

@@ -187,8 +187,14 @@ def rtx_4090_curves(folder: Path, sibling: dict[str, Any], errors: Errors) -> tu
     decode = attention[attention.prefill_chunk == 0].rename(columns={"n_decode": "batch_size", "kv_decode": "seq_len"})
     prefill = attention[(attention.n_decode == 0) & (attention.kv_prefill == 0)]
     prefill = prefill.assign(batch_size=1, seq_len=prefill.prefill_chunk)
+    # The sibling runs further below its peak in 16 bits, and is taken to do so in the other formats too.
+    gains = {ours[0]: ours[-1] / theirs[-1] for ours, theirs in zip(curve, sibling["gemm"]["none"], strict=True)}
+    scaled = {
+        name: [[*point[:-1], round(min(1.0, point[-1] * gains.get(point[0], 1)), 4)] for point in points]
+        for name, points in sibling["gemm"].items()
+    }
     own = sibling | {
-        "gemm": sibling["gemm"] | {"none": curve},
+        "gemm": scaled | {"none": curve},
         "decode": attention_curves(gpu, decode, "decode", errors["decode attention"]),
         "prefill": attention_curves(gpu, prefill, "prefill", errors["prefill attention"]),
     }

@@ -21,13 +21,13 @@ from kernel_fits import fit_kernels
 from testbed.cost.constants import FIT_FILE, Constants
 from testbed.cost.deployment import Deployment
 from testbed.cost.kernels import CURVES_FILE
-from testbed.studies.backends import Simulated
 from testbed.studies.fitting import Fit, Values, try_predict
 from testbed.studies.measurements import Measurement
 from testbed.studies.parallel import Mapper, all_cores
 from testbed.studies.run_fit import constants_profile, shortened
 from testbed.studies.serving_checks import Check, error_sizes, grouped
 from testbed.studies.serving_table import read_serving_table
+from testbed.studies.simulated import Simulated
 from testbed.studies.trust import BAND_KEYS
 
 COVERAGE = 0.9

@@ -1,4 +1,4 @@
-"""How the simulator's time and memory grow from 100,000 requests to a million, below capacity and in overload.
+"""How the simulator's time and memory grow with the requests, below capacity and in overload, and with the replicas.
 
 python experiments/sim_scale.py
 """
@@ -18,6 +18,12 @@ def main() -> None:
         growth = large.cpu_s / small.cpu_s
         rows.append([name, f"{small.cpu_s:.1f}", f"{large.cpu_s:.1f}", f"{growth:.1f}", f"{large.peak_mb:,.0f}"])
     print_table(["Load", "100,000, CPU-s", "1,000,000, CPU-s", "Ratio", "Peak MB at 1,000,000"], rows)
+    one, many = (
+        measure(*TESTBED, "sim", *STUDY, *flags(replicas=count, request_rate=10 * count, num_prompts=200_000)).cpu_s
+        for count in (1, 256)
+    )
+    headers = ["Load", "1 replica, CPU-s", "256 replicas, CPU-s", "Ratio"]
+    print_table(headers, [["200,000 requests", f"{one:.1f}", f"{many:.1f}", f"{many / one:.2f}"]])
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
 """The engine: the shared scheduler plans steps, and the runner computes them."""
 
-from collections import deque
+import time
+from collections import Counter, deque
 from collections.abc import Callable
 
 from testbed.config.limits import GIB, resolve_limits
 from testbed.config.settings import Settings
+from testbed.cost.learned_steps import LearnedSteps
 from testbed.errors import InputError
+from testbed.policy.context import PolicyContext
 from testbed.policy.keys import TokenKeys
 from testbed.policy.plan import Outcome, Plan
-from testbed.policy.registry import Policies
-from testbed.policy.request import Request
+from testbed.policy.predictor import Predictor
+from testbed.policy.registry import Choices, Policies
+from testbed.policy.request import NO_LIMITS, Limits, Request
 from testbed.policy.scheduler import Scheduler
 from testbed.real.device import Device
 from testbed.real.generation import FIXED_LENGTH, Generation
@@ -20,12 +24,23 @@ from testbed.real.sampling import Sampler
 _WARM_UP_PROMPTS = (1, 40, 300)
 
 
+def choices_for_engine(settings: Settings) -> Choices:
+    """Raises `InputError`."""
+    choices = Choices.of(settings)
+    for kind, choice in choices.items():
+        if choice.is_oracle:
+            raise InputError(
+                f"--{kind} {choice.name} is an oracle: it reads the future, so only `testbed sim` runs it."
+            )
+    return choices
+
+
 class Engine:
     def __init__(self, settings: Settings, attention_backend: str | None = None) -> None:
         """Loads the model. The attention back end follows the device unless one is named."""
         self._settings = settings
         self.warnings: list[str] = []
-        chunk_by_default = Policies.of(settings).scheduler.default_chunked_prefill
+        self.choices = choices_for_engine(settings)
         self._device = device = Device.named(settings.device)
         self.folder = locate(settings.model)
         self.model = load_model(
@@ -36,19 +51,25 @@ class Engine:
             settings,
             model_limit=self.model.config.max_position_embeddings,
             defaults=device.default_limits,
-            chunk_by_default=chunk_by_default,
+            chunk_by_default=self.choices.chunk_by_default,
             blocks_that_fit=self._blocks_that_fit,
+            block_bytes=settings.block_size * self.model.kv_bytes_per_token,
             warnings=self.warnings,
         )
         pool_bytes = self.config.num_blocks * settings.block_size * self.model.kv_bytes_per_token
         if pool_bytes > (device.pool_bytes(1.0, 0) if device.is_gpu else device.memory_bytes):
             raise InputError(f"--num-blocks asks for {pool_bytes / GIB:,.1f} GiB, more than the device has. Lower it.")
         self._runner = Runner(self.model, self.config.num_blocks, self.config.block_size)
+        self._step_times = LearnedSteps()
         self.reset()
 
-    def reset(self) -> None:
-        """Drops every request and empties the prefix cache."""
-        self.scheduler = Scheduler(self.config, Policies.of(self._settings), physical=True)
+    def reset(self, seed: int | None = None, limits: Limits = NO_LIMITS, policies: Policies | None = None) -> None:
+        """Drops every request, empties the prefix cache, and starts the policies afresh."""
+        seed = self._settings.seed if seed is None else seed
+        context = PolicyContext(self.config, Predictor(self._step_times.step_ns), seed, limits)
+        self.tally: Counter[str] = Counter()
+        policies = policies or self.choices.for_engine(context)
+        self.scheduler = Scheduler(self.config, policies, physical=True, tally=self.tally)
         self._sampler = Sampler(self.model.device, self._settings.seed)
         self._generations: dict[Request, Generation] = {}
         # The slices of each plan in flight.
@@ -83,7 +104,10 @@ class Engine:
                 ]
             )
         plan = scheduler.in_flight[0]
+        self._runner.copy(plan.copies)
+        began_ns = time.perf_counter_ns()
         sampled = self._runner.run(self._batches.popleft(), self._sampler)
+        self._step_times.observe(plan, time.perf_counter_ns() - began_ns)
         eos_token_ids = self.model.config.eos_token_ids
         stopped = [generation.request for generation, token_id in sampled if generation.append(token_id, eos_token_ids)]
         end_ns = max(clock_ns(), now_ns + 1)
@@ -93,15 +117,20 @@ class Engine:
         return plan, end_ns, finished
 
     def warm_up(self) -> None:
-        """Runs prefill and decode steps, so that compiling kernels is no part of any measurement."""
-        for index, length in enumerate(_WARM_UP_PROMPTS):
-            token_ids = [index] * min(length, self.config.max_model_len - 1)
-            self.add(
-                Generation(Request(index, len(token_ids), 3 + index, TokenKeys(token_ids)), token_ids, FIXED_LENGTH),
-                0,
-            )
-        while self.scheduler.has_work:
-            self.step(0, lambda: 0)
+        """Runs prefill and decode steps, so that compiling kernels is no part of any measurement.
+
+        The second round gives the policies' predictor its first step times.
+        """
+        for _ in range(2):
+            self._step_times = LearnedSteps()
+            self.reset(policies=Policies())
+            for index, length in enumerate(_WARM_UP_PROMPTS):
+                token_ids = [index] * min(length, self.config.max_model_len - 1)
+                request = Request(index, len(token_ids), 3 + index, TokenKeys(token_ids))
+                self.add(Generation(request, token_ids, FIXED_LENGTH), 0)
+                self.step(0, lambda: 0)
+            while self.scheduler.has_work:
+                self.step(0, lambda: 0)
         self.reset()
 
     def _blocks_that_fit(self, budget: int, seqs: int) -> int:

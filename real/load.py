@@ -13,6 +13,7 @@ from testbed.results.records import ReplicaLog
 from testbed.serving.params import SamplingParams
 from testbed.workload.client import Client
 from testbed.workload.prompts import prompt_token_ids
+from testbed.workload.workload import Workload
 
 
 class LoadRun:
@@ -30,10 +31,13 @@ class LoadRun:
         self._log = ReplicaLog()
         self._aborts: list[tuple[int, int, Request]] = []
         self._done = 0
+        self.last_ns = 0
+        # The tokens of each turn that a later one follows, by the index of that later one.
+        self._histories: dict[int, list[int]] = {}
 
     def run(self, progress: Callable[[int], None] | None = None) -> ReplicaLog:
         engine = self._engine
-        engine.reset()
+        engine.reset(self._seed, self._client.workload.tightest_limits())
         origin_ns = time.perf_counter_ns()
 
         def clock_ns() -> int:
@@ -72,15 +76,29 @@ class LoadRun:
     def _send(self, index: int, sent_ns: int) -> None:
         workload = self._client.workload
         token_ids: list[int] = []
-        request = workload.request(index, TokenKeys(token_ids))
+        request = workload.request(index, TokenKeys(token_ids), Request)
+        history = self._histories.pop(index, [])
+        if workload.follows(index + 1):
+            self._histories[index + 1] = token_ids
+        if request.prompt_tokens < self._engine.config.max_model_len:
+            token_ids += prompt_token_ids(workload, index, self._engine.model.config.vocab_size, self._seed)
+            # A turn repeats the answers that the model really gave, as far as the workload says that it does.
+            shared = min(len(history), len(token_ids), _shared_tokens(workload, index))
+            token_ids[:shared] = history[:shared]
         if not self._engine.add(Generation(request, token_ids, self._params), sent_ns):
             self._finished(request)
             return
-        token_ids += prompt_token_ids(workload, index, self._engine.model.config.vocab_size, self._seed)
         if (delay_ns := workload.abort_delay_ns(index)) >= 0:
             heapq.heappush(self._aborts, (sent_ns + delay_ns, index, request))
 
     def _finished(self, request: Request) -> None:
         self._log.finished(request)
-        self._client.finished(request.finish_ns)
+        self._client.finished(request.id, request.finish_ns)
+        self.last_ns = max(self.last_ns, request.finish_ns)
         self._done += 1
+
+
+def _shared_tokens(workload: Workload, index: int) -> int:
+    """How far a turn is said to agree with the one before it."""
+    earlier = {identity: end for end, identity in workload.prefix(index - 1)} if workload.follows(index) else {}
+    return max((min(end, earlier.get(identity, 0)) for end, identity in workload.prefix(index)), default=0)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from testbed.kernels.interface import AttentionBatch
+from testbed.policy.plan import Copy
 from testbed.real.generation import Generation
 from testbed.real.models.llama import Llama
 from testbed.real.sampling import Sampler
@@ -27,6 +28,16 @@ class Runner:
         self._model = model
         self._block_size = block_size
         self._kv = model.allocate_kv(num_blocks, block_size)
+
+    @torch.inference_mode()
+    def copy(self, copies: Sequence[Copy]) -> None:
+        """Swaps blocks out to host memory, and back in."""
+        for parked, outward, _, first_block, block_ids in copies:
+            ids = self._tensor(np.array(block_ids, dtype=np.int64))
+            if outward:
+                parked.data = self._kv[:, :, ids].cpu()
+            else:
+                self._kv[:, :, ids] = parked.data[:, :, first_block : first_block + len(ids)].to(self._kv.device)
 
     @torch.inference_mode()
     def run(self, slices: Sequence[Slice], sampler: Sampler) -> list[tuple[Generation, int]]:

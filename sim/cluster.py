@@ -1,141 +1,88 @@
-"""A client, a router and replicas on one timeline."""
+"""A client, a gateway and fleets of replicas on one timeline."""
 
 import gc
 from collections.abc import Callable, Sequence
-from functools import partial
 
-from testbed.config.units import MAX_NS
-from testbed.cost.step_cost import StepCost
-from testbed.errors import InputError, PolicyError
-from testbed.policy.keys import PrefixKeys
-from testbed.policy.request import Request
-from testbed.policy.routing import Router
-from testbed.policy.scheduler import Scheduler
-from testbed.results.records import ReplicaLog
-from testbed.sim.engines import SimulatedEngine
-from testbed.sim.lockstep import Lockstep
-from testbed.sim.replica import Replica
-from testbed.sim.timeline import Phase, Timeline
+from testbed.config.settings import Settings
+from testbed.config.units import MAX_NS, delay_ns
+from testbed.errors import InputError
+from testbed.policy.future import Future
+from testbed.results.records import Period, ReplicaLog
+from testbed.sim.autoscaler import Autoscaler, most_replicas
+from testbed.sim.fleet import Fleet, FleetPlan
+from testbed.sim.gateway import Gateway
+from testbed.sim.handoff import Handoff, Link
+from testbed.sim.outages import Outages
+from testbed.sim.server import World
+from testbed.sim.timeline import Timeline
 from testbed.workload.client import Client
 
-_REQUESTS_PER_PROGRESS_REPORT = 1024
+_MOST_TIMER_EVENTS = 2_000_000
+
+
+def is_elastic(settings: Settings, fleets: Sequence[Settings]) -> bool:
+    """Whether replicas may come and go."""
+    outages = settings.fail_at or settings.mtbf or settings.rolling_restart
+    return bool(outages) or any(own.autoscale != "none" for own in fleets)
 
 
 class Cluster:
     def __init__(
         self,
         client: Client,
-        schedulers: Sequence[Scheduler],
-        router: Router,
-        cost: StepCost,
+        settings: Settings,
+        plans: Sequence[FleetPlan],
         *,
-        lockstep: int = 1,
+        link: Link | None = None,
+        future: Future | None = None,
         skip: bool = True,
         progress: Callable[[int], None] | None = None,
     ) -> None:
-        """Each `lockstep` replicas in a row step together. `progress` hears how many requests have been sent.
+        """`plans` are one fleet, or with a `link`, one for prefill and one for decode.
 
-        `skip=False` takes every step singly, for the same result.
+        `progress` hears how many requests have been sent. `skip=False` takes every step singly.
         """
-        self._client = client
-        self._schedulers = schedulers
-        self._router = router
-        self._cost = cost
-        self._progress = progress
-        self._timeline = Timeline()
-        on_finish = self._on_finish if client.limited else None
-        self._lockstep = lockstep
-        self._engines = [
-            Lockstep(schedulers[first : first + lockstep], cost, on_finish)
-            if lockstep > 1
-            else Replica(schedulers[first], cost, on_finish, skip)
-            for first in range(0, len(schedulers), lockstep)
-        ]
-        self._alarms: dict[SimulatedEngine, tuple[int, Phase]] = {}
-        self._sending = False
+        _check_timers(settings, plans, int(client.workload.arrival_ns[-1]))
+        elastic = is_elastic(settings, [plan.settings for plan in plans])
+        replicas = sum(blueprint.replicas for plan in plans for blueprint in plan.blueprints)
+        feedback = client.listens or settings.timeout or settings.max_queue or settings.rate_limit or future
+        timeline = Timeline()
+        self.world = World(timeline, settings.seed, skip, bool(replicas > 1 or elastic or feedback), elastic)
+        fleets = [Fleet(plan, self.world) for plan in plans]
+        self._gateway = gateway = Gateway(client, settings, timeline, fleets[-1], future, progress)
+        if link:
+            Handoff(gateway, fleets[0], fleets[1], link, timeline)
+        for fleet in fleets:
+            if fleet.settings.autoscale != "none":
+                Autoscaler(fleet, timeline, lambda: gateway.done)
+        self.warnings = Outages(settings, fleets, self.world, lambda: gateway.done).warnings
 
     def run(self) -> list[ReplicaLog]:
-        # Nothing here makes reference cycles, and looking for them in a long queue costs more than the queue.
+        # Requests make no reference cycles, and looking for them in a long queue costs more than the queue.
         collecting = gc.isenabled()
         gc.disable()
         try:
-            self._await_send()
-            self._timeline.run()
-            for engine in self._engines:
-                engine.advance(MAX_NS + MAX_NS // 4)
+            self._gateway.await_send()
+            self.world.timeline.run()
+            if not self.world.watched:
+                self.world.servers[0].engine.advance(MAX_NS + MAX_NS // 4)
         finally:
             if collecting:
                 gc.enable()
-        if any(scheduler.has_work for scheduler in self._schedulers):
+        schedulers = (own for server in self.world.servers if server.is_up for own in server.engine.schedulers)
+        if self._gateway.last_ns > MAX_NS + MAX_NS // 4 or any(scheduler.has_work for scheduler in schedulers):
             raise InputError("The run would last over a century. Lower --step-time or --num-prompts.")
-        return [log for engine in self._engines for log in engine.logs]
+        return [self._gateway.log, *(log for server in self.world.servers for log in server.logs)]
 
-    def _await_send(self) -> None:
-        send_ns = self._client.next_send_ns()
-        self._sending = send_ns is not None
-        if send_ns is not None:
-            self._timeline.at(send_ns, Phase.ARRIVE, partial(self._send, send_ns))
+    def periods(self) -> list[Period]:
+        """Up to the end of the last request."""
+        return [period for server in self.world.servers for period in server.periods(self._gateway.last_ns)]
 
-    def _send(self, now_ns: int) -> None:
-        index = self._client.send(now_ns)
-        workload = self._client.workload
-        request = workload.request(index, PrefixKeys(workload.prefix(index)))
-        if delay_ns := self._cost.front_end_ns(request.prompt_tokens):
-            self._timeline.at(now_ns + delay_ns, Phase.ARRIVE, partial(self._arrive, request, now_ns + delay_ns))
-        else:
-            self._arrive(request, now_ns)
-        if self._progress and index % _REQUESTS_PER_PROGRESS_REPORT == 0:
-            self._progress(index)
-        self._await_send()
-        # An engine needs events of its own only while the client waits for an answer, which it must then
-        # hear of on time. Otherwise the engine catches up whenever it is next read.
-        if self._client.blocked:
-            for engine in self._engines:
-                engine.advance(now_ns)
-                self._watch(engine)
 
-    def _arrive(self, request: Request, now_ns: int) -> None:
-        for engine in self._engines:
-            engine.advance(now_ns)
-        choice = self._router.route(request, self._schedulers) if len(self._schedulers) > 1 else 0
-        if choice not in range(len(self._schedulers)):
-            raise PolicyError(f"{type(self._router).__name__} chose replica {choice!r}, which does not exist")
-        group, rank = divmod(choice, self._lockstep)
-        engine = self._engines[group]
-        engine.add(rank, request, now_ns)
-        if self._client.blocked:
-            self._watch(engine)
-        if (delay_ns := self._client.workload.abort_delay_ns(request.id)) >= 0:
-            abort_ns = now_ns + delay_ns
-            self._timeline.at(abort_ns, Phase.ARRIVE, partial(self._abort, engine, rank, request, abort_ns))
-
-    def _abort(self, engine: SimulatedEngine, rank: int, request: Request, now_ns: int) -> None:
-        engine.advance(now_ns)
-        if not request.finish_reason:
-            engine.abort(rank, request, now_ns)
-            if self._client.blocked:
-                self._watch(engine)
-
-    def _on_finish(self, request: Request) -> None:
-        self._client.finished(request.finish_ns)
-        if not self._sending:
-            self._await_send()
-
-    def _watch(self, engine: SimulatedEngine, arrivals_are_in: bool = False) -> None:
-        """Sets an alarm for the next moment at which one of an engine's requests may end."""
-        if engine.turn_ns is not None and not arrivals_are_in:
-            alarm = (engine.turn_ns, Phase.PLAN)
-        elif (change_ns := engine.next_change_ns()) is not None:
-            alarm = (change_ns, Phase.COMPLETE)
-        else:
-            return
-        if self._alarms.get(engine) != alarm:
-            self._alarms[engine] = alarm
-            self._timeline.at(*alarm, partial(self._ring, engine, alarm))
-
-    def _ring(self, engine: SimulatedEngine, alarm: tuple[int, Phase]) -> None:
-        if self._alarms.get(engine) is alarm:
-            del self._alarms[engine]
-            engine.advance(alarm[0])
-            if self._client.blocked:
-                self._watch(engine, arrivals_are_in=alarm[1] is Phase.PLAN)
+def _check_timers(settings: Settings, plans: Sequence[FleetPlan], span_ns: int) -> None:
+    for own in (plan.settings for plan in plans):
+        horizon_ns = span_ns + delay_ns(own.cold_start)
+        if own.autoscale != "none" and horizon_ns > _MOST_TIMER_EVENTS * delay_ns(own.autoscale_interval):
+            raise InputError(f"--autoscale-interval makes over {_MOST_TIMER_EVENTS:,} decisions in this run. Raise it.")
+        if settings.mtbf and horizon_ns * most_replicas(own) > _MOST_TIMER_EVENTS * delay_ns(settings.mtbf):
+            raise InputError(f"--mtbf makes over {_MOST_TIMER_EVENTS:,} crashes in this run. Raise it.")

@@ -9,6 +9,7 @@ from testbed.policy.plan import Outcome, Plan
 from testbed.policy.request import Request
 from testbed.policy.scheduler import Scheduler
 from testbed.results.records import ReplicaLog
+from testbed.sim.drafts import Acceptance
 
 _NO_SURPRISES = Outcome()
 
@@ -20,10 +21,17 @@ class SimulatedEngine(ABC):
     """
 
     def __init__(
-        self, schedulers: Sequence[Scheduler], cost: StepCost, on_finish: Callable[[Request], None] | None
+        self,
+        schedulers: Sequence[Scheduler],
+        logs: Sequence[ReplicaLog],
+        cost: StepCost,
+        on_finish: Callable[[int, Request], None],
+        acceptance: Acceptance,
     ) -> None:
+        """`on_finish` gets the rank and the request."""
         self.schedulers = schedulers
-        self.logs = [ReplicaLog() for _ in schedulers]
+        self._logs = logs
+        self._acceptance = acceptance
         # When the open turn began. In an open turn a step has ended, and the next is not planned yet.
         self.turn_ns: int | None = None
         self._cost = cost
@@ -32,6 +40,10 @@ class SimulatedEngine(ABC):
         self._ends_ns: deque[int] = deque()
         self._stages_free_ns = [0] * schedulers[0].config.pipeline_parallel_size
         self._aborts: list[tuple[int, Request]] = []
+
+    @property
+    def planned_until_ns(self) -> int:
+        return self._ends_ns[-1] if self._ends_ns else 0
 
     @abstractmethod
     def advance(self, until_ns: int) -> None:
@@ -43,14 +55,20 @@ class SimulatedEngine(ABC):
 
     def add(self, rank: int, request: Request, now_ns: int) -> None:
         if not self.schedulers[rank].add(request, now_ns):
-            self._finished(rank, request)
+            self._on_finish(rank, request)
         elif not self._ends_ns:
+            self.turn_ns = now_ns
+
+    def let_go(self, rank: int, request: Request, now_ns: int) -> None:
+        self.schedulers[rank].let_go(request)
+        if not self._ends_ns:
             self.turn_ns = now_ns
 
     def abort(self, rank: int, request: Request, now_ns: int) -> None:
         """An engine reads its input between steps, so the request ends when the present step does."""
         self._aborts.append((rank, request))
-        if self.turn_ns == now_ns:
+        if self.turn_ns == now_ns or not self._ends_ns:
+            self.turn_ns = now_ns
             self._apply_aborts(now_ns)
 
     def _through_pipeline(self, plans: Sequence[Plan], now_ns: int) -> tuple[int, int]:
@@ -63,17 +81,15 @@ class SimulatedEngine(ABC):
 
     def _complete(self, rank: int, now_ns: int) -> None:
         scheduler = self.schedulers[rank]
-        for request in scheduler.complete(scheduler.in_flight[0], _NO_SURPRISES, now_ns):
-            self._finished(rank, request)
+        plan = scheduler.in_flight[0]
+        for request in scheduler.complete(
+            plan, self._acceptance.outcome(plan) if plan.drafts else _NO_SURPRISES, now_ns
+        ):
+            self._on_finish(rank, request)
 
     def _apply_aborts(self, now_ns: int) -> None:
         for rank, request in self._aborts:
             if not request.finish_reason:
                 self.schedulers[rank].abort(request, now_ns)
-                self._finished(rank, request)
+                self._on_finish(rank, request)
         self._aborts.clear()
-
-    def _finished(self, rank: int, request: Request) -> None:
-        self.logs[rank].finished(request)
-        if self._on_finish:
-            self._on_finish(request)

@@ -1,21 +1,16 @@
 """Data-parallel ranks that share their experts."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from typing import Any
 
-from testbed.cost.step_cost import StepCost
-from testbed.policy.request import Request
-from testbed.policy.scheduler import Scheduler
 from testbed.sim.engines import SimulatedEngine
 
 
 class Lockstep(SimulatedEngine):
     """Every rank takes part in every expert layer, so steps start and end together, at the slowest one's pace."""
 
-    def __init__(
-        self, schedulers: Sequence[Scheduler], cost: StepCost, on_finish: Callable[[Request], None] | None
-    ) -> None:
-        super().__init__(schedulers, cost, on_finish)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         # For each step in flight, the ranks that have requests in it.
         self._busy_ranks: deque[list[int]] = deque()
 
@@ -37,7 +32,7 @@ class Lockstep(SimulatedEngine):
                 break
             start_ns, end_ns = self._through_pipeline(list(plans.values()), now_ns)
             for rank, plan in plans.items():
-                self.logs[rank].steps.add(plan, start_ns, end_ns - start_ns)
+                self._logs[rank].steps.add(plan, start_ns, end_ns - start_ns)
             self._ends_ns.append(end_ns)
             self._busy_ranks.append(list(plans))
         return self._ends_ns[0] if self._ends_ns else None

@@ -1,32 +1,32 @@
 """An engine with one scheduler. Nothing disturbs it between two reads, so it can skip repeated steps exactly."""
 
 import math
-from collections.abc import Callable
+from typing import Any
 
-from testbed.cost.step_cost import StepCost
-from testbed.policy.request import Request
-from testbed.policy.scheduler import Scheduler
+from testbed.policy.plan import Stretch
 from testbed.results.steps import stretch_ns
 from testbed.sim.engines import SimulatedEngine
 
 
 class Replica(SimulatedEngine):
-    def __init__(
-        self, scheduler: Scheduler, cost: StepCost, on_finish: Callable[[Request], None] | None, skip: bool
-    ) -> None:
-        super().__init__([scheduler], cost, on_finish)
-        self._scheduler = scheduler
-        self._steps = self.logs[0].steps
+    def __init__(self, *arguments: Any, skip: bool) -> None:
+        super().__init__(*arguments)
+        self._scheduler = self.schedulers[0]
+        self._steps = self._logs[0].steps
         self._skips = skip
-        self._pipelined = scheduler.config.pipeline_parallel_size > 1
+        self._depth = self._scheduler.config.max_plans_in_flight
+        # The stretch that `next_change_ns` found at the open turn. Nothing changes an engine before it has advanced.
+        self._foreseen: tuple[Stretch, tuple[int, int, int]] | None = None
+        self._pipelined = self._scheduler.config.pipeline_parallel_size > 1
 
     def advance(self, until_ns: int) -> None:
-        ends_ns = self._ends_ns
+        ends_ns, in_flight = self._ends_ns, self._scheduler.in_flight
         while True:
             if (now_ns := self.turn_ns) is not None:
                 if now_ns >= until_ns:
                     return
-                if self._skips:
+                # No stretch starts before the step in flight is one of plain decodes.
+                if self._skips and not (in_flight and in_flight[0].receivers):
                     now_ns = self.turn_ns = self._skip(now_ns, until_ns)
                     if now_ns == until_ns:
                         return
@@ -41,8 +41,9 @@ class Replica(SimulatedEngine):
     def next_change_ns(self) -> int | None:
         if self.turn_ns is not None:
             if self._skips and (stretch := self._scheduler.repeats()):
-                duration_ns, growth_ns, steps = self._cost.decode_ramp(stretch)
+                duration_ns, growth_ns, steps = ramp = self._cost.decode_ramp(stretch)
                 if steps:
+                    self._foreseen = stretch, ramp
                     start_ns = self._ends_ns[-1] if self._ends_ns else self.turn_ns
                     return start_ns + stretch_ns(min(stretch.turns, steps) - len(self._ends_ns), duration_ns, growth_ns)
             self._plan(self.turn_ns)
@@ -58,15 +59,18 @@ class Replica(SimulatedEngine):
                 end_ns = start_ns + self._cost.step_ns(plan)
             self._steps.add(plan, start_ns, end_ns - start_ns)
             ends_ns.append(end_ns)
+            if len(ends_ns) == self._depth:
+                break
         self.turn_ns = None
 
     def _skip(self, now_ns: int, until_ns: int) -> int:
         """Takes at once the repeating turns that end by `until_ns`. Returns when the turn after them opens."""
         ends_ns = self._ends_ns
         start_ns = ends_ns[-1] if ends_ns else now_ns
-        if start_ns > until_ns or not (stretch := self._scheduler.repeats()):
+        foreseen, self._foreseen = self._foreseen, None
+        if start_ns > until_ns or not (stretch := foreseen[0] if foreseen else self._scheduler.repeats()):
             return now_ns
-        duration_ns, growth_ns, steps = self._cost.decode_ramp(stretch)
+        duration_ns, growth_ns, steps = foreseen[1] if foreseen else self._cost.decode_ramp(stretch)
         # Under async scheduling a turn plans one step and completes the one before it.
         lead = len(ends_ns)
         turns = min(stretch.turns, steps, _steps_within(until_ns - start_ns, duration_ns, growth_ns) + lead)

@@ -1,30 +1,44 @@
-"""Simulated time: SimPy's event queue over whole nanoseconds, with a stated order for ties."""
+"""Simulated time in whole nanoseconds: SimPy's events and the engines' alarms, with a stated order for ties."""
 
+import heapq
+import math
 from collections.abc import Callable
-from enum import IntEnum
 
 import simpy
 
-
-class Phase(IntEnum):
-    """The order of events at one instant. Within a phase, the one set first comes first."""
-
-    COMPLETE = 0
-    ARRIVE = 1
-    PLAN = 2
-
-
-_PHASES = len(Phase)
+# A moment is a time, then a phase, then a replica's id. At one instant, steps complete, then events happen in
+# the order in which they were set, then steps are planned.
+ID_BITS = 16
+TIME_SHIFT = ID_BITS + 2
+COMPLETE, _EVENT, PLAN = (phase << ID_BITS for phase in range(3))
+_ID_MASK = (1 << ID_BITS) - 1
 
 
 class Timeline:
+    """Alarms outnumber events severalfold and are often overtaken, so they are bare moments in a heap of their own."""
+
     def __init__(self) -> None:
         self._env = simpy.Environment()
+        self.alarms: list[int] = []
+        # By replica id: who hears an alarm's moment.
+        self.bells: dict[int, Callable[[int], None]] = {}
+        # The moment of the next event.
+        self.next_event: float = math.inf
 
-    def at(self, time_ns: int, phase: Phase, action: Callable[[], None]) -> None:
-        """Sets an event. One for an earlier phase of the present instant happens in the present phase."""
-        delay = max(0, time_ns * _PHASES + phase - self._env.now)
-        self._env.timeout(delay).callbacks.append(lambda _: action())
+    def at(self, time_ns: int, action: Callable[[int], None]) -> None:
+        """Sets an event, whose action gets the time."""
+        moment = (time_ns << TIME_SHIFT) + _EVENT
+        simpy.Timeout(self._env, moment - self._env.now).callbacks.append(lambda _: action(time_ns))
+        if moment < self.next_event:
+            self.next_event = moment
 
     def run(self) -> None:
-        self._env.run()
+        env, alarms, bells = self._env, self.alarms, self.bells
+        while True:
+            while alarms and alarms[0] < self.next_event:
+                moment = heapq.heappop(alarms)
+                bells[moment & _ID_MASK](moment)
+            if self.next_event == math.inf:
+                return
+            env.step()
+            self.next_event = env.peek()

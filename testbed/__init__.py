@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from testbed.results.store import load_run
     from testbed.serving.params import SamplingParams
     from testbed.studies.api import benchmark, simulate, tune_config
+    from testbed.studies.conformance import check_policy
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Run",
     "SamplingParams",
     "benchmark",
+    "check_policy",
     "load_run",
     "simulate",
     "tune_config",
@@ -33,6 +35,7 @@ _HOMES = {
     "Run": "results.run",
     "SamplingParams": "serving.params",
     "benchmark": "studies.api",
+    "check_policy": "studies.conformance",
     "load_run": "results.store",
     "simulate": "studies.api",
     "tune_config": "studies.api",

@@ -9,20 +9,45 @@ import pytest
 from testbed.cli.main import main
 from testbed.config.engine import EngineConfig
 from testbed.config.settings import Settings
-from testbed.cost.step_cost import FixedStep
-from testbed.policy.registry import Policies
-from testbed.policy.routing import LeastLoaded
-from testbed.policy.scheduler import Scheduler
+from testbed.cost.step_cost import FixedStep, StepCost
+from testbed.policy.context import PolicyContext
+from testbed.policy.future import Future
+from testbed.policy.predictor import Predictor
+from testbed.policy.registry import Choices
 from testbed.results.records import collect
+from testbed.sim.blueprint import Blueprint
 from testbed.sim.cluster import Cluster
+from testbed.sim.fleet import FleetPlan
+from testbed.studies.backends import asked_of
 from testbed.workload.client import Client
 from testbed.workload.workload import Workload
 
 ROOT = Path(__file__).parent.parent
 CASE_FILES = [ROOT / "tests/data/scheduler" / name for name in ("cases.jsonl.gz", "cases_async.jsonl.gz")]
 MS = 1_000_000
+ENGINE_KINDS = ("scheduler", "preemption", "chunking", "eviction")
 TEN_MS = FixedStep(10 * MS)
 FIXED = {"step_time": "10ms", "async_scheduling": False, "out": None}
+
+
+class GrowingSteps(StepCost):
+    """Whole milliseconds, so that many events tie, and ramps that end every few steps."""
+
+    def __init__(self, front_end_ms=0):
+        self.front_end_ms = front_end_ms
+
+    def step_ns(self, plan):
+        prefill = sum(chunk.tokens for chunk in plan.prefills) // 8 * MS
+        return prefill + (self.decode_ramp(plan)[0] if plan.decodes else MS)
+
+    def decode_ramp(self, batch):
+        knot, along = divmod(batch.decode_context // batch.decodes, 20)
+        growth = knot % 2 * MS
+        short_decodes, short_context = batch.short
+        return (1 + batch.decodes // 3) * MS + along * growth + short_context, growth + short_decodes, 20 - along
+
+    def front_end_ns(self, prompt_tokens):
+        return self.front_end_ms * (1 + prompt_tokens % 3) * MS
 
 
 def reference_data(name):
@@ -42,25 +67,40 @@ def engine_config(**changes):
 def workload_of(rows, **columns):
     """Rows are (arrival in ms, input tokens, output tokens)."""
     arrivals, inputs, outputs = np.array(rows, dtype=np.int64).T
-    columns = {name: value if name == "prefixes" else np.array(value) for name, value in columns.items()}
+    columns = {
+        name: value if name in ("prefixes", "tenant_names", "limits") else np.array(value)
+        for name, value in columns.items()
+    }
     return Workload(arrivals * MS, inputs, outputs, **columns)
 
 
-def policies_named(scheduler):
-    return lambda: Policies.of(Settings(scheduler=scheduler))
+def policies_named(config, cost=TEN_MS, future=None, **names):
+    context = PolicyContext(config, Predictor(cost.step_ns, config.kv_groups.window), future=future or Future([]))
+    return Choices.of(Settings(**names)).for_engine(context)
 
 
 def records_of(client, logs, slos=()):
-    sent = np.array(client.sent_ns)
-    return collect(logs, sent if client.closed_loop else client.workload.arrival_ns, sent, slos)
+    return collect(logs, replace(asked_of(client), slos=slos))
 
 
-def serve(workload, config, *, policies=Policies, cost=TEN_MS, replicas=1, concurrency=None, skip=True, slos=()):
+def serve(workload, config, *, policies=None, cost=TEN_MS, concurrency=None, skip=True, slos=(), **settings):
     """Simulates a workload, checks that every block came back, and returns the records."""
-    schedulers = [Scheduler(config, policies()) for _ in range(replicas)]
-    client = Client(workload, concurrency)
-    logs = Cluster(client, schedulers, LeastLoaded(), cost, skip=skip).run()
-    for scheduler in schedulers:
+    client, settings = Client(workload, concurrency), Settings(**settings)
+    choices, future = Choices.of(settings), workload.future(client.closed_loop)
+    predictor = Predictor(cost.step_ns, config.kv_groups.window)
+    context = PolicyContext(config, predictor, limits=workload.tightest_limits(), future=future)
+
+    def make_policies(replica):
+        made = policies() if policies else choices.for_engine(context)
+        made.scheduler.skips_steps &= skip
+        return made
+
+    blueprint = Blueprint(config, cost, make_policies, settings.replicas)
+    plan = FleetPlan([blueprint], choices["router"].build(context), settings)
+    future = future if choices["eviction"].is_oracle else None
+    cluster = Cluster(client, settings, [plan], future=future, skip=skip)
+    logs = cluster.run()
+    for scheduler in (own for server in cluster.world.servers for own in server.engine.schedulers):
         assert scheduler.faults() == []
         assert scheduler.pool.free == config.num_blocks
     return records_of(client, logs, slos)

@@ -2,13 +2,16 @@
 
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import click
 
 from testbed.cli.options import SettingsCommand
 from testbed.cli.output import print_json, progress_bar
-from testbed.config.settings import Settings
+from testbed.config.settings import parse_settings
 from testbed.errors import InputError
+
+_POOR_ERROR = 0.3
 
 
 @click.command(cls=SettingsCommand)
@@ -25,7 +28,11 @@ from testbed.errors import InputError
     "--out", "target", type=Path, metavar="FILE", help="Where to write the profile. Default: a new file here."
 )
 def calibrate(
-    settings: Settings, as_json: bool, sources: tuple[Path, ...], more_sources: tuple[Path, ...], target: Path | None
+    values: dict[str, Any],
+    as_json: bool,
+    sources: tuple[Path, ...],
+    more_sources: tuple[Path, ...],
+    target: Path | None,
 ) -> None:
     """Fit a cost profile for --profile, by timing the real engine on this device or from measured runs."""
     from testbed.cli.terminal import percent, say, show_table, show_warnings
@@ -34,12 +41,14 @@ def calibrate(
 
     if more_sources and not sources:
         raise InputError(f"Put --from before {more_sources[0]}.")
-    path = _profile_path(target)
+    settings, path = parse_settings("calibrate", values), _profile_path(target)
     with progress_bar() as report:
         profile, warnings = calibration.calibrate(settings, [*sources, *more_sources], report)
     write_profile(profile, path)
     if not profile.held_out:
         warnings.append("There was too little data to leave any out, so this profile's error is unknown.")
+    if poor := [key for key, error in profile.held_out.items() if error["median"] > _POOR_ERROR]:
+        warnings.append(f"The fit is poor on {' and '.join(poor)}. Check that the flags describe the measured server.")
     if as_json:
         print_json({"profile": str(path), **profile.model_dump(), "warnings": warnings})
         return

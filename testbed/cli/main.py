@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -9,7 +10,8 @@ import testbed
 from testbed.cli.calibrate import calibrate
 from testbed.cli.options import SettingsCommand
 from testbed.cli.output import print_json, progress_bar
-from testbed.config.settings import Settings
+from testbed.cli.policies import policies
+from testbed.config.settings import parse_settings
 from testbed.errors import InputError, PolicyError
 
 
@@ -20,27 +22,29 @@ def cli() -> None:
 
 
 cli.add_command(calibrate)
+cli.add_command(policies)
 
 
 @cli.command(cls=SettingsCommand)
 @click.option("--explain", is_flag=True, help="Show where memory and step time go, and what bounds each phase.")
-def sim(settings: Settings, as_json: bool, explain: bool) -> None:
+def sim(values: dict[str, Any], as_json: bool, explain: bool) -> None:
     """Simulate a deployment under a load."""
-    _sweep("sim", settings, as_json, explain)
+    _study("sim", values, as_json, explain)
 
 
 @cli.command(cls=SettingsCommand)
-def real(settings: Settings, as_json: bool) -> None:
+def real(values: dict[str, Any], as_json: bool) -> None:
     """Measure the real engine under a load."""
-    _sweep("real", settings, as_json)
+    _study("real", values, as_json)
 
 
-def _sweep(command: str, settings: Settings, as_json: bool, explain: bool = False) -> None:
-    from testbed.studies.runs import run_sweep
+def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = False) -> None:
+    from testbed.studies.grid import arms_of
+    from testbed.studies.study import run_study
 
     runs = []
     with progress_bar() as report:
-        for run in run_sweep(command, settings, report, explain):
+        for run in run_study(command, arms_of(command, values), report, explain):
             runs.append(run)
             if as_json:
                 print_json(run.summary)
@@ -51,17 +55,30 @@ def _sweep(command: str, settings: Settings, as_json: bool, explain: bool = Fals
 
 
 @cli.command(cls=SettingsCommand)
-def tune(settings: Settings, as_json: bool) -> None:
+def tune(values: dict[str, Any], as_json: bool) -> None:
     """Find the settings with the most goodput under --slo."""
     from testbed.cli.show_tuning import show_tuning
     from testbed.studies.tuning import Tuner
 
     with progress_bar() as report:
-        tuning = Tuner(settings).run(report)
+        tuning = Tuner(parse_settings("tune", values)).run(report)
     if as_json:
         print_json(tuning.summary)
     else:
         show_tuning(tuning)
+
+
+@cli.command(cls=SettingsCommand)
+@click.argument("file", required=False)
+def workload(values: dict[str, Any], as_json: bool, file: str | None) -> None:
+    """Summarise the trace FILE, or the load that the flags describe: rates, lengths, burstiness and prefixes."""
+    from testbed.cli.show_workload import show_workload
+    from testbed.workload.description import describe_source
+
+    if file and "trace" in values:
+        raise InputError("The trace is named twice. Leave out --trace.")
+    for figures in describe_source(parse_settings("workload", values | ({"trace": file} if file else {}))):
+        (print_json if as_json else show_workload)(figures)
 
 
 @cli.group()

@@ -6,21 +6,14 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from click.core import ParameterSource
 
-from testbed.config.files import load_settings
-from testbed.config.settings import Settings, definitions, flag_name
-
-_METAVARS = {
-    "trace": "FILE",
-    "profile": "FILE",
-    "out": "DIR",
-    "step_time": "TIME",
-    "request_rate": "RATE",
-    "slo": "LIMIT",
-}
+from testbed.config.fields import SINGLE_RUNS, Flag, pairs
+from testbed.config.files import load_values
+from testbed.config.settings import Settings, canonical, definitions, flag_name
+from testbed.errors import InputError
 
 
 class SettingsCommand(click.Command):
-    """A command that takes the settings. Its function gets them parsed, and whether to print JSON."""
+    """A command that takes the settings. Its function gets their values, still unchecked, and whether to print JSON."""
 
     def __init__(self, name: str, callback: Callable[..., None], params: list[click.Parameter], **kwargs: Any) -> None:
         self._groups: dict[str, list[click.Parameter]] = {}
@@ -29,7 +22,7 @@ class SettingsCommand(click.Command):
             offered = name in flag.commands
             if any(flag_name(setting) in param.opts for param in params):
                 continue
-            option = _option(setting, field.annotation, field.default, field.description or "", flag.aliases)
+            option = _option(setting, field.annotation, field.default, field.description or "", flag)
             option.hidden = not offered
             self._groups.setdefault(flag.group, []).append(option)
         self._groups["Output"] += [
@@ -37,12 +30,17 @@ class SettingsCommand(click.Command):
             click.Option(["--config"], metavar="FILE", help="YAML file of these settings, or a stored run to repeat."),
             *params,
         ]
+        if name in SINGLE_RUNS:
+            grid_help = (
+                "Any flag takes a list, as in --scheduler fcfs,sjf. For a switch, write async-scheduling=on,off."
+            )
+            self._groups["Output"].append(click.Option(["--grid"], multiple=True, metavar="NAME=A,B", help=grid_help))
 
-        def invoke(as_json: bool, config: str | None, **values: Any) -> None:
+        def invoke(as_json: bool, config: str | None, grid: tuple[str, ...] = (), **values: Any) -> None:
             context = click.get_current_context()
             own = {key: values.pop(key) for key in list(values) if key not in Settings.model_fields}
             given = {k: v for k, v in values.items() if context.get_parameter_source(k) is ParameterSource.COMMANDLINE}
-            callback(load_settings(name, config, given), as_json, **own)
+            callback(load_values(config, _with_grid(given, grid)), as_json, **own)
 
         options = [option for group in self._groups.values() for option in group]
         super().__init__(name, callback=invoke, params=options, **kwargs)
@@ -54,7 +52,19 @@ class SettingsCommand(click.Command):
                     formatter.write_dl(rows)
 
 
-def _option(name: str, kind: Any, default: Any, help_text: str, aliases: tuple[str, ...]) -> click.Option:
+def _with_grid(given: dict[str, Any], grid: tuple[str, ...]) -> dict[str, Any]:
+    try:
+        axes = canonical(pairs(grid))
+    except ValueError as error:
+        raise InputError(f"--grid: {error}.") from None
+    if parameters := {key: axes.pop(key) for key in list(axes) if "." in key}:
+        given = given | {"policy_param": (*given.get("policy_param", ()), parameters)}
+    if both := given.keys() & axes.keys():
+        raise InputError(f"{flag_name(min(both))} is given twice, once in --grid. Keep one.")
+    return given | axes
+
+
+def _option(name: str, kind: Any, default: Any, help_text: str, definition: Flag) -> click.Option:
     """Values stay text here, so that flags, YAML and Python are all checked in one place."""
     flag = flag_name(name)
     kinds = {getattr(option, "__origin__", option) for option in (kind, *get_args(kind))}
@@ -62,7 +72,12 @@ def _option(name: str, kind: Any, default: Any, help_text: str, aliases: tuple[s
         help_text += f" Default: {('on' if default else 'off') if isinstance(default, bool) else default}."
     if bool in kinds:
         return click.Option([f"{flag}/--no-{flag[2:]}", name], default=None, help=help_text)
-    metavar = _METAVARS.get(name, "N" if int in kinds else "X" if float in kinds else "NAME")
+    metavar = definition.metavar or ("N" if int in kinds else "X" if float in kinds else "NAME")
     if choices := next((get_args(one) for one in (kind, *get_args(kind)) if get_origin(one) is Literal), None):
         help_text = f"{help_text} One of {', '.join(choices)}."
-    return click.Option([flag, *aliases, name], multiple=get_origin(kind) is tuple, metavar=metavar, help=help_text)
+    return click.Option(
+        [flag, *definition.aliases, name],
+        multiple=get_origin(kind) is tuple or name == "policy_param",
+        metavar=metavar,
+        help=help_text,
+    )

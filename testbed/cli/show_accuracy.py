@@ -24,6 +24,8 @@ def show_accuracy(checks: Sequence[Check]) -> None:
     failed = [check for check in checks if isinstance(check.predicted, InputError)]
     for check in failed[:_FAULTS_SHOWN]:
         say(f"{check.id}: {check.predicted}", "red")
+    if len(failed) > _FAULTS_SHOWN:
+        say(f"And {len(failed) - _FAULTS_SHOWN} more, which --json lists.", "red")
     if any(check.measurement and check.measurement.measured for check in checks):
         say("Each cell is the median size of the relative error, and its 90th percentile.")
     else:

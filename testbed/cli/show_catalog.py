@@ -4,14 +4,24 @@ from testbed.cli.terminal import number, say, show_table
 from testbed.cost.catalog import catalog
 from testbed.cost.gpus import GPUS, SHORT_NAMES
 from testbed.cost.models import find_model
+from testbed.cost.prices import ASSUMED_USD_PER_HOUR
 
 
 def show_catalog() -> None:
     rows = []
     for key, gpu in GPUS.items():
         name = min([key, *(short for short in SHORT_NAMES if SHORT_NAMES[short] == key)], key=len)
-        rows.append([name, gpu.name, f"{gpu.memory_gib:g}", number(gpu.bandwidth_gb_s), number(gpu.bf16_tflops)])
-    show_table(["--gpu", "Name", "GiB", "GB/s", "bf16 TFLOP/s"], rows, text_columns=2)
+        rows.append(
+            [
+                name,
+                gpu.name,
+                f"{gpu.memory_gib:g}",
+                number(gpu.bandwidth_gb_s),
+                number(gpu.bf16_tflops),
+                f"{ASSUMED_USD_PER_HOUR[key]:.2f}",
+            ]
+        )
+    show_table(["--gpu", "Name", "GiB", "GB/s", "bf16 TFLOP/s", "Assumed $/hour"], rows, text_columns=2)
     models = map(find_model, catalog())
     show_table(["--model", "Layers", "Context"], [[m.name, str(m.layers), number(m.max_len)] for m in models])
     say("--model also takes a hub id, a folder or a config.json.")

@@ -1,9 +1,11 @@
-"""Prints one run, or a sweep."""
+"""Prints a study's heading and its trust, and the figures of a single run."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from testbed.cli.show_explanation import show_explanation
-from testbed.cli.terminal import number, percent, say, show_table, show_warnings, yes_no
+from testbed.cli.show_study import place_of, rate_text, show_study
+from testbed.cli.terminal import number, percent, say, show_facts, show_table, show_warnings
 from testbed.results.describe import describe_deployment, describe_load
 from testbed.results.run import Run
 from testbed.results.summary import STATISTICS, latency_key
@@ -23,23 +25,26 @@ def show_heading(run: Run) -> None:
 
 def show_runs(runs: Sequence[Run]) -> None:
     show_heading(runs[0])
+    if runs[0].summary["grid"]:
+        say("That is the first configuration. The others differ from it as the table says.")
     if len(runs) == 1:
         _show_one(runs[0])
         show_warnings(runs[0].summary["warnings"])
     else:
-        _show_sweep(runs)
+        show_study(runs)
     _show_trust(runs)
     for run in runs:
         if "explain" in run.summary:
             if len(runs) > 1:
-                say(f"\nAt {_rate(run)} requests/s", "bold")
+                say(f"\nAt {place_of(run)}", "bold")
             show_explanation(run.summary["explain"])
     if path := runs[0].path:
         say(f"Stored in {path if len(runs) == 1 else path.parent}")
 
 
 def _show_trust(runs: Sequence[Run]) -> None:
-    summary = runs[0].summary
+    # The run that is trusted least speaks for all.
+    summary = next((run for run in runs if not run.summary.get("error_band")), runs[0]).summary
     if band := summary.get("error_band"):
         ranges = []
         for key, title in (("mean_ttft_ms", "mean TTFT"), ("mean_tpot_ms", "mean TPOT")):
@@ -51,11 +56,6 @@ def _show_trust(runs: Sequence[Run]) -> None:
         say(f"Error band, which held for {band['coverage']:.0%} of measured runs: {', '.join(ranges)}.")
     if unvalidated := summary.get("unvalidated"):
         say(f"Unvalidated: {'; '.join(unvalidated[:2])}.")
-
-
-def _rate(run: Run) -> str:
-    rate = run.summary["request_rate"]
-    return "inf" if rate is None else number(rate)
 
 
 def _show_one(run: Run) -> None:
@@ -77,43 +77,56 @@ def _show_one(run: Run) -> None:
         "Longest gap": f"{number(summary['p99_max_itl_ms'])} ms at the p99 of requests",
     }
     if summary["request_rate"] is not None:
-        lines["Steady"] = f"{steady}, at {_rate(run)} requests/s"
+        lines["Steady"] = f"{steady}, at {rate_text(run)} requests/s"
     if summary["slos"]:
         lines["Goodput"] = f"{number(summary['request_goodput'])} requests/s"
-    for title, text in lines.items():
-        say(f" {title:<12} {text}")
+    show_facts(lines | _cluster_facts(summary))
     for verdict in summary["slos"]:
         value = "" if verdict["value_ms"] is None else f" at {number(verdict['value_ms'])} ms"
-        met = verdict["met"]
-        say(f" {'SLO':<12} {verdict['slo']} {'met' if met else 'missed'}{value}", "green" if met else "red")
-    say()
+        met, whose = verdict["met"], "" if verdict["tenant"] is None else f" for {verdict['tenant']}"
+        say(f" {'SLO':<12} {verdict['slo']}{whose} {'met' if met else 'missed'}{value}", "green" if met else "red")
+    lengths = {f"{own['min_input_tokens']:,}-{own['max_input_tokens']:,}": own for own in summary["by_prompt_length"]}
+    tables = {"Tenant": {own["tenant"]: own for own in summary["by_tenant"]}, "Prompt tokens": lengths}
+    for title, parts in (shown := {title: parts for title, parts in tables.items() if len(parts) > 1}).items():
+        _show_parts(title, parts, bool(summary["slos"]))
+    if not shown:
+        say()
 
 
-def _show_sweep(runs: Sequence[Run]) -> None:
-    columns = {
-        "Done\nreq/s": "request_throughput",
-        "Output\ntok/s": "output_throughput",
-        "p99 TTFT\nms": "p99_ttft_ms",
-        "p99 ITL\nms": "p99_itl_ms",
-        "p99 e2e\nms": "p99_e2el_ms",
-    }
-    verdicts = {"Steady": "steady"}
-    if runs[0].summary["slos"]:
-        columns["Goodput\nreq/s"] = "request_goodput"
-        verdicts["SLO\nmet"] = "slo_met"
-    rows = [
-        [
-            _rate(run),
-            *(number(run.summary[key]) for key in columns.values()),
-            *(yes_no(run.summary[key]) for key in verdicts.values()),
+def _cluster_facts(summary: dict[str, Any]) -> dict[str, str]:
+    facts = {}
+    if summary["retries"] or summary.get("replica_failures"):
+        facts["Faults"] = f"{summary['replica_failures']:,} replica failures, {summary['retries']:,} retries"
+    if summary["swapped_tokens"] or summary.get("tier_tokens"):
+        loaded = summary.get("tier_tokens", 0)
+        facts["Offloaded"] = f"{summary['swapped_tokens']:,} tokens swapped out, {loaded:,} hit in the second tier"
+    if drafts := summary.get("draft_tokens"):
+        facts["Drafts"] = f"{summary['accepted_tokens']:,} of {drafts:,} accepted"
+    if delay_ms := summary.get("mean_kv_transfer_ms"):
+        facts["KV link"] = f"{percent(summary['kv_link_utilization'])} busy, and adds {number(delay_ms)} ms on average"
+    if hours := summary.get("gpu_hours"):
+        idle = [
+            f", {percent(own / hours)} {state}"
+            for state, own in summary["gpu_hours_by_state"].items()
+            if state != "serving"
         ]
-        for run in runs
-    ]
-    show_table(["Sent\nreq/s", *columns, *verdicts], rows, text_columns=0)
-    rates: dict[str, list[str]] = {}
-    for run in runs:
-        for warning in run.summary["warnings"]:
-            rates.setdefault(warning, []).append(_rate(run))
-    show_warnings(
-        text if len(at) == len(runs) else f"At {', '.join(at)} requests/s: {text}" for text, at in rates.items()
+        peak = f", at most {summary['peak_replicas']} replicas" if idle else ""
+        facts["GPU-hours"] = f"{number(hours)}{''.join(idle)}{peak}"
+    if (price := summary.get("usd_per_million_tokens")) is not None:
+        assumed = ", at an assumed --gpu-price" * summary["price_assumed"]
+        output = number(summary["usd_per_million_output_tokens"])
+        facts["Cost"] = f"${number(price)} a million tokens in and out, or ${output} a million out{assumed}"
+    return facts
+
+
+def _show_parts(title: str, parts: dict[str, dict[str, Any]], judged: bool) -> None:
+    columns = {
+        "Completed": "completed",
+        "Mean TTFT\nms": "mean_ttft_ms",
+        "p99 TTFT\nms": "p99_ttft_ms",
+        "Mean TPOT\nms": "mean_tpot_ms",
+        "p99 e2e\nms": "p99_e2el_ms",
+    } | ({"Goodput\nreq/s": "request_goodput"} if judged else {})
+    show_table(
+        [title, *columns], [[name, *(number(own[key]) for key in columns.values())] for name, own in parts.items()]
     )

@@ -1,5 +1,6 @@
 """Prints the tuner's advice beside the defaults."""
 
+import json
 import shlex
 from typing import Any
 
@@ -57,6 +58,10 @@ def _flags(config: dict[str, Any]) -> str:
     for name, value in config.items():
         if isinstance(value, bool):
             words.append(flag_name(name if value else f"no_{name}"))
+        elif name in ("tenant", "pool"):
+            words += [word for each in value for word in (flag_name(name), json.dumps(each))]
+        elif isinstance(value, dict):
+            words += [flag_name(name), json.dumps(value)]
         else:
             words += [flag_name(name), ",".join(value) if isinstance(value, list) else str(value)]
     return shlex.join(words)

@@ -1,6 +1,6 @@
 """The look of tables and messages. Nothing printed here is read as markup, so users' text stays text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -27,6 +27,21 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_colum
     console().print(table)
 
 
+def show_list(rows: Iterable[tuple[str, str]]) -> None:
+    """Names, each with a text that wraps beside it."""
+    table = Table(box=None, show_header=False, width=min(console().width, 120))
+    table.add_column(width=16, no_wrap=True)
+    table.add_column(ratio=1)
+    for row in rows:
+        table.add_row(*row)
+    console().print(table, "")
+
+
+def show_facts(facts: Mapping[str, str]) -> None:
+    for title, text in facts.items():
+        say(f" {title:<12} {text}")
+
+
 def show_warnings(warnings: Iterable[str]) -> None:
     for warning in dict.fromkeys(warnings):
         say(f"Warning: {warning}", "yellow")
@@ -50,6 +65,8 @@ def yes_no(value: bool | None) -> str:
 
 
 def setting_text(value: object) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{key}={setting_text(each)}" for key, each in value.items())
     if isinstance(value, list | tuple):
-        return ", ".join(map(str, value)) or "-"
+        return ", ".join(map(setting_text, value)) or "-"
     return yes_no(value) if value is None or isinstance(value, bool) else str(value)

@@ -42,11 +42,18 @@ class EngineConfig:
     async_scheduling: bool = True
     pipeline_parallel_size: int = 1
     kv_groups: KVGroups = KVGroups()
+    # Room in host memory for preempted requests. With none they are recomputed.
+    swap_blocks: int = 0
+    # The most drafts that a step verifies for one request.
+    draft_tokens: int = 0
 
     @property
     def runs_ahead(self) -> bool:
-        """Whether a request is planned again while its token is pending. In a pipeline it would only stall."""
-        return self.async_scheduling and self.pipeline_parallel_size == 1
+        """Whether a request is planned again while its token is pending.
+
+        In a pipeline it would only stall, and with drafts its length is not known yet.
+        """
+        return self.async_scheduling and self.pipeline_parallel_size == 1 and not self.draft_tokens
 
     @property
     def max_plans_in_flight(self) -> int:

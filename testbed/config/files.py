@@ -2,11 +2,21 @@
 
 import hashlib
 import json
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
+from testbed.config.groups.load import CONTENT
 from testbed.config.settings import Settings, canonical, parse_settings
 from testbed.errors import InputError
+
+# What a stored run's settings give up when another is named beside them.
+_REPLACES = {
+    "trace": (*CONTENT, "workload", "num_prompts"),
+    "workload": (*CONTENT, "trace"),
+    "duration": ("num_prompts",),
+    "num_prompts": ("duration",),
+}
 
 
 def read_text(path: Path, flag: str) -> str:
@@ -55,7 +65,11 @@ def read_mapping(path: Path, flag: str) -> dict[Any, Any]:
 
 
 def load_settings(command: str, config: str | Path | None, overrides: dict[str, Any]) -> Settings:
-    """The settings in the file `config`, if there is one, with `overrides` on top."""
+    return parse_settings(command, load_values(config, overrides))
+
+
+def load_values(config: str | Path | None, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The values in the file `config`, if there is one, with `overrides` on top."""
     values: dict[str, Any] = {}
     overrides = canonical(overrides)
     if config is not None:
@@ -63,16 +77,38 @@ def load_settings(command: str, config: str | Path | None, overrides: dict[str, 
         content = read_mapping(path / "run.json" if path.is_dir() else path, "--config")
         is_run = "format_version" in content and isinstance(content.get("config"), dict)
         values = _chosen_in(content, overrides) if is_run else canonical(content)
-    return parse_settings(command, values | overrides)
+    return values | overrides
+
+
+def trace_digest(path: Path) -> str | None:
+    """Of a trace's file, or of a stored run's table of requests. None if there is no such file."""
+    if path.is_dir() or path.name == "run.json":
+        path = (path if path.is_dir() else path.parent) / "requests.parquet"
+    if not path.is_file():
+        return None
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
 
 
 def _chosen_in(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """A stored run's settings, less the defaults, so that another command or load can take them over."""
     defaults = Settings().as_config("sim") | Settings().as_config("real") | {"model": None}
     values = {name: value for name, value in canonical(run["config"]).items() if value != defaults.get(name)}
-    if "trace" in overrides:
-        return {name: value for name, value in values.items() if name not in ("input_len", "output_len", "num_prompts")}
-    trace = Path(str(values.get("trace", "")))
-    if trace.is_file() and hashlib.sha256(trace.read_bytes()).hexdigest() != run.get("trace_sha256"):
-        raise InputError(f"--config: {trace} has changed since that run. To use it as it is now, name it with --trace.")
+    for name in overrides:
+        values = {key: value for key, value in values.items() if key != name and key not in _REPLACES.get(name, ())}
+    if "trace" in values and trace_digest(Path(str(values["trace"]))) not in (None, run.get("trace_sha256")):
+        raise InputError(
+            f"--config: {values['trace']} has changed since that run. To use it as it is now, name it with --trace."
+        )
+    policies = run["policies"] if isinstance(run.get("policies"), dict) else {}
+    for kind, policy in policies.items():
+        file = Path(str(values.get(kind, "")).rpartition(":")[0])
+        if file.suffix == ".py" and not (file.is_file() and decode_source(file.read_bytes()) == policy.get("source")):
+            raise InputError(
+                f"--config: {file} has changed or gone since that run, whose run.json holds its source. "
+                f"To use it as it is now, name it with --{kind}."
+            )
     return values

@@ -4,7 +4,9 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from testbed.config.engine import EngineConfig, KVGroups
-from testbed.config.settings import MAX_TOKENS, Settings
+from testbed.config.settings import Settings, flag_name
+from testbed.config.speculation import Speculation
+from testbed.config.spreads import MAX_TOKENS
 from testbed.errors import InputError
 
 GIB = 1 << 30
@@ -27,6 +29,7 @@ def resolve_limits(
     defaults: tuple[int, int],
     chunk_by_default: bool,
     blocks_that_fit: Callable[[int, int], int],
+    block_bytes: float,
     warnings: list[str],
     kv_groups: KVGroups = _ONE_GROUP,
 ) -> EngineConfig:
@@ -94,14 +97,17 @@ def resolve_limits(
         async_scheduling=settings.async_scheduling,
         pipeline_parallel_size=settings.pipeline_parallel_size,
         kv_groups=kv_groups,
+        swap_blocks=int(settings.swap_space * GIB // block_bytes) if settings.preemption_mode == "swap" else 0,
+        draft_tokens=speculation.num_speculative_tokens if (speculation := Speculation.of(settings)) else 0,
     )
 
 
 def _chunking(settings: Settings, by_default: bool, warnings: list[str]) -> bool:
-    if not settings.long_prefill_token_threshold:
+    splitters = [flag_name(name) for name in ("long_prefill_token_threshold", "chunking") if settings.changed(name)]
+    if not splitters:
         return by_default if settings.enable_chunked_prefill is None else settings.enable_chunked_prefill
     if settings.enable_chunked_prefill is False:
-        raise InputError("--long-prefill-token-threshold splits prompts, which --no-enable-chunked-prefill forbids.")
+        raise InputError(f"{splitters[0]} splits prompts, which --no-enable-chunked-prefill forbids.")
     if settings.enable_chunked_prefill is None and not by_default:
-        warnings.append("--long-prefill-token-threshold turned chunked prefill on.")
+        warnings.append(f"{splitters[0]} turned chunked prefill on.")
     return True

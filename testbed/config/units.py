@@ -9,17 +9,23 @@ NS_PER_S = 1_000_000_000
 MAX_NS = 100 * 365 * 86_400 * NS_PER_S
 
 _NS_PER_UNIT = {"ns": 1, "us": 1_000, "µs": 1_000, "ms": NS_PER_MS, "s": NS_PER_S, "min": 60 * NS_PER_S}
+_NS_PER_UNIT |= {"h": 3600 * NS_PER_S, "d": 86_400 * NS_PER_S}
 _DURATION = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([a-zµ]*)")
 
 
-def parse_duration_ns(text: str) -> int:
+def parse_duration_ns(text: str, allow_zero: bool = False) -> int:
     """Reads `10ms`, `1.5s` and the like. Raises `ValueError` unless it is positive and has a unit."""
     match = _DURATION.fullmatch(text.strip().lower())
     if not match or (match[2] and match[2] not in _NS_PER_UNIT):
-        raise ValueError(f"{text!r} is not a duration. Write a number and us, ms, s or min, as in 500ms")
-    if not match[2]:
+        raise ValueError(f"{text!r} is not a duration. Write a number and us, ms, s, min, h or d, as in 500ms")
+    if not match[2] and Decimal(match[1]):
         raise ValueError(f"{text!r} has no unit. Write {match[1]}ms or {match[1]}s")
-    duration_ns = round(Decimal(match[1]) * _NS_PER_UNIT[match[2]])
-    if not 0 < duration_ns <= 86_400 * NS_PER_S:
-        raise ValueError(f"{text!r} must be more than zero and at most a day")
+    duration_ns = round(Decimal(match[1]) * _NS_PER_UNIT.get(match[2], 0))
+    if not (allow_zero or duration_ns) or duration_ns > 366 * _NS_PER_UNIT["d"]:
+        raise ValueError(f"{text!r} must be more than zero and at most a year")
     return duration_ns
+
+
+def delay_ns(text: str | None) -> int:
+    """The value of a setting that has been checked. Unset, it is 0."""
+    return parse_duration_ns(text, allow_zero=True) if text else 0

@@ -56,8 +56,10 @@ class Deployment:
 
     @property
     def pair(self) -> str:
-        """The model and the GPU, whatever names they were given by."""
-        return f"{self.model.family} of {self.model.layers} layers by {self.model.hidden} on {self.gpu.name}"
+        """The model, its formats, the GPU and the layout, whatever names they were given by."""
+        model = f"{self.model.family} of {self.model.layers} layers by {self.model.hidden}"
+        formats = f"{self.expert_format.name} weights" + " and FP8 KV" * self.fp8_kv
+        return f"{model}, with {formats}, on {self.gpu.name} at TP {self.tp}, PP {self.pp} and EP {self.ep}"
 
     @property
     def lockstep(self) -> int:
@@ -94,6 +96,12 @@ class Deployment:
     def kv_bytes_per_token(self) -> int:
         """On the fullest pipeline stage, for a token that is still within every window."""
         return self.layer_kv_bytes * max(self.stage_layers)
+
+    def request_kv_bytes(self, tokens: int) -> int:
+        """Over all layers and GPUs, with each KV head counted once."""
+        model, windowed = self.model, self.window_layers
+        layer_tokens = (model.layers - windowed) * tokens + windowed * min(tokens, model.window)
+        return layer_tokens * self.layer_kv_bytes * (1 if model.latent else model.kv_heads // self.kv_heads)
 
     @property
     def window_layers(self) -> int:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from testbed.config.fields import Number
 from testbed.config.files import read_mapping
 from testbed.config.limits import GIB
-from testbed.config.settings import Number
 from testbed.errors import InputError, choices_hint
 
 
@@ -81,10 +81,10 @@ def find_gpu(name: str) -> Gpu:
     """A known GPU, in any letter case and with any separators, or a YAML file. Raises `InputError`."""
     if name.lower().endswith((".yaml", ".yml")):
         return _read_gpu(Path(name))
-    return _known_gpu(name, "--gpu")
+    return known_gpu(name, "--gpu")
 
 
-def _known_gpu(name: str, flag: str) -> Gpu:
+def known_gpu(name: str, flag: str) -> Gpu:
     known = {**{key: key for key in GPUS}, **SHORT_NAMES}
     for spelling, key in known.items():
         if spelling.replace("_", "") == "".join(filter(str.isalnum, name.lower())):
@@ -107,7 +107,7 @@ def _read_gpu(path: Path) -> Gpu:
         other_units = bool(gpu.fp8_tflops) != bool(spec.fp8_tflops), bool(gpu.fp4_tflops) != bool(spec.fp4_tflops)
         return sum(abs(math.log(ratio)) for ratio in ratios) + sum(other_units) / 2
 
-    nearest = _known_gpu(spec.like, f"--gpu {path}: like") if spec.like else min(GPUS.values(), key=distance)
+    nearest = known_gpu(spec.like, f"--gpu {path}: like") if spec.like else min(GPUS.values(), key=distance)
     peaks = (spec.bf16_tflops, spec.fp8_tflops, spec.fp4_tflops, spec.int8_tops)
     name = spec.name or path.stem
     return Gpu(nearest.key, name, spec.mem_gib, spec.mem_bandwidth_gb_s, *peaks, spec.interconnect_gb_s, True)

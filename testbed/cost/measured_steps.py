@@ -14,7 +14,7 @@ class MeasuredSteps(StepCost):
         self._sampled = [size for size, _ in times.sampled], [time_ns for _, time_ns in times.sampled]
 
     def step_ns(self, plan: Plan) -> int:
-        sampled = plan.decodes + sum(chunk.samples for chunk in plan.prefills)
+        sampled = plan.decodes + plan.drafts + sum(chunk.samples for chunk in plan.prefills)
         prefill_ns = round(sum(chunk.pairs for chunk in plan.prefills) * self._times.prefill_pair_ns)
         decode_ns, _ = context_ns(plan.decodes, plan.decode_context, self._times.context_token_ns)
         return self._dense_ns(plan.tokens, sampled) + prefill_ns + decode_ns

@@ -82,7 +82,7 @@ def find_model(name: str) -> Model:
 def read_model(name: str, values: dict[str, Any]) -> Model:
     """Raises `InputError` for an architecture that cannot be priced."""
     kind = values.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
+    if not isinstance(kind, str) or kind not in FAMILIES or not _is_text_decoder(values):
         named = f"{values['architectures']}, " if values.get("architectures") else ""
         raise InputError(
             f"--model {name}: the architecture {named}model_type {kind!r}, cannot be priced. "
@@ -90,6 +90,8 @@ def read_model(name: str, values: dict[str, Any]) -> Model:
         )
     family = FAMILIES[kind]
     config = _Config(name, {**family.defaults, **values})
+    if kind.endswith(("moe", "mixtral", "gpt_oss", "minimax_m2")):
+        config.size("num_experts")
     layers, hidden, heads = (config.size(key) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads"))
     one_kv_head = config.get("multi_query") and not config.get("new_decoder_architecture")
     kv_heads = 1 if one_kv_head else config.size("num_key_value_heads", heads)
@@ -124,6 +126,15 @@ def read_model(name: str, values: dict[str, Any]) -> Model:
         latent=latent,
         quantization=quantization,
     )
+
+
+def _is_text_decoder(values: dict[str, Any]) -> bool:
+    """Models with other heads, towers or layers often keep the `model_type` that they were built on."""
+    stems = {kind.removesuffix("_text").replace("_", "") for kind in FAMILIES} | {"rw"}
+    known = {stem + ending for stem in stems for ending in ("forcausallm", "lmheadmodel")}
+    names = values.get("architectures") or []
+    towers = values.get("vision_config") or values.get("audio_config")
+    return isinstance(names, list) and all(str(name).lower() in known for name in names) and not towers
 
 
 def _window_layers(config: _Config, layers: int, full_every: int) -> int:

@@ -48,6 +48,10 @@ class Pricing:
     def lockstep(self) -> int:
         return self.deployment.lockstep if self.deployment else 1
 
+    def kv_bytes(self, tokens: int) -> int:
+        """Of a whole request, over all layers and GPUs."""
+        return self.deployment.request_kv_bytes(tokens) if self.deployment else tokens * self.kv_bytes_per_token
+
 
 def price(settings: Settings, profile: Profile | None, chunk_by_default: bool) -> Pricing:
     """Raises `InputError` for a deployment that cannot work or cannot be priced."""
@@ -70,6 +74,7 @@ def price(settings: Settings, profile: Profile | None, chunk_by_default: bool) -
         defaults=default_batch_limits(gpu.name, gpu.memory_bytes),
         chunk_by_default=chunk_by_default,
         blocks_that_fit=blocks_that_fit,
+        block_bytes=deployment.block_bytes,
         warnings=warnings,
         kv_groups=deployment.kv_groups,
     )
@@ -115,6 +120,7 @@ def _on_profiled_device(settings: Settings, profile: DeviceProfile, chunk_by_def
         defaults=(profile.max_num_batched_tokens, profile.max_num_seqs),
         chunk_by_default=chunk_by_default,
         blocks_that_fit=lambda budget, seqs: int(pool_tokens // settings.block_size),
+        block_bytes=profile.kv_bytes_per_token * settings.block_size,
         warnings=warnings,
     )
     hardware = {"device": profile.device, "count": settings.replicas}

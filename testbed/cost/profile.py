@@ -25,6 +25,8 @@ class _Profile(BaseModel):
     fitted_to: str = ""
     # For each figure: `count`, and the `median` and `p90` of the relative error, on points left out of the fit.
     held_out: dict[str, dict[str, float]] = {}
+    # The largest of each that was measured: `tokens` and `sequences` in a step, and a request's `context`.
+    measured_up_to: dict[str, int] = {}
 
 
 class ConstantsProfile(_Profile):
@@ -32,7 +34,7 @@ class ConstantsProfile(_Profile):
 
     kind: Literal["constants"] = "constants"
     constants: dict[str, Annotated[float, Field(gt=0, le=1e7)]]
-    # The models and GPUs that were measured. Its own error says nothing of others.
+    # The deployments that were measured. Its own error says nothing of others.
     deployments: list[str] = []
 
     @model_validator(mode="after")
@@ -77,8 +79,6 @@ class DeviceProfile(_Profile):
     max_num_seqs: PositiveInt
     model_limit: PositiveInt | None
     pool_tokens: PositiveInt
-    # The largest of each that was measured: `tokens` and `sequences` in a step, and a request's `context`.
-    measured_up_to: dict[str, int] = {}
 
 
 Profile = ConstantsProfile | DeviceProfile

@@ -102,7 +102,7 @@ class Roofline(StepCost):
             time_ns += round(self._attention.prefill_ns(plan.prefills, sampled > 0))
             for chunk in plan.prefills:
                 sampled += chunk.samples
-        return time_ns, sampled
+        return time_ns, sampled + plan.drafts
 
     def _dense_parts(self, tokens: int, expert_tokens: int) -> list[Part]:
         deployment, operators = self._deployment, self._operators

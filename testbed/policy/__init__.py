@@ -1,25 +1,32 @@
 """The policy layer: the scheduler, the KV blocks and the five kinds of policy.
 
-It has no clock and does no I/O, so the simulator and the real engine run the very same decisions.
-The names listed here are what a policy's author needs.
+It has no clock, and reads no file but a user's policy, so the simulator and the real engine run the very
+same decisions. The names listed here are what a policy's author needs.
 """
 
-from testbed.policy.chunking import ChunkingPolicy
-from testbed.policy.eviction import CachedRun, EvictionPolicy
-from testbed.policy.preemption import PreemptionPolicy
+from testbed.policy.chunking.base import ChunkingPolicy
+from testbed.policy.context import PolicyContext, Search
+from testbed.policy.eviction.base import CachedRun, EvictionPolicy, RankedEviction
+from testbed.policy.predictor import Batch
+from testbed.policy.preemption.base import PreemptionPolicy
 from testbed.policy.request import Request
-from testbed.policy.routing import Router
+from testbed.policy.routers.base import ReplicaView, Router
 from testbed.policy.schedulers.base import RankedScheduler, SchedulerPolicy
 from testbed.policy.view import SchedulerView
 
 __all__ = [
+    "Batch",
     "CachedRun",
     "ChunkingPolicy",
     "EvictionPolicy",
+    "PolicyContext",
     "PreemptionPolicy",
+    "RankedEviction",
     "RankedScheduler",
+    "ReplicaView",
     "Request",
     "Router",
     "SchedulerPolicy",
     "SchedulerView",
+    "Search",
 ]

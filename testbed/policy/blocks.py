@@ -8,10 +8,12 @@ exist only in a pool that backs real memory.
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
-from testbed.errors import PolicyError
-from testbed.policy.eviction import CachedRun, EvictionPolicy
+from testbed.policy.eviction.base import CachedRun, EvictionPolicy
+from testbed.policy.eviction.lru import LeastRecentlyUsed
 from testbed.policy.keys import BlockKeys
+from testbed.policy.lineage import Lineage
 
 # Runs in order, each with the position up to which it is wanted.
 Hit = list[tuple[CachedRun, int]]
@@ -49,6 +51,13 @@ class BlockPool:
         self.physical = physical
         self.free = num_blocks
         self._eviction = eviction
+        # A run is never released after the one before it.
+        # So LRU strands nothing, and a release cannot change its victim.
+        self._lineage = None if type(eviction) is LeastRecentlyUsed else Lineage()
+        # The run being evicted, and how many more of its blocks may go. It stands until a run is released or
+        # hit, so a policy hears the same whether blocks are taken one by one or together.
+        self._victim: CachedRun | None = None
+        self._portion = 0
         self._blank = num_blocks
         self._blank_ids = list(range(num_blocks - 1, -1, -1)) if physical else []
         # Runs of one key are in order of registration, because a lookup gets the earliest.
@@ -56,15 +65,28 @@ class BlockPool:
 
     def take(self, count: int) -> list[int]:
         """Removes `count` free blocks, blank ones first. Returns their ids if the pool is physical."""
+        self.free -= count
+        lacking = count - self._blank
+        if 0 < lacking < self._portion and self._victim and not self.physical:
+            # The usual case in a long simulation.
+            self._victim.end -= lacking
+            self._portion -= lacking
+            self._blank = 0
+            return []
         while self._blank < count:
             self._evict(count - self._blank)
         self._blank -= count
-        self.free -= count
         return [self._blank_ids.pop() for _ in range(count)] if self.physical else []
 
     def grow(self, table: BlockTable, count: int) -> None:
         table.block_ids += self.take(count)
         table.size += count
+
+    def admitted(self, request_id: int) -> None:
+        """A request has adopted its hits."""
+        if self._lineage:
+            self._victim = None
+            self._eviction.admitted(request_id)
 
     def lookup(self, keys: BlockKeys, end: int, start: int = 0) -> Hit:
         """The cached blocks from position `start` on, up to the first miss or `end`. Changes nothing."""
@@ -105,6 +127,7 @@ class BlockPool:
         """Makes an empty table a holder of the blocks that `lookup` has just found."""
         if self.physical:
             table.block_ids = [0] * table.first
+        self._victim = None
         for run, end in hit:
             if run.start < table.size:
                 unwanted = self._cut_head(run, table.size)
@@ -116,6 +139,8 @@ class BlockPool:
                 self._eviction.reused(run)
             if not run.holders:
                 self.free -= end - run.start
+                if self._lineage:
+                    self._lineage.unlink(run)
             run.holders += 1
             run.hits += 1
             table.runs.append(run)
@@ -153,6 +178,11 @@ class BlockPool:
         self._make_blank(table.size - table.keyed, table.block_ids[table.keyed :])
         for run in table.runs_backwards():
             self._let_go(run)
+        # The blocks of a window are of use without those behind it.
+        if self._lineage and not table.first:
+            for run, parent in pairwise(table.runs_backwards()):
+                if not run.holders:
+                    self._lineage.link(run, parent)
         table.runs, table.block_ids = [], []
         table.first = table.keyed = table.size = 0
 
@@ -183,6 +213,8 @@ class BlockPool:
         run.holders -= 1
         if not run.holders:
             self.free += run.end - run.start
+            if self._lineage:
+                self._victim = None
             self._eviction.released(run)
 
     def _unindex(self, run: CachedRun) -> None:
@@ -199,13 +231,18 @@ class BlockPool:
         run.start, run.head = end, head
         siblings = self._index[run.key]
         siblings.insert(siblings.index(run), head)
+        if self._lineage and not run.holders:
+            self._lineage.split(head, run)
         return head
 
     def _evict(self, at_most: int) -> None:
-        run = self._eviction.victim()
-        count = min(at_most, run.end - run.start)
-        if run.holders or not count:
-            raise PolicyError(f"{type(self._eviction).__name__} chose blocks that are not free")
+        if (run := self._victim) is None:
+            chosen = self._eviction.victim()
+            run = self._lineage.leaf(chosen) if self._lineage else chosen
+            self._portion = self._eviction.portion(run) if self._lineage and run is chosen else run.end - run.start
+        count = min(at_most, self._portion)
+        self._portion -= count
+        self._victim = run if self._portion else None
         run.end -= count
         self._blank += count
         if self.physical:
@@ -213,6 +250,8 @@ class BlockPool:
             del run.block_ids[-count:]
         if run.end == run.start:
             self._eviction.evicted(run)
+            if self._lineage:
+                self._lineage.unlink(run)
             self._unindex(run)
 
     def faults(self, tables: Iterable[BlockTable], other_blocks: int = 0) -> list[str]:

@@ -57,6 +57,10 @@ class Cohort:
         if self._windows:
             self._windows.join(request, step)
 
+    def context(self, step: int) -> int:
+        """The sum of the lengths that the members attend over in the step being planned."""
+        return self._computed_offset + len(self.members) * (step + 1)
+
     def blocks_needed(self) -> int:
         """The most that the next step takes."""
         blocks = len(self._phases[self._next_step % len(self._phases)]) * self._full_groups

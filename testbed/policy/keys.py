@@ -8,7 +8,7 @@ import hashlib
 from array import array
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 _UNBOUNDED = 1 << 62
 
@@ -16,6 +16,13 @@ _UNBOUNDED = 1 << 62
 class BlockKeys(Hashable, Protocol):
     def span(self, block: int, block_size: int) -> tuple[Hashable, int]:
         """The key of a full block, and the position of the first later block with another key."""
+
+
+class GroupKey(NamedTuple):
+    """KV groups hold different values for the same tokens, so their keys must differ."""
+
+    group: int
+    key: Hashable
 
 
 class PrefixKeys:

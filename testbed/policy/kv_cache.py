@@ -15,10 +15,11 @@ class KVCache:
         self.block_size = config.block_size
         self.caching = config.enable_prefix_caching
 
-    def lookup(self, request: Request, reserved: int) -> tuple[int, int, Any]:
+    def lookup(self, request: Request, reserved: int, restored: int) -> tuple[int, int, Any]:
         """A waiting request's prefix hit in tokens, the free blocks that it needs, and the hit for `admit`.
 
         Its whole length must fit, not only its first chunk. Blocks that others hold cost it nothing.
+        Its first `restored` tokens can be had from outside the pool.
         """
         needed = -(-max(request.length, reserved) // self.block_size)
         # At least one token must be computed, to have logits to sample from.
@@ -28,11 +29,12 @@ class KVCache:
         return hit[-1][1] * self.block_size, needed - self.pool.held_blocks(hit), hit
 
     def admit(self, request: Request, hit: Any, tokens: int, reserved: int) -> None:
-        """Gives a request, whose `computed` is its hit, the blocks for its first `tokens` after that."""
+        """Gives a request its hit, and blocks up to its first `tokens` after those that count as `computed`."""
         table = BlockTable()
         request.tables = [table]
         if hit:
             self.pool.adopt(table, hit)
+        self.pool.admitted(request.id)
         self.pool.grow(table, -(-max(request.computed + tokens, reserved) // self.block_size) - table.size)
 
     def trim(self, request: Request, tokens: int) -> None:

@@ -1,10 +1,10 @@
 """What the scheduler hands to a back end for one step, and what comes back."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from testbed.policy.request import Request
+from testbed.policy.request import Parked, Request
 
 
 @dataclass(slots=True)
@@ -16,11 +16,24 @@ class Chunk:
     tokens: int
     # Whether the chunk reaches the request's end, so that the step samples its next token.
     samples: bool
+    # How many of its tokens, at the end, are drafts to verify.
+    drafts: int = 0
 
     @property
     def pairs(self) -> int:
         """The query-key pairs of its causal attention."""
         return self.tokens * (2 * self.start + self.tokens + 1) // 2
+
+
+class Copy(NamedTuple):
+    """Blocks to move between the pool and the swap space, from the request's `first_block` on."""
+
+    parked: Parked
+    outward: bool
+    # Its size, in tokens of all layers.
+    tokens: int
+    first_block: int
+    block_ids: list[int]
 
 
 class Stretch(NamedTuple):
@@ -39,8 +52,10 @@ class Plan:
         "admitted",
         "chunks",
         "cohort_size",
+        "copies",
         "decode_context",
         "decodes",
+        "drafts",
         "load",
         "preempted",
         "prefills",
@@ -48,6 +63,7 @@ class Plan:
         "short",
         "step",
         "stopping",
+        "tier_tokens",
         "tokens",
     )
 
@@ -60,11 +76,16 @@ class Plan:
         self.decode_context = 0
         # The same two figures for those of them whose context is shorter than the sliding window.
         self.short = (0, 0)
+        # Tokens that they verify besides.
+        self.drafts = 0
         # All other chunks.
         self.prefills: list[Chunk] = []
-        # Those admitted or readmitted. The `start` of each is its prefix hit.
+        # Those admitted or readmitted. The `start` of each is what it did not have to compute.
         self.admitted: list[Chunk] = []
         self.preempted: list[Request] = []
+        # Before the step computes, these are made in order, and so many tokens are loaded from the second tier.
+        self.copies: Sequence[Copy] = ()
+        self.tier_tokens = 0
         # `Scheduler.load` once the plan was settled.
         self.load = (0, 0, 0, 0)
 
@@ -76,6 +97,23 @@ class Plan:
         # Members of the cohort that reach their `stop_length` in this step.
         self.stopping: tuple[Request, ...] = ()
 
+    def launch_chunks(self, window: int) -> None:
+        """Counts the chunks in the totals, and as computed, so that the next plan can build on this one."""
+        for chunk in self.chunks:
+            request = chunk.request
+            request.computed += chunk.tokens
+            if chunk.samples:
+                request.pending += 1
+                self.receivers.append(request)
+            if chunk.samples and chunk.tokens == 1 + chunk.drafts:
+                self.decodes += 1
+                self.drafts += chunk.drafts
+                self.decode_context += request.computed
+                if request.computed < window:
+                    self.short = (self.short[0] + 1, self.short[1] + request.computed)
+            else:
+                self.prefills.append(chunk)
+
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
@@ -83,3 +121,5 @@ class Outcome:
 
     # Requests whose token from this step ends them: end of sequence, a stop token or a stop string.
     stopped: Collection[Request] = ()
+    # How many of its drafts each request kept.
+    accepted: Mapping[Request, int] = field(default_factory=dict)

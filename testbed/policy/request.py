@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any, NamedTuple
 
 from testbed.policy.blocks import BlockTable
 from testbed.policy.keys import BlockKeys, PrefixKeys
@@ -15,6 +16,28 @@ class FinishReason(StrEnum):
     STOP = "stop"
     ABORT = "abort"
     REJECTED = "rejected"
+
+
+class Limits(NamedTuple):
+    """The tightest SLO on each latency, whatever statistic it names, or None. A TPOT limit counts for ITL."""
+
+    ttft_ns: int | None = None
+    itl_ns: int | None = None
+    e2e_ns: int | None = None
+
+
+NO_LIMITS = Limits()
+
+
+@dataclass(slots=True, eq=False)
+class Parked:
+    """The KV of a waiting request's first `tokens`, kept outside the pool."""
+
+    tokens: int
+    # Its share of the swap space. KV from a prefill replica has none, and takes no copying.
+    blocks: int = 0
+    # What the real engine copied out.
+    data: Any = None
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +53,14 @@ class Request:
     # The length at which a workload makes it stop early, in place of an end-of-sequence token.
     # This is the future, so a policy must not read it.
     stop_length: int = NEVER
+    # A guess at its answer's length, as far off as `--prediction-error` says. By default it is `max_tokens`.
+    predicted_tokens: int = 0
+    tenant: str = ""
+    # Its conversation, or -1.
+    session: int = -1
+    limits: Limits = NO_LIMITS
+    # Once it has ended, its blocks stay held until `Scheduler.let_go`, for another replica to read.
+    keeps_blocks: bool = False
 
     arrival_ns: int = field(default=0, init=False)
     arrival_order: int = field(default=0, init=False)
@@ -46,15 +77,20 @@ class Request:
     pending: int = field(default=0, init=False)
     # While it runs, one for each KV group.
     tables: Sequence[BlockTable] = field(default=(), init=False)
+    parked: Parked | None = field(default=None, init=False)
 
     first_admitted_ns: int = field(default=-1, init=False)
     # Prefix hits at its first admission.
     cached_tokens: int = field(default=0, init=False)
     preemptions: int = field(default=0, init=False)
-    # First and last step of each unbroken streak of steps that gave it a token, flattened.
+    # First and last step of each unbroken streak of steps that gave it tokens, flattened.
     token_steps: list[int] = field(default_factory=list, init=False)
     finish_reason: FinishReason | None = field(default=None, init=False)
     finish_ns: int = field(default=-1, init=False)
+
+    def __post_init__(self) -> None:
+        self.length = self.prompt_tokens
+        self.predicted_tokens = self.predicted_tokens or self.max_tokens
 
     @property
     def output_tokens(self) -> int:

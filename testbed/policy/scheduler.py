@@ -1,23 +1,29 @@
 """The one scheduler that both back ends run: vLLM V1's mechanism, with its choices left to policies."""
 
-from collections import deque
+from collections import Counter, deque
 from operator import attrgetter
 
 from testbed.config.engine import EngineConfig
 from testbed.errors import PolicyError
 from testbed.policy.blocks import BlockPool
 from testbed.policy.cohort import Cohort
+from testbed.policy.guard import Guard, label_of
 from testbed.policy.kv_cache import KVCache
+from testbed.policy.offload import Offload
 from testbed.policy.plan import Chunk, Outcome, Plan, Stretch
-from testbed.policy.preemption import Latest
+from testbed.policy.predictor import Batch
+from testbed.policy.preemption.latest import Latest
+from testbed.policy.prefix_store import PrefixStore
 from testbed.policy.registry import Policies
 from testbed.policy.request import FinishReason, Request
+from testbed.policy.speculation import draft_count, settle_drafts
+from testbed.policy.view import SchedulerView
 from testbed.policy.windows import WindowedKVCache
 
 _batch_order = attrgetter("admission_order")
 
 
-class Scheduler:
+class Scheduler(SchedulerView):
     """Plans steps within a token budget and a block pool. It has no clock: time is passed in.
 
     In each turn a back end adds and aborts requests, calls `next_plan` until there is none, runs the
@@ -25,15 +31,26 @@ class Scheduler:
     have been aborted, because later plans may hit the blocks that it fills.
     """
 
-    def __init__(self, config: EngineConfig, policies: Policies, *, physical: bool = False) -> None:
-        """With `physical`, blocks have ids, and others may hit a request's output while it runs."""
+    def __init__(
+        self,
+        config: EngineConfig,
+        policies: Policies,
+        *,
+        physical: bool = False,
+        tier: PrefixStore | None = None,
+        tally: Counter[str] | None = None,
+    ) -> None:
+        """With `physical`, blocks have ids, and others may hit a request's output while it runs.
+
+        `tally` counts the tokens that are swapped out, and those loaded from `tier`.
+        """
         self.config = config
         self.pool = BlockPool(config.num_blocks, config.block_size, policies.eviction, physical)
         self.in_flight: deque[Plan] = deque()
-        self.running: dict[Request, None] = {}
-        self.num_waiting = 0
-        self.now_ns = 0
-        self.budget = 0
+        self.running = {}
+        # Requests that have ended, and whose blocks another replica has yet to read.
+        self.held: set[Request] = set()
+        self.step = self.now_ns = self.budget = self.num_waiting = 0
         self._depth = config.max_plans_in_flight
         self._lead = int(config.runs_ahead)
         self._kv = (WindowedKVCache if config.kv_groups.windowed else KVCache)(config, self.pool)
@@ -43,12 +60,18 @@ class Scheduler:
         )
         self._policies = policies
         self._queue = policies.scheduler
+        self._offload = Offload(config, tier, Counter() if tally is None else tally)
+        self._gathers = self._queue.skips_steps and policies.chunking.skips_steps and not config.draft_tokens
         # The running list is the cohort and then `_loose`, less those that only await their last token.
         self._cohort = Cohort(config, self._kv, self.in_flight)
         self._loose: list[Request] = []
-        self._next_step = self._arrivals = self._admissions = self._preemptions = 0
+        self._arrivals = self._admissions = self._preemptions = 0
         # The last plan admitted nobody, and nothing has happened since that could change that.
         self._admission_blocked = False
+        self._plan = Plan(0)
+        for policy in policies:
+            if isinstance(policy, Guard):
+                policy.where = lambda: f"step {self.step}"
 
     @property
     def kv_usage(self) -> float:
@@ -63,10 +86,18 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.running or self.num_waiting or self.in_flight)
 
+    def cached_tokens(self, request: Request) -> int:
+        return self._kv.lookup(request, 0, 0)[0]
+
+    def planned(self) -> Batch:
+        contexts = [r.computed + 1 for r in self._loose if r.uncomputed <= 1 and r.computed >= r.prompt_tokens]
+        pieces = [c for c in self._plan.chunks if c.tokens > 1 + c.drafts or c.start < c.request.prompt_tokens]
+        context = self._cohort.context(self.step) + sum(contexts)
+        return Batch(len(self._cohort.members) + len(contexts), context, tuple((c.start, c.tokens) for c in pieces))
+
     def add(self, request: Request, now_ns: int) -> bool:
         """Queues a request. Returns False, and marks it rejected, if its prompt can never be served."""
         request.arrival_ns = now_ns
-        request.length = request.prompt_tokens
         if not 0 < request.prompt_tokens < self.config.max_model_len:
             request.finish_reason, request.finish_ns = FinishReason.REJECTED, now_ns
             return False
@@ -80,11 +111,17 @@ class Scheduler:
         """Ends an unfinished request at once. Tokens still in flight for it are dropped."""
         self._finish(request, FinishReason.ABORT, now_ns)
 
+    def let_go(self, request: Request) -> None:
+        """Releases the blocks of a request in `held`."""
+        self.held.remove(request)
+        self._kv.release(request)
+        self._admission_blocked = False
+
     def schedule(self, now_ns: int) -> Plan:
         """Plans the next step. A plan with no tokens is not in flight, and needs no completing."""
         self.now_ns = now_ns
         self.budget = self.config.max_num_batched_tokens
-        plan = Plan(self._next_step)
+        plan = self._plan = Plan(self.step)
         if self._queue.prefills_first(self):
             self._serve_loose(plan, [r for r in self._loose if r.uncomputed > 1 or r.computed < r.prompt_tokens])
             self._admit(plan)
@@ -106,7 +143,7 @@ class Scheduler:
             plan = self.schedule(now_ns)
             if plan.tokens:
                 return plan
-            if self.in_flight:
+            if self.in_flight or not plan.preempted:
                 break
         return None
 
@@ -129,6 +166,8 @@ class Scheduler:
         cohort.fresh_tokens = True
         if len(plan.receivers) > 1:
             plan.receivers.sort(key=_batch_order)
+        if plan.drafts:
+            settle_drafts(plan, outcome, self.running)
         finished = []
         for request in plan.receivers:
             if request.finish_reason:
@@ -155,6 +194,9 @@ class Scheduler:
         """
         if len(self.in_flight) != self._lead or (self.num_waiting and not self._admission_blocked):
             return None
+        # Another replica may add to a shared tier at any time.
+        if self._offload.copies or (self.num_waiting and self._offload.tier):
+            return None
         for plan in self.in_flight:
             if plan.receivers or plan.chunks or plan.stopping:
                 return None
@@ -168,23 +210,24 @@ class Scheduler:
         """Has the effect of that many turns, at most what `repeats` has just allowed, in constant time."""
         self._cohort.skip(turns)
         self._cohort.fresh_tokens = True
-        self._next_step += turns
+        self.step += turns
         for plan in self.in_flight:
             plan.step += turns
             self._cohort.retire(plan)
 
     def faults(self) -> list[str]:
         """What is wrong with the block accounts. Slow: it is for tests."""
-        return self.pool.faults((table for r in self.running for table in r.tables), self._cohort.unlisted_blocks())
+        tables = (table for request in (*self.running, *self.held) for table in request.tables)
+        return self.pool.faults(tables, self._cohort.unlisted_blocks())
 
     def _gather(self) -> None:
         """Moves the decoding requests at the front of `_loose` into the cohort."""
-        if self._queue.skips_steps:
+        if self._gathers:
             joined = 0
             for request in self._loose:
                 if not self._cohort.accepts(request):
                     break
-                self._cohort.join(request, self._next_step)
+                self._cohort.join(request, self.step)
                 joined += 1
             del self._loose[:joined]
 
@@ -223,7 +266,10 @@ class Scheduler:
             if request.pending > self._lead or request not in self.running:
                 continue
             remaining = request.uncomputed
-            tokens = min(self._chunk(request, remaining), self.budget)
+            tokens, drafts = min(self._chunk(request, remaining), self.budget), 0
+            if remaining == 1 and self.config.draft_tokens:
+                drafts = draft_count(request, min(self.config.draft_tokens, self.budget - 1))
+                tokens += drafts
             self._kv.trim(request, tokens)
             missing = self._kv.missing(request, tokens)
             while missing > self.pool.free and request in self.running:
@@ -231,7 +277,7 @@ class Scheduler:
             if tokens and request in self.running:
                 if missing:
                     self._kv.grow(request, tokens)
-                plan.chunks.append(Chunk(request, request.computed, tokens, tokens == remaining))
+                plan.chunks.append(Chunk(request, request.computed, tokens, tokens >= remaining, drafts))
                 self.budget -= tokens
         # Only now is it certain that these chunks run. A key given earlier could name an unfilled block.
         for chunk in plan.chunks:
@@ -241,14 +287,15 @@ class Scheduler:
         if not self._preempts_from_the_back:
             self._disband()
         victim = self._policies.preemption.victim(list(self.running))
-        if victim not in self.running:
-            raise PolicyError(f"{type(self._policies.preemption).__name__} chose a request that is not running")
         for index, chunk in enumerate(plan.chunks):
             if chunk.request is victim:
                 self.budget += chunk.tokens
                 del plan.chunks[index]
                 break
         self._vacate(victim)
+        if self.config.swap_blocks:
+            self._offload.park(victim)
+        self._kv.release(victim)
         victim.computed = 0
         victim.preemptions += 1
         self._preemptions += 1
@@ -263,10 +310,12 @@ class Scheduler:
             if request is None or request.pending:
                 break
             reserved = min(self._queue.reserved_tokens(request), config.max_model_len)
-            cached, needed_blocks, hit = kv.lookup(request, reserved)
+            restored = self._offload.available(request) if request.parked or self._offload.tier else 0
+            cached, needed_blocks, hit = kv.lookup(request, reserved, restored)
             if needed_blocks > self.pool.free:
                 break
-            remaining = request.length - cached
+            start = max(cached, restored)
+            remaining = request.length - start
             tokens = self._chunk(request, remaining)
             if not tokens or (tokens > self.budget and not config.enable_chunked_prefill):
                 break
@@ -279,58 +328,48 @@ class Scheduler:
             request.admission_order = self._admissions
             self._admissions += 1
             if not request.preemptions:
-                request.first_admitted_ns, request.cached_tokens = self.now_ns, cached
-            request.computed = cached
+                request.first_admitted_ns, request.cached_tokens = self.now_ns, start
+            request.computed = start
             kv.admit(request, hit, tokens, reserved)
-            kv.register(request, cached + tokens)
-            chunk = Chunk(request, cached, tokens, tokens == remaining)
+            if restored or request.parked:
+                self._offload.restore(request, cached, plan)
+            kv.register(request, start + tokens)
+            chunk = Chunk(request, start, tokens, tokens == remaining)
             plan.chunks.append(chunk)
             plan.admitted.append(chunk)
             self.budget -= tokens
 
     def _launch(self, plan: Plan) -> None:
-        """Counts a settled plan's tokens as computed, so that the next plan can build on it."""
+        """Puts a settled plan in flight."""
         self._cohort.fresh_tokens = False
         self._admission_blocked = not (plan.chunks or plan.preempted)
         plan.tokens = self.config.max_num_batched_tokens - self.budget
         if not plan.tokens:
-            if self.has_work and not (self.in_flight or plan.preempted):
-                raise PolicyError(
-                    f"{type(self._queue).__name__} and {type(self._policies.chunking).__name__} left step "
-                    f"{plan.step} empty although requests wait and nothing is in flight"
-                )
+            if self.has_work and not (self.in_flight or plan.preempted or self.held):
+                culprits = f"{label_of(self._queue)} or {label_of(self._policies.chunking)}"
+                raise PolicyError(f"{culprits}, at step {plan.step}: the engine is left idle although requests wait.")
             return
+        if plan.chunks:
+            plan.launch_chunks(self.config.kv_groups.window)
         for chunk in plan.chunks:
             request = chunk.request
-            request.computed += chunk.tokens
-            if chunk.samples:
-                request.pending += 1
-                plan.receivers.append(request)
-                if request.length + request.pending >= request.final_length:
-                    self._loose.remove(request)
-            if chunk.samples and chunk.tokens == 1:
-                plan.decodes += 1
-                plan.decode_context += request.computed
-                if request.computed < self.config.kv_groups.window:
-                    plan.short = (plan.short[0] + 1, plan.short[1] + request.computed)
-            else:
-                plan.prefills.append(chunk)
+            if chunk.samples and request.length + request.pending >= request.final_length:
+                self._loose.remove(request)
             if not self._queue.skips_steps:
                 self._queue.progressed(request, chunk.tokens)
+        if self._offload.copies:
+            plan.copies, self._offload.copies = self._offload.copies, []
         plan.load = self.load
         self.in_flight.append(plan)
-        self._next_step += 1
+        self.step += 1
         if plan.cohort_size:
             self._cohort.retire(plan)
 
     def _chunk(self, request: Request, remaining: int) -> int:
         if remaining == 1 or not self.config.enable_chunked_prefill:
             return remaining
-        tokens = self._policies.chunking.chunk(request, remaining, self)
-        if not 0 <= tokens <= remaining:
-            name = type(self._policies.chunking).__name__
-            raise PolicyError(f"{name} asked for {tokens} tokens where {remaining} remain")
-        return tokens
+        tokens, cap = self._policies.chunking.chunk(request, remaining, self), self.config.long_prefill_token_threshold
+        return cap if 0 < cap < tokens and len(self.running) + self.num_waiting > 1 else tokens
 
     def _enqueue(self, request: Request) -> None:
         self._queue.add(request)
@@ -343,13 +382,20 @@ class Scheduler:
             self._cohort.leave(request)
         if request in self._loose:
             self._loose.remove(request)
-        self._kv.release(request)
 
     def _finish(self, request: Request, reason: FinishReason, now_ns: int) -> None:
         request.finish_reason, request.finish_ns = reason, now_ns
         self._admission_blocked = False
-        if request in self.running:
-            self._vacate(request)
-        else:
+        if request not in self.running:
             self._queue.remove(request)
             self.num_waiting -= 1
+            self._offload.forget(request)
+            return
+        self._vacate(request)
+        served = reason is not FinishReason.ABORT
+        if served and self._offload.tier:
+            self._offload.tier.store(request.keys, request.length - 1)
+        if served and request.keeps_blocks:
+            self.held.add(request)
+        else:
+            self._kv.release(request)

@@ -6,20 +6,18 @@ from typing import NamedTuple
 
 from testbed.config.engine import EngineConfig
 from testbed.policy.blocks import BlockPool, BlockTable, Hit
-from testbed.policy.keys import BlockKeys
+from testbed.policy.keys import BlockKeys, GroupKey
 from testbed.policy.kv_cache import KVCache
 from testbed.policy.request import NEVER, Request
 
 
 class _GroupKeys(NamedTuple):
-    """Groups hold different KV for the same tokens, so their keys must differ."""
-
     keys: BlockKeys
     group: int
 
     def span(self, block: int, block_size: int) -> tuple[Hashable, int]:
         key, end = self.keys.span(block, block_size)
-        return (self.group, key), end
+        return GroupKey(self.group, key), end
 
 
 class WindowedKVCache(KVCache):
@@ -36,7 +34,7 @@ class WindowedKVCache(KVCache):
         self._budget = config.max_num_batched_tokens
         self._decode_blocks = self.groups.window_blocks(1, self.block_size)
 
-    def lookup(self, request: Request, reserved: int) -> tuple[int, int, list[tuple[int, Hit]]]:
+    def lookup(self, request: Request, reserved: int, restored: int) -> tuple[int, int, list[tuple[int, Hit]]]:
         """A full group must hit every block of the prefix, and a windowed one only its last window."""
         groups, pool = self.groups, self.pool
         keys = [_GroupKeys(request.keys, group) for group in range(groups.full + groups.windowed)]
@@ -48,6 +46,9 @@ class WindowedKVCache(KVCache):
                 blocks = pool.last_cached_window(own, blocks, NEVER if own.group < groups.full else reach)
         starts = [0] * groups.full + [max(0, blocks - reach)] * groups.windowed
         hits = [(start, pool.lookup(own, blocks, start)) for own, start in zip(keys, starts, strict=True)]
+        if restored > blocks * self.block_size:
+            starts[-1] = max(0, (restored - groups.window + 1) // self.block_size)
+            hits[groups.full :] = [(starts[-1], [])] * groups.windowed
         needed = groups.full * -(-max(request.length, reserved) // self.block_size)
         to_end = -(-request.length // self.block_size) - starts[-1]
         needed += groups.windowed * min(to_end, groups.window_blocks(self._budget, self.block_size))
@@ -57,6 +58,7 @@ class WindowedKVCache(KVCache):
         request.tables = [BlockTable(start, start, start) for start, _ in hit]
         for table, (_, runs) in zip(request.tables, hit, strict=True):
             self.pool.adopt(table, runs)
+        self.pool.admitted(request.id)
         self.grow(request, tokens)
         for table in request.tables[: self.groups.full]:
             self.pool.grow(table, max(0, -(-reserved // self.block_size) - table.size))
@@ -112,7 +114,7 @@ class WindowedKVCache(KVCache):
         )
         for group in range(self.groups.full, len(request.tables)):
             if first > request.tables[group].first:
-                self.pool.slide(request.tables[group], first, private_key=(group, request.keys))
+                self.pool.slide(request.tables[group], first, private_key=GroupKey(group, request.keys))
 
 
 class WindowLedger:

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from testbed.config.slo import METRICS
 from testbed.results.run import Run
-from testbed.results.slo import METRICS
 from testbed.results.summary import STATISTICS, latency_key
 
 FIGURES = (
     *("completed", "rejected", "failed", "request_throughput", "output_throughput", "request_goodput"),
     *(latency_key(statistic, metric) for metric in METRICS for statistic in STATISTICS),
-    *("num_preemptions", "cached_tokens"),
+    *("num_preemptions", "cached_tokens", "gpu_hours", "usd_per_million_tokens"),
 )
 
 

@@ -1,17 +1,18 @@
 """Collects what happened during a run, and turns it into tables."""
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from testbed.config.slo import Slo
 from testbed.policy.request import FinishReason, Request
 from testbed.results.distribution import Distribution
 from testbed.results.gaps import GapSketch, TokenGaps
-from testbed.results.slo import Slo
 from testbed.results.steps import StepLog
 
 Table = dict[str, NDArray[Any]]
@@ -22,9 +23,13 @@ ENDINGS = (
     ("completed", "stop"),
     ("completed", "cut short at max_model_len"),
     ("rejected", "the prompt is not shorter than max_model_len"),
+    ("rejected", "the queue was full"),
+    ("rejected", "over the rate limit"),
     ("failed", "aborted"),
+    ("failed", "timed out"),
+    ("failed", "its replica failed"),
 )
-LENGTH, STOP, CUT_SHORT, REJECTED, ABORTED = range(len(ENDINGS))
+LENGTH, STOP, CUT_SHORT, REJECTED, QUEUE_FULL, RATE_LIMITED, ABORTED, TIMED_OUT, CRASHED = range(len(ENDINGS))
 _ENDING_OF = {
     FinishReason.LENGTH: LENGTH,
     FinishReason.STOP: STOP,
@@ -40,10 +45,53 @@ _COLUMNS = (
     "output_tokens",
     "cached_tokens",
     "preemptions",
+    "attempts",
     "streak_values",
 )
 # Steps are spelled out for this many requests at a time, which bounds the memory that it takes.
 _REQUESTS_PER_PASS = 4096
+_MOST_TENANTS_LISTED = 32
+
+
+class Period(NamedTuple):
+    """A time that a replica spent in one state, holding its GPUs."""
+
+    replica: int
+    state: str
+    start_ns: int
+    end_ns: int
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What the workload says of the requests sent."""
+
+    # `due_ns` and `sent_ns`, and any of `wanted_tokens`, `tenant`, `priority`, `session` and `pause_ns`.
+    columns: Table
+    # The study's. They hold for every request whose tenant has none of its own.
+    slos: Sequence[Slo] = ()
+    # By the index in the `tenant` column: each tenant's name and its own SLOs.
+    tenants: Sequence[tuple[str, Sequence[Slo]]] = ()
+    prefixes: Sequence[Sequence[tuple[int, Hashable]]] | None = None
+
+    @cached_property
+    def classes(self) -> list[Sequence[Slo]]:
+        """The SLOs of each class of requests that is judged by itself. The first is of all other requests."""
+        return [self.slos, *(slos or self.slos for _, slos in map(self.tenants.__getitem__, self.listed))]
+
+    @cached_property
+    def listed(self) -> list[int]:
+        """The tenants that get figures of their own: those with SLOs, and the largest of the others."""
+        counts = np.bincount(self.columns["tenant"], minlength=len(self.tenants)) if self.tenants else np.zeros(0)
+        largest = set(np.argsort(-counts, kind="stable")[:_MOST_TENANTS_LISTED].tolist())
+        return [index for index, (_, slos) in enumerate(self.tenants) if slos or index in largest]
+
+    def class_of(self, ids: NDArray[Any]) -> NDArray[Any]:
+        if not self.tenants:
+            return np.zeros(len(ids), dtype=np.int8)
+        classes = np.zeros(len(self.tenants), dtype=np.int32)
+        classes[self.listed] = np.arange(1, len(self.listed) + 1)
+        return classes[self.columns["tenant"][ids]]
 
 
 @dataclass(frozen=True)
@@ -52,23 +100,42 @@ class Records:
 
     requests: Table
     steps: Table
-    # Pooled over completed requests.
-    gaps: Distribution
+    asked: Asked
+    # For each class of `asked`, pooled over its completed requests.
+    class_gaps: Sequence[Distribution]
+    periods: Sequence[Period] = field(default=())
+
+    @cached_property
+    def gaps(self) -> Distribution:
+        return Distribution.joined(self.class_gaps)
+
+    @cached_property
+    def largest(self) -> dict[str, int]:
+        """The most `tokens` and `sequences` in a step, and the longest `context` of a request."""
+        steps, requests = self.steps, self.requests
+        return {
+            "tokens": int((steps["prefill_tokens"].astype(int) + steps["decode_tokens"]).max(initial=0)),
+            "sequences": int(steps["running"].max(initial=0)),
+            "context": int((requests["input_tokens"] + requests["output_tokens"]).max()),
+        }
 
 
 class ReplicaLog:
-    """What one engine did."""
+    """What one replica did. Replica -1 has the requests that ended before they reached one."""
 
-    def __init__(self) -> None:
+    def __init__(self, replica: int = 0) -> None:
+        self.replica = replica
         self.steps = StepLog()
         self._rows = array("q")
         self._streaks = array("q")
 
-    def finished(self, request: Request) -> None:
-        ending = _ENDING_OF[request.finish_reason or FinishReason.ABORT]
+    def finished(self, request: Request, ending: int | None = None, attempts: int = 1) -> None:
+        """An `ending` overrides the scheduler's reason."""
         output_tokens = request.length - request.prompt_tokens
-        if ending == LENGTH and output_tokens < request.max_tokens:
-            ending = CUT_SHORT
+        if ending is None:
+            ending = _ENDING_OF[request.finish_reason or FinishReason.ABORT]
+            if ending == LENGTH and output_tokens < request.max_tokens:
+                ending = CUT_SHORT
         self._rows.fromlist(
             [
                 request.id,
@@ -79,13 +146,14 @@ class ReplicaLog:
                 output_tokens,
                 request.cached_tokens,
                 request.preemptions,
+                attempts,
                 len(request.token_steps),
             ]
         )
         self._streaks.fromlist(request.token_steps)
 
-    def tables(self, slos: Sequence[Slo], sketch: GapSketch) -> tuple[Table, Table]:
-        """The requests, in the order in which they ended, and the steps. Moves the gaps to `sketch`."""
+    def tables(self, asked: Asked, sketches: Sequence[GapSketch]) -> tuple[Table, Table]:
+        """The requests, in the order in which they ended, and the steps. Moves the gaps to their class's sketch."""
         steps = self.steps.table()
         rows = np.frombuffer(self._rows, dtype=np.int64).reshape(-1, len(_COLUMNS))
         self._rows = array("q")
@@ -96,18 +164,22 @@ class ReplicaLog:
         requests["max_gap_ns"] = np.full(len(rows), -1)
         completed = requests["ending"] < REJECTED
         requests["good"] = completed.copy()
-        for group, pooled in ((completed, True), (~completed & (streak_counts > 0), False)):
+        classes = asked.class_of(requests["id"])
+        groups = [(completed & (classes == own), own) for own in np.flatnonzero(np.bincount(classes)).tolist()]
+        for group, own in (*groups, (~completed & (streak_counts > 0), None)):
             indices, own_streaks, used = np.flatnonzero(group), streaks[np.repeat(group, streak_counts)], 0
             for start in range(0, len(indices), _REQUESTS_PER_PASS):
                 batch = indices[start : start + _REQUESTS_PER_PASS]
                 count = int(streak_counts[batch].sum())
-                gaps = TokenGaps(steps, own_streaks[used : used + count], streak_counts[batch])
+                gaps = TokenGaps(
+                    steps, own_streaks[used : used + count], streak_counts[batch], requests["output_tokens"][batch]
+                )
                 used += count
                 requests["first_token_ns"][batch] = gaps.first_token_ns
                 requests["max_gap_ns"][batch] = gaps.largest_ns()
-                if pooled:
-                    gaps.add_to(sketch)
-                    for slo in slos:
+                if own is not None:
+                    gaps.add_to(sketches[own])
+                    for slo in asked.classes[own]:
                         if slo.metric == "itl" and slo.quantile is not None:
                             requests["good"][batch] &= gaps.within(slo.quantile, slo.limit_ns)
         return requests, steps
@@ -122,30 +194,27 @@ def latencies_ns(requests: Table) -> dict[str, NDArray[np.float64]]:
     return {"ttft": ttft, "tpot": (e2e - ttft) / gaps, "e2e": e2e}
 
 
-def collect(
-    logs: Sequence[ReplicaLog], due_ns: NDArray[np.int64], sent_ns: NDArray[np.int64], slos: Sequence[Slo]
-) -> Records:
+def collect(logs: Sequence[ReplicaLog], asked: Asked, periods: Sequence[Period] = ()) -> Records:
     """Joins the replicas' logs. Every request sent must have ended in exactly one of them."""
-    sketch = GapSketch()
-    per_replica = [log.tables(slos, sketch) for log in logs]
-    requests, steps = (_stack(tables) for tables in zip(*per_replica, strict=True))
-    order = np.argsort(requests["id"])
-    if not np.array_equal(requests["id"][order], np.arange(len(due_ns))):
-        raise RuntimeError(f"{len(due_ns)} requests were due, but {len(order)} ended")
-    requests = {name: requests.pop(name)[order] for name in list(requests)} | {
-        "due_ns": due_ns,
-        "sent_ns": sent_ns,
-    }
-    latencies = latencies_ns(requests)
-    for slo in slos:
-        # The mean of a request's gaps is its TPOT. Their quantiles were judged with the gaps at hand.
-        if slo.metric != "itl" or slo.quantile is None:
-            requests["good"] &= ~(latencies["tpot" if slo.metric == "itl" else slo.metric] > slo.limit_ns)
-    return Records(requests, steps, sketch.distribution())
+    sketches = [GapSketch() for _ in asked.classes]
+    per_replica = [log.tables(asked, sketches) for log in logs]
+    requests, steps = (_stack(tables, [log.replica for log in logs]) for tables in zip(*per_replica, strict=True))
+    order, sent = np.argsort(requests["id"]), len(asked.columns["due_ns"])
+    if not np.array_equal(requests["id"][order], np.arange(sent)):
+        raise RuntimeError(f"{sent} requests were due, but {len(order)} ended")
+    requests = {name: requests.pop(name)[order] for name in list(requests)} | asked.columns
+    latencies, classes = latencies_ns(requests), asked.class_of(requests["id"])
+    for own, slos in enumerate(asked.classes):
+        for slo in slos:
+            # The mean of a request's gaps is its TPOT. Their quantiles were judged with the gaps at hand.
+            if slo.metric != "itl" or slo.quantile is None:
+                late = latencies["tpot" if slo.metric == "itl" else slo.metric] > slo.limit_ns
+                requests["good"] &= ~(late & (classes == own))
+    return Records(requests, steps, asked, [sketch.distribution() for sketch in sketches], periods)
 
 
-def _stack(tables: Sequence[Table]) -> Table:
+def _stack(tables: Sequence[Table], replicas: Sequence[int]) -> Table:
     """Empties the tables as it goes, so that no more than one column is held twice."""
     sizes = [len(next(iter(table.values()))) for table in tables]
     columns = {name: np.concatenate([table.pop(name) for table in tables]) for name in list(tables[0])}
-    return {"replica": np.repeat(np.arange(len(tables), dtype=np.int16), sizes), **columns}
+    return {"replica": np.repeat(np.array(replicas, dtype=np.int16), sizes), **columns}

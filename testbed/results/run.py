@@ -50,3 +50,8 @@ class Run:
     def gaps(self) -> "pandas.DataFrame":
         """The gaps between tokens, pooled over completed requests, as values with counts."""
         return self._read_table("gaps").to_pandas()
+
+    @cached_property
+    def replicas(self) -> "pandas.DataFrame":
+        """A row for each time that a replica spent in one state."""
+        return self._read_table("replicas").to_pandas()

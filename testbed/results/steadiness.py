@@ -16,13 +16,17 @@ _T_95 = 1.812
 
 def is_steady(requests: Table) -> bool | None:
     """True if the backlog surely grows by under 1% of the arrival rate, False if surely by more, else None."""
-    due = requests["due_ns"]
+    due = np.sort(requests["due_ns"])
+    if "pause_ns" in requests:
+        # The load tails off once the last conversation has begun.
+        due = due[due <= requests["due_ns"][requests["pause_ns"] < 0].max()]
     started = np.where(requests["admitted_ns"] >= 0, requests["admitted_ns"], requests["finish_ns"])
     span = float(due[-1] - due[0])
     if len(due) < _MIN_REQUESTS or not span:
         return None
     # An engine fills for as long as requests stay in it, and that growth is not overload.
     warm_up = max(_WARM_UP_SHARE * span, 2 * float(np.quantile(requests["finish_ns"] - started, 0.9)))
+    warm_up = max(warm_up, conversation_ns(requests))
     if warm_up <= span / 2:
         low, high = _growth_bounds(due, requests["finish_ns"], due[0] + warm_up)
         if high < GROWTH_LIMIT or low > GROWTH_LIMIT:
@@ -30,6 +34,15 @@ def is_steady(requests: Table) -> bool | None:
     # A queue that grows shows overload even in a run too short to warm up.
     low, _ = _growth_bounds(due, started, due[0] + _WARM_UP_SHARE * span)
     return False if low > GROWTH_LIMIT else None
+
+
+def conversation_ns(requests: Table) -> float:
+    """The p90 of how long conversations last, less their time in queues. It is 0 if there are none."""
+    if "pause_ns" not in requests:
+        return 0
+    served_ns = np.where(requests["admitted_ns"] >= 0, requests["finish_ns"] - requests["admitted_ns"], 0)
+    firsts = np.flatnonzero(requests["pause_ns"] < 0)
+    return float(np.quantile(np.add.reduceat(served_ns + np.maximum(requests["pause_ns"], 0), firsts), 0.9))
 
 
 def _growth_bounds(due_ns: NDArray[np.int64], left_ns: NDArray[np.int64], from_ns: float) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """The record of one replica's steps. A row stands for one step, or for a stretch of repeated decode steps."""
 
-from array import array
+import struct
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,8 @@ COLUMNS = (
     "used_blocks",
     "total_preemptions",
 )
-_VALUES_PER_PACK = 1 << 18
+_BYTES_PER_PACK = 1 << 17
+_row = struct.Struct(f"{len(COLUMNS)}q").pack
 
 
 def stretch_ns(steps: int, duration_ns: int, growth_ns: int) -> int:
@@ -36,7 +37,7 @@ class StepLog:
     """Rows are packed into narrow arrays as they come, since a long run has millions."""
 
     def __init__(self) -> None:
-        self._rows: list[int] = []
+        self._rows = bytearray()
         self._packed: list[list[NDArray[np.integer]]] = [[] for _ in COLUMNS]
 
     def add(self, plan: Plan, start_ns: int, duration_ns: int) -> None:
@@ -44,16 +45,19 @@ class StepLog:
         for chunk in plan.prefills:
             pairs += chunk.pairs
             samples += chunk.samples
-        rows, decodes = self._rows, plan.decodes
-        rows += (start_ns, 1, duration_ns, 0, plan.tokens - decodes, pairs, samples, decodes, plan.decode_context)
-        rows += plan.load
-        if len(rows) > _VALUES_PER_PACK:
+        decodes, prefill = plan.decodes, plan.tokens - plan.decodes - plan.drafts
+        self._rows += _row(
+            start_ns, 1, duration_ns, 0, prefill, pairs, samples, decodes, plan.decode_context, *plan.load
+        )
+        if len(self._rows) > _BYTES_PER_PACK:
             self._pack()
 
     def add_stretch(
         self, stretch: Stretch, start_ns: int, steps: int, duration_ns: int, growth_ns: int, load: tuple[int, ...]
     ) -> None:
-        self._rows += (start_ns, steps, duration_ns, growth_ns, 0, 0, 0, stretch.decodes, stretch.decode_context, *load)
+        self._rows += _row(
+            start_ns, steps, duration_ns, growth_ns, 0, 0, 0, stretch.decodes, stretch.decode_context, *load
+        )
 
     def table(self) -> dict[str, NDArray[np.integer]]:
         """Empties the log. Columns have the narrowest signed type that holds them."""
@@ -62,10 +66,10 @@ class StepLog:
         return {"first_step": np.cumsum(table["steps"], dtype=np.int64) - table["steps"], **table}
 
     def _pack(self) -> None:
-        columns = np.frombuffer(array("q", self._rows), dtype=np.int64).reshape(-1, len(COLUMNS)).T
+        columns = np.frombuffer(self._rows, dtype=np.int64).reshape(-1, len(COLUMNS)).T.copy()
         for packed, column in zip(self._packed, columns, strict=True):
             packed.append(column.astype(np.min_scalar_type(-1 - column.max(initial=0))))
-        self._rows.clear()
+        self._rows = bytearray()
 
 
 def end_times_ns(table: dict[str, NDArray[Any]], first_step: int, last_step: int) -> NDArray[np.int64]:

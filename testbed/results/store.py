@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 from datetime import datetime
 from functools import partial
@@ -92,11 +93,12 @@ def find_runs(root: Path) -> tuple[list[Run], list[str]]:
 
 def _write_table(records: Records, name: str, path: Path) -> None:
     """A batch of rows at a time, so that a long run is never in memory twice."""
-    rows = len(records.steps["steps"]) if name == "steps" else len(records.requests["id"]) if name == "requests" else 0
+    long_tables = {"steps": records.steps["steps"], "requests": records.requests["id"]}
+    rows, each = (len(long_tables[name]), _ROWS_PER_WRITE) if name in long_tables else (1, sys.maxsize)
     schema = arrow_table(records, name, slice(0)).schema
-    with pq.ParquetWriter(path, schema, use_dictionary=["status", "reason"], compression="zstd") as writer:
-        for start in range(0, rows or 1, _ROWS_PER_WRITE):
-            writer.write_table(arrow_table(records, name, slice(start, start + _ROWS_PER_WRITE)))
+    with pq.ParquetWriter(path, schema, use_dictionary=["status", "reason", "tenant"], compression="zstd") as writer:
+        for start in range(0, rows or 1, each):
+            writer.write_table(arrow_table(records, name, slice(start, start + each)))
 
 
 def _read_table(folder: Path, name: str) -> pa.Table:

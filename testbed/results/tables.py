@@ -8,14 +8,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from testbed.config.units import NS_PER_MS
-from testbed.results.records import ENDINGS, Records, latencies_ns
+from testbed.results.records import ENDINGS, Asked, Records, Table, latencies_ns
 
-TABLES = ("requests", "steps", "gaps")
+TABLES = ("requests", "steps", "gaps", "replicas")
 
 
 def arrow_table(records: Records, name: str, rows: slice = slice(None)) -> pa.Table:
     if name == "gaps":
         columns = {"gap_ns": _array(records.gaps.values[rows]), "count": _array(records.gaps.counts[rows])}
+    elif name == "replicas":
+        periods = records.periods[rows]
+        columns = {"state": _labels([period.state for period in periods], np.arange(len(periods)))}
+        for column in ("replica", "start_ns", "end_ns"):
+            columns[column] = _array(np.array([getattr(period, column) for period in periods], dtype=np.int64))
     elif name == "steps":
         columns = {column: _array(values[rows]) for column, values in records.steps.items()}
     else:
@@ -24,14 +29,34 @@ def arrow_table(records: Records, name: str, rows: slice = slice(None)) -> pa.Ta
         columns = {column: _array(requests[column]) for column in ("id", "replica")}
         columns["status"] = _labels(statuses, requests["ending"])
         columns["reason"] = _labels(reasons, requests["ending"])
-        for column in ("input_tokens", "output_tokens", "cached_tokens", "preemptions"):
+        for column in ("input_tokens", "output_tokens", "cached_tokens", "preemptions", "attempts"):
             columns[column] = _array(requests[column])
         for column in ("due_ns", "sent_ns", "admitted_ns", "first_token_ns", "finish_ns", "max_gap_ns"):
             columns[column] = _array(requests[column], requests[column] >= 0)
         for metric, values in latencies_ns(requests).items():
             columns[f"{metric}_ms"] = _array(values / NS_PER_MS, ~np.isnan(values))
         columns["good"] = pa.Array.from_buffers(pa.bool_(), len(requests["good"]), [None, _bits(requests["good"])])
+        columns |= _asked_columns(records.asked, requests, rows)
     return pa.Table.from_arrays(list(columns.values()), names=list(columns))
+
+
+def _asked_columns(asked: Asked, requests: Table, rows: slice) -> dict[str, pa.Array]:
+    """All that it takes to send the same requests again."""
+    count = len(requests["id"])
+    columns = {"wanted_tokens": _array(requests.get("wanted_tokens", requests["output_tokens"]))}
+    columns["priority"] = _array(requests.get("priority", np.zeros(count, dtype=np.int64)))
+    for column in ("session", "pause_ns"):
+        values = requests.get(column, np.full(count, -1))
+        columns[column] = _array(values, values >= 0)
+    names = [name for name, _ in asked.tenants]
+    columns["tenant"] = _labels(names, requests["tenant"]) if names else pa.nulls(count, pa.string())
+    prefixes = asked.prefixes[: len(asked.columns["due_ns"])][rows] if asked.prefixes else [()] * count
+    offsets = _array(np.cumsum([0, *map(len, prefixes)]), integers=np.int32)
+    segments = np.array([value for prefix in prefixes for segment in prefix for value in segment], dtype=np.int64)
+    for index, column in enumerate(("prefix_ends", "prefix_ids")):
+        values = _array(segments[index::2])
+        columns[column] = pa.Array.from_buffers(pa.list_(pa.int64()), count, offsets.buffers(), children=[values])
+    return columns
 
 
 def _array(values: NDArray[Any], valid: NDArray[np.bool_] | None = None, integers: type = np.int64) -> pa.Array:
@@ -47,10 +72,11 @@ def _bits(flags: NDArray[np.bool_]) -> pa.Buffer:
 
 
 def _labels(labels: Sequence[str], indices: NDArray[np.int64]) -> pa.Array:
-    distinct = list(dict.fromkeys(labels))
-    offsets = np.cumsum([0, *map(len, distinct)], dtype=np.int32)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer("".join(distinct).encode("ascii"))]
-    codes = np.array([distinct.index(label) for label in labels], dtype=np.int8)[indices]
+    code_of = {label: code for code, label in enumerate(dict.fromkeys(labels))}
+    encoded = [label.encode(errors="replace") for label in code_of]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    codes = np.array([code_of[label] for label in labels], dtype=np.int32)[indices]
     return pa.DictionaryArray.from_arrays(
-        _array(codes, integers=np.int8), pa.Array.from_buffers(pa.string(), len(distinct), buffers)
+        _array(codes, integers=np.int32), pa.Array.from_buffers(pa.string(), len(encoded), buffers)
     )

@@ -1,12 +1,11 @@
 """The Python face of the commands. Keyword arguments are the flags' names, with underscores."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any
 
-from testbed.config.files import load_settings
-from testbed.results.run import Run
-from testbed.studies.runs import run_sweep
+from testbed.config.files import load_settings, load_values
+from testbed.studies.grid import ONE_VALUE, arms_of
+from testbed.studies.study import run_study
 
 if TYPE_CHECKING:
     from testbed.studies.tuning import Tuning
@@ -14,25 +13,17 @@ if TYPE_CHECKING:
 Config = str | Path | None
 
 
-@overload
-def simulate(*, request_rate: float | None = None, config: Config = None, **settings: Any) -> Run: ...
-@overload
-def simulate(*, request_rate: Sequence[float], config: Config = None, **settings: Any) -> list[Run]: ...
-def simulate(*, request_rate: Any = None, config: Config = None, **settings: Any) -> Run | list[Run]:
-    """`testbed sim`: a run, or a list of them for a list of rates.
+def simulate(*, config: Config = None, **settings: Any) -> Any:
+    """`testbed sim`: a `Run`, or a list of them if any setting is a list of values or there are repeats.
 
     `config` is a YAML file or a stored run. With `out=None` nothing is stored. Raises `InputError`.
     """
-    return _runs("sim", request_rate, config, settings)
+    return _runs("sim", config, settings)
 
 
-@overload
-def benchmark(*, request_rate: float | None = None, config: Config = None, **settings: Any) -> Run: ...
-@overload
-def benchmark(*, request_rate: Sequence[float], config: Config = None, **settings: Any) -> list[Run]: ...
-def benchmark(*, request_rate: Any = None, config: Config = None, **settings: Any) -> Run | list[Run]:
+def benchmark(*, config: Config = None, **settings: Any) -> Any:
     """`testbed real`: as `simulate`, but measured on the real engine."""
-    return _runs("real", request_rate, config, settings)
+    return _runs("real", config, settings)
 
 
 def tune_config(*, config: Config = None, **settings: Any) -> "Tuning":
@@ -42,11 +33,12 @@ def tune_config(*, config: Config = None, **settings: Any) -> "Tuning":
     return Tuner(load_settings("tune", config, settings)).run()
 
 
-def _runs(command: str, request_rate: Any, config: Config, settings: dict[str, Any]) -> Run | list[Run]:
-    if hasattr(request_rate, "tolist"):
-        request_rate = request_rate.tolist()
-    if request_rate is not None:
-        settings["request_rate"] = list(request_rate) if isinstance(request_rate, range) else request_rate
+def _runs(command: str, config: Config, settings: dict[str, Any]) -> Any:
+    if hasattr(rates := settings.pop("request_rate", None), "tolist"):
+        rates = rates.tolist()
+    if rates is not None:
+        settings["request_rate"] = list(rates) if isinstance(rates, range) else rates
     explain = command == "sim" and settings.pop("explain", False)
-    runs = list(run_sweep(command, load_settings(command, config, settings), explain=explain))
-    return runs if len(runs) > 1 or isinstance(request_rate, list | tuple | range) else runs[0]
+    runs = list(run_study(command, arms_of(command, load_values(config, settings)), explain=explain))
+    listed = any(isinstance(value, list | tuple) for name, value in settings.items() if name not in ONE_VALUE)
+    return runs if len(runs) > 1 or listed else runs[0]

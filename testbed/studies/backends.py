@@ -1,50 +1,37 @@
 """The two ways to serve a workload, behind one interface."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from testbed.config.engine import EngineConfig
 from testbed.config.settings import Settings
-from testbed.cost.pricing import price
-from testbed.cost.profile import Profile
-from testbed.policy.registry import Policies, policy_class
-from testbed.policy.scheduler import Scheduler
-from testbed.results.records import ReplicaLog
-from testbed.sim.cluster import Cluster
+from testbed.policy.registry import Choices
+from testbed.results.records import Asked, Period, ReplicaLog
 from testbed.workload.client import Client
 
 # Hears how many requests of a run are done.
 Progress = Callable[[int], None]
 
 
+class Served(NamedTuple):
+    logs: list[ReplicaLog]
+    periods: Sequence[Period]
+    # For the summary.
+    figures: dict[str, Any]
+    warnings: Sequence[str] = ()
+
+
 class Backend(Protocol):
     name: str
+    # Of the first pool that decodes, if there are several.
     config: EngineConfig
     kv_bytes_per_token: int
+    choices: Choices
     hardware: dict[str, Any]
     warnings: list[str]
 
-    def serve(self, client: Client, progress: Progress | None) -> list[ReplicaLog]:
+    def serve(self, client: Client, seed: int, progress: Progress | None) -> Served:
         """Serves all of a client's requests, starting with an empty cache."""
-
-
-class Simulated:
-    name = "sim"
-
-    def __init__(self, settings: Settings, profile: Profile | None = None) -> None:
-        """`profile` takes the place of the one that the settings name."""
-        self._settings = settings
-        self._router = policy_class("router", settings.router)
-        self.pricing = pricing = price(settings, profile, Policies.of(settings).scheduler.default_chunked_prefill)
-        self.config = pricing.config
-        self.kv_bytes_per_token = pricing.kv_bytes_per_token
-        self.hardware = pricing.hardware
-        self.warnings = pricing.warnings
-
-    def serve(self, client: Client, progress: Progress | None) -> list[ReplicaLog]:
-        schedulers = [Scheduler(self.config, Policies.of(self._settings)) for _ in range(self._settings.replicas)]
-        cost, lockstep = self.pricing.cost, self.pricing.lockstep
-        return Cluster(client, schedulers, self._router(), cost, lockstep=lockstep, progress=progress).run()
 
 
 class Measured:
@@ -53,15 +40,29 @@ class Measured:
     def __init__(self, settings: Settings) -> None:
         from testbed.real.engine import Engine
 
-        self._seed = settings.seed
         self.engine = engine = Engine(settings)
         self.config = engine.config
         self.kv_bytes_per_token = engine.model.kv_bytes_per_token
+        self.choices = engine.choices
         self.hardware = engine.hardware
         self.warnings = engine.warnings
         engine.warm_up()
 
-    def serve(self, client: Client, progress: Progress | None) -> list[ReplicaLog]:
+    def serve(self, client: Client, seed: int, progress: Progress | None) -> Served:
         from testbed.real.load import LoadRun
 
-        return [LoadRun(self.engine, client, self._seed).run(progress)]
+        run = LoadRun(self.engine, client, seed)
+        log = run.run(progress)
+        figures = {"swapped_tokens": self.engine.tally["swapped_tokens"]}
+        return Served([log], [Period(0, "serving", 0, run.last_ns)], figures)
+
+
+def asked_of(client: Client) -> Asked:
+    """With no SLOs and no tenants."""
+    due_ns, sent_ns = client.times_ns()
+    workload = client.workload
+    traits = {name: getattr(workload, name) for name in ("priority", "session", "pause_ns", "tenant")}
+    traits["wanted_tokens"] = workload.output_tokens
+    columns = {name: column[: client.sent] for name, column in traits.items() if column is not None}
+    tenants = [(name, ()) for name in workload.tenant_names]
+    return Asked({"due_ns": due_ns, "sent_ns": sent_ns, **columns}, (), tenants, workload.prefixes)

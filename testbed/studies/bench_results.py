@@ -10,10 +10,12 @@ import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from testbed.config.files import read_text
-from testbed.config.settings import MAX_REQUESTS, MAX_TOKENS, Settings
+from testbed.config.groups.load import MAX_REQUESTS
+from testbed.config.settings import Settings
+from testbed.config.spreads import MAX_TOKENS
 from testbed.config.units import NS_PER_S
 from testbed.errors import InputError
-from testbed.studies.measurements import Measurement
+from testbed.studies.measurements import LENGTH_SPREAD, Measurement
 from testbed.workload.source import LoadSource
 from testbed.workload.workload import Workload
 
@@ -21,6 +23,7 @@ Seconds = Annotated[float, Field(ge=0, lt=4e9)]
 Tokens = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
 # A detailed result is cut into this many stretches of requests, so that some can be left out of a fit.
 _PARTS = 4
+_SIDES = (-LENGTH_SPREAD, LENGTH_SPREAD)
 _FEWEST_IN_A_PART = 5
 
 
@@ -76,9 +79,10 @@ def read_bench_results(path: Path) -> list[BenchResult]:
 def bench_measurements(name: str, result: BenchResult, server: Settings) -> list[Measurement]:
     """The file does not say how the server was set up, so `server` does."""
     settings = server.but(max_concurrency=result.max_concurrency)
+    means = {"input_len": result.total_input_tokens, "output_len": result.total_output_tokens}
     lengths = {
-        "input_len": max(1, round(result.total_input_tokens / result.completed)),
-        "output_len": max(1, round(result.total_output_tokens / result.completed)),
+        name: "-".join(str(min(MAX_TOKENS, max(1, round(total / result.completed * (1 + side))))) for side in _SIDES)
+        for name, total in means.items()
     }
     source = LoadSource(settings.but(**lengths, burstiness=result.burstiness))
     done = [i for i, ttft in enumerate(result.ttfts) if ttft and result.input_lens[i] and result.output_lens[i]]

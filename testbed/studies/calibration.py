@@ -19,6 +19,7 @@ from testbed.studies.measurements import Measurement
 from testbed.studies.run_fit import fit_constants, fit_server
 from testbed.studies.runs import Reporter
 from testbed.studies.serving_table import read_serving_table
+from testbed.studies.simulated import Simulated
 from testbed.studies.step_fit import fit_steps
 
 _ALL_SETTINGS = [name for name, _, _ in definitions("calibrate")]
@@ -41,12 +42,26 @@ def calibrate(settings: Settings, sources: Sequence[Path], report: Reporter | No
     _refuse(settings, _ALL_SETTINGS, f"fitting {min(kinds)}, which hold their own settings")
     if kinds == {"stored runs"}:
         return _from_runs(sources)
-    rows = [row for source in sources for _, row in read_serving_table(source)]
-    usable = [row for row in rows if isinstance(row, Measurement) and row.measured]
-    warnings = [f"Left out: {row}" for row in rows if isinstance(row, InputError)]
+    rows = [row for source in sources for row in read_serving_table(source)]
+    faults = [_fault(row) for _, row in rows]
+    usable = [row for (_, row), fault in zip(rows, faults, strict=True) if isinstance(row, Measurement) and not fault]
+    warnings = [f"Left out {name}: {fault}" for (name, _), fault in zip(rows, faults, strict=True) if fault]
     if not usable:
         raise InputError(f"--from {sources[0]}: no row has usable measurements. {' '.join(warnings[:1])}")
     return fit_constants(usable, report), warnings
+
+
+def _fault(row: Measurement | InputError) -> str | None:
+    """Why a row cannot be fitted."""
+    if isinstance(row, InputError):
+        return str(row)
+    if row.labels["engine"] != "vllm-v1":
+        return "the constants are those of vLLM V1."
+    try:
+        Simulated(row.settings)
+    except InputError as error:
+        return str(error)
+    return None if row.measured else "it has no measurements."
 
 
 def _kind(source: Path) -> str:

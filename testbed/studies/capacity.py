@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from testbed.config.settings import Settings
 from testbed.results.run import Run
-from testbed.studies.backends import Simulated
 from testbed.studies.runs import run_once
+from testbed.studies.simulated import Simulated
 from testbed.workload.source import LoadSource
 
 # Below this share of the most that an engine can complete, requests hardly ever meet.

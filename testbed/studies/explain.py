@@ -7,16 +7,18 @@ import numpy as np
 
 from testbed.config.units import NS_PER_MS
 from testbed.cost.memory import plan_memory
-from testbed.cost.pricing import Pricing
 from testbed.cost.roofline import Roofline
 from testbed.errors import InputError
-from testbed.policy.plan import Chunk, Plan
-from testbed.policy.request import Request
+from testbed.policy.predictor import Batch
 from testbed.results.records import Table
+from testbed.studies.simulated import Simulated
 
 
 class Explainer:
-    def __init__(self, pricing: Pricing) -> None:
+    def __init__(self, backend: Simulated) -> None:
+        pricing = backend.pricing
+        if len(backend.pools) > 1 or pricing.config.draft_tokens:
+            raise InputError("--explain describes one kind of replica, without speculation. Simulate that by itself.")
         if pricing.deployment is None or not isinstance(pricing.cost, Roofline):
             raise InputError("--explain needs the GPU cost model, which --step-time and device profiles replace.")
         self._deployment, self._cost, self._config = pricing.deployment, pricing.cost, pricing.config
@@ -40,18 +42,15 @@ class Explainer:
         own = {name: column[rows].astype(float) for name, column in steps.items()}
         own["decode_context"] += own["decode_tokens"] * (own["steps"] - 1) / 2
         mean = {name: float(np.average(column, weights=own["steps"])) for name, column in own.items()}
-        plan = Plan(0)
-        plan.tokens = plan.decodes = round(mean["decode_tokens"])
-        context = round(mean["decode_context"] / mean["decode_tokens"]) if plan.decodes else 0
-        plan.decode_context = plan.decodes * context
-        if context < self._config.kv_groups.window:
-            plan.short = plan.decodes, plan.decode_context
+        decodes = round(mean["decode_tokens"])
+        context = round(mean["decode_context"] / mean["decode_tokens"]) if decodes else 0
+        pieces: tuple[tuple[int, int], ...] = ()
         if mean["prefill_tokens"]:
             prompts = max(1, round(mean["prefill_samples"]))
             tokens = max(1, round(mean["prefill_tokens"] / prompts))
             start = max(0, round(mean["prefill_pairs"] / mean["prefill_tokens"] - (tokens + 1) / 2))
-            plan.prefills = [Chunk(Request(0, start + tokens, 1), start, tokens, True)] * prompts
-            plan.tokens += prompts * tokens
+            pieces = ((start, tokens),) * prompts
+        plan = Batch(decodes, decodes * context, pieces).as_plan(self._config.kv_groups.window)
         parts = self._cost.breakdown(plan)
         by_bound = {part.bound: sum(other.time_ns for other in parts if other.bound == part.bound) for part in parts}
         # Making the device faster would gain nothing while it waits for the host.

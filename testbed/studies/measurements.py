@@ -10,13 +10,15 @@ from testbed.config.units import NS_PER_MS, NS_PER_S
 from testbed.cost.profile import Profile
 from testbed.errors import InputError
 from testbed.results.distribution import Distribution
-from testbed.results.records import REJECTED, collect, latencies_ns
+from testbed.results.records import REJECTED, Asked, Records, collect, latencies_ns
 from testbed.results.summary import STATISTICS, latency_key
-from testbed.studies.backends import Simulated
+from testbed.studies.simulated import Simulated
 from testbed.workload.client import Client
 from testbed.workload.workload import Workload
 
 Figures = dict[str, float | None]
+# Assumed where only a mean length is known. With equal lengths, clients would stay in step as real ones do not.
+LENGTH_SPREAD = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,16 @@ class Measurement:
     labels: dict[str, str] = field(default_factory=dict)
 
 
-def predict(measurement: Measurement, profile: Profile | None = None) -> Figures:
+def replay(measurement: Measurement, profile: Profile | None) -> Records:
     """Simulates the same load. As in the benchmarks that measure it, latency counts from sending."""
-    workload = measurement.workload()
-    client = Client(workload, measurement.settings.max_concurrency, measurement.window_ns)
-    logs = Simulated(measurement.settings, profile).serve(client, None)
-    sent_ns = np.frombuffer(client.sent_ns, dtype=np.int64)
-    requests = collect(logs, sent_ns, sent_ns, ()).requests
+    client = Client(measurement.workload(), measurement.settings.max_concurrency, measurement.window_ns)
+    logs = Simulated(measurement.settings, profile).serve(client, 0).logs
+    sent_ns = client.times_ns()[1]
+    return collect(logs, Asked({"due_ns": sent_ns, "sent_ns": sent_ns}))
+
+
+def predict(measurement: Measurement, profile: Profile | None = None) -> Figures:
+    requests = replay(measurement, profile).requests
     if rejected := np.count_nonzero(requests["ending"] >= REJECTED):
         raise InputError(f"{rejected} of its requests do not fit the model's length or the KV pool.")
     end_ns = measurement.window_ns or int(requests["finish_ns"].max())

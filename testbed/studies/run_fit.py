@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from testbed.cost.constants import Constants, shipped_constants
 from testbed.cost.deployment import Deployment
 from testbed.cost.memory import weight_bytes
-from testbed.cost.profile import ConstantsProfile, DeviceProfile, StepTimes
+from testbed.cost.profile import ConstantsProfile, DeviceProfile, Profile, StepTimes
 from testbed.errors import InputError
 from testbed.studies.fitting import NOISE, Fit, Values, try_predict
-from testbed.studies.measurements import Measurement
+from testbed.studies.measurements import Measurement, replay
 from testbed.studies.parallel import all_cores
 from testbed.studies.runs import Reporter
 from testbed.studies.serving_checks import Check, error_sizes
@@ -85,7 +85,6 @@ def fit_server(measurements: Sequence[Measurement], report: Reporter | None) -> 
         "model_limit": model.max_len,
         # Unless its size is given, the pool is taken never to fill.
         "pool_tokens": (settings.num_blocks or 0) * settings.block_size or seqs * (model.max_len or longest),
-        "measured_up_to": {"context": longest},
     }
     return _fit(
         measurements, {name: (guess, 1.0) for name, guess in guesses.items()}, partial(_server, facts), 3, report
@@ -136,6 +135,18 @@ def _fit(
             predictions = mapper(partial(try_predict, profile=profile), left_out)
             checks += [Check(each.id, each, figures) for each, figures in zip(left_out, predictions, strict=True)]
             tick()
-    held_out = {key: sizes for key in NOISE if (sizes := error_sizes(check.error(key) for check in checks))}
-    origin = f"{len(fitted)} measurements" + (f" of {len(measurements)}" if stride > 1 else "")
-    return make_profile(fit.values).model_copy(update={"fitted_to": origin, "held_out": held_out})
+        profile = make_profile(fit.values)
+        largest = list(mapper(partial(_largest, profile=profile), fitted))
+    facts = {
+        "fitted_to": f"{len(fitted)} measurements" + (f" of {len(measurements)}" if stride > 1 else ""),
+        "held_out": {key: sizes for key in NOISE if (sizes := error_sizes(check.error(key) for check in checks))},
+        "measured_up_to": {name: max(each[name] for each in largest) for name in largest[0]},
+    }
+    return profile.model_copy(update=facts)
+
+
+def _largest(measurement: Measurement, profile: Profile) -> dict[str, int]:
+    try:
+        return replay(measurement, profile).largest
+    except InputError:
+        return {"tokens": 0, "sequences": 0, "context": 0}

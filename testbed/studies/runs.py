@@ -1,51 +1,33 @@
-"""Runs a load on a back end, at one rate or a sweep of them, and stores the results."""
+"""Runs a load on a back end, and stores the result."""
 
 import math
 import platform
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 import testbed
 from testbed.config.settings import Settings
-from testbed.cost.pricing import with_profiled_model
-from testbed.errors import InputError
-from testbed.policy.registry import Policies
+from testbed.config.slo import parse_slos
+from testbed.policy.loading import file_of
 from testbed.results import store
 from testbed.results.records import collect
 from testbed.results.run import Run
-from testbed.results.slo import parse_slos
 from testbed.results.summary import summarize
-from testbed.studies.backends import Backend, Measured, Simulated
+from testbed.studies.backends import Backend, asked_of
 from testbed.studies.explain import Explainer
+from testbed.studies.simulated import Simulated
 from testbed.studies.trust import assess
 from testbed.workload.client import Client
 from testbed.workload.source import LoadSource
+from testbed.workload.workload import Workload
 
 # Hears what is being done, how much of it is done, and of how much.
 Reporter = Callable[[str, int, int], None]
-
-
-def run_sweep(command: str, settings: Settings, report: Reporter | None = None, explain: bool = False) -> Iterator[Run]:
-    """One run for each rate. All input is checked before the first starts."""
-    parse_slos(settings.slo)
-    Policies.of(settings)
-    source = LoadSource(with_profiled_model(settings))
-    rates = settings.request_rate or (None,)
-    if settings.burstiness != 1 and not any(rate and rate < math.inf for rate in rates):
-        raise InputError("--burstiness shapes the gaps between arrivals, so it needs a finite --request-rate.")
-    if settings.request_rate:
-        source.workload(min(settings.request_rate), settings.seed)
-    backend = Simulated(settings) if command == "sim" else Measured(settings)
-    explainer = Explainer(backend.pricing) if explain and isinstance(backend, Simulated) else None
-    if settings.out:
-        store.prepare(Path(settings.out))
-    for rate in rates:
-        yield run_once(backend, source, source.settings, rate, report, explainer)
+_READS = {"priority": "priorities", "tenant": "tenants", "session": "conversations"}
 
 
 def run_once(
@@ -55,53 +37,87 @@ def run_once(
     rate: float | None,
     report: Reporter | None = None,
     explainer: Explainer | None = None,
+    annotate: Callable[[dict[str, Any]], None] | None = None,
 ) -> Run:
-    """`settings` are those that the back end was made from, with the run's own seed, length and folder."""
-    slos = parse_slos(settings.slo)
+    """`settings` are those that the back end was made from, with the run's own seed, length and folder.
+
+    `annotate` may add to the summary before it is stored.
+    """
     workload = source.workload(rate, settings.seed, settings.num_prompts)
     client = Client(workload, settings.max_concurrency)
     label = "Requests" if rate is None else f"Requests at {rate:g}/s"
-    logs = backend.serve(client, report and (lambda done: report(label, done, len(workload))))
-    sent_ns = np.frombuffer(client.sent_ns, dtype=np.int64)
-    records = collect(logs, sent_ns if client.closed_loop else workload.arrival_ns, sent_ns, slos)
-    del logs
+    served = backend.serve(client, settings.seed, report and (lambda done: report(label, done, len(workload))))
+    own_slos = {tenant.name: tenant.slos for tenant in source.tenants}
+    tenants = [(name, own_slos.get(name, ())) for name in workload.tenant_names]
+    asked = replace(asked_of(client), slos=parse_slos(settings.slo), tenants=tenants)
+    records = collect(served.logs, asked, served.periods)
+    served.logs.clear()
     config = backend.config
-    summary = summarize(records, slos, closed_loop=client.closed_loop, max_model_len=config.max_model_len)
+    stationary = not client.closed_loop and settings.rate_shape == "flat"
+    summary = summarize(records, stationary=stationary, max_model_len=config.max_model_len)
+    warnings = [*backend.warnings, *source.warnings, *_unread(backend, workload), *served.warnings]
     summary = {
         "backend": backend.name,
         "request_rate": None if rate == math.inf else rate or workload.rate,
+        "seed": settings.seed,
         **summary,
+        **served.figures,
         "num_blocks": config.num_blocks,
         "kv_bytes_per_token": backend.kv_bytes_per_token,
-        "warnings": [*backend.warnings, *source.warnings, *summary["warnings"]],
+        "warnings": warnings + summary["warnings"],
     }
-    profile = None
-    if isinstance(backend, Simulated):
-        trust, warnings = assess(backend.pricing, settings, records, summary)
-        summary |= trust | {"warnings": summary["warnings"] + warnings}
-        profile = backend.pricing.profile
-    if explainer:
-        summary["explain"] = explainer.explain(records.steps)
-    paths = {name: getattr(settings, name) for name in ("model", "gpu", "trace", "profile")}
-    repeat = settings.but(
-        request_rate=() if rate is None else (rate,),
-        burstiness=1.0 if rate == math.inf else settings.burstiness,
-        num_prompts=len(workload),
-        **{name: str(Path(path).resolve()) for name, path in paths.items() if _is_path(name, path)},
-    )
-    info = {
+    info: dict[str, Any] = {
         "backend": backend.name,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "seed": settings.seed,
-        "config": repeat.as_config(backend.name),
+        "config": _to_repeat(settings, rate, len(workload)).as_config(backend.name),
         "engine": asdict(config),
+        "policies": {kind: choice.as_json() for kind, choice in backend.choices.items()},
         "hardware": backend.hardware,
         "versions": _versions(),
         "trace_sha256": workload.sha256,
-        "profile": profile.model_dump(mode="json") if profile else None,
-        "summary": summary,
+        "profile": None,
     }
-    return store.make_run(info, records, Path(settings.out) if settings.out else None)
+    if isinstance(backend, Simulated):
+        trust, warnings = assess(backend, settings, records, summary)
+        summary |= _token_prices(summary) | trust | {"warnings": summary["warnings"] + warnings}
+        info["pools"] = [pool.as_json() for pool in backend.pools]
+        info["profile"] = backend.pricing.profile.model_dump(mode="json") if backend.pricing.profile else None
+    if explainer:
+        summary["explain"] = explainer.explain(records.steps)
+    if annotate:
+        annotate(summary)
+    return store.make_run(info | {"summary": summary}, records, Path(settings.out) if settings.out else None)
+
+
+def _unread(backend: Backend, workload: Workload) -> list[str]:
+    return [
+        f"--{kind} {choice.name} goes by {_READS[column]}, and this load has none."
+        for kind, choice in backend.choices.items()
+        if (column := choice.trait("reads")) in _READS and getattr(workload, column) is None
+    ]
+
+
+def _token_prices(summary: dict[str, Any]) -> dict[str, float | None]:
+    cost, output = summary["cost_usd"], summary["total_output_tokens"]
+    counts = {"usd_per_million_tokens": summary["total_input_tokens"] + output, "usd_per_million_output_tokens": output}
+    return {key: 1e6 * cost / count if count and cost is not None else None for key, count in counts.items()}
+
+
+def _to_repeat(settings: Settings, rate: float | None, requests: int) -> Settings:
+    """Settings that give this one run again, from any folder."""
+    paths = {name: getattr(settings, name) for name in ("model", "gpu", "trace", "profile", "tokenizer")}
+    changes: dict[str, Any] = {name: str(Path(path).resolve()) for name, path in paths.items() if _is_path(name, path)}
+    for kind in ("scheduler", "preemption", "chunking", "eviction", "router"):
+        if isinstance(name := getattr(settings, kind), str) and (file := file_of(name)):
+            changes[kind] = f"{file}:{name.rpartition(':')[2]}"
+    return settings.but(
+        request_rate=() if rate is None else (rate,),
+        burstiness=1.0 if rate == math.inf else settings.burstiness,
+        num_prompts=None if settings.duration else requests,
+        repeats=1,
+        **changes,
+    )
 
 
 def _is_path(setting: str, value: str | None) -> bool:

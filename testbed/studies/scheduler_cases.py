@@ -18,13 +18,14 @@ from pydantic import (
 )
 
 from testbed.config.engine import EngineConfig
-from testbed.config.settings import Settings
 from testbed.errors import InputError
 from testbed.policy.keys import TokenKeys
 from testbed.policy.plan import Outcome, Plan
+from testbed.policy.preemption.lowest_priority import LowestPriority
 from testbed.policy.registry import Policies
 from testbed.policy.request import Request
 from testbed.policy.scheduler import Scheduler
+from testbed.policy.schedulers.priority import Priority
 
 Step = dict[str, Any]
 
@@ -112,7 +113,8 @@ def read_cases(path: Path) -> list[Case]:
 
 def replay(case: Case, policies: Policies | None = None) -> Verdict:
     """Runs a case to its end, under the policy that it names unless others are given."""
-    return Verdict(case, list(_steps(case, policies or Policies.of(Settings(scheduler=case.config.policy)))))
+    named = Policies(Priority(), LowestPriority()) if case.config.policy == "priority" else Policies()
+    return Verdict(case, list(_steps(case, policies or named)))
 
 
 def _steps(case: Case, policies: Policies) -> Iterator[Step]:

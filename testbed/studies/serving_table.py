@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from testbed.config.settings import MAX_REQUESTS, MAX_TOKENS, parse_settings
+from testbed.config.groups.load import MAX_REQUESTS
+from testbed.config.settings import parse_settings
+from testbed.config.spreads import MAX_TOKENS
 from testbed.config.tables import Table, plain, read_lines
 from testbed.config.units import NS_PER_S
 from testbed.errors import InputError
 from testbed.results.summary import latency_key
-from testbed.studies.measurements import Measurement
+from testbed.studies.measurements import LENGTH_SPREAD, Measurement
 from testbed.workload.workload import Column, Prefix, Workload
 
 _REQUIRED = ("id", "model", "gpu", "load", "isl", "osl")
@@ -31,10 +33,21 @@ _SETTING_COLUMNS = {
     "num_blocks": "kv_blocks",
     "max_concurrency": "concurrency",
 }
+_COUNTS = (
+    *(name + end for name in ("isl", "osl") for end in ("", "_min", "_max")),
+    *(
+        "input_tokens",
+        "output_tokens",
+        "num_requests",
+        "concurrency",
+        "kv_blocks",
+        "max_num_seqs",
+        "max_num_batched_tokens",
+    ),
+)
 # The release that turned async scheduling on by default, and its day.
 _ASYNC_SINCE = (0, 14), "2026-01-20"
-# What is assumed where a row is silent. With equal lengths, clients would stay in step as real ones do not.
-_LENGTH_SPREAD = 0.1
+# What is assumed where a row is silent.
 _REQUESTS_PER_CLIENT = 10
 # More than one engine gives, so that a closed loop never runs out of requests within its window.
 _MOST_TOKENS_PER_S = 200_000
@@ -53,6 +66,8 @@ class _Row:
         """None if the cell is blank."""
         if not (text := self.text(column)):
             return None
+        if column in _COUNTS and self._decimal_comma and re.fullmatch(r"[0-9]{1,2}[.,][0-9]{3}", text):
+            raise InputError(f"{column} is {text!r}, which could be thousands or decimals. Write a whole number.")
         flag = {"true": "1", "false": "0"}.get(text.lower(), text)
         try:
             value = float(flag.replace(",", ".") if self._decimal_comma else flag)
@@ -99,6 +114,8 @@ def _measurement(row: _Row, folder: Path) -> Measurement:
         values["max_concurrency"] = None
     if values["async_scheduling"] is None:
         version = tuple(map(int, re.findall(r"[0-9]{1,9}", row.text("engine_version"))[:2]))
+        if not version and not re.match(r"$|[0-9]{4}-[0-9]{2}-[0-9]{2}", row.text("date")):
+            raise InputError(f"date is {row.text('date')[:40]!r}. Write it as in 2026-01-20, or give async_scheduling.")
         recent = version >= _ASYNC_SINCE[0] if version else (row.text("date") or "9") >= _ASYNC_SINCE[1]
         values["async_scheduling"] = recent and engine == "vllm-v1"
 
@@ -114,7 +131,8 @@ def _measurement(row: _Row, folder: Path) -> Measurement:
             values["max_model_len"] = lengths[0][1] + lengths[1][1]
     if engine == "vllm-v0":
         values |= {"scheduler": "prefill-first", "max_num_seqs": values["max_num_seqs"] or 256}
-    settings = parse_settings("sim", {"gpu": row.text("gpu")} | {k: v for k, v in values.items() if v is not None})
+    gpu = str(folder / row.text("gpu")) if row.text("gpu").lower().endswith((".yaml", ".yml")) else row.text("gpu")
+    settings = parse_settings("sim", {"gpu": gpu} | {k: v for k, v in values.items() if v is not None})
     labels = {"engine": engine, **{name: row.text(name) for name in ("source", "model", "gpu")}}
     window_ns = round(window_s * NS_PER_S) if window_s else None
     return Measurement(row.text("id"), settings, workload, _measured(row), window_ns, labels=labels)
@@ -132,8 +150,8 @@ def _measured(row: _Row) -> dict[str, float]:
 
 def _length_range(row: _Row, column: str) -> tuple[int, int]:
     mean = row.needed(column, MAX_TOKENS)
-    low = row.number(f"{column}_min") or mean * (1 - _LENGTH_SPREAD)
-    high = row.number(f"{column}_max") or mean * (1 + _LENGTH_SPREAD)
+    low = row.number(f"{column}_min") or mean * (1 - LENGTH_SPREAD)
+    high = row.number(f"{column}_max") or mean * (1 + LENGTH_SPREAD)
     if not low <= mean <= high <= MAX_TOKENS:
         raise InputError(f"{column} must lie between {column}_min and {column}_max.")
     return max(1, round(low)), max(1, round(high))

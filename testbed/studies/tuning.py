@@ -1,5 +1,6 @@
 """Searches the engine's settings for the most goodput at a steady rate that meets the SLOs."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,14 @@ import optuna
 
 from testbed.config.engine import EngineConfig
 from testbed.config.settings import Settings, definitions
+from testbed.config.slo import parse_slos
 from testbed.cost.pricing import with_profiled_model
 from testbed.errors import InputError
 from testbed.results import store
 from testbed.results.run import Run
-from testbed.results.slo import parse_slos
-from testbed.studies.backends import Simulated
 from testbed.studies.capacity import Probe, find_capacity
 from testbed.studies.runs import Reporter
+from testbed.studies.simulated import Simulated
 from testbed.workload.source import LoadSource
 
 SEARCH_REQUESTS = 3000
@@ -217,6 +218,5 @@ def _what_binds(failed: Run | None) -> list[str]:
 
 def _excess(run: Run) -> float:
     """How many times its limit the worst SLO's statistic is."""
-    slos = parse_slos(run.config["slo"])
-    values = (verdict["value_ms"] or (0 if verdict["met"] else float("inf")) for verdict in run.summary["slos"])
-    return max(value * 1e6 / slo.limit_ns for slo, value in zip(slos, values, strict=True))
+    verdicts = run.summary["slos"]
+    return float(max((each["value_ms"] or (0 if each["met"] else math.inf)) / each["limit_ms"] for each in verdicts))

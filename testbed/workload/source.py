@@ -1,81 +1,172 @@
 """Turns the load settings into a workload at any rate."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from testbed.config.settings import (
-    DEFAULT_INPUT_LEN,
-    DEFAULT_NUM_PROMPTS,
-    DEFAULT_OUTPUT_LEN,
-    Settings,
-    flag_name,
-)
-from testbed.config.units import MAX_NS, NS_PER_S
-from testbed.errors import InputError
-from testbed.workload.traces import read_trace
-from testbed.workload.workload import Column, Workload
+from testbed.config.groups.load import CONTENT, DEFAULT_NUM_PROMPTS, MAX_REQUESTS
+from testbed.config.settings import Settings, definitions, flag_name
+from testbed.config.slo import Slo, parse_slos
+from testbed.config.spreads import MAX_TOKENS, lognormal_sigma, parse_pauses
+from testbed.config.tenants import Tenant, parse_tenants
+from testbed.config.units import NS_PER_S, delay_ns
+from testbed.errors import InputError, choices_hint
+from testbed.policy.request import Limits
+from testbed.workload.arrivals import Arrivals, clock
+from testbed.workload.draws import Stream, draw, generator, pick
+from testbed.workload.synthetic import Synthetic, content_settings
+from testbed.workload.trace import Trace
+from testbed.workload.workload import Workload
+
+# Traces that have been read, by the settings that say how.
+TraceCache = dict[str, Trace]
 
 
 class LoadSource:
-    """Checks the load settings and reads any trace, once for a whole study."""
+    """Checks the load settings and reads any trace, once for all rates and seeds."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, traces: TraceCache | None = None) -> None:
         self.warnings: list[str] = []
-        self._trace: Workload | None = None
-        if settings.trace is not None:
-            for name in ("input_len", "output_len", "shared_prefix_len", "burstiness"):
-                if getattr(settings, name) != Settings.model_fields[name].default:
-                    raise InputError(f"{flag_name(name)} conflicts with --trace, which sets it. Leave one out.")
-            self._trace = read_trace(Path(settings.trace))
-            if settings.num_prompts:
-                if settings.num_prompts > len(self._trace):
-                    self.warnings.append(f"The trace has only {len(self._trace)} requests, fewer than --num-prompts.")
-                self._trace = self._trace.first(settings.num_prompts)
+        self.tenants = parse_tenants(settings)
+        self.trace: Trace | None = None
+        self._slos = parse_slos(settings.slo)
+        self._shares = [tenant.share or 1.0 for tenant in self.tenants] or [1.0]
+        if len({tenant.share is None for tenant in self.tenants}) > 1:
+            raise InputError("--tenant: give every tenant a share, or none for equal shares.")
+        if settings.duration and settings.num_prompts:
+            raise InputError("--duration and --num-prompts each say how long the run is. Leave one out.")
+        if settings.trace is None:
+            self._synthetic = Synthetic(settings, [tenant.load for tenant in self.tenants] or [{}], self._shares)
+            content = content_settings(settings, {})
+            settings = settings.but(input_len=content["input_len"], output_len=content["output_len"])
         else:
-            settings = settings.but(
-                input_len=settings.input_len or DEFAULT_INPUT_LEN,
-                output_len=settings.output_len or DEFAULT_OUTPUT_LEN,
-            )
-            if settings.shared_prefix_len > (settings.input_len or 0):
-                raise InputError(f"--shared-prefix-len must be at most --input-len, which is {settings.input_len}.")
-        # The settings, with the defaults of a synthetic load filled in.
+            self.trace = self._read_trace(settings, {} if traces is None else traces)
+        self._arrivals = Arrivals(settings)
+        # The settings, with the lengths of a synthetic load filled in.
         self.settings = settings
 
+    @property
+    def timed(self) -> bool:
+        """Whether the requests bring their own times."""
+        return self.trace is not None and self.trace.timed
+
+    def check_rate(self, rate: float | None) -> None:
+        """Raises `InputError` if the settings need another kind of rate."""
+        if rate == math.inf or (rate is None and not self.timed):
+            for name in ("burstiness", "rate_shape", "duration"):
+                if self.settings.changed(name):
+                    raise InputError(f"{flag_name(name)} shapes the arrivals, so it needs a finite --request-rate.")
+
     def workload(self, rate: float | None, seed: int, count: int | None = None) -> Workload:
-        """At `rate` None, a trace keeps its own times and a synthetic load comes all at once.
+        """At `rate` None, a trace keeps its own times and any other load comes all at once.
 
         One seed gives the same random numbers at every rate, so runs of a sweep differ in rate alone.
         """
-        if self._trace is not None:
-            return _rescaled(self._trace, rate)
-        settings = self.settings
-        count = count or settings.num_prompts or DEFAULT_NUM_PROMPTS
-        gaps = np.ones(count)
-        if settings.burstiness != math.inf:
-            gaps = np.random.default_rng(seed).gamma(settings.burstiness, 1 / settings.burstiness, count)
-        gaps[0] = 0
-        shared = settings.shared_prefix_len
-        return Workload(
-            arrival_ns=_clock(np.cumsum(gaps) * (NS_PER_S / (rate or math.inf))),
-            input_tokens=np.full(count, settings.input_len, dtype=np.int64),
-            output_tokens=np.full(count, settings.output_len, dtype=np.int64),
-            prefixes=[((shared, 0),)] * count if shared else None,
+        duration_ns = delay_ns(self.settings.duration)
+        if self.trace is not None:
+            workload = self._paced(self._from_trace(self.trace.workload, seed), rate, seed)
+        elif duration_ns and rate:
+            workload = self._lasting(duration_ns, rate, seed)
+        else:
+            count = count or self.settings.num_prompts or DEFAULT_NUM_PROMPTS
+            workload = self._paced(self._synthetic.requests(seed, count), rate, seed)
+        if duration_ns:
+            workload = workload.first(int(np.searchsorted(workload.arrival_ns, duration_ns)))
+        return self._with_terms(workload, seed)
+
+    def _read_trace(self, settings: Settings, traces: TraceCache) -> Trace:
+        from testbed.workload.traces import read_trace
+
+        for tenant in self.tenants:
+            if tenant.load:
+                raise InputError(f"--tenant {tenant.name}: {min(tenant.load)} conflicts with --trace, which sets it.")
+        _refuse(settings, [name for name in ("workload", *CONTENT) if name != "think_time"])
+        key = repr([getattr(settings, name) for name, _, flag in definitions() if flag.group == "Trace"])
+        trace = traces[key] = traces.get(key) or read_trace(settings)
+        self.warnings += trace.warnings
+        if trace.timed or trace.workload.pause_ns is None:
+            _refuse(settings, ["think_time"])
+        if trace.timed:
+            _refuse(settings, ["burstiness", "rate_shape"])
+        if names := trace.workload.tenant_names:
+            for tenant in self.tenants:
+                if tenant.name not in names:
+                    hint = choices_hint(tenant.name, names[:20])
+                    raise InputError(f"--tenant {tenant.name}: the trace has no such tenant. {hint}")
+                if tenant.share is not None:
+                    raise InputError(f"--tenant {tenant.name}: share conflicts with --trace, which names tenants.")
+        if (settings.num_prompts or 0) > len(trace.workload):
+            self.warnings.append(f"The trace has only {len(trace.workload)} requests, fewer than --num-prompts.")
+        return trace._replace(workload=trace.workload.first(settings.num_prompts or len(trace.workload)))
+
+    def _from_trace(self, workload: Workload, seed: int) -> Workload:
+        settings, openers = self.settings, workload.openers
+        if settings.max_tokens:
+            outputs = np.minimum(workload.output_tokens, settings.max_tokens)
+            workload = replace(workload, output_tokens=outputs, max_tokens=np.full(len(workload), settings.max_tokens))
+        if settings.think_time:
+            pauses = draw(parse_pauses(settings.think_time), generator(seed, Stream.PAUSE), len(workload))
+            workload = replace(workload, pause_ns=np.where(openers, -1, pauses))
+        if workload.tenant is None:
+            workload = replace(workload, tenant=pick(self._shares, seed, len(workload))[np.cumsum(openers) - 1])
+        return workload
+
+    def _paced(self, workload: Workload, rate: float | None, seed: int) -> Workload:
+        if rate is None:
+            return workload
+        if self.timed or rate == math.inf:
+            if workload.rate is None and rate != math.inf:
+                raise InputError("--request-rate cannot rescale a trace whose requests all have the same time.")
+            return replace(workload, arrival_ns=clock(workload.arrival_ns * ((workload.rate or 0) / rate)))
+        conversation = np.cumsum(workload.openers) - 1
+        count = int(conversation[-1]) + 1
+        turns = self._synthetic.mean_turns if self.trace is None else len(workload) / count
+        return replace(
+            workload, arrival_ns=self._arrivals.times_ns(rate, seed, count, turns, len(workload))[conversation]
+        )
+
+    def _lasting(self, duration_ns: int, rate: float, seed: int) -> Workload:
+        """More than enough requests."""
+        expected = rate * self._arrivals.mean_factor * duration_ns / NS_PER_S
+        while expected <= MAX_REQUESTS:
+            expected = 1.05 * expected + 100
+            workload = self._paced(self._synthetic.requests(seed, int(expected)), rate, seed)
+            if workload.arrival_ns[-1] >= duration_ns:
+                return workload
+            expected *= 1.5
+        raise InputError(f"--duration at {rate:g} requests/s makes over {MAX_REQUESTS:,} requests. Lower one of them.")
+
+    def _with_terms(self, workload: Workload, seed: int) -> Workload:
+        """Adds what policies know of a request besides its content."""
+        sigma = lognormal_sigma(self.settings.prediction_error)
+        guesses = workload.output_tokens * generator(seed, Stream.PREDICTION).lognormal(0, sigma, len(workload))
+        names = workload.tenant_names or tuple(tenant.name for tenant in self.tenants)
+        known = {tenant.name: tenant for tenant in self.tenants}
+        tenants: list[Tenant | None] = [known.get(name) for name in names]
+        priority = workload.priority
+        for index, tenant in enumerate(tenants):
+            if tenant and tenant.priority is not None:
+                priority = np.where(workload.tenant == index, tenant.priority, 0 if priority is None else priority)
+        return replace(
+            workload,
+            predicted_tokens=np.clip(np.rint(guesses), 1, MAX_TOKENS).astype(np.int64),
+            priority=priority,
+            tenant=workload.tenant if names else None,
+            tenant_names=names,
+            limits=tuple(_limits((tenant and tenant.slos) or self._slos) for tenant in tenants or [None]),
         )
 
 
-def _rescaled(trace: Workload, rate: float | None) -> Workload:
-    if rate is None:
-        return trace
-    if trace.rate is None and rate != math.inf:
-        raise InputError("--request-rate cannot rescale a trace whose requests all have the same time.")
-    return replace(trace, arrival_ns=_clock(trace.arrival_ns * ((trace.rate or 0) / rate)))
+def _refuse(settings: Settings, names: Sequence[str]) -> None:
+    for name in names:
+        if settings.changed(name):
+            raise InputError(f"{flag_name(name)} conflicts with --trace, which sets it. Leave one out.")
 
 
-def _clock(times_ns: NDArray[np.floating]) -> Column:
-    if not times_ns[-1] <= MAX_NS:
-        raise InputError("--request-rate is so low that the run would last over a century. Raise it.")
-    return np.rint(times_ns).astype(np.int64)
+def _limits(slos: Sequence[Slo]) -> Limits:
+    def tightest(*metrics: str) -> int | None:
+        return min((slo.limit_ns for slo in slos if slo.metric in metrics), default=None)
+
+    return Limits(tightest("ttft"), tightest("itl", "tpot"), tightest("e2e"))

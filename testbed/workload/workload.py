@@ -2,17 +2,19 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from testbed.policy.future import Future
 from testbed.policy.keys import BlockKeys
-from testbed.policy.request import Request
+from testbed.policy.request import NO_LIMITS, Limits, Request
 
 Column = NDArray[np.int64]
-# `(end_token, identity)` pairs, as `PrefixKeys` takes them.
+# `(end_token, identity)` pairs, as `PrefixKeys` takes them. An end may lie past the prompt, in the answer.
 Prefix = Sequence[tuple[int, Hashable]]
+AnyRequest = TypeVar("AnyRequest", bound=Request)
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,19 @@ class Workload:
     output_tokens: Column
     # A request whose `max_tokens` is above its `output_tokens` stops early. By default they are equal.
     max_tokens: Column | None = None
+    predicted_tokens: Column | None = None
     priority: Column | None = None
     # How long after it reaches the engine a request is cancelled, or -1.
     abort_after_ns: Column | None = None
     prefixes: Sequence[Prefix] | None = None
+    # A row's conversation, or -1.
+    session: Column | None = None
+    # Unless it is -1, the row is due this long after the row before it ends, and its `arrival_ns` is that row's.
+    pause_ns: Column | None = None
+    # An index into `tenant_names` and `limits`. Without the column, every row has the first of `limits`.
+    tenant: Column | None = None
+    tenant_names: tuple[str, ...] = ()
+    limits: tuple[Limits, ...] = (NO_LIMITS,)
     # Of the file that it was read from.
     sha256: str | None = None
 
@@ -40,6 +51,18 @@ class Workload:
         span_ns = int(self.arrival_ns[-1] - self.arrival_ns[0])
         return (len(self) - 1) * 1e9 / span_ns if span_ns else None
 
+    @property
+    def openers(self) -> NDArray[np.bool_]:
+        """Which rows wait for no other."""
+        return np.ones(len(self), dtype=bool) if self.pause_ns is None else self.pause_ns < 0
+
+    def earliest_ns(self) -> Column:
+        """When each row would be due if answers took no time."""
+        if self.pause_ns is None:
+            return self.arrival_ns
+        paused_ns = np.cumsum(np.maximum(self.pause_ns, 0))
+        return self.arrival_ns + paused_ns - np.maximum.accumulate(np.where(self.openers, paused_ns, 0))
+
     def first(self, count: int) -> "Workload":
         columns: dict[str, Any] = {
             name: value[:count] for name, value in vars(self).items() if isinstance(value, np.ndarray | list)
@@ -49,14 +72,34 @@ class Workload:
     def prefix(self, index: int) -> Prefix:
         return self.prefixes[index] if self.prefixes else ()
 
-    def request(self, index: int, keys: BlockKeys) -> Request:
-        request = Request(index, self.input_tokens.item(index), self.output_tokens.item(index), keys)
-        if self.max_tokens is not None and self.max_tokens[index] > request.max_tokens:
+    def follows(self, index: int) -> bool:
+        """Whether there is such a row, and it is the next turn of the one before it."""
+        return self.pause_ns is not None and index < len(self.pause_ns) and self.pause_ns.item(index) >= 0
+
+    def request(self, index: int, keys: BlockKeys, kind: type[AnyRequest]) -> AnyRequest:
+        request = kind(index, self.input_tokens.item(index), self.output_tokens.item(index), keys)
+        if self.max_tokens is not None and self.max_tokens.item(index) > request.max_tokens:
             request.stop_length = request.prompt_tokens + request.max_tokens
-            request.max_tokens = self.max_tokens.item(index)
+            request.predicted_tokens = request.max_tokens = self.max_tokens.item(index)
+        if self.predicted_tokens is not None:
+            request.predicted_tokens = self.predicted_tokens.item(index)
         if self.priority is not None:
             request.priority = self.priority.item(index)
+        if self.session is not None:
+            request.session = self.session.item(index)
+        if self.tenant is None:
+            request.limits = self.limits[0]
+        else:
+            tenant = self.tenant.item(index)
+            request.tenant, request.limits = self.tenant_names[tenant], self.limits[tenant]
         return request
 
     def abort_delay_ns(self, index: int) -> int:
         return -1 if self.abort_after_ns is None else self.abort_after_ns.item(index)
+
+    def future(self, closed_loop: bool) -> Future:
+        order = range(len(self)) if closed_loop else np.argsort(self.earliest_ns(), kind="stable").tolist()
+        return Future((index, self.input_tokens.item(index), self.prefix(index)) for index in order)
+
+    def tightest_limits(self) -> Limits:
+        return Limits(*(min(filter(None, each), default=None) for each in zip(*self.limits, strict=True)))

@@ -7,17 +7,19 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from testbed.config.engine import KVGroups
+from testbed.policy.built_in import BUILT_IN
 from testbed.policy.keys import TokenKeys
 from testbed.policy.plan import Outcome
-from testbed.policy.registry import BUILT_IN
 from testbed.policy.request import Request
 from testbed.policy.scheduler import Scheduler
-from tests.helpers import engine_config, policies_named
+from tests.helpers import ENGINE_KINDS, GrowingSteps, engine_config, policies_named
 
 
 class SchedulerMachine(RuleBasedStateMachine):
     @initialize(
-        name=st.sampled_from(sorted(BUILT_IN["scheduler"])),
+        names=st.fixed_dictionaries({kind: st.sampled_from(sorted(BUILT_IN[kind])) for kind in ENGINE_KINDS}),
+        swap_blocks=st.sampled_from([0, 0, 6, 1000]),
+        drafts=st.sampled_from([0, 0, 0, 3]),
         block_size=st.sampled_from([1, 2, 4]),
         room=st.sampled_from([1, 1.4, 3]),
         budget=st.sampled_from([2, 5, 16, 40]),
@@ -27,7 +29,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         stages=st.sampled_from([1, 1, 3]),
         flags=st.tuples(*[st.sampled_from([True, True, False])] * 4),
     )
-    def start(self, name, block_size, room, budget, seqs, cap, groups, stages, flags):
+    def start(self, names, swap_blocks, drafts, block_size, room, budget, seqs, cap, groups, stages, flags):
         caching, chunked, overlap, cohort = flags
         budget = budget if chunked else max(budget, 24)
         self.config = engine_config(
@@ -42,9 +44,12 @@ class SchedulerMachine(RuleBasedStateMachine):
             enable_prefix_caching=caching,
             enable_chunked_prefill=chunked,
             async_scheduling=overlap,
+            # A copy names the blocks of one table, since the real engine has no windows.
+            swap_blocks=0 if groups.windowed else swap_blocks,
+            draft_tokens=drafts,
         )
-        policies = policies_named(name)()
-        policies.scheduler.skips_steps = cohort
+        policies = policies_named(self.config, GrowingSteps(), **names)
+        policies.scheduler.skips_steps &= cohort
         self.scheduler = Scheduler(self.config, policies, physical=True)
         self.tokens, self.salts, self.memory, self.batches = {}, {}, {}, deque()
 
@@ -63,6 +68,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         for shared, own, max_tokens, priority in arrivals:
             tokens = [0] * shared + [(len(self.tokens) + priority) % 3] * own
             request = Request(len(self.tokens), len(tokens), max_tokens, TokenKeys(tokens, salt), priority)
+            request.tenant = str(priority)
             self.tokens[request], self.salts[request] = tokens, salt
             assert self.scheduler.add(request, 0) == (len(tokens) < self.config.max_model_len)
 
@@ -82,15 +88,33 @@ class SchedulerMachine(RuleBasedStateMachine):
             batch = self.scheduler.batch(plan)
             assert sum(chunk.tokens for chunk in batch) == plan.tokens <= self.config.max_num_batched_tokens
             assert len({chunk.request for chunk in batch}) == len(batch) <= self.config.max_num_seqs
-            decodes = [chunk.start + 1 for chunk in batch if chunk.tokens == 1 and chunk.samples]
+            decodes = [c.start + c.tokens for c in batch if c.tokens == 1 + c.drafts and c.samples]
             assert (plan.decodes, plan.decode_context) == (len(decodes), sum(decodes))
             self.batches.append([(chunk, [list(t.block_ids) for t in chunk.request.tables]) for chunk in batch])
         if self.batches:
-            sampled = self.compute(self.batches.popleft())
-            self.scheduler.complete(self.scheduler.in_flight[0], Outcome(sampled[stop : stop + 1]), 0)
+            plan = self.scheduler.in_flight[0]
+            self.copy(plan.copies)
+            batch = self.batches.popleft()
+            accepted = {chunk.request: stop % (chunk.drafts + 1) for chunk, _ in batch}
+            sampled = self.compute(batch, accepted)
+            self.scheduler.complete(plan, Outcome(sampled[stop : stop + 1], accepted), 0)
 
-    def compute(self, batch):
+    def copy(self, copies):
+        offsets = range(self.config.block_size)
+        for parked, outward, _, first, blocks in copies:
+            if outward:
+                parked.data = [[self.memory.get((block, at)) for at in offsets] for block in blocks]
+            else:
+                for block, contents in zip(blocks, parked.data[first:], strict=False):
+                    self.memory.update({(block, at): contents[at] for at in offsets})
+
+    def compute(self, batch, accepted):
         size, groups = self.config.block_size, self.config.kv_groups
+        # Drafts are right up to those accepted, and then a token that no request ever has.
+        for chunk, _ in batch:
+            tokens = self.tokens[chunk.request]
+            for index in range(chunk.drafts):
+                tokens.append(sum(tokens) % 3 if index < accepted[chunk.request] else "wrong")
 
         def slots(chunk, tables, first):
             """Where a group keeps each position from `first(group)` on, and what belongs there."""
@@ -106,6 +130,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         for chunk, tables in batch:
             attended = slots(chunk, tables, lambda g, c=chunk: 0 if g < groups.full else c.start - groups.window + 1)
             assert all(self.memory.get(slot) == content for slot, content in attended), "a request reads foreign KV"
+        for chunk, _ in batch:
+            dropped = chunk.drafts - (0 if chunk.request.finish_reason else accepted[chunk.request])
+            del self.tokens[chunk.request][len(self.tokens[chunk.request]) - dropped :]
         sampled = [chunk.request for chunk, _ in batch if chunk.samples and not chunk.request.finish_reason]
         for request in sampled:
             self.tokens[request].append(sum(self.tokens[request]) % 3)
@@ -115,6 +142,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def books_balance(self):
         assert self.scheduler.faults() == []
         assert len(self.scheduler.running) <= self.config.max_num_seqs
+        assert 0 <= self.scheduler._offload.swap_free <= self.config.swap_blocks
         assert len(self.scheduler.running) + self.scheduler.num_waiting == len(self.live())
 
     def teardown(self):
@@ -125,6 +153,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                 self.turn(stop=99)
         assert not self.live(), "a request never ends"
         assert self.scheduler.pool.free == self.config.num_blocks
+        assert self.scheduler._offload.swap_free == self.config.swap_blocks
         for request, tokens in self.tokens.items():
             assert request.length == len(tokens)
             assert request.output_tokens <= request.max_tokens
@@ -133,4 +162,4 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 
 TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = settings(max_examples=500, stateful_step_count=25)
+TestScheduler.settings = settings(max_examples=700, stateful_step_count=25)

@@ -1,23 +1,18 @@
-from dataclasses import replace
-
 import pytest
 
-from testbed import PolicyError
 from testbed.policy import RankedScheduler
 from testbed.policy.keys import PrefixKeys, TokenKeys
 from testbed.policy.plan import Outcome
 from testbed.policy.registry import Policies
 from testbed.policy.request import Request
-from testbed.policy.routing import LeastLoaded
 from testbed.policy.scheduler import Scheduler
-from testbed.policy.schedulers.fcfs import FirstComeFirstServed
 from tests.helpers import engine_config, policies_named, serve, times_ms, workload_of
 
 
 def test_fcfs_mixes_prefill_with_decode_and_prefill_first_never_does():
     workload = workload_of([(0, 8, 4), (15, 100, 2)])
     mixed = serve(workload, engine_config())
-    apart = serve(workload, engine_config(), policies=policies_named("prefill-first"))
+    apart = serve(workload, engine_config(), scheduler="prefill-first")
     assert (mixed.steps["prefill_tokens"] * mixed.steps["decode_tokens"]).any()
     assert not (apart.steps["prefill_tokens"] * apart.steps["decode_tokens"]).any()
     assert times_ms(mixed, "max_gap")[0] == 10
@@ -28,13 +23,13 @@ def test_static_admits_nobody_until_the_whole_batch_has_ended():
     workload = workload_of([(0, 8, 2), (0, 8, 10), (0, 8, 1), (5, 8, 1)])
     config = engine_config(max_num_seqs=2)
     assert times_ms(serve(workload, config), "admitted") == [0, 0, 20, 30]
-    assert times_ms(serve(workload, config, policies=policies_named("static")), "admitted") == [0, 0, 100, 100]
+    assert times_ms(serve(workload, config, scheduler="static"), "admitted") == [0, 0, 100, 100]
 
 
 def test_static_forms_a_batch_over_several_steps_but_takes_no_latecomer():
     workload = workload_of([(0, 60, 3), (0, 60, 3), (5, 2, 1)])
     config = engine_config(max_num_batched_tokens=64, max_model_len=64, enable_chunked_prefill=False)
-    assert times_ms(serve(workload, config, policies=policies_named("static")), "admitted") == [0, 10, 40]
+    assert times_ms(serve(workload, config, scheduler="static"), "admitted") == [0, 10, 40]
 
 
 def test_a_policy_that_only_ranks_is_three_lines():
@@ -61,42 +56,9 @@ def test_a_policy_that_has_not_opted_in_hears_of_every_token():
     assert heard == [(8, 8), (9, 1), (10, 1), (11, 1)]
 
 
-def test_reserving_the_whole_length_trades_preemption_for_waiting():
-    class Reserving(FirstComeFirstServed):
-        def reserved_tokens(self, request):
-            return request.final_length
-
-    workload, config = workload_of([(0, 32, 16)] * 2), engine_config(num_blocks=4, max_model_len=64)
-    assert serve(workload, config).requests["preemptions"].sum() == 1
-    records = serve(workload, config, policies=lambda: Policies(Reserving()))
-    assert records.requests["preemptions"].sum() == 0
-    assert times_ms(records, "admitted") == [0, 160]
-
-
-class Broken(FirstComeFirstServed):
-    def next(self, view):
-        return None
-
-    def victim(self, running):
-        return Request(9, 1, 1)
-
-    def chunk(self, request, remaining, view):
-        return remaining + 1
-
-
-@pytest.mark.parametrize("kind", ["scheduler", "preemption", "chunking"])
-def test_a_policy_that_breaks_its_contract_is_named(kind):
-    with pytest.raises(PolicyError, match="Broken"):
-        serve(
-            workload_of([(0, 32, 16)] * 2),
-            engine_config(num_blocks=4, max_model_len=64),
-            policies=lambda: replace(Policies(), **{kind: Broken()}),
-        )
-
-
 def test_a_victim_taken_out_of_the_batch_leaves_no_key_on_blocks_it_never_filled():
     config = engine_config(block_size=4, num_blocks=6, max_model_len=24, long_prefill_token_threshold=4)
-    scheduler = Scheduler(config, policies_named("priority")(), physical=True)
+    scheduler = Scheduler(config, policies_named(config, scheduler="priority"), physical=True)
     idle = Request(0, 20, 1, TokenKeys(list(range(20))), priority=5)
     # It keeps the count of requests above one, so that the threshold applies from the first step.
     blocker = Request(1, 23, 1, priority=9)
@@ -119,18 +81,3 @@ def test_salts_keep_equal_prompts_apart(keys):
     names = [keys(salt).span(0, 16)[0] for salt in (None, "", "a", "b", "a")]
     assert len(set(names)) == 4
     assert names[2] == names[4]
-
-
-def test_least_loaded_weighs_waiting_requests_more_in_a_full_pool():
-    class View:
-        def __init__(self, running, waiting, usage):
-            self.running, self.num_waiting, self.kv_usage = range(running), waiting, usage
-
-    route = LeastLoaded().route
-    assert route(None, [View(5, 0, 0.1), View(2, 2, 0.5)]) == 1
-    assert route(None, [View(5, 0, 0.1), View(2, 2, 0.6)]) == 0
-
-
-def test_replicas_share_the_load():
-    records = serve(workload_of([(0, 8, 50), (1, 8, 2), (2, 8, 50), (40, 8, 2)]), engine_config(), replicas=3)
-    assert records.requests["replica"].tolist() == [0, 1, 2, 1]

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from testbed.config.settings import Settings
-from testbed.policy.eviction import LeastRecentlyUsed
+from testbed.policy.eviction.lru import LeastRecentlyUsed
 from testbed.policy.registry import Policies
 from testbed.studies.scheduler_cases import read_cases, replay
-from tests.helpers import CASE_FILES
+from tests.helpers import CASE_FILES, engine_config, policies_named
 
 CASES = [case for file in CASE_FILES for case in read_cases(file)]
 
@@ -21,7 +20,7 @@ def test_all_ninety_cases_are_here():
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 @pytest.mark.parametrize("cohort", [True, False])
 def test_every_step_is_as_recorded(case, cohort):
-    policies = Policies.of(Settings(scheduler=case.config.policy))
+    policies = policies_named(engine_config(), scheduler=case.config.policy)
     policies.scheduler.skips_steps = cohort
     verdict = replay(case, policies)
     assert verdict.steps == case.steps

@@ -4,8 +4,8 @@ import pytest
 
 from testbed import LLM, InputError, SamplingParams
 from testbed.config.settings import Settings
+from testbed.policy.built_in import BUILT_IN
 from testbed.policy.keys import TokenKeys
-from testbed.policy.registry import BUILT_IN
 from testbed.policy.request import Request
 from testbed.real.engine import Engine
 from testbed.real.generation import Generation
@@ -34,11 +34,29 @@ def generate(llm, params, prompts=PROMPTS, **options):
     return [output.outputs[0] for output in llm.generate([{"prompt_token_ids": p} for p in prompts], params, **options)]
 
 
-@pytest.mark.parametrize("scheduler", BUILT_IN["scheduler"])
-def test_every_scheduler_gives_transformers_tokens_in_a_tight_pool(tiny, expected, scheduler):
-    llm = LLM(tiny, scheduler=scheduler, enable_chunked_prefill=True, **TIGHT)
+ENGINE_POLICIES = [
+    (kind, name) for kind, named in BUILT_IN.items() for name in named if kind != "router" and name != "oracle"
+]
+
+
+@pytest.mark.parametrize(("kind", "name"), ENGINE_POLICIES)
+def test_every_policy_gives_transformers_tokens_in_a_tight_pool(tiny, expected, kind, name):
+    llm = LLM(tiny, enable_chunked_prefill=True, **{kind: name}, **TIGHT)
     for _ in range(2):
         assert [answer.token_ids for answer in generate(llm, GREEDY, priority=[2, 0, 1, 0, 2, 1])] == expected
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("caching", [False, True])
+def test_swapped_requests_resume_with_their_own_kv(tiny, expected, overlap, caching):
+    llm = LLM(tiny, preemption_mode="swap", async_scheduling=overlap, enable_prefix_caching=caching, **TIGHT)
+    assert [answer.token_ids for answer in generate(llm, GREEDY)] == expected
+    assert llm._engine.tally["swapped_tokens"] > 0
+
+
+def test_an_oracle_is_refused(tiny):
+    with pytest.raises(InputError, match="oracle"):
+        LLM(tiny, eviction="oracle")
 
 
 def generate_on_triton(folder):

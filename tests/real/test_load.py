@@ -7,16 +7,13 @@ import pytest
 
 from testbed import SamplingParams, benchmark, load_run
 from testbed.config.settings import Settings
-from testbed.policy.registry import Policies
-from testbed.policy.routing import LeastLoaded
 from testbed.policy.scheduler import Scheduler
 from testbed.real.engine import Engine
 from testbed.real.load import LoadRun
 from testbed.results.records import ABORTED, LENGTH, STOP
-from testbed.sim.cluster import Cluster
 from testbed.workload.client import Client
 from testbed.workload.workload import Workload
-from tests.helpers import MS, records_of, run_cli
+from tests.helpers import MS, records_of, run_cli, serve
 
 
 class MeasuredSteps:
@@ -51,10 +48,14 @@ def plans(monkeypatch):
 
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
-@pytest.mark.parametrize("scheduler", ["fcfs", "priority"])
-def test_the_simulator_replays_a_real_poisson_run(tiny, plans, scheduler, overlap):
+@pytest.mark.parametrize(
+    "policies",
+    [{}, {"scheduler": "priority"}, {"scheduler": "sjf", "preemption": "least-work", "preemption_mode": "swap"}],
+    ids=["fcfs", "priority", "sjf-swap"],
+)
+def test_the_simulator_replays_a_real_poisson_run(tiny, plans, policies, overlap):
     limits = {"block_size": 4, "num_blocks": 36, "max_model_len": 128, "max_num_batched_tokens": 32}
-    settings = Settings(model=str(tiny), scheduler=scheduler, async_scheduling=overlap, **limits)
+    settings = Settings(model=str(tiny), async_scheduling=overlap, **policies, **limits)
     engine = Engine(settings)
     engine.warm_up()
     plans.clear()
@@ -84,14 +85,13 @@ def test_the_simulator_replays_a_real_poisson_run(tiny, plans, scheduler, overla
     # A stop at the very last token is the length for the simulator, which has no tokens to see.
     endings[(endings == STOP) & (real.requests["output_tokens"] == 40)] = LENGTH
     lengths = np.where(endings == STOP, real.requests["output_tokens"], max_tokens)
-    client = Client(Workload(output_tokens=lengths, max_tokens=max_tokens, **columns))
+    workload = Workload(output_tokens=lengths, max_tokens=max_tokens, **columns)
     cost = MeasuredSteps(real.steps["duration_ns"].tolist())
-    logs = Cluster(client, [Scheduler(engine.config, Policies.of(settings))], LeastLoaded(), cost).run()
-    simulated = records_of(client, logs)
+    simulated = serve(workload, engine.config, cost=cost, **policies)
 
     assert plans == real_plans
     for ours, theirs in ((simulated.requests, real.requests), (simulated.steps, real.steps)):
-        for column in theirs:
+        for column in theirs.keys() - {"wanted_tokens"}:
             assert ours[column].tolist() == theirs[column].tolist(), column
     assert simulated.gaps.values.tolist() == real.gaps.values.tolist()
 

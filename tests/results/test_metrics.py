@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from testbed import InputError, simulate
+from testbed.config.slo import Slo, parse_slos
 from testbed.policy.plan import Stretch
 from testbed.results.distribution import Distribution
 from testbed.results.gaps import GapSketch, TokenGaps
-from testbed.results.slo import Slo, parse_slos
 from testbed.results.steps import StepLog
 from tests.helpers import FIXED, MS
 
@@ -45,7 +45,8 @@ def test_gaps_from_streaks_equal_gaps_from_token_times(seed):
     streaks = [[(a, rng.choice([a, b])) for a, b in zip(cut[::2], cut[1::2], strict=True)] for cut in cuts]
     own = [np.diff([ends[step] for a, b in request for step in range(a, b + 1)]) for request in streaks]
 
-    gaps = TokenGaps(log.table(), np.concatenate(streaks), np.array([len(request) for request in streaks]))
+    tokens = np.array([sum(last - first + 1 for first, last in request) for request in streaks])
+    gaps = TokenGaps(log.table(), np.concatenate(streaks), np.array([len(request) for request in streaks]), tokens)
     assert gaps.first_token_ns.tolist() == [ends[request[0][0]] for request in streaks]
     assert gaps.largest_ns().tolist() == [max(each, default=-1) for each in own]
     for quantile in (0.5, 0.9, 0.99, 1):

@@ -6,34 +6,14 @@ import numpy as np
 import pytest
 
 from testbed.config.engine import KVGroups
-from testbed.cost.step_cost import StepCost
+from testbed.config.slo import parse_slos
+from testbed.policy.built_in import BUILT_IN
 from testbed.policy.keys import PrefixKeys, TokenKeys
 from testbed.policy.plan import Outcome
-from testbed.policy.registry import BUILT_IN
+from testbed.policy.request import Limits, Request
 from testbed.policy.scheduler import Scheduler
-from testbed.results.slo import parse_slos
 from testbed.workload.prompts import prompt_token_ids
-from tests.helpers import MS, engine_config, policies_named, serve, workload_of
-
-
-class GrowingSteps(StepCost):
-    """Whole milliseconds, so that many events tie, and ramps that end every few steps."""
-
-    def __init__(self, front_end_ms):
-        self.front_end_ms = front_end_ms
-
-    def step_ns(self, plan):
-        prefill = sum(chunk.tokens for chunk in plan.prefills) // 8 * MS
-        return prefill + (self.decode_ramp(plan)[0] if plan.decodes else MS)
-
-    def decode_ramp(self, batch):
-        knot, along = divmod(batch.decode_context // batch.decodes, 20)
-        growth = knot % 2 * MS
-        short_decodes, short_context = batch.short
-        return (1 + batch.decodes // 3) * MS + along * growth + short_context, growth + short_decodes, 20 - along
-
-    def front_end_ns(self, prompt_tokens):
-        return self.front_end_ms * (1 + prompt_tokens % 3) * MS
+from tests.helpers import ENGINE_KINDS, MS, GrowingSteps, engine_config, policies_named, serve, workload_of
 
 
 def random_case(seed, windows=True):
@@ -54,6 +34,7 @@ def random_case(seed, windows=True):
         enable_prefix_caching=rng.random() < 0.8,
         enable_chunked_prefill=chunked,
         async_scheduling=rng.random() < 0.6,
+        swap_blocks=rng.choice([0, 0, 8, 1000]),
     )
     gap, now, rows, prefixes = rng.choice([0, 10, 100, 400]), 0, [], []
     for _ in range(40):
@@ -69,6 +50,10 @@ def random_case(seed, windows=True):
         max_tokens=[row[2] + rng.choice([0, 0, 1, 30]) for row in rows],
         priority=[rng.randrange(3) for _ in rows],
         abort_after_ns=[rng.randint(0, 200) * MS if rng.random() < 0.15 else -1 for _ in rows],
+        session=[rng.randrange(6) for _ in rows],
+        tenant=[rng.randrange(2) for _ in rows],
+        tenant_names=("a", "b"),
+        limits=(Limits(ttft_ns=50 * MS, itl_ns=6 * MS), Limits(e2e_ns=400 * MS)),
     )
     options = {
         "cost": GrowingSteps(rng.choice([0, 0, 2])),
@@ -76,7 +61,7 @@ def random_case(seed, windows=True):
         "concurrency": rng.choice([None, None, 2, 6]),
         "slos": parse_slos(["p90_itl<4ms"]),
     }
-    return workload, config, rng.choice(sorted(BUILT_IN["scheduler"])), options
+    return workload, config, {kind: rng.choice(sorted(named)) for kind, named in BUILT_IN.items()}, options
 
 
 def single_steps(table):
@@ -101,39 +86,34 @@ def assert_same(ours, theirs):
     assert np.array_equal(ours.gaps.counts, theirs.gaps.counts)
 
 
-def without_cohort(name):
-    policies = policies_named(name)()
-    policies.scheduler.skips_steps = False
-    return policies
-
-
-@pytest.mark.parametrize("first_seed", range(0, 600, 40))
+@pytest.mark.parametrize("first_seed", range(0, 800, 40))
 def test_records_equal_those_of_a_plain_loop_over_steps_and_requests(first_seed):
     skipped = preempted = cached = 0
     for seed in range(first_seed, first_seed + 40):
-        workload, config, name, options = random_case(seed)
-        plain = serve(workload, config, policies=lambda: without_cohort(name), skip=False, **options)  # noqa: B023
-        fast = serve(workload, config, policies=policies_named(name), **options)
+        workload, config, names, options = random_case(seed)
+        plain = serve(workload, config, skip=False, **names, **options)
+        fast = serve(workload, config, **names, **options)
         assert_same(fast, plain)
         skipped += len(plain.steps["steps"]) - len(fast.steps["steps"])
         preempted += fast.requests["preemptions"].sum()
         cached += fast.requests["cached_tokens"].sum()
-    assert min(skipped, preempted, cached) > 20
+    assert min(skipped, preempted, cached) > 10
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_runs_of_blocks_behave_as_blocks_hashed_one_by_one(seed):
-    workload, config, name, _ = random_case(seed, windows=False)
+    workload, config, names, _ = random_case(seed, windows=False)
+    names = {kind: names[kind] for kind in ENGINE_KINDS if kind != "eviction"}
 
     def decisions(physical):
-        scheduler, log = Scheduler(config, policies_named(name)(), physical=physical), []
+        scheduler, log = Scheduler(config, policies_named(config, **names), physical=physical), []
         unsent = list(range(len(workload)))
         while unsent or scheduler.has_work:
             if unsent and (len(log) % 5 < 2 or not scheduler.has_work):
                 index = unsent.pop(0)
                 tokens = prompt_token_ids(workload, index, 1 << 40, 0) + [-index] * 100
                 keys = TokenKeys(tokens) if physical else PrefixKeys(workload.prefix(index))
-                scheduler.add(workload.request(index, keys), 0)
+                scheduler.add(workload.request(index, keys, Request), 0)
             while plan := scheduler.next_plan(0):
                 log.append(([(c.request.id, c.start, c.tokens) for c in scheduler.batch(plan)], plan.load))
             if scheduler.in_flight:

@@ -86,7 +86,7 @@ def test_a_table_moves_the_constants_and_its_band_holds_only_for_what_was_measur
 
     elsewhere = figures("fit.json", 3, gpu="b200")
     assert width(figures("fit.json", 3)) < width(elsewhere) == pytest.approx(width(figures(None, 3)))
-    assert "was not fitted to" in elsewhere["warnings"][-1]
+    assert "was not fitted to" in " ".join(elsewhere["warnings"])
 
 
 def test_a_result_of_vllm_bench_serve_gives_a_profile_that_predicts_it(capsys):

@@ -1,10 +1,9 @@
 """The scheduler policy protocol, and a base class for policies that only rank the queue."""
 
-import heapq
 from abc import abstractmethod
-from itertools import count
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
+from testbed.policy.ranking import Ranking
 from testbed.policy.request import Request
 from testbed.policy.view import SchedulerView
 
@@ -45,30 +44,29 @@ class SchedulerPolicy(Protocol):
 
     def progressed(self, request: Request, tokens: int) -> None:
         """A step has been planned that computes `tokens` of a request."""
+        return
 
 
 class RankedScheduler(SchedulerPolicy):
     """Admits the request of lowest `rank`, and of equal ones the first to have arrived."""
 
-    def __init__(self) -> None:
-        self._heap: list[tuple[Any, int, int, Request]] = []
-        # A heap cannot delete from its middle, so an entry counts only while its ticket is here.
-        self._tickets: dict[Request, int] = {}
-        self._counter = count()
+    _ranking: Ranking[Request]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Here, so that a subclass's constructor need not call ours.
+        self = super().__new__(cls)
+        self._ranking = Ranking()
+        return self
 
     @abstractmethod
     def rank(self, request: Request) -> Any:
         """Any sortable value. It is asked for each time the request joins the queue."""
 
     def add(self, request: Request) -> None:
-        ticket = self._tickets[request] = next(self._counter)
-        heapq.heappush(self._heap, (self.rank(request), request.arrival_order, ticket, request))
+        self._ranking.put(request, (self.rank(request), request.arrival_order))
 
     def remove(self, request: Request) -> None:
-        del self._tickets[request]
-        heap = self._heap
-        while heap and self._tickets.get(heap[0][-1]) != heap[0][-2]:
-            heapq.heappop(heap)
+        self._ranking.remove(request)
 
     def next(self, view: SchedulerView) -> Request | None:
-        return self._heap[0][-1]
+        return self._ranking.first()

@@ -8,20 +8,23 @@ from testbed.policy.view import SchedulerView
 
 
 class FirstComeFirstServed(SchedulerPolicy):
-    """Arrivals join the back of the queue, and preempted requests its front."""
+    """vLLM V1: in order of arrival, with running requests served first. With a small budget it is Sarathi.
+
+    Preempted requests rejoin the queue at its front.
+    """
 
     skips_steps = True
 
     def __init__(self) -> None:
-        self._queue: OrderedDict[Request, None] = OrderedDict()
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
 
     def add(self, request: Request) -> None:
-        self._queue[request] = None
+        self.waiting[request] = None
         if request.preemptions:
-            self._queue.move_to_end(request, last=False)
+            self.waiting.move_to_end(request, last=False)
 
     def remove(self, request: Request) -> None:
-        del self._queue[request]
+        del self.waiting[request]
 
     def next(self, view: SchedulerView) -> Request | None:
-        return next(iter(self._queue))
+        return next(iter(self.waiting))

@@ -5,7 +5,7 @@ from testbed.policy.view import SchedulerView
 
 
 class PrefillFirst(FirstComeFirstServed):
-    """A step holds whole prompts or decodes, never both, and prompts go first."""
+    """vLLM V0: a step holds whole prompts or decodes, never both, and prompts go first."""
 
     default_chunked_prefill = False
 

@@ -8,6 +8,7 @@ class Priority(RankedScheduler):
     """The most urgent request is admitted first, and the least urgent is preempted first."""
 
     skips_steps = True
+    reads = "priority"
     default_preemption = "lowest-priority"
 
     def rank(self, request: Request) -> int:

@@ -1,0 +1,90 @@
+"""Servers behind one router."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from testbed.config.settings import Settings
+from testbed.config.units import delay_ns
+from testbed.policy.guard import Guard
+from testbed.policy.routers.base import ReplicaView, Router
+from testbed.results.records import ReplicaLog
+from testbed.sim.attempt import Attempt
+from testbed.sim.blueprint import Blueprint
+from testbed.sim.server import Server, State, World
+
+
+class FleetPlan(NamedTuple):
+    blueprints: Sequence[Blueprint]
+    router: Router
+    # For the router's delay, autoscaling and the cold start.
+    settings: Settings
+
+
+class Fleet:
+    """While no server takes requests, they wait here."""
+
+    on_finish: Callable[[ReplicaLog, Attempt], None]
+    on_crash: Callable[[ReplicaLog, Attempt, int], None]
+    on_admit: Callable[[Attempt, int], None] | None = None
+
+    def __init__(self, plan: FleetPlan, world: World) -> None:
+        self.settings = plan.settings
+        self.cold_start_ns = delay_ns(plan.settings.cold_start)
+        self.unrouted: dict[Attempt, None] = {}
+        self.servers: list[Server] = []
+        self._world = world
+        self._router = plan.router
+        self._guard = plan.router if isinstance(plan.router, Guard) else None
+        self._chooses = world.watched or self._guard is not None
+        self._delay_ns = delay_ns(plan.settings.router_delay)
+        self._reports: deque[tuple[int, ReplicaView, int, int, float]] = deque()
+        self._places: dict[ReplicaView, tuple[Server, int]] = {}
+        self._views: list[ReplicaView] | None = None
+        for blueprint in plan.blueprints:
+            for _ in range(blueprint.replicas // blueprint.lockstep):
+                self.new_server(blueprint).boot(0)
+
+    def new_server(self, blueprint: Blueprint) -> Server:
+        self.servers.append(Server(blueprint, self, self._world))
+        return self.servers[-1]
+
+    def dispatch(self, attempt: Attempt, now_ns: int, max_queue: int | None = None) -> bool:
+        """Returns False if the queue that it would join is full."""
+        views = self._serving() if self._views is None else self._views
+        if not views:
+            if max_queue and len(self.unrouted) >= max_queue:
+                return False
+            self.unrouted[attempt] = None
+            return True
+        while self._reports and self._reports[0][0] <= now_ns:
+            _, view, running, waiting, kv_usage = self._reports.popleft()
+            view.report(running, waiting, kv_usage)
+        if self._guard:
+            self._guard.where = partial("request {}".format, attempt.id)
+        server, rank = self._places[self._router.route(attempt, views) if self._chooses else views[0]]
+        if max_queue and server.engine.schedulers[rank].num_waiting >= max_queue:
+            return False
+        server.add(rank, attempt, now_ns)
+        return True
+
+    def report(self, view: ReplicaView, running: int, waiting: int, kv_usage: float, now_ns: int) -> None:
+        if self._delay_ns:
+            self._reports.append((now_ns + self._delay_ns, view, running, waiting, kv_usage))
+        else:
+            view.report(running, waiting, kv_usage)
+
+    def regroup(self, now_ns: int) -> None:
+        """A server has changed its state. The router learns of that at once."""
+        self._views = None
+        if self.unrouted and self._serving():
+            waiting, self.unrouted = self.unrouted, {}
+            for attempt in waiting:
+                self.dispatch(attempt, now_ns)
+
+    def _serving(self) -> list[ReplicaView]:
+        serving = (server for server in self.servers if server.state is State.SERVING)
+        self._places = {view: (server, rank) for server in serving for rank, view in enumerate(server.views)}
+        self._views = list(self._places)
+        return self._views

@@ -1,0 +1,159 @@
+"""The way in and out of a cluster: the client's sends, admission control, time-outs and retries."""
+
+from collections.abc import Callable
+from functools import partial
+
+from testbed.config.settings import Settings
+from testbed.config.units import NS_PER_S, delay_ns
+from testbed.policy.future import Future
+from testbed.policy.keys import PrefixKeys
+from testbed.results.records import CRASHED, QUEUE_FULL, RATE_LIMITED, REJECTED, TIMED_OUT, ReplicaLog
+from testbed.sim.attempt import Attempt
+from testbed.sim.fleet import Fleet
+from testbed.sim.timeline import Timeline
+from testbed.workload.client import Client
+
+_REQUESTS_PER_PROGRESS_REPORT = 1024
+_MOST_DOUBLINGS = 6
+
+
+class TokenBucket:
+    """It starts full. A request larger than the bucket passes when that is full, and leaves a debt."""
+
+    def __init__(self, rate: float, size: float) -> None:
+        self._rate, self._size = rate, size
+        self._level, self._at_ns = size, 0
+
+    def take(self, amount: int, now_ns: int) -> bool:
+        level = min(self._size, self._level + (now_ns - self._at_ns) * self._rate / NS_PER_S)
+        if level + 1e-9 < min(amount, self._size):
+            return False
+        self._level, self._at_ns = level - amount, now_ns
+        return True
+
+
+class Gateway:
+    """Every attempt is settled once, and only a request's last attempt is recorded."""
+
+    def __init__(
+        self,
+        client: Client,
+        settings: Settings,
+        timeline: Timeline,
+        fleet: Fleet,
+        future: Future | None,
+        progress: Callable[[int], None] | None,
+    ) -> None:
+        """`fleet` is the one whose replicas finish requests."""
+        self.log = ReplicaLog(-1)
+        self.last_ns = 0
+        # Takes an attempt into the cluster. Returns False if its queue is full.
+        self.forward: Callable[[Attempt, int, int | None], bool] = fleet.dispatch
+        # Hears of an attempt that is settled while it has a leg.
+        self.abandon: Callable[[Attempt, int], None] | None = None
+        self.front_end_ns = fleet.servers[0].blueprint.cost.front_end_ns
+        fleet.on_finish, fleet.on_crash = self._finished, self._crashed
+        self._client = client
+        self._settings = settings
+        self._timeline = timeline
+        self._fleet = fleet
+        self._future = future
+        self._progress = progress
+        self._timeout_ns = delay_ns(settings.timeout)
+        self._backoff_ns = delay_ns(settings.retry_backoff)
+        rate, self._counts_tokens = settings.rate_limit, settings.rate_limit_unit == "tokens"
+        self._bucket = TokenBucket(rate, settings.rate_limit_burst or max(1, rate)) if rate else None
+        self._unsettled = len(client.workload)
+        self._send_ns: int | None = None
+
+    @property
+    def done(self) -> bool:
+        return not self._unsettled
+
+    def await_send(self) -> None:
+        send_ns = self._client.next_send_ns()
+        if send_ns is not None and send_ns != self._send_ns:
+            self._send_ns = send_ns
+            self._timeline.at(send_ns, self._send)
+
+    def end(self, attempt: Attempt, ending: int, now_ns: int) -> None:
+        """Ends an attempt from outside its scheduler, unless it has ended."""
+        if not attempt.settled:
+            self._settle(attempt, ending, now_ns)
+            if attempt.server:
+                attempt.server.abort(attempt, now_ns)
+            else:
+                self._fleet.unrouted.pop(attempt, None)
+                self._record(self.log, attempt)
+
+    def _send(self, now_ns: int) -> None:
+        # An earlier turn of a conversation may have taken this event's place.
+        if now_ns == self._send_ns:
+            self._send_ns = None
+            self._submit(self._client.send(now_ns), 1, now_ns)
+            if self._progress and self._client.sent % _REQUESTS_PER_PROGRESS_REPORT == 1:
+                self._progress(self._client.sent)
+            self.await_send()
+
+    def _submit(self, index: int, number: int, now_ns: int) -> None:
+        workload = self._client.workload
+        attempt = workload.request(index, PrefixKeys(workload.prefix(index)), Attempt)
+        attempt.number = number
+        if self._timeout_ns:
+            self._timeline.at(now_ns + self._timeout_ns, partial(self.end, attempt, TIMED_OUT))
+        if front_end_ns := self.front_end_ns(attempt.prompt_tokens):
+            self._timeline.at(now_ns + front_end_ns, partial(self._arrive, attempt))
+        else:
+            self._arrive(attempt, now_ns)
+
+    def _arrive(self, attempt: Attempt, now_ns: int) -> None:
+        if attempt.settled:
+            return
+        if self._bucket and not self._bucket.take(attempt.prompt_tokens if self._counts_tokens else 1, now_ns):
+            self.end(attempt, RATE_LIMITED, now_ns)
+        elif not self.forward(attempt, now_ns, self._settings.max_queue):
+            self.end(attempt, QUEUE_FULL, now_ns)
+        elif (abort_ns := self._client.workload.abort_delay_ns(attempt.id)) >= 0:
+            self._timeline.at(
+                now_ns + abort_ns, lambda at: attempt.server.abort(attempt, at) if attempt.server else None
+            )
+
+    def _finished(self, log: ReplicaLog, attempt: Attempt) -> None:
+        if not attempt.settled:
+            self._settle(attempt, None, attempt.finish_ns)
+        self._record(log, attempt)
+
+    def _crashed(self, log: ReplicaLog, attempt: Attempt, now_ns: int) -> None:
+        if not attempt.settled:
+            self._settle(attempt, CRASHED, now_ns)
+        self._record(log, attempt)
+
+    def _settle(self, attempt: Attempt, ending: int | None, now_ns: int) -> None:
+        attempt.settled = True
+        if attempt.leg and self.abandon:
+            self.abandon(attempt, now_ns)
+        if ending is not None:
+            attempt.verdict = ending, now_ns
+            if attempt.number <= self._settings.retries and ending != REJECTED:
+                attempt.retried = True
+                wait_ns = self._backoff_ns << min(attempt.number - 1, _MOST_DOUBLINGS)
+                self._timeline.at(now_ns + wait_ns, partial(self._submit, attempt.id, attempt.number + 1))
+                return
+        self._unsettled -= 1
+        self.last_ns = now_ns
+        if self._future:
+            self._future.passed(attempt.id)
+        if self._client.listens:
+            self._client.finished(attempt.id, now_ns)
+            self.await_send()
+
+    def _record(self, log: ReplicaLog, attempt: Attempt) -> None:
+        if attempt.retried:
+            return
+        ending = None
+        if attempt.verdict:
+            ending, attempt.finish_ns = attempt.verdict
+        if attempt.prefilled:
+            attempt.first_admitted_ns, attempt.cached_tokens, preemptions = attempt.prefilled
+            attempt.preemptions += preemptions
+        log.finished(attempt, ending, attempt.number)

@@ -1,0 +1,1 @@
+"""The settings, a group a file. `Settings` joins them."""

@@ -1,0 +1,151 @@
+"""What lies around the engines of a simulated cluster."""
+
+from typing import Literal
+
+from testbed.config.fields import (
+    SIMULATED,
+    Count,
+    Delay,
+    Duration,
+    Flag,
+    Group,
+    Number,
+    Pairs,
+    PairsList,
+    Texts,
+    setting,
+)
+
+MAX_REPLICAS = 4096
+# In GB/s. Under `--step-time` a transfer takes no time unless its bandwidth is given.
+KV_LINK_GB_S = 50.0
+HOST_LINK_GB_S = 25.0
+SHARED_TIER_GB_S = 10.0
+
+
+def _flag(group: str, *needs: str, metavar: str | None = None) -> Flag:
+    return Flag(group, SIMULATED, needs=needs, metavar=metavar)
+
+
+class ClusterSettings(Group):
+    pool: PairsList = setting(
+        (),
+        "Replicas with settings of their own, as in 'replicas=2 gpu=a100'. Repeat it for a mixed fleet.",
+        _flag("Pools", metavar="PAIRS"),
+    )
+    prefill_replicas: Count | None = setting(
+        None, "Replicas that only compute prompts.", _flag("Pools", "decode_replicas"), ge=1, le=MAX_REPLICAS
+    )
+    decode_replicas: Count | None = setting(
+        None, "Replicas that take their KV and decode.", _flag("Pools", "prefill_replicas"), ge=1, le=MAX_REPLICAS
+    )
+    prefill_config: Pairs | None = setting(
+        None,
+        "Settings of the prefill replicas, as in 'tp=2 max_num_batched_tokens=16384'.",
+        _flag("Pools", "prefill_replicas", metavar="PAIRS"),
+    )
+    decode_config: Pairs | None = setting(
+        None, "Settings of the decode replicas.", _flag("Pools", "decode_replicas", metavar="PAIRS")
+    )
+    kv_link_gb_s: Number | None = setting(
+        None,
+        f"Bandwidth of the one link that all KV transfers share. Default: {KV_LINK_GB_S:g}.",
+        _flag("Pools", "prefill_replicas"),
+        ge=0.001,
+        le=1e6,
+    )
+    kv_transfer: Literal["whole", "layered"] = setting(
+        "whole", "Send KV after the prefill, or layer by layer during it.", _flag("Pools", "prefill_replicas")
+    )
+
+    kv_tier: Literal["none", "host", "shared"] = setting(
+        "none", "A second prefix cache, in each replica's host memory or shared by all.", _flag("KV tier")
+    )
+    kv_tier_gib: Number = setting(256.0, "The size of that cache.", _flag("KV tier", "kv_tier"), gt=0, le=1e9)
+    kv_tier_gb_s: Number | None = setting(
+        None,
+        f"Each GPU's bandwidth to a shared tier. Default: {SHARED_TIER_GB_S:g}.",
+        _flag("KV tier", "kv_tier=shared"),
+        ge=0.001,
+        le=1e6,
+    )
+    host_link_gb_s: Number | None = setting(
+        None,
+        f"Each GPU's bandwidth to host memory, for a host tier and for swapping. Default: {HOST_LINK_GB_S:g}.",
+        _flag("KV tier", "kv_tier=host", "preemption_mode=swap"),
+        ge=0.001,
+        le=1e6,
+    )
+
+    max_queue: Count | None = setting(
+        None, "Reject a request if this many wait at its replica.", _flag("Admission"), ge=1, le=1 << 40
+    )
+    rate_limit: Number | None = setting(
+        None,
+        "Reject what a token bucket that fills at this rate a second cannot pay for.",
+        _flag("Admission"),
+        gt=0,
+        le=1e12,
+    )
+    rate_limit_burst: Number | None = setting(
+        None, "The bucket's size. Default: one second's worth.", _flag("Admission", "rate_limit"), ge=1, le=1e15
+    )
+    rate_limit_unit: Literal["requests", "tokens"] = setting(
+        "requests", "What the bucket counts: requests, or their prompts' tokens.", _flag("Admission", "rate_limit")
+    )
+    timeout: Duration | None = setting(
+        None, "A client gives up on an attempt that is not complete after this.", _flag("Admission", metavar="TIME")
+    )
+    retries: Count = setting(
+        0,
+        "Further attempts after a time-out, a failure, a full queue or an empty bucket.",
+        _flag("Admission", "timeout", "max_queue", "rate_limit", "fail_at", "mtbf"),
+        ge=0,
+        le=100,
+    )
+    retry_backoff: Delay = setting(
+        "1s",
+        "The wait before the first retry. It doubles each time, up to 64-fold.",
+        _flag("Admission", "retries", metavar="TIME"),
+    )
+
+    autoscale: Literal["none", "queue", "kv", "utilization"] = setting(
+        "none", "Add and remove replicas by waiting requests, KV use or the GPUs' busy time.", _flag("Autoscaling")
+    )
+    autoscale_target: Number | None = setting(
+        None,
+        "The value to hold on each replica. Default: 4 waiting, 0.7 of the KV pool, or 0.8 busy.",
+        _flag("Autoscaling", "autoscale"),
+        gt=0,
+        le=1e9,
+    )
+    min_replicas: Count = setting(1, "The fewest.", _flag("Autoscaling", "autoscale"), ge=0, le=MAX_REPLICAS)
+    max_replicas: Count | None = setting(
+        None, "The most. Default: 8 times those at the start.", _flag("Autoscaling", "autoscale"), ge=1, le=MAX_REPLICAS
+    )
+    autoscale_interval: Duration = setting(
+        "15s", "Time between decisions.", _flag("Autoscaling", "autoscale", metavar="TIME")
+    )
+    scale_down_delay: Delay = setting(
+        "60s", "How long a replica must be spare before it goes.", _flag("Autoscaling", "autoscale", metavar="TIME")
+    )
+    wake_time: Delay | None = setting(
+        None,
+        "Spare replicas sleep and keep their GPUs, and take this long to wake. Default: they stop.",
+        _flag("Autoscaling", "autoscale", metavar="TIME"),
+    )
+    cold_start: Delay = setting(
+        "60s",
+        "How long a new or restarted replica takes to serve.",
+        _flag("Autoscaling", "autoscale", "fail_at", "mtbf", "rolling_restart", metavar="TIME"),
+    )
+
+    fail_at: Texts = setting(
+        (), "When replica 0 crashes, or as in 90s:2, another. Repeatable.", _flag("Failures", metavar="TIME")
+    )
+    mtbf: Duration | None = setting(
+        None, "Mean time between random crashes of each replica.", _flag("Failures", metavar="TIME")
+    )
+    rolling_restart: Delay | None = setting(
+        None, "When to start draining and restarting the replicas, one by one.", _flag("Failures", metavar="TIME")
+    )

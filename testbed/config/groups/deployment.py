@@ -1,0 +1,85 @@
+"""The model, and the hardware that it runs on."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from testbed.config.fields import (
+    ENGINES,
+    MEASURED,
+    PRICED,
+    SIMULATED,
+    Count,
+    Flag,
+    Group,
+    Number,
+    Pairs,
+    PathText,
+    pairs,
+    setting,
+)
+
+DEFAULT_MODEL = "meta-llama/Llama-3.1-8B"
+# The key of a price that holds for any GPU.
+ANY_GPU = "any"
+
+
+def _prices(value: Any) -> dict[str, Any]:
+    return pairs(value) if isinstance(value, dict) or "=" in str(value) or "{" in str(value) else {ANY_GPU: value}
+
+
+Prices = Annotated[dict[str, Annotated[Number, Field(ge=0, le=1e6)]], BeforeValidator(_prices)]
+
+
+class DeploymentSettings(Group):
+    model: PathText = setting(
+        DEFAULT_MODEL, "Catalog name, hub id, folder or config.json.", Flag("Deployment", ENGINES)
+    )
+    gpu: PathText = setting(
+        "h100", "The GPU to simulate: one that `testbed catalog` lists, or a YAML file.", Flag("Deployment", PRICED)
+    )
+    device: str = setting(
+        "auto", "cpu, cuda or cuda:N; auto takes a GPU if any.", Flag("Deployment", (*MEASURED, "calibrate"))
+    )
+    tensor_parallel_size: Count = setting(
+        1, "GPUs that share each layer.", Flag("Deployment", PRICED, ("-tp",)), ge=1, le=64
+    )
+    pipeline_parallel_size: Count = setting(
+        1, "Stages that share out the layers.", Flag("Deployment", PRICED, ("-pp",)), ge=1, le=64
+    )
+    replicas: Count = setting(
+        1, "Engines behind the router.", Flag("Deployment", PRICED, ("--data-parallel-size", "-dp")), ge=1, le=4096
+    )
+    enable_expert_parallel: bool | None = setting(
+        None, "Share out the experts over all GPUs, so that replicas step together.", Flag("Deployment", PRICED)
+    )
+    expert_parallel_size: Count | None = setting(
+        None, "Share out the experts over only this many GPUs.", Flag("Deployment", PRICED, ("-ep",)), ge=1, le=4096
+    )
+    gpus_per_node: Count = setting(
+        8, "GPUs joined by the fast interconnect.", Flag("Deployment", PRICED), ge=1, le=4096
+    )
+    network_gb_s: Number = setting(
+        50.0, "Each GPU's bandwidth to other nodes, in GB/s.", Flag("Deployment", PRICED), ge=0.01, le=1e5
+    )
+    quantization: Literal["none", "fp8", "fp8_block", "int8", "w4a16", "nvfp4", "mxfp4"] | None = setting(
+        None, "Format of the weights. Default: the checkpoint's.", Flag("Deployment", PRICED, ("-q",))
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = setting(
+        "auto", "Format of the KV cache; auto is --dtype.", Flag("Deployment", PRICED)
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto",
+        "Type of the weights, activations and KV; auto is the checkpoint's.",
+        Flag("Deployment", ENGINES),
+    )
+    speculative_config: Pairs | None = setting(
+        None,
+        "Speculative decoding, as in 'num_speculative_tokens=4 acceptance_rate=0.8 draft_cost=0.1', or as JSON.",
+        Flag("Deployment", SIMULATED, metavar="PAIRS"),
+    )
+    gpu_price: Prices | None = setting(
+        None,
+        "Dollars for a GPU-hour: one number, or 'h100=2.5 a100=1.4'. Default: those in `testbed catalog`.",
+        Flag("Deployment", SIMULATED, metavar="USD"),
+    )

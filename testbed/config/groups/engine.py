@@ -1,0 +1,96 @@
+"""One engine's limits, and its policies."""
+
+from typing import Literal
+
+from testbed.config.fields import (
+    ENGINES,
+    PRICED,
+    SIMULATED,
+    Count,
+    Delay,
+    Flag,
+    Group,
+    Number,
+    Pairs,
+    PolicyName,
+    setting,
+)
+from testbed.config.spreads import MAX_TOKENS
+
+
+class EngineSettings(Group):
+    max_num_batched_tokens: Count | None = setting(
+        None,
+        "Token budget of one step. Default: vLLM's for the device.",
+        Flag("Engine", ENGINES, search=(128, 16_384)),
+        ge=1,
+        le=MAX_TOKENS,
+    )
+    max_num_seqs: Count | None = setting(
+        None,
+        "Requests that may run at once. Default: vLLM's for the device.",
+        Flag("Engine", ENGINES, search=(8, 1024)),
+        ge=1,
+        le=1_000_000,
+    )
+    long_prefill_token_threshold: Count = setting(
+        0,
+        "Most tokens of one prompt in one step; 0 is no limit.",
+        Flag("Engine", ENGINES, search=(64, 16_384)),
+        ge=0,
+        le=MAX_TOKENS,
+    )
+    max_model_len: Count | None = setting(
+        None,
+        "Longest prompt plus output. Default: the lesser of the model's limit and the KV pool.",
+        Flag("Engine", ENGINES),
+        ge=2,
+        le=MAX_TOKENS,
+    )
+    block_size: Count = setting(16, "Tokens in a KV block.", Flag("Engine", ENGINES), ge=1, le=4096)
+    gpu_memory_utilization: Number = setting(
+        0.9,
+        "Share of the GPU's memory to use. On a CPU, the KV pool's share of 4 GiB.",
+        Flag("Engine", ENGINES),
+        gt=0,
+        le=1,
+    )
+    num_blocks: Count | None = setting(
+        None, "Usable KV blocks. Default: what fits in memory.", Flag("Engine", ENGINES), ge=1, le=1 << 40
+    )
+    enable_prefix_caching: bool = setting(True, "Reuse the KV of shared prefixes.", Flag("Engine", ENGINES))
+    enable_chunked_prefill: bool | None = setting(
+        None,
+        "Split prompts over steps. Default: on, except under prefill-first, orca and static.",
+        Flag("Engine", ENGINES),
+    )
+    async_scheduling: bool = setting(True, "Plan the next step while this one runs.", Flag("Engine", ENGINES))
+    enforce_eager: bool = setting(False, "Use no CUDA graphs.", Flag("Engine", PRICED))
+
+    scheduler: PolicyName = setting(
+        "fcfs",
+        "Who is admitted next. Each kind of policy takes a name from `testbed policies`, or FILE.py:Class.",
+        Flag("Policy", ENGINES, ("--scheduling-policy",)),
+    )
+    preemption: PolicyName | None = setting(
+        None, "Who gives up its blocks. Default: the scheduler's choice.", Flag("Policy", ENGINES)
+    )
+    chunking: PolicyName = setting("budget", "How prompts are split.", Flag("Policy", ENGINES))
+    eviction: PolicyName = setting("lru", "Which cached blocks go first.", Flag("Policy", ENGINES))
+    router: PolicyName = setting("least-loaded", "Which replica gets a request.", Flag("Policy", SIMULATED))
+    policy_param: Pairs | None = setting(
+        None, "A policy's parameter, as in scheduler.ageing_s=5. Repeatable.", Flag("Policy", ENGINES, metavar="PAIRS")
+    )
+    router_delay: Delay = setting(
+        "0s", "How old the state is that routers see.", Flag("Policy", SIMULATED, metavar="TIME")
+    )
+    preemption_mode: Literal["recompute", "swap"] = setting(
+        "recompute", "What becomes of a preempted request's KV.", Flag("Policy", ENGINES)
+    )
+    swap_space: Number = setting(
+        4.0,
+        "Host memory for swapping, in GiB for each GPU. What does not fit is recomputed.",
+        Flag("Policy", ENGINES, needs=("preemption_mode=swap",)),
+        gt=0,
+        le=1e6,
+    )

@@ -1,0 +1,160 @@
+"""The traffic: what is asked, by whom, and when."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, field_validator
+
+from testbed.config.fields import (
+    ENGINES,
+    LOADS,
+    PACED,
+    SINGLE_RUNS,
+    STUDIES,
+    Count,
+    Duration,
+    Flag,
+    Group,
+    Lengths,
+    Number,
+    Pairs,
+    PairsList,
+    PathText,
+    Pauses,
+    listed,
+    setting,
+)
+from testbed.config.spreads import MAX_TOKENS
+
+DEFAULT_INPUT_LEN = 512
+DEFAULT_OUTPUT_LEN = 32
+DEFAULT_NUM_PROMPTS = 1000
+MAX_REQUESTS = 20_000_000
+# What a preset sets, and a trace replaces.
+CONTENT = ("input_len", "output_len", "shared_prefix_len", "num_prefixes", "turns", "turn_len", "think_time")
+_LENGTHS = Flag("Load", LOADS, metavar="LENGTH")
+_OF_A_TRACE = Flag("Trace", LOADS, needs=("trace",))
+
+
+class LoadSettings(Group):
+    workload: Literal["chat", "rag", "code", "summarisation", "summarization", "agents"] | None = setting(
+        None, "A preset for the lengths, prefixes and turns that are not given.", Flag("Load", LOADS)
+    )
+    input_len: Lengths | None = setting(
+        None,
+        "Tokens in a prompt: 512, 100-900, lognormal:MEAN:CV[:MAX] or exponential:MEAN[:MAX]. "
+        f"Default: {DEFAULT_INPUT_LEN}.",
+        _LENGTHS,
+    )
+    output_len: Lengths | None = setting(
+        None, f"Tokens in an answer, in the same forms. Default: {DEFAULT_OUTPUT_LEN}.", _LENGTHS
+    )
+    max_tokens: Count | None = setting(
+        None,
+        "The limit that clients put on an answer. Default: each answer's own length.",
+        Flag("Load", LOADS),
+        ge=1,
+        le=MAX_TOKENS,
+    )
+    shared_prefix_len: Count | None = setting(
+        None, "How many of a prompt's first tokens are a system prompt.", Flag("Load", LOADS), ge=0, le=MAX_TOKENS
+    )
+    num_prefixes: Count | None = setting(
+        None, "How many different system prompts there are. Default: 1.", Flag("Load", LOADS), ge=1, le=MAX_REQUESTS
+    )
+    turns: Lengths | None = setting(None, "Requests in a conversation, as a length. Default: 1.", _LENGTHS)
+    turn_len: Lengths | None = setting(
+        None, "Tokens that a later turn adds to the conversation so far. Default: 64.", _LENGTHS
+    )
+    think_time: Pauses | None = setting(
+        None, "From an answer to the next turn: 5s, or 2s-20s. Default: none.", Flag("Load", LOADS, metavar="TIME")
+    )
+    tenant: PairsList = setting(
+        (),
+        "A class of traffic, as in 'name=paid share=0.2 priority=0 slo=p99_ttft<200ms input_len=300'. Repeatable.",
+        Flag("Load", LOADS, metavar="PAIRS"),
+    )
+    prediction_error: Number = setting(
+        0.5,
+        "Relative standard deviation of the predicted answer lengths that policies see.",
+        Flag("Load", STUDIES),
+        ge=0,
+        le=100,
+    )
+
+    num_prompts: Count | None = setting(
+        None,
+        f"Requests in a run. Default: the whole trace, or {DEFAULT_NUM_PROMPTS} (more when tuning).",
+        Flag("Arrivals", LOADS),
+        ge=1,
+        le=MAX_REQUESTS,
+    )
+    duration: Duration | None = setting(
+        None, "How long requests keep arriving, in place of --num-prompts.", Flag("Arrivals", PACED, metavar="TIME")
+    )
+    request_rate: Annotated[tuple[Number, ...], BeforeValidator(listed)] = setting(
+        (),
+        "Requests per second; inf is all at once, and 1,2,4 a sweep. Default: a trace's own times, or inf.",
+        Flag("Arrivals", PACED, metavar="RATE"),
+    )
+    burstiness: Number = setting(
+        1.0,
+        "Shape of the Gamma gaps between arrivals: 1 is Poisson, less is burstier, inf is evenly spaced.",
+        Flag("Arrivals", LOADS),
+        ge=0.001,
+    )
+    rate_shape: Literal["flat", "ramp", "spike", "daily"] = setting(
+        "flat", "How the rate moves between --request-rate and its peak.", Flag("Arrivals", PACED)
+    )
+    peak_factor: Number = setting(
+        3.0,
+        "The peak, as a multiple of --request-rate.",
+        Flag("Arrivals", PACED, needs=("rate_shape",)),
+        ge=0.001,
+        le=1e4,
+    )
+    spike_at: Duration | None = setting(
+        None,
+        "When it starts. Default: 40% into the run.",
+        Flag("Arrivals", PACED, needs=("rate_shape=spike",), metavar="TIME"),
+    )
+    spike_length: Duration | None = setting(
+        None,
+        "How long it lasts. Default: 10% of the run.",
+        Flag("Arrivals", PACED, needs=("rate_shape=spike",), metavar="TIME"),
+    )
+    day_length: Duration | None = setting(
+        None,
+        "One cycle, from trough to trough. Default: the whole run.",
+        Flag("Arrivals", PACED, needs=("rate_shape=daily",), metavar="TIME"),
+    )
+    max_concurrency: Count | None = setting(
+        None,
+        "Most requests in flight. With a rate of inf this makes a closed loop.",
+        Flag("Arrivals", SINGLE_RUNS),
+        ge=1,
+        le=MAX_REQUESTS,
+    )
+    seed: Count = setting(0, "Fixes everything random.", Flag("Arrivals", (*ENGINES, "workload")), ge=0, lt=1 << 62)
+
+    trace: PathText | None = setting(
+        None,
+        "Azure, Mooncake, BurstGPT, ShareGPT, a `vllm bench serve` result, a stored run, or any table of requests.",
+        Flag("Trace", LOADS, metavar="FILE"),
+    )
+    trace_columns: Pairs | None = setting(
+        None,
+        "Which column is which, as in 'time=ts input=n_in output=n_out'.",
+        Flag("Trace", LOADS, needs=("trace",), metavar="PAIRS"),
+    )
+    trace_time_unit: Literal["s", "ms", "us", "ns"] | None = setting(None, "Of times that are numbers.", _OF_A_TRACE)
+    trace_date_order: Literal["dmy", "mdy"] | None = setting(None, "Of dates such as 03/04/2025.", _OF_A_TRACE)
+    tokenizer: PathText | None = setting(
+        None, "Hub id, folder or tokenizer.json that counts a trace's text. Default: 4 characters a token.", _OF_A_TRACE
+    )
+
+    @field_validator("request_rate")
+    @classmethod
+    def _rates_are_positive(cls, rates: tuple[float, ...]) -> tuple[float, ...]:
+        if not all(rate > 0 for rate in rates):
+            raise ValueError("every rate must be above 0")
+        return rates

@@ -1,0 +1,79 @@
+"""Splits a cluster's settings into pools, each of replicas that are alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from testbed.config.groups.cluster import MAX_REPLICAS
+from testbed.config.settings import Settings, definitions, flag_name
+from testbed.errors import InputError
+
+Role = Literal["combined", "prefill", "decode"]
+_OF_A_FLEET = ("router", "router_delay", *(name for name, _, flag in definitions() if flag.group == "Autoscaling"))
+_OF_A_REPLICA = tuple(
+    name
+    for name, _, flag in definitions("sim")
+    if flag.group in ("Deployment", "Engine", "Policy", "Simulator") and name not in ("model", "dtype", *_OF_A_FLEET)
+)
+
+
+@dataclass(frozen=True)
+class Pool:
+    role: Role
+    # Its `replicas` are this pool's.
+    settings: Settings
+    # The flag that describes it, for messages. It is empty if there is no other pool.
+    flag: str = ""
+
+
+def pools_of(settings: Settings) -> list[Pool]:
+    """One, one for each `--pool`, or one for prefill and one for decode. Raises `InputError`."""
+    layouts = [flag_name(name) for name in ("replicas", "pool", "prefill_replicas") if settings.changed(name)]
+    if len(layouts) > 1:
+        raise InputError(f"{layouts[0]} and {layouts[1]} each say which replicas there are. Leave one out.")
+    if settings.pool:
+        if settings.autoscale != "none":
+            raise InputError("--autoscale cannot tell which --pool to grow. Use --replicas with it.")
+        pools = [
+            _pool("combined", settings, own, _OF_A_REPLICA, f"--pool {n}") for n, own in enumerate(settings.pool, 1)
+        ]
+    elif settings.prefill_replicas:
+        # Both sides must lay out KV in one format.
+        allowed = tuple(name for name in (*_OF_A_REPLICA, *_OF_A_FLEET) if name not in ("replicas", "kv_cache_dtype"))
+        prefill = settings.but(replicas=settings.prefill_replicas, speculative_config=None)
+        decode = settings.but(replicas=settings.decode_replicas)
+        drafting = tuple(name for name in allowed if name != "speculative_config")
+        pools = [
+            _pool("prefill", prefill, settings.prefill_config or {}, drafting, "--prefill-config"),
+            _pool("decode", decode, settings.decode_config or {}, allowed, "--decode-config"),
+        ]
+    else:
+        pools = [Pool("combined", settings)]
+    if sum(pool.settings.replicas for pool in pools) > 2 * MAX_REPLICAS:
+        raise InputError(f"--pool: there can be at most {2 * MAX_REPLICAS:,} replicas in all.")
+    for pool in pools:
+        _check_autoscaling(pool.settings)
+    return pools
+
+
+def _pool(role: Role, base: Settings, given: Mapping[str, Any], allowed: tuple[str, ...], flag: str) -> Pool:
+    """A key such as `scheduler.ageing_s` is a policy's parameter. A pool with a policy of its own inherits none."""
+    parameters = {key: value for key, value in given.items() if "." in key}
+    own = base.overridden({key: value for key, value in given.items() if "." not in key}, allowed, flag)
+    if own.policy_param == base.policy_param:
+        inherited = (base.policy_param or {}).items()
+        parameters = {key: value for key, value in inherited if key.partition(".")[0] not in given} | parameters
+    else:
+        parameters = (own.policy_param or {}) | parameters
+    return Pool(role, own.but(policy_param=parameters or None), flag)
+
+
+def _check_autoscaling(settings: Settings) -> None:
+    if settings.autoscale == "none":
+        return
+    if settings.max_replicas and settings.max_replicas < max(settings.min_replicas, settings.replicas):
+        raise InputError(
+            f"--max-replicas {settings.max_replicas} is below --min-replicas or those at the start. Raise it."
+        )
+    if settings.autoscale != "queue" and (settings.autoscale_target or 0) >= 1:
+        raise InputError(f"--autoscale-target is a share for --autoscale {settings.autoscale}, so it must be below 1.")

@@ -1,0 +1,43 @@
+"""Step times learned from the steps that an engine takes, for policies that need a predictor."""
+
+import numpy as np
+
+from testbed.policy.plan import Plan
+
+_MEMORY = 0.998
+# Typical sizes of the terms, which keep the equations well conditioned.
+_SCALES = np.array([1.0, 100.0, 10.0, 1e4, 1e5])
+
+
+class LearnedSteps:
+    """A fixed time, and one for each token, sampled position, token of decode context and pair of prefill attention.
+
+    The fit is on relative error, so a step that stalls has little weight, and it slowly forgets old steps.
+    Before the first step it predicts 0.
+    """
+
+    def __init__(self) -> None:
+        self._products = np.eye(len(_SCALES)) * 1e-9
+        self._targets = np.zeros(len(_SCALES))
+        self._weights: np.ndarray | None = None
+
+    def observe(self, plan: Plan, duration_ns: int) -> None:
+        row = _terms(plan) / max(1e-3, duration_ns / 1e6)
+        self._products = _MEMORY * self._products + np.outer(row, row)
+        self._targets = _MEMORY * self._targets + row
+        self._weights = None
+
+    def step_ns(self, plan: Plan) -> int:
+        if self._weights is None:
+            from scipy.optimize import nnls
+
+            ridge = np.eye(len(_SCALES)) * 1e-9 * (1 + self._products.trace())
+            root = np.linalg.cholesky(self._products + ridge)
+            self._weights = nnls(root.T, np.linalg.solve(root, self._targets), maxiter=1000)[0]
+        return round(float(_terms(plan) @ self._weights) * 1e6)
+
+
+def _terms(plan: Plan) -> np.ndarray:
+    sampled = plan.decodes + sum(chunk.samples for chunk in plan.prefills)
+    pairs = sum(chunk.pairs for chunk in plan.prefills)
+    return np.array([1, plan.tokens, sampled, plan.decode_context, pairs]) / _SCALES

@@ -1,0 +1,106 @@
+"""Stands between a user's policy and the scheduler, and stops the run at the policy's first fault."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Integral
+from operator import attrgetter
+from typing import Any, NoReturn
+
+from testbed.errors import PolicyError
+from testbed.policy.eviction.base import CachedRun
+from testbed.policy.loading import describe
+from testbed.policy.request import Request
+from testbed.policy.routers.base import ReplicaView
+
+_request_state = attrgetter("prompt_tokens", "max_tokens", "final_length", "length", "computed", "pending", "keys")
+_run_state = attrgetter("key", "start", "end", "holders")
+
+
+class Guard:
+    """Has the methods of its protocol. What the policy lacks comes from the protocol's defaults."""
+
+    def __init__(self, label: str, policy: Any, protocol: type[Any]) -> None:
+        self.label = label
+        # Set by whoever calls the policy.
+        self.where: Callable[[], str] = lambda: "the start"
+        # What it may choose from: the waiting requests, or the released runs.
+        self._offered: set[object] = set()
+        for name, default in vars(protocol).items():
+            if not name.startswith("_"):
+                own = getattr(policy, name, partial(default, policy) if callable(default) else default)
+                check = getattr(self, f"_check_{name}", None)
+                setattr(self, name, partial(self._call, name, own, check) if callable(default) else own)
+
+    def _call(self, name: str, method: Callable[..., Any], check: Callable[..., Any] | None, *arguments: Any) -> Any:
+        subject = arguments[0] if arguments else None
+        before = _state(subject)
+        try:
+            # A list is the caller's own, and a policy may well sort it.
+            result = method(*(list(each) if isinstance(each, list) else each for each in arguments))
+        except (Exception, SystemExit) as error:
+            raise PolicyError(f"{self.label}, at {self.where()}: {name}() raised {describe(error)}.") from error
+        if _state(subject) != before:
+            self._fail(f"{name}() changed what it was given, which a policy may only read")
+        return check(result, *arguments) if check else result
+
+    def _fail(self, fault: str) -> NoReturn:
+        raise PolicyError(f"{self.label}, at {self.where()}: {fault}.")
+
+    def _check_add(self, result: Any, subject: object) -> None:
+        self._offered.add(subject)
+
+    def _check_remove(self, result: Any, subject: object) -> None:
+        self._offered.discard(subject)
+
+    _check_released = _check_add
+    _check_reused = _check_evicted = _check_remove
+
+    def _check_next(self, request: Any, view: object) -> Any:
+        if request is not None and not (isinstance(request, Request) and request in self._offered):
+            self._fail(f"next() returned {_short(request)}, which is not a waiting request")
+        return request
+
+    def _check_reserved_tokens(self, tokens: Any, request: Request) -> int:
+        return self._whole("reserved_tokens", tokens, 0, None)
+
+    def _check_chunk(self, tokens: Any, request: Request, remaining: int, view: object) -> int:
+        return self._whole("chunk", tokens, 0, remaining)
+
+    def _check_portion(self, blocks: Any, run: CachedRun) -> int:
+        return self._whole("portion", blocks, 1, run.end - run.start)
+
+    def _check_victim(self, victim: Any, running: Sequence[Request] | None = None) -> Any:
+        if running is None:
+            if not (isinstance(victim, CachedRun) and victim in self._offered):
+                self._fail(f"victim() returned {_short(victim)}, which is not a released run")
+            return victim
+        if not any(victim is request for request in running):
+            self._fail(f"victim() returned {_short(victim)}, which is not a running request")
+        return victim
+
+    def _check_route(self, choice: Any, request: Request, replicas: Sequence[ReplicaView]) -> Any:
+        if not (isinstance(choice, ReplicaView) and choice in replicas):
+            self._fail(f"route() returned {_short(choice)}, and must return one of the replicas that it is given")
+        return choice
+
+    def _whole(self, name: str, value: Any, low: int, high: int | None) -> int:
+        if not isinstance(value, Integral) or int(value) < low or (high is not None and int(value) > high):
+            limits = f"of at least {low}" if high is None else f"from {low} to {high}"
+            self._fail(f"{name}() returned {_short(value)}, and must return a whole number {limits}")
+        return int(value)
+
+
+def label_of(policy: object) -> str:
+    return policy.label if isinstance(policy, Guard) else type(policy).__name__
+
+
+def _state(subject: object) -> object:
+    if isinstance(subject, Request):
+        return _request_state(subject)
+    if isinstance(subject, list):
+        return [_state(each) for each in subject if isinstance(each, Request)]
+    return _run_state(subject) if isinstance(subject, CachedRun) else None
+
+
+def _short(value: object) -> str:
+    return f"request {value.id}" if isinstance(value, Request) else repr(value)[:60]

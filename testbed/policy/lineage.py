@@ -1,0 +1,34 @@
+"""Which released run continues which, so that none is left cached behind an evicted parent."""
+
+from testbed.policy.eviction.base import CachedRun
+
+
+class Lineage:
+    """Only released runs have a parent here. Whoever holds a run holds a whole prefix before it."""
+
+    def __init__(self) -> None:
+        self._parents: dict[CachedRun, CachedRun] = {}
+        self._children: dict[CachedRun, dict[CachedRun, None]] = {}
+
+    def link(self, run: CachedRun, parent: CachedRun) -> None:
+        self._parents[run] = parent
+        self._children.setdefault(parent, {})[run] = None
+
+    def unlink(self, run: CachedRun) -> CachedRun | None:
+        """Returns the former parent."""
+        if parent := self._parents.pop(run, None):
+            del self._children[parent][run]
+            if not self._children[parent]:
+                del self._children[parent]
+        return parent
+
+    def split(self, head: CachedRun, tail: CachedRun) -> None:
+        if parent := self.unlink(tail):
+            self.link(head, parent)
+        self.link(tail, head)
+
+    def leaf(self, run: CachedRun) -> CachedRun:
+        """The end of the oldest branch from a run on."""
+        while children := self._children.get(run):
+            run = next(iter(children))
+        return run

@@ -1,0 +1,54 @@
+"""KV that a request brings to its admission from outside the pool: swapped out, sent over, or in a second tier."""
+
+from collections import Counter
+
+from testbed.config.engine import EngineConfig
+from testbed.policy.plan import Copy, Plan
+from testbed.policy.prefix_store import PrefixStore
+from testbed.policy.request import Parked, Request
+
+
+class Offload:
+    """Copies are made at the start of the next step that runs, when all earlier steps have filled their blocks."""
+
+    def __init__(self, config: EngineConfig, tier: PrefixStore | None, tally: Counter[str]) -> None:
+        self._tally = tally
+        self.tier = tier
+        self.copies: list[Copy] = []
+        self.swap_free = config.swap_blocks
+        self._block_size = config.block_size
+
+    def park(self, request: Request) -> None:
+        """Swaps out a victim that still has its blocks, if there is room."""
+        filled = -(-request.computed // self._block_size)
+        blocks = sum(filled - table.first for table in request.tables)
+        if 0 < blocks <= self.swap_free:
+            self.swap_free -= blocks
+            request.parked = Parked(request.computed, blocks)
+            self._tally["swapped_tokens"] += request.computed
+            tokens = blocks * self._block_size // len(request.tables)
+            self.copies.append(Copy(request.parked, True, tokens, 0, request.tables[0].block_ids[:filled]))
+
+    def available(self, request: Request) -> int:
+        """How many of a waiting request's first tokens need no computing, whatever the pool has."""
+        if request.parked:
+            return min(request.parked.tokens, request.length - 1)
+        return self.tier.cached_tokens(request.keys, request.length - 1) if self.tier else 0
+
+    def restore(self, request: Request, cached: int, plan: Plan) -> None:
+        """Fills a request that has just got its blocks, from its hit in the pool up to `computed`."""
+        if request.computed > cached:
+            if request.parked is None:
+                plan.tier_tokens += request.computed - cached
+                self._tally["tier_tokens"] += request.computed - cached
+            elif request.parked.blocks:
+                first, end = cached // self._block_size, -(-request.computed // self._block_size)
+                blocks = sum(end - max(first, table.first) for table in request.tables)
+                tokens = blocks * self._block_size // len(request.tables)
+                self.copies.append(Copy(request.parked, False, tokens, first, request.tables[0].block_ids[first:end]))
+        self.forget(request)
+
+    def forget(self, request: Request) -> None:
+        if request.parked:
+            self.swap_free += request.parked.blocks
+            request.parked = None

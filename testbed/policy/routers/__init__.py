@@ -1,0 +1,1 @@
+"""Routers, one a file: which replica gets a request."""

@@ -1,0 +1,38 @@
+"""The router protocol, and what a router sees."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from testbed.config.engine import EngineConfig
+from testbed.policy.request import Request
+
+
+@dataclass(slots=True, eq=False)
+class ReplicaView:
+    """A replica's last report. It sends one when its counts change, which takes `--router-delay` to arrive.
+
+    A replica that restarts keeps its id, and gets a new view.
+    """
+
+    id: int
+    config: EngineConfig
+    device: str = ""
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+    # vLLM's score, in which waiting requests weigh more once the pool is half full.
+    load: float = 0
+
+    def report(self, running: int, waiting: int, kv_usage: float) -> None:
+        self.running, self.waiting, self.kv_usage = running, waiting, kv_usage
+        self.load = running + waiting
+        if waiting and kv_usage > 0.5:
+            self.load += 6 * waiting * (kv_usage - 0.5)
+
+
+class Router(Protocol):
+    @abstractmethod
+    def route(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
+        """One of `replicas`, which are those that take requests now, in order of id."""

@@ -1,0 +1,128 @@
+"""A setting with several values makes a grid, and each combination is one arm of the study."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from testbed.config.fields import listed, pairs
+from testbed.config.settings import (
+    Settings,
+    canonical,
+    definitions,
+    flag_name,
+    idle_settings,
+    json_value,
+    parse_settings,
+)
+from testbed.errors import InputError
+from testbed.policy.registry import Choices
+
+MOST_ARMS = 10_000
+# A list of these is one value.
+ONE_VALUE = ("slo", "tenant", "pool", "fail_at", "policy_param")
+_WHOLE = ("request_rate", "out", "repeats", *ONE_VALUE[:-1])
+_OF_PAIRS = [name for name, _, flag in definitions() if flag.metavar == "PAIRS" and name not in _WHOLE]
+# A setting's name, and for one value of a setting that holds pairs, its key.
+Axis = tuple[str, str | None]
+
+
+class Arm(NamedTuple):
+    settings: Settings
+    # The values that set it apart from the others.
+    label: dict[str, Any]
+
+
+def arms_of(command: str, values: Mapping[str, Any]) -> list[Arm]:
+    """The first setting varies slowest. Raises `InputError`.
+
+    A parameter or a dependent setting is left out of the arms that have no use for it, if any arm has.
+    """
+    fixed = canonical(values)
+    axes = {axis: choices for name in list(fixed) for axis, choices in _axes(fixed, name)}
+    if math.prod(map(len, axes.values())) > MOST_ARMS:
+        raise InputError(f"The lists make a grid of over {MOST_ARMS:,} configurations. Shorten them.")
+    arms: dict[str, Arm] = {}
+    never_used: set[Axis] | None = None
+    for combination in product(*axes.values()):
+        own = _with(fixed, dict(zip(axes, combination, strict=True)))
+        settings, unused = _without_unused(parse_settings(command, own, allow_idle=True))
+        never_used = unused if never_used is None else never_used & unused
+        shown = (axis for axis in axes if axis not in unused and (axis[0], None) not in unused)
+        label = {_title(axis): _value(settings, axis) for axis in shown}
+        arms.setdefault(repr(label), Arm(settings, label))
+    if never_used:
+        Choices.of(parse_settings(command, own))
+    return list(arms.values())
+
+
+def _axes(values: dict[str, Any], name: str) -> Iterator[tuple[Axis, list[Any]]]:
+    """Also turns the text of a setting that holds pairs into a mapping, and a list of one into its value."""
+    value = values[name]
+    if name in _WHOLE or value is None:
+        return
+    if name in _OF_PAIRS and (name == "policy_param" or not isinstance(value, list | tuple)):
+        try:
+            values[name] = pairs(value)
+        except ValueError:
+            return
+        for key, inner in values[name].items():
+            if len(choices := _choices(name, inner)) > 1 or isinstance(inner, list | tuple):
+                yield (name, key), choices
+    elif len(choices := list(value) if name in _OF_PAIRS else _choices(name, value)) > 1:
+        yield (name, None), choices
+    elif choices:
+        values[name] = choices[0]
+
+
+def _choices(name: str, value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range) else value
+    if isinstance(value, str) and ("," not in value or "=" in value or "{" in value or _exists(value)):
+        return [value]
+    choices = list(value) if isinstance(value, list | tuple) else listed([value])
+    if not choices or any(re.fullmatch(r"|0[0-9]+", choice) for choice in choices if isinstance(choice, str)):
+        raise InputError(
+            f"{flag_name(name)} {str(value)[:80]}: commas separate the values of a grid. Check each value."
+        )
+    return choices
+
+
+def _exists(text: str) -> bool:
+    try:
+        return any(Path(path).expanduser().exists() for path in (text, text.rpartition(":")[0]) if path)
+    except (OSError, ValueError, RuntimeError):
+        return False
+
+
+def _with(fixed: Mapping[str, Any], chosen: Mapping[Axis, Any]) -> dict[str, Any]:
+    values = dict(fixed)
+    for (name, key), value in chosen.items():
+        values[name] = value if key is None else values[name] | {key: value}
+    return values
+
+
+def _without_unused(settings: Settings) -> tuple[Settings, set[Axis]]:
+    unused: set[Axis] = set()
+    while idle := idle_settings(settings):
+        settings = settings.but(**{name: Settings.model_fields[name].default for name in idle})
+        unused |= {(name, None) for name in idle}
+    if parameters := settings.policy_param:
+        takes = Choices.named_in(settings).takes
+        unused |= {("policy_param", key) for key in parameters if not takes(key)}
+        settings = settings.but(policy_param={key: value for key, value in parameters.items() if takes(key)} or None)
+    return settings, unused
+
+
+def _title(axis: Axis) -> str:
+    name, key = axis
+    return name if key is None else key if name == "policy_param" else f"{name}.{key}"
+
+
+def _value(settings: Settings, axis: Axis) -> Any:
+    name, key = axis
+    value = getattr(settings, name) if key is None else getattr(settings, name)[key]
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", value):
+        return float(value) if "." in value else int(value)
+    return json_value(value)

@@ -1,0 +1,179 @@
+"""The simulator as a back end: from settings to pools, and from those to a cluster for each run."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+from testbed.config.groups.cluster import KV_LINK_GB_S
+from testbed.config.limits import GIB
+from testbed.config.pools import Pool, pools_of
+from testbed.config.settings import Settings
+from testbed.config.speculation import Speculation
+from testbed.config.units import NS_PER_MS, NS_PER_S
+from testbed.cost.prices import hourly_price
+from testbed.cost.pricing import Pricing, price
+from testbed.cost.profile import Profile
+from testbed.cost.surcharges import ns_per_byte, with_surcharges
+from testbed.errors import InputError
+from testbed.policy.context import PolicyContext
+from testbed.policy.future import Future
+from testbed.policy.predictor import Predictor
+from testbed.policy.prefix_store import PrefixStore
+from testbed.policy.registry import Choices
+from testbed.policy.request import Limits
+from testbed.results.records import Period
+from testbed.sim.blueprint import Blueprint
+from testbed.sim.cluster import Cluster, is_elastic
+from testbed.sim.fleet import FleetPlan
+from testbed.sim.handoff import Link
+from testbed.sim.outages import planned_crashes
+from testbed.studies.backends import Progress, Served
+from testbed.workload.client import Client
+
+_NS_PER_HOUR = 3600 * NS_PER_S
+_COUNTED = ("swapped_tokens", "tier_tokens", "draft_tokens", "accepted_tokens", "replica_failures")
+
+
+@dataclass(frozen=True)
+class PricedPool:
+    role: str
+    settings: Settings
+    choices: Choices
+    pricing: Pricing
+
+    @classmethod
+    def of(cls, pool: Pool, profile: Profile | None) -> "PricedPool":
+        try:
+            choices = Choices.of(pool.settings)
+            return cls(pool.role, pool.settings, choices, price(pool.settings, profile, choices.chunk_by_default))
+        except InputError as error:
+            raise InputError(f"{pool.flag}: {error}" if pool.flag else str(error)) from None
+
+    @property
+    def gpus_each(self) -> int:
+        return int(self.pricing.hardware["count"]) // self.settings.replicas
+
+    def context(self, seed: int, limits: Limits, future: Future | None) -> PolicyContext:
+        config = self.pricing.config
+        return PolicyContext(
+            config, Predictor(self.pricing.cost.step_ns, config.kv_groups.window), seed, limits, future
+        )
+
+    def new_tier(self) -> PrefixStore:
+        block_size = self.settings.block_size
+        return PrefixStore(int(self.settings.kv_tier_gib * GIB // (block_size * self.pricing.kv_bytes(1))), block_size)
+
+    def as_json(self) -> dict[str, Any]:
+        policies = {kind: choice.as_json() for kind, choice in self.choices.items()}
+        sizes = {"replicas": self.settings.replicas, **self.pricing.hardware}
+        return {"role": self.role, **sizes, "engine": asdict(self.pricing.config), "policies": policies}
+
+
+class Simulated:
+    name = "sim"
+
+    def __init__(self, settings: Settings, profile: Profile | None = None) -> None:
+        """`profile` takes the place of the one that the settings name. Raises `InputError`."""
+        self._settings = settings
+        self.pools = pools = [PricedPool.of(pool, profile) for pool in pools_of(settings)]
+        main = next(pool for pool in pools if pool.role != "prefill")
+        self.pricing, self.choices = main.pricing, main.choices
+        self.config = main.pricing.config
+        self.kv_bytes_per_token = main.pricing.kv_bytes_per_token
+        devices = dict.fromkeys(pool.pricing.hardware["device"] for pool in pools)
+        self.hardware = {"device": " and ".join(devices), "count": sum(p.pricing.hardware["count"] for p in pools)}
+        self.warnings = list(dict.fromkeys(warning for pool in pools for warning in pool.pricing.warnings))
+        self._prices = [
+            hourly_price(pool.settings, pool.pricing.deployment.gpu if pool.pricing.deployment else None, set(devices))
+            for pool in pools
+        ]
+        planned_crashes(settings, sum(pool.settings.replicas for pool in pools))
+        if is_elastic(settings, [pool.settings for pool in pools]) and any(p.pricing.lockstep > 1 for p in pools):
+            raise InputError(
+                "Replicas that share experts cannot fail or scale one by one. Lower --expert-parallel-size."
+            )
+        if settings.kv_tier != "none" and not all(pool.settings.enable_prefix_caching for pool in pools):
+            raise InputError("--kv-tier is a prefix cache, which --no-enable-prefix-caching forbids. Leave one out.")
+        if settings.kv_tier == "shared" and len({pool.settings.kv_cache_dtype for pool in pools}) > 1:
+            raise InputError("--kv-tier shared needs one --kv-cache-dtype in every --pool.")
+
+    def serve(self, client: Client, seed: int, progress: Progress | None = None, skip: bool = True) -> Served:
+        settings, pools = self._settings.but(seed=seed), self.pools
+        wants_future = any(choice.is_oracle for pool in pools for choice in pool.choices.values())
+        future = client.workload.future(client.closed_loop) if wants_future else None
+        limits = client.workload.tightest_limits()
+        shared = pools[0].new_tier() if settings.kv_tier == "shared" else None
+        context_of = [partial(pool.context, limits=limits, future=future) for pool in pools]
+        blueprints = [self._blueprint(pool, own, seed, shared) for pool, own in zip(pools, context_of, strict=True)]
+        fleets = [[0], [1]] if settings.prefill_replicas else [list(range(len(pools)))]
+        plans = [
+            FleetPlan(
+                [blueprints[index] for index in own],
+                pools[own[0]].choices["router"].build(context_of[own[0]](_seed_for(seed, -1 - own[0]))),
+                pools[own[0]].settings,
+            )
+            for own in fleets
+        ]
+        link = self._link() if settings.prefill_replicas else None
+        cluster = Cluster(client, settings, plans, link=link, future=future, skip=skip, progress=progress)
+        logs, periods = cluster.run(), cluster.periods()
+        pool_of = {log.replica: blueprints.index(s.blueprint) for s in cluster.world.servers for log in s.logs}
+        figures = {name: cluster.world.tally[name] for name in _COUNTED} | self._bill(periods, pool_of)
+        if link:
+            figures["mean_kv_transfer_ms"] = link.delays_ns / link.transfers / NS_PER_MS if link.transfers else None
+            figures["kv_link_utilization"] = link.busy_ns / max([1, *(period.end_ns for period in periods)])
+        return Served(logs, periods, figures, cluster.warnings)
+
+    def _blueprint(
+        self, pool: PricedPool, context: Callable[[int], PolicyContext], seed: int, shared: PrefixStore | None
+    ) -> Blueprint:
+        settings, pricing, speculation = pool.settings, pool.pricing, Speculation.of(pool.settings)
+        return Blueprint(
+            pricing.config,
+            with_surcharges(pricing.cost, settings, pricing.kv_bytes_per_token),
+            lambda replica: pool.choices.for_engine(context(_seed_for(seed, replica))),
+            replicas=settings.replicas,
+            lockstep=pricing.lockstep,
+            device=pricing.hardware["device"],
+            acceptance_rate=speculation.acceptance_rate if speculation else 0.0,
+            tier=pool.new_tier if settings.kv_tier == "host" else lambda: shared,
+        )
+
+    def _link(self) -> Link:
+        settings, pricing = self._settings, self.pools[0].pricing
+        byte_ns = ns_per_byte(settings.kv_link_gb_s, KV_LINK_GB_S, settings)
+        if settings.kv_transfer == "layered" and not pricing.deployment:
+            raise InputError("--kv-transfer layered needs the model's layers, which a device profile does not hold.")
+        pieces = pricing.deployment.model.layers if pricing.deployment and settings.kv_transfer == "layered" else 1
+        return Link(lambda tokens: round(pricing.kv_bytes(tokens) * byte_ns), pieces)
+
+    def _bill(self, periods: list[Period], pool_of: dict[int, int]) -> dict[str, Any]:
+        """A replica's GPUs count from when it starts to load until it stops, asleep too."""
+        by_state: dict[str, float] = {}
+        by_pool = [0.0] * len(self.pools)
+        changes: Counter[int] = Counter()
+        for period in periods:
+            hours = (period.end_ns - period.start_ns) * self.pools[pool_of[period.replica]].gpus_each / _NS_PER_HOUR
+            by_state[period.state] = by_state.get(period.state, 0) + hours
+            by_pool[pool_of[period.replica]] += hours
+            if period.state != "asleep":
+                changes.update({period.start_ns: 1, period.end_ns: -1})
+        replicas = peak = 0
+        for _, change in sorted(changes.items()):
+            peak = max(peak, replicas := replicas + change)
+        prices = [usd for usd, _ in self._prices if usd is not None]
+        cost = sum(map(float.__mul__, by_pool, prices)) if len(prices) == len(by_pool) else None
+        return {
+            "gpu_hours": sum(by_pool),
+            "gpu_hours_by_state": by_state,
+            "peak_replicas": peak,
+            "cost_usd": cost,
+            "price_assumed": any(assumed for _, assumed in self._prices),
+        }
+
+
+def _seed_for(seed: int, replica: int) -> int:
+    """Replica 0 gets the study's own seed, as the real engine does."""
+    return (seed + replica * 0x9E3779B97F4A7C15) % (1 << 62)

@@ -1,0 +1,14 @@
+"""What reading a trace gives."""
+
+from typing import NamedTuple
+
+from testbed.workload.workload import Workload
+
+
+class Trace(NamedTuple):
+    workload: Workload
+    # The format's name, for people.
+    format: str
+    # Whether the file says when requests come. If not, they all have time 0.
+    timed: bool = True
+    warnings: tuple[str, ...] = ()

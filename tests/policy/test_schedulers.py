@@ -1,0 +1,124 @@
+"""Each scheduler, preemption and chunking policy shows the behaviour that it exists for."""
+
+import numpy as np
+import pytest
+
+from testbed import simulate
+from testbed.policy.request import Limits
+from tests.helpers import MS, GrowingSteps, engine_config, serve, times_ms, workload_of
+
+ONE_AT_A_TIME = engine_config(max_num_seqs=1)
+
+
+def order(records):
+    return np.argsort(records.requests["admitted_ns"]).tolist()
+
+
+def test_priority_admits_the_most_urgent_first():
+    workload = workload_of([(0, 8, 2)] * 3, priority=[2, 0, 1])
+    assert order(serve(workload, ONE_AT_A_TIME, scheduler="priority")) == [1, 2, 0]
+
+
+def test_orca_mixes_whole_prompts_with_decodes_and_reserves_max_tokens():
+    run = simulate(scheduler="orca", input_len=3000, output_len=64, request_rate=20, num_prompts=40, out=None)
+    assert (run.steps.prefill_tokens % 3000 == 0).all()
+    assert (run.steps.prefill_tokens * run.steps.decode_tokens).any()
+    workload, config = workload_of([(0, 32, 16)] * 2), engine_config(num_blocks=4, max_model_len=64)
+    assert serve(workload, config).requests["preemptions"].sum() == 1
+    records = serve(workload, config, scheduler="orca")
+    assert (records.requests["preemptions"].sum(), times_ms(records, "admitted")) == (0, [0, 160])
+
+
+def test_reserving_the_maximum_length_fits_fewer_requests_than_paging():
+    workload, config = workload_of([(0, 8, 8)] * 20), engine_config(num_blocks=32, max_model_len=128)
+    assert serve(workload, config).steps["running"].max() == 20
+    assert serve(workload, config, scheduler="reserve").steps["running"].max() == 32 * 16 // 128
+    assert serve(workload, config, scheduler="reserve", policy_param="scheduler.tokens=64").steps["running"].max() == 8
+
+
+def test_sjf_goes_by_prompt_or_by_predicted_length():
+    workload = workload_of([(0, 30, 2), (0, 10, 2), (0, 20, 2)], predicted_tokens=[5, 9, 1])
+    assert order(serve(workload, ONE_AT_A_TIME, scheduler="sjf")) == [1, 2, 0]
+    assert order(serve(workload, ONE_AT_A_TIME, scheduler="sjf", policy_param="scheduler.by=predicted")) == [2, 0, 1]
+
+
+@pytest.mark.parametrize(("ageing_s", "admitted_ms"), [("inf", 1000), (0.1, 300)])
+def test_ageing_ends_the_starvation_of_a_long_prompt(ageing_s, admitted_ms):
+    """Short prompts keep the engine busy for a second. The long one is three doublings longer."""
+    workload = workload_of([(0, 64, 1), *((10 * index, 8, 1) for index in range(100))])
+    records = serve(workload, ONE_AT_A_TIME, scheduler="sjf", policy_param={"scheduler.ageing_s": ageing_s})
+    assert times_ms(records, "admitted")[0] == pytest.approx(admitted_ms, abs=10)
+
+
+def test_deadline_counts_the_limit_the_wait_and_the_work_to_come():
+    limits = (Limits(ttft_ns=1000 * MS), Limits(ttft_ns=200 * MS), Limits(e2e_ns=1000 * MS))
+    rows = [(0, 8, 20), (1, 8, 1), (2, 800, 1), (3, 8, 1), (4, 8, 1)]
+    columns = {"tenant": [0, 0, 0, 1, 2], "predicted_tokens": [1, 1, 1, 1, 900]}
+    workload = workload_of(rows, **columns, tenant_names=("lax", "tight", "long"), limits=limits)
+    assert order(serve(workload, ONE_AT_A_TIME, cost=GrowingSteps(), scheduler="deadline")) == [0, 4, 3, 2, 1]
+
+
+def test_fair_gives_tenants_equal_tokens_however_much_each_asks():
+    rows = [(0, 100, 10)] * 60 + [(0, 25, 2)] * 200
+    workload = workload_of(rows, tenant=[0] * 60 + [1] * 200, tenant_names=("a", "b"), limits=(Limits(),) * 2)
+
+    def served_by_ms(scheduler, time_ms):
+        requests = serve(workload, engine_config(max_num_seqs=2), scheduler=scheduler).requests
+        done = requests["finish_ns"] <= time_ms * MS
+        return np.bincount(workload.tenant, done * (workload.input_tokens + 2 * workload.output_tokens))
+
+    assert served_by_ms("fcfs", 2000)[1] == 0
+    first, second = served_by_ms("fair", 2000)
+    assert first == pytest.approx(second, rel=0.1)
+
+
+def test_fair_gives_no_credit_for_time_away():
+    rows = [(0, 50, 1)] * 100 + [(500, 50, 1)] * 20
+    workload = workload_of(rows, tenant=[0] * 100 + [1] * 20, tenant_names=("a", "b"), limits=(Limits(),) * 2)
+    turns = workload.tenant[order(serve(workload, ONE_AT_A_TIME, scheduler="fair"))]
+    assert turns[50:70].sum() == 10
+
+
+def test_longest_prefix_groups_requests_that_share_a_prompt():
+    """The pool holds one of the two system prompts, and requests alternate between them."""
+    workload = workload_of([(0, 80, 1)] * 10, prefixes=[[(64, index % 2)] for index in range(10)])
+    config = engine_config(max_num_seqs=1, num_blocks=6, max_model_len=96)
+    assert serve(workload, config).requests["cached_tokens"].max() <= 16
+    records = serve(workload, config, scheduler="longest-prefix")
+    assert order(records) == [0, 2, 4, 6, 8, 1, 3, 5, 7, 9]
+    assert records.requests["cached_tokens"].sum() == 8 * 64
+
+
+@pytest.mark.parametrize(("name", "victim"), [("latest", 2), ("lowest-priority", 0), ("least-work", 1)])
+def test_each_preemption_policy_picks_its_own_victim(name, victim):
+    workload = workload_of([(0, 32, 2), (0, 10, 2), (0, 40, 2)], priority=[9, 0, 0])
+    records = serve(workload, engine_config(num_blocks=6, max_model_len=96), preemption=name)
+    assert np.flatnonzero(records.requests["preemptions"]).tolist() == [victim]
+
+
+def test_swapping_recomputes_nothing_and_pays_for_its_copies():
+    study = {"num_blocks": 4, "input_len": 32, "output_len": 16, "num_prompts": 2, "enable_prefix_caching": False}
+    study |= {"step_time": "10ms", "async_scheduling": False, "out": None}
+    assert simulate(**study).steps.prefill_tokens.sum() == 64 + 33
+    swapped = simulate(**study, preemption_mode="swap")
+    assert (swapped.steps.prefill_tokens.sum(), swapped.summary["swapped_tokens"]) == (64, 32)
+    # 32 tokens of 131,072 bytes go out and come back.
+    slow = simulate(**study, preemption_mode="swap", host_link_gb_s=1)
+    assert slow.summary["duration"] == pytest.approx(swapped.summary["duration"] + 2 * 32 * 131_072 / 1e9)
+    assert simulate(**study, preemption_mode="swap", swap_space=0.003).steps.prefill_tokens.sum() == 64 + 33
+
+
+def test_adaptive_chunks_hold_the_itl_limit_that_the_budget_breaks():
+    load = {"input_len": "lognormal:3000:1:30000", "output_len": 200, "request_rate": 4, "num_prompts": 200}
+    budget, small, adaptive = (
+        simulate(**load, slo="max_itl<25ms", out=None, **settings).summary
+        for settings in ({}, {"max_num_batched_tokens": 256}, {"chunking": "adaptive"})
+    )
+    assert [run["slo_met"] for run in (budget, small, adaptive)] == [False, True, True]
+    assert adaptive["mean_ttft_ms"] < 0.8 * small["mean_ttft_ms"]
+
+
+def test_adaptive_chunks_advance_under_a_limit_that_no_step_meets():
+    run = simulate(chunking="adaptive", slo="p99_itl<1ms", request_rate=20, num_prompts=20, out=None)
+    assert run.summary["completed"] == 20
+    assert run.steps.prefill_tokens[run.steps.decode_tokens > 0].max() <= 17

@@ -1,0 +1,88 @@
+from pathlib import Path
+
+import pytest
+from scipy import stats
+
+from testbed import InputError, simulate
+from tests.helpers import run_cli
+
+SMALL = {"num_prompts": 30, "out": None}
+
+
+def labels(runs):
+    return [run.summary["grid"] for run in runs]
+
+
+def test_flags_yaml_and_python_give_one_grid(capsys):
+    flags = ["--max-num-seqs", "4,8", "--grid", "async-scheduling=on,off", "--num-prompts", 30, "--json"]
+    Path("study.yaml").write_text("max-num-seqs: [4, 8]\nasync_scheduling: [true, false]\nnum_prompts: 30\n")
+    studies = [
+        run_cli(capsys, "sim", *flags).json,
+        run_cli(capsys, "sim", "--config", "study.yaml", "--json").json,
+        [run.summary for run in simulate(max_num_seqs=[4, 8], async_scheduling=[True, False], **SMALL)],
+    ]
+    expected = [{"max_num_seqs": seqs, "async_scheduling": overlap} for seqs in (4, 8) for overlap in (True, False)]
+    alone = [simulate(**own, **SMALL).summary["duration"] for own in expected]
+    assert len(set(alone)) == 4
+    for lines in studies:
+        assert ([line["grid"] for line in lines], [line["duration"] for line in lines]) == (expected, alone)
+
+
+def test_an_arm_leaves_out_what_it_has_no_use_for():
+    runs = simulate(scheduler="fcfs,sjf", policy_param="scheduler.ageing_s=1,5", **SMALL)
+    assert labels(runs) == [{"scheduler": "fcfs"}, *({"scheduler": "sjf", "scheduler.ageing_s": age} for age in (1, 5))]
+    runs = simulate(kv_tier=["none", "host"], kv_tier_gib=8, **SMALL)
+    assert [run.config["kv_tier_gib"] for run in runs] == [256, 8]
+    with pytest.raises(InputError, match="no such parameter"):
+        simulate(scheduler="fcfs,priority", policy_param="scheduler.ageing_s=1", **SMALL)
+
+
+def test_a_value_inside_pairs_can_be_a_list():
+    runs = simulate(speculative_config="num_speculative_tokens=1,4 acceptance_rate=0.9", **SMALL)
+    assert [run.info["engine"]["draft_tokens"] for run in runs] == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"input_len": "1,024"}, "commas separate"),
+        ({"gpu": "h100,h900"}, "With gpu=h900"),
+        ({"max_num_seqs": range(1, 200), "seed": range(100)}, "over 10,000"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_any_run(settings, message):
+    with pytest.raises(InputError, match=message):
+        simulate(**settings)
+    assert not Path("runs").exists()
+
+
+def test_paired_differences_are_those_of_a_paired_t_test():
+    load = {"input_len": "100-4000", "request_rate": 12, "num_prompts": 100, "seed": 7, "out": None}
+    runs = simulate(**load, max_num_batched_tokens=[8192, 1024], repeats=6)
+    first, second = runs[:6], runs[6:]
+    for ours, theirs in zip(first, second, strict=True):
+        assert ours.requests[["due_ns", "input_tokens"]].equals(theirs.requests[["due_ns", "input_tokens"]])
+    assert [run.config["seed"] for run in first] == list(range(7, 13))
+    a, b = ([run.summary["mean_ttft_ms"] for run in arm] for arm in (first, second))
+    repeats = second[-1].summary["repeats"]
+    difference, mean = repeats["differences"]["mean_ttft_ms"], repeats["means"]["mean_ttft_ms"]
+    assert (difference["low"], difference["high"]) == pytest.approx(tuple(stats.ttest_rel(b, a).confidence_interval()))
+    assert (mean["low"], mean["high"]) == pytest.approx(tuple(stats.ttest_1samp(b, 0).confidence_interval()))
+    assert repeats["baseline"] == {"max_num_batched_tokens": 8192}
+
+
+def test_repeats_of_a_load_with_nothing_random_say_so(capsys):
+    out = run_cli(capsys, "sim", "--scheduler", "fcfs,static", "--repeats", 2, "--num-prompts", 20).out
+    assert "Paired differences from scheduler=fcfs" in out
+    assert "nothing in this load is random" in out
+
+
+def test_a_stored_run_of_a_rich_study_repeats_exactly():
+    study = {
+        "tenant": ["name=a slo=p90_ttft<1s,p90_itl<30ms workload=chat", "name=b"],
+        "request_rate": 5,
+        "duration": "20s",
+    }
+    study |= {"pool": ["replicas=2 scheduler=sjf scheduler.by=predicted", "gpu=a100"], "fail_at": "5s:2", "retries": 1}
+    run = simulate(**study, rate_shape="ramp", repeats=2)[-1]
+    assert simulate(config=run.path, out=None).requests.astype(str).equals(run.requests.astype(str))
