@@ -10,8 +10,8 @@ from werkzeug.serving import make_server
 
 from testbed.dashboards.curves import METRICS, THROUGHPUTS, curves_figure, group_runs
 from testbed.errors import InputError
+from testbed.results.sample import STATISTICS
 from testbed.results.store import find_runs
-from testbed.results.summary import STATISTICS
 
 _PAGE = {"fontFamily": "system-ui, sans-serif", "maxWidth": "1200px", "margin": "0 auto", "padding": "0 16px"}
 _TOOLS = [["toImage", "zoom2d", "pan2d", "resetScale2d"]]

@@ -9,17 +9,18 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from testbed.config.slo import parse_slos
 from testbed.config.units import NS_PER_MS
+from testbed.results.comparison import setup_of
 from testbed.results.run import Run
-from testbed.results.slo import parse_slos
-from testbed.results.summary import latency_key
+from testbed.results.sample import latency_key
 
 METRICS = {"e2e": "end-to-end latency", "ttft": "TTFT", "tpot": "TPOT", "itl": "ITL"}
 THROUGHPUTS = {"request_throughput": "requests/s", "output_throughput": "output tokens/s"}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 # These move a run along its curve, or do not move it at all.
-_NOT_CONFIGURATION = {"request_rate", "max_concurrency", "num_prompts", "seed", "slo"}
+_NOT_CONFIGURATION = {"request_rate", "max_concurrency", "num_prompts", "duration", "seed", "slo", "trim"}
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,11 @@ def _title(run: Run) -> str:
 
 
 def _configuration(run: Run) -> dict[str, Any]:
-    settings = run.config | run.info["engine"]
-    return {name: value for name, value in settings.items() if name not in {*_NOT_CONFIGURATION, "gpu"}}
+    settings = setup_of(run)
+    # Some policies go by the SLOs.
+    steered = settings["chunking"] != "budget" or settings["scheduler"] == "deadline" or settings["policy_source"]
+    left_out = {*_NOT_CONFIGURATION, "gpu", "device"} - ({"slo"} if steered else set())
+    return {name: value for name, value in settings.items() if name not in left_out}
 
 
 def _short(name: str, value: Any) -> Any:

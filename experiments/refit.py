@@ -21,14 +21,14 @@ from kernel_fits import fit_kernels
 from testbed.cost.constants import FIT_FILE, Constants
 from testbed.cost.deployment import Deployment
 from testbed.cost.kernels import CURVES_FILE
-from testbed.studies.fitting import Fit, Values, try_predict
+from testbed.studies.fitting import Fit, Mapper, Values, try_predict
 from testbed.studies.measurements import Measurement
-from testbed.studies.parallel import Mapper, all_cores
 from testbed.studies.run_fit import constants_profile, shortened
 from testbed.studies.serving_checks import Check, error_sizes, grouped
 from testbed.studies.serving_table import read_serving_table
 from testbed.studies.simulated import Simulated
 from testbed.studies.trust import BAND_KEYS
+from testbed.studies.workers import workers
 
 COVERAGE = 0.9
 TPOT, TTFT = "mean_tpot_ms", "mean_ttft_ms"
@@ -101,7 +101,8 @@ def main() -> None:
         runs.append(run)
     v1 = [run for run in runs if run.labels["engine"] == "vllm-v1"]
     priors = {field.name: (field.default, field.metadata["spread"]) for field in fields(Constants)}
-    with all_cores(len(runs)) as mapper:
+    with workers(len(runs)) as pool:
+        mapper = pool.map
         fit = Fit([shortened(run) for run in v1], [pair(run) for run in v1], priors, constants_profile, mapper)
         fit.differentiate()
         fit.improve()

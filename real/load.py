@@ -93,7 +93,7 @@ class LoadRun:
 
     def _finished(self, request: Request) -> None:
         self._log.finished(request)
-        self._client.finished(request.id, request.finish_ns)
+        self._client.finished(request, request.finish_ns)
         self.last_ns = max(self.last_ns, request.finish_ns)
         self._done += 1
 

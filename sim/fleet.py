@@ -41,6 +41,7 @@ class Fleet:
         self._delay_ns = delay_ns(plan.settings.router_delay)
         self._reports: deque[tuple[int, ReplicaView, int, int, float]] = deque()
         self._places: dict[ReplicaView, tuple[Server, int]] = {}
+        self._least_model_len = min(blueprint.config.max_model_len for blueprint in plan.blueprints)
         self._views: list[ReplicaView] | None = None
         for blueprint in plan.blueprints:
             for _ in range(blueprint.replicas // blueprint.lockstep):
@@ -61,6 +62,8 @@ class Fleet:
         while self._reports and self._reports[0][0] <= now_ns:
             _, view, running, waiting, kv_usage = self._reports.popleft()
             view.report(running, waiting, kv_usage)
+        if attempt.prompt_tokens + attempt.max_tokens > self._least_model_len:
+            views = _with_room(attempt, views)
         if self._guard:
             self._guard.where = partial("request {}".format, attempt.id)
         server, rank = self._places[self._router.route(attempt, views) if self._chooses else views[0]]
@@ -88,3 +91,9 @@ class Fleet:
         self._places = {view: (server, rank) for server in serving for rank, view in enumerate(server.views)}
         self._views = list(self._places)
         return self._views
+
+
+def _with_room(attempt: Attempt, views: list[ReplicaView]) -> list[ReplicaView]:
+    """Those that can hold the whole request, or if none can, the most of it."""
+    enough = min(attempt.prompt_tokens + attempt.max_tokens, max(view.config.max_model_len for view in views))
+    return [view for view in views if view.config.max_model_len >= enough]

@@ -63,12 +63,12 @@ class Gateway:
         self._backoff_ns = delay_ns(settings.retry_backoff)
         rate, self._counts_tokens = settings.rate_limit, settings.rate_limit_unit == "tokens"
         self._bucket = TokenBucket(rate, settings.rate_limit_burst or max(1, rate)) if rate else None
-        self._unsettled = len(client.workload)
+        self._answered = 0
         self._send_ns: int | None = None
 
     @property
     def done(self) -> bool:
-        return not self._unsettled
+        return self._answered == self._client.count
 
     def await_send(self) -> None:
         send_ns = self._client.next_send_ns()
@@ -87,13 +87,15 @@ class Gateway:
                 self._record(self.log, attempt)
 
     def _send(self, now_ns: int) -> None:
-        # An earlier turn of a conversation may have taken this event's place.
-        if now_ns == self._send_ns:
-            self._send_ns = None
+        # An earlier turn of a conversation may have taken this event's place, or the client may have given up.
+        if now_ns != self._send_ns:
+            return
+        self._send_ns = None
+        if self._client.next_send_ns() == now_ns:
             self._submit(self._client.send(now_ns), 1, now_ns)
             if self._progress and self._client.sent % _REQUESTS_PER_PROGRESS_REPORT == 1:
                 self._progress(self._client.sent)
-            self.await_send()
+        self.await_send()
 
     def _submit(self, index: int, number: int, now_ns: int) -> None:
         workload = self._client.workload
@@ -139,12 +141,12 @@ class Gateway:
                 wait_ns = self._backoff_ns << min(attempt.number - 1, _MOST_DOUBLINGS)
                 self._timeline.at(now_ns + wait_ns, partial(self._submit, attempt.id, attempt.number + 1))
                 return
-        self._unsettled -= 1
+        self._answered += 1
         self.last_ns = now_ns
         if self._future:
             self._future.passed(attempt.id)
+        self._client.finished(attempt, now_ns)
         if self._client.listens:
-            self._client.finished(attempt.id, now_ns)
             self.await_send()
 
     def _record(self, log: ReplicaLog, attempt: Attempt) -> None:

@@ -1,11 +1,12 @@
 """Disaggregation: one replica computes a prompt, a link carries its KV, and another replica decodes."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from testbed.policy.request import FinishReason, Parked
-from testbed.results.records import CRASHED, REJECTED, ReplicaLog
+from testbed.results.records import CRASHED, QUEUE_FULL, REJECTED, ReplicaLog
 from testbed.sim.attempt import Attempt
 from testbed.sim.fleet import Fleet
 from testbed.sim.gateway import Gateway
@@ -24,14 +25,14 @@ class Link:
     busy_ns: int = 0
     # From the ends of prefills to the arrivals of their KV.
     delays_ns: int = 0
-    _free_ns: int = 0
+    free_ns: int = 0
 
     def send(self, tokens: int, began_ns: int, ended_ns: int) -> int:
         """When the KV of a prefill between those times has arrived."""
         duration_ns = self.transfer_ns(tokens)
         first_ready_ns = began_ns + (ended_ns - began_ns) // self.pieces
-        self._free_ns = max(self._free_ns, first_ready_ns) + duration_ns
-        arrival_ns = max(self._free_ns, ended_ns + duration_ns // self.pieces)
+        self.free_ns = max(self.free_ns, first_ready_ns) + duration_ns
+        arrival_ns = max(self.free_ns, ended_ns + duration_ns // self.pieces)
         self.transfers += 1
         self.busy_ns += duration_ns
         self.delays_ns += arrival_ns - ended_ns
@@ -51,6 +52,8 @@ class Handoff:
         self._decode = decode
         self._link = link
         self._timeline = timeline
+        self._unsent: deque[Attempt] = deque()
+        self._max_queue = decode.settings.max_queue
         gateway.forward, gateway.abandon = self._begin, self._drop_leg
         prefill.on_finish, prefill.on_crash = self._prefilled, self._crashed
         decode.on_admit = self._drop_leg
@@ -77,13 +80,25 @@ class Handoff:
             self._gateway.end(attempt, REJECTED, leg.finish_ns)
         else:
             attempt.prefilled = leg.first_admitted_ns, leg.cached_tokens, leg.preemptions
-            arrival_ns = self._link.send(leg.prompt_tokens, leg.first_admitted_ns, leg.finish_ns)
-            self._timeline.at(arrival_ns, partial(self._arrived, attempt))
+            self._unsent.append(leg)
+            if len(self._unsent) == 1:
+                self._send(leg.finish_ns)
+
+    def _send(self, now_ns: int) -> None:
+        """A transfer starts only when the link is free, so that one whose request has ended by then takes no time."""
+        link, unsent = self._link, self._unsent
+        while unsent and link.free_ns <= now_ns:
+            if attempt := (leg := unsent.popleft()).parent:
+                arrival_ns = link.send(leg.prompt_tokens, leg.first_admitted_ns, leg.finish_ns)
+                self._timeline.at(max(arrival_ns, now_ns), partial(self._arrived, attempt))
+        if unsent:
+            self._timeline.at(link.free_ns, self._send)
 
     def _arrived(self, attempt: Attempt, now_ns: int) -> None:
         if not attempt.settled:
             attempt.parked = Parked(attempt.prompt_tokens - 1)
-            self._decode.dispatch(attempt, now_ns)
+            if not self._decode.dispatch(attempt, now_ns, self._max_queue):
+                self._gateway.end(attempt, QUEUE_FULL, now_ns)
 
     def _crashed(self, log: ReplicaLog, leg: Attempt, now_ns: int) -> None:
         if leg.parent and not leg.parent.parked:

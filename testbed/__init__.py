@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from testbed.results.run import Run
     from testbed.results.store import load_run
     from testbed.serving.params import SamplingParams
-    from testbed.studies.api import benchmark, simulate, tune_config
+    from testbed.studies.api import benchmark, plan_fleet, simulate, tune_config
     from testbed.studies.conformance import check_policy
+    from testbed.studies.journal import load_study
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "benchmark",
     "check_policy",
     "load_run",
+    "load_study",
+    "plan_fleet",
     "simulate",
     "tune_config",
 ]
@@ -37,6 +40,8 @@ _HOMES = {
     "benchmark": "studies.api",
     "check_policy": "studies.conformance",
     "load_run": "results.store",
+    "load_study": "studies.journal",
+    "plan_fleet": "studies.api",
     "simulate": "studies.api",
     "tune_config": "studies.api",
 }

@@ -56,16 +56,27 @@ def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = 
 
 @cli.command(cls=SettingsCommand)
 def tune(values: dict[str, Any], as_json: bool) -> None:
-    """Find the settings with the most goodput under --slo."""
+    """Find the settings with the most goodput for each GPU under --slo. Run it again to resume."""
     from testbed.cli.show_tuning import show_tuning
-    from testbed.studies.tuning import Tuner
+    from testbed.studies.tuning.tuner import Tuner
 
     with progress_bar() as report:
-        tuning = Tuner(parse_settings("tune", values)).run(report)
-    if as_json:
-        print_json(tuning.summary)
-    else:
-        show_tuning(tuning)
+        tuning = Tuner(values, report).run()
+    print_json(tuning.summary) if as_json else show_tuning(tuning)
+
+
+@cli.command(cls=SettingsCommand)
+def plan(values: dict[str, Any], as_json: bool) -> None:
+    """Rank the cheapest fleets that serve --request-rate, or a trace, under --slo.
+
+    It considers every GPU, parallel size and FP8 weights, unless flags narrow them, as in --gpu h100,a100.
+    """
+    from testbed.cli.show_plan import show_plan
+    from testbed.studies.planning.planner import Planner
+
+    with progress_bar() as report:
+        answer = Planner(values, report).run()
+    print_json(answer.summary) if as_json else show_plan(answer)
 
 
 @cli.command(cls=SettingsCommand)

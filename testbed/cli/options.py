@@ -6,7 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from click.core import ParameterSource
 
-from testbed.config.fields import SINGLE_RUNS, Flag, pairs
+from testbed.cli.output import only_json
+from testbed.config.fields import ONE_VALUE, SINGLE_RUNS, Flag, pairs
 from testbed.config.files import load_values
 from testbed.config.settings import Settings, canonical, definitions, flag_name
 from testbed.errors import InputError
@@ -40,7 +41,9 @@ class SettingsCommand(click.Command):
             context = click.get_current_context()
             own = {key: values.pop(key) for key in list(values) if key not in Settings.model_fields}
             given = {k: v for k, v in values.items() if context.get_parameter_source(k) is ParameterSource.COMMANDLINE}
-            callback(load_values(config, _with_grid(given, grid)), as_json, **own)
+            values = load_values(config, _with_grid(given, grid))
+            with only_json(as_json):
+                callback(values, as_json, **own)
 
         options = [option for group in self._groups.values() for option in group]
         super().__init__(name, callback=invoke, params=options, **kwargs)
@@ -57,6 +60,8 @@ def _with_grid(given: dict[str, Any], grid: tuple[str, ...]) -> dict[str, Any]:
         axes = canonical(pairs(grid))
     except ValueError as error:
         raise InputError(f"--grid: {error}.") from None
+    for name in axes.keys() & {*ONE_VALUE}:
+        raise InputError(f"--grid: a list is one value of {flag_name(name)}, so it cannot vary. Run a study for each.")
     if parameters := {key: axes.pop(key) for key in list(axes) if "." in key}:
         given = given | {"policy_param": (*given.get("policy_param", ()), parameters)}
     if both := given.keys() & axes.keys():

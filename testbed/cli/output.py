@@ -3,12 +3,26 @@
 import json
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, TextIO
+
+# Standard output, while anything else that is printed goes to standard error.
+_json_streams: list[TextIO] = []
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False), flush=True)
+    print(json.dumps(value, allow_nan=False), file=_json_streams[-1] if _json_streams else None, flush=True)
+
+
+@contextmanager
+def only_json(wanted: bool) -> Iterator[None]:
+    """Keeps what a user's policy prints out of the JSON."""
+    _json_streams.append(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr if wanted else sys.stdout):
+            yield
+    finally:
+        _json_streams.pop()
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from testbed.cli.show_study import place_of, rate_text, show_study
 from testbed.cli.terminal import number, percent, say, show_facts, show_table, show_warnings
 from testbed.results.describe import describe_deployment, describe_load
 from testbed.results.run import Run
-from testbed.results.summary import STATISTICS, latency_key
+from testbed.results.sample import STATISTICS, latency_key
 
 _METRICS = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "End to end"}
 
@@ -28,6 +28,7 @@ def show_runs(runs: Sequence[Run]) -> None:
     if runs[0].summary["grid"]:
         say("That is the first configuration. The others differ from it as the table says.")
     if len(runs) == 1:
+        _show_capacity(runs[0].summary)
         _show_one(runs[0])
         show_warnings(runs[0].summary["warnings"])
     else:
@@ -58,12 +59,44 @@ def _show_trust(runs: Sequence[Run]) -> None:
         say(f"Unvalidated: {'; '.join(unvalidated[:2])}.")
 
 
+def _interval(bounds: list[float | None] | None, paced: bool) -> str:
+    if bounds is None or bounds[1] is None:
+        return "too few samples" if paced or bounds else "-"
+    return f"{number(bounds[0])} to {number(bounds[1])}"
+
+
+def _show_capacity(summary: dict[str, Any]) -> None:
+    if not (capacity := summary.get("capacity")):
+        return
+    if capacity["rate"] is None:
+        say(f"\nNo rate holds. {capacity['reason']} The slowest run:", "bold red")
+        return
+    low, high = (number(capacity[side]) if capacity[side] else "unknown" for side in ("low", "high"))
+    speed_up = f", or {number(capacity['speed_up'])} times the trace" if "speed_up" in capacity else ""
+    say(f"\nCapacity: {number(capacity['rate'])} requests/s{speed_up}", "bold green")
+    say(
+        f"It clearly holds at {low} and clearly fails at {high}, from {len(capacity['runs'])} runs. What binds: "
+        f"{capacity['binds']}."
+    )
+    if worst := capacity.get("worst_five_minutes"):
+        say(
+            f"The worst five minutes, from {number(worst['from_s'])} s: {number(worst['request_rate'])} requests/s, "
+            f"{percent(worst['good_share'])} good, p99 TTFT {number(worst['p99_ttft_ms'])} ms, "
+            f"p99 e2e {number(worst['p99_e2el_ms'])} ms."
+        )
+    say("The fastest run that held:")
+
+
 def _show_one(run: Run) -> None:
     summary = run.summary
     show_table(
-        ["Latency (ms)", *STATISTICS],
+        ["Latency (ms)", *STATISTICS, "95% interval\nof the p99"],
         [
-            [title, *(number(summary[latency_key(statistic, metric)]) for statistic in STATISTICS)]
+            [
+                title,
+                *(number(summary[latency_key(statistic, metric)]) for statistic in STATISTICS),
+                _interval(summary["intervals"][latency_key("p99", metric)], summary["request_rate"] is not None),
+            ]
             for metric, title in _METRICS.items()
         ],
     )
@@ -76,13 +109,16 @@ def _show_one(run: Run) -> None:
         "KV cache": f"{summary['cached_tokens']:,} tokens hit, {summary['num_preemptions']:,} preemptions",
         "Longest gap": f"{number(summary['p99_max_itl_ms'])} ms at the p99 of requests",
     }
-    if summary["request_rate"] is not None:
+    if summary["request_rate"] is not None and run.config["rate_shape"] == "flat":
         lines["Steady"] = f"{steady}, at {rate_text(run)} requests/s"
+    if window := summary["window"]:
+        lines["Judged on"] = f"requests due from {number(window['from_s'])} to {number(window['to_s'])} s"
     if summary["slos"]:
         lines["Goodput"] = f"{number(summary['request_goodput'])} requests/s"
     show_facts(lines | _cluster_facts(summary))
     for verdict in summary["slos"]:
         value = "" if verdict["value_ms"] is None else f" at {number(verdict['value_ms'])} ms"
+        value += "" if verdict["clear"] or not verdict["interval_ms"] else ", which is within noise"
         met, whose = verdict["met"], "" if verdict["tenant"] is None else f" for {verdict['tenant']}"
         say(f" {'SLO':<12} {verdict['slo']}{whose} {'met' if met else 'missed'}{value}", "green" if met else "red")
     lengths = {f"{own['min_input_tokens']:,}-{own['max_input_tokens']:,}": own for own in summary["by_prompt_length"]}

@@ -19,12 +19,24 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for index, header in enumerate(headers):
-        table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    console().print(table)
+    """A table too wide for the terminal is cut into several, each with the text columns, since no cell may wrap."""
+    out, columns = console(), list(zip(headers, *rows, strict=True))
+    widths = [2 + max(len(line) for cell in column for line in cell.splitlines() or [""]) for column in columns]
+    parts: list[list[int]] = [[]]
+    for index in range(text_columns, len(columns)):
+        if parts[-1] and sum(widths[:text_columns]) + sum(widths[at] for at in (*parts[-1], index)) > out.width:
+            parts.append([])
+        parts[-1].append(index)
+    for part in parts:
+        table, shown = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True), [*range(text_columns), *part]
+        for index in shown:
+            is_text = index < text_columns
+            table.add_column(
+                headers[index], justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text
+            )
+        for row in zip(*(columns[index][1:] for index in shown), strict=True):
+            table.add_row(*row)
+        out.print(table)
 
 
 def show_list(rows: Iterable[tuple[str, str]]) -> None:

@@ -12,16 +12,20 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from testbed.config.spreads import parse_lengths, parse_pauses
 from testbed.config.units import parse_duration_ns
 
-SIMULATED = ("sim", "tune")
+SEARCHES = ("tune", "plan")
+SIMULATED = ("sim", *SEARCHES)
 # `calibrate` takes these to describe the server whose results it fits.
 PRICED = (*SIMULATED, "calibrate")
 SINGLE_RUNS = ("sim", "real")
-STUDIES = ("sim", "real", "tune")
+STUDIES = (*SINGLE_RUNS, *SEARCHES)
 # `llm` is the `testbed.LLM` class, which has an engine but no load.
 ENGINES = (*STUDIES, "llm", "calibrate")
 MEASURED = ("real", "llm")
 LOADS = (*STUDIES, "workload")
 PACED = (*SINGLE_RUNS, "workload")
+
+# A list is one value of these, and makes no grid.
+ONE_VALUE = ("slo", "tenant", "pool", "fail_at", "policy_param", "search", "objective")
 
 _BEFORE_A_NAME = re.compile(r"[,;\s]+(?=[\w.-]+=)")
 
@@ -39,8 +43,8 @@ class Flag:
     group: str
     commands: tuple[str, ...]
     aliases: tuple[str, ...] = ()
-    # The tuner's range for it, if it is searched by default.
-    search: tuple[int, int] | None = None
+    # The tuner's range for it, unless `--search` gives another.
+    search: tuple[float, float] | None = None
     # It does nothing unless one of these is set. Each is a setting's name, or `name=value`.
     needs: tuple[str, ...] = ()
     metavar: str | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from testbed.config.groups.load import CONTENT
-from testbed.config.settings import Settings, canonical, parse_settings
+from testbed.config.settings import Settings, canonical
 from testbed.errors import InputError
 
 # What a stored run's settings give up when another is named beside them.
@@ -64,10 +64,6 @@ def read_mapping(path: Path, flag: str) -> dict[Any, Any]:
     return content
 
 
-def load_settings(command: str, config: str | Path | None, overrides: dict[str, Any]) -> Settings:
-    return parse_settings(command, load_values(config, overrides))
-
-
 def load_values(config: str | Path | None, overrides: dict[str, Any]) -> dict[str, Any]:
     """The values in the file `config`, if there is one, with `overrides` on top."""
     values: dict[str, Any] = {}
@@ -103,12 +99,25 @@ def _chosen_in(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]
         raise InputError(
             f"--config: {values['trace']} has changed since that run. To use it as it is now, name it with --trace."
         )
-    policies = run["policies"] if isinstance(run.get("policies"), dict) else {}
-    for kind, policy in policies.items():
-        file = Path(str(values.get(kind, "")).rpartition(":")[0])
-        if file.suffix == ".py" and not (file.is_file() and decode_source(file.read_bytes()) == policy.get("source")):
+    pools = run["pools"] if isinstance(run.get("pools"), list) else []
+    for owner in (run, *pools):
+        policies = owner.get("policies") if isinstance(owner, dict) else None
+        for kind, policy in policies.items() if isinstance(policies, dict) else ():
+            if isinstance(policy, dict):
+                _check_source(kind, policy, values)
+    return values
+
+
+def _check_source(kind: str, policy: dict[str, Any], values: dict[str, Any]) -> None:
+    """`values` name the policy's file in full, wherever they still use it."""
+    pools = values["pool"] if isinstance(values.get("pool"), list) else []
+    for own in (values, values.get("prefill_config"), values.get("decode_config"), *pools):
+        named = str(own.get(kind, "")) if isinstance(own, dict) else ""
+        file = Path(named.rpartition(":")[0])
+        if file.suffix != ".py" or Path(named).name != Path(str(policy.get("name"))).name:
+            continue
+        if not (file.is_file() and decode_source(file.read_bytes()) == policy.get("source")):
             raise InputError(
                 f"--config: {file} has changed or gone since that run, whose run.json holds its source. "
-                f"To use it as it is now, name it with --{kind}."
+                "To use it as it is now, name it again with a flag."
             )
-    return values

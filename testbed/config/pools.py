@@ -1,7 +1,7 @@
 """Splits a cluster's settings into pools, each of replicas that are alike."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from testbed.config.groups.cluster import MAX_REPLICAS
@@ -51,9 +51,7 @@ def pools_of(settings: Settings) -> list[Pool]:
         pools = [Pool("combined", settings)]
     if sum(pool.settings.replicas for pool in pools) > 2 * MAX_REPLICAS:
         raise InputError(f"--pool: there can be at most {2 * MAX_REPLICAS:,} replicas in all.")
-    for pool in pools:
-        _check_autoscaling(pool.settings)
-    return pools
+    return [replace(pool, settings=_autoscaled(pool, settings)) for pool in pools]
 
 
 def _pool(role: Role, base: Settings, given: Mapping[str, Any], allowed: tuple[str, ...], flag: str) -> Pool:
@@ -68,12 +66,19 @@ def _pool(role: Role, base: Settings, given: Mapping[str, Any], allowed: tuple[s
     return Pool(role, own.but(policy_param=parameters or None), flag)
 
 
-def _check_autoscaling(settings: Settings) -> None:
+def _autoscaled(pool: Pool, study: Settings) -> Settings:
+    """A run starts with at least the fewest replicas."""
+    settings = pool.settings
     if settings.autoscale == "none":
-        return
+        return settings
+    if settings.replicas < settings.min_replicas and (study.changed("replicas") or pool.role != "combined"):
+        raise InputError(
+            f"--min-replicas {settings.min_replicas} is above the {settings.replicas} at the start. Lower it."
+        )
     if settings.max_replicas and settings.max_replicas < max(settings.min_replicas, settings.replicas):
         raise InputError(
             f"--max-replicas {settings.max_replicas} is below --min-replicas or those at the start. Raise it."
         )
     if settings.autoscale != "queue" and (settings.autoscale_target or 0) >= 1:
         raise InputError(f"--autoscale-target is a share for --autoscale {settings.autoscale}, so it must be below 1.")
+    return settings.but(replicas=max(settings.replicas, settings.min_replicas))

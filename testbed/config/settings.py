@@ -29,7 +29,9 @@ class Settings(StudySettings, LoadSettings, ClusterSettings, EngineSettings, Dep
     def changed(self, name: str) -> bool:
         return bool(getattr(self, name) != Settings.model_fields[name].default)
 
-    def overridden(self, overrides: Mapping[str, Any], allowed: Collection[str], flag: str) -> "Settings":
+    def overridden(
+        self, overrides: Mapping[str, Any], allowed: Collection[str], flag: str, allow_idle: bool = False
+    ) -> "Settings":
         """A copy for one pool or tenant, whose `flag` gave `overrides`. Raises `InputError`."""
         overrides = canonical(overrides)
         try:
@@ -38,7 +40,7 @@ class Settings(StudySettings, LoadSettings, ClusterSettings, EngineSettings, Dep
                     raise InputError(f"it does not take {name}. {choices_hint(name, allowed)}")
             own = _validated(overrides)
             settings = self.but(**{name: getattr(own, name) for name in overrides})
-            _refuse_idle(settings, overrides)
+            _refuse_idle(settings, () if allow_idle else overrides)
         except InputError as error:
             raise InputError(f"{flag}: {error}") from None
         return settings
@@ -112,7 +114,10 @@ def idle_settings(settings: Settings) -> dict[str, Flag]:
 
     def holds(need: str) -> bool:
         name, _, value = need.partition("=")
-        return getattr(settings, name) == value if value else settings.changed(name)
+        of_a_pool = [settings.prefill_config or {}, settings.decode_config or {}, *settings.pool]
+        if any(name in own and value in ("", own[name]) for own in of_a_pool):
+            return True
+        return bool(getattr(settings, name) == value) if value else settings.changed(name)
 
     return {
         name: flag

@@ -1,6 +1,7 @@
 """What a policy's constructor may ask for."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from testbed.config.engine import EngineConfig
 from testbed.policy.future import Future
@@ -23,8 +24,7 @@ class PolicyContext:
     future: Future | None = None
 
 
-@dataclass(frozen=True)
-class Search:
+class Search(NamedTuple):
     """The tuner's range for a parameter, as in `ageing_s: Annotated[float, Search(1, 600, log=True)] = 30`."""
 
     low: float

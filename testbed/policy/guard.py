@@ -1,6 +1,7 @@
 """Stands between a user's policy and the scheduler, and stops the run at the policy's first fault."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from functools import partial
 from numbers import Integral
 from operator import attrgetter
@@ -11,13 +12,19 @@ from testbed.policy.eviction.base import CachedRun
 from testbed.policy.loading import describe
 from testbed.policy.request import Request
 from testbed.policy.routers.base import ReplicaView
+from testbed.policy.view import SchedulerView
 
-_request_state = attrgetter("prompt_tokens", "max_tokens", "final_length", "length", "computed", "pending", "keys")
-_run_state = attrgetter("key", "start", "end", "holders")
+_request_state = attrgetter(*(own.name for own in fields(Request) if own.name not in ("tables", "token_steps")))
+_run_state = attrgetter("key", "start", "end", "holders", "hits")
+_replica_state = attrgetter("id", "running", "waiting", "kv_usage", "load")
+_scheduler_state = attrgetter("config", "step", "now_ns", "budget", "num_waiting")
 
 
 class Guard:
     """Has the methods of its protocol. What the policy lacks comes from the protocol's defaults."""
+
+    # Whether to look at every running request after every call, which is too slow outside a check.
+    thorough = False
 
     def __init__(self, label: str, policy: Any, protocol: type[Any]) -> None:
         self.label = label
@@ -32,14 +39,13 @@ class Guard:
                 setattr(self, name, partial(self._call, name, own, check) if callable(default) else own)
 
     def _call(self, name: str, method: Callable[..., Any], check: Callable[..., Any] | None, *arguments: Any) -> Any:
-        subject = arguments[0] if arguments else None
-        before = _state(subject)
+        before = [_state(each, self.thorough) for each in arguments]
         try:
             # A list is the caller's own, and a policy may well sort it.
             result = method(*(list(each) if isinstance(each, list) else each for each in arguments))
         except (Exception, SystemExit) as error:
             raise PolicyError(f"{self.label}, at {self.where()}: {name}() raised {describe(error)}.") from error
-        if _state(subject) != before:
+        if [_state(each, self.thorough) for each in arguments] != before:
             self._fail(f"{name}() changed what it was given, which a policy may only read")
         return check(result, *arguments) if check else result
 
@@ -94,11 +100,17 @@ def label_of(policy: object) -> str:
     return policy.label if isinstance(policy, Guard) else type(policy).__name__
 
 
-def _state(subject: object) -> object:
+def _state(subject: object, thorough: bool) -> object:
     if isinstance(subject, Request):
         return _request_state(subject)
+    if isinstance(subject, SchedulerView):
+        return _scheduler_state(subject), list(map(_request_state, subject.running)) if thorough else len(
+            subject.running
+        )
     if isinstance(subject, list):
-        return [_state(each) for each in subject if isinstance(each, Request)]
+        return [_state(each, thorough) for each in subject]
+    if isinstance(subject, ReplicaView):
+        return _replica_state(subject)
     return _run_state(subject) if isinstance(subject, CachedRun) else None
 
 

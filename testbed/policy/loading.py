@@ -7,7 +7,7 @@ import sys
 import traceback
 from importlib.util import decode_source
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from testbed.errors import InputError
@@ -55,6 +55,16 @@ def source_of(policy: type[Any]) -> str | None:
         return inspect.getsource(sys.modules[policy.__module__])
     except (KeyError, OSError, TypeError):
         return None
+
+
+def names_used(policy: type[Any]) -> set[str]:
+    """The attributes and globals that a class's methods mention."""
+
+    def names(code: CodeType) -> set[str]:
+        return {*code.co_names}.union(*(names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+    members = (value for owner in policy.__mro__ for value in vars(owner).values())
+    return set[str]().union(*(names(member.__code__) for member in members if inspect.isfunction(member)))
 
 
 def describe(error: BaseException) -> str:

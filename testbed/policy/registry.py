@@ -63,6 +63,11 @@ class Choice:
             raise InputError(
                 f"--{kind} {choice.name}: to be a {kind} policy it needs {'(), '.join(sorted(lacking))}()."
             )
+        if not choice.is_oracle and "stop_length" in loading.names_used(choice.policy):
+            raise PolicyError(
+                f"--{kind} {choice.name} reads stop_length, which no real server knows. "
+                "Use predicted_tokens, or set `oracle = True`."
+            )
         return choice
 
     @property

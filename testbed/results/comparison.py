@@ -1,10 +1,11 @@
 """Two runs side by side."""
 
+import hashlib
 from typing import Any
 
 from testbed.config.slo import METRICS
 from testbed.results.run import Run
-from testbed.results.summary import STATISTICS, latency_key
+from testbed.results.sample import STATISTICS, latency_key
 
 FIGURES = (
     *("completed", "rejected", "failed", "request_throughput", "output_throughput", "request_goodput"),
@@ -13,9 +14,24 @@ FIGURES = (
 )
 
 
+def setup_of(run: Run) -> dict[str, Any]:
+    """The settings, what they resolved to, and a short digest of the source of each user's policy."""
+    sources = sorted(
+        {
+            hashlib.sha256(policy["source"].encode(errors="replace")).hexdigest()[:8]
+            for owner in (run.info, *run.info.get("pools", ()))
+            for policy in owner.get("policies", {}).values()
+            if policy["source"]
+        }
+    )
+    return (
+        run.config | run.info["engine"] | {"device": run.info["hardware"]["device"], "policy_source": sources or None}
+    )
+
+
 def compare(a: Run, b: Run) -> dict[str, Any]:
     """The settings that differ, and each figure with its change from A to B as a share of A."""
-    ours, theirs = (run.config | run.info["engine"] | {"device": run.info["hardware"]["device"]} for run in (a, b))
+    ours, theirs = map(setup_of, (a, b))
     settings = {name: [ours[name], theirs[name]] for name in ours if ours[name] != theirs.get(name, ours[name])}
     # These follow from the device and the model.
     settings = {name: values for name, values in settings.items() if name not in ("gpu", "kv_groups")}

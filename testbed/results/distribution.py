@@ -1,7 +1,6 @@
 """Samples with weights, so that millions of equal gaps are one entry."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,10 +20,6 @@ class Distribution:
 
     def __len__(self) -> int:
         return int(self._ranks[-1]) if len(self._ranks) else 0
-
-    @classmethod
-    def joined(cls, parts: Sequence["Distribution"]) -> "Distribution":
-        return cls(np.concatenate([part.values for part in parts]), np.concatenate([part.counts for part in parts]))
 
     def with_misses(self, count: int) -> "Distribution":
         return Distribution(np.append(self.values, math.inf), np.append(self.counts, count)) if count else self

@@ -4,38 +4,68 @@ Requests that decode together share their gaps, so the work follows steps and re
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from testbed.results.distribution import Distribution
+from testbed.results.intervals import SEGMENTS
 from testbed.results.steps import end_times_ns
 
 Ints = NDArray[np.int64]
 _BIN_WIDTH = math.log(1.001)
+_BINS_IN_A_WIDE_ONE = 16
 _LONGEST = np.iinfo(np.int64).max
 
 
 class GapSketch:
-    """Gaps, in bins 0.1% wide. A bin stands for the mean of its gaps, so the mean is exact."""
+    """Gaps, in bins 0.1% wide. A bin stands for the mean of its gaps, so the mean is exact.
 
-    def __init__(self) -> None:
-        self._counts = np.zeros(0)
-        self._sums = np.zeros(0)
+    For intervals it also counts each segment of the run by itself, in wider bins.
+    """
 
-    def add(self, gaps_ns: Ints, counts: Ints) -> None:
-        bins = (np.log1p(gaps_ns) / _BIN_WIDTH).astype(np.intp)
-        counted = np.bincount(bins, counts, len(self._counts)).astype(float)
-        summed = np.bincount(bins, gaps_ns * counts, len(self._counts)).astype(float)
-        counted[: len(self._counts)] += self._counts
-        summed[: len(self._sums)] += self._sums
-        self._counts, self._sums = counted, summed
+    def __init__(self, segment_edges_ns: NDArray[Any]) -> None:
+        self._edges_ns = segment_edges_ns
+        self._counts, self._sums = np.zeros(0), np.zeros(0)
+        self._segment_counts, self._segment_sums = np.zeros(0), np.zeros(SEGMENTS)
+
+    @classmethod
+    def joined(cls, sketches: Sequence["GapSketch"]) -> "GapSketch":
+        whole = cls(sketches[0]._edges_ns)
+        for name in ("_counts", "_sums", "_segment_counts", "_segment_sums"):
+            setattr(whole, name, reduce(_padded_sum, (getattr(sketch, name) for sketch in sketches)))
+        return whole
+
+    def add(self, gaps_ns: Ints, counts: Ints, times_ns: Ints) -> None:
+        bins, totals_ns = (np.log1p(gaps_ns) / _BIN_WIDTH).astype(np.intp), gaps_ns * counts
+        segments = np.searchsorted(self._edges_ns, times_ns, "right")
+        self._counts = _padded_sum(self._counts, np.bincount(bins, counts))
+        self._sums = _padded_sum(self._sums, np.bincount(bins, totals_ns))
+        cells = bins // _BINS_IN_A_WIDE_ONE * SEGMENTS + segments
+        self._segment_counts = _padded_sum(self._segment_counts, np.bincount(cells, counts))
+        self._segment_sums = self._segment_sums + np.bincount(segments, totals_ns, SEGMENTS)
 
     def distribution(self) -> Distribution:
         used = self._counts > 0
         return Distribution(self._sums[used] / self._counts[used], self._counts[used])
+
+    def by_segment(self, above_ns: float | None) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Each segment's sum of gaps, or its count of those above about `above_ns`, and its count of all."""
+        cells = np.pad(self._segment_counts, (0, -len(self._segment_counts) % SEGMENTS)).reshape(-1, SEGMENTS)
+        if above_ns is None:
+            return self._segment_sums, cells.sum(axis=0)
+        first = round(math.log1p(min(above_ns, _LONGEST)) / _BIN_WIDTH / _BINS_IN_A_WIDE_ONE)
+        return cells[first:].sum(axis=0), cells.sum(axis=0)
+
+
+def _padded_sum(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float64]:
+    short, long = sorted((first, second), key=len)
+    total = long.astype(float)
+    total[: len(short)] += short
+    return total
 
 
 class TokenGaps:
@@ -47,7 +77,7 @@ class TokenGaps:
 
     def __init__(self, steps: dict[str, NDArray[Any]], streaks: Ints, streak_counts: Ints, tokens: Ints) -> None:
         first_step = int(streaks.min())
-        ends_ns = end_times_ns(steps, first_step, int(streaks.max()))
+        self._ends_ns = ends_ns = end_times_ns(steps, first_step, int(streaks.max()))
         # Entry s is the gap from step s to the next, so a streak's gaps are a slice. The last is padding.
         self._step_gaps = np.diff(ends_ns, append=ends_ns[-1])
         self._streaks = streaks - first_step
@@ -63,9 +93,13 @@ class TokenGaps:
     def add_to(self, sketch: GapSketch) -> None:
         size = len(self._step_gaps)
         first, last = self._streaks.T
-        sketch.add(self._step_gaps, np.cumsum(np.bincount(first, None, size) - np.bincount(last, None, size)))
-        stalls = self._stalls[self._stalled]
-        sketch.add(np.append(stalls, 0), np.append(np.ones_like(stalls), self._zeros.sum()))
+        shared = np.cumsum(np.bincount(first, None, size) - np.bincount(last, None, size))
+        stalls, stall_ends_ns = self._stalls[self._stalled], self._ends_ns[first[self._stalled]]
+        sketch.add(
+            np.concatenate([self._step_gaps, stalls, np.zeros_like(self._zeros)]),
+            np.concatenate([shared, np.ones_like(stalls), self._zeros]),
+            np.concatenate([self._ends_ns, stall_ends_ns, self.first_token_ns]),
+        )
 
     def largest_ns(self) -> Ints:
         """-1 for a request with one token."""

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,7 +13,9 @@ from testbed.config.slo import Slo
 from testbed.policy.request import FinishReason, Request
 from testbed.results.distribution import Distribution
 from testbed.results.gaps import GapSketch, TokenGaps
+from testbed.results.intervals import SEGMENTS
 from testbed.results.steps import StepLog
+from testbed.results.window import Window, steady_window
 
 Table = dict[str, NDArray[Any]]
 
@@ -73,6 +75,8 @@ class Asked:
     # By the index in the `tenant` column: each tenant's name and its own SLOs.
     tenants: Sequence[tuple[str, Sequence[Slo]]] = ()
     prefixes: Sequence[Sequence[tuple[int, Hashable]]] | None = None
+    # Whether to leave the warm-up and the drain out of the latencies.
+    trim: bool = False
 
     @cached_property
     def classes(self) -> list[Sequence[Slo]]:
@@ -101,13 +105,17 @@ class Records:
     requests: Table
     steps: Table
     asked: Asked
-    # For each class of `asked`, pooled over its completed requests.
-    class_gaps: Sequence[Distribution]
-    periods: Sequence[Period] = field(default=())
+    # For each class of `asked`, the gaps of its completed requests that count.
+    sketches: Sequence[GapSketch]
+    periods: Sequence[Period]
+    # Which requests count, if not all.
+    window: Window | None
+    # The due times that cut those into equal segments.
+    segment_edges_ns: NDArray[Any]
 
     @cached_property
     def gaps(self) -> Distribution:
-        return Distribution.joined(self.class_gaps)
+        return GapSketch.joined(self.sketches).distribution()
 
     @cached_property
     def largest(self) -> dict[str, int]:
@@ -152,8 +160,11 @@ class ReplicaLog:
         )
         self._streaks.fromlist(request.token_steps)
 
-    def tables(self, asked: Asked, sketches: Sequence[GapSketch]) -> tuple[Table, Table]:
-        """The requests, in the order in which they ended, and the steps. Moves the gaps to their class's sketch."""
+    def column(self, name: str) -> NDArray[np.int64]:
+        return np.frombuffer(self._rows, dtype=np.int64)[_COLUMNS.index(name) :: len(_COLUMNS)]
+
+    def tables(self, asked: Asked, counted: NDArray[np.bool_], sketches: Sequence[GapSketch]) -> tuple[Table, Table]:
+        """The requests, in the order in which they ended, and the steps. Gaps that count go to their class's sketch."""
         steps = self.steps.table()
         rows = np.frombuffer(self._rows, dtype=np.int64).reshape(-1, len(_COLUMNS))
         self._rows = array("q")
@@ -165,8 +176,13 @@ class ReplicaLog:
         completed = requests["ending"] < REJECTED
         requests["good"] = completed.copy()
         classes = asked.class_of(requests["id"])
-        groups = [(completed & (classes == own), own) for own in np.flatnonzero(np.bincount(classes)).tolist()]
-        for group, own in (*groups, (~completed & (streak_counts > 0), None)):
+        pooled = completed & counted[requests["id"]]
+        groups = [
+            (kind & (classes == own), own, kind is pooled)
+            for own in np.flatnonzero(np.bincount(classes)).tolist()
+            for kind in (pooled, ~pooled & (streak_counts > 0))
+        ]
+        for group, own, counts in groups:
             indices, own_streaks, used = np.flatnonzero(group), streaks[np.repeat(group, streak_counts)], 0
             for start in range(0, len(indices), _REQUESTS_PER_PASS):
                 batch = indices[start : start + _REQUESTS_PER_PASS]
@@ -177,11 +193,11 @@ class ReplicaLog:
                 used += count
                 requests["first_token_ns"][batch] = gaps.first_token_ns
                 requests["max_gap_ns"][batch] = gaps.largest_ns()
-                if own is not None:
+                if counts:
                     gaps.add_to(sketches[own])
-                    for slo in asked.classes[own]:
-                        if slo.metric == "itl" and slo.quantile is not None:
-                            requests["good"][batch] &= gaps.within(slo.quantile, slo.limit_ns)
+                for slo in asked.classes[own]:
+                    if slo.metric == "itl" and slo.quantile is not None:
+                        requests["good"][batch] &= gaps.within(slo.quantile, slo.limit_ns)
         return requests, steps
 
 
@@ -196,12 +212,22 @@ def latencies_ns(requests: Table) -> dict[str, NDArray[np.float64]]:
 
 def collect(logs: Sequence[ReplicaLog], asked: Asked, periods: Sequence[Period] = ()) -> Records:
     """Joins the replicas' logs. Every request sent must have ended in exactly one of them."""
-    sketches = [GapSketch() for _ in asked.classes]
-    per_replica = [log.tables(asked, sketches) for log in logs]
+    due_ns, order = asked.columns["due_ns"], np.argsort(ids := np.concatenate([log.column("id") for log in logs]))
+    if not np.array_equal(ids[order], np.arange(len(due_ns))):
+        raise RuntimeError(f"{len(due_ns)} requests were due, but {len(order)} ended")
+    window = None
+    if asked.trim:
+        times = {
+            name: np.concatenate([log.column(name) for log in logs])[order] for name in ("admitted_ns", "finish_ns")
+        }
+        window = steady_window(times | asked.columns)
+    counted = window.holds(due_ns) if window else np.ones(len(due_ns), dtype=bool)
+    if not counted.any():
+        window, counted = None, ~counted
+    edges_ns = np.quantile(due_ns[counted], np.arange(1, SEGMENTS) / SEGMENTS).astype(np.int64)
+    sketches = [GapSketch(edges_ns) for _ in asked.classes]
+    per_replica = [log.tables(asked, counted, sketches) for log in logs]
     requests, steps = (_stack(tables, [log.replica for log in logs]) for tables in zip(*per_replica, strict=True))
-    order, sent = np.argsort(requests["id"]), len(asked.columns["due_ns"])
-    if not np.array_equal(requests["id"][order], np.arange(sent)):
-        raise RuntimeError(f"{sent} requests were due, but {len(order)} ended")
     requests = {name: requests.pop(name)[order] for name in list(requests)} | asked.columns
     latencies, classes = latencies_ns(requests), asked.class_of(requests["id"])
     for own, slos in enumerate(asked.classes):
@@ -210,7 +236,7 @@ def collect(logs: Sequence[ReplicaLog], asked: Asked, periods: Sequence[Period] 
             if slo.metric != "itl" or slo.quantile is None:
                 late = latencies["tpot" if slo.metric == "itl" else slo.metric] > slo.limit_ns
                 requests["good"] &= ~(late & (classes == own))
-    return Records(requests, steps, asked, [sketch.distribution() for sketch in sketches], periods)
+    return Records(requests, steps, asked, sketches, periods, window, edges_ns)
 
 
 def _stack(tables: Sequence[Table], replicas: Sequence[int]) -> Table:

@@ -1,11 +1,10 @@
 """Means and paired differences over runs on consecutive seeds."""
 
-import math
-import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from testbed.results.comparison import FIGURES
+from testbed.results.intervals import t_interval
 
 CONFIDENCE = 0.95
 Summary = Mapping[str, Any]
@@ -13,22 +12,30 @@ Summary = Mapping[str, Any]
 
 def over_repeats(summaries: Sequence[Summary], baseline: Sequence[Summary] | None) -> dict[str, Any]:
     """`baseline` holds the runs of another configuration on the same seeds, in the same order."""
-    result: dict[str, Any] = {
+    tenants = [own["tenant"] for own in summaries[0]["by_tenant"]]
+    return {
         "count": len(summaries),
         "confidence": CONFIDENCE,
-        "means": {key: _interval([summary.get(key) for summary in summaries]) for key in FIGURES},
-        "baseline": None,
-        "differences": None,
+        "baseline": baseline[0]["grid"] if baseline else None,
+        **_figures(summaries, baseline),
+        "by_tenant": {name: _figures(_of(name, summaries), baseline and _of(name, baseline)) for name in tenants},
     }
-    if baseline:
-        result["baseline"] = baseline[0]["grid"]
-        result["differences"] = {
-            key: _interval(
-                [_minus(ours.get(key), theirs.get(key)) for ours, theirs in zip(summaries, baseline, strict=True)]
-            )
-            for key in FIGURES
-        }
-    return result
+
+
+def _of(tenant: str, summaries: Sequence[Summary]) -> list[Summary]:
+    return [next((own for own in summary["by_tenant"] if own["tenant"] == tenant), {}) for summary in summaries]
+
+
+def _figures(summaries: Sequence[Summary], baseline: Sequence[Summary] | None) -> dict[str, Any]:
+    keys = [key for key in FIGURES if key in summaries[0]]
+    pairs = list(zip(summaries, baseline or (), strict=False))
+    differences = (
+        {key: _interval([_minus(a.get(key), b.get(key)) for a, b in pairs]) for key in keys} if pairs else None
+    )
+    return {
+        "means": {key: _interval([each.get(key) for each in summaries]) for key in keys},
+        "differences": differences,
+    }
 
 
 def _minus(ours: float | None, theirs: float | None) -> float | None:
@@ -37,11 +44,5 @@ def _minus(ours: float | None, theirs: float | None) -> float | None:
 
 def _interval(values: Sequence[float | None]) -> dict[str, float] | None:
     """Student's t interval of the mean. It is None if any run lacks the figure."""
-    from scipy.special import stdtrit
-
     known = [value for value in values if value is not None]
-    if len(known) < len(values):
-        return None
-    mean = statistics.fmean(known)
-    half = float(stdtrit(len(known) - 1, (1 + CONFIDENCE) / 2)) * statistics.stdev(known) / math.sqrt(len(known))
-    return {"mean": mean, "low": mean - half, "high": mean + half}
+    return dict(zip(("mean", "low", "high"), t_interval(known), strict=True)) if len(known) == len(values) else None

@@ -1,12 +1,15 @@
 """Whether a run kept up with its arrivals, and so would look the same if it went on."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.results.records import Table
+from testbed.results.intervals import correlation_factor
+from testbed.results.records import QUEUE_FULL, RATE_LIMITED, TIMED_OUT
+from testbed.results.window import Table, last_start_ns, steady_window
 
 GROWTH_LIMIT = 0.01
-_WARM_UP_SHARE = 0.2
 _MIN_REQUESTS = 100
 _BATCHES = 12
 _SAMPLES_PER_BATCH = 200
@@ -14,39 +17,35 @@ _SAMPLES_PER_BATCH = 200
 _T_95 = 1.812
 
 
-def is_steady(requests: Table) -> bool | None:
+class Growth(NamedTuple):
+    """Of the backlog, as a share of the arrival rate, with its standard error."""
+
+    share: float
+    error: float
+
+
+def steadiness(requests: Table) -> tuple[bool | None, Growth | None]:
     """True if the backlog surely grows by under 1% of the arrival rate, False if surely by more, else None."""
     due = np.sort(requests["due_ns"])
-    if "pause_ns" in requests:
-        # The load tails off once the last conversation has begun.
-        due = due[due <= requests["due_ns"][requests["pause_ns"] < 0].max()]
-    started = np.where(requests["admitted_ns"] >= 0, requests["admitted_ns"], requests["finish_ns"])
-    span = float(due[-1] - due[0])
-    if len(due) < _MIN_REQUESTS or not span:
-        return None
-    # An engine fills for as long as requests stay in it, and that growth is not overload.
-    warm_up = max(_WARM_UP_SHARE * span, 2 * float(np.quantile(requests["finish_ns"] - started, 0.9)))
-    warm_up = max(warm_up, conversation_ns(requests))
-    if warm_up <= span / 2:
-        low, high = _growth_bounds(due, requests["finish_ns"], due[0] + warm_up)
-        if high < GROWTH_LIMIT or low > GROWTH_LIMIT:
-            return high < GROWTH_LIMIT
+    due = due[due <= last_start_ns(requests)]
+    if len(due) < 2 * _BATCHES or due[-1] == due[0]:
+        return None, None
+    window = steady_window(requests)
+    # Load that is shed was not kept up with, so it stays in the backlog.
+    shed = np.isin(requests["ending"], (QUEUE_FULL, RATE_LIMITED, TIMED_OUT))
+    growth = _growth(due, requests["finish_ns"][~shed], window.from_ns)
+    if len(due) < _MIN_REQUESTS:
+        return None, growth
+    if window.long_enough and abs(growth.share - GROWTH_LIMIT) > _T_95 * growth.error:
+        return growth.share < GROWTH_LIMIT, growth
     # A queue that grows shows overload even in a run too short to warm up.
-    low, _ = _growth_bounds(due, started, due[0] + _WARM_UP_SHARE * span)
-    return False if low > GROWTH_LIMIT else None
+    started = np.where(requests["admitted_ns"] >= 0, requests["admitted_ns"], requests["finish_ns"])
+    queue = _growth(due, started[~shed], window.from_ns)
+    return False if queue.share - _T_95 * queue.error > GROWTH_LIMIT else None, growth
 
 
-def conversation_ns(requests: Table) -> float:
-    """The p90 of how long conversations last, less their time in queues. It is 0 if there are none."""
-    if "pause_ns" not in requests:
-        return 0
-    served_ns = np.where(requests["admitted_ns"] >= 0, requests["finish_ns"] - requests["admitted_ns"], 0)
-    firsts = np.flatnonzero(requests["pause_ns"] < 0)
-    return float(np.quantile(np.add.reduceat(served_ns + np.maximum(requests["pause_ns"], 0), firsts), 0.9))
-
-
-def _growth_bounds(due_ns: NDArray[np.int64], left_ns: NDArray[np.int64], from_ns: float) -> tuple[float, float]:
-    """Confidence bounds on how fast the count of requests due but not yet left grows, per arrival.
+def _growth(due_ns: NDArray[np.int64], left_ns: NDArray[np.int64], from_ns: float) -> Growth:
+    """How fast the count of requests due but not yet left grows.
 
     The count is averaged over a few long batches and a line is fitted. Neighbouring batches may still be
     alike, so the standard error is widened by their autocorrelation.
@@ -57,8 +56,6 @@ def _growth_bounds(due_ns: NDArray[np.int64], left_ns: NDArray[np.int64], from_n
     centred = np.arange(_BATCHES) - (_BATCHES - 1) / 2
     slope = centred @ means / (centred @ centred)
     residuals = means - means.mean() - slope * centred
-    squares = residuals @ residuals
-    correlation = float(np.clip(residuals[1:] @ residuals[:-1] / squares, 0, 0.9)) if squares else 0.0
-    error = np.sqrt(squares / (_BATCHES - 2) / (centred @ centred) * (1 + correlation) / (1 - correlation))
+    error = np.sqrt(residuals @ residuals / (_BATCHES - 2) / (centred @ centred) * correlation_factor(residuals))
     arrivals_per_batch = np.count_nonzero(due_ns >= from_ns) / _BATCHES
-    return float((slope - _T_95 * error) / arrivals_per_batch), float((slope + _T_95 * error) / arrivals_per_batch)
+    return Growth(float(slope / arrivals_per_batch), float(error / arrivals_per_batch))

@@ -1,157 +1,93 @@
 """The figures of one run, under the names that `vllm bench serve` gives them."""
 
-import math
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.config.slo import Slo
 from testbed.config.units import NS_PER_MS, NS_PER_S
-from testbed.results.distribution import Distribution
-from testbed.results.records import ABORTED, CUT_SHORT, ENDINGS, REJECTED, Records, Table, latencies_ns
-from testbed.results.steadiness import conversation_ns, is_steady
+from testbed.results.records import CUT_SHORT, ENDINGS, REJECTED, Records, Table
+from testbed.results.sample import Sample
+from testbed.results.steadiness import steadiness
+from testbed.results.window import conversation_ns
 
-STATISTICS = {"mean": None, "median": 0.5, "p90": 0.9, "p99": 0.99}
 # The first lengths of the classes of prompts.
 _PROMPT_EDGES = (1, 128, 512, 2048, 8192, 32_768)
-_JUDGED = ("ending", "good", "due_ns", "first_token_ns", "finish_ns", "output_tokens", "max_gap_ns")
 
 
-def latency_key(statistic: str, metric: str) -> str:
-    return f"{statistic}_{'e2el' if metric == 'e2e' else metric}_ms"
+def summarize(records: Records, *, pace: Literal["flat", "shaped", "closed"], max_model_len: int) -> dict[str, Any]:
+    """Latencies and token counts are of completed requests. An undefined figure is None.
 
-
-class Sample:
-    """Some of a run's requests. Their latencies are those of the completed ones."""
-
-    def __init__(self, requests: Table, rows: NDArray[np.bool_] | None, gaps: Distribution | None) -> None:
-        self._requests = requests if rows is None else {name: requests[name][rows] for name in _JUDGED}
-        self._gaps = gaps
-        self.endings = np.bincount(self._requests["ending"], minlength=len(ENDINGS)).tolist()
-        self.sent, self.completed = sum(self.endings), sum(self.endings[:REJECTED])
-        self.good = int(self._requests["good"].sum())
-
-    @cached_property
-    def latencies(self) -> dict[str, Distribution]:
-        samples = {
-            name: Distribution(values[~np.isnan(values)]) for name, values in latencies_ns(self._requests).items()
-        }
-        largest = self._requests["max_gap_ns"][self._requests["ending"] < REJECTED]
-        return (
-            samples
-            | {"max_itl": Distribution(largest[largest >= 0])}
-            | ({} if self._gaps is None else {"itl": self._gaps})
-        )
-
-    def counts(self) -> dict[str, int]:
-        failed = sum(self.endings[ABORTED:])
-        return {"completed": self.completed, "failed": failed, "rejected": self.sent - self.completed - failed}
-
-    def latency_figures(self) -> dict[str, float | None]:
-        figures = {
-            latency_key(statistic, metric): _ms(self.latencies[metric].statistic(quantile))
-            for metric in ("ttft", "tpot", "itl", "e2e")
-            if metric in self.latencies
-            for statistic, quantile in STATISTICS.items()
-        }
-        return figures | {"p99_max_itl_ms": _ms(self.latencies["max_itl"].statistic(0.99))}
-
-    def verdict(self, slo: Slo, tenant: str | None) -> dict[str, Any]:
-        sample, misses = self.latencies[slo.metric], self.sent - self.completed
-        if slo.metric == "itl":
-            # A request that did not complete weighs as many infinite gaps as the others have on average.
-            misses *= max(1, round(len(sample) / max(1, self.completed)))
-            if slo.statistic == "max":
-                sample = self.latencies["max_itl"]
-        value_ns = sample.with_misses(misses).statistic(slo.quantile)
-        figures = {"value_ms": _ms(value_ns), "limit_ms": slo.limit_ns / NS_PER_MS}
-        return {"slo": str(slo), "tenant": tenant, **figures, "met": (value_ns or 0) <= slo.limit_ns}
-
-    def doubts(self, slo: Slo, tenant: str | None) -> list[str]:
-        whose = "" if tenant is None else f" for {tenant}"
-        if not len(self.latencies[slo.metric]) and self.sent == self.completed:
-            return [f"{slo}{whose} was not tested: no request has such a latency."]
-        if self.sent < slo.samples_needed:
-            return [
-                f"{self.sent} requests are too few to judge {slo}{whose}: showing {slo.statistic[1:]}% at 95% "
-                f"confidence takes {slo.samples_needed} requests with no miss."
-            ]
-        return []
-
-
-def summarize(records: Records, *, stationary: bool, max_model_len: int) -> dict[str, Any]:
-    """Latencies and token counts are of completed requests. An undefined figure is None."""
-    requests, asked = records.requests, records.asked
-    everyone, done = Sample(requests, None, records.gaps), requests["ending"] < REJECTED
+    In a trimmed run, counts and totals are of all requests, and rates and latencies of those in the window.
+    """
+    requests, asked, window = records.requests, records.asked, records.window
+    counted = window.holds(requests["due_ns"]) if window else None
+    all_classes = range(len(asked.classes))
+    everyone = Sample(records, None, all_classes)
+    judged = Sample(records, counted, all_classes) if window else everyone
     duration_s = int(requests["finish_ns"].max() - requests["due_ns"].min()) / NS_PER_S
-    output_tokens = int(requests["output_tokens"][done].sum())
+    judged_s = (window.to_ns - window.from_ns) / NS_PER_S if window else duration_s
+
+    def among(rows: NDArray[np.bool_], classes: Sequence[int] = ()) -> Sample:
+        return Sample(records, rows if counted is None else rows & counted, classes)
 
     def per_second(count: int) -> float | None:
-        return count / duration_s if duration_s else None
+        return count / judged_s if judged_s else None
 
     def part(sample: Sample, slos: Sequence[object]) -> dict[str, Any]:
-        goodput = {"request_goodput": per_second(sample.good) if slos else None}
-        return {
-            **sample.counts(),
+        rates = {
             "request_throughput": per_second(sample.completed),
-            **goodput,
-            **sample.latency_figures(),
+            "output_throughput": per_second(sample.output_tokens),
         }
+        goodput = {"request_goodput": per_second(sample.good) if slos else None}
+        return {**sample.counts(), **rates, **goodput, **sample.latency_figures()}
 
     classes = asked.class_of(requests["id"])
-    tenants = [
-        (*asked.tenants[tenant], Sample(requests, classes == own, records.class_gaps[own]))
-        for own, tenant in enumerate(asked.listed, 1)
-    ]
-    tests = [(sample, slo, name) for name, slos, sample in tenants for slo in slos]
+    tenants = [(*asked.tenants[tenant], among(classes == own, [own])) for own, tenant in enumerate(asked.listed, 1)]
+    own_tests = [(sample, slo, name) for name, slos, sample in tenants for slo in slos]
     under_study = [0, *(own for own, (_, slos, _) in enumerate(tenants, 1) if not slos)]
-    gaps = Distribution.joined([records.class_gaps[own] for own in under_study])
-    others = Sample(requests, np.isin(classes, under_study), gaps) if tests else everyone
-    all_tests = [*((others, slo, None) for slo in asked.slos), *tests]
-    verdicts = [sample.verdict(slo, name) for sample, slo, name in all_tests]
+    others = among(np.isin(classes, under_study), under_study) if own_tests else judged
+    tests = [*((others, slo, None) for slo in asked.slos), *own_tests]
+    verdicts = [sample.verdict(slo, name) for sample, slo, name in tests]
 
     by_length = []
     sizes = np.searchsorted(_PROMPT_EDGES, requests["input_tokens"], "right")
     for size in (present := np.flatnonzero(np.bincount(sizes))):
-        rows = sizes == size
-        lengths = requests["input_tokens"][rows]
-        figures = part(Sample(requests, rows, None) if len(present) > 1 else everyone, verdicts)
+        lengths = requests["input_tokens"][rows := sizes == size]
+        figures = part(among(rows) if len(present) > 1 else judged, verdicts)
         bounds = {"min_input_tokens": int(lengths.min()), "max_input_tokens": int(lengths.max())}
-        by_length.append(
-            bounds | {key: value for key, value in figures.items() if "_itl_" not in key or "max_itl" in key}
-        )
+        by_length.append(bounds | {key: value for key, value in figures.items() if "_itl_" not in key or "max" in key})
 
-    steady = is_steady(requests) if stationary else None
-    doubts = [doubt for sample, slo, name in all_tests for doubt in sample.doubts(slo, name)]
+    steady, growth = steadiness(requests) if pace == "flat" else (None, None)
+    warnings = _warnings(requests, everyone, "" if window else pace, steady, max_model_len)
+    if asked.trim and not (window and window.long_enough):
+        warnings.append("The run is too short to reach a steady state, so some of its warm-up and drain count.")
+    spans_ns = {"from_s": window.from_ns, "to_s": window.to_ns, "wanted_s": window.wanted_ns} if window else {}
     return {
+        **part(judged, verdicts),
         **everyone.counts(),
         "duration": duration_s,
-        "total_input_tokens": int(requests["input_tokens"][done].sum()),
-        "total_output_tokens": output_tokens,
-        "output_throughput": per_second(output_tokens),
-        **part(everyone, verdicts),
+        "total_input_tokens": int(requests["input_tokens"][requests["ending"] < REJECTED].sum()),
+        "total_output_tokens": everyone.output_tokens,
+        "good_share": judged.good / judged.sent,
+        "intervals": judged.intervals(),
+        "window": {name: span_ns / NS_PER_S for name, span_ns in spans_ns.items()} or None,
         "retries": int(requests["attempts"].sum()) - everyone.sent,
         "num_preemptions": int(requests["preemptions"].sum()),
         "cached_tokens": int(requests["cached_tokens"].sum()),
+        "peak_running": records.largest["sequences"],
         "steady": steady,
+        "backlog_growth": growth._asdict() if growth else None,
         "slo_met": all(verdict["met"] for verdict in verdicts) if verdicts else None,
         "slos": verdicts,
         "by_tenant": [{"tenant": name, **part(sample, slos or asked.slos)} for name, slos, sample in tenants],
         "by_prompt_length": by_length,
-        "warnings": [*_warnings(requests, everyone, stationary, steady, max_model_len), *doubts],
+        "warnings": warnings + [doubt for sample, slo, name in tests for doubt in sample.doubts(slo, name)],
     }
 
 
-def _ms(value_ns: float | None) -> float | None:
-    return None if value_ns is None or math.isinf(value_ns) else value_ns / NS_PER_MS
-
-
-def _warnings(
-    requests: Table, everyone: Sample, stationary: bool, steady: bool | None, max_model_len: int
-) -> list[str]:
+def _warnings(requests: Table, everyone: Sample, pace: str, steady: bool | None, max_model_len: int) -> list[str]:
     warnings, sent = [], everyone.sent
     for ending, count in enumerate(everyone.endings):
         status, reason = ENDINGS[ending]
@@ -170,11 +106,18 @@ def _warnings(
         )
     if lasting_ns := conversation_ns(requests):
         span_ns = int(np.ptp(requests["due_ns"][requests["pause_ns"] < 0]))
-        if stationary and 0 < span_ns < 4 * lasting_ns:
+        if pace == "shaped":
+            due_ns = np.sort(requests["due_ns"])
+            peak = (np.searchsorted(due_ns, due_ns + 10 * NS_PER_S) - np.arange(sent)).max() / 10
+            warnings.append(
+                "--rate-shape moves the starts of conversations, and their later turns lag. "
+                f"The busiest ten seconds had {peak:,.1f} requests/s."
+            )
+        elif pace == "flat" and 0 < span_ns < 4 * lasting_ns:
             warnings.append(
                 "Conversations last over a quarter of the time in which they start, so much of this run had less "
                 "load than --request-rate. Make it longer."
             )
-    if steady is False:
+    if steady is False and not sum(everyone.endings[REJECTED + 1 :]):
         warnings.append("The backlog kept growing, so a longer run at this rate would show worse latencies.")
     return warnings

@@ -1,14 +1,13 @@
 """The Python face of the commands. Keyword arguments are the flags' names, with underscores."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from testbed.config.files import load_settings, load_values
-from testbed.studies.grid import ONE_VALUE, arms_of
+from testbed.config.fields import ONE_VALUE
+from testbed.config.files import load_values
+from testbed.studies.answer import Answer
+from testbed.studies.grid import arms_of
 from testbed.studies.study import run_study
-
-if TYPE_CHECKING:
-    from testbed.studies.tuning import Tuning
 
 Config = str | Path | None
 
@@ -26,11 +25,18 @@ def benchmark(*, config: Config = None, **settings: Any) -> Any:
     return _runs("real", config, settings)
 
 
-def tune_config(*, config: Config = None, **settings: Any) -> "Tuning":
+def tune_config(*, config: Config = None, **settings: Any) -> Answer:
     """`testbed tune`: the settings with the most goodput under `slo`. Raises `InputError`."""
-    from testbed.studies.tuning import Tuner
+    from testbed.studies.tuning.tuner import Tuner
 
-    return Tuner(load_settings("tune", config, settings)).run()
+    return Tuner(load_values(config, settings)).run()
+
+
+def plan_fleet(*, config: Config = None, **settings: Any) -> Answer:
+    """`testbed plan`: the cheapest fleets that serve `request_rate` under `slo`. Raises `InputError`."""
+    from testbed.studies.planning.planner import Planner
+
+    return Planner(load_values(config, settings)).run()
 
 
 def _runs(command: str, config: Config, settings: dict[str, Any]) -> Any:

@@ -1,78 +1,191 @@
-"""The highest rate at which a simulated configuration is steady and meets the SLOs."""
+"""The highest rate at which a configuration is steady and meets its SLOs."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from testbed.config.settings import Settings
-from testbed.results.run import Run
-from testbed.studies.runs import run_once
-from testbed.studies.simulated import Simulated
-from testbed.workload.source import LoadSource
+from testbed.config.settings import Settings, flag_name
+from testbed.errors import InputError
+from testbed.results.worst_period import worst_five_minutes
+from testbed.studies.probe import KEEPING_UP, MOST_PRESSURE, Point, Probe, slo_name
+from testbed.studies.runs import Result
 
-# Below this share of the most that an engine can complete, requests hardly ever meet.
-_IDLE_SHARE = 1 / 2000
-
-
-# A sped-up trace that completes at less than this share of its rate is only filling a queue.
-_KEEPING_UP = 0.8
-
-
-def holds(run: Run) -> bool:
-    """A trace is not stationary, so it need not be steady."""
-    summary = run.summary
-    if run.config["trace"]:
-        return bool(summary["slo_met"] and summary["request_throughput"] >= _KEEPING_UP * summary["request_rate"])
-    return bool(summary["slo_met"] and summary["steady"])
+# A search gives up this far from where it began.
+_REACH = 4096
+_MISSES_BEFORE_IDLE = 3
+_LONGEST_RUN = 400_000
 
 
-@dataclass
-class Probe:
-    """Runs one configuration at any rate, on the same random numbers."""
+class Effort(NamedTuple):
+    """How long runs are at first, how much they may lengthen at a time and in all, and the precision sought."""
 
-    source: LoadSource
-    settings: Settings
+    requests: int
+    growth: int
+    most_growth: int
+    precision: float
 
-    def __post_init__(self) -> None:
-        self.backend = Simulated(self.settings)
-
-    def __call__(self, rate: float) -> Run:
-        return run_once(self.backend, self.source, self.settings, rate)
-
-    def saturation_rate(self) -> float:
-        """Requests completed per second when all are sent at once."""
-        return self(math.inf).summary["request_throughput"] or 0.0
+    @classmethod
+    def of(cls, backend: str, requests: int | None = None) -> "Effort":
+        return cls(requests or 2000, 4, 16, 0.03) if backend == "sim" else cls(requests or 100, 2, 4, 0.1)
 
 
-def find_capacity(
-    probe: Callable[[float], Run],
-    guess: float,
-    saturation_rate: float,
-    *,
-    first_step: float,
-    precision: float,
-) -> tuple[Run | None, Run]:
-    """Widens a bracket from `guess`, in growing steps, and then halves it until it is within `precision`.
+@dataclass(frozen=True)
+class Edge:
+    """Where the runs of one length and seed go from holding to failing."""
 
-    Returns the fastest run that held, if any did, and the slowest that did not.
+    # Interpolated between the two runs. It is 0 if nothing held.
+    rate: float
+    below: Point | None
+    # If nothing held, this is the run that came nearest.
+    above: Point
+    binds: str
+
+    @property
+    def goodput(self) -> float:
+        return self.rate * self.below.summary["good_share"] if self.below else 0.0
+
+
+def find_edge(probe: Probe, guess: float, requests: int, step: float, precision: float) -> Edge:
+    """Widens a bracket from `guess` in growing steps, and narrows it until it is within `precision`."""
+    below = above = probe(guess, requests)
+    factor, misses = 1 + step, 0
+    while above.holds:
+        if above.rate > guess * _REACH:
+            return Edge(above.rate, above, above, "nothing")
+        below, above, factor = above, probe(above.rate * factor, requests), min(4, factor**1.6)
+    while not below.holds:
+        misses += 1
+        if misses == _MISSES_BEFORE_IDLE and not (idle := probe.idle(requests)).holds:
+            return Edge(0, None, idle, _worst(idle))
+        if below.rate < guess / _REACH:
+            return Edge(0, None, below, _worst(below))
+        # An engine that falls behind shows how much it can do.
+        keeps_up = 1 - min(0.5, max(0, below.pressures[KEEPING_UP]))
+        above, below, factor = below, probe(below.rate * keeps_up / factor, requests), min(4, factor**1.6)
+    while above.rate > below.rate * (1 + precision) * 1.001:
+        share = min(0.75, max(0.25, _crossing(below, above)[0]))
+        middle = probe(below.rate * (above.rate / below.rate) ** share, requests)
+        below, above = (middle, above) if middle.holds else (below, middle)
+    share, binds = _crossing(below, above)
+    return Edge(below.rate * (above.rate / below.rate) ** share, below, above, binds)
+
+
+def first_edge(probe: Probe, requests: int, precision: float) -> tuple[Edge, int]:
+    """With no guess to start from. Also returns the length of its runs, which grows until they can warm up."""
+    short = max(30, requests // 4)
+    if not (guess := 0.7 * probe.saturation_rate(short)):
+        return Edge(0, None, idle := probe.idle(short), _worst(idle)), requests
+    edge = find_edge(probe, guess, short, 0.35, max(0.1, precision))
+    while edge.below:
+        edge = find_edge(probe, edge.rate, requests, 1.5 * precision, 1.5 * precision)
+        wanted = min(_LONGEST_RUN, long_enough(edge.below)) if edge.below and probe.backend_name == "sim" else 0
+        if wanted <= requests or probe.source.trace:
+            break
+        requests = min(_LONGEST_RUN, int(round(1.25 * wanted, -2)))
+    return edge, requests
+
+
+def long_enough(point: Point) -> int:
+    """The requests that a run needs for its warm-up to be no more than the usual share."""
+    return math.ceil(point.rate * (point.summary["window"] or {}).get("wanted_s", 0))
+
+
+def judge(probe: Probe, rate: float, effort: Effort) -> Point:
+    """Lengthens a run that holds until it does so clearly, or fails, or the effort is spent."""
+    requests, most = effort.requests, effort.requests * effort.most_growth
+    while (point := probe.exactly(rate, requests)).holds and not point.clear and requests < most:
+        requests *= effort.growth
+    return point
+
+
+def refuse_fixed_pace(settings: Settings, job: str) -> None:
+    for name in ("request_rate", "max_concurrency", "duration", "rate_shape", "repeats", "trim"):
+        if settings.changed(name):
+            raise InputError(f"{flag_name(name)} does not apply to {job}, which chooses its own runs. Leave it out.")
+
+
+def find_capacity(probe: Probe) -> Result:
+    """The fastest run that clearly held, or else the slowest, with the `capacity` in its summary.
+
+    The bounds are the rates of runs whose verdicts are clear. Runs lengthen until those are close together.
     """
-    best = probe(guess)
-    worst, low, high, step = best, guess, guess, 1 + first_step
-    if holds(best):
-        while holds(worst := probe(high := low * step)):
-            best, low, step = worst, high, step**2
-            if low > saturation_rate / _IDLE_SHARE:
-                return best, worst
-    else:
-        floor = saturation_rate * _IDLE_SHARE
-        while not holds(best := probe(low := max(high / step, floor))):
-            worst, high, step = best, low, step**2
-            if low == floor:
-                return None, worst
-    while high > low * (1 + precision):
-        middle = math.sqrt(low * high)
-        if holds(run := probe(middle)):
-            best, low = run, middle
-        else:
-            worst, high = run, middle
-    return best, worst
+    effort = Effort.of(probe.backend_name, probe.settings.num_prompts)
+    spread = (1 + effort.precision) / (1 - effort.precision) - 1
+    edge, requests = first_edge(probe, effort.requests, effort.precision)
+    most = min(requests * effort.most_growth, max(requests, _LONGEST_RUN))
+    while edge.below and not probe.source.trace:
+        low, high = (probe(edge.rate * (1 + side * effort.precision), requests) for side in (-1, 1))
+        if (low.holds and low.clear and high.clear and not high.holds) or requests * effort.growth > most:
+            break
+        requests *= effort.growth
+        edge = find_edge(probe, edge.rate * (1 - effort.precision), requests, spread, spread)
+    if edge.below and probe.source.timed:
+        edge = find_edge(probe, edge.rate, requests, 0.01, 0.01)
+    bounds = (
+        [_clear_point(probe, edge, requests, effort.precision, side) for side in (-1, 1)] if edge.below else [None] * 2
+    )
+    if not probe.kept:
+        probe(1.0, requests)
+    point, result = probe.kept["best" if edge.below else "slowest"]
+    capacity: dict[str, Any] = {
+        "rate": edge.rate or None,
+        "low": point.rate if edge.below and point.clear else None,
+        "high": bounds[1] and bounds[1].rate,
+        "binds": edge.binds,
+        "reason": None if edge.below else why_infeasible(edge.above),
+        "runs": [{"rate": p.rate, "requests": p.requests, "holds": p.holds, "clear": p.clear} for p in probe.points],
+    }
+    if probe.source.trace and probe.source.timed and edge.below:
+        capacity["rate"] = point.rate
+        capacity["speed_up"] = point.rate / (probe.source.trace.workload.rate or 1)
+        capacity["worst_five_minutes"] = worst_five_minutes(result.records)
+    elif edge.below and not (capacity["low"] and capacity["high"]):
+        result.summary["warnings"].append(
+            "The runs were too short to bound the capacity on both sides. Raise --num-prompts."
+        )
+    result.summary["capacity"] = capacity
+    return result
+
+
+def why_infeasible(nearest: Point) -> str:
+    summary = nearest.summary
+    if summary["rejected"] or summary["failed"]:
+        lost = next(warning for warning in summary["warnings"] if "rejected" in warning or " failed: " in warning)
+        if nearest.pressure >= MOST_PRESSURE or not summary["slos"]:
+            return str(lost)
+    for verdict in summary["slos"]:
+        if not verdict["met"] and verdict["value_ms"]:
+            where = f"At {nearest.rate:g} requests/s it" if nearest.rate else "Even an idle engine"
+            return f"{where} misses {slo_name(verdict)}: the tightest limit it meets is {verdict['value_ms']:,.1f} ms."
+    return f"At {nearest.rate:g} requests/s the backlog keeps growing."
+
+
+def _clear_point(probe: Probe, edge: Edge, requests: int, precision: float, side: int) -> Point | None:
+    """The nearest run with a clear verdict below the edge, for a `side` of -1, or above it."""
+    candidates = [edge.below if side < 0 else edge.above]
+    for distance in (0, 1, 1.7, 3, 5, 8):
+        if distance:
+            candidates = [probe(edge.rate * (1 + side * precision) ** distance, requests)]
+        for point in candidates:
+            if point and point.clear and point.holds == (side < 0):
+                return point
+    return None
+
+
+def _crossing(below: Point, above: Point) -> tuple[float, str]:
+    """How far from one run to the other the first limit is crossed, and which it is."""
+    shares = {
+        name: 0.5 if pressure >= MOST_PRESSURE else -below.pressures[name] / (pressure - below.pressures[name])
+        for name, pressure in above.pressures.items()
+        if pressure > 0
+    }
+    growth = above.summary["backlog_growth"]
+    if KEEPING_UP in shares and growth and above.summary["window"]:
+        # What an engine that falls behind gets done is what it can keep up with.
+        shares[KEEPING_UP] = 1 + math.log(max(0.01, 1 - growth["share"])) / math.log(above.rate / below.rate)
+    binds = min(shares, key=shares.__getitem__)
+    return min(1, max(0, shares[binds])), binds
+
+
+def _worst(point: Point) -> str:
+    return max(point.pressures, key=point.pressures.__getitem__)

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,9 @@ from testbed.cost.profile import StepTimes
 from testbed.errors import InputError, PolicyError
 from testbed.policy.built_in import PROTOCOLS
 from testbed.policy.context import PolicyContext
+from testbed.policy.guard import Guard
 from testbed.policy.predictor import Predictor
-from testbed.policy.registry import Choice, Choices, Policies
+from testbed.policy.registry import Choices, Policies
 from testbed.policy.request import Limits
 from testbed.results.records import ABORTED, Records, collect
 from testbed.sim.blueprint import Blueprint
@@ -60,8 +60,6 @@ def check_policy(*, cases: int = CASES, **settings: Any) -> list[str]:
     named = [choice for kind, choice in choices.items() if kind in settings]
     if not named:
         raise InputError("Name a policy to check, as in --scheduler mine.py:Mine.")
-    for choice in named:
-        _check_reads_no_future(choice)
     labels = " with ".join(f"--{choice.kind} {choice.name}" for choice in named)
     for case in _cases(cases):
         try:
@@ -78,20 +76,6 @@ def check_policy(*, cases: int = CASES, **settings: Any) -> list[str]:
         "every request ended exactly once, and every block came back",
         "one seed gave one result, with skipped steps and with single ones",
     ]
-
-
-def _check_reads_no_future(choice: Choice) -> None:
-    def names(code: CodeType) -> set[str]:
-        return {*code.co_names}.union(*(names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-
-    methods = (value for owner in choice.policy.__mro__ for value in vars(owner).values())
-    if not choice.is_oracle and any(
-        "stop_length" in names(each.__code__) for each in methods if hasattr(each, "__code__")
-    ):
-        raise PolicyError(
-            f"--{choice.kind} {choice.name} reads stop_length, which no real server knows. "
-            "Use predicted_tokens, or set `oracle = True`."
-        )
 
 
 def _cases(count: int) -> Iterator[Case]:
@@ -132,6 +116,9 @@ def _run(case: Case, choices: Choices, single_steps: bool = False) -> Records:
 
     def policies(replica: int) -> Policies:
         made = choices.for_engine(context)
+        for policy in made:
+            if isinstance(policy, Guard):
+                policy.thorough = True
         if single_steps:
             setattr(made.scheduler, "skips_steps", False)  # noqa: B010
         return made

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,10 @@ from numpy.typing import NDArray
 from testbed.cost.profile import Profile
 from testbed.errors import InputError
 from testbed.studies.measurements import Figures, Measurement, predict
-from testbed.studies.parallel import Mapper
+
+# Applies a function to each of some items, lazily and in order.
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
+SIMULATIONS_WORTH_A_WORKER = 20
 
 Values = dict[str, float]
 Floats = NDArray[np.float64]

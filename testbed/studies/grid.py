@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from testbed.config.fields import listed, pairs
+from testbed.config.fields import ONE_VALUE, listed, pairs
 from testbed.config.settings import (
     Settings,
     canonical,
@@ -21,9 +21,7 @@ from testbed.errors import InputError
 from testbed.policy.registry import Choices
 
 MOST_ARMS = 10_000
-# A list of these is one value.
-ONE_VALUE = ("slo", "tenant", "pool", "fail_at", "policy_param")
-_WHOLE = ("request_rate", "out", "repeats", *ONE_VALUE[:-1])
+_WHOLE = {"request_rate", "out", "repeats", "ray_address", *ONE_VALUE} - {"policy_param"}
 _OF_PAIRS = [name for name, _, flag in definitions() if flag.metavar == "PAIRS" and name not in _WHOLE]
 # A setting's name, and for one value of a setting that holds pairs, its key.
 Axis = tuple[str, str | None]
@@ -40,22 +38,37 @@ def arms_of(command: str, values: Mapping[str, Any]) -> list[Arm]:
 
     A parameter or a dependent setting is left out of the arms that have no use for it, if any arm has.
     """
-    fixed = canonical(values)
-    axes = {axis: choices for name in list(fixed) for axis, choices in _axes(fixed, name)}
+    fixed, axes = split_axes(values)
     if math.prod(map(len, axes.values())) > MOST_ARMS:
         raise InputError(f"The lists make a grid of over {MOST_ARMS:,} configurations. Shorten them.")
     arms: dict[str, Arm] = {}
     never_used: set[Axis] | None = None
     for combination in product(*axes.values()):
-        own = _with(fixed, dict(zip(axes, combination, strict=True)))
-        settings, unused = _without_unused(parse_settings(command, own, allow_idle=True))
+        arm, unused = arm_at(command, fixed, chosen := dict(zip(axes, combination, strict=True)))
         never_used = unused if never_used is None else never_used & unused
-        shown = (axis for axis in axes if axis not in unused and (axis[0], None) not in unused)
-        label = {_title(axis): _value(settings, axis) for axis in shown}
-        arms.setdefault(repr(label), Arm(settings, label))
+        arms.setdefault(repr(arm.label), arm)
     if never_used:
-        Choices.of(parse_settings(command, own))
+        Choices.of(parse_settings(command, _with(fixed, chosen)))
     return list(arms.values())
+
+
+def split_axes(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Axis, list[Any]]]:
+    """The settings that have one value, and the others."""
+    fixed = canonical(values)
+    axes = {axis: choices for name in list(fixed) for axis, choices in _axes(fixed, name)}
+    for name, key in axes:
+        if key is None:
+            del fixed[name]
+        else:
+            del fixed[name][key]
+    return fixed, axes
+
+
+def arm_at(command: str, fixed: Mapping[str, Any], chosen: Mapping[Axis, Any]) -> tuple[Arm, set[Axis]]:
+    """Also returns what it left out for having no use."""
+    settings, unused = _without_unused(parse_settings(command, _with(fixed, chosen), allow_idle=True))
+    shown = (axis for axis in chosen if axis not in unused and (axis[0], None) not in unused)
+    return Arm(settings, {axis_title(axis): _value(settings, axis) for axis in shown}), unused
 
 
 def _axes(values: dict[str, Any], name: str) -> Iterator[tuple[Axis, list[Any]]]:
@@ -99,7 +112,7 @@ def _exists(text: str) -> bool:
 def _with(fixed: Mapping[str, Any], chosen: Mapping[Axis, Any]) -> dict[str, Any]:
     values = dict(fixed)
     for (name, key), value in chosen.items():
-        values[name] = value if key is None else values[name] | {key: value}
+        values[name] = value if key is None else (values.get(name) or {}) | {key: value}
     return values
 
 
@@ -115,7 +128,7 @@ def _without_unused(settings: Settings) -> tuple[Settings, set[Axis]]:
     return settings, unused
 
 
-def _title(axis: Axis) -> str:
+def axis_title(axis: Axis) -> str:
     name, key = axis
     return name if key is None else key if name == "policy_param" else f"{name}.{key}"
 

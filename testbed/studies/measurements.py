@@ -11,7 +11,7 @@ from testbed.cost.profile import Profile
 from testbed.errors import InputError
 from testbed.results.distribution import Distribution
 from testbed.results.records import REJECTED, Asked, Records, collect, latencies_ns
-from testbed.results.summary import STATISTICS, latency_key
+from testbed.results.sample import STATISTICS, latency_key
 from testbed.studies.simulated import Simulated
 from testbed.workload.client import Client
 from testbed.workload.workload import Workload

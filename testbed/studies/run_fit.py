@@ -12,11 +12,11 @@ from testbed.cost.deployment import Deployment
 from testbed.cost.memory import weight_bytes
 from testbed.cost.profile import ConstantsProfile, DeviceProfile, Profile, StepTimes
 from testbed.errors import InputError
-from testbed.studies.fitting import NOISE, Fit, Values, try_predict
+from testbed.studies.fitting import NOISE, SIMULATIONS_WORTH_A_WORKER, Fit, Values, try_predict
 from testbed.studies.measurements import Measurement, replay
-from testbed.studies.parallel import all_cores
 from testbed.studies.runs import Reporter
 from testbed.studies.serving_checks import Check, error_sizes
+from testbed.studies.workers import workers
 
 AnyProfile = TypeVar("AnyProfile", ConstantsProfile, DeviceProfile)
 _FOLDS = 5
@@ -118,7 +118,8 @@ def _fit(
         if report:
             report("Fitting", next(done), rounds * len(priors) + _FOLDS)
 
-    with all_cores(len(fitted) * len(priors) // 4) as mapper:
+    with workers(len(fitted) * len(priors) // 4 // SIMULATIONS_WORTH_A_WORKER) as pool:
+        mapper = pool.map
         fit = Fit(fitted, groups, priors, make_profile, mapper)
         if not fit.has_data:
             cause = try_predict(fitted[0], make_profile(fit.values))

@@ -1,4 +1,4 @@
-"""Runs a load on a back end, and stores the result."""
+"""Runs a load on a back end."""
 
 import math
 import platform
@@ -7,18 +7,19 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import testbed
-from testbed.config.settings import Settings
+from testbed.config.settings import Settings, flag_name
 from testbed.config.slo import parse_slos
+from testbed.policy.built_in import PROTOCOLS
 from testbed.policy.loading import file_of
 from testbed.results import store
-from testbed.results.records import collect
+from testbed.results.records import Records, collect
 from testbed.results.run import Run
 from testbed.results.summary import summarize
 from testbed.studies.backends import Backend, asked_of
-from testbed.studies.explain import Explainer
+from testbed.studies.patience import Patience
 from testbed.studies.simulated import Simulated
 from testbed.studies.trust import assess
 from testbed.workload.client import Client
@@ -27,35 +28,55 @@ from testbed.workload.workload import Workload
 
 # Hears what is being done, how much of it is done, and of how much.
 Reporter = Callable[[str, int, int], None]
+_PATHS = ("model", "gpu", "trace", "profile", "tokenizer")
 _READS = {"priority": "priorities", "tenant": "tenants", "session": "conversations"}
 
 
-def run_once(
+class Result(NamedTuple):
+    """A run that is not stored yet."""
+
+    info: dict[str, Any]
+    records: Records
+    stopped_early: bool
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return cast(dict[str, Any], self.info["summary"])
+
+    def stored(self, out: str | None) -> Run:
+        return store.make_run(self.info, self.records, Path(out) if out else None)
+
+
+def perform(
     backend: Backend,
     source: LoadSource,
     settings: Settings,
     rate: float | None,
     report: Reporter | None = None,
-    explainer: Explainer | None = None,
-    annotate: Callable[[dict[str, Any]], None] | None = None,
-) -> Run:
-    """`settings` are those that the back end was made from, with the run's own seed, length and folder.
+    *,
+    impatient: bool = False,
+) -> Result:
+    """`settings` are those that the back end was made from, with the run's own seed and length.
 
-    `annotate` may add to the summary before it is stored.
+    An `impatient` run stops sending once it cannot meet its SLOs any more.
     """
-    workload = source.workload(rate, settings.seed, settings.num_prompts)
-    client = Client(workload, settings.max_concurrency)
+    workload, slos = source.workload(rate, settings.seed, settings.num_prompts), parse_slos(settings.slo)
+    impatient &= bool(slos) and not any(tenant.slos for tenant in source.tenants) and not settings.trace
+    patience = Patience(slos, len(workload)).exhausted_by if impatient else None
+    client = Client(workload, settings.max_concurrency, hopeless=patience)
     label = "Requests" if rate is None else f"Requests at {rate:g}/s"
     served = backend.serve(client, settings.seed, report and (lambda done: report(label, done, len(workload))))
     own_slos = {tenant.name: tenant.slos for tenant in source.tenants}
     tenants = [(name, own_slos.get(name, ())) for name in workload.tenant_names]
-    asked = replace(asked_of(client), slos=parse_slos(settings.slo), tenants=tenants)
+    asked = replace(asked_of(client), slos=slos, tenants=tenants, trim=settings.trim)
     records = collect(served.logs, asked, served.periods)
     served.logs.clear()
     config = backend.config
-    stationary = not client.closed_loop and settings.rate_shape == "flat"
-    summary = summarize(records, stationary=stationary, max_model_len=config.max_model_len)
-    warnings = [*backend.warnings, *source.warnings, *_unread(backend, workload), *served.warnings]
+    pace: Any = "closed" if client.closed_loop else "flat" if settings.rate_shape == "flat" else "shaped"
+    lengths = [pool.pricing.config.max_model_len for pool in backend.pools] if isinstance(backend, Simulated) else []
+    longest = (min if settings.prefill_replicas else max)(lengths, default=config.max_model_len)
+    summary = summarize(records, pace=pace, max_model_len=longest)
+    warnings = [*backend.warnings, *source.warnings, *_idle_policies(backend, settings, workload), *served.warnings]
     summary = {
         "backend": backend.name,
         "request_rate": None if rate == math.inf else rate or workload.rate,
@@ -70,7 +91,7 @@ def run_once(
         "backend": backend.name,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "seed": settings.seed,
-        "config": _to_repeat(settings, rate, len(workload)).as_config(backend.name),
+        "config": _to_repeat(settings, rate, client.sent).as_config(backend.name),
         "engine": asdict(config),
         "policies": {kind: choice.as_json() for kind, choice in backend.choices.items()},
         "hardware": backend.hardware,
@@ -83,18 +104,31 @@ def run_once(
         summary |= _token_prices(summary) | trust | {"warnings": summary["warnings"] + warnings}
         info["pools"] = [pool.as_json() for pool in backend.pools]
         info["profile"] = backend.pricing.profile.model_dump(mode="json") if backend.pricing.profile else None
-    if explainer:
-        summary["explain"] = explainer.explain(records.steps)
-    if annotate:
-        annotate(summary)
-    return store.make_run(info | {"summary": summary}, records, Path(settings.out) if settings.out else None)
+    return Result(info | {"summary": summary | {"grid": {}}}, records, client.sent < len(workload))
 
 
-def _unread(backend: Backend, workload: Workload) -> list[str]:
-    return [
+def _idle_policies(backend: Backend, settings: Settings, workload: Workload) -> list[str]:
+    """In a grid, other runs may have a use for them, so they are not refused."""
+    warnings = [
         f"--{kind} {choice.name} goes by {_READS[column]}, and this load has none."
         for kind, choice in backend.choices.items()
         if (column := choice.trait("reads")) in _READS and getattr(workload, column) is None
+    ]
+    alone = settings.replicas == 1 and not (settings.pool or settings.prefill_replicas) and settings.autoscale == "none"
+    predicts = any(
+        choice.source or choice.values.get("by") == "predicted" or choice.name == "deadline"
+        for choice in backend.choices.values()
+    )
+    causes = {
+        "with one replica": ["router", "router_delay"] * alone,
+        "without prefix caching": ["eviction"] * (not settings.enable_prefix_caching and not settings.pool),
+        "since no policy reads predicted lengths": ["prediction_error"] * (not predicts and not settings.pool),
+    }
+    return warnings + [
+        f"{flag_name(name)} does nothing {cause}."
+        for cause, names in causes.items()
+        for name in names
+        if settings.changed(name)
     ]
 
 
@@ -104,19 +138,33 @@ def _token_prices(summary: dict[str, Any]) -> dict[str, float | None]:
     return {key: 1e6 * cost / count if count and cost is not None else None for key, count in counts.items()}
 
 
+def with_absolute_paths(settings: Settings) -> Settings:
+    changes = _absolute({name: getattr(settings, name) for name in (*_PATHS, *PROTOCOLS)})
+    changes |= {
+        name: _absolute(own) for name in ("prefill_config", "decode_config") if (own := getattr(settings, name))
+    }
+    return settings.but(**changes, pool=tuple(map(_absolute, settings.pool)))
+
+
+def _absolute(values: dict[str, Any]) -> dict[str, Any]:
+    changes = {}
+    for name, value in values.items():
+        if name in _PATHS and isinstance(value, str) and _is_path(name, value):
+            changes[name] = str(Path(value).resolve())
+        elif name in PROTOCOLS and isinstance(value, str) and (file := file_of(value)):
+            changes[name] = f"{file}:{value.rpartition(':')[2]}"
+    return values | changes
+
+
 def _to_repeat(settings: Settings, rate: float | None, requests: int) -> Settings:
     """Settings that give this one run again, from any folder."""
-    paths = {name: getattr(settings, name) for name in ("model", "gpu", "trace", "profile", "tokenizer")}
-    changes: dict[str, Any] = {name: str(Path(path).resolve()) for name, path in paths.items() if _is_path(name, path)}
-    for kind in ("scheduler", "preemption", "chunking", "eviction", "router"):
-        if isinstance(name := getattr(settings, kind), str) and (file := file_of(name)):
-            changes[kind] = f"{file}:{name.rpartition(':')[2]}"
-    return settings.but(
+    return with_absolute_paths(settings).but(
         request_rate=() if rate is None else (rate,),
         burstiness=1.0 if rate == math.inf else settings.burstiness,
         num_prompts=None if settings.duration else requests,
         repeats=1,
-        **changes,
+        find_capacity=False,
+        ray_address=None,
     )
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from testbed.cost.profile import Profile
 from testbed.errors import InputError
-from testbed.studies.fitting import try_predict
+from testbed.studies.fitting import SIMULATIONS_WORTH_A_WORKER, try_predict
 from testbed.studies.measurements import Figures, Measurement
-from testbed.studies.parallel import all_cores
+from testbed.studies.workers import workers
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Check:
 def check_rows(rows: Sequence[tuple[str, Measurement | InputError]], profile: Profile | None) -> Iterator[Check]:
     """One for each row, in order. A row that cannot be simulated holds the reason."""
     usable = [row for _, row in rows if isinstance(row, Measurement)]
-    with all_cores(len(usable)) as mapper:
-        predictions = mapper(partial(try_predict, profile=profile), usable)
+    with workers(len(usable) // SIMULATIONS_WORTH_A_WORKER) as pool:
+        predictions = pool.map(partial(try_predict, profile=profile), usable)
         for name, row in rows:
             yield Check(name, row, next(predictions)) if isinstance(row, Measurement) else Check(name, None, row)
 

@@ -14,7 +14,7 @@ from testbed.config.spreads import MAX_TOKENS
 from testbed.config.tables import Table, plain, read_lines
 from testbed.config.units import NS_PER_S
 from testbed.errors import InputError
-from testbed.results.summary import latency_key
+from testbed.results.sample import latency_key
 from testbed.studies.measurements import LENGTH_SPREAD, Measurement
 from testbed.workload.workload import Column, Prefix, Workload
 

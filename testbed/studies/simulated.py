@@ -99,6 +99,16 @@ class Simulated:
         if settings.kv_tier == "shared" and len({pool.settings.kv_cache_dtype for pool in pools}) > 1:
             raise InputError("--kv-tier shared needs one --kv-cache-dtype in every --pool.")
 
+    @property
+    def usd_per_hour(self) -> float | None:
+        """Of the replicas at the start."""
+        prices = [
+            usd * pool.pricing.hardware["count"]
+            for pool, (usd, _) in zip(self.pools, self._prices, strict=True)
+            if usd is not None
+        ]
+        return sum(prices) if len(prices) == len(self.pools) else None
+
     def serve(self, client: Client, seed: int, progress: Progress | None = None, skip: bool = True) -> Served:
         settings, pools = self._settings.but(seed=seed), self.pools
         wants_future = any(choice.is_oracle for pool in pools for choice in pool.choices.values())
@@ -123,7 +133,9 @@ class Simulated:
         figures = {name: cluster.world.tally[name] for name in _COUNTED} | self._bill(periods, pool_of)
         if link:
             figures["mean_kv_transfer_ms"] = link.delays_ns / link.transfers / NS_PER_MS if link.transfers else None
-            figures["kv_link_utilization"] = link.busy_ns / max([1, *(period.end_ns for period in periods)])
+            figures["kv_link_utilization"] = link.busy_ns / max(
+                [1, link.free_ns, *(period.end_ns for period in periods)]
+            )
         return Served(logs, periods, figures, cluster.warnings)
 
     def _blueprint(

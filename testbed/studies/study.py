@@ -3,21 +3,31 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+from testbed.config.groups.load import DEFAULT_NUM_PROMPTS
 from testbed.config.settings import Settings
+from testbed.config.units import NS_PER_S, delay_ns
 from testbed.cost.pricing import with_profiled_model
 from testbed.errors import InputError
 from testbed.results import store
 from testbed.results.repeats import over_repeats
 from testbed.results.run import Run
-from testbed.studies.backends import Backend, Measured
+from testbed.studies.capacity import find_capacity, refuse_fixed_pace
 from testbed.studies.explain import Explainer
 from testbed.studies.grid import Arm
-from testbed.studies.runs import Reporter, run_once
+from testbed.studies.probe import Probe
+from testbed.studies.runs import Reporter, Result, perform
 from testbed.studies.simulated import Simulated
-from testbed.workload.source import LoadSource, TraceCache
+from testbed.studies.workers import workers
+from testbed.workload.source import LoadSource
+
+# Fewer simulated requests than this take less time than starting workers, and more in one run too much memory.
+_WORTH_WORKERS = 40_000
+_MOST_IN_A_WORKER = 200_000
+Job = tuple[Settings, float | None]
 
 
 def run_study(
@@ -27,38 +37,96 @@ def run_study(
 
     Repeat i of every arm has the seed `--seed` + i, and so the same requests.
     """
-    traces: TraceCache = {}
-    prepared = [_prepare(command, arm, traces, explain) for arm in arms]
-    if out := arms[0].settings.out:
-        store.prepare(Path(out))
+    sources = [_prepare(command, arm, explain) for arm in arms]
+    first = arms[0].settings
+    if first.out:
+        store.prepare(Path(first.out))
+    cells = [
+        (arm, source, rate) for arm, source in zip(arms, sources, strict=True) for rate in first.request_rate or (None,)
+    ]
+    jobs = [
+        (source.settings.but(seed=source.settings.seed + n), rate)
+        for _, source, rate in cells
+        for n in range(first.repeats)
+    ]
+    results = _simulate_all(jobs, sources, report, explain) if command == "sim" else _measure_all(jobs, report)
     baselines: dict[float | None, list[dict[str, Any]]] = {}
-    for arm, (source, simulated) in zip(arms, prepared, strict=True):
-        settings = source.settings
-        backend: Backend = simulated or Measured(settings)
-        explainer = Explainer(simulated) if explain and simulated else None
-        for rate in settings.request_rate or (None,):
-            done: list[dict[str, Any]] = []
-            annotate = partial(_annotate, arm, done, baselines.get(rate))
-            for seed in range(settings.seed, settings.seed + settings.repeats):
-                yield run_once(backend, source, settings.but(seed=seed), rate, report, explainer, annotate)
-            baselines.setdefault(rate, done)
-        # The next arm's engine needs this one's memory.
-        del backend
+    for arm, _, rate in cells:
+        done: list[dict[str, Any]] = []
+        for result in islice(results, first.repeats):
+            summary = result.summary
+            summary["grid"] = arm.label
+            done.append(summary)
+            if len(done) == first.repeats > 1:
+                summary["repeats"] = over_repeats(done, baselines.get(rate))
+                if len({(each["duration"], each["mean_e2el_ms"]) for each in done}) == 1:
+                    summary["warnings"].append("Every repeat gave the same result: nothing in this load is random.")
+            yield result.stored(first.out)
+        baselines.setdefault(rate, done)
+    # Running it to its end stops the workers.
+    next(results, None)
 
 
-def _prepare(command: str, arm: Arm, traces: TraceCache, explain: bool) -> tuple[LoadSource, Simulated | None]:
+def _simulate_all(
+    jobs: list[Job], sources: list[LoadSource], report: Reporter | None, explain: bool
+) -> Iterator[Result]:
+    longest = max(map(_length, sources))
+    worth_it = len(jobs) > 1 and longest * len(jobs) >= _WORTH_WORKERS and longest <= _MOST_IN_A_WORKER
+    address = jobs[0][0].ray_address
+    with workers(len(jobs) if worth_it else 1, address) as pool:
+        shared_out = bool(worth_it or address)
+        for done, result in enumerate(pool.map(partial(_simulate, None if shared_out else report, explain), jobs), 1):
+            if report and shared_out:
+                report("Runs", done, len(jobs))
+            yield result
+
+
+def _simulate(report: Reporter | None, explain: bool, job: Job) -> Result:
+    settings, rate = job
+    probe = Probe("sim", settings, report=report, keeps=True)
+    result = (
+        find_capacity(probe) if settings.find_capacity else perform(probe.backend, probe.source, settings, rate, report)
+    )
+    if explain and isinstance(probe.backend, Simulated):
+        result.summary["explain"] = Explainer(probe.backend).explain(result.records.steps)
+    return result
+
+
+def _measure_all(jobs: list[Job], report: Reporter | None) -> Iterator[Result]:
+    for _, own in groupby(jobs, lambda job: job[0].but(seed=0)):
+        (settings, _), *_ = of_one_engine = list(own)
+        probe = Probe("real", settings, report=report, keeps=True)
+        for settings, rate in of_one_engine:
+            yield (
+                find_capacity(probe)
+                if settings.find_capacity
+                else perform(probe.backend, probe.source, settings, rate, report)
+            )
+        # The next engine needs this one's memory.
+        del probe
+
+
+def _length(source: LoadSource) -> int:
+    """Roughly."""
+    settings = source.settings
+    if settings.find_capacity:
+        return _MOST_IN_A_WORKER
+    if settings.duration and settings.request_rate:
+        return round(max(settings.request_rate) * delay_ns(settings.duration) / NS_PER_S)
+    return len(source.trace.workload) if source.trace else settings.num_prompts or DEFAULT_NUM_PROMPTS
+
+
+def _prepare(command: str, arm: Arm, explain: bool) -> LoadSource:
     try:
-        source = LoadSource(with_profiled_model(arm.settings), traces)
+        source = LoadSource(with_profiled_model(arm.settings))
         _check_rates(source, source.settings)
         if command == "real":
             from testbed.real.engine import choices_for_engine
 
             choices_for_engine(source.settings)
-            return source, None
-        simulated = Simulated(source.settings)
-        if explain:
+        elif (simulated := Simulated(source.settings)) and explain:
             Explainer(simulated)
-        return source, simulated
+        return source
     except InputError as error:
         if not arm.label:
             raise
@@ -67,20 +135,12 @@ def _prepare(command: str, arm: Arm, traces: TraceCache, explain: bool) -> tuple
 
 def _check_rates(source: LoadSource, settings: Settings) -> None:
     rates = settings.request_rate
+    if settings.find_capacity:
+        refuse_fixed_pace(settings, "--find-capacity")
+        source.workload(1.0, 0)
+        return
     source.check_rate(min(rates, default=None))
-    if settings.duration and math.inf in rates:
+    if math.inf in rates and (settings.duration or settings.trim):
         source.check_rate(math.inf)
     if len(rates) > 1:
         source.workload(max(rates) if settings.duration else min(rates), settings.seed)
-
-
-def _annotate(
-    arm: Arm, done: list[dict[str, Any]], baseline: list[dict[str, Any]] | None, summary: dict[str, Any]
-) -> None:
-    """The last repeat gets the figures over all of them."""
-    summary["grid"] = arm.label
-    done.append(summary)
-    if len(done) == arm.settings.repeats > 1:
-        summary["repeats"] = over_repeats(done, baseline)
-        if len({(each["duration"], each["mean_e2el_ms"]) for each in done}) == 1:
-            summary["warnings"].append("Every repeat gave the same result: nothing in this load is random.")

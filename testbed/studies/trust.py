@@ -40,6 +40,12 @@ def assess(
     return {"error_band": {"coverage": coverage, **band} if band else None, "unvalidated": unvalidated}, warnings
 
 
+def shipped_or_own_band(pricing: Pricing) -> dict[str, list[float]] | None:
+    """The band's factors for a deployment, whatever its load. It is None if there are none for both means."""
+    factors = {} if isinstance(pricing.cost, FixedStep) else _band_factors(pricing, None)[1]
+    return factors if len(factors) == len(BAND_KEYS) else None
+
+
 def _in_step(settings: Settings, records: Records, summary: dict[str, Any]) -> bool:
     """Whether the clients of a closed loop all get their answers, and so send again, together."""
     wanted = records.requests["wanted_tokens"]
@@ -66,7 +72,7 @@ def _outside(pricing: Pricing, settings: Settings, records: Records) -> list[str
     return _outside_measured_runs(pricing.deployment, pricing, settings, records) if pricing.deployment else []
 
 
-def _band_factors(pricing: Pricing, records: Records) -> tuple[float, dict[str, list[float]]]:
+def _band_factors(pricing: Pricing, records: Records | None) -> tuple[float, dict[str, list[float]]]:
     """The share of runs left out of the fit whose measured mean was within these factors of the prediction."""
     profile = pricing.profile
     if profile is None or _unseen_by_constants(pricing, records):
@@ -80,11 +86,11 @@ def _band_factors(pricing: Pricing, records: Records) -> tuple[float, dict[str, 
     }
 
 
-def _unseen_by_constants(pricing: Pricing, records: Records) -> bool:
+def _unseen_by_constants(pricing: Pricing, records: Records | None) -> bool:
     profile, pair = pricing.profile, pricing.deployment and pricing.deployment.pair
     if not isinstance(profile, ConstantsProfile):
         return False
-    return pair not in profile.deployments or bool(_outside_profile(profile, records))
+    return pair not in profile.deployments or records is None or bool(_outside_profile(profile, records))
 
 
 def _outside_profile(profile: Profile, records: Records) -> list[str]:

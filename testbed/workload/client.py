@@ -3,10 +3,11 @@
 import heapq
 from array import array
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
-from testbed.policy.request import NEVER
+from testbed.policy.request import NEVER, Request
 from testbed.workload.workload import Column, Workload
 
 
@@ -17,15 +18,23 @@ class Client:
     slot frees, and keeps the slot to its end. Otherwise a request is due at its time, however late it leaves.
     """
 
-    def __init__(self, workload: Workload, max_concurrency: int | None = None, stop_ns: int | None = None) -> None:
-        """Nothing is sent after `stop_ns`."""
+    def __init__(
+        self,
+        workload: Workload,
+        max_concurrency: int | None = None,
+        stop_ns: int | None = None,
+        hopeless: Callable[[Request], bool] | None = None,
+    ) -> None:
+        """Nothing is sent after `stop_ns`, and no conversation begins once `hopeless` says so of an answer."""
+        self._hopeless = hopeless
         self.workload = workload
-        self._count = len(workload)
-        self._limited = max_concurrency is not None and max_concurrency < self._count
+        # How many requests it sends in all.
+        self.count = len(workload)
+        self._limited = max_concurrency is not None and max_concurrency < self.count
         self._converses = workload.pause_ns is not None
         self.closed_loop = self._limited and workload.rate is None
         self.sent = 0
-        self._due_ns, self._sent_ns = array("q", [-1]) * self._count, array("q", [-1]) * self._count
+        self._due_ns, self._sent_ns = array("q", [-1]) * self.count, array("q", [-1]) * self.count
         self._stop_ns = stop_ns or NEVER
         # When each unused slot became free.
         self._slots = deque([0] * (max_concurrency or 0) if self._limited else ())
@@ -58,8 +67,14 @@ class Client:
         self._upcoming = self._next()
         return index
 
-    def finished(self, index: int, now_ns: int) -> None:
+    def finished(self, request: Request, now_ns: int) -> None:
         """A conversation goes on however its turn ended."""
+        if self._hopeless and self._hopeless(request):
+            self.count, self._hopeless = self._opener, None
+            self._upcoming = self._next()
+        if not self.listens:
+            return
+        index = request.id
         goes_on = self.workload.follows(index + 1)
         if goes_on and self.workload.pause_ns is not None:
             heapq.heappush(self._turns, (now_ns + self.workload.pause_ns.item(index + 1), index + 1))
@@ -75,7 +90,7 @@ class Client:
     def _next(self) -> tuple[int, int, int]:
         """When the next request can leave, when it is due, and its index."""
         index = self._opener
-        due_ns = self.workload.arrival_ns.item(index) if index < self._count else NEVER
+        due_ns = self.workload.arrival_ns.item(index) if index < self.count else NEVER
         if not self.listens:
             return due_ns, due_ns, index
         free_ns = (self._slots[0] if self._slots else NEVER) if self._limited else 0

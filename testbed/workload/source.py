@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -20,14 +21,14 @@ from testbed.workload.synthetic import Synthetic, content_settings
 from testbed.workload.trace import Trace
 from testbed.workload.workload import Workload
 
-# Traces that have been read, by the settings that say how.
-TraceCache = dict[str, Trace]
+# The trace read last, under its file's state and the settings that say how. A study asks for it many times.
+_last_trace: dict[str, Trace] = {}
 
 
 class LoadSource:
     """Checks the load settings and reads any trace, once for all rates and seeds."""
 
-    def __init__(self, settings: Settings, traces: TraceCache | None = None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.warnings: list[str] = []
         self.tenants = parse_tenants(settings)
         self.trace: Trace | None = None
@@ -40,9 +41,10 @@ class LoadSource:
         if settings.trace is None:
             self._synthetic = Synthetic(settings, [tenant.load for tenant in self.tenants] or [{}], self._shares)
             content = content_settings(settings, {})
-            settings = settings.but(input_len=content["input_len"], output_len=content["output_len"])
+            if not self.tenants:
+                settings = settings.but(input_len=content["input_len"], output_len=content["output_len"])
         else:
-            self.trace = self._read_trace(settings, {} if traces is None else traces)
+            self.trace = self._read_trace(settings)
         self._arrivals = Arrivals(settings)
         # The settings, with the lengths of a synthetic load filled in.
         self.settings = settings
@@ -55,9 +57,9 @@ class LoadSource:
     def check_rate(self, rate: float | None) -> None:
         """Raises `InputError` if the settings need another kind of rate."""
         if rate == math.inf or (rate is None and not self.timed):
-            for name in ("burstiness", "rate_shape", "duration"):
-                if self.settings.changed(name):
-                    raise InputError(f"{flag_name(name)} shapes the arrivals, so it needs a finite --request-rate.")
+            for name in ("burstiness", "rate_shape", "duration", "trim"):
+                if self.settings.changed(name) and not (name == "trim" and self.settings.max_concurrency):
+                    raise InputError(f"{flag_name(name)} goes by the arrivals, so it needs a finite --request-rate.")
 
     def workload(self, rate: float | None, seed: int, count: int | None = None) -> Workload:
         """At `rate` None, a trace keeps its own times and any other load comes all at once.
@@ -66,7 +68,7 @@ class LoadSource:
         """
         duration_ns = delay_ns(self.settings.duration)
         if self.trace is not None:
-            workload = self._paced(self._from_trace(self.trace.workload, seed), rate, seed)
+            workload = self._paced(self._from_trace(self.trace.workload.first(count or MAX_REQUESTS), seed), rate, seed)
         elif duration_ns and rate:
             workload = self._lasting(duration_ns, rate, seed)
         else:
@@ -76,15 +78,12 @@ class LoadSource:
             workload = workload.first(int(np.searchsorted(workload.arrival_ns, duration_ns)))
         return self._with_terms(workload, seed)
 
-    def _read_trace(self, settings: Settings, traces: TraceCache) -> Trace:
-        from testbed.workload.traces import read_trace
-
+    def _read_trace(self, settings: Settings) -> Trace:
         for tenant in self.tenants:
             if tenant.load:
                 raise InputError(f"--tenant {tenant.name}: {min(tenant.load)} conflicts with --trace, which sets it.")
         _refuse(settings, [name for name in ("workload", *CONTENT) if name != "think_time"])
-        key = repr([getattr(settings, name) for name, _, flag in definitions() if flag.group == "Trace"])
-        trace = traces[key] = traces.get(key) or read_trace(settings)
+        trace = _cached_trace(settings)
         self.warnings += trace.warnings
         if trace.timed or trace.workload.pause_ns is None:
             _refuse(settings, ["think_time"])
@@ -157,6 +156,21 @@ class LoadSource:
             tenant_names=names,
             limits=tuple(_limits((tenant and tenant.slos) or self._slos) for tenant in tenants or [None]),
         )
+
+
+def _cached_trace(settings: Settings) -> Trace:
+    from testbed.workload.traces import read_trace
+
+    try:
+        status = (path := Path(settings.trace or "").absolute()).stat()
+    except (OSError, ValueError):
+        return read_trace(settings)
+    how = [getattr(settings, name) for name, _, flag in definitions() if flag.group == "Trace"]
+    key = repr([path, status.st_ino, status.st_size, status.st_ctime_ns, how])
+    if key not in _last_trace:
+        _last_trace.clear()
+        _last_trace[key] = read_trace(settings)
+    return _last_trace[key]
 
 
 def _refuse(settings: Settings, names: Sequence[str]) -> None:

@@ -26,9 +26,9 @@ _DEFAULTS = {
 
 
 def content_settings(settings: Settings, own: Mapping[str, Any]) -> dict[str, Any]:
-    """A tenant's `own` settings come first, then its preset, the study's settings, and the study's preset."""
+    """A tenant's `own` settings come first, then the study's, and then its preset or else the study's."""
     study = {name: value for name in CONTENT if (value := getattr(settings, name)) is not None}
-    layers = (PRESETS.get(settings.workload or "", {}), study, PRESETS.get(own.get("workload", ""), {}), own)
+    layers = (PRESETS.get(own.get("workload") or settings.workload or "", {}), study, own)
     return _DEFAULTS | {name: value for layer in layers for name, value in layer.items() if name in CONTENT}
 
 

@@ -53,7 +53,7 @@ def test_gaps_from_streaks_equal_gaps_from_token_times(seed):
         for limit in (4 * MS, 9 * MS, 30 * MS):
             expected = [not len(each) or np.quantile(each, quantile) <= limit for each in own]
             assert gaps.within(quantile, limit).tolist() == expected
-    gaps.add_to(sketch := GapSketch())
+    gaps.add_to(sketch := GapSketch(np.zeros(15)))
     pooled = np.concatenate(own)
     assert len(sketch.distribution()) == len(pooled)
     assert sketch.distribution().statistic(None) == pytest.approx(pooled.mean())

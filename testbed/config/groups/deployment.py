@@ -39,13 +39,13 @@ class DeploymentSettings(Group):
         "h100", "The GPU to simulate: one that `testbed catalog` lists, or a YAML file.", Flag("Deployment", PRICED)
     )
     device: str = setting(
-        "auto", "cpu, cuda or cuda:N; auto takes a GPU if any.", Flag("Deployment", (*MEASURED, "calibrate"))
+        "auto", "cpu, cuda or cuda:N; auto takes a GPU if any.", Flag("Deployment", (*MEASURED, "calibrate", "tune"))
     )
     tensor_parallel_size: Count = setting(
-        1, "GPUs that share each layer.", Flag("Deployment", PRICED, ("-tp",)), ge=1, le=64
+        1, "GPUs that share each layer.", Flag("Deployment", PRICED, ("-tp",), (1, 8)), ge=1, le=64
     )
     pipeline_parallel_size: Count = setting(
-        1, "Stages that share out the layers.", Flag("Deployment", PRICED, ("-pp",)), ge=1, le=64
+        1, "Stages that share out the layers.", Flag("Deployment", PRICED, ("-pp",), (1, 4)), ge=1, le=64
     )
     replicas: Count = setting(
         1, "Engines behind the router.", Flag("Deployment", PRICED, ("--data-parallel-size", "-dp")), ge=1, le=4096

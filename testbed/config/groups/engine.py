@@ -29,7 +29,7 @@ class EngineSettings(Group):
     max_num_seqs: Count | None = setting(
         None,
         "Requests that may run at once. Default: vLLM's for the device.",
-        Flag("Engine", ENGINES, search=(8, 1024)),
+        Flag("Engine", ENGINES, search=(4, 1024)),
         ge=1,
         le=1_000_000,
     )
@@ -47,11 +47,11 @@ class EngineSettings(Group):
         ge=2,
         le=MAX_TOKENS,
     )
-    block_size: Count = setting(16, "Tokens in a KV block.", Flag("Engine", ENGINES), ge=1, le=4096)
+    block_size: Count = setting(16, "Tokens in a KV block.", Flag("Engine", ENGINES, search=(8, 128)), ge=1, le=4096)
     gpu_memory_utilization: Number = setting(
         0.9,
         "Share of the GPU's memory to use. On a CPU, the KV pool's share of 4 GiB.",
-        Flag("Engine", ENGINES),
+        Flag("Engine", ENGINES, search=(0.7, 0.95)),
         gt=0,
         le=1,
     )

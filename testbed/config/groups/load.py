@@ -11,6 +11,7 @@ from testbed.config.fields import (
     SINGLE_RUNS,
     STUDIES,
     Count,
+    Delay,
     Duration,
     Flag,
     Group,
@@ -83,7 +84,7 @@ class LoadSettings(Group):
 
     num_prompts: Count | None = setting(
         None,
-        f"Requests in a run. Default: the whole trace, or {DEFAULT_NUM_PROMPTS} (more when tuning).",
+        f"Requests in a run. Default: the whole trace, or {DEFAULT_NUM_PROMPTS} (more in a search).",
         Flag("Arrivals", LOADS),
         ge=1,
         le=MAX_REQUESTS,
@@ -94,7 +95,7 @@ class LoadSettings(Group):
     request_rate: Annotated[tuple[Number, ...], BeforeValidator(listed)] = setting(
         (),
         "Requests per second; inf is all at once, and 1,2,4 a sweep. Default: a trace's own times, or inf.",
-        Flag("Arrivals", PACED, metavar="RATE"),
+        Flag("Arrivals", LOADS, metavar="RATE"),
     )
     burstiness: Number = setting(
         1.0,
@@ -112,7 +113,7 @@ class LoadSettings(Group):
         ge=0.001,
         le=1e4,
     )
-    spike_at: Duration | None = setting(
+    spike_at: Delay | None = setting(
         None,
         "When it starts. Default: 40% into the run.",
         Flag("Arrivals", PACED, needs=("rate_shape=spike",), metavar="TIME"),

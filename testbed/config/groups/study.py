@@ -1,5 +1,10 @@
 """How a study is priced, repeated, judged and stored."""
 
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
 from testbed.config.fields import (
     SIMULATED,
     SINGLE_RUNS,
@@ -10,8 +15,16 @@ from testbed.config.fields import (
     Group,
     PathText,
     Texts,
+    listed,
     setting,
 )
+
+
+def _texts(value: Any) -> Any:
+    """One text or several, or a mapping from names to their values."""
+    if isinstance(value, Mapping):
+        return [name if own is None else f"{name}={','.join(map(str, listed(own)))}" for name, own in value.items()]
+    return [value] if isinstance(value, str) else value or ()
 
 
 class StudySettings(Group):
@@ -23,7 +36,53 @@ class StudySettings(Group):
         "Every step takes this long, as in 10ms, and nothing else takes time: for checking by hand.",
         Flag("Simulator", SIMULATED, metavar="TIME"),
     )
-    trials: Count = setting(24, "Configurations to try.", Flag("Tuner", ("tune",)), ge=1, le=100_000)
+    find_capacity: bool = setting(
+        False,
+        "Find the highest steady rate that meets the SLOs. --num-prompts is the first runs' length.",
+        Flag("Capacity", SINGLE_RUNS),
+    )
+    trim: bool = setting(
+        False, "Leave the warm-up and the drain out of rates and latencies.", Flag("Capacity", SINGLE_RUNS)
+    )
+    backend: Literal["sim", "real", "hybrid"] = setting(
+        "sim", "Where trials run. hybrid calibrates, simulates, and measures the best few.", Flag("Search", ("tune",))
+    )
+    search: Annotated[tuple[str, ...], BeforeValidator(_texts)] = setting(
+        (),
+        "A setting or policy parameter to add or bound: NAME, NAME=LOW:HIGH or NAME=A,B. Repeatable.",
+        Flag("Search", ("tune",), metavar="RANGE"),
+    )
+    objective: Texts = setting(
+        (),
+        "goodput (default), cost, or a latency such as p99_ttft. Several give a Pareto front; the first decides.",
+        Flag("Search", ("tune",)),
+    )
+    trials: Count | None = setting(
+        None,
+        "Configurations to try. Default: 32, or 8 on the real engine.",
+        Flag("Search", ("tune",)),
+        ge=1,
+        le=100_000,
+    )
+    parallel_trials: Count = setting(
+        4,
+        "Trials chosen together. The result depends on this, and not on the workers.",
+        Flag("Search", ("tune",)),
+        ge=1,
+        le=1024,
+    )
+    serving: Literal["any", "combined", "disaggregated"] = setting(
+        "any", "Which kinds of fleet to rank.", Flag("Search", ("plan",))
+    )
+    spare: Count = setting(
+        0, "Replicas that the fleet can lose and still meet the SLOs.", Flag("Search", ("plan",)), ge=0, le=1024
+    )
+    ray_address: str | None = setting(
+        None,
+        "Run on this Ray cluster, which must be up: HOST:PORT or auto.",
+        Flag("Simulator", SIMULATED, metavar="ADDRESS"),
+        min_length=1,
+    )
     repeats: Count = setting(
         1,
         "Runs of each configuration, on consecutive seeds, for paired differences with intervals.",

@@ -35,4 +35,4 @@ class ReplicaView:
 class Router(Protocol):
     @abstractmethod
     def route(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
-        """One of `replicas`, which are those that take requests now, in order of id."""
+        """One of `replicas`, which are those that take requests now and have room for this one, in order of id."""

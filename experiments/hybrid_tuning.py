@@ -1,0 +1,64 @@
+"""A hybrid search on this machine's CPU, and the simulator's pick among six token budgets on the real engine.
+
+    python experiments/hybrid_tuning.py
+
+It takes about a quarter of an hour on two cores.
+"""
+
+import tempfile
+from statistics import mean
+
+from harness import print_table
+
+import testbed
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOAD = {"model": MODEL, "input_len": "150-250", "output_len": 16}
+SLO = "p90_ttft<1500ms,p90_tpot<150ms"
+BUDGETS = [16, 32, 64, 128, 256, 2048]
+REQUESTS = 100
+# The budgets are measured in turns, since a shared machine's speed drifts.
+ROUNDS, REQUESTS_A_ROUND = 3, 40
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        tuning = testbed.tune_config(backend="hybrid", slo=SLO, num_prompts=REQUESTS, out=folder, **LOAD)
+        if not (tuning.config and tuning.path):
+            raise SystemExit(tuning.reason)
+        rate = tuning.summary["request_rate"]
+        again = testbed.benchmark(**tuning.config, request_rate=rate, num_prompts=REQUESTS, seed=50, out=None).summary
+        rows = [
+            [own["slo"], f"{tuning.summary['statistics'][own['slo']]:.0f}", f"{own['value_ms']:.0f}"]
+            for own in again["slos"]
+        ]
+        print(f"Advice: {tuning.summary['values']} at {rate} requests/s. On a new seed it is met: {again['slo_met']}.")
+        print_table(["SLO", "The tuner's last run, ms", "A new seed, ms"], rows)
+
+        study = LOAD | {
+            "max_num_batched_tokens": BUDGETS,
+            "request_rate": rate,
+            "num_prompts": REQUESTS_A_ROUND,
+            "out": None,
+        }
+        simulated = [
+            testbed.simulate(profile=tuning.path / "profile.json", seed=seed, **study) for seed in range(ROUNDS)
+        ]
+    measured = [testbed.benchmark(seed=seed, **study) for seed in range(ROUNDS)]
+    predicted_ms, measured_ms = (
+        [mean(run.summary["mean_e2el_ms"] for run in own) for own in zip(*rounds, strict=True)]
+        for rounds in (simulated, measured)
+    )
+    rows = [
+        [budget, f"{ours:,.0f}", f"{theirs:,.0f}"]
+        for budget, ours, theirs in zip(BUDGETS, predicted_ms, measured_ms, strict=True)
+    ]
+    print_table(["Token budget", "Predicted mean e2e, ms", "Measured, ms"], rows)
+    pick = predicted_ms.index(min(predicted_ms))
+    print(
+        f"The simulator picks {BUDGETS[pick]}, which is {measured_ms[pick] / min(measured_ms) - 1:.1%} behind the best."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""What `tune_config` and `plan_fleet` return."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Answer:
+    # What `--json` prints.
+    summary: dict[str, Any] = field(repr=False)
+    # The study's folder, if it is stored.
+    path: Path | None = None
+    # The `run.json` of the run that confirmed the advice.
+    run_info: dict[str, Any] | None = field(default=None, repr=False)
+
+    @property
+    def feasible(self) -> bool:
+        return bool(self.summary["feasible"])
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """Settings for `simulate` or `benchmark`, or None if none meet the SLOs."""
+        return dict(self.summary["config"]) if self.feasible else None
+
+    @property
+    def reason(self) -> str | None:
+        """Why nothing is feasible."""
+        return self.summary["reason"] and str(self.summary["reason"])

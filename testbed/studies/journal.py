@@ -1,0 +1,175 @@
+"""A search on disk. Its steps are fixed by its settings and its jobs' results, so it resumes by running again.
+
+A study is a folder: `study.json`, `jobs.jsonl` with a line for each finished job, and at the end `config.yaml`.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import IO, Any
+
+import testbed
+from testbed.config.files import trace_digest
+from testbed.config.settings import Settings, json_value
+from testbed.cost.constants import FIT_FILE
+from testbed.cost.kernels import CURVES_FILE
+from testbed.errors import InputError
+from testbed.results import store
+from testbed.studies.workers import Here, Workers
+
+FORMAT_VERSION = 1
+Json = dict[str, Any]
+
+
+class Journal:
+    """Runs jobs, and remembers their results. Without a file it does so only in memory."""
+
+    def __init__(self, pool: Workers | None = None, folder: Path | None = None, file: IO[bytes] | None = None) -> None:
+        self.folder = folder
+        # Requests sent by this study's jobs, and how many jobs it found done.
+        self.requests = self.resumed = 0
+        self._pool = pool or Here()
+        self._file = file
+        self._results: dict[str, Json] = {}
+        if file:
+            self._read(file)
+
+    def run(self, function: Callable[[Any], Json], jobs: Sequence[Any], here: bool = False) -> list[Json]:
+        """A job is a named tuple. A result is written as soon as it is ready, whatever the others do."""
+        keys = [_digest([function.__name__, job]) for job in jobs]
+        missing = {key: job for key, job in zip(keys, jobs, strict=True) if key not in self._results}
+        order = list(missing)
+        for index, result in (Here() if here else self._pool).as_done(function, list(missing.values())):
+            line = json.dumps({"job": order[index], "kind": function.__name__, "result": result}, allow_nan=False)
+            if self._file:
+                self._file.write(line.encode() + b"\n")
+                self._file.flush()
+                os.fsync(self._file.fileno())
+            self._take(json.loads(line))
+        return [dict(self._results[key]) for key in keys]
+
+    def finish(self, summary: Json, config: Json | None) -> None:
+        if self.folder:
+            import yaml
+
+            if config is not None:
+                (self.folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+            _write_info(self.folder, load_study(self.folder) | {"summary": summary})
+
+    def _take(self, entry: Json) -> None:
+        self._results[entry["job"]] = entry["result"]
+        self.requests += entry["result"].get("sent", 0)
+
+    def _read(self, file: IO[bytes]) -> None:
+        """A line that a kill cut short is dropped."""
+        file.seek(0)
+        whole = file.read().rpartition(b"\n")[0]
+        file.truncate(len(whole) + bool(whole))
+        for line in whole.splitlines():
+            try:
+                self._take(json.loads(line))
+            except (ValueError, KeyError, TypeError, AttributeError):
+                continue
+        self.resumed = len(self._results)
+
+
+@contextmanager
+def open_journal(kind: str, values: Json, out: str | None, pool: Workers) -> Iterator[Journal]:
+    """Takes up the newest unfinished study of these values and of the files that they name, or starts one."""
+    if not out:
+        yield Journal(pool)
+        return
+    store.prepare(root := Path(out).absolute())
+    config = json_value({name: value for name, value in values.items() if name not in ("out", "ray_address", "trials")})
+    fingerprint = _digest(
+        [kind, config, list(_file_digests([config, str(FIT_FILE), str(CURVES_FILE)])), testbed.__version__]
+    )
+    unfinished = (path for path in sorted(root.glob(f"*-{kind}-*"), reverse=True) if _awaits(path, fingerprint))
+    new = root / f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(4)}"
+    for folder in (*unfinished, new):
+        folder.mkdir(exist_ok=True)
+        with (folder / "jobs.jsonl").open("a+b") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            if folder == new:
+                created = datetime.now(UTC).isoformat(timespec="seconds")
+                facts = {
+                    "kind": kind,
+                    "created": created,
+                    "config": config,
+                    "fingerprint": fingerprint,
+                    "summary": None,
+                }
+                _write_info(folder, {"format_version": FORMAT_VERSION, **facts})
+            try:
+                yield Journal(pool, folder, file)
+            except InputError:
+                # Running it again would only be refused again.
+                if folder == new and not file.tell():
+                    for path in (*folder.iterdir(), folder):
+                        (path.rmdir if path == folder else path.unlink)()
+                raise
+            return
+
+
+def load_study(path: str | os.PathLike[str]) -> Json:
+    """The content of a stored study's `study.json`. Its `summary` is None while it is unfinished.
+
+    Raises `InputError` if it is missing, damaged, or from a newer release.
+    """
+    file = Path(path).expanduser()
+    file = file if file.name == "study.json" else file / "study.json"
+    try:
+        info = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}. Give the folder of one study.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is damaged: {error}.") from error
+    if not isinstance(info, dict) or not isinstance(info.get("format_version"), int) or "summary" not in info:
+        raise InputError(f"{file} is not a testbed study.")
+    if info["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{file} has format {info['format_version']}, from a newer release. Upgrade testbed.")
+    return info
+
+
+def _awaits(folder: Path, fingerprint: str) -> bool:
+    try:
+        info = load_study(folder)
+    except InputError:
+        return False
+    return info.get("fingerprint") == fingerprint and info["summary"] is None
+
+
+def _write_info(folder: Path, info: Json) -> None:
+    draft = folder / ".study.json"
+    draft.write_text(json.dumps(info, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    draft.replace(folder / "study.json")
+
+
+def _digest(value: Any) -> str:
+    def plain(part: Any) -> Any:
+        if isinstance(part, Settings):
+            return json_value(part.model_dump(exclude_defaults=True))
+        return [plain(each) for each in part] if isinstance(part, list | tuple) else json_value(part)
+
+    return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _file_digests(value: Any) -> Iterator[str]:
+    """Of every file that some text among the values names: traces, profiles, policies, GPUs and models' configs."""
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _file_digests(each)
+    elif isinstance(value, str) and len(value) < 1024 and "\0" not in value:
+        for word in sorted({value, *re.split("[=:, ]", value)} - {""}):
+            paths = (os.path.expanduser(word), os.path.join(word, "config.json"))  # noqa: PTH111, PTH118
+            yield from filter(None, (trace_digest(Path(path)) for path in paths if os.path.exists(path)))  # noqa: PTH110

@@ -1,0 +1,1 @@
+"""`testbed plan`: the cheapest fleets that serve a rate."""

@@ -1,0 +1,250 @@
+"""The jobs of a plan: how fast a kind of replica can be, how many it takes, and whether that many hold."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Any, NamedTuple
+
+from testbed.config.groups.cluster import KV_LINK_GB_S
+from testbed.config.settings import Settings, parse_settings
+from testbed.config.slo import parse_slos
+from testbed.studies.capacity import Effort, find_edge, judge, why_infeasible
+from testbed.studies.journal import Journal
+from testbed.studies.probe import Point, Probe
+from testbed.studies.simulated import Simulated
+from testbed.studies.tuning.goal import Goal
+from testbed.studies.tuning.search import Search
+from testbed.studies.tuning.space import Space
+from testbed.studies.tuning.trials import Job, statistics_of
+from testbed.studies.tuning.tuner import without_search
+
+Json = dict[str, Any]
+_SCREENING_REQUESTS = 800
+_TUNING_REQUESTS = 1200
+_TUNING_TRIALS = 7
+_SIZING_REQUESTS = 4000
+_CONFIRMING_TIMES = 4
+# A larger fleet is simulated as one of several equal cells, each with its share of the load.
+_MOST_IN_A_CELL = 32
+# One run can be lucky, so a fleet is sized for this much more than it is asked to serve.
+_SIZING_MARGIN = 1.02
+
+
+class Question(NamedTuple):
+    # A layout's values.
+    values: Json
+    rate: float
+    # What an earlier job found.
+    fleet: Json | None = None
+    # For the error band: by how much the rate and the latencies are multiplied.
+    factors: dict[str, float] | None = None
+
+
+def screen(question: Question) -> Json:
+    settings = without_search(parse_settings("plan", question.values))
+    probe = Probe("sim", settings)
+    rate = probe.saturation_rate(_SCREENING_REQUESTS)
+    backend = Simulated(settings)
+    return {
+        "most_rate": rate,
+        "gpus": backend.hardware["count"],
+        "usd_per_hour": backend.usd_per_hour,
+        "sent": probe.sent,
+    }
+
+
+def size_combined(question: Question) -> Json:
+    """Tunes one replica, and finds the fewest that serve the rate."""
+    best, sent = _tuned(question.values, _TUNING_TRIALS)
+    if best["state"] != "complete":
+        return {
+            "reason": best.get("reason") or best["error"],
+            "tightest": best.get("tightest"),
+            "violation": best.get("violation", 1e6),
+            "sent": sent,
+        }
+    estimate = question.rate / best["request_rate"]
+    cells = math.ceil(estimate / _MOST_IN_A_CELL)
+    requests = max(_SIZING_REQUESTS, round(best["warm_up_s"] * question.rate / cells, -2))
+    fleet = {
+        "tuned": best["values"],
+        "rate_each": best["request_rate"],
+        "cells": cells,
+        "requests": int(requests),
+        "prefill": 0,
+        "replicas": math.ceil(estimate / cells),
+    }
+    cell = Cell(question._replace(fleet=fleet))
+    replicas = fewest(lambda count: cell.suffices(0, count), fleet["replicas"])
+    if replicas is None:
+        return {
+            "reason": why_infeasible(cell.last),
+            "tightest": statistics_of(cell.last),
+            "violation": cell.last.pressure,
+            "sent": sent + cell.sent,
+        }
+    return fleet | {"replicas": replicas, "sent": sent + cell.sent}
+
+
+def size_disaggregated(question: Question) -> Json:
+    """Starts from the combined fleet of the same replicas. The prefill side is tuned by itself."""
+    combined = question.fleet or {}
+    slos = [
+        str(slo) for slo in parse_slos(parse_settings("plan", question.values).slo) if slo.metric in ("ttft", "e2e")
+    ]
+    best, sent = _tuned(question.values | {"max_tokens": 1, "slo": slos}, 3)
+    if best["state"] != "complete":
+        return {"reason": best.get("reason") or best["error"], "sent": sent}
+    fleet = combined | {"prefill_tuned": best["values"]}
+    cell = Cell(question._replace(fleet=fleet))
+    least = math.ceil(question.rate / fleet["cells"] / best["request_rate"])
+    # Past this it costs over half as much again as the combined fleet.
+    most = math.ceil(1.5 * combined["replicas"]) + 1
+    for prefill in sorted({least, least + 1, math.ceil(1.3 * least)}):
+        if prefill < most and cell.suffices(prefill, most - prefill):
+            start = min(most - prefill, max(1, combined["replicas"] - prefill))
+            decode = fewest(partial(cell.suffices, prefill), start) or most - prefill
+            return fleet | {"prefill": prefill, "replicas": decode, "sent": sent + cell.sent}
+    return {"reason": "It would cost much more than combined replicas.", "sent": sent + cell.sent}
+
+
+def confirm(question: Question) -> Json:
+    """On a fresh seed, with runs that lengthen until they are clear: the fewest that hold."""
+    fleet = question.fleet or {}
+    cell = Cell(question, seed_offset=1)
+    effort = Effort(_CONFIRMING_TIMES * fleet["requests"], 2, 2, 0)
+    points: dict[int, Point] = {}
+
+    def holds(count: int) -> bool:
+        probe = cell.probe(cell.prefill_for(count), count)
+        point = points[count] = judge(probe, cell.rate * (1 if probe.source.timed else _SIZING_MARGIN), effort)
+        return point.holds and point.clear
+
+    if (replicas := fewest(holds, fleet["replicas"])) is None:
+        return {
+            "reason": why_infeasible(points[max(points)]),
+            "tightest": statistics_of(points[max(points)]),
+            "violation": 0,
+            "sent": cell.sent,
+        }
+    probe = cell.probe(prefill := cell.prefill_for(replicas), replicas)
+    less = replicas - 1
+    fewer = cell.probe(cell.prefill_for(less), less).exactly(cell.rate, effort.requests) if less else None
+    return fleet | {
+        "prefill": prefill,
+        "replicas": replicas,
+        "confirmed": True,
+        "checked_rate": points[replicas].rate * fleet["cells"],
+        "good_share": points[replicas].summary["good_share"],
+        "statistics": statistics_of(points[replicas]),
+        "one_fewer": fewer and {"holds": fewer.holds, "clear": fewer.clear, "statistics": statistics_of(fewer)},
+        "summary": points[replicas].summary,
+        "engine": asdict(probe.backend.config),
+        "sent": cell.sent,
+    }
+
+
+def estimate_headroom(question: Question) -> Json:
+    fleet, cell = question.fleet or {}, Cell(question)
+    probe = cell.probe(fleet["prefill"], fleet["replicas"])
+    guess = max(cell.rate, fleet["replicas"] * fleet["rate_each"] * (not fleet["prefill"]))
+    times, precision = (2, 0.06) if fleet.get("best") else (1, 0.15)
+    edge = find_edge(probe, guess, times * fleet["requests"], precision, precision)
+    return {"headroom": max(0.0, edge.rate / cell.rate - 1), "binds": edge.binds, "sent": cell.sent}
+
+
+def at_defaults(question: Question) -> Json:
+    fleet, cell = question.fleet or {}, Cell(question)
+    point = cell.probe(fleet["prefill"], fleet["replicas"]).exactly(cell.rate, fleet["requests"])
+    return {"holds": point.holds, "good_share": point.summary["good_share"], "sent": cell.sent}
+
+
+def resize(question: Question) -> Json:
+    """Steps that are slower by some factor are the same as that much more load, under limits that much tighter."""
+    fleet, factors = question.fleet or {}, question.factors or {}
+    cell = Cell(question._replace(rate=question.rate * factors[""]))
+    # The SLOs are out of reach if even an idle engine misses them.
+    if factors[""] > 1 and not cell.probe(cell.prefill_for(1), 1).idle(_SCREENING_REQUESTS).holds:
+        return {"replicas": None, "sent": cell.sent}
+    replicas = fewest(lambda count: cell.suffices(cell.prefill_for(count), count), fleet["replicas"])
+    return {"replicas": replicas, "prefill": replicas and cell.prefill_for(replicas), "sent": cell.sent}
+
+
+def fleet_settings(values: Json, fleet: Json, prefill: int, replicas: int) -> Settings:
+    """Without `prefill` replicas, the others are combined ones."""
+    settings = without_search(parse_settings("plan", values | fleet["tuned"]))
+    if not prefill:
+        return settings.but(replicas=replicas)
+    # Every prefill GPU brings its own network card.
+    link_gb_s = KV_LINK_GB_S * prefill * settings.tensor_parallel_size * settings.pipeline_parallel_size
+    sides = {"prefill_replicas": prefill, "decode_replicas": replicas, "prefill_config": fleet["prefill_tuned"] or None}
+    return settings.but(**sides, kv_link_gb_s=None if settings.step_time else link_gb_s)
+
+
+class Cell:
+    """One fleet at any size."""
+
+    def __init__(self, question: Question, seed_offset: int = 0) -> None:
+        self._question = question
+        self._fleet = question.fleet or {}
+        self._seed_offset = seed_offset
+        self._probes: dict[tuple[int, int], Probe] = {}
+        self.rate = question.rate / self._fleet["cells"]
+
+    @property
+    def sent(self) -> int:
+        return sum(probe.sent for probe in self._probes.values())
+
+    def prefill_for(self, replicas: int) -> int:
+        """In the fleet's own proportion."""
+        return math.ceil(self._fleet["prefill"] * replicas / self._fleet["replicas"])
+
+    def probe(self, prefill: int, replicas: int) -> Probe:
+        if (prefill, replicas) not in self._probes:
+            settings = fleet_settings(self._question.values, self._fleet, prefill, replicas)
+            settings = settings.but(seed=settings.seed + self._seed_offset)
+            self._probes[prefill, replicas] = Probe("sim", settings, self._question.factors or {})
+        return self._probes[prefill, replicas]
+
+    def suffices(self, prefill: int, replicas: int) -> bool:
+        probe = self.probe(prefill, replicas)
+        self.last = (
+            probe.exactly(self.rate, 0)
+            if probe.source.timed
+            else probe(self.rate * _SIZING_MARGIN, self._fleet["requests"])
+        )
+        return self.last.holds
+
+
+def fewest(suffices: Callable[[int], bool], start: int) -> int | None:
+    """The least count that suffices, if more always do. It is None if four times `start` and a few more do not."""
+    low, high, step = 0, start, 1
+    if suffices(start):
+        while high - step > 0 and suffices(high - step):
+            high, step = high - step, 2 * step
+        low = max(0, high - step)
+    else:
+        low = start
+        while not suffices(high := low + step):
+            low, step = high, 2 * step
+            if low > 4 * start + 4:
+                return None
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if suffices(middle) else (middle, high)
+    return high
+
+
+def _tuned(values: Json, trials: int) -> tuple[Json, int]:
+    """The best of a short search on one replica, and the requests that it took."""
+    space, journal = Space(values, "plan"), Journal()
+    settings = without_search(space.defaults)
+    settings = (
+        settings.but(num_prompts=min(settings.num_prompts or math.inf, 2 * _TUNING_REQUESTS))
+        if settings.trace
+        else settings
+    )
+    search = Search(space, Goal(), journal, Job("sim", settings, _TUNING_REQUESTS, 0.06))
+    search.run(trials, 3, lambda _: None)
+    return search.ranked[0], journal.requests

@@ -1,0 +1,101 @@
+"""The kinds of replica worth considering: GPU, parallel sizes and weight format."""
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
+
+from testbed.config.settings import Settings, definitions, flag_name, parse_settings
+from testbed.cost.formats import checkpoint_format
+from testbed.cost.gpus import GPUS, find_gpu
+from testbed.cost.models import find_model
+from testbed.cost.pricing import with_profiled_model
+from testbed.errors import InputError
+from testbed.studies.grid import arm_at, split_axes
+from testbed.studies.simulated import Simulated
+
+Values = dict[str, Any]
+TP, PP = "tensor_parallel_size", "pipeline_parallel_size"
+_MOST_GPUS = 64
+# Layouts go up to this many times the fewest GPUs that hold the model, and pipelines to twice.
+_MOST_TIMES = 8
+_VARIABLE = [
+    name for name, _, flag in definitions("plan") if flag.group in ("Deployment", "Engine", "Policy", "KV tier")
+]
+_CHOSEN = ("replicas", "pool", "prefill_replicas", "decode_replicas", "autoscale", "fail_at", "mtbf", "rolling_restart")
+
+
+def first_settings(values: Mapping[str, Any]) -> Settings:
+    """With the first value of every list. Raises `InputError`."""
+    fixed, axes = split_axes(values)
+    for name, _ in axes:
+        if name not in _VARIABLE or name == "model":
+            raise InputError(f"{flag_name(name)} takes one value in a plan: it is part of the question.")
+    for name in _CHOSEN:
+        if values.get(name) not in (None, (), [], "none"):
+            raise InputError(f"{flag_name(name)} does not apply to `testbed plan`, which sizes the fleet. See --spare.")
+    if not axes:
+        parse_settings("plan", fixed)
+    return with_profiled_model(arm_at("plan", fixed, {axis: choices[0] for axis, choices in axes.items()})[0].settings)
+
+
+def layouts(values: Mapping[str, Any], longest_request: int) -> list[Values]:
+    """Each is the user's values with one of every list, and the layout's own. Raises `InputError` if none fits."""
+    fixed, axes = split_axes(values)
+    found: list[Values] = []
+    faults: list[InputError] = []
+    for combination in product(*axes.values()):
+        settings = with_profiled_model(arm_at("plan", fixed, dict(zip(axes, combination, strict=True)))[0].settings)
+        given = {
+            name: getattr(settings, name) for name in settings.model_fields_set if getattr(settings, name) is not None
+        }
+        for kind in _kinds(given, settings):
+            found += _sizes(kind, settings, longest_request, faults)
+    if not found:
+        raise faults[-1 if "does not fit" in str(faults[0]) else 0]
+    return found
+
+
+def _is_fixed_hardware(settings: Settings) -> bool:
+    """Whether step times come from something that knows of no other hardware."""
+    return bool(settings.step_time or (settings.profile and Simulated(settings).pricing.deployment is None))
+
+
+def _kinds(given: Values, settings: Settings) -> Iterator[Values]:
+    if _is_fixed_hardware(settings):
+        yield given
+        return
+    plain = "quantization" not in given and checkpoint_format(find_model(settings.model)) == "none"
+    for gpu in [given["gpu"]] if "gpu" in given else GPUS:
+        yield given | {"gpu": gpu}
+        if find_gpu(gpu).fp8_tflops and plain:
+            yield given | {"gpu": gpu, "quantization": "fp8"}
+
+
+def _sizes(kind: Values, settings: Settings, longest_request: int, faults: list[InputError]) -> Iterator[Values]:
+    if _is_fixed_hardware(settings):
+        shapes: list[tuple[int, int]] = [(settings.tensor_parallel_size, settings.pipeline_parallel_size)]
+    else:
+        tps = [kind[TP]] if TP in kind else [tp for tp in (1, 2, 4, 8, 16) if tp <= settings.gpus_per_node]
+        shapes = [
+            (tp, pp)
+            for tp in tps
+            for pp in ([kind[PP]] if PP in kind else (1, 2, 4, 8))
+            if tp * pp <= _MOST_GPUS or PP in kind
+        ]
+    fewest = None
+    for tp, pp in sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape[1])):
+        if fewest and tp * pp > fewest * (_MOST_TIMES if pp == 1 or PP in kind else 2):
+            continue
+        if pp > 2 and PP not in kind and TP not in kind and tp < min(8, settings.gpus_per_node):
+            continue
+        layout = kind | {TP: tp, PP: pp}
+        try:
+            pricing = Simulated(parse_settings("plan", layout)).pricing
+            limit = settings.max_model_len or (pricing.deployment.model.max_len if pricing.deployment else None)
+            if pricing.config.max_model_len < min(longest_request, limit or longest_request) and pricing.deployment:
+                raise InputError(f"The KV pool holds no request of {longest_request:,} tokens. Use a larger --gpu.")
+        except InputError as error:
+            faults.append(error)
+            continue
+        fewest = fewest or tp * pp
+        yield layout

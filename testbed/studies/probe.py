@@ -1,0 +1,148 @@
+"""Runs one configuration at any rate and length, and says how far each limit is from being broken."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from testbed.config.settings import Settings
+from testbed.results.steadiness import GROWTH_LIMIT
+from testbed.studies.backends import Backend, Measured
+from testbed.studies.runs import Reporter, Result, perform
+from testbed.studies.simulated import Simulated
+from testbed.workload.source import LoadSource
+
+KEEPING_UP = "keeping up"
+# The pressure of a statistic that is infinite.
+MOST_PRESSURE = 20.0
+# A sped-up trace that completes at less than this share of its rate is only filling a queue.
+_TRACE_KEEPS_UP = 0.8
+
+
+@dataclass(frozen=True)
+class Point:
+    """One run."""
+
+    rate: float
+    summary: dict[str, Any]
+    # For each SLO the logarithm of its statistic over its limit, and a like figure for keeping up. Above 0 it fails.
+    pressures: dict[str, float]
+    # Whether a longer run would surely give the same verdict.
+    clear: bool
+
+    @property
+    def holds(self) -> bool:
+        return self.pressure <= 0
+
+    @property
+    def pressure(self) -> float:
+        return max(self.pressures.values())
+
+    @property
+    def requests(self) -> int:
+        return int(sum(self.summary[key] for key in ("completed", "rejected", "failed")))
+
+    @property
+    def goodput(self) -> float:
+        """At the rate asked for, which the arrivals of one run only come near."""
+        return float(self.rate * self.summary["good_share"])
+
+
+@dataclass
+class Probe:
+    """Every run has the same random numbers, and none is made twice."""
+
+    backend_name: str
+    settings: Settings
+    # Multiplies the statistics of a metric, or under "" of all others, before they are judged.
+    factors: Mapping[str, float] = field(default_factory=dict)
+    report: Reporter | None = None
+    # Whether to keep the records of the fastest run that clearly held, and of the slowest of all.
+    keeps: bool = False
+
+    def __post_init__(self) -> None:
+        """Raises `InputError`."""
+        self.source = LoadSource(self.settings)
+        self.backend: Backend = Simulated(self.settings) if self.backend_name == "sim" else Measured(self.settings)
+        self.sent = 0
+        self.kept: dict[str, tuple[Point, Result]] = {}
+        self._points: dict[tuple[float, int], Point] = {}
+
+    @property
+    def points(self) -> list[Point]:
+        return list(self._points.values())
+
+    def length(self, wanted: int) -> int:
+        """A trace is run whole."""
+        return len(self.source.trace.workload) if self.source.trace else wanted
+
+    def __call__(self, rate: float, requests: int) -> Point:
+        """At the rate rounded to four digits."""
+        return self.exactly(float(f"{rate:.4g}"), requests)
+
+    def exactly(self, rate: float, requests: int) -> Point:
+        requests = self.length(requests)
+        if (key := (rate, requests)) not in self._points:
+            result = self._run(rate, requests, trim=not self.source.timed)
+            self._points[key] = point = self._judge(rate, result)
+            if self.keeps:
+                self._keep(point, result)
+        return self._points[key]
+
+    def idle(self, requests: int) -> Point:
+        """One request at a time: no rate gives lower latencies."""
+        result = self._run(math.inf, self.length(requests), max_concurrency=1)
+        point = self._judge(0.0, result)
+        return Point(0.0, point.summary, point.pressures | {KEEPING_UP: -1.0}, True)
+
+    def saturation_rate(self, requests: int) -> float:
+        """Requests completed per second when all are sent at once."""
+        return self._run(math.inf, requests).summary["request_throughput"] or 0.0
+
+    def _run(self, rate: float, requests: int, **changes: Any) -> Result:
+        settings = self.source.settings.but(num_prompts=requests, **changes)
+        result = perform(
+            self.backend, self.source, settings, rate, self.report, impatient=not self.factors and rate < math.inf
+        )
+        self.last = result
+        self.sent += len(result.records.requests["id"])
+        return result
+
+    def _judge(self, rate: float, result: Result) -> Point:
+        summary, pressures, unclear, clearly_missed = result.summary, {}, False, result.stopped_early
+        for verdict in summary["slos"]:
+            metric = verdict["slo"].partition("<")[0].partition("_")[2]
+            limit_ms = verdict["limit_ms"] / self.factors.get(metric, self.factors.get("", 1))
+            value_ms = verdict["value_ms"] or (limit_ms / 1e6 if verdict["met"] else math.inf)
+            pressure = pressures[slo_name(verdict)] = min(MOST_PRESSURE, math.log(value_ms / limit_ms))
+            unclear |= not verdict["clear"]
+            clearly_missed |= pressure > 0 and verdict["clear"]
+        if self.source.timed:
+            done = summary["request_throughput"] or 0
+            pressures[KEEPING_UP] = _TRACE_KEEPS_UP * summary["completed"] / len(
+                result.records.requests["id"]
+            ) - done / (rate or 1)
+            unclear = False
+        else:
+            growth = summary["backlog_growth"] or {"share": 0, "error": 0}
+            pressures[KEEPING_UP] = growth["share"] - growth["error"] - GROWTH_LIMIT
+            if summary["steady"] is not None:
+                pressures[KEEPING_UP] = math.copysign(pressures[KEEPING_UP] or 1e-9, -1 if summary["steady"] else 1)
+            unclear |= summary["steady"] is None
+            clearly_missed |= summary["steady"] is False
+        if result.stopped_early and max(pressures.values()) <= 0:
+            pressures[KEEPING_UP] = GROWTH_LIMIT
+        return Point(rate, summary, pressures, clearly_missed or not unclear)
+
+    def _keep(self, point: Point, result: Result) -> None:
+        def merit(own: Point) -> tuple[bool, int, float]:
+            return own.clear, own.requests, own.rate
+
+        if point.holds and ("best" not in self.kept or merit(point) > merit(self.kept["best"][0])):
+            self.kept["best"] = point, result
+        if "slowest" not in self.kept or point.rate < self.kept["slowest"][0].rate:
+            self.kept["slowest"] = point, result
+
+
+def slo_name(verdict: Mapping[str, Any]) -> str:
+    return str(verdict["slo"]) + ("" if verdict["tenant"] is None else f" for {verdict['tenant']}")

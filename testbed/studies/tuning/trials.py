@@ -1,0 +1,129 @@
+"""The jobs of a search. Each runs by itself, on any worker, and gives plain JSON."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
+
+from testbed.config.settings import Settings
+from testbed.errors import InputError, PolicyError
+from testbed.studies.capacity import Edge, Effort, find_edge, first_edge, judge, why_infeasible
+from testbed.studies.probe import KEEPING_UP, Point, Probe, slo_name
+from testbed.studies.simulated import Simulated
+
+Json = dict[str, Any]
+AnyJob = TypeVar("AnyJob", bound="Job | Check")
+# Near capacity a latency grows with about this power of the rate. It only orders trials that were pruned.
+_STEEPNESS = 6
+_MOST_BACK_OFFS = 8
+
+
+class Job(NamedTuple):
+    backend: str
+    settings: Settings
+    requests: int
+    precision: float
+    # A rate to start from, for each of `unit`: gpus, usd_per_hour, or nothing.
+    guess: float | None = None
+    unit: str | None = None
+    # Whether to stop if the configuration fails at that rate.
+    prunes: bool = False
+    # A rate at which to take the latencies, in place of its capacity.
+    rate: float | None = None
+    # It is no faster to serve less than this.
+    least_model_len: int = 0
+
+
+class Check(NamedTuple):
+    backend: str
+    settings: Settings
+    rate: float
+    effort: Effort
+    # The share by which to lower the rate after each failure. With 0 it is tried once.
+    back_off: float = 0
+
+
+def reporting_faults(job_function: Callable[[AnyJob, Probe], Json]) -> Callable[[AnyJob], Json]:
+    """A configuration that is refused, or that breaks the engine, is a result like any other."""
+
+    @wraps(job_function)
+    def run(job: AnyJob) -> Json:
+        faults = (InputError, PolicyError) if job.backend == "sim" else (InputError, RuntimeError, MemoryError)
+        try:
+            probe = Probe(job.backend, job.settings, keeps=isinstance(job, Check))
+            return job_function(job, probe) | {"sent": probe.sent}
+        except faults as error:
+            return {"state": "failed", "error": str(error) or repr(error), "bad_input": isinstance(error, InputError)}
+
+    return run
+
+
+@reporting_faults
+def try_settings(job: Job, probe: Probe) -> Json:
+    """`state` is complete, pruned, infeasible or failed."""
+    backend = probe.backend
+    facts = {
+        "engine": asdict(backend.config),
+        "gpus": backend.hardware["count"],
+        "usd_per_hour": backend.usd_per_hour if isinstance(backend, Simulated) else None,
+        "requests": job.requests,
+    }
+    if backend.config.max_model_len < job.least_model_len:
+        raise InputError("These settings would turn requests away or cut them short, not serve them faster.")
+    if job.guess is None:
+        edge, facts["requests"] = first_edge(probe, job.requests, job.precision)
+    else:
+        guess = job.guess * (facts[job.unit] if job.unit else 1)
+        if job.prunes and not (point := probe(guess, job.requests)).holds:
+            slowed = max(point.pressure / _STEEPNESS, point.pressures[KEEPING_UP])
+            return facts | {"state": "pruned", "request_rate": guess * math.exp(-slowed), "violation": 0}
+        edge = find_edge(
+            probe, guess if job.prunes else guess / (1 + job.precision / 2), job.requests, job.precision, job.precision
+        )
+    return facts | _at_edge(edge, probe.exactly(job.rate, facts["requests"]) if job.rate and edge.below else None)
+
+
+def _at_edge(edge: Edge, at_rate: Point | None) -> Json:
+    if edge.below is None:
+        facts = {"reason": why_infeasible(edge.above), "tightest": statistics_of(edge.above), "binds": edge.binds}
+        return facts | {"state": "infeasible", "violation": edge.above.pressure}
+    summary = (at_rate or edge.below).summary
+    return {
+        "state": "complete",
+        "request_rate": edge.rate,
+        "request_goodput": edge.goodput,
+        "binds": edge.binds,
+        "violation": 0,
+        "peak_running": edge.above.summary["peak_running"],
+        "warm_up_s": (edge.below.summary["window"] or {}).get("wanted_s", 0),
+        "tokens_each": (summary["total_input_tokens"] + summary["total_output_tokens"]) / max(1, summary["completed"]),
+        "latencies": {key: value for key, value in summary.items() if key.endswith("_ms")},
+    }
+
+
+@reporting_faults
+def check_rate(job: Check, probe: Probe) -> Json:
+    """Backs off until a run holds, clearly if it is simulated. That run is stored."""
+    rate, effort = job.rate, job.effort
+    for _ in range(_MOST_BACK_OFFS):
+        point = judge(probe, rate, effort)
+        if not job.back_off or (point.holds and (point.clear or job.backend == "real")):
+            break
+        rate = float(f"{rate * (1 - job.back_off):.3g}")
+    run = probe.last.stored(job.settings.out)
+    return {
+        "state": "complete",
+        "holds": point.holds,
+        "clear": point.clear,
+        "pressure": point.pressure,
+        "request_rate": point.rate,
+        "request_goodput": point.goodput,
+        "statistics": statistics_of(point),
+        "reason": None if point.holds else why_infeasible(point),
+        "run": {"info": run.info, "run_dir": run.summary["run_dir"]},
+    }
+
+
+def statistics_of(point: Point) -> Json:
+    return {slo_name(verdict): verdict["value_ms"] for verdict in point.summary["slos"]}

@@ -1,0 +1,305 @@
+"""One tuning study from start to end: search, trim what does not matter, confirm, and advise."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from testbed.config.settings import Settings, canonical, definitions, flag_name, parse_settings
+from testbed.cost.pricing import with_profiled_model
+from testbed.errors import InputError
+from testbed.studies.advice import advised_config, vllm_command
+from testbed.studies.answer import Answer
+from testbed.studies.journal import open_journal
+from testbed.studies.runs import Reporter
+from testbed.studies.simulated import Simulated
+from testbed.studies.tuning.confirmation import Capacities, Rigour
+from testbed.studies.tuning.goal import Goal
+from testbed.studies.tuning.search import OF_THE_SEARCH, Search
+from testbed.studies.tuning.space import DEFAULT_SEARCH, Space
+from testbed.studies.tuning.trials import Job
+from testbed.studies.workers import workers
+from testbed.workload.source import LoadSource
+
+Json = dict[str, Any]
+# By back end: trials, the requests in each run of one, and the precision of its capacity.
+_EFFORTS = {"sim": (32, 4000, 0.03), "real": (8, 100, 0.1)}
+_FINALISTS = 3
+# A setting that gains less than this goes back to its default.
+_WORTH_CHANGING = 0.003
+
+
+def without_search(settings: Settings) -> Settings:
+    return settings.but(**{name: getattr(Settings(), name) for name in OF_THE_SEARCH} | {"out": None})
+
+
+def needs_slos(source: LoadSource) -> None:
+    if not (source.settings.slo or any(tenant.slos for tenant in source.tenants)):
+        raise InputError("--slo is needed: say which latency to hold, as in --slo 'p99_e2e<500ms'.")
+
+
+class Tuner:
+    def __init__(self, values: Mapping[str, Any], report: Reporter | None = None) -> None:
+        """Raises `InputError`."""
+        self._values = canonical(values)
+        self._report = report or (lambda *_: None)
+        settings = Space(self._values).defaults
+        if (named := with_profiled_model(settings)).model != settings.model:
+            self._values["model"] = named.model
+        self._space = Space(self._values)
+        self._source = LoadSource(self._space.defaults)
+        self._settings = settings = self._space.defaults
+        self._goal = Goal.of(settings)
+        self._backend = "real" if settings.backend == "real" else "sim"
+        self._warnings = list(self._space.warnings)
+        needs_slos(self._source)
+        self._source.workload(self._goal.rate or 1.0, 0, 1000)
+        self._check_backend()
+
+    def run(self) -> Answer:
+        settings = self._settings
+        at_once = 1 if self._backend == "real" else max(settings.parallel_trials, 2 * Rigour.of("sim").seeds)
+        with (
+            workers(at_once, settings.ray_address) as pool,
+            open_journal("tune", self._values, settings.out, pool) as journal,
+            tempfile.TemporaryDirectory() as scratch,
+        ):
+            self._journal = journal
+            self._search = self._run_search(journal.folder or Path(scratch))
+            summary, run_info = self._advise()
+            summary |= {
+                "backend": settings.backend,
+                "searched": [dimension.name for dimension in self._space.dimensions],
+                "trials": [self._shown(trial) for trial in self._search.trials],
+                "pareto": [self._shown(trial) for trial in self._front()],
+                "requests_run": journal.requests,
+                "resumed_jobs": journal.resumed,
+                "warnings": list(dict.fromkeys(self._warnings + (run_info["summary"]["warnings"] if run_info else []))),
+                "study_dir": journal.folder and str(journal.folder),
+                "config_file": str(journal.folder / "config.yaml") if journal.folder and summary["feasible"] else None,
+            }
+            journal.finish(summary, summary["config"] and summary["config"] | {"request_rate": summary["request_rate"]})
+        return Answer(summary, journal.folder, run_info)
+
+    def _check_backend(self) -> None:
+        settings = self._settings
+        if settings.backend == "sim":
+            if settings.changed("device"):
+                raise InputError("--device is where the real engine runs. Add --backend real or hybrid, or use --gpu.")
+            if "cost" in self._goal.objectives and self._space.is_default and not Simulated(settings).usd_per_hour:
+                raise InputError("--objective cost needs a --gpu-price for this device.")
+            return
+        of_real = {name for name, _, _ in definitions("real")} | {*OF_THE_SEARCH} - {"ray_address"}
+        allowed = of_real | ({"profile", "ray_address"} if settings.backend == "hybrid" else set())
+        searched = [dimension.axis[0] for dimension in self._space.dimensions]
+        for name in (*filter(settings.changed, self._values), *searched):
+            if name not in allowed:
+                raise InputError(f"{flag_name(name)} does not apply to --backend {settings.backend}. Leave it out.")
+        if "cost" in self._goal.objectives:
+            raise InputError("--objective cost needs --backend sim, which has prices.")
+        from testbed.real.engine import choices_for_engine
+
+        parse_settings("real", {name: value for name, value in self._values.items() if name == "model"})
+        choices_for_engine(settings)
+
+    def _run_search(self, folder: Path) -> Search:
+        settings, base = self._settings, without_search(self._settings)
+        trials, requests, precision = _EFFORTS[self._backend]
+        if settings.backend == "hybrid" and not settings.profile:
+            from testbed.studies.tuning.hybrid import Calibration, calibrated
+
+            self._report("Calibrating", 0, 1)
+            (profile,) = self._journal.run(
+                calibrated, [Calibration(settings.model, settings.dtype, settings.device)], here=True
+            )
+            (folder / "profile.json").write_text(json.dumps(profile, indent=1), encoding="utf-8")
+            base = base.but(profile=str(folder / "profile.json"))
+        if settings.num_prompts and settings.backend != "hybrid":
+            requests = settings.num_prompts
+        trials = settings.trials or trials
+        search = Search(self._space, self._goal, self._journal, Job(self._backend, base, requests, precision))
+        self._report("Trials", 0, trials)
+        search.run(trials, settings.parallel_trials, lambda done: self._report("Trials", done, trials))
+        if self._space.is_default and all(trial.get("bad_input") for trial in search.trials):
+            raise InputError(search.trials[0]["error"])
+        return search
+
+    def _advise(self) -> tuple[Json, Json | None]:
+        search, goal, defaults = self._search, self._goal, self._search.trials[0]
+        candidates = [trial for trial in search.ranked if trial["state"] == "complete"][:_FINALISTS]
+        summary: Json = dict.fromkeys(
+            (
+                "config",
+                "request_rate",
+                "request_goodput",
+                "run_dir",
+                "gpus",
+                "capacity",
+                "headroom",
+                "gain",
+                "binds",
+                "statistics",
+                "tightest",
+                "vllm_command",
+                "finalists",
+            )
+        )
+        summary |= {
+            "feasible": False,
+            "baseline": self._operating(defaults, None, None),
+            "importance": {},
+            "vllm_notes": [],
+        }
+        if not candidates:
+            return summary | self._nothing_feasible(), None
+        self._report("Confirming", 0, 3)
+        candidates[0], summary["importance"] = self._trimmed(candidates[0])
+        seeds = 1 if self._source.timed and self._backend == "sim" else Rigour.of(self._backend).seeds
+        reason = None
+        for trial in candidates:
+            self._report("Confirming", 1, 3)
+            both = [trial, defaults][: 1 + (defaults["state"] == "complete")]
+            ours, *others = Capacities.of([search.job(own["values"], own) for own in both], self._journal, seeds)
+            theirs = others[0] if others and not others[0].fault else None
+            if reason := ours.fault:
+                continue
+            self._report("Confirming", 2, 3)
+            gain = theirs and ours.gain_over(theirs, goal)
+            if (
+                gain
+                and theirs
+                and gain["share"] < 0
+                and defaults["eligible"]
+                and goal.objectives[0] in ("goodput", "cost")
+            ):
+                trial, ours, gain, summary["importance"] = defaults, theirs, theirs.gain_over(theirs, goal), {}
+            trial, check, summary["finalists"] = self._checked(trial, ours)
+            if reason := check.get("error"):
+                continue
+            baseline = check if trial is defaults else self._checked_baseline(theirs) if theirs else None
+            summary |= {"baseline": self._operating(defaults, theirs, baseline), "gain": gain}
+            return self._advice(summary, trial, ours, check)
+        return summary | {"reason": f"The best settings failed when they were run again: {reason}"}, None
+
+    def _advice(self, summary: Json, trial: Json, capacities: Capacities, check: Json) -> tuple[Json, Json | None]:
+        rate, capacity = self._goal.rate, capacities.as_json()["rate"]
+        summary |= {
+            "capacity": capacities.as_json(),
+            "binds": capacities.binds,
+            "headroom": capacity / check["request_rate"] - 1,
+        }
+        if not check["holds"] or (rate and rate > capacities.safe_rate):
+            most = f"The best settings found safely serve {capacities.safe_rate:g} requests/s. " if rate else ""
+            cause = check["reason"] or f"{rate:g} is too near their capacity of {capacity:.3g} to hold on every run."
+            return summary | {"reason": most + cause, "tightest": check["statistics"]}, None
+        if not check["clear"]:
+            self._warnings.append("The last run met the SLOs, but was too short to show that beyond doubt.")
+        if any(name.startswith("max_") for name in check["statistics"]):
+            self._warnings.append("A maximum grows with the length of a run, so no run can make a limit on it safe.")
+        info = check["run"]["info"]
+        line, notes = vllm_command(self._space.at(trial["values"]).settings, info["engine"])
+        advice = {"feasible": True, "reason": None, "gpus": trial["gpus"], "vllm_command": line, "vllm_notes": notes}
+        return summary | self._operating(trial, capacities, check) | advice, info
+
+    def _checked(self, trial: Json, capacities: Capacities) -> tuple[Json, Json, list[Json] | None]:
+        """The trial to advise, its last run, and in a hybrid search the finalists."""
+        settings, rate = self._settings, self._goal.rate
+        if settings.backend != "hybrid":
+            return trial, capacities.checked(self._journal, rate, settings.out), None
+        from testbed.studies.tuning import hybrid
+
+        runners_up = [each for each in self._search.ranked[1:] if each["state"] in ("complete", "pruned")]
+        trials = list(
+            {
+                repr(each["values"]): each for each in (trial, *runners_up[: _FINALISTS - 1], self._search.trials[0])
+            }.values()
+        )
+        finalists = [self._search.job(each["values"], None).settings.but(out=settings.out) for each in trials]
+        at, requests = rate or capacities.safe_rate, settings.num_prompts or hybrid.REAL_REQUESTS
+        self._report("Measuring", 0, 2)
+        results = hybrid.measure_finalists(finalists, at, requests, self._journal)
+        # The simulator's order stands among those that hold, since one short run cannot tell them apart.
+        misses = [
+            max(0, own["measured"].get("pressure", 1e6)) if each["eligible"] else 1e9
+            for each, own in zip(trials, results, strict=True)
+        ]
+        best = misses.index(min(misses))
+        self._report("Measuring", 1, 2)
+        check = hybrid.settle(finalists[best], at, rate is not None, requests, self._journal)
+        shown = [
+            {"config": each["values"], "request_rate": at, **{side: _brief(run) for side, run in own.items()}}
+            for each, own in zip(trials, results, strict=True)
+        ]
+        return trials[best], check, shown
+
+    def _checked_baseline(self, capacities: Capacities) -> Json | None:
+        """In a hybrid search the defaults' rate is the simulator's."""
+        check = capacities.checked(self._journal, self._goal.rate, self._settings.out)
+        return check if check.get("holds") else None
+
+    def _trimmed(self, best: Json) -> tuple[Json, dict[str, float]]:
+        """The best trial less its changes that do nothing, and the share of its result that each other one is worth."""
+        goal, defaults = self._goal, self._search.trials[0]["values"]
+        changed = [name for name, value in best["values"].items() if defaults.get(name, value) != value]
+        if not (changed and goal.prunes):
+            return best, {}
+        worth = {}
+        # The best is run again beside them, since where a search starts moves its answer a little.
+        proposals = [best["values"], *(best["values"] | {name: defaults[name]} for name in changed)]
+        again, *undone = self._search.evaluate(proposals, prunes=False)
+        best = again if again["state"] == "complete" else best
+        for name, trial in zip(changed, undone, strict=True):
+            worth[name] = (
+                max(0.0, 1 - goal.per_unit(trial) / goal.per_unit(best)) if trial["state"] == "complete" else 1.0
+            )
+        idle = [name for name in changed if worth[name] < _WORTH_CHANGING and self._space.allows(name, defaults[name])]
+        if idle:
+            (plain,) = self._search.evaluate([best["values"] | {name: defaults[name] for name in idle}], prunes=False)
+            if plain["state"] == "complete" and goal.per_unit(plain) >= goal.per_unit(best) * (1 - _WORTH_CHANGING):
+                best = self._search.trials[0] if plain["values"] == defaults else plain
+                worth = {name: share for name, share in worth.items() if name not in idle}
+        return best, dict(sorted(worth.items(), key=lambda item: -item[1]))
+
+    def _operating(self, trial: Json, capacities: Capacities | None, check: Json | None) -> Json:
+        command = "sim" if self._settings.backend == "sim" else "real"
+        settings = self._space.at(trial["values"]).settings if trial.get("engine") else self._settings
+        resolved = {name: trial["engine"][name] for name in DEFAULT_SEARCH if "engine" in trial}
+        settings = LoadSource(settings.but(**resolved)).settings
+        check = check or {}
+        return {
+            "config": advised_config(
+                settings, command, ("gpu" if not settings.profile else "", *DEFAULT_SEARCH, *trial["values"])
+            ),
+            "values": trial["values"],
+            **{key: check.get(key) for key in ("request_rate", "request_goodput", "statistics")},
+            "capacity": capacities and capacities.as_json(),
+            "gpus": trial.get("gpus"),
+            "run_dir": check.get("run", {}).get("run_dir"),
+        }
+
+    def _nothing_feasible(self) -> Json:
+        nearest = min(self._search.ranked or self._search.trials, key=self._goal.order)
+        if nearest["state"] == "failed":
+            return {"reason": f"Every configuration failed. The first: {nearest['error']}"}
+        return {key: nearest.get(key) for key in ("reason", "tightest", "binds")}
+
+    def _front(self) -> list[Json]:
+        goal = self._goal
+        trials = [own for own in self._search.ranked if own["state"] == "complete" and not goal.violation(own)]
+        front: list[Json] = []
+        for trial in trials if len(goal.objectives) > 1 else ():
+            if not any(all(map(float.__le__, goal.losses(kept), goal.losses(trial))) for kept in front):
+                front.append(trial)
+        return front
+
+    def _shown(self, trial: Json) -> Json:
+        figures = self._goal.figures(trial) if trial["state"] == "complete" else None
+        keys = ("state", "request_rate", "request_goodput", "gpus", "binds", "error")
+        return {"config": trial["values"], **{key: trial.get(key) for key in keys}, "objectives": figures}
+
+
+def _brief(check: Json) -> Json:
+    return {key: check.get(key) for key in ("holds", "statistics", "error")} | {
+        "run_dir": check.get("run", {}).get("run_dir")
+    }

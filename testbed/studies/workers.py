@@ -1,0 +1,129 @@
+"""Runs independent jobs here, on all local cores, or on a Ray cluster that is already up."""
+
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import as_completed
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+from testbed.errors import InputError, MissingExtraError
+
+_CONNECT_S = 5
+# A job whose worker is lost is run again elsewhere, this many times at most.
+_RAY_RETRIES = 5
+
+
+class Workers(Protocol):
+    def as_done(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        """Each item's index and the function's result for it, in the order in which they are ready."""
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+        """The results in the items' order, each as soon as it and all before it are ready."""
+        ready, wanted = {}, 0
+        for index, result in self.as_done(function, items):
+            ready[index] = result
+            while wanted in ready:
+                yield ready.pop(wanted)
+                wanted += 1
+
+
+class Here(Workers):
+    def as_done(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        return enumerate(map(function, items))
+
+
+class _Cores(Workers):
+    def __init__(self, executor: Any) -> None:
+        self._executor = executor
+
+    def as_done(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        if len(items) == 1:
+            return Here().as_done(function, items)
+        futures = {self._executor.submit(function, item): index for index, item in enumerate(items)}
+        return ((futures.pop(future), future.result()) for future in as_completed(futures))
+
+
+class _Ray(Workers):
+    def as_done(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        import ray
+
+        task = ray.remote(max_retries=_RAY_RETRIES)(_in_folder)
+        pending = {task.remote(os.getcwd(), function, item): index for index, item in enumerate(items)}  # noqa: PTH109
+        while pending:
+            (done,), _ = ray.wait(list(pending))
+            try:
+                yield pending.pop(done), ray.get(done)
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from None
+            except ray.exceptions.RayError as error:
+                raise InputError(f"--ray-address: the cluster could not run a job: {error}") from error
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # What a policy prints must not end up among a command's results.
+    os.dup2(2, 1)
+
+
+def _in_folder(folder: str, function: Callable[[Any], Any], item: Any) -> Any:
+    """Relative paths then mean the same on a node that shares our files."""
+    if os.path.isdir(folder):  # noqa: PTH112
+        os.chdir(folder)
+    return function(item)
+
+
+@contextmanager
+def workers(jobs_at_once: int, ray_address: str | None = None) -> Iterator[Workers]:
+    """With one job at a time and no cluster, nothing is started. Raises `InputError`."""
+    if ray_address:
+        with _attached(ray_address):
+            yield _Ray()
+        return
+    if jobs_at_once > 1:
+        import loky
+
+        if (count := min(jobs_at_once, loky.cpu_count())) > 1:
+            # Unlike the standard library's, these workers do not run the caller's script again. They leave
+            # Ctrl-C to us, and end by themselves if we are killed.
+            executor = loky.ProcessPoolExecutor(count, timeout=30, initializer=_start_worker)
+            try:
+                yield _Cores(executor)
+                executor.shutdown()
+            finally:
+                executor.shutdown(kill_workers=True)
+            return
+    yield Here()
+
+
+@contextmanager
+def _attached(address: str) -> Iterator[None]:
+    if not find_spec("ray"):
+        raise MissingExtraError("--ray-address needs Ray. Install it with: pip install 'llm-testbed[ray]'")
+    if address != "auto":
+        host, _, port = address.removeprefix("ray://").rpartition(":")
+        if not (host and port.isascii() and port.isdigit()):
+            raise InputError(
+                f"--ray-address {address}: write HOST:PORT, ray://HOST:PORT or auto. No cluster is started."
+            )
+        try:
+            # Ray itself would keep trying for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()
+        except (OSError, OverflowError, UnicodeError) as error:
+            raise InputError(f"--ray-address {address}: no cluster answers there: {error}.") from None
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level="error")
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise InputError(f"--ray-address {address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
