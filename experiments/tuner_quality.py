@@ -24,7 +24,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     "1,024 in, 256 out": {"input_len": 1024, "output_len": 256, "slo": "p99_ttft<500ms,p99_itl<50ms"},
     "`code`": {"workload": "code", "slo": "p99_ttft<1s,p99_itl<40ms"},
 }
-BUDGETS = (256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384)
+BUDGETS = (256, 320, 384, 448, 512, 640, 768, 896, 1024, 1280, 1536, 2048, 3072, 4096, 6144, 8192, 16384)
 SEQUENCES = (16, 32, 64, 128, 256, 1024)
 CAPS = (0, 256, 768)
 GRID_REQUESTS = 6000

@@ -48,7 +48,9 @@ class Edge:
 def find_edge(probe: Probe, guess: float, requests: int, step: float, precision: float) -> Edge:
     """Widens a bracket from `guess` in growing steps, and narrows it until it is within `precision`."""
     below = above = probe(guess, requests)
-    factor, misses = 1 + step, 0
+    # Latencies far below their limits call for a longer first step up.
+    slack = -max((own for name, own in below.pressures.items() if name != KEEPING_UP), default=0)
+    factor, misses = 1 + (max(step, min(0.12, slack / 3)) if below.holds else step), 0
     while above.holds:
         if above.rate > guess * _REACH:
             return Edge(above.rate, above, above, "nothing")

@@ -48,7 +48,7 @@ def arms_of(command: str, values: Mapping[str, Any]) -> list[Arm]:
         never_used = unused if never_used is None else never_used & unused
         arms.setdefault(repr(arm.label), arm)
     if never_used:
-        Choices.of(parse_settings(command, _with(fixed, chosen)))
+        Choices.of(parse_settings(command, with_chosen(fixed, chosen)))
     return list(arms.values())
 
 
@@ -66,7 +66,7 @@ def split_axes(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Axis, li
 
 def arm_at(command: str, fixed: Mapping[str, Any], chosen: Mapping[Axis, Any]) -> tuple[Arm, set[Axis]]:
     """Also returns what it left out for having no use."""
-    settings, unused = _without_unused(parse_settings(command, _with(fixed, chosen), allow_idle=True))
+    settings, unused = _without_unused(parse_settings(command, with_chosen(fixed, chosen), allow_idle=True))
     shown = (axis for axis in chosen if axis not in unused and (axis[0], None) not in unused)
     return Arm(settings, {axis_title(axis): _value(settings, axis) for axis in shown}), unused
 
@@ -109,7 +109,7 @@ def _exists(text: str) -> bool:
         return False
 
 
-def _with(fixed: Mapping[str, Any], chosen: Mapping[Axis, Any]) -> dict[str, Any]:
+def with_chosen(fixed: Mapping[str, Any], chosen: Mapping[Axis, Any]) -> dict[str, Any]:
     values = dict(fixed)
     for (name, key), value in chosen.items():
         values[name] = value if key is None else (values.get(name) or {}) | {key: value}

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -22,6 +23,7 @@ from testbed.cost.constants import FIT_FILE
 from testbed.cost.kernels import CURVES_FILE
 from testbed.errors import InputError
 from testbed.results import store
+from testbed.studies.grid import split_axes
 from testbed.studies.workers import Here, Workers
 
 FORMAT_VERSION = 1
@@ -81,16 +83,21 @@ class Journal:
 
 
 @contextmanager
-def open_journal(kind: str, values: Json, out: str | None, pool: Workers) -> Iterator[Journal]:
-    """Takes up the newest unfinished study of these values and of the files that they name, or starts one."""
-    if not out:
+def open_journal(kind: str, values: Json, settings: Settings, pool: Workers) -> Iterator[Journal]:
+    """Takes up the newest unfinished study of these values and of the files that they name, or starts one.
+
+    `settings` are the values as parsed, less any lists.
+    """
+    if not (out := settings.out):
         yield Journal(pool)
         return
     store.prepare(root := Path(out).absolute())
     config = json_value({name: value for name, value in values.items() if name not in ("out", "ray_address", "trials")})
-    fingerprint = _digest(
-        [kind, config, list(_file_digests([config, str(FIT_FILE), str(CURVES_FILE)])), testbed.__version__]
-    )
+    # Flags give text where Python gives numbers.
+    lists = {str(axis): [str(each).lower() for each in json_value(own)] for axis, own in split_axes(values)[1].items()}
+    files = list(_file_digests([config, str(FIT_FILE), str(CURVES_FILE)]))
+    question = settings.but(out=None, ray_address=None, trials=None)
+    fingerprint = _digest([kind, question, sorted(config), lists, sorted(files), testbed.__version__])
     unfinished = (path for path in sorted(root.glob(f"*-{kind}-*"), reverse=True) if _awaits(path, fingerprint))
     new = root / f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(4)}"
     for folder in (*unfinished, new):
@@ -110,13 +117,13 @@ def open_journal(kind: str, values: Json, out: str | None, pool: Workers) -> Ite
                     "summary": None,
                 }
                 _write_info(folder, {"format_version": FORMAT_VERSION, **facts})
+            journal = Journal(pool, folder, file)
             try:
-                yield Journal(pool, folder, file)
+                yield journal
             except InputError:
                 # Running it again would only be refused again.
-                if folder == new and not file.tell():
-                    for path in (*folder.iterdir(), folder):
-                        (path.rmdir if path == folder else path.unlink)()
+                if folder == new and not journal.requests:
+                    shutil.rmtree(folder, ignore_errors=True)
                 raise
             return
 

@@ -8,6 +8,7 @@ from testbed.config.settings import Settings
 from testbed.cost.deployment import Deployment
 from testbed.cost.families import FAMILIES
 from testbed.cost.memory import weight_bytes
+from testbed.cost.models import read_model
 from testbed.errors import InputError
 
 LLAMA = {
@@ -118,3 +119,24 @@ def test_a_checkpoint_names_its_own_format(tmp_path, quantization, name):
 def test_what_cannot_be_priced_is_refused_by_name(tmp_path, changes, message):
     with pytest.raises(InputError, match=message):
         deployed(tmp_path, LLAMA | changes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"architectures": ["LlamaForSequenceClassification"]},
+        {"architectures": ["LlamaMoEForCausalLM"]},
+        {"vision_config": {"a": 1}},
+    ],
+)
+def test_another_architecture_under_a_known_model_type_is_refused(changes):
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "vocab_size": 9,
+    }
+    assert read_model("m", {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **sizes}).layers == 2
+    with pytest.raises(InputError, match="cannot be priced"):
+        read_model("m", {"model_type": "llama", **sizes, **changes})

@@ -222,3 +222,28 @@ def test_the_mean_wait_of_many_replicas_under_random_routing_is_that_of_one():
 def test_a_cluster_that_makes_no_sense_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         simulate(**settings, **FIXED)
+
+
+def test_a_request_goes_to_a_pool_that_can_hold_it():
+    run = simulate(
+        pool=["max_model_len=100", "max_model_len=1000"], input_len="50-600", request_rate=1, num_prompts=50, **EVEN
+    )
+    assert (run.requests.reason == "length").all()
+    assert set(run.requests.replica) == {0, 1}
+
+
+def test_the_link_carries_nothing_for_a_request_that_has_timed_out():
+    summary = simulate(**PAIR, kv_link_gb_s=1, timeout="500ms", request_rate=20, num_prompts=200).summary
+    assert summary["kv_link_utilization"] <= 1
+    assert summary["mean_kv_transfer_ms"] < 500 + 1000 * TOKEN_MS_AT_1_GB_S
+
+
+def test_the_queue_limit_holds_on_the_decode_side_too():
+    run = simulate(
+        **PAIR | {"output_len": 50}, decode_config="max_num_seqs=1", max_queue=2, request_rate=20, num_prompts=50
+    )
+    assert run.steps.waiting.max() <= 2 < run.summary["rejected"]
+
+
+def test_a_run_starts_with_the_fewest_replicas():
+    assert periods(simulate(autoscale="queue", min_replicas=3, num_prompts=1, **FIXED), 2)[0][:2] == ("serving", 0)

@@ -1,43 +1,85 @@
+import json
+import re
 import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 
-from testbed import simulate, tune_config
-from tests.helpers import run_cli, write_mooncake
+from testbed import InputError, load_run, load_study, simulate, tune_config
+from testbed.studies import probe, workers
+from testbed.studies.simulated import Simulated
+from tests.helpers import FIXED, run_cli, write_mooncake
 
-QUICK = {"trials": 8, "num_prompts": 600}
-
-
-def test_the_capacity_of_an_md1_queue_is_where_theory_puts_it():
-    """With 50 ms of service, the mean time in the system is 75 ms at a load of one half."""
-    fixed = {"max_num_seqs": 1, "max_num_batched_tokens": 512, "long_prefill_token_threshold": 0}
-    tuning = tune_config(step_time="10ms", async_scheduling=False, output_len=5, slo="mean_e2e<75ms", **fixed)
-    assert tuning.searched == ()
-    assert tuning.summary["request_rate"] == pytest.approx(10, rel=0.04)
+QUICK = {"trials": 5, "num_prompts": 300, "out": None}
+# An M/D/1 queue with 50 ms of service, whose mean time is 75 ms at 10 requests/s.
+QUEUE = {"max_num_seqs": 1, "max_num_batched_tokens": 512, "input_len": 8, "output_len": 5, **FIXED}
+STALLS = {"slo": "p99_itl<20ms", "input_len": 3000}
 
 
-def test_an_itl_limit_is_met_by_a_smaller_budget_and_the_advice_repeats(capsys, tmp_path):
-    flags = ["--slo", "max_itl<30ms", "--input-len", 4000, "--max-num-seqs", 64, "--trials", 8, "--num-prompts", 600]
-    (study,) = run_cli(capsys, "tune", *flags, "--json").json
-    assert study["feasible"]
+@pytest.fixture(autouse=True)
+def one_process(monkeypatch):
+    """Starting workers would take longer than most of these searches."""
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+
+
+def answer(summary):
+    return {key: summary[key] for key in ("config", "request_rate", "request_goodput", "trials", "gain")}
+
+
+def test_the_advice_is_safely_below_the_capacity_that_theory_gives():
+    summary = tune_config(slo="mean_e2e<75ms", num_prompts=2000, **QUEUE).summary
+    assert summary["capacity"]["low"] < 10 < summary["capacity"]["high"]
+    assert 10 / 1.15 < summary["request_rate"] < 9.7
+    again = simulate(
+        **summary["config"], request_rate=summary["request_rate"], num_prompts=5000, seed=list(range(50, 60)), out=None
+    )
+    assert all(run.summary["slo_met"] for run in again)
+
+
+def test_an_itl_limit_is_met_by_smaller_steps_and_the_advice_runs(capsys):
+    out = run_cli(
+        capsys,
+        "tune",
+        "--slo",
+        STALLS["slo"],
+        "--input-len",
+        3000,
+        "--max-num-seqs",
+        64,
+        "--trials",
+        9,
+        "--num-prompts",
+        400,
+    ).out
+    (folder,) = Path("runs").glob("*-tune-*")
+    study = load_study(folder)["summary"]
     assert study["config"]["max_num_seqs"] == study["baseline"]["config"]["max_num_seqs"] == 64
-    assert study["baseline"]["config"]["max_num_batched_tokens"] == 8192
-    assert study["request_goodput"] > 3 * (study["baseline"]["request_goodput"] or 0)
-    again = simulate(**study["config"], request_rate=study["request_rate"], num_prompts=2400, seed=1).summary
-    assert (again["request_goodput"], again["slo_met"], again["steady"]) == (study["request_goodput"], True, True)
-
-
-def test_the_printed_advice_names_what_was_studied_and_its_command_runs(capsys):
-    out = run_cli(capsys, "tune", "--slo", "p99_e2e<500ms", "--trials", 3, "--num-prompts", 500).out
-    assert all(text in out for text in ("Llama-3.1-8B", "H100", "512 tokens in", "Defaults", "Goodput"))
+    assert study["trials"][0]["config"] == {"max_num_batched_tokens": 8192, "long_prefill_token_threshold": 0}
+    assert study["gain"]["low"] > 1 and not study["gain"]["within_noise"]
+    assert study["request_goodput"] > 2 * study["baseline"]["request_goodput"]
+    assert (study["binds"], max(study["importance"].values()) > 0.3) == (STALLS["slo"], True)
+    assert "pruned" in {trial["state"] for trial in study["trials"]}
+    assert load_run(study["run_dir"]).config["seed"] != 0
+    budget = study["config"]["max_num_batched_tokens"]
+    assert f"vllm serve meta-llama/Llama-3.1-8B --max-num-batched-tokens {budget} --max-num-seqs 64" in out
     (line,) = run_cli(capsys, *shlex.split(out.splitlines()[-1])[1:], "--json").json
-    assert line["slo_met"]
+    assert (line["slo_met"], line["request_rate"]) == (True, study["request_rate"])
 
 
-def test_an_impossible_limit_is_infeasible_with_a_reason():
-    summary = tune_config(slo="p99_e2e<5ms", trials=2, num_prompts=300).summary
+def test_settings_that_change_nothing_are_left_at_their_defaults(capsys):
+    flags = ["--step-time", "10ms", "--input-len", 8, "--max-num-seqs", 2, "--trials", 4, "--num-prompts", 200]
+    assert "Nothing tried beat the defaults" in run_cli(capsys, "tune", "--slo", "p90_ttft<1s", *flags).out
+
+
+def test_an_impossible_limit_is_infeasible_with_the_tightest_that_is_not():
+    summary = tune_config(slo="p99_e2e<40ms", num_prompts=100, **QUEUE).summary
     assert (summary["feasible"], summary["config"], summary["request_rate"]) == (False, None, None)
-    assert "idle engine misses p99_e2e<5ms" in summary["reason"]
+    assert summary["tightest"] == {"p99_e2e<40ms": 50}
+    assert "idle engine misses" in summary["reason"]
 
 
 def test_prompts_that_never_fit_are_the_reason():
@@ -46,14 +88,205 @@ def test_prompts_that_never_fit_are_the_reason():
     assert "rejected" in tuning.reason
 
 
-def test_a_loose_limit_is_not_met_by_a_short_overloaded_run():
-    tuning = tune_config(slo="p99_e2e<60min", trials=1, num_prompts=1000)
-    saturated = simulate(num_prompts=4000, out=None).summary["request_throughput"]
-    assert 0.6 * saturated < tuning.summary["request_rate"] < 1.02 * saturated
+@pytest.mark.parametrize(("rate", "feasible"), [(5, True), (9.9, False), (15, False)])
+def test_a_given_rate_gets_its_headroom(rate, feasible):
+    summary = tune_config(slo="mean_e2e<75ms", request_rate=rate, num_prompts=1000, **QUEUE).summary
+    assert summary["feasible"] == feasible
+    if feasible:
+        assert (summary["request_rate"], summary["headroom"]) == (5, pytest.approx(1, abs=0.1))
+    else:
+        assert re.search(r"safely serve [89]\.", summary["reason"])
 
 
-def test_a_trace_is_sped_up_until_a_limit_is_missed(tmp_path):
+def test_a_trace_is_sped_up_to_just_below_its_limit(tmp_path):
     trace = write_mooncake(tmp_path / "t.jsonl", [(1000 * i, 8, 10) for i in range(50)])
-    fixed = {"max_num_seqs": 1, "step_time": "10ms", "async_scheduling": False}
-    tuning = tune_config(trace=trace, slo="max_ttft<10ms", trials=2, **fixed)
-    assert tuning.summary["request_rate"] == pytest.approx(10, rel=0.011)
+    summary = tune_config(trace=trace, slo="max_ttft<10ms", max_num_seqs=1, trials=2, **FIXED).summary
+    assert summary["capacity"]["rate"] == pytest.approx(10, rel=0.04)
+    assert 9 < summary["request_rate"] < 10
+
+
+def test_search_adds_bounds_and_reaches_policies_and_their_parameters():
+    search = ["max-num-batched-tokens=2048:4096", "chunking", "chunking.margin"]
+    summary = tune_config(
+        search=search, **STALLS, **QUICK | {"trials": 12}, long_prefill_token_threshold=0, max_num_seqs=64
+    ).summary
+    tried = [trial["config"] for trial in summary["trials"][1:]]
+    assert all(2048 <= own["max_num_batched_tokens"] <= 4096 for own in (*tried, summary["config"]))
+    assert all(("chunking.margin" in own) == (own["chunking"] == "adaptive") for own in tried)
+    assert summary["config"]["chunking"] == "adaptive"
+    assert "vLLM has no --chunking adaptive" in summary["vllm_notes"][0]
+
+
+def test_goodput_is_for_each_gpu():
+    """Steps take as long on two GPUs as on one."""
+    summary = tune_config(slo="mean_e2e<75ms", tensor_parallel_size=[2, 1], num_prompts=300, **QUEUE).summary
+    assert (summary["gpus"], len(summary["trials"])) == (1, 2)
+
+
+def test_several_objectives_give_the_trials_that_no_other_beats():
+    study = {"objective": "goodput,p99_itl", "slo": "p99_ttft<2s", "input_len": 2000}
+    summary = tune_config(**study, **QUICK | {"trials": 7}).summary
+    points = [own["objectives"] for own in summary["trials"] if own["objectives"]]
+    beaten = [
+        any(o["goodput"] >= p["goodput"] and o["p99_itl"] <= p["p99_itl"] and o != p for o in points) for p in points
+    ]
+    front = {tuple(point.values()) for point, lost in zip(points, beaten, strict=True) if not lost}
+    assert {tuple(own["objectives"].values()) for own in summary["pareto"]} == front
+    assert len(front) > 1
+
+
+FLAKY = """
+from pathlib import Path
+from testbed.policy import RankedScheduler
+
+class Flaky(RankedScheduler):
+    skips_steps = True
+
+    def __init__(self, level: int = 0):
+        if level in BROKEN:
+            Path("failures").open("a").write("x")
+            raise ValueError(f"level {level} is broken")
+
+    def rank(self, request):
+        return 0
+"""
+
+
+@pytest.mark.parametrize("broken", [{2}, {0, 1, 2, 3}])
+def test_a_failing_setting_runs_once_shows_its_reason_and_is_never_best(broken):
+    Path("flaky.py").write_text(FLAKY.replace("BROKEN", str(broken)))
+    study = {"scheduler": "flaky.py:Flaky", "search": "scheduler.level=0,1,2,3", "slo": "mean_e2e<75ms"}
+    summary = tune_config(**study, trials=10, num_prompts=200, **QUEUE).summary
+    failed = [trial for trial in summary["trials"] if trial["state"] == "failed"]
+    assert (len(summary["trials"]), Path("failures").read_text()) == (4, "x" * len(broken))
+    assert all(f"level {trial['config']['scheduler.level']} is broken" in trial["error"] for trial in failed)
+    assert summary["feasible"] == (len(broken) == 1)
+    assert summary.get("values", {}).get("scheduler.level") not in broken
+
+
+def test_advice_stays_below_the_memory_at_which_an_engine_fails_under_load(monkeypatch):
+    class Greedy:
+        """Starts at any utilisation, and serves more the more it has."""
+
+        def __init__(self, settings):
+            self.utilization = settings.gpu_memory_utilization
+            self.inner = Simulated(settings.but(step_time=f"{10 / self.utilization**8:.3f}ms"))
+
+        def __getattr__(self, name):
+            return "real" if name == "name" else getattr(self.inner, name)
+
+        def serve(self, *arguments):
+            if self.utilization > 0.95:
+                raise RuntimeError("CUDA out of memory")
+            return self.inner.serve(*arguments)
+
+    monkeypatch.setattr(probe, "Measured", Greedy)
+    fixed = {"model": "Llama-3.1-8B", "max_num_seqs": 1, "max_num_batched_tokens": 512, "input_len": 8, "output_len": 5}
+    study = fixed | {
+        "search": "gpu_memory_utilization=0.9,0.93,0.95,0.97,0.99",
+        "slo": "p90_e2e<1s",
+        "num_prompts": 400,
+    }
+    summary = tune_config(backend="real", **study).summary
+    assert summary["config"]["gpu_memory_utilization"] == 0.95
+    assert [trial["error"] for trial in summary["trials"]].count("CUDA out of memory") == 2
+    assert load_run(summary["run_dir"]).summary["completed"] == 800
+    simulated = tune_config(**study).summary
+    assert max(trial["config"]["gpu_memory_utilization"] for trial in simulated["trials"]) == 0.95
+
+
+def test_a_hybrid_search_ends_on_the_real_engine(tiny, monkeypatch, capsys):
+    monkeypatch.setattr("testbed.real.step_survey.SURVEY_S", 4)
+    flags = [
+        "--model",
+        tiny,
+        "--input-len",
+        16,
+        "--output-len",
+        2,
+        "--max-num-seqs",
+        2,
+        "--trials",
+        3,
+        "--num-prompts",
+        60,
+    ]
+    out = run_cli(capsys, "tune", "--backend", "hybrid", "--slo", "p50_ttft<2s", *flags).out
+    summary = load_study(next(Path("runs").glob("*-tune-*")))["summary"]
+    assert load_run(summary["run_dir"]).backend == "real"
+    for own in summary["finalists"]:
+        assert [load_run(own[side]["run_dir"]).backend for side in ("predicted", "measured")] == ["sim", "real"]
+    assert "predicted / measured" in out
+    assert run_cli(capsys, *shlex.split(out.splitlines()[-1])[1:], "--num-prompts", 5).out.startswith("Measured")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_study_resumes_with_nothing_lost_on_any_number_of_workers(stop, monkeypatch):
+    study = {"slo": STALLS["slo"], "input_len": "3000", "trials": "9", "num_prompts": "400"}
+    command = [sys.executable, "-m", "testbed", "tune", *(f"--{k.replace('_', '-')}={v}" for k, v in study.items())]
+    with monkeypatch.context() as patch:
+        patch.setenv("LOKY_MAX_CPU_COUNT", "2")
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while not any(len(file.read_bytes().splitlines()) > 3 for file in Path().glob("runs/*/jobs.jsonl")):
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.send_signal(stop)
+    assert process.wait()
+    (journal,) = Path().glob("runs/*/jobs.jsonl")
+    done = journal.read_text().count("\n")
+    with journal.open("a") as file:
+        file.write('{"job": "cut sh')
+    resumed = tune_config(**study | {"input_len": 3000, "num_prompts": 400})
+    assert (resumed.path, resumed.summary["resumed_jobs"]) == (journal.parent.absolute(), done)
+    keys = [json.loads(line)["job"] for line in journal.read_text().splitlines()]
+    assert len(keys) == len(set(keys))
+    fresh = tune_config(**study)
+    assert fresh.path != resumed.path
+    assert answer(fresh.summary) == answer(resumed.summary)
+
+
+def test_a_study_of_a_file_that_has_changed_is_not_resumed(tmp_path, monkeypatch):
+    study = (
+        {"trace": tmp_path / "t.jsonl", "slo": "max_ttft<10ms", "max_num_seqs": 1, "trials": 2}
+        | FIXED
+        | {"out": "runs"}
+    )
+    write_mooncake(study["trace"], [(1000 * i, 8, 10) for i in range(50)])
+    with monkeypatch.context() as patch:
+        patch.setattr("testbed.studies.journal.Journal.finish", lambda *_: None)
+        tune_config(**study)
+    write_mooncake(study["trace"], [(1000 * i, 8, 20) for i in range(50)])
+    summary = tune_config(**study).summary
+    assert (summary["resumed_jobs"], summary["capacity"]["rate"]) == (0, pytest.approx(5, rel=0.04))
+
+
+def test_workers_give_results_in_order(monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "2")
+    with workers.workers(2) as pool:
+        assert list(pool.map(lambda delay: (time.sleep(delay), delay)[1], [0.3, 0, 0.1])) == [0.3, 0, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"search": "max_num_seq"}, "Did you mean max_num_seqs"),
+        ({"search": "max_num_seqs=8:64", "max_num_seqs": 8}, "given already"),
+        ({"search": "max_num_seqs=64:8"}, "lower bound first"),
+        ({"search": "num_blocks"}, "no usual range"),
+        ({"search": "scheduler=fcfs,sfj"}, "Did you mean sjf"),
+        ({"search": "scheduler.ageing_s"}, "no such parameter"),
+        ({"search": "kv_tier_gib=1,2"}, "does nothing without"),
+        ({"input_len": [100, 200]}, "part of the question"),
+        ({"objective": "speed"}, "no such objective"),
+        ({"request_rate": [1, 2]}, "one finite rate"),
+        ({"backend": "real", "model": "x", "gpu": "a100"}, "--gpu does not apply"),
+        ({"backend": "real"}, "--model is needed"),
+        ({"model": "Llama-3.3-70B-Instruct"}, "does not fit"),
+        ({"gpu": "h900", "search": "tp"}, "no such GPU"),
+        ({"ray_address": "local"}, "No cluster is started"),
+    ],
+)
+def test_a_search_that_makes_no_sense_is_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        tune_config(slo="p99_e2e<1s", **settings)
+    assert not list(Path().glob("runs/*"))

@@ -153,3 +153,8 @@ def test_the_reusable_share_is_what_an_unbounded_cache_hits(capsys):
 def test_a_load_that_makes_no_sense_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         simulate(**settings, **FIXED)
+
+
+def test_a_tenants_preset_replaces_the_studys_and_yields_to_flags():
+    load = workload(workload="chat", tenant="name=a workload=code", output_len=5)
+    assert (load.prefixes, load.pause_ns, set(load.output_tokens.tolist())) == (None, None, {5})

@@ -79,7 +79,7 @@ class Planner:
         settings = self._settings
         with (
             workers(_LAYOUTS_AT_ONCE, settings.ray_address) as pool,
-            open_journal("plan", self._values, settings.out, pool) as journal,
+            open_journal("plan", self._values, settings, pool) as journal,
         ):
             self._journal = journal
             sized = self._size(self._screen())

@@ -42,7 +42,7 @@ class Capacities:
     def of(cls, jobs: list[Job], journal: Journal, seeds: int) -> "list[Capacities]":
         rigour = Rigour.of(jobs[0].backend)
         fresh = [
-            _reseeded(job, 1 + n)._replace(requests=round(job.requests * rigour.longer))
+            _reseeded(job, 1 + n)._replace(requests=round(job.requests * rigour.longer), precision=2 * job.precision)
             for job in jobs
             for n in range(seeds)
         ]

@@ -1,9 +1,9 @@
-"""The trials. Optuna proposes some, and the others halve the gaps along each setting around the best so far."""
+"""The trials. Optuna proposes some, and the others close in on the best value of one setting after another."""
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from itertools import islice, pairwise, product
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, product, takewhile
 from typing import Any
 
 import optuna
@@ -14,7 +14,7 @@ from testbed.config.settings import json_value
 from testbed.errors import InputError
 from testbed.studies.journal import Journal
 from testbed.studies.tuning.goal import Goal
-from testbed.studies.tuning.space import BUDGET, SEQS, Dimension, Space, Values
+from testbed.studies.tuning.space import BUDGET, CAP, SEQS, Dimension, Space, Values
 from testbed.studies.tuning.trials import Job, try_settings
 from testbed.workload.source import LoadSource
 
@@ -22,6 +22,11 @@ Json = dict[str, Any]
 # A trial must do this much better to be worth more than one run.
 _WORTH_A_LOOK = 1.005
 _ASKS_FOR_A_NEW_ONE = 30
+# With no more values than this, all are tried.
+_FEW = 4
+# Positions on either side.
+_ADJUSTMENT = 2
+_LAST = {BUDGET: -1, CAP: 1, SEQS: 2}
 
 
 class Search:
@@ -38,6 +43,7 @@ class Search:
         self._journal = journal
         self._template = template._replace(unit=goal.unit, rate=goal.rate if goal.objectives != ("goodput",) else None)
         self._seen: set[str] = set()
+        self._optunas: set[str] = set()
 
     @property
     def requests(self) -> int:
@@ -85,7 +91,13 @@ class Search:
                 refused[index] = {"state": "failed", "error": str(error), "bad_input": True}
         results = iter(self._journal.run(try_settings, jobs))
         return [
-            {"values": json_value(values), "eligible": True, **(refused.get(index) or next(results))}
+            {
+                "values": self._effective(values),
+                "asked": values,
+                "nearby": self._key(values) not in self._optunas,
+                "eligible": True,
+                **(refused.get(index) or next(results)),
+            }
             for index, values in enumerate(proposals)
         ]
 
@@ -112,55 +124,53 @@ class Search:
         self._template = self._template._replace(**facts)
         values = space.default_values(engine)
         eligible = all(space.allows(name, value) for name, value in values.items())
-        self.trials.append({"values": values, "eligible": eligible, **trial})
-        self._new(values)
+        self.trials.append(
+            {"values": self._effective(values), "asked": values, "nearby": True, "eligible": eligible, **trial}
+        )
+        self._is_new(values)
 
-    def _new(self, values: Values) -> Values | None:
-        """The values that have any effect, unless a trial has had them."""
+    def _effective(self, values: Values) -> Values:
         try:
-            label = self.space.at(values).label
-            values = {name: values[name] if isinstance(values[name], type) else label[name] for name in label}
+            return self.space.at(values).label
         except InputError:
-            pass
-        if (key := repr(sorted(json_value(values).items()))) in self._seen:
-            return None
-        self._seen.add(key)
-        return values
+            return dict(json_value(values))
+
+    def _key(self, values: Values) -> str:
+        return repr(sorted(self._effective(values).items()))
+
+    def _is_new(self, values: Values) -> bool:
+        """Whether no trial has had these values, or others of the same effect. From now on one has."""
+        known = len(self._seen)
+        self._seen.add(self._key(values))
+        return len(self._seen) > known
 
     def _proposals(self, batch: int) -> Iterator[Values]:
-        nearby = filter(None, map(self._new, self._neighbours()))
-        yield from islice(nearby, batch - batch // 4 if batch > 1 else len(self.trials) % 4)
-        yield from filter(None, map(self._new, self._from_optuna(_ASKS_FOR_A_NEW_ONE * batch)))
-        yield from nearby
+        # One in four is Optuna's, once it has something to go by.
+        theirs = (len(self.trials) + batch) // 4 - len(self.trials) // 4 if len(self.trials) > 4 else 0
+        yield from islice(filter(self._is_new, self._neighbours(batch - theirs)), batch - theirs)
+        yield from filter(self._is_new, self._from_optuna(_ASKS_FOR_A_NEW_ONE * batch))
         # What is left of a small space.
         names = [dimension.name for dimension in self.space.dimensions]
-        everything = product(*(dimension.values for dimension in self.space.dimensions))
-        yield from filter(None, (self._new(dict(zip(names, each, strict=True))) for each in islice(everything, 2000)))
+        everything = islice(product(*(dimension.values for dimension in self.space.dimensions)), 2000)
+        yield from filter(self._is_new, (dict(zip(names, each, strict=True)) for each in everything))
 
-    def _neighbours(self) -> Iterator[Values]:
-        """The best trial with one setting changed, in the widest gap first. Gaps beside it count double."""
-        ranked = self.ranked
-        if not ranked or ranked[0]["state"] == "failed":
+    def _neighbours(self, count: int) -> Iterator[Values]:
+        """The best trial with one setting changed. Those with few values go first, and then the token budget."""
+        ranked, dimensions = self.ranked or self.trials, self.space.dimensions
+        if ranked[0]["state"] == "failed":
             return
         best = ranked[0]
-        lines = {}
-        for dimension in self.space.dimensions:
-            if dimension.name in best["values"]:
-                others = {name: value for name, value in best["values"].items() if name != dimension.name}
-                on_line = (
-                    t
-                    for t in self.trials
-                    if all(t["values"].get(name, value) == value for name, value in others.items())
-                )
-                lines[dimension.name] = {_position(dimension, trial) for trial in on_line}
-        while moves := [
-            move for d in self.space.dimensions if d.name in lines for move in _moves(d, best, lines[d.name])
-        ]:
-            _, dimension, position = max(moves, key=lambda move: move[0])
-            lines[dimension.name].add(position)
-            middles = {d.name: d.values[len(d.values) // 2] for d in self.space.dimensions}
-            own = {d.name: d.values[at] for d in self.space.dimensions if (at := _position(d, best)) is not None}
-            yield middles | own | {dimension.name: dimension.values[position]}
+        base = {d.name: d.values[len(d.values) // 2 if (at := _position(d, best)) is None else at] for d in dimensions}
+        yield base
+        for dimension in sorted(dimensions, key=lambda d: (d.ordered and len(d.values) > _FEW, _LAST.get(d.name, 0))):
+            line = [base | {dimension.name: value} for value in _worth_trying(dimension, base, best)]
+            tried = [self._key(values) in self._seen for values in line]
+            positions: Sequence[int] = range(len(line))
+            if dimension.ordered and len(line) > _FEW:
+                # A setting that has been closed in on before is only adjusted.
+                searched = len({_position(dimension, trial) for trial in self.trials if trial["nearby"]}) > _FEW
+                positions = _spread(tried, line.index(base), count, _ADJUSTMENT if searched else len(line))
+            yield from (line[position] for position in positions)
 
     def _from_optuna(self, count: int) -> Iterator[Values]:
         """A study is made afresh from the trials so far, so that a resumed search asks the same."""
@@ -180,7 +190,9 @@ class Search:
             study.add_trials(self._told(trial, distributions) for trial in self.trials)
         for _ in range(count):
             asked = study.ask(distributions)
-            yield {d.name: d.values[asked.params[d.name]] for d in dimensions}
+            values = {d.name: d.values[asked.params[d.name]] for d in dimensions}
+            self._optunas.add(self._key(values))
+            yield values
 
     def _told(self, trial: Json, distributions: dict[str, BaseDistribution]) -> optuna.trial.FrozenTrial:
         positions = {d.name: at for d in self.space.dimensions if (at := _position(d, trial)) is not None}
@@ -214,22 +226,30 @@ OF_THE_SEARCH = (
 
 def _position(dimension: Dimension, trial: Json) -> int | None:
     known = json_value(dimension.values)
-    value = trial["values"].get(dimension.name)
+    value = json_value(trial["asked"].get(dimension.name))
     return known.index(value) if value in known else None
 
 
-def _moves(dimension: Dimension, best: Json, tried: set[int | None]) -> Iterator[tuple[float, Dimension, int]]:
-    """Untried positions, each with how promising it is."""
-    size, own = len(dimension.values), _position(dimension, best) or 0
-    if not dimension.ordered:
-        yield from ((16.0, dimension, position) for position in range(size) if position not in tried)
-        return
-    if dimension.name == SEQS and (peak := best.get("peak_running", math.inf)) < dimension.values[own]:
-        # Every limit above what ran at once gives the same run.
-        own = size = next(at for at, value in enumerate(dimension.values) if value > peak)
-    marks = sorted({-1, size, *(at for at in tried if at is not None and at < size)})
-    for low, high in pairwise(marks):
-        if high - low > 1:
-            # A short list has wide steps, and the budget matters most.
-            weight = (2 if dimension.name == BUDGET else 1) * max(1, 16 / len(dimension.values))
-            yield (high - low) * weight * (1 if own in (low, high) else 0.4), dimension, (low + high) // 2
+def _worth_trying(dimension: Dimension, base: Values, best: Json) -> list[Any]:
+    """A chunk above the budget, or a limit above what ran at once, changes nothing."""
+    own = base[dimension.name]
+    if dimension.name == CAP:
+        return [value for value in dimension.values if value < best["engine"][BUDGET] or value == own]
+    if dimension.name == SEQS and (peak := best.get("peak_running")):
+        most = peak if peak < own else math.inf
+        return [value for value in dimension.values if peak / 3 < value <= most or value == own]
+    return list(dimension.values)
+
+
+def _spread(tried: list[bool], own: int, count: int, reach: int) -> list[int]:
+    """Up to `count` positions, evenly over the untried stretches on either side of `own`."""
+    free = []
+    for side in (-1, 1):
+        steps = takewhile(
+            lambda at: 0 <= at < len(tried) and not tried[at], range(own + side, own + side * (reach + 1), side)
+        )
+        free += list(steps)
+    free.sort()
+    if len(free) <= count:
+        return free
+    return [free[(2 * index + 1) * len(free) // (2 * count)] for index in range(count)]

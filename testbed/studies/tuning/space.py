@@ -10,7 +10,7 @@ from testbed.config.settings import Settings, canonical, definitions, flag_name,
 from testbed.errors import InputError, choices_hint
 from testbed.policy.built_in import BUILT_IN
 from testbed.policy.registry import Choice, Choices
-from testbed.studies.grid import Arm, Axis, arm_at, axis_title, split_axes
+from testbed.studies.grid import Arm, Axis, arm_at, axis_title, split_axes, with_chosen
 
 BUDGET, SEQS, CAP = DEFAULT_SEARCH = ("max_num_batched_tokens", "max_num_seqs", "long_prefill_token_threshold")
 _SEARCHABLE = ("Deployment", "Engine", "Policy", "Pools", "KV tier", "Admission", "Autoscaling")
@@ -49,8 +49,7 @@ class Space:
         for text in self.defaults.search:
             self._add(text)
         self.dimensions = list(self._asked.values())
-        if not self._asked:
-            Choices.of(parse_settings(command, self._fixed))
+        self._refuse_idle()
 
     @property
     def is_default(self) -> bool:
@@ -75,6 +74,7 @@ class Space:
                     )
                     ladder = {value for value in ladder if value >= least} | {engine.get(name, max(ladder))}
                     usual[name, None] = Dimension((name, None), tuple(sorted(ladder)), True)
+        usual = {axis: dimension for axis, dimension in usual.items() if len(dimension.values) > 1}
         self.dimensions = list((usual | self._asked).values())
 
     def default_values(self, engine: Mapping[str, Any]) -> Values:
@@ -105,6 +105,15 @@ class Space:
         if values.get(CAP) and (values[CAP] >= budget or not _chunks(arm.settings)):
             return self.at(values | {CAP: 0})
         return arm
+
+    def _refuse_idle(self) -> None:
+        """A setting must have an effect with the others' first values, or with another value of one of them."""
+        first = {dimension.axis: dimension.values[0] for dimension in self.dimensions}
+        others = (first | {d.axis: value} for d in self.dimensions for value in d.values[1:])
+        if idle := set.intersection(*(arm_at(self._command, self._fixed, own)[1] for own in (first, *others))):
+            last = {d.axis: d.values[-1] if d.axis in idle else d.values[0] for d in self.dimensions}
+            for own in (first, last):
+                Choices.of(parse_settings(self._command, with_chosen(self._fixed, own)))
 
     def _arm(self, chosen: Mapping[Axis, Any]) -> Arm:
         return arm_at(self._command, self._fixed, chosen)[0]

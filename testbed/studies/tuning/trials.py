@@ -15,7 +15,7 @@ from testbed.studies.simulated import Simulated
 Json = dict[str, Any]
 AnyJob = TypeVar("AnyJob", bound="Job | Check")
 # Near capacity a latency grows with about this power of the rate. It only orders trials that were pruned.
-_STEEPNESS = 6
+_STEEPNESS = 4
 _MOST_BACK_OFFS = 8
 
 
@@ -50,11 +50,17 @@ def reporting_faults(job_function: Callable[[AnyJob, Probe], Json]) -> Callable[
     @wraps(job_function)
     def run(job: AnyJob) -> Json:
         faults = (InputError, PolicyError) if job.backend == "sim" else (InputError, RuntimeError, MemoryError)
+        facts: Json = {}
         try:
-            probe = Probe(job.backend, job.settings, keeps=isinstance(job, Check))
-            return job_function(job, probe) | {"sent": probe.sent}
+            probe = Probe(job.backend, job.settings)
+            facts["engine"] = asdict(probe.backend.config)
+            return facts | job_function(job, probe) | {"sent": probe.sent}
         except faults as error:
-            return {"state": "failed", "error": str(error) or repr(error), "bad_input": isinstance(error, InputError)}
+            return facts | {
+                "state": "failed",
+                "error": str(error) or repr(error),
+                "bad_input": isinstance(error, InputError),
+            }
 
     return run
 
@@ -64,7 +70,6 @@ def try_settings(job: Job, probe: Probe) -> Json:
     """`state` is complete, pruned, infeasible or failed."""
     backend = probe.backend
     facts = {
-        "engine": asdict(backend.config),
         "gpus": backend.hardware["count"],
         "usd_per_hour": backend.usd_per_hour if isinstance(backend, Simulated) else None,
         "requests": job.requests,

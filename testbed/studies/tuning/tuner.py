@@ -24,7 +24,7 @@ from testbed.workload.source import LoadSource
 
 Json = dict[str, Any]
 # By back end: trials, the requests in each run of one, and the precision of its capacity.
-_EFFORTS = {"sim": (32, 4000, 0.03), "real": (8, 100, 0.1)}
+_EFFORTS = {"sim": (32, 4000, 0.035), "real": (8, 100, 0.1)}
 _FINALISTS = 3
 # A setting that gains less than this goes back to its default.
 _WORTH_CHANGING = 0.003
@@ -62,7 +62,7 @@ class Tuner:
         at_once = 1 if self._backend == "real" else max(settings.parallel_trials, 2 * Rigour.of("sim").seeds)
         with (
             workers(at_once, settings.ray_address) as pool,
-            open_journal("tune", self._values, settings.out, pool) as journal,
+            open_journal("tune", self._values, settings, pool) as journal,
             tempfile.TemporaryDirectory() as scratch,
         ):
             self._journal = journal
@@ -121,7 +121,8 @@ class Tuner:
         search = Search(self._space, self._goal, self._journal, Job(self._backend, base, requests, precision))
         self._report("Trials", 0, trials)
         search.run(trials, settings.parallel_trials, lambda done: self._report("Trials", done, trials))
-        if self._space.is_default and all(trial.get("bad_input") for trial in search.trials):
+        one_cause = self._space.is_default or len({trial.get("error") for trial in search.trials}) == 1
+        if one_cause and all(trial.get("bad_input") for trial in search.trials):
             raise InputError(search.trials[0]["error"])
         return search
 
@@ -160,7 +161,7 @@ class Tuner:
         for trial in candidates:
             self._report("Confirming", 1, 3)
             both = [trial, defaults][: 1 + (defaults["state"] == "complete")]
-            ours, *others = Capacities.of([search.job(own["values"], own) for own in both], self._journal, seeds)
+            ours, *others = Capacities.of([search.job(own["asked"], own) for own in both], self._journal, seeds)
             theirs = others[0] if others and not others[0].fault else None
             if reason := ours.fault:
                 continue
@@ -198,7 +199,7 @@ class Tuner:
         if any(name.startswith("max_") for name in check["statistics"]):
             self._warnings.append("A maximum grows with the length of a run, so no run can make a limit on it safe.")
         info = check["run"]["info"]
-        line, notes = vllm_command(self._space.at(trial["values"]).settings, info["engine"])
+        line, notes = vllm_command(self._space.at(trial["asked"]).settings, info["engine"])
         advice = {"feasible": True, "reason": None, "gpus": trial["gpus"], "vllm_command": line, "vllm_notes": notes}
         return summary | self._operating(trial, capacities, check) | advice, info
 
@@ -215,7 +216,7 @@ class Tuner:
                 repr(each["values"]): each for each in (trial, *runners_up[: _FINALISTS - 1], self._search.trials[0])
             }.values()
         )
-        finalists = [self._search.job(each["values"], None).settings.but(out=settings.out) for each in trials]
+        finalists = [self._search.job(each["asked"], None).settings.but(out=settings.out) for each in trials]
         at, requests = rate or capacities.safe_rate, settings.num_prompts or hybrid.REAL_REQUESTS
         self._report("Measuring", 0, 2)
         results = hybrid.measure_finalists(finalists, at, requests, self._journal)
@@ -240,13 +241,17 @@ class Tuner:
 
     def _trimmed(self, best: Json) -> tuple[Json, dict[str, float]]:
         """The best trial less its changes that do nothing, and the share of its result that each other one is worth."""
-        goal, defaults = self._goal, self._search.trials[0]["values"]
-        changed = [name for name, value in best["values"].items() if defaults.get(name, value) != value]
+        goal, defaults = self._goal, self._search.trials[0]["asked"]
+        changed = [
+            name
+            for name, value in best["asked"].items()
+            if name in best["values"] and defaults.get(name, value) != value
+        ]
         if not (changed and goal.prunes):
             return best, {}
         worth = {}
         # The best is run again beside them, since where a search starts moves its answer a little.
-        proposals = [best["values"], *(best["values"] | {name: defaults[name]} for name in changed)]
+        proposals = [best["asked"], *(best["asked"] | {name: defaults[name]} for name in changed)]
         again, *undone = self._search.evaluate(proposals, prunes=False)
         best = again if again["state"] == "complete" else best
         for name, trial in zip(changed, undone, strict=True):
@@ -255,15 +260,15 @@ class Tuner:
             )
         idle = [name for name in changed if worth[name] < _WORTH_CHANGING and self._space.allows(name, defaults[name])]
         if idle:
-            (plain,) = self._search.evaluate([best["values"] | {name: defaults[name] for name in idle}], prunes=False)
+            (plain,) = self._search.evaluate([best["asked"] | {name: defaults[name] for name in idle}], prunes=False)
             if plain["state"] == "complete" and goal.per_unit(plain) >= goal.per_unit(best) * (1 - _WORTH_CHANGING):
-                best = self._search.trials[0] if plain["values"] == defaults else plain
+                best = self._search.trials[0] if plain["values"] == self._search.trials[0]["values"] else plain
                 worth = {name: share for name, share in worth.items() if name not in idle}
         return best, dict(sorted(worth.items(), key=lambda item: -item[1]))
 
     def _operating(self, trial: Json, capacities: Capacities | None, check: Json | None) -> Json:
         command = "sim" if self._settings.backend == "sim" else "real"
-        settings = self._space.at(trial["values"]).settings if trial.get("engine") else self._settings
+        settings = self._space.at(trial["asked"]).settings if trial.get("engine") else self._settings
         resolved = {name: trial["engine"][name] for name in DEFAULT_SEARCH if "engine" in trial}
         settings = LoadSource(settings.but(**resolved)).settings
         check = check or {}

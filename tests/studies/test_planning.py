@@ -1,0 +1,101 @@
+import pytest
+
+from testbed import InputError, load_study, plan_fleet, simulate
+from testbed.studies.planning.fleets import fewest
+from tests.helpers import FIXED, run_cli, write_mooncake
+
+# Each replica serves 20 requests/s at most.
+QUEUE = {
+    "max_num_seqs": 1,
+    "max_num_batched_tokens": 512,
+    "input_len": 8,
+    "output_len": 5,
+    "serving": "combined",
+    **FIXED,
+}
+
+
+@pytest.fixture(autouse=True)
+def one_process(monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+
+
+@pytest.mark.parametrize("start", [1, 6, 7, 30])
+def test_the_fewest_is_found_from_any_start(start):
+    assert fewest(lambda count: count >= 7, start) == 7
+    assert fewest(lambda count: True, start) == 1
+    assert fewest(lambda count: False, start) is None
+
+
+def test_a_loose_limit_still_needs_a_fleet_that_keeps_up_and_spares_come_on_top():
+    summary = plan_fleet(request_rate=70, slo="p99_e2e<60min", spare=2, gpu_price=2, **QUEUE).summary
+    assert (summary["gpus"], summary["config"]["replicas"], summary["usd_per_hour"]) == (4 + 2, 6, 12)
+    assert summary["usd_per_million_tokens"] == pytest.approx(12e6 / (3600 * 70 * 13))
+    assert summary["headroom"] == pytest.approx(80 / 70 - 1, abs=0.04)
+    assert summary["one_fewer"]["holds"] is False
+
+
+def test_a_large_fleet_is_planned_by_cells():
+    summary = plan_fleet(request_rate=2000, slo="p99_e2e<60min", burstiness="inf", **QUEUE).summary
+    assert 100 < summary["gpus"] <= 108
+    assert "cells" in summary["warnings"][-1]
+
+
+def test_the_plan_holds_on_new_seeds_and_one_replica_fewer_does_not(capsys):
+    flags = [
+        "--gpu",
+        "h100,a100",
+        "--gpu-price",
+        "h100=3 a100=2.9",
+        "--request-rate",
+        120,
+        "--slo",
+        "p99_e2e<450ms",
+        "-pp",
+        1,
+    ]
+    out = run_cli(capsys, "plan", *flags).out
+    summary = load_study(out.split()[-1].removesuffix("/config.yaml"))["summary"]
+    config, fleets, band = summary["config"], summary["fleets"], summary["error_band"]
+    assert (config["gpu"], fleets[0]["confirmed"]) == ("h100", True)
+    assert [own["usd_per_hour"] for own in fleets] == sorted(own["usd_per_hour"] for own in fleets)
+    assert {own["config"].get("quantization") for own in fleets} == {None, "fp8"}
+    assert band["fast"]["gpus"] <= summary["gpus"] < band["slow"]["gpus"]
+    load = {"request_rate": 120, "num_prompts": 5000, "seed": [11, 12, 13], "out": None}
+    assert all(run.summary["slo_met"] for run in simulate(**config, **load))
+    assert not any(run.summary["slo_met"] for run in simulate(**config | {"replicas": config["replicas"] - 1}, **load))
+
+
+def test_a_model_that_needs_several_gpus_gets_them_and_can_be_split():
+    study = {"model": "Llama-3.3-70B-Instruct", "gpu": "h100", "quantization": "none", "pp": 1, "output_len": 8}
+    plan = plan_fleet(**study, request_rate=2, slo="p90_ttft<5s", serving="disaggregated", out=None)
+    assert plan.config["tensor_parallel_size"] >= 2
+    assert (plan.config["prefill_replicas"], plan.config["decode_replicas"]) == (1, 1)
+    assert simulate(**plan.config, request_rate=2, out=None).summary["slo_met"]
+
+
+def test_a_trace_is_planned_for_at_its_own_times(tmp_path):
+    """Three requests come at once every second, and none may wait."""
+    trace = write_mooncake(tmp_path / "t.jsonl", [(1000 * (index // 3), 8, 5) for index in range(300)])
+    engine = {name: value for name, value in QUEUE.items() if not name.endswith("_len")}
+    assert plan_fleet(trace=trace, slo="max_ttft<10ms", **engine).summary["gpus"] == 3
+
+
+def test_no_fleet_meets_a_limit_below_an_idle_engine():
+    plan = plan_fleet(request_rate=5, slo="p99_e2e<40ms", **QUEUE)
+    assert (plan.feasible, plan.config, plan.summary["tightest"]) == (False, None, {"p99_e2e<40ms": 50})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"request_rate": None}, "--request-rate is needed"),
+        ({"slo": None}, "--slo is needed"),
+        ({"replicas": 4}, "sizes the fleet"),
+        ({"gpu": "h900"}, "no such GPU"),
+        ({"model": "Llama-3.3-70B-Instruct", "gpu": "rtx_4090", "tp": 1, "pp": 1}, "does not fit"),
+    ],
+)
+def test_a_plan_that_makes_no_sense_is_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        plan_fleet(**{"request_rate": 5, "slo": "p99_e2e<1s"} | settings)
