@@ -41,7 +41,7 @@ class SettingsCommand(click.Command):
             context = click.get_current_context()
             own = {key: values.pop(key) for key in list(values) if key not in Settings.model_fields}
             given = {k: v for k, v in values.items() if context.get_parameter_source(k) is ParameterSource.COMMANDLINE}
-            values = load_values(config, _with_grid(given, grid))
+            values = load_values(name, config, _with_grid(given, grid))
             with only_json(as_json):
                 callback(values, as_json, **own)
 

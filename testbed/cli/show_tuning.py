@@ -30,10 +30,8 @@ def show_tuning(tuning: Answer) -> None:
     say(f"{states.total()} configurations tried: {', '.join(f'{count} {state}' for state, count in states.items())}")
     _show_sides(summary)
     _show_gain(summary)
-    say(
-        f"What binds: {summary['binds']}. The rate has {percent(summary['headroom'])} of headroom, and held on "
-        "fresh requests."
-    )
+    headroom = "" if summary["headroom"] is None else f" has {percent(summary['headroom'])} of headroom, and"
+    say(f"What binds: {summary['binds']}. The rate{headroom} held on fresh requests.")
     if summary["importance"]:
         losses = ", ".join(f"{_title(name)} {percent(share)}" for name, share in summary["importance"].items())
         say(f"Lost by putting one setting back to its default: {losses}.")
@@ -99,6 +97,7 @@ def _show_gain(summary: Json) -> None:
         )
         noise = ", which is within noise" if gain["within_noise"] else ""
         kind = "Simulated gain" if summary["finalists"] else "Gain"
+        kind += "" if summary["objectives"][0] == "goodput" else " in capacity"
         say(f"{kind} over the defaults: {percent(gain['share'], True)}{bounds}{noise}.", None if noise else "green")
 
 

@@ -6,6 +6,7 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
+from testbed.config.fields import SEARCHES
 from testbed.config.groups.load import CONTENT
 from testbed.config.settings import Settings, canonical
 from testbed.errors import InputError
@@ -64,7 +65,7 @@ def read_mapping(path: Path, flag: str) -> dict[Any, Any]:
     return content
 
 
-def load_values(config: str | Path | None, overrides: dict[str, Any]) -> dict[str, Any]:
+def load_values(command: str, config: str | Path | None, overrides: dict[str, Any]) -> dict[str, Any]:
     """The values in the file `config`, if there is one, with `overrides` on top."""
     values: dict[str, Any] = {}
     overrides = canonical(overrides)
@@ -73,6 +74,12 @@ def load_values(config: str | Path | None, overrides: dict[str, Any]) -> dict[st
         content = read_mapping(path / "run.json" if path.is_dir() else path, "--config")
         is_run = "format_version" in content and isinstance(content.get("config"), dict)
         values = _chosen_in(content, overrides) if is_run else canonical(content)
+        # A search chooses its own runs, whatever those were that the file came from.
+        finds_capacity = overrides.get("find_capacity") is True
+        unwanted = ["request_rate"] * finds_capacity
+        if is_run and (finds_capacity or command in SEARCHES):
+            unwanted += ["trim"] + ["num_prompts"] * ("trace" not in values)
+        values = {name: value for name, value in values.items() if name not in unwanted}
     return values | overrides
 
 

@@ -17,14 +17,19 @@ def catalog() -> dict[str, dict[str, Any]]:
     return dict(json.loads((Path(__file__).parent / "data" / "models.json").read_bytes()))
 
 
+def hub_id(model: str) -> str:
+    """A catalog name as the hub spells it. Any other name stays as it is."""
+    names = (name for name in catalog() if model.lower() in (name.lower(), name.lower().partition("/")[2]))
+    return model if Path(model).expanduser().exists() else next(names, model)
+
+
 def find_config(model: str) -> dict[str, Any]:
     """A catalog name may leave out the organisation. Raises `InputError` if nothing can be found."""
     path = Path(model).expanduser()
     if path.exists():
         return _read(path / "config.json" if path.is_dir() else path)
-    for name, config in catalog().items():
-        if model.lower() in (name.lower(), name.lower().partition("/")[2]):
-            return config
+    if (name := hub_id(model)) in catalog():
+        return catalog()[name]
     cause = "it is no file, folder or catalog name"
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not model.endswith(".json"):
         from huggingface_hub import hf_hub_download

@@ -48,6 +48,16 @@ class Cohort:
             and self._kv.holds_just_enough(request)
         )
 
+    def gather(self, running: list[Request], step: int) -> None:
+        """Takes the decoding requests off the front of a list."""
+        joined = 0
+        for request in running:
+            if not self.accepts(request):
+                break
+            self.join(request, step)
+            joined += 1
+        del running[:joined]
+
     def join(self, request: Request, step: int) -> None:
         self.members[request] = self._next_step = step
         self._computed_offset += request.computed - step

@@ -221,15 +221,8 @@ class Scheduler(SchedulerView):
         return self.pool.faults(tables, self._cohort.unlisted_blocks())
 
     def _gather(self) -> None:
-        """Moves the decoding requests at the front of `_loose` into the cohort."""
         if self._gathers:
-            joined = 0
-            for request in self._loose:
-                if not self._cohort.accepts(request):
-                    break
-                self._cohort.join(request, self.step)
-                joined += 1
-            del self._loose[:joined]
+            self._cohort.gather(self._loose, self.step)
 
     def _disband(self) -> None:
         self._loose[:0] = self._cohort.disband()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from testbed.config.settings import Settings, flag_name
+from testbed.cost.catalog import hub_id
 from testbed.policy.loading import file_of
 from testbed.studies.runs import with_absolute_paths
 
@@ -29,7 +30,7 @@ def advised_config(settings: Settings, command: str, always: tuple[str, ...] = (
 
 def vllm_command(settings: Settings, engine: dict[str, Any]) -> tuple[str, list[str]]:
     """The line for one replica, with every setting spelled out since vLLM's defaults change, and what it cannot say."""
-    words = ["vllm", "serve", settings.model.removesuffix("/config.json")]
+    words = ["vllm", "serve", hub_id(settings.model).removesuffix("/config.json")]
     for name in _SPELLED_OUT:
         words += [flag_name(name), str(engine[name])]
     words += ["--gpu-memory-utilization", str(settings.gpu_memory_utilization)]

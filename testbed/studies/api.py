@@ -29,14 +29,14 @@ def tune_config(*, config: Config = None, **settings: Any) -> Answer:
     """`testbed tune`: the settings with the most goodput under `slo`. Raises `InputError`."""
     from testbed.studies.tuning.tuner import Tuner
 
-    return Tuner(load_values(config, settings)).run()
+    return Tuner(load_values("tune", config, settings)).run()
 
 
 def plan_fleet(*, config: Config = None, **settings: Any) -> Answer:
     """`testbed plan`: the cheapest fleets that serve `request_rate` under `slo`. Raises `InputError`."""
     from testbed.studies.planning.planner import Planner
 
-    return Planner(load_values(config, settings)).run()
+    return Planner(load_values("plan", config, settings)).run()
 
 
 def _runs(command: str, config: Config, settings: dict[str, Any]) -> Any:
@@ -45,6 +45,6 @@ def _runs(command: str, config: Config, settings: dict[str, Any]) -> Any:
     if rates is not None:
         settings["request_rate"] = list(rates) if isinstance(rates, range) else rates
     explain = command == "sim" and settings.pop("explain", False)
-    runs = list(run_study(command, arms_of(command, load_values(config, settings)), explain=explain))
+    runs = list(run_study(command, arms_of(command, load_values(command, config, settings)), explain=explain))
     listed = any(isinstance(value, list | tuple) for name, value in settings.items() if name not in ONE_VALUE)
     return runs if len(runs) > 1 or listed else runs[0]

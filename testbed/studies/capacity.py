@@ -81,7 +81,7 @@ def first_edge(probe: Probe, requests: int, precision: float) -> tuple[Edge, int
     while edge.below:
         edge = find_edge(probe, edge.rate, requests, 1.5 * precision, 1.5 * precision)
         wanted = min(_LONGEST_RUN, long_enough(edge.below)) if edge.below and probe.backend_name == "sim" else 0
-        if wanted <= requests or probe.source.trace:
+        if wanted <= requests or probe.source.timed:
             break
         requests = min(_LONGEST_RUN, int(round(1.25 * wanted, -2)))
     return edge, requests
@@ -115,7 +115,7 @@ def find_capacity(probe: Probe) -> Result:
     spread = (1 + effort.precision) / (1 - effort.precision) - 1
     edge, requests = first_edge(probe, effort.requests, effort.precision)
     most = min(requests * effort.most_growth, max(requests, _LONGEST_RUN))
-    while edge.below and not probe.source.trace:
+    while edge.below and not probe.source.timed:
         low, high = (probe(edge.rate * (1 + side * effort.precision), requests) for side in (-1, 1))
         if (low.holds and low.clear and high.clear and not high.holds) or requests * effort.growth > most:
             break
@@ -156,10 +156,12 @@ def why_infeasible(nearest: Point) -> str:
         if nearest.pressure >= MOST_PRESSURE or not summary["slos"]:
             return str(lost)
     for verdict in summary["slos"]:
-        if not verdict["met"] and verdict["value_ms"]:
+        if not verdict["met"] and verdict["value_ms"] and not nearest.overloaded:
             where = f"At {nearest.rate:g} requests/s it" if nearest.rate else "Even an idle engine"
             return f"{where} misses {slo_name(verdict)}: the tightest limit it meets is {verdict['value_ms']:,.1f} ms."
-    return f"At {nearest.rate:g} requests/s the backlog keeps growing."
+    if nearest.holds:
+        return f"At {nearest.rate:g} requests/s, no run was long enough for a clear verdict."
+    return f"At {nearest.rate:g} requests/s the backlog keeps growing, so no limit holds for long."
 
 
 def _clear_point(probe: Probe, edge: Edge, requests: int, precision: float, side: int) -> Point | None:

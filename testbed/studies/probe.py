@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from testbed.config.settings import Settings
 from testbed.results.steadiness import GROWTH_LIMIT
 from testbed.studies.backends import Backend, Measured
@@ -15,8 +17,9 @@ from testbed.workload.source import LoadSource
 KEEPING_UP = "keeping up"
 # The pressure of a statistic that is infinite.
 MOST_PRESSURE = 20.0
-# A sped-up trace that completes at less than this share of its rate is only filling a queue.
-_TRACE_KEEPS_UP = 0.8
+# A trace fails if its last request is admitted this share of its length after its last arrival, or a smaller one
+# if the backlog grew throughout. It may well end on a burst.
+_MOST_LAG, _MOST_LAG_IF_GROWING = 0.2, 0.01
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Point:
     @property
     def pressure(self) -> float:
         return max(self.pressures.values())
+
+    @property
+    def overloaded(self) -> bool:
+        """Then its latencies say only how long the run was."""
+        return self.pressures[KEEPING_UP] > 0
 
     @property
     def requests(self) -> int:
@@ -73,8 +81,8 @@ class Probe:
         return list(self._points.values())
 
     def length(self, wanted: int) -> int:
-        """A trace is run whole."""
-        return len(self.source.trace.workload) if self.source.trace else wanted
+        """A trace with its own times is run whole."""
+        return len(self.source.trace.workload) if self.source.trace and self.source.timed else wanted
 
     def __call__(self, rate: float, requests: int) -> Point:
         """At the rate rounded to four digits."""
@@ -118,10 +126,9 @@ class Probe:
             unclear |= not verdict["clear"]
             clearly_missed |= pressure > 0 and verdict["clear"]
         if self.source.timed:
-            done = summary["request_throughput"] or 0
-            pressures[KEEPING_UP] = _TRACE_KEEPS_UP * summary["completed"] / len(
-                result.records.requests["id"]
-            ) - done / (rate or 1)
+            due_ns, admitted_ns = (result.records.requests[name] for name in ("due_ns", "admitted_ns"))
+            lag = float((admitted_ns.max() - due_ns.max()) / max(1, np.ptp(due_ns)))
+            pressures[KEEPING_UP] = min(1.0, lag) - (_MOST_LAG_IF_GROWING if summary["steady"] is False else _MOST_LAG)
             unclear = False
         else:
             growth = summary["backlog_growth"] or {"share": 0, "error": 0}

@@ -61,7 +61,7 @@ def perform(
     An `impatient` run stops sending once it cannot meet its SLOs any more.
     """
     workload, slos = source.workload(rate, settings.seed, settings.num_prompts), parse_slos(settings.slo)
-    impatient &= bool(slos) and not any(tenant.slos for tenant in source.tenants) and not settings.trace
+    impatient &= bool(slos) and not any(tenant.slos for tenant in source.tenants) and not source.timed
     patience = Patience(slos, len(workload)).exhausted_by if impatient else None
     client = Client(workload, settings.max_concurrency, hopeless=patience)
     label = "Requests" if rate is None else f"Requests at {rate:g}/s"

@@ -68,7 +68,10 @@ class LoadSource:
         """
         duration_ns = delay_ns(self.settings.duration)
         if self.trace is not None:
-            workload = self._paced(self._from_trace(self.trace.workload.first(count or MAX_REQUESTS), seed), rate, seed)
+            rows, count = self.trace.workload, count or self.settings.num_prompts or len(self.trace.workload)
+            workload = self._paced(
+                self._from_trace(rows.first(count) if self.timed else rows.repeated(count), seed), rate, seed
+            )
         elif duration_ns and rate:
             workload = self._lasting(duration_ns, rate, seed)
         else:
@@ -97,8 +100,11 @@ class LoadSource:
                 if tenant.share is not None:
                     raise InputError(f"--tenant {tenant.name}: share conflicts with --trace, which names tenants.")
         if (settings.num_prompts or 0) > len(trace.workload):
-            self.warnings.append(f"The trace has only {len(trace.workload)} requests, fewer than --num-prompts.")
-        return trace._replace(workload=trace.workload.first(settings.num_prompts or len(trace.workload)))
+            outcome = "fewer than --num-prompts" if trace.timed else "so they are repeated, as new conversations"
+            self.warnings.append(f"The trace has only {len(trace.workload)} requests, {outcome}.")
+        if trace.timed:
+            return trace._replace(workload=trace.workload.first(settings.num_prompts or len(trace.workload)))
+        return trace
 
     def _from_trace(self, workload: Workload, seed: int) -> Workload:
         settings, openers = self.settings, workload.openers

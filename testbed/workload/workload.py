@@ -69,6 +69,26 @@ class Workload:
         }
         return replace(self, **columns)
 
+    def repeated(self, count: int) -> "Workload":
+        """So many rows, going round again as new conversations with new prefixes. All must have time 0."""
+        if count <= len(self):
+            return self.first(count)
+        laps, rows = np.divmod(np.arange(count), len(self))
+        columns: dict[str, Any] = {
+            name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
+        }
+        if self.session is not None:
+            columns["session"] = np.where(
+                self.session[rows] < 0, -1, self.session[rows] + laps * (self.session.max() + 1)
+            )
+        if self.prefixes:
+            identities: dict[tuple[int, Hashable], int] = {}
+            columns["prefixes"] = [
+                [(end, identities.setdefault((lap, name), len(identities))) for end, name in self.prefixes[row]]
+                for lap, row in zip(laps.tolist(), rows.tolist(), strict=True)
+            ]
+        return replace(self, **columns)
+
     def prefix(self, index: int) -> Prefix:
         return self.prefixes[index] if self.prefixes else ()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import testbed
 
-STUDY = {"slo": "p99_itl<20ms", "input_len": 3000, "trials": 9, "num_prompts": 400}
+STUDY = {"slo": "p99_itl<20ms", "input_len": 3000, "trials": 9, "num_prompts": 200}
 SWEEP = {"request_rate": [5, 10], "repeats": 2, "num_prompts": 100}
 # Notes where it runs. On the second node, once told to, it stalls until that node is killed.
 POLICY = """
@@ -27,7 +27,7 @@ class Witness(RankedScheduler):
             Path(f"seen-{node}").touch()
             if node == "second" and Path("seen-head").exists():
                 Path("stalled").touch()
-                time.sleep(300)
+                time.sleep(3600)
 
     def rank(self, request):
         return 0
@@ -42,6 +42,7 @@ def bring_up_loopback():
 
 def main():
     bring_up_loopback()
+    import ray
     from ray.cluster_utils import Cluster
 
     Path("witness.py").write_text(POLICY)
@@ -51,6 +52,9 @@ def main():
         initialize_head=True, head_node_args=node | {"include_dashboard": False, "env_vars": {"NODE_NAME": "head"}}
     )
     try:
+        sweeps = [testbed.simulate(**SWEEP, ray_address=address) for address in (cluster.address, None)]
+        # Attached now, we use the head's own daemon, and not that of the node that is to be lost.
+        ray.init(address=cluster.address)
         second = cluster.add_node(**node, env_vars={"NODE_NAME": "second"})
 
         def kill_when_stalled():
@@ -60,13 +64,14 @@ def main():
 
         threading.Thread(target=kill_when_stalled, daemon=True).start()
         results = {}
-        for name, address in (("ray", cluster.address), ("local", None)):
+        for name, address, sweep in zip(("ray", "local"), (cluster.address, None), sweeps, strict=True):
             summary = testbed.tune_config(**study, ray_address=address).summary
-            sweep = testbed.simulate(**SWEEP, ray_address=address)
             results[name] = {key: summary[key] for key in ("config", "request_rate", "trials", "gain")}
             results[name]["sweep"] = [run.requests.e2e_ms.sum() for run in sweep]
+        results["alive"] = sorted(own["Alive"] for own in ray.nodes())
         Path(sys.argv[1]).write_text(json.dumps(results))
     finally:
+        ray.shutdown()
         cluster.shutdown()
 
 

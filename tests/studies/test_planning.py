@@ -99,3 +99,17 @@ def test_no_fleet_meets_a_limit_below_an_idle_engine():
 def test_a_plan_that_makes_no_sense_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         plan_fleet(**{"request_rate": 5, "slo": "p99_e2e<1s"} | settings)
+
+
+def test_a_trace_that_one_replica_falls_behind_on_needs_two(tmp_path):
+    """24 requests/s, under a limit that no queue touches."""
+    trace = write_mooncake(tmp_path / "t.jsonl", [(index * 1000 / 24, 8, 5) for index in range(1000)])
+    engine = {name: value for name, value in QUEUE.items() if not name.endswith("_len")}
+    assert plan_fleet(trace=trace, slo="p99_tpot<50ms", **engine).summary["gpus"] == 2
+
+
+def test_a_short_trace_without_times_goes_round_again_and_takes_a_link(tmp_path):
+    (tmp_path / "t.csv").write_text("input_tokens,output_tokens\n" + "8,4\n8,6\n" * 20)
+    engine = {name: value for name, value in QUEUE.items() if not name.endswith("_len")} | {"serving": "disaggregated"}
+    config = plan_fleet(trace=tmp_path / "t.csv", request_rate=30, slo="p90_e2e<9s", kv_link_gb_s=5, **engine).config
+    assert (config["prefill_replicas"], config["decode_replicas"], config["kv_link_gb_s"]) == (1, 2, 5)

@@ -39,7 +39,7 @@ def test_a_study_on_two_nodes_survives_losing_one_and_gives_the_local_result(tmp
         )
     assert done.returncode == 0, done.stderr[-3000:]
     results = json.loads(Path("results.json").read_text())
-    assert Path("stalled").exists()
+    assert results["alive"] == [False, True]
     assert results["ray"] == results["local"]
     assert len(results["ray"]["trials"]) == 9
 

@@ -123,6 +123,22 @@ def test_goodput_is_for_each_gpu():
     assert (summary["gpus"], len(summary["trials"])) == (1, 2)
 
 
+@pytest.mark.parametrize(("rate", "replicas"), [(10, 1), (19.5, 2)])
+def test_the_cheapest_that_safely_serves_a_rate(rate, replicas):
+    study = {"search": "replicas=1:4", "objective": "cost", "slo": "p99_e2e<20s", "num_prompts": 500}
+    assert tune_config(**study, request_rate=rate, **QUEUE).config["replicas"] == replicas
+
+
+def test_the_advice_can_be_checked_with_find_capacity():
+    summary = tune_config(slo="mean_e2e<75ms", num_prompts=200, **QUEUE | {"out": "runs"}).summary
+    run = simulate(config=summary["config_file"], find_capacity=True, num_prompts=200)
+    assert run.summary["capacity"]["rate"] > summary["request_rate"]
+    assert (
+        "vllm serve meta-llama/Llama-3.1-8B "
+        in tune_config(config=run.path, model="llama-3.1-8b", request_rate=5, num_prompts=200).summary["vllm_command"]
+    )
+
+
 def test_several_objectives_give_the_trials_that_no_other_beats():
     study = {"objective": "goodput,p99_itl", "slo": "p99_ttft<2s", "input_len": 2000}
     summary = tune_config(**study, **QUICK | {"trials": 7}).summary

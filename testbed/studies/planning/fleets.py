@@ -6,18 +6,19 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
-from testbed.config.groups.cluster import KV_LINK_GB_S
+from testbed.config.groups.cluster import KV_LINK_GB_S, MAX_REPLICAS
 from testbed.config.settings import Settings, parse_settings
 from testbed.config.slo import parse_slos
 from testbed.studies.capacity import Effort, find_edge, judge, why_infeasible
 from testbed.studies.journal import Journal
-from testbed.studies.probe import Point, Probe
+from testbed.studies.probe import KEEPING_UP, Point, Probe
 from testbed.studies.simulated import Simulated
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.search import Search
 from testbed.studies.tuning.space import Space
-from testbed.studies.tuning.trials import Job, statistics_of
+from testbed.studies.tuning.trials import Job, statistics_of, tightest_of
 from testbed.studies.tuning.tuner import without_search
+from testbed.workload.source import LoadSource
 
 Json = dict[str, Any]
 _SCREENING_REQUESTS = 800
@@ -29,6 +30,7 @@ _CONFIRMING_TIMES = 4
 _MOST_IN_A_CELL = 32
 # One run can be lucky, so a fleet is sized for this much more than it is asked to serve.
 _SIZING_MARGIN = 1.02
+_FAR_BELOW = math.log(0.6)
 
 
 class Question(NamedTuple):
@@ -57,30 +59,28 @@ def screen(question: Question) -> Json:
 def size_combined(question: Question) -> Json:
     """Tunes one replica, and finds the fewest that serve the rate."""
     best, sent = _tuned(question.values, _TUNING_TRIALS)
-    if best["state"] != "complete":
-        return {
-            "reason": best.get("reason") or best["error"],
-            "tightest": best.get("tightest"),
-            "violation": best.get("violation", 1e6),
-            "sent": sent,
-        }
-    estimate = question.rate / best["request_rate"]
-    cells = math.ceil(estimate / _MOST_IN_A_CELL)
-    requests = max(_SIZING_REQUESTS, round(best["warm_up_s"] * question.rate / cells, -2))
+    timed = LoadSource(parse_settings("plan", question.values)).timed
+    # Slowing a trace down does not break up its bursts, which may take several replicas at any rate.
+    if best["state"] != "complete" and not (timed and best.get("even_idle") is False):
+        facts = {"tightest": best.get("tightest"), "violation": best.get("violation", 1e6)}
+        return facts | {"reason": best.get("reason") or best["error"], "sent": sent}
+    rate_each = best.get("request_rate", 0)
+    estimate = question.rate / rate_each if rate_each else 2
+    cells = 1 if timed else math.ceil(estimate / _MOST_IN_A_CELL)
     fleet = {
         "tuned": best["values"],
-        "rate_each": best["request_rate"],
+        "rate_each": rate_each,
         "cells": cells,
-        "requests": int(requests),
+        "requests": int(max(_SIZING_REQUESTS, round(best.get("warm_up_s", 0) * question.rate / cells, -2))),
         "prefill": 0,
-        "replicas": math.ceil(estimate / cells),
+        "replicas": min(_MOST_IN_A_CELL, math.ceil(estimate / cells)),
     }
     cell = Cell(question._replace(fleet=fleet))
-    replicas = fewest(lambda count: cell.suffices(0, count), fleet["replicas"])
+    replicas = fewest(lambda count: cell.suffices(0, count), fleet["replicas"], MAX_REPLICAS // 4 if timed else 0)
     if replicas is None:
         return {
             "reason": why_infeasible(cell.last),
-            "tightest": statistics_of(cell.last),
+            "tightest": tightest_of(cell.last),
             "violation": cell.last.pressure,
             "sent": sent + cell.sent,
         }
@@ -119,12 +119,14 @@ def confirm(question: Question) -> Json:
     def holds(count: int) -> bool:
         probe = cell.probe(cell.prefill_for(count), count)
         point = points[count] = judge(probe, cell.rate * (1 if probe.source.timed else _SIZING_MARGIN), effort)
-        return point.holds and point.clear
+        # A percentile too high for any run to pin down passes if it is far below its limit.
+        far_below = all(own < _FAR_BELOW for name, own in point.pressures.items() if name != KEEPING_UP)
+        return point.holds and (point.clear or (far_below and point.summary["steady"] is True))
 
     if (replicas := fewest(holds, fleet["replicas"])) is None:
         return {
             "reason": why_infeasible(points[max(points)]),
-            "tightest": statistics_of(points[max(points)]),
+            "tightest": tightest_of(points[max(points)]),
             "violation": 0,
             "sent": cell.sent,
         }
@@ -179,7 +181,7 @@ def fleet_settings(values: Json, fleet: Json, prefill: int, replicas: int) -> Se
     # Every prefill GPU brings its own network card.
     link_gb_s = KV_LINK_GB_S * prefill * settings.tensor_parallel_size * settings.pipeline_parallel_size
     sides = {"prefill_replicas": prefill, "decode_replicas": replicas, "prefill_config": fleet["prefill_tuned"] or None}
-    return settings.but(**sides, kv_link_gb_s=None if settings.step_time else link_gb_s)
+    return settings.but(**sides, kv_link_gb_s=None if settings.step_time else link_gb_s).but(**fleet.get("link", {}))
 
 
 class Cell:
@@ -217,8 +219,8 @@ class Cell:
         return self.last.holds
 
 
-def fewest(suffices: Callable[[int], bool], start: int) -> int | None:
-    """The least count that suffices, if more always do. It is None if four times `start` and a few more do not."""
+def fewest(suffices: Callable[[int], bool], start: int, most: int = 0) -> int | None:
+    """The least count that suffices, if more always do. It is None past `most`, or four times `start`."""
     low, high, step = 0, start, 1
     if suffices(start):
         while high - step > 0 and suffices(high - step):
@@ -228,7 +230,7 @@ def fewest(suffices: Callable[[int], bool], start: int) -> int | None:
         low = start
         while not suffices(high := low + step):
             low, step = high, 2 * step
-            if low > 4 * start + 4:
+            if low > (most or 4 * start + 4):
                 return None
     while high - low > 1:
         middle = (low + high) // 2

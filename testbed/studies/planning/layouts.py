@@ -21,7 +21,12 @@ _MOST_TIMES = 8
 _VARIABLE = [
     name for name, _, flag in definitions("plan") if flag.group in ("Deployment", "Engine", "Policy", "KV tier")
 ]
-_CHOSEN = ("replicas", "pool", "prefill_replicas", "decode_replicas", "autoscale", "fail_at", "mtbf", "rolling_restart")
+_CHOSEN = (
+    *("replicas", "pool", "prefill_replicas", "decode_replicas", "prefill_config", "decode_config"),
+    *("autoscale", "fail_at", "mtbf", "rolling_restart"),
+)
+# These describe only the disaggregated fleets.
+LINK = ("kv_link_gb_s", "kv_transfer")
 
 
 def first_settings(values: Mapping[str, Any]) -> Settings:
@@ -32,7 +37,7 @@ def first_settings(values: Mapping[str, Any]) -> Settings:
             raise InputError(f"{flag_name(name)} takes one value in a plan: it is part of the question.")
     for name in _CHOSEN:
         if values.get(name) not in (None, (), [], "none"):
-            raise InputError(f"{flag_name(name)} does not apply to `testbed plan`, which sizes the fleet. See --spare.")
+            raise InputError(f"{flag_name(name)} does not apply to `testbed plan`, which lays out and sizes the fleet.")
     if not axes:
         parse_settings("plan", fixed)
     return with_profiled_model(arm_at("plan", fixed, {axis: choices[0] for axis, choices in axes.items()})[0].settings)

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from testbed.config.settings import Settings, canonical
+from testbed.config.settings import Settings, canonical, flag_name, parse_settings
 from testbed.errors import InputError
 from testbed.studies.advice import advised_config, vllm_command
 from testbed.studies.answer import Answer
 from testbed.studies.journal import open_journal
 from testbed.studies.planning import fleets
 from testbed.studies.planning.fleets import Question, fleet_settings
-from testbed.studies.planning.layouts import PP, TP, first_settings, layouts
+from testbed.studies.planning.layouts import LINK, PP, TP, first_settings, layouts
 from testbed.studies.runs import Reporter
 from testbed.studies.simulated import Simulated
 from testbed.studies.trust import shipped_or_own_band
@@ -58,7 +58,12 @@ class Planner:
         """Raises `InputError`."""
         self._values = canonical(values)
         self._report = report or (lambda *_: None)
-        self._settings = settings = first_settings(self._values)
+        link = {name: value for name, value in self._values.items() if name in LINK}
+        of_replicas = {name: value for name, value in self._values.items() if name not in LINK}
+        self._settings = settings = first_settings(of_replicas)
+        if link and settings.serving == "combined":
+            raise InputError(f"{flag_name(min(link))} does nothing with --serving combined. Leave one out.")
+        self._link = {name: getattr(parse_settings("plan", link, allow_idle=True), name) for name in link}
         source = LoadSource(settings)
         needs_slos(source)
         workload = source.workload(None, settings.seed, None if settings.trace else 4000)
@@ -71,7 +76,7 @@ class Planner:
         source.workload(rate, 0, 1000)
         self._rate: float = rate
         self._tokens_each = float((workload.input_tokens + workload.output_tokens).mean())
-        self._layouts = layouts(self._values, int((workload.input_tokens + workload.output_tokens).max()))
+        self._layouts = layouts(of_replicas, int((workload.input_tokens + workload.output_tokens).max()))
         self._warnings: list[str] = []
         self._optimism = _OPTIMISM
 
@@ -79,7 +84,7 @@ class Planner:
         settings = self._settings
         with (
             workers(_LAYOUTS_AT_ONCE, settings.ray_address) as pool,
-            open_journal("plan", self._values, settings, pool) as journal,
+            open_journal("plan", self._values, settings.but(**self._link), pool) as journal,
         ):
             self._journal = journal
             sized = self._size(self._screen())
@@ -138,7 +143,7 @@ class Planner:
         while batch:
             self._report("Sizing fleets", len(sized), len(sized) + len(batch))
             for candidate, fleet in zip(batch, self._ask(fleets.size_combined, batch), strict=True):
-                candidate.fleet = fleet
+                candidate.fleet = fleet | {"link": self._link}
                 if candidate.most_rate:
                     self._optimism = max(self._optimism, _OPTIMISM * fleet.get("rate_each", 0) / candidate.most_rate)
             sized += batch

@@ -41,8 +41,12 @@ class Capacities:
     @classmethod
     def of(cls, jobs: list[Job], journal: Journal, seeds: int) -> "list[Capacities]":
         rigour = Rigour.of(jobs[0].backend)
+        # Several seeds average out a coarse bracket.
+        coarser = 2 if seeds > 1 else 1 / 3
         fresh = [
-            _reseeded(job, 1 + n)._replace(requests=round(job.requests * rigour.longer), precision=2 * job.precision)
+            _reseeded(job, 1 + n)._replace(
+                requests=round(job.requests * rigour.longer), precision=job.precision * coarser
+            )
             for job in jobs
             for n in range(seeds)
         ]

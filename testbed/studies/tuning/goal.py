@@ -11,6 +11,8 @@ from testbed.results.sample import STATISTICS, latency_key
 
 Json = dict[str, Any]
 _LATENCIES = {f"{statistic}_{metric}": latency_key(statistic, metric) for metric in METRICS for statistic in STATISTICS}
+# A capacity must be this far above a given rate to be worth confirming.
+_MARGIN = 1.06
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,12 @@ class Goal:
     @property
     def prunes(self) -> bool:
         """Whether one run shows that a configuration is no better than the best so far."""
-        return self.objectives == ("goodput",) or (self.objectives == ("cost",) and not self.rate)
+        return self.is_capacity and len(self.objectives) == 1
+
+    @property
+    def is_capacity(self) -> bool:
+        """Whether more capacity for each `unit` is better by the first objective."""
+        return self.objectives[0] == "goodput" or (self.objectives[0] == "cost" and not self.rate)
 
     @property
     def unit(self) -> str | None:
@@ -53,7 +60,7 @@ class Goal:
             return 1e6
         if trial["state"] == "infeasible":
             return 100 + float(trial["violation"])
-        return max(0.0, math.log(self.rate / trial["request_rate"])) if self.rate else 0.0
+        return max(0.0, math.log(_MARGIN * self.rate / trial["request_rate"])) if self.rate else 0.0
 
     def figures(self, trial: Json) -> dict[str, float]:
         """Of a complete trial: requests/s, dollars for a million tokens, or milliseconds."""

@@ -91,7 +91,12 @@ def try_settings(job: Job, probe: Probe) -> Json:
 
 def _at_edge(edge: Edge, at_rate: Point | None) -> Json:
     if edge.below is None:
-        facts = {"reason": why_infeasible(edge.above), "tightest": statistics_of(edge.above), "binds": edge.binds}
+        facts = {
+            "reason": why_infeasible(edge.above),
+            "tightest": tightest_of(edge.above),
+            "binds": edge.binds,
+            "even_idle": not edge.above.rate,
+        }
         return facts | {"state": "infeasible", "violation": edge.above.pressure}
     summary = (at_rate or edge.below).summary
     return {
@@ -125,9 +130,14 @@ def check_rate(job: Check, probe: Probe) -> Json:
         "request_rate": point.rate,
         "request_goodput": point.goodput,
         "statistics": statistics_of(point),
+        "tightest": tightest_of(point),
         "reason": None if point.holds else why_infeasible(point),
         "run": {"info": run.info, "run_dir": run.summary["run_dir"]},
     }
+
+
+def tightest_of(point: Point) -> Json | None:
+    return None if point.overloaded else statistics_of(point)
 
 
 def statistics_of(point: Point) -> Json:

@@ -70,6 +70,7 @@ class Tuner:
             summary, run_info = self._advise()
             summary |= {
                 "backend": settings.backend,
+                "objectives": list(self._goal.objectives),
                 "searched": [dimension.name for dimension in self._space.dimensions],
                 "trials": [self._shown(trial) for trial in self._search.trials],
                 "pareto": [self._shown(trial) for trial in self._front()],
@@ -157,43 +158,51 @@ class Tuner:
         self._report("Confirming", 0, 3)
         candidates[0], summary["importance"] = self._trimmed(candidates[0])
         seeds = 1 if self._source.timed and self._backend == "sim" else Rigour.of(self._backend).seeds
-        reason = None
+        outcomes: list[tuple[Json, Json | None]] = []
         for trial in candidates:
-            self._report("Confirming", 1, 3)
-            both = [trial, defaults][: 1 + (defaults["state"] == "complete")]
-            ours, *others = Capacities.of([search.job(own["asked"], own) for own in both], self._journal, seeds)
-            theirs = others[0] if others and not others[0].fault else None
-            if reason := ours.fault:
-                continue
-            self._report("Confirming", 2, 3)
-            gain = theirs and ours.gain_over(theirs, goal)
-            if (
-                gain
-                and theirs
-                and gain["share"] < 0
-                and defaults["eligible"]
-                and goal.objectives[0] in ("goodput", "cost")
-            ):
-                trial, ours, gain, summary["importance"] = defaults, theirs, theirs.gain_over(theirs, goal), {}
-            trial, check, summary["finalists"] = self._checked(trial, ours)
-            if reason := check.get("error"):
-                continue
-            baseline = check if trial is defaults else self._checked_baseline(theirs) if theirs else None
-            summary |= {"baseline": self._operating(defaults, theirs, baseline), "gain": gain}
-            return self._advice(summary, trial, ours, check)
-        return summary | {"reason": f"The best settings failed when they were run again: {reason}"}, None
+            outcomes.append(self._confirmed(trial, summary, seeds))
+            # By capacity, the next would only fall shorter of a given rate.
+            if outcomes[-1][0]["feasible"] or (goal.is_capacity and outcomes[-1][0]["capacity"]):
+                return outcomes[-1]
+            summary["importance"] = {}
+        return outcomes[0]
+
+    def _confirmed(self, trial: Json, summary: Json, seeds: int) -> tuple[Json, Json | None]:
+        search, goal, defaults = self._search, self._goal, self._search.trials[0]
+        self._report("Confirming", 1, 3)
+        both = [trial, defaults][: 1 + (defaults["state"] == "complete")]
+        ours, *others = Capacities.of([search.job(own["asked"], own) for own in both], self._journal, seeds)
+        theirs = others[0] if others and not others[0].fault else None
+        if ours.fault:
+            return summary | {"reason": f"The best settings failed when they were run again: {ours.fault}"}, None
+        self._report("Confirming", 2, 3)
+        if theirs and goal.is_capacity and defaults["eligible"] and ours.gain_over(theirs, goal)["share"] < 0:
+            trial, ours, summary = defaults, theirs, summary | {"importance": {}}
+        chosen, check, finalists = self._checked(trial, ours)
+        if chosen is not trial:
+            (ours,) = Capacities.of([search.job(chosen["asked"], trial)], self._journal, seeds)
+            summary = summary | {"importance": {}}
+        if fault := check.get("error") or ours.fault:
+            return summary | {"reason": f"The best settings failed when they were run again: {fault}"}, None
+        baseline = check if chosen is defaults else self._checked_baseline(theirs) if theirs else None
+        facts = {
+            "baseline": self._operating(defaults, theirs, baseline),
+            "gain": theirs and ours.gain_over(theirs, goal),
+        }
+        return self._advice(summary | facts | {"finalists": finalists}, chosen, ours, check)
 
     def _advice(self, summary: Json, trial: Json, capacities: Capacities, check: Json) -> tuple[Json, Json | None]:
         rate, capacity = self._goal.rate, capacities.as_json()["rate"]
         summary |= {
             "capacity": capacities.as_json(),
             "binds": capacities.binds,
-            "headroom": capacity / check["request_rate"] - 1,
+            # A simulated capacity says nothing exact of a measured rate.
+            "headroom": None if summary["finalists"] else capacity / check["request_rate"] - 1,
         }
-        if not check["holds"] or (rate and rate > capacities.safe_rate):
+        if not check["holds"] or (rate and rate > capacities.safe_rate and not summary["finalists"]):
             most = f"The best settings found safely serve {capacities.safe_rate:g} requests/s. " if rate else ""
             cause = check["reason"] or f"{rate:g} is too near their capacity of {capacity:.3g} to hold on every run."
-            return summary | {"reason": most + cause, "tightest": check["statistics"]}, None
+            return summary | {"reason": most + cause, "tightest": check["tightest"]}, None
         if not check["clear"]:
             self._warnings.append("The last run met the SLOs, but was too short to show that beyond doubt.")
         if any(name.startswith("max_") for name in check["statistics"]):
