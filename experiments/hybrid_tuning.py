@@ -2,7 +2,7 @@
 
     python experiments/hybrid_tuning.py
 
-It takes about a quarter of an hour on two cores.
+It takes about ten minutes on two cores.
 """
 
 import tempfile
@@ -18,7 +18,7 @@ SLO = "p90_ttft<1500ms,p90_tpot<150ms"
 BUDGETS = [16, 32, 64, 128, 256, 2048]
 REQUESTS = 100
 # The budgets are measured in turns, since a shared machine's speed drifts.
-ROUNDS, REQUESTS_A_ROUND = 3, 40
+ROUNDS, REQUESTS_A_ROUND = 2, 40
 
 
 def main() -> None:

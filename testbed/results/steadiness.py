@@ -22,6 +22,8 @@ class Growth(NamedTuple):
 
     share: float
     error: float
+    # The most that chance explains. A short run may happen to end on a burst, which its own error does not show.
+    chance: float
 
 
 def steadiness(requests: Table) -> tuple[bool | None, Growth | None]:
@@ -36,12 +38,18 @@ def steadiness(requests: Table) -> tuple[bool | None, Growth | None]:
     growth = _growth(due, requests["finish_ns"][~shed], window.from_ns)
     if len(due) < _MIN_REQUESTS:
         return None, growth
-    if window.long_enough and abs(growth.share - GROWTH_LIMIT) > _T_95 * growth.error:
-        return growth.share < GROWTH_LIMIT, growth
+    if window.long_enough and growth.share + _T_95 * growth.error < GROWTH_LIMIT:
+        return True, growth
+    if window.long_enough and _surely_grows(growth):
+        return False, growth
     # A queue that grows shows overload even in a run too short to warm up.
     started = np.where(requests["admitted_ns"] >= 0, requests["admitted_ns"], requests["finish_ns"])
     queue = _growth(due, started[~shed], window.from_ns)
-    return False if queue.share - _T_95 * queue.error > GROWTH_LIMIT else None, growth
+    return False if _surely_grows(queue) else None, growth
+
+
+def _surely_grows(growth: Growth) -> bool:
+    return growth.share - max(_T_95 * growth.error, growth.chance) > GROWTH_LIMIT
 
 
 def _growth(due_ns: NDArray[np.int64], left_ns: NDArray[np.int64], from_ns: float) -> Growth:
@@ -58,4 +66,6 @@ def _growth(due_ns: NDArray[np.int64], left_ns: NDArray[np.int64], from_ns: floa
     residuals = means - means.mean() - slope * centred
     error = np.sqrt(residuals @ residuals / (_BATCHES - 2) / (centred @ centred) * correlation_factor(residuals))
     arrivals_per_batch = np.count_nonzero(due_ns >= from_ns) / _BATCHES
-    return Growth(float(slope / arrivals_per_batch), float(error / arrivals_per_batch))
+    # A count of requests that come at random varies by about its square root.
+    chance = 2 * np.sqrt(means.max()) / _BATCHES
+    return Growth(*(float(each / arrivals_per_batch) for each in (slope, error, chance)))

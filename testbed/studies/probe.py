@@ -131,8 +131,8 @@ class Probe:
             pressures[KEEPING_UP] = min(1.0, lag) - (_MOST_LAG_IF_GROWING if summary["steady"] is False else _MOST_LAG)
             unclear = False
         else:
-            growth = summary["backlog_growth"] or {"share": 0, "error": 0}
-            pressures[KEEPING_UP] = growth["share"] - growth["error"] - GROWTH_LIMIT
+            growth = summary["backlog_growth"] or {"share": 0, "error": 0, "chance": 0}
+            pressures[KEEPING_UP] = growth["share"] - max(growth["error"], growth["chance"]) - GROWTH_LIMIT
             if summary["steady"] is not None:
                 pressures[KEEPING_UP] = math.copysign(pressures[KEEPING_UP] or 1e-9, -1 if summary["steady"] else 1)
             unclear |= summary["steady"] is None

@@ -17,6 +17,8 @@ AnyJob = TypeVar("AnyJob", bound="Job | Check")
 # Near capacity a latency grows with about this power of the rate. It only orders trials that were pruned.
 _STEEPNESS = 4
 _MOST_BACK_OFFS = 8
+# A measured run is seldom long enough to be clear, so it must be this far within every limit.
+_MEASURED_SLACK = 0.2
 
 
 class Job(NamedTuple):
@@ -114,11 +116,12 @@ def _at_edge(edge: Edge, at_rate: Point | None) -> Json:
 
 @reporting_faults
 def check_rate(job: Check, probe: Probe) -> Json:
-    """Backs off until a run holds, clearly if it is simulated. That run is stored."""
+    """Backs off until a run holds clearly, or if it is measured, with slack. That run is stored."""
     rate, effort = job.rate, job.effort
     for _ in range(_MOST_BACK_OFFS):
         point = judge(probe, rate, effort)
-        if not job.back_off or (point.holds and (point.clear or job.backend == "real")):
+        slack = -max(own for name, own in point.pressures.items() if name != KEEPING_UP)
+        if not job.back_off or (point.holds and (point.clear if job.backend == "sim" else slack >= _MEASURED_SLACK)):
             break
         rate = float(f"{rate * (1 - job.back_off):.3g}")
     run = probe.last.stored(job.settings.out)
