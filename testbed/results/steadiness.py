@@ -24,6 +24,8 @@ class Growth(NamedTuple):
     error: float
     # The most that chance explains. A short run may happen to end on a burst, which its own error does not show.
     chance: float
+    # How fast the queue alone grows, less what its error or chance explains.
+    queued: float = 0.0
 
 
 def steadiness(requests: Table) -> tuple[bool | None, Growth | None]:
@@ -36,6 +38,9 @@ def steadiness(requests: Table) -> tuple[bool | None, Growth | None]:
     # Load that is shed was not kept up with, so it stays in the backlog.
     shed = np.isin(requests["ending"], (QUEUE_FULL, RATE_LIMITED, TIMED_OUT))
     growth = _growth(due, requests["finish_ns"][~shed], window.from_ns)
+    started = np.where(requests["admitted_ns"] >= 0, requests["admitted_ns"], requests["finish_ns"])
+    queue = _growth(due, started[~shed], window.from_ns)
+    growth = growth._replace(queued=queue.share - max(queue.error, queue.chance))
     if len(due) < _MIN_REQUESTS:
         return None, growth
     if window.long_enough and growth.share + _T_95 * growth.error < GROWTH_LIMIT:
@@ -43,8 +48,6 @@ def steadiness(requests: Table) -> tuple[bool | None, Growth | None]:
     if window.long_enough and _surely_grows(growth):
         return False, growth
     # A queue that grows shows overload even in a run too short to warm up.
-    started = np.where(requests["admitted_ns"] >= 0, requests["admitted_ns"], requests["finish_ns"])
-    queue = _growth(due, started[~shed], window.from_ns)
     return False if _surely_grows(queue) else None, growth
 
 

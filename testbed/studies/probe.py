@@ -17,6 +17,9 @@ from testbed.workload.source import LoadSource
 KEEPING_UP = "keeping up"
 # The pressure of a statistic that is infinite.
 MOST_PRESSURE = 20.0
+# Near saturation a batch swells and shrinks with the arrivals for minutes at a time. Growth below this share with
+# no queue behind it is not yet a failure, though neither is it a clear pass.
+_GROWTH_WITHOUT_QUEUE = 0.08
 # A trace fails if its last request is admitted this share of its length after its last arrival, or a smaller one
 # if the backlog grew throughout. It may well end on a burst.
 _MOST_LAG, _MOST_LAG_IF_GROWING = 0.2, 0.01
@@ -131,12 +134,11 @@ class Probe:
             pressures[KEEPING_UP] = min(1.0, lag) - (_MOST_LAG_IF_GROWING if summary["steady"] is False else _MOST_LAG)
             unclear = False
         else:
-            growth = summary["backlog_growth"] or {"share": 0, "error": 0, "chance": 0}
-            pressures[KEEPING_UP] = growth["share"] - max(growth["error"], growth["chance"]) - GROWTH_LIMIT
-            if summary["steady"] is not None:
-                pressures[KEEPING_UP] = math.copysign(pressures[KEEPING_UP] or 1e-9, -1 if summary["steady"] else 1)
-            unclear |= summary["steady"] is None
-            clearly_missed |= summary["steady"] is False
+            growth = summary["backlog_growth"] or {"share": 0, "error": 0, "queued": 0}
+            behind = max(growth["queued"] - GROWTH_LIMIT, growth["share"] - growth["error"] - _GROWTH_WITHOUT_QUEUE)
+            pressures[KEEPING_UP] = min(behind, -1e-9) if summary["steady"] else behind
+            unclear |= not summary["steady"]
+            clearly_missed |= summary["steady"] is False and behind > 0
         if result.stopped_early and max(pressures.values()) <= 0:
             pressures[KEEPING_UP] = GROWTH_LIMIT
         return Point(rate, summary, pressures, clearly_missed or not unclear)

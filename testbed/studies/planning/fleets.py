@@ -25,7 +25,9 @@ _SCREENING_REQUESTS = 800
 _TUNING_REQUESTS = 1200
 _TUNING_TRIALS = 7
 _SIZING_REQUESTS = 4000
-_CONFIRMING_TIMES = 4
+_CONFIRMING_TIMES = 3
+# Of the length at which the warm-up would be its usual share.
+_SIZING_LENGTH = 0.7
 # A larger fleet is simulated as one of several equal cells, each with its share of the load.
 _MOST_IN_A_CELL = 32
 # One run can be lucky, so a fleet is sized for this much more than it is asked to serve.
@@ -71,7 +73,9 @@ def size_combined(question: Question) -> Json:
         "tuned": best["values"],
         "rate_each": rate_each,
         "cells": cells,
-        "requests": int(max(_SIZING_REQUESTS, round(best.get("warm_up_s", 0) * question.rate / cells, -2))),
+        "requests": int(
+            max(_SIZING_REQUESTS, round(_SIZING_LENGTH * best.get("warm_up_s", 0) * question.rate / cells, -2))
+        ),
         "prefill": 0,
         "replicas": min(_MOST_IN_A_CELL, math.ceil(estimate / cells)),
     }

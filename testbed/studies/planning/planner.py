@@ -47,6 +47,11 @@ class Candidate:
     def is_quantised(self) -> bool:
         return self.values.get("quantization") not in (None, "none")
 
+    def outdoes_pipeline(self, other: "Candidate") -> bool:
+        """More stages shorten no latency, so they must serve more for each GPU than fewer do."""
+        alike = {**self.values, PP: 0} == {**other.values, PP: 0} and self.values[PP] < other.values[PP]
+        return alike and self.most_rate / self.gpus >= other.most_rate / other.gpus
+
     def counts(self, spare: int, fleet: Json | None = None) -> tuple[int, int]:
         """Prefill and other replicas. Each side gets the spares, since the lost ones may all be of one."""
         own, cells = fleet or self.fleet or {}, (self.fleet or {})["cells"]
@@ -134,6 +139,7 @@ class Planner:
         ]
         if len({own.usd_per_hour is None for own in candidates}) > 1:
             raise InputError("--gpu-price is needed for a GPU from a file, to rank it beside others.")
+        candidates = [own for own in candidates if not any(other.outdoes_pipeline(own) for other in candidates)]
         return sorted(candidates, key=lambda own: (self._least_cost(own), own.unit_cost / (own.most_rate or 1e-9)))
 
     def _size(self, waiting: list[Candidate]) -> list[Candidate]:
