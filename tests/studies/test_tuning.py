@@ -33,6 +33,7 @@ def answer(summary):
 def test_the_advice_is_safely_below_the_capacity_that_theory_gives():
     summary = tune_config(slo="mean_e2e<75ms", num_prompts=2000, **QUEUE).summary
     assert summary["capacity"]["low"] < 10 < summary["capacity"]["high"]
+    assert summary["binds"] == "mean_e2e<75ms"
     assert 10 / 1.15 < summary["request_rate"] < 9.7
     again = simulate(
         **summary["config"], request_rate=summary["request_rate"], num_prompts=5000, seed=list(range(50, 60)), out=None
@@ -61,7 +62,8 @@ def test_an_itl_limit_is_met_by_smaller_steps_and_the_advice_runs(capsys):
     assert study["trials"][0]["config"] == {"max_num_batched_tokens": 8192, "long_prefill_token_threshold": 0}
     assert study["gain"]["low"] > 1 and not study["gain"]["within_noise"]
     assert study["request_goodput"] > 2 * study["baseline"]["request_goodput"]
-    assert (study["binds"], max(study["importance"].values()) > 0.3) == (STALLS["slo"], True)
+    # No step of the tuned size breaks the limit.
+    assert (study["binds"], max(study["importance"].values()) > 0.3) == ("keeping up", True)
     assert "pruned" in {trial["state"] for trial in study["trials"]}
     assert load_run(study["run_dir"]).config["seed"] != 0
     budget = study["config"]["max_num_batched_tokens"]
