@@ -1,5 +1,6 @@
 """The engine: the shared scheduler plans steps, and the runner computes them."""
 
+import copy
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -56,19 +57,28 @@ class Engine:
             block_bytes=settings.block_size * self.model.kv_bytes_per_token,
             warnings=self.warnings,
         )
-        pool_bytes = self.config.num_blocks * settings.block_size * self.model.kv_bytes_per_token
+        pool_bytes = settings.replicas * self.config.num_blocks * settings.block_size * self.model.kv_bytes_per_token
         if pool_bytes > (device.pool_bytes(1.0, 0) if device.is_gpu else device.memory_bytes):
             raise InputError(f"--num-blocks asks for {pool_bytes / GIB:,.1f} GiB, more than the device has. Lower it.")
         self._runner = Runner(self.model, self.config.num_blocks, self.config.block_size)
         self._step_times = LearnedSteps()
         self.reset()
 
+    def sibling(self) -> "Engine":
+        """Another replica on this device. It shares the weights, and has its own KV pool and scheduler."""
+        other = copy.copy(self)
+        other._runner = Runner(self.model, self.config.num_blocks, self.config.block_size)
+        other.reset()
+        return other
+
+    def context(self, seed: int, limits: Limits) -> PolicyContext:
+        return PolicyContext(self.config, Predictor(self._step_times.step_ns), seed, limits)
+
     def reset(self, seed: int | None = None, limits: Limits = NO_LIMITS, policies: Policies | None = None) -> None:
         """Drops every request, empties the prefix cache, and starts the policies afresh."""
         seed = self._settings.seed if seed is None else seed
-        context = PolicyContext(self.config, Predictor(self._step_times.step_ns), seed, limits)
         self.tally: Counter[str] = Counter()
-        policies = policies or self.choices.for_engine(context)
+        policies = policies or self.choices.for_engine(self.context(seed, limits))
         self.scheduler = Scheduler(self.config, policies, physical=True, tally=self.tally)
         self._sampler = Sampler(self.model.device, self._settings.seed)
         self._generations: dict[Request, Generation] = {}
@@ -138,4 +148,4 @@ class Engine:
         # A generous guess at the widest layer's activations, and at the sampler's copies of the logits.
         activations = budget * (8 * sizes.hidden_size + 4 * sizes.intermediate_size) * 4 + seqs * sizes.vocab_size * 32
         pool_bytes = self._device.pool_bytes(self._settings.gpu_memory_utilization, activations)
-        return pool_bytes // (self._settings.block_size * self.model.kv_bytes_per_token)
+        return pool_bytes // (self._settings.replicas * self._settings.block_size * self.model.kv_bytes_per_token)

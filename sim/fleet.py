@@ -1,13 +1,11 @@
 """Servers behind one router."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from testbed.config.settings import Settings
 from testbed.config.units import delay_ns
-from testbed.policy.guard import Guard
+from testbed.policy.dispatch import Dispatcher
 from testbed.policy.routers.base import ReplicaView, Router
 from testbed.results.records import ReplicaLog
 from testbed.sim.attempt import Attempt
@@ -35,11 +33,8 @@ class Fleet:
         self.unrouted: dict[Attempt, None] = {}
         self.servers: list[Server] = []
         self._world = world
-        self._router = plan.router
-        self._guard = plan.router if isinstance(plan.router, Guard) else None
-        self._chooses = world.watched or self._guard is not None
-        self._delay_ns = delay_ns(plan.settings.router_delay)
-        self._reports: deque[tuple[int, ReplicaView, int, int, float]] = deque()
+        self._dispatcher = Dispatcher(plan.router, delay_ns(plan.settings.router_delay))
+        self.report = self._dispatcher.report
         self._places: dict[ReplicaView, tuple[Server, int]] = {}
         self._least_model_len = min(blueprint.config.max_model_len for blueprint in plan.blueprints)
         self._views: list[ReplicaView] | None = None
@@ -59,24 +54,13 @@ class Fleet:
                 return False
             self.unrouted[attempt] = None
             return True
-        while self._reports and self._reports[0][0] <= now_ns:
-            _, view, running, waiting, kv_usage = self._reports.popleft()
-            view.report(running, waiting, kv_usage)
         if attempt.prompt_tokens + attempt.max_tokens > self._least_model_len:
             views = _with_room(attempt, views)
-        if self._guard:
-            self._guard.where = partial("request {}".format, attempt.id)
-        server, rank = self._places[self._router.route(attempt, views) if self._chooses else views[0]]
+        server, rank = self._places[self._dispatcher.route(attempt, views, now_ns)]
         if max_queue and server.engine.schedulers[rank].num_waiting >= max_queue:
             return False
         server.add(rank, attempt, now_ns)
         return True
-
-    def report(self, view: ReplicaView, running: int, waiting: int, kv_usage: float, now_ns: int) -> None:
-        if self._delay_ns:
-            self._reports.append((now_ns + self._delay_ns, view, running, waiting, kv_usage))
-        else:
-            view.report(running, waiting, kv_usage)
 
     def regroup(self, now_ns: int) -> None:
         """A server has changed its state. The router learns of that at once."""

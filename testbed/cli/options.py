@@ -7,7 +7,7 @@ import click
 from click.core import ParameterSource
 
 from testbed.cli.output import only_json
-from testbed.config.fields import ONE_VALUE, SINGLE_RUNS, Flag, pairs
+from testbed.config.fields import ONE_VALUE, SINGLE_RUNS, Flag, listed, pairs
 from testbed.config.files import load_values
 from testbed.config.settings import Settings, canonical, definitions, flag_name
 from testbed.errors import InputError
@@ -33,7 +33,7 @@ class SettingsCommand(click.Command):
         ]
         if name in SINGLE_RUNS:
             grid_help = (
-                "Any flag takes a list, as in --scheduler fcfs,sjf. For a switch, write async-scheduling=on,off."
+                "Any flag takes a list, as in --scheduler fcfs,sjf. For a switch, --slo or --fail-at, list here."
             )
             self._groups["Output"].append(click.Option(["--grid"], multiple=True, metavar="NAME=A,B", help=grid_help))
 
@@ -60,8 +60,10 @@ def _with_grid(given: dict[str, Any], grid: tuple[str, ...]) -> dict[str, Any]:
         axes = canonical(pairs(grid))
     except ValueError as error:
         raise InputError(f"--grid: {error}.") from None
-    for name in axes.keys() & {*ONE_VALUE}:
-        raise InputError(f"--grid: a list is one value of {flag_name(name)}, so it cannot vary. Run a study for each.")
+    for name in sorted(axes.keys() & {*ONE_VALUE}):
+        if name not in ("slo", "fail_at"):
+            raise InputError(f"--grid: put the list inside {flag_name(name)} itself, as in NAME=A,B.")
+        given = given | {name: [[*given.get(name, ()), each] for each in listed(axes.pop(name))]}
     if parameters := {key: axes.pop(key) for key in list(axes) if "." in key}:
         given = given | {"policy_param": (*given.get("policy_param", ()), parameters)}
     if both := given.keys() & axes.keys():

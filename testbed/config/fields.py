@@ -24,7 +24,7 @@ MEASURED = ("real", "llm")
 LOADS = (*STUDIES, "workload")
 PACED = (*SINGLE_RUNS, "workload")
 
-# A list is one value of these, and makes no grid.
+# A list is one value of these. A list of lists makes a grid.
 ONE_VALUE = ("slo", "tenant", "pool", "fail_at", "policy_param", "search", "objective")
 
 _BEFORE_A_NAME = re.compile(r"[,;\s]+(?=[\w.-]+=)")

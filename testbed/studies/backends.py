@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from testbed.config.engine import EngineConfig
 from testbed.config.settings import Settings
+from testbed.config.units import delay_ns
 from testbed.policy.registry import Choices
 from testbed.results.records import Asked, Period, ReplicaLog
 from testbed.workload.client import Client
@@ -47,14 +48,21 @@ class Measured:
         self.hardware = engine.hardware
         self.warnings = engine.warnings
         engine.warm_up()
+        self._engines = [engine, *(engine.sibling() for _ in range(settings.replicas - 1))]
+        self._router_delay_ns = delay_ns(settings.router_delay)
+        if settings.replicas > 1:
+            self.warnings.append(
+                f"The {settings.replicas} replicas take turns on one device. Their routing and hits are those of a "
+                "fleet, but their latencies are not."
+            )
 
     def serve(self, client: Client, seed: int, progress: Progress | None) -> Served:
         from testbed.real.load import LoadRun
 
-        run = LoadRun(self.engine, client, seed)
-        log = run.run(progress)
-        figures = {"swapped_tokens": self.engine.tally["swapped_tokens"]}
-        return Served([log], [Period(0, "serving", 0, run.last_ns)], figures)
+        run = LoadRun(self._engines, client, seed, self._router_delay_ns)
+        logs = run.run(progress)
+        figures = {"swapped_tokens": sum(engine.tally["swapped_tokens"] for engine in self._engines)}
+        return Served(logs, [Period(log.replica, "serving", 0, run.last_ns) for log in logs], figures)
 
 
 def asked_of(client: Client) -> Asked:

@@ -21,9 +21,11 @@ from testbed.errors import InputError
 from testbed.policy.registry import Choices
 
 MOST_ARMS = 10_000
-_WHOLE = {"request_rate", "out", "repeats", "ray_address", *ONE_VALUE} - {"policy_param"}
-_OF_PAIRS = [name for name, _, flag in definitions() if flag.metavar == "PAIRS" and name not in _WHOLE]
-# A setting's name, and for one value of a setting that holds pairs, its key.
+_NEVER_AXES = ("request_rate", "out", "repeats", "ray_address", "search", "objective")
+_OF_GROUPS = ("pool", "tenant")
+_OF_PAIRS = [name for name, _, flag in definitions() if flag.metavar == "PAIRS" and name not in _OF_GROUPS]
+# A setting's name, and for one value of a setting that holds pairs, its key. In a pool or a tenant the key starts
+# with that one's number, as in `2.replicas`.
 Axis = tuple[str, str | None]
 
 
@@ -59,7 +61,7 @@ def split_axes(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Axis, li
     for name, key in axes:
         if key is None:
             del fixed[name]
-        else:
+        elif name not in _OF_GROUPS:
             del fixed[name][key]
     return fixed, axes
 
@@ -74,9 +76,15 @@ def arm_at(command: str, fixed: Mapping[str, Any], chosen: Mapping[Axis, Any]) -
 def _axes(values: dict[str, Any], name: str) -> Iterator[tuple[Axis, list[Any]]]:
     """Also turns the text of a setting that holds pairs into a mapping, and a list of one into its value."""
     value = values[name]
-    if name in _WHOLE or value is None:
+    if name in _NEVER_AXES or value is None:
         return
-    if name in _OF_PAIRS and (name == "policy_param" or not isinstance(value, list | tuple)):
+    if name in ONE_VALUE and name != "policy_param":
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if items and all(isinstance(item, list | tuple) for item in items):
+            yield (name, None), items
+        elif name in _OF_GROUPS:
+            yield from _axes_in_groups(name, items)
+    elif name in _OF_PAIRS and (name == "policy_param" or not isinstance(value, list | tuple)):
         try:
             values[name] = pairs(value)
         except ValueError:
@@ -88,6 +96,17 @@ def _axes(values: dict[str, Any], name: str) -> Iterator[tuple[Axis, list[Any]]]
         yield (name, None), choices
     elif choices:
         values[name] = choices[0]
+
+
+def _axes_in_groups(name: str, items: list[Any]) -> Iterator[tuple[Axis, list[Any]]]:
+    for number, item in enumerate(items, 1):
+        try:
+            own = pairs(item)
+        except ValueError:
+            return
+        for key, inner in own.items():
+            if key not in ("name", *ONE_VALUE) and (len(choices := _choices(name, inner)) > 1 or type(inner) is list):
+                yield (name, f"{number}.{key}"), choices
 
 
 def _choices(name: str, value: Any) -> list[Any]:
@@ -112,7 +131,12 @@ def _exists(text: str) -> bool:
 def with_chosen(fixed: Mapping[str, Any], chosen: Mapping[Axis, Any]) -> dict[str, Any]:
     values = dict(fixed)
     for (name, key), value in chosen.items():
-        values[name] = value if key is None else (values.get(name) or {}) | {key: value}
+        if key is not None and name in _OF_GROUPS:
+            number, _, key = key.partition(".")
+            items = values[name] if isinstance(values[name], list | tuple) else [values[name]]
+            values[name] = [pairs(own) | ({key: value} if n == int(number) else {}) for n, own in enumerate(items, 1)]
+        else:
+            values[name] = value if key is None else (values.get(name) or {}) | {key: value}
     return values
 
 
@@ -135,7 +159,16 @@ def axis_title(axis: Axis) -> str:
 
 def _value(settings: Settings, axis: Axis) -> Any:
     name, key = axis
-    value = getattr(settings, name) if key is None else getattr(settings, name)[key]
+    value = getattr(settings, name)
+    if key is not None and name in _OF_GROUPS:
+        number, _, key = key.partition(".")
+        value = value[int(number) - 1][key]
+    elif key is not None:
+        value = value[key]
+    elif name in _OF_GROUPS:
+        value = "; ".join(" ".join(f"{key}={own}" for key, own in group.items()) for group in value)
+    elif name in ONE_VALUE:
+        value = ",".join(value)
     if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", value):
         return float(value) if "." in value else int(value)
     return json_value(value)

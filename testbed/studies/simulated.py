@@ -18,6 +18,7 @@ from testbed.cost.profile import Profile
 from testbed.cost.surcharges import ns_per_byte, with_surcharges
 from testbed.errors import InputError
 from testbed.policy.context import PolicyContext
+from testbed.policy.dispatch import seed_for
 from testbed.policy.future import Future
 from testbed.policy.predictor import Predictor
 from testbed.policy.prefix_store import PrefixStore
@@ -121,7 +122,7 @@ class Simulated:
         plans = [
             FleetPlan(
                 [blueprints[index] for index in own],
-                pools[own[0]].choices["router"].build(context_of[own[0]](_seed_for(seed, -1 - own[0]))),
+                pools[own[0]].choices["router"].build(context_of[own[0]](seed_for(seed, -1 - own[0]))),
                 pools[own[0]].settings,
             )
             for own in fleets
@@ -145,7 +146,7 @@ class Simulated:
         return Blueprint(
             pricing.config,
             with_surcharges(pricing.cost, settings, pricing.kv_bytes_per_token),
-            lambda replica: pool.choices.for_engine(context(_seed_for(seed, replica))),
+            lambda replica: pool.choices.for_engine(context(seed_for(seed, replica))),
             replicas=settings.replicas,
             lockstep=pricing.lockstep,
             device=pricing.hardware["device"],
@@ -184,8 +185,3 @@ class Simulated:
             "cost_usd": cost,
             "price_assumed": any(assumed for _, assumed in self._prices),
         }
-
-
-def _seed_for(seed: int, replica: int) -> int:
-    """Replica 0 gets the study's own seed, as the real engine does."""
-    return (seed + replica * 0x9E3779B97F4A7C15) % (1 << 62)

@@ -86,3 +86,34 @@ def test_a_stored_run_of_a_rich_study_repeats_exactly():
     study |= {"pool": ["replicas=2 scheduler=sjf scheduler.by=predicted", "gpu=a100"], "fail_at": "5s:2", "retries": 1}
     run = simulate(**study, rate_shape="ramp", repeats=2)[-1]
     assert simulate(config=run.path, out=None).requests.astype(str).equals(run.requests.astype(str))
+
+
+def test_a_value_inside_a_pool_or_a_tenant_can_be_a_list():
+    pools = ["gpu=h100", "gpu=a100 replicas=1,3"]
+    tenants = ["name=a output_len=2,5 slo=p99_ttft<1s,p99_e2e<9s", "name=b output_len=2"]
+    runs = simulate(pool=pools, tenant=tenants, **SMALL)
+    assert labels(runs) == [{"pool.2.replicas": n, "tenant.1.output_len": k} for n in (1, 3) for k in (2, 5)]
+    assert [(run.info["hardware"]["count"], run.requests.output_tokens.max()) for run in runs] == [
+        (2, 2),
+        (2, 5),
+        (4, 2),
+        (4, 5),
+    ]
+
+
+def test_slos_and_crashes_vary_by_flag_as_by_lists_of_lists(capsys):
+    flags = ["--slo", "p99_itl<1s", "--grid", "slo=p99_ttft<1ms,p99_ttft<99s", "--grid", "fail-at=1s,2s"]
+    lines = run_cli(capsys, "sim", *flags, "--retries", 1, "--request-rate", 10, "--num-prompts", 30, "--json").json
+    slos = [["p99_itl<1s", "p99_ttft<1ms"], ["p99_itl<1s", "p99_ttft<99s"]]
+    runs = simulate(slo=slos, fail_at=[["1s"], ["2s"]], retries=1, request_rate=10, **SMALL)
+    assert [(line["grid"], line["duration"]) for line in lines] == [
+        (run.summary["grid"], run.summary["duration"]) for run in runs
+    ]
+    assert [line["slo_met"] for line in lines] == [False, False, True, True]
+    assert lines[0]["duration"] != lines[1]["duration"]
+
+
+def test_whole_fleets_can_be_compared():
+    runs = simulate(pool=[["gpu=h100"], ["gpu=a100", "gpu=l40s"]], **SMALL)
+    assert labels(runs) == [{"pool": "gpu=h100"}, {"pool": "gpu=a100; gpu=l40s"}]
+    assert [run.info["hardware"]["count"] for run in runs] == [1, 2]

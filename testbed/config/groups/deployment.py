@@ -48,7 +48,11 @@ class DeploymentSettings(Group):
         1, "Stages that share out the layers.", Flag("Deployment", PRICED, ("-pp",), (1, 4)), ge=1, le=64
     )
     replicas: Count = setting(
-        1, "Engines behind the router.", Flag("Deployment", PRICED, ("--data-parallel-size", "-dp")), ge=1, le=4096
+        1,
+        "Engines behind the router.",
+        Flag("Deployment", (*PRICED, "real"), ("--data-parallel-size", "-dp")),
+        ge=1,
+        le=4096,
     )
     enable_expert_parallel: bool | None = setting(
         None, "Share out the experts over all GPUs, so that replicas step together.", Flag("Deployment", PRICED)

@@ -121,7 +121,7 @@ class Space:
     def _listed(self, axis: Axis, choices: Sequence[Any]) -> Dimension:
         """Each value is checked by itself, so that a mistyped one is refused and not just a failed trial."""
         name, key = axis
-        if name not in _DEFINITIONS or name == "model":
+        if name not in _DEFINITIONS or name in ("model", "pool"):
             raise InputError(f"{flag_name(name)} takes one value in a search: it is part of the question.")
         if key is None:
             parsed = [

@@ -92,6 +92,8 @@ class Tuner:
                 raise InputError("--objective cost needs a --gpu-price for this device.")
             return
         of_real = {name for name, _, _ in definitions("real")} | {*OF_THE_SEARCH} - {"ray_address"}
+        # Real replicas share one device, so their goodput is not a fleet's.
+        of_real -= {"replicas", "router", "router_delay"}
         allowed = of_real | ({"profile", "ray_address"} if settings.backend == "hybrid" else set())
         searched = [dimension.axis[0] for dimension in self._space.dimensions]
         for name in (*filter(settings.changed, self._values), *searched):
