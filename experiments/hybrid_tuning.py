@@ -2,7 +2,7 @@
 
     python experiments/hybrid_tuning.py
 
-It takes about ten minutes on two cores.
+It takes about a quarter of an hour on two cores.
 """
 
 import tempfile
@@ -17,6 +17,7 @@ LOAD = {"model": MODEL, "input_len": "150-250", "output_len": 16}
 SLO = "p90_ttft<1500ms,p90_tpot<150ms"
 BUDGETS = [16, 32, 64, 128, 256, 2048]
 REQUESTS = 100
+NEW_SEEDS = [50, 51, 52]
 # The budgets are measured in turns, since a shared machine's speed drifts.
 ROUNDS, REQUESTS_A_ROUND = 2, 40
 
@@ -27,13 +28,14 @@ def main() -> None:
         if not (tuning.config and tuning.path):
             raise SystemExit(tuning.reason)
         rate = tuning.summary["request_rate"]
-        again = testbed.benchmark(**tuning.config, request_rate=rate, num_prompts=REQUESTS, seed=50, out=None).summary
+        again = testbed.benchmark(**tuning.config, request_rate=rate, num_prompts=REQUESTS, seed=NEW_SEEDS, out=None)
+        met = sum(run.summary["slo_met"] for run in again)
+        print(f"Advice: {tuning.summary['values']} at {rate} requests/s. Met on {met} of {len(again)} new seeds.")
         rows = [
-            [own["slo"], f"{tuning.summary['statistics'][own['slo']]:.0f}", f"{own['value_ms']:.0f}"]
-            for own in again["slos"]
+            [slo, f"{value_ms:.0f}", ", ".join(f"{run.summary['slos'][index]['value_ms']:.0f}" for run in again)]
+            for index, (slo, value_ms) in enumerate(tuning.summary["statistics"].items())
         ]
-        print(f"Advice: {tuning.summary['values']} at {rate} requests/s. On a new seed it is met: {again['slo_met']}.")
-        print_table(["SLO", "The tuner's last run, ms", "A new seed, ms"], rows)
+        print_table(["SLO", "The tuner's last run, ms", "New seeds, ms"], rows)
 
         study = LOAD | {
             "max_num_batched_tokens": BUDGETS,

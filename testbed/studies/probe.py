@@ -1,5 +1,6 @@
 """Runs one configuration at any rate and length, and says how far each limit is from being broken."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -82,6 +83,13 @@ class Probe:
     @property
     def points(self) -> list[Point]:
         return list(self._points.values())
+
+    def reseeded(self, offset: int) -> "Probe":
+        """The same back end, with other requests."""
+        other = copy.copy(self)
+        other.settings = self.settings.but(seed=self.settings.seed + offset)
+        other.source, other.sent, other.kept, other._points = LoadSource(other.settings), 0, {}, {}
+        return other
 
     def length(self, wanted: int) -> int:
         """A trace with its own times is run whole."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from testbed.config.groups.cluster import KV_LINK_GB_S, MAX_REPLICAS
 from testbed.config.settings import Settings, parse_settings
@@ -49,7 +49,7 @@ def screen(question: Question) -> Json:
     settings = without_search(parse_settings("plan", question.values))
     probe = Probe("sim", settings)
     rate = probe.saturation_rate(_SCREENING_REQUESTS)
-    backend = Simulated(settings)
+    backend = cast(Simulated, probe.backend)
     return {
         "most_rate": rate,
         "gpus": backend.hardware["count"],
@@ -114,7 +114,10 @@ def size_disaggregated(question: Question) -> Json:
 
 
 def confirm(question: Question) -> Json:
-    """On a fresh seed, with runs that lengthen until they are clear: the fewest that hold."""
+    """On a fresh seed, with runs that lengthen until they are clear: the fewest that hold.
+
+    A fleet that fails for the first time comes back one larger and unconfirmed, since another may now be cheaper.
+    """
     fleet = question.fleet or {}
     cell = Cell(question, seed_offset=1)
     effort = Effort(_CONFIRMING_TIMES * fleet["requests"], 2, 2, 0)
@@ -127,7 +130,11 @@ def confirm(question: Question) -> Json:
         far_below = all(own < _FAR_BELOW for name, own in point.pressures.items() if name != KEEPING_UP)
         return point.holds and (point.clear or (far_below and point.summary["steady"] is True))
 
-    if (replicas := fewest(holds, fleet["replicas"])) is None:
+    sized = fleet["replicas"]
+    if "too_few" not in fleet and not holds(sized):
+        grown = {"replicas": sized + 1, "prefill": cell.prefill_for(sized + 1), "too_few": sized}
+        return fleet | grown | {"sent": cell.sent}
+    if (replicas := fewest(holds, sized, too_few=fleet.get("too_few", 0))) is None:
         return {
             "reason": why_infeasible(points[max(points)]),
             "tightest": tightest_of(points[max(points)]),
@@ -135,8 +142,6 @@ def confirm(question: Question) -> Json:
             "sent": cell.sent,
         }
     probe = cell.probe(prefill := cell.prefill_for(replicas), replicas)
-    less = replicas - 1
-    fewer = cell.probe(cell.prefill_for(less), less).exactly(cell.rate, effort.requests) if less else None
     return fleet | {
         "prefill": prefill,
         "replicas": replicas,
@@ -144,17 +149,26 @@ def confirm(question: Question) -> Json:
         "checked_rate": points[replicas].rate * fleet["cells"],
         "good_share": points[replicas].summary["good_share"],
         "statistics": statistics_of(points[replicas]),
-        "one_fewer": fewer and {"holds": fewer.holds, "clear": fewer.clear, "statistics": statistics_of(fewer)},
         "summary": points[replicas].summary,
         "engine": asdict(probe.backend.config),
         "sent": cell.sent,
     }
 
 
+def one_fewer(question: Question) -> Json:
+    """On the requests that confirmed the fleet."""
+    fleet, cell = question.fleet or {}, Cell(question, seed_offset=1)
+    probe = cell.probe(cell.prefill_for(fleet["replicas"] - 1), fleet["replicas"] - 1)
+    point = probe.exactly(cell.rate, _CONFIRMING_TIMES * fleet["requests"])
+    return {"holds": point.holds, "clear": point.clear, "statistics": statistics_of(point), "sent": cell.sent}
+
+
 def estimate_headroom(question: Question) -> Json:
     fleet, cell = question.fleet or {}, Cell(question)
     probe = cell.probe(fleet["prefill"], fleet["replicas"])
     guess = max(cell.rate, fleet["replicas"] * fleet["rate_each"] * (not fleet["prefill"]))
+    if "too_few" in fleet:
+        guess = cell.rate * fleet["replicas"] / fleet["too_few"]
     times, precision = (2, 0.06) if fleet.get("best") else (1, 0.15)
     edge = find_edge(probe, guess, times * fleet["requests"], precision, precision)
     return {"headroom": max(0.0, edge.rate / cell.rate - 1), "binds": edge.binds, "sent": cell.sent}
@@ -173,7 +187,8 @@ def resize(question: Question) -> Json:
     # The SLOs are out of reach if even an idle engine misses them.
     if factors[""] > 1 and not cell.probe(cell.prefill_for(1), 1).idle(_SCREENING_REQUESTS).holds:
         return {"replicas": None, "sent": cell.sent}
-    replicas = fewest(lambda count: cell.suffices(cell.prefill_for(count), count), fleet["replicas"])
+    start, too_few = max(1, round(fleet["replicas"] * factors[""])), (fleet["replicas"] - 1) * (factors[""] > 1)
+    replicas = fewest(lambda count: cell.suffices(cell.prefill_for(count), count), start, too_few=too_few)
     return {"replicas": replicas, "prefill": replicas and cell.prefill_for(replicas), "sent": cell.sent}
 
 
@@ -223,13 +238,13 @@ class Cell:
         return self.last.holds
 
 
-def fewest(suffices: Callable[[int], bool], start: int, most: int = 0) -> int | None:
-    """The least count that suffices, if more always do. It is None past `most`, or four times `start`."""
-    low, high, step = 0, start, 1
+def fewest(suffices: Callable[[int], bool], start: int, most: int = 0, too_few: int = 0) -> int | None:
+    """The least count above `too_few` that suffices, if more always do. It is None past `most`, or 4 x `start`."""
+    high, step = start, 1
     if suffices(start):
-        while high - step > 0 and suffices(high - step):
-            high, step = high - step, 2 * step
-        low = max(0, high - step)
+        while high - step > too_few and suffices(high - step):
+            high, step = high - step, start - high + step
+        low = max(too_few, high - step)
     else:
         low = start
         while not suffices(high := low + step):
@@ -252,5 +267,5 @@ def _tuned(values: Json, trials: int) -> tuple[Json, int]:
         else settings
     )
     search = Search(space, Goal(), journal, Job("sim", settings, _TUNING_REQUESTS, 0.06))
-    search.run(trials, 3, lambda _: None)
+    search.run(trials, 3, lambda _: None, in_turn=True)
     return search.ranked[0], journal.requests

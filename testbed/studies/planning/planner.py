@@ -234,6 +234,7 @@ class Planner:
         (baseline,) = self._journal.run(
             fleets.at_defaults, [Question(untuned[0] | {"out": None, "ray_address": None}, self._rate, untuned[1])]
         )
+        fewer = self._ask(fleets.one_fewer, [best] * (fleet["replicas"] > 1))
         defaults = LoadSource(fleet_settings(*untuned, *best.counts(self._settings.spare))).settings
         return shown[0] | {
             "feasible": True,
@@ -244,7 +245,8 @@ class Planner:
                 "request_goodput": self._rate * baseline["good_share"],
                 "holds": baseline["holds"],
             },
-            **{key: fleet[key] for key in ("checked_rate", "statistics", "one_fewer")},
+            **{key: fleet[key] for key in ("checked_rate", "statistics")},
+            "one_fewer": {key: own for key, own in fewer[0].items() if key != "sent"} if fewer else None,
             **{key: fleet["summary"][key] for key in ("price_assumed", "unvalidated")},
             "fleets": shown,
             "error_band": self._band(best, settings),

@@ -10,7 +10,7 @@ from testbed.studies.tuning.trials import Check, check_rate
 
 Json = dict[str, Any]
 REAL_REQUESTS = 200
-_BACK_OFF = 0.12
+_BACK_OFF = 0.15
 
 
 class Calibration(NamedTuple):
@@ -26,7 +26,11 @@ def calibrated(job: Calibration) -> Json:
 def measure_finalists(finalists: list[Settings], rate: float, requests: int, journal: Journal) -> list[Json]:
     """Each on the same requests, simulated and then measured."""
     effort = Effort(requests, 1, 1, 0)
-    checks = [Check(backend, _for(backend, own), rate, effort) for own in finalists for backend in ("sim", "real")]
+    checks = [
+        Check(backend, _for(backend, own), rate, effort, final=False)
+        for own in finalists
+        for backend in ("sim", "real")
+    ]
     results = journal.run(check_rate, checks, here=True)
     return [
         {"predicted": predicted, "measured": measured}
@@ -35,7 +39,7 @@ def measure_finalists(finalists: list[Settings], rate: float, requests: int, jou
 
 
 def settle(settings: Settings, rate: float, fixed: bool, requests: int, journal: Journal) -> Json:
-    """The last run, on the real engine and on requests that it has not seen."""
+    """The last runs, on the real engine and on requests that it has not seen."""
     fresh = _for("real", settings).but(seed=settings.seed + 1)
     return journal.run(
         check_rate, [Check("real", fresh, rate, Effort(requests, 1, 1, 0), 0 if fixed else _BACK_OFF)], here=True

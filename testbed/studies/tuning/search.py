@@ -54,14 +54,16 @@ class Search:
         """The trials within the user's bounds, best first, and of equal ones the earliest."""
         return sorted((trial for trial in self.trials if trial["eligible"]), key=self._goal.order)
 
-    def run(self, trials: int, batch: int, report: Callable[[int], None]) -> None:
+    def run(self, trials: int, batch: int, report: Callable[[int], None], in_turn: bool = False) -> None:
+        """Trials that run `in_turn` start from the best before them in their batch, and so are pruned sooner."""
         self._try_defaults()
         while len(self.trials) < trials:
             report(len(self.trials))
             proposals = list(islice(self._proposals(batch), min(batch, trials - len(self.trials))))
             if not proposals:
                 return
-            self.trials += self.evaluate(proposals, self._goal.prunes)
+            for together in [[values] for values in proposals] if in_turn else [proposals]:
+                self.trials += self.evaluate(together, self._goal.prunes)
 
     def job(self, values: Values, like: Json | None) -> Job:
         """One that starts from the capacity of the trial `like`. Raises `InputError`."""

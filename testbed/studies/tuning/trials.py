@@ -17,7 +17,9 @@ AnyJob = TypeVar("AnyJob", bound="Job | Check")
 # Near capacity a latency grows with about this power of the rate. It only orders trials that were pruned.
 _STEEPNESS = 4
 _MOST_BACK_OFFS = 8
-# A measured run is seldom long enough to be clear, so it must be this far within every limit.
+# A measured run is seldom long enough to be clear, and a machine's speed drifts. So the runs on this many seeds
+# must each be this far within every limit.
+_MEASURED_SEEDS = 3
 _MEASURED_SLACK = 0.2
 
 
@@ -44,6 +46,8 @@ class Check(NamedTuple):
     effort: Effort
     # The share by which to lower the rate after each failure. With 0 it is tried once.
     back_off: float = 0
+    # Whether advice rests on it, and not just a comparison.
+    final: bool = True
 
 
 def reporting_faults(job_function: Callable[[AnyJob, Probe], Json]) -> Callable[[AnyJob], Json]:
@@ -116,15 +120,22 @@ def _at_edge(edge: Edge, at_rate: Point | None) -> Json:
 
 @reporting_faults
 def check_rate(job: Check, probe: Probe) -> Json:
-    """Backs off until a run holds clearly, or if it is measured, with slack. That run is stored."""
+    """Backs off until a run holds clearly, or if it is measured, until several hold with slack. The last is stored."""
     rate, effort = job.rate, job.effort
+    several = job.backend == "real" and job.final
+    probes = [probe, *(probe.reseeded(n) for n in range(1, _MEASURED_SEEDS) if several)]
     for _ in range(_MOST_BACK_OFFS):
-        point = judge(probe, rate, effort)
-        slack = -max(own for name, own in point.pressures.items() if name != KEEPING_UP)
-        if not job.back_off or (point.holds and (point.clear if job.backend == "sim" else slack >= _MEASURED_SLACK)):
+        for last in probes:
+            point = judge(last, rate, effort)
+            slack = -max(own for name, own in point.pressures.items() if name != KEEPING_UP)
+            safe = point.holds and (point.clear if job.backend == "sim" else slack >= _MEASURED_SLACK)
+            if not (safe if job.back_off else point.holds):
+                break
+        if safe or not job.back_off:
             break
         rate = float(f"{rate * (1 - job.back_off):.3g}")
-    run = probe.last.stored(job.settings.out)
+    probe.sent = sum(own.sent for own in probes)
+    run = last.last.stored(job.settings.out)
     return {
         "state": "complete",
         "holds": point.holds,
