@@ -1,80 +1,124 @@
-"""The dashboard's page and server."""
+"""The Dash app. The URL holds the whole view, so each page is drawn from it and the stored runs alone."""
 
-import logging
-import socket
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dash import Dash, Input, Output, dcc, html
-from werkzeug.serving import make_server
+import flask
+from dash import ALL, ClientsideFunction, Dash, Input, Output, State, ctx, dcc, html, no_update
 
-from testbed.dashboards.curves import METRICS, THROUGHPUTS, curves_figure, group_runs
+from testbed.dashboards import form, parts
+from testbed.dashboards.jobs import Jobs
+from testbed.dashboards.pages import compare, curves, run, tuning, what_if
+from testbed.dashboards.parts import Part
+from testbed.dashboards.shelf import Contents, Shelf
+from testbed.dashboards.spreadsheet import table_csv
+from testbed.dashboards.view import View, url
 from testbed.errors import InputError
-from testbed.results.sample import STATISTICS
-from testbed.results.store import find_runs
+from testbed.results.store import read_table
 
-_PAGE = {"fontFamily": "system-ui, sans-serif", "maxWidth": "1200px", "margin": "0 auto", "padding": "0 16px"}
-_TOOLS = [["toImage", "zoom2d", "pan2d", "resetScale2d"]]
-_FIRST_RUNS = "testbed sim --request-rate 5,10,20,30,40,50 --slo 'p99_e2e<500ms'"
+_HERE = (Input("url", "pathname"), Input("url", "search"))
 
 
-def make_app(folder: Path) -> Dash:
-    """The folder is read again on every change of view, so new runs show up."""
-    app = Dash(__name__, title="testbed", update_title="")
-    app.layout = html.Main(
-        [
-            html.H2("Latency against throughput"),
-            html.Div(
-                [
-                    _choice("statistic", "Statistic", {name: name for name in STATISTICS}, "p99"),
-                    _choice("metric", "Latency", METRICS, "e2e"),
-                    _choice("throughput", "Throughput", THROUGHPUTS, "request_throughput"),
-                ],
-                style={"display": "flex", "gap": "16px"},
-            ),
-            dcc.Graph(id="curves", style={"height": "68vh"}, config={"displaylogo": False, "modeBarButtons": _TOOLS}),
-            html.Div(id="notes"),
-        ],
-        style=_PAGE,
-    )
+class Page(NamedTuple):
+    title: str
+    draw: Callable[[Contents, View], list[Part]]
+    # The part below, which is drawn again every so often for as long as it says so.
+    follow: Callable[[Shelf, View], tuple[list[Part], bool]] = lambda *_: ([], False)
+    every_ms: int = 2000
 
-    @app.callback(
-        Output("curves", "figure"),
-        Output("notes", "children"),
-        Input("metric", "value"),
-        Input("statistic", "value"),
-        Input("throughput", "value"),
-    )
-    def draw(metric: str, statistic: str, throughput: str) -> tuple[Any, list[Any]]:
-        runs, faults = find_runs(folder)
-        notes: list[Any] = [f"No runs in {folder} yet. Make some with ", html.Code(_FIRST_RUNS)]
-        if runs:
-            notes = [
-                f"{len(runs)} runs in {folder.absolute()}. Dashed lines are simulated and solid ones measured. "
-                "At a hollow point the backlog kept growing."
-            ]
-        figure = curves_figure(group_runs(runs), metric, statistic, throughput)
-        return figure, [html.P(notes), *(html.P(f"Left out: {fault}") for fault in faults)]
 
+def make_app(folder: Path, jobs: Jobs | None = None) -> Dash:
+    shelf, jobs = Shelf(folder), Jobs() if jobs is None else jobs
+    pages = {
+        "": Page("Curves", curves.draw),
+        "run": Page("Run", run.draw),
+        "compare": Page("Compare", compare.draw),
+        "tuning": Page("Tuning", tuning.draw, tuning.follow),
+        "what-if": Page("What if", what_if.draw, partial(what_if.follow, jobs), 400),
+    }
+    app = Dash(__name__, title="testbed", update_title="", assets_folder=str(Path(__file__).parent / "assets"))
+    main = [html.Div(id="page"), html.Div(id="refusal"), html.Div(id="live")]
+    app.layout = [
+        dcc.Location("url", refresh="callback-nav"),
+        dcc.Interval(id="tick", disabled=True),
+        html.Header([html.Strong("testbed"), html.Nav(id="menu"), html.Span(ascii(str(folder.absolute()))[1:-1])]),
+        html.Main(main),
+    ]
+
+    @app.callback(Output("page", "children"), Output("menu", "children"), Output("refusal", "children"), *_HERE)
+    def draw(path: str | None, query: str | None) -> tuple[list[Part], list[Part], None]:
+        view = View.of(path, query)
+        menu = [dcc.Link(page.title, url(name), className="here" * (name == view.page)) for name, page in pages.items()]
+        try:
+            if view.page not in pages:
+                raise InputError(f"There is no page called {view.page}.")
+            return pages[view.page].draw(shelf.contents(), view), menu, None
+        except InputError as error:
+            return parts.notices([str(error)]), menu, None
+
+    ticking = Output("tick", "disabled"), Output("tick", "interval")
+
+    @app.callback(Output("live", "children"), *ticking, *_HERE, Input("tick", "n_intervals"))
+    def follow(path: str | None, query: str | None, _: int) -> tuple[list[Part], bool, int]:
+        view = View.of(path, query)
+        page = pages.get(view.page, pages[""])
+        try:
+            found, again = page.follow(shelf, view)
+        except InputError as error:
+            found, again = parts.notices([str(error)]), False
+        return found, not again, page.every_ms
+
+    _add_navigation(app)
+    _add_actions(app, folder, jobs)
+    _add_downloads(app, shelf)
     return app
 
 
-def _choice(name: str, title: str, options: dict[str, str], value: str) -> html.Div:
-    dropdown = dcc.Dropdown(options, value, id=name, clearable=False, searchable=False)
-    return html.Div([html.Label(title, htmlFor=name), dropdown], style={"width": "240px"})
+def _add_navigation(app: Dash) -> None:
+    """The functions are in `assets/view.js`."""
+    sources = {
+        "choose": Input({"param": ALL, "was": ALL}, "value"),
+        "open": Input({"graph": ALL, "leads_to": ALL}, "clickData"),
+    }
+    for name, source in sources.items():
+        to_url = Output("url", "href", allow_duplicate=True)
+        app.clientside_callback(ClientsideFunction("view", name), to_url, source, prevent_initial_call=True)
 
 
-def serve(folder: Path, host: str, port: int) -> None:
-    """Serves until interrupted."""
-    logging.getLogger("werkzeug").setLevel(logging.WARNING)
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Change --port or --host.") from error
-    with listener:
-        server = make_server(host, port, make_app(folder).server, threaded=True, fd=listener.fileno())
-        print(
-            f"Dashboard of {folder} at http://{host}:{listener.getsockname()[1]} (Ctrl-C stops it)",
-            flush=True,
-        )
-        server.serve_forever()
+def _add_actions(app: Dash, folder: Path, jobs: Jobs) -> None:
+    @app.callback(
+        Output("url", "href", allow_duplicate=True),
+        Output("refusal", "children", allow_duplicate=True),
+        Input({"action": ALL}, "n_clicks"),
+        State({"setting": ALL}, "value"),
+        State("url", "search"),
+        prevent_initial_call=True,
+    )
+    def act(_: list[int | None], typed: list[Any], query: str | None) -> tuple[Any, Any]:
+        # A button that has just been drawn also calls this.
+        clicked = [own for own in ctx.triggered if own["value"]]
+        if not clicked:
+            return no_update, no_update
+        jobs.cancel(View.of("", query).params.get("job"))
+        if ctx.triggered_id["action"] == "cancel":
+            return no_update, None
+        names = (state["id"]["setting"] for state in ctx.states_list[0])
+        try:
+            values = form.checked(dict(zip(names, typed, strict=True)) or form.FIRST_VALUES)
+            return url("what-if", **values, job=jobs.start(values, folder).name), None
+        except InputError as error:
+            return no_update, parts.notices([str(error)])
+
+
+def _add_downloads(app: Dash, shelf: Shelf) -> None:
+    def download(table: str) -> flask.Response:
+        contents = shelf.contents()
+        try:
+            entry = contents.named(contents.runs, flask.request.args.get("id", ""))
+            return flask.Response(table_csv(read_table(entry.run, table)), mimetype="text/csv")
+        except InputError as error:
+            return flask.Response(str(error), 404, mimetype="text/plain")
+
+    app.server.add_url_rule("/csv/<any(requests, steps):table>", view_func=download)

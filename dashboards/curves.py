@@ -1,120 +1,196 @@
-"""Latency against throughput: one line for each configuration, one point for each rate."""
+"""Runs that differ only in their load make a curve, and those that differ only in their seed make one point of it."""
 
-import html
+import hashlib
 import json
-from collections.abc import Sequence
+import math
+import statistics
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-import plotly.graph_objects as go
-
-from testbed.config.slo import parse_slos
-from testbed.config.units import NS_PER_MS
+from testbed.config.settings import Settings
+from testbed.config.slo import Slo, parse_slos
 from testbed.results.comparison import setup_of
+from testbed.results.intervals import t_interval
 from testbed.results.run import Run
-from testbed.results.sample import latency_key
+from testbed.results.stored import Estimate, statistic_of
+from testbed.results.text import number, setting_text, yes_no
 
-METRICS = {"e2e": "end-to-end latency", "ttft": "TTFT", "tpot": "TPOT", "itl": "ITL"}
-THROUGHPUTS = {"request_throughput": "requests/s", "output_throughput": "output tokens/s"}
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-# These move a run along its curve, or do not move it at all.
-_NOT_CONFIGURATION = {"request_rate", "max_concurrency", "num_prompts", "duration", "seed", "slo", "trim"}
+# These move a run along its curve, or do not move it at all. The device is in the title.
+_NOT_CONFIGURATION = ("request_rate", "num_prompts", "duration", "seed", "trim", "gpu")
+_PATHS = ("trace", "profile", "tokenizer", "scheduler", "preemption", "chunking", "eviction", "router")
+LISTED_FIGURES = {
+    "request_throughput": "Done req/s",
+    "request_goodput": "Goodput req/s",
+    "p99_ttft_ms": "p99 TTFT ms",
+    "p99_itl_ms": "p99 ITL ms",
+    "p99_e2el_ms": "p99 e2e ms",
+}
+
+
+class Load(NamedTuple):
+    """A rate of inf with some `clients` is a closed loop."""
+
+    rate: float
+    clients: float
+
+    def __str__(self) -> str:
+        if self.rate < math.inf:
+            return f"{number(self.rate)} requests/s"
+        return f"{self.clients:,.0f} clients" if self.clients < math.inf else "all at once"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A stored run, with all that a list of runs needs of it."""
+
+    name: str
+    run: Run
+    written_ns: int
+    title: str
+    # All that decides its curve, a digest of that, and what of it the user chose.
+    setup: dict[str, Any]
+    curve: str
+    chosen: dict[str, Any]
+    load: Load
+    slos: tuple[Slo, ...]
+    cells: list[str]
+
+    @classmethod
+    def of(cls, name: str, run: Run, written_ns: int) -> Self:
+        config, summary = run.config, run.summary
+        kind = "simulated" if run.backend == "sim" else "measured"
+        hardware = run.info["hardware"]
+        device = f"{hardware['count']} x " * (hardware["count"] > 1) + hardware["device"]
+        title = f"{PurePath(config['model']).name} on {device} ({kind})"
+        closed = summary["request_rate"] is None
+        left_out = (*_NOT_CONFIGURATION, *["max_concurrency"] * closed)
+        setup = {key: value for key, value in setup_of(run).items() if key not in left_out}
+        curve = hashlib.sha256(json.dumps([title, setup], sort_keys=True).encode()).hexdigest()[:8]
+        given = config | {"policy_source": setup["policy_source"]}
+        chosen = {key: own for key, own in given.items() if key in setup and own != _defaults().get(key)}
+        load = Load(summary["request_rate"] or math.inf, float((closed and config["max_concurrency"]) or math.inf))
+        cells = [number(summary["request_rate"]), number(config["seed"]), number(_sent(run))]
+        cells += [
+            *(number(summary[key]) for key in LISTED_FIGURES),
+            yes_no(summary["steady"]),
+            yes_no(summary["slo_met"]),
+        ]
+        return cls(name, run, written_ns, title, setup, curve, chosen, load, parse_slos(config["slo"]), cells)
+
+
+@dataclass(frozen=True)
+class Point:
+    load: Load
+    # Of one length, and each with a seed or a measurement of its own.
+    entries: list[Entry]
+
+    @property
+    def summaries(self) -> list[dict[str, Any]]:
+        return [entry.run.info["summary"] for entry in self.entries]
+
+    @property
+    def offered(self) -> float | None:
+        """The clients of a closed loop offer what gets done."""
+        if self.load.rate < math.inf:
+            return self.load.rate
+        return self.figure("request_throughput").value if self.load.clients < math.inf else None
+
+    @property
+    def steady(self) -> bool | None:
+        verdicts = {summary["steady"] for summary in self.summaries}
+        return False if False in verdicts else True if verdicts == {True} else None
+
+    @property
+    def holds(self) -> bool:
+        return self.steady is not False and all(own["slo_met"] is not False for own in self.summaries)
+
+    def figure(self, key: str) -> Estimate:
+        return _pooled([Estimate(summary[key]) for summary in self.summaries])
+
+    def latency(self, statistic: str, metric: str) -> Estimate:
+        """Raises `InputError` if it has to be read from a table that is damaged."""
+        return _pooled([statistic_of(entry.run, statistic, metric) for entry in self.entries])
 
 
 @dataclass(frozen=True)
 class Curve:
-    label: str
-    # In order of offered load.
-    runs: list[Run]
+    # The newest first.
+    entries: list[Entry]
+
+    @property
+    def first(self) -> Entry:
+        return self.entries[0]
+
+    @cached_property
+    def points(self) -> list[Point]:
+        """In order of load. Of runs at one load only the longest count, since short ones hide overload."""
+        at_load: dict[Load, list[Entry]] = {}
+        for entry in self.entries:
+            at_load.setdefault(entry.load, []).append(entry)
+        points = []
+        for load, entries in sorted(at_load.items()):
+            length = _length(max(entries, key=lambda entry: _sent(entry.run)).run)
+            alike = [entry for entry in reversed(entries) if _length(entry.run) == length]
+            distinct = {own.run.config["seed"] if own.run.backend == "sim" else own.name: own for own in alike}
+            points.append(Point(load, list(distinct.values())))
+        return points
+
+    @cached_property
+    def capacity(self) -> Point | None:
+        """The fastest point that holds, below the slowest that does not. Only arrivals at a rate can show one."""
+        best = None
+        for point in (own for own in self.points if own.load.rate < math.inf):
+            if not point.holds:
+                break
+            best = point
+        return best
+
+    @property
+    def failure(self) -> Point | None:
+        return next((point for point in self.points if point.load.rate < math.inf and not point.holds), None)
 
 
-def group_runs(runs: Sequence[Run]) -> list[Curve]:
-    """Labels name the model and the device, and any other setting that differs between curves."""
-    groups: dict[str, list[Run]] = {}
-    for run in runs:
-        groups.setdefault(json.dumps([_title(run), _configuration(run)], sort_keys=True), []).append(run)
-    curves = []
-    for group in groups.values():
-        title, own = _title(group[0]), _configuration(group[0])
-        rivals = [_configuration(other[0]) for other in groups.values() if _title(other[0]) == title]
-        differing = {name: value for name, value in own.items() if any(rival.get(name) != value for rival in rivals)}
-        # These follow from the others, unless the user set them.
-        for name in ("num_blocks", "max_model_len"):
-            if group[0].config.get(name) is None:
-                differing.pop(name, None)
-        details = [f"{name}={_short(name, value)}" for name, value in differing.items() if value is not None]
-        curves.append(Curve(", ".join([title, *details]), sorted(group, key=_offered_load)))
+def curves_of(entries: Iterable[Entry]) -> dict[str, Curve]:
+    curves: dict[str, Curve] = {}
+    for entry in entries:
+        curves.setdefault(entry.curve, Curve([])).entries.append(entry)
     return curves
 
 
-def _title(run: Run) -> str:
-    kind = "simulated" if run.backend == "sim" else "measured"
-    return f"{PurePath(run.config['model']).name} on {run.info['hardware']['device']} ({kind})"
+def labels_of(curves: Sequence[Curve]) -> list[str]:
+    """Each names the model and the device, and those of its choices in which any two curves differ."""
+    firsts = [curve.first for curve in curves]
+    chosen = {key for entry in firsts for key in entry.chosen} - {"model", "device"}
+    varied = {key for key in chosen if len({str(own.setup[key]) for own in firsts if key in own.setup}) > 1}
+    return [
+        ", ".join([entry.title, *(f"{key}={_short(key, own)}" for key, own in entry.chosen.items() if key in varied)])
+        for entry in firsts
+    ]
 
 
-def _configuration(run: Run) -> dict[str, Any]:
-    settings = setup_of(run)
-    # Some policies go by the SLOs.
-    steered = settings["chunking"] != "budget" or settings["scheduler"] == "deadline" or settings["policy_source"]
-    left_out = {*_NOT_CONFIGURATION, "gpu", "device"} - ({"slo"} if steered else set())
-    return {name: value for name, value in settings.items() if name not in left_out}
+@cache
+def _defaults() -> dict[str, Any]:
+    return Settings().as_config("sim") | Settings().as_config("real")
 
 
-def _short(name: str, value: Any) -> Any:
-    return PurePath(value).name if name == "trace" else value
+def _short(name: str, value: Any) -> str:
+    return PurePath(str(value)).name if name in _PATHS else setting_text(value)
 
 
-def _offered_load(run: Run) -> tuple[float, float]:
-    return run.summary["request_rate"] or float("inf"), run.config["max_concurrency"] or float("inf")
+def _sent(run: Run) -> int:
+    return int(sum(run.info["summary"][key] for key in ("completed", "rejected", "failed")))
 
 
-def curves_figure(curves: Sequence[Curve], metric: str, statistic: str, throughput: str) -> go.Figure:
-    """Simulated lines are dashed and measured ones solid. A hollow point is a run that did not keep up."""
-    figure = go.Figure()
-    key = latency_key(statistic, metric)
-    for index, curve in enumerate(curves):
-        summaries = [run.summary for run in curve.runs]
-        figure.add_scatter(
-            x=[summary[throughput] for summary in summaries],
-            y=[summary[key] for summary in summaries],
-            text=[_load(run) for run in curve.runs],
-            # Plotly reads tags in its labels.
-            name=html.escape(curve.label, quote=False),
-            mode="lines+markers",
-            line={
-                "color": _COLOURS[index % len(_COLOURS)],
-                "dash": "dash" if curve.runs[0].backend == "sim" else "solid",
-            },
-            marker={
-                "size": 9,
-                "symbol": ["circle-open" if s["steady"] is False else "circle" for s in summaries],
-            },
-            hovertemplate=f"%{{text}}<br>%{{x:,.4~r}} {THROUGHPUTS[throughput]}<br>%{{y:,.4~r}} ms<extra></extra>",
-        )
-    slos = parse_slos(text for curve in curves for run in curve.runs for text in run.config["slo"])
-    for slo in slos:
-        if (slo.statistic.replace("p50", "median"), slo.metric) == (statistic, metric):
-            label = {"text": html.escape(f"SLO {slo}"), "textposition": "start", "yanchor": "bottom"}
-            figure.add_hline(slo.limit_ns / NS_PER_MS, line={"color": "#666", "dash": "dot", "width": 1}, label=label)
-    return figure.update_layout(
-        template="plotly_white",
-        xaxis={"title": f"Throughput ({THROUGHPUTS[throughput]})", "rangemode": "tozero"},
-        yaxis={
-            "title": f"{statistic} {METRICS[metric]} (ms)",
-            "type": "log",
-            "tickformat": ",~r",
-            "dtick": "D2",
-        },
-        legend={"x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
-        showlegend=True,
-        margin={"l": 70, "r": 20, "t": 30, "b": 60},
-    )
+def _length(run: Run) -> tuple[Any, ...]:
+    return tuple(run.info["config"][key] for key in ("num_prompts", "duration", "trim"))
 
 
-def _load(run: Run) -> str:
-    rate, concurrency = _offered_load(run)
-    if rate < float("inf"):
-        return f"{rate:.4g} requests/s offered"
-    return f"{concurrency} clients" if concurrency < float("inf") else "all at once"
+def _pooled(estimates: list[Estimate]) -> Estimate:
+    """One run has its own interval, and several have that of their mean."""
+    values = [own.value for own in estimates if own.value is not None]
+    if len(estimates) == 1 or len(values) < len(estimates):
+        return estimates[0] if len(estimates) == 1 else Estimate(None)
+    return Estimate(statistics.fmean(values), *t_interval(values)[1:])

@@ -35,8 +35,9 @@ def calibrate(
     target: Path | None,
 ) -> None:
     """Fit a cost profile for --profile, by timing the real engine on this device or from measured runs."""
-    from testbed.cli.terminal import percent, say, show_table, show_warnings
+    from testbed.cli.terminal import say, show_table, show_warnings
     from testbed.cost.profile import write_profile
+    from testbed.results.text import percent
     from testbed.studies import calibration
 
     if more_sources and not sources:

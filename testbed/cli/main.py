@@ -8,6 +8,7 @@ import click
 
 import testbed
 from testbed.cli.calibrate import calibrate
+from testbed.cli.look import compare, dashboard, report
 from testbed.cli.options import SettingsCommand
 from testbed.cli.output import print_json, progress_bar
 from testbed.cli.policies import policies
@@ -21,8 +22,8 @@ def cli() -> None:
     """Find the configuration and policy that serve your LLM traffic best within your latency limits."""
 
 
-cli.add_command(calibrate)
-cli.add_command(policies)
+for each in (calibrate, policies, compare, dashboard, report):
+    cli.add_command(each)
 
 
 @cli.command(cls=SettingsCommand)
@@ -43,8 +44,8 @@ def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = 
     from testbed.studies.study import run_study
 
     runs = []
-    with progress_bar() as report:
-        for run in run_study(command, arms_of(command, values), report, explain):
+    with progress_bar() as progress:
+        for run in run_study(command, arms_of(command, values), progress, explain):
             runs.append(run)
             if as_json:
                 print_json(run.summary)
@@ -60,8 +61,8 @@ def tune(values: dict[str, Any], as_json: bool) -> None:
     from testbed.cli.show_tuning import show_tuning
     from testbed.studies.tuning.tuner import Tuner
 
-    with progress_bar() as report:
-        tuning = Tuner(values, report).run()
+    with progress_bar() as progress:
+        tuning = Tuner(values, progress).run()
     print_json(tuning.summary) if as_json else show_tuning(tuning)
 
 
@@ -74,8 +75,8 @@ def plan(values: dict[str, Any], as_json: bool) -> None:
     from testbed.cli.show_plan import show_plan
     from testbed.studies.planning.planner import Planner
 
-    with progress_bar() as report:
-        answer = Planner(values, report).run()
+    with progress_bar() as progress:
+        answer = Planner(values, progress).run()
     print_json(answer.summary) if as_json else show_plan(answer)
 
 
@@ -127,32 +128,15 @@ def validate_serving(file: Path, profile: Path | None, as_json: bool) -> None:
     from testbed.studies.serving_table import read_serving_table
 
     rows, checks = read_serving_table(file), []
-    with progress_bar() as report:
+    with progress_bar() as progress:
         for check in check_rows(rows, read_profile(profile) if profile else None):
             checks.append(check)
-            if report:
-                report("Rows", len(checks), len(rows))
+            if progress:
+                progress("Rows", len(checks), len(rows))
             if as_json:
                 print_json(check.as_json())
     if not as_json:
         show_accuracy(checks)
-
-
-@cli.command()
-@click.argument("a", type=Path)
-@click.argument("b", type=Path)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else.")
-def compare(a: Path, b: Path, as_json: bool) -> None:
-    """Set the stored runs A and B side by side. With a measured run as A, the change is the simulator's error."""
-    from testbed.cli.show_comparison import show_comparison
-    from testbed.results import comparison
-    from testbed.results.store import load_run
-
-    runs = load_run(a), load_run(b)
-    if as_json:
-        print_json(comparison.compare(*runs))
-    else:
-        show_comparison(*runs)
 
 
 @cli.command()
@@ -161,19 +145,6 @@ def catalog() -> None:
     from testbed.cli.show_catalog import show_catalog
 
     show_catalog()
-
-
-@cli.command()
-@click.argument("folder", metavar="[DIR]", type=Path, required=False)
-@click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
-@click.option("--port", default=8050, show_default=True, type=click.IntRange(0, 65535), help="0 takes a free one.")
-def dashboard(folder: Path | None, host: str, port: int) -> None:
-    """Draw the runs stored in DIR (default: runs) in a browser."""
-    from testbed.dashboards.app import serve
-
-    if folder is not None and not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give the folder that --out named.")
-    serve(folder or Path("runs"), host, port)
 
 
 def main(arguments: list[str] | None = None) -> None:

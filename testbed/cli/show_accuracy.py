@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from testbed.cli.terminal import percent, say, show_table
+from testbed.cli.terminal import say, show_table
 from testbed.errors import InputError
+from testbed.results.text import percent
 from testbed.studies.serving_checks import Check, error_sizes, grouped
 
 _MEANS = {"TPOT": "mean_tpot_ms", "TTFT": "mean_ttft_ms", "Output/s": "output_throughput"}

@@ -1,10 +1,11 @@
 """Prints the built-in GPUs and models."""
 
-from testbed.cli.terminal import number, say, show_table
+from testbed.cli.terminal import say, show_table
 from testbed.cost.catalog import catalog
 from testbed.cost.gpus import GPUS, SHORT_NAMES
 from testbed.cost.models import find_model
 from testbed.cost.prices import ASSUMED_USD_PER_HOUR
+from testbed.results.text import number
 
 
 def show_catalog() -> None:

@@ -1,7 +1,7 @@
 """Prints two runs side by side."""
 
-from testbed.cli.terminal import number, percent, say, setting_text, show_table
-from testbed.results.comparison import compare
+from testbed.cli.terminal import say, show_table
+from testbed.results.comparison import compare, figure_sheet, setting_sheet
 from testbed.results.describe import describe_deployment, describe_load
 from testbed.results.run import Run
 
@@ -11,13 +11,8 @@ def show_comparison(a: Run, b: Run) -> None:
         say(f"{name}  {describe_deployment(run)}", "bold")
         say(f"   {describe_load(run)}")
     comparison = compare(a, b)
-    if settings := comparison["settings"]:
-        show_table(["Setting", "A", "B"], [[name, *map(setting_text, values)] for name, values in settings.items()])
+    if comparison["settings"]:
+        show_table(*setting_sheet(comparison))
     else:
         say("No setting differs.")
-    rows = [
-        [key, number(figure["a"]), number(figure["b"]), percent(figure["change"], signed=True)]
-        for key, figure in comparison["figures"].items()
-        if figure["a"] or figure["b"]
-    ]
-    show_table(["Figure", "A", "B", "B against A"], rows)
+    show_table(*figure_sheet(comparison))

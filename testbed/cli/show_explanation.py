@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from testbed.cli.terminal import number, percent, say, show_table
+from testbed.cli.terminal import say, show_table
 from testbed.config.limits import GIB
+from testbed.results.text import number, percent
 
 _MEMORY = {
     "weights": "Weights",

@@ -1,10 +1,19 @@
 """Prints several runs: a sweep of rates, a grid, or repeats."""
 
+import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
-from testbed.cli.terminal import number, say, setting_text, show_table, show_warnings, yes_no
+from testbed.cli.show_curves import MARKS, show_curves
+from testbed.cli.terminal import say, show_table, show_warnings
+from testbed.config.slo import parse_slos
+from testbed.config.units import NS_PER_MS
+from testbed.results.account import rate_text
+from testbed.results.comparison import FIGURE_TITLES
 from testbed.results.run import Run
+from testbed.results.sample import latency_key
+from testbed.results.text import number, setting_text, yes_no
 
 _TITLES = {
     "request_throughput": "Done\nreq/s",
@@ -20,12 +29,6 @@ _TITLES = {
 }
 # A grid over any of these changes the bill.
 _PRICED = ("gpu", "replicas", "prefill_", "decode_", "tensor_", "pipeline_", "autoscale", "min_rep", "max_rep")
-
-
-def rate_text(run: Run) -> str:
-    """A trace's own rate, or the one asked for."""
-    rate = run.summary["request_rate"]
-    return "inf" if rate is None else number(rate)
 
 
 def place_of(run: Run) -> str:
@@ -80,11 +83,43 @@ def show_study(runs: Sequence[Run]) -> None:
             for own in group[-1].summary["by_tenant"]
         ]
         show_table([*headers[: len(axes) + 1], "Tenant", *map(_TITLES.__getitem__, keys)], rows, len(axes) + 2)
-    places: dict[str, dict[str, None]] = {}
+    _show_warnings(groups)
+
+
+def _show_warnings(groups: Sequence[Sequence[Run]]) -> None:
+    """Each once, with the configurations that have it, and their rates unless those are all."""
+    places: dict[str, dict[str, dict[str, None]]] = {}
     for group in groups:
-        for warning in (warning for run in group for warning in run.summary["warnings"]):
-            places.setdefault(warning, {})[place_of(group[-1])] = None
-    show_warnings(text if len(at) == len(groups) else f"At {'; '.join(at)}: {text}" for text, at in places.items())
+        grid = setting_text(group[-1].summary["grid"])
+        for warning in ("", *(warning for run in group for warning in run.summary["warnings"])):
+            places.setdefault(warning, {}).setdefault(grid, {})[rate_text(group[-1])] = None
+    everywhere = places.pop("")
+    for text, at in places.items():
+        named = (
+            grid if rates == everywhere[grid] else f"{grid} {', '.join(rates)} requests/s".lstrip()
+            for grid, rates in at.items()
+        )
+        show_warnings([text if at == everywhere else f"At {'; '.join(named)}: {text}"])
+
+
+def show_sweep(runs: Sequence[Run]) -> None:
+    """Plots what the first SLO limits, if a few configurations each ran at several loads. Seeds are averaged."""
+    stored = [(slo, latency_key(slo.statistic, slo.metric)) for slo in parse_slos(runs[0].config["slo"])]
+    slo, key = next((own for own in stored if own[1] in runs[0].summary), (None, "p99_e2el_ms"))
+    curves: dict[str, dict[Any, list[tuple[float, float]]]] = {}
+    for summary in (run.summary for run in runs):
+        grid = dict(summary["grid"])
+        clients = grid.pop("max_concurrency", 0) if summary["request_rate"] is None else 0
+        if summary[key] and summary["request_throughput"]:
+            loads = curves.setdefault(setting_text(grid), {})
+            point = summary["request_throughput"], summary[key]
+            loads.setdefault((summary["request_rate"] or math.inf, clients), []).append(point)
+    if len(curves) <= len(MARKS) and any(len(loads) > 1 for loads in curves.values()):
+        means = {
+            name: [(fmean(x for x, _ in loads[load]), fmean(y for _, y in loads[load])) for load in sorted(loads)]
+            for name, loads in curves.items()
+        }
+        show_curves(means, FIGURE_TITLES[key].removesuffix(" (ms)"), slo.limit_ns / NS_PER_MS if slo else None)
 
 
 def _keys(runs: Sequence[Run], is_grid: bool) -> list[str]:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from testbed.cli.terminal import number, percent, say, show_facts, show_table, show_warnings
+from testbed.cli.terminal import say, show_facts, show_table, show_warnings
+from testbed.results.text import number, percent
 
 _STATISTICS = ("mean", "median", "p90", "p99", "max")
 _MOST_TENANTS = 10

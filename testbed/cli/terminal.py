@@ -57,28 +57,3 @@ def show_facts(facts: Mapping[str, str]) -> None:
 def show_warnings(warnings: Iterable[str]) -> None:
     for warning in dict.fromkeys(warnings):
         say(f"Warning: {warning}", "yellow")
-
-
-def number(value: float | None) -> str:
-    """Three significant figures, or a whole number if that has more."""
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if abs(value) >= 99.95 or isinstance(value, int) else f"{value:#.3g}" if value else "0"
-
-
-def percent(share: float | None, signed: bool = False) -> str:
-    if share is None:
-        return "-"
-    return f"{share:{'+' if signed else ''}.{int(abs(share) < 0.0995)}%}"
-
-
-def yes_no(value: bool | None) -> str:
-    return "-" if value is None else "yes" if value else "no"
-
-
-def setting_text(value: object) -> str:
-    if isinstance(value, dict):
-        return " ".join(f"{key}={setting_text(each)}" for key, each in value.items())
-    if isinstance(value, list | tuple):
-        return ", ".join(map(setting_text, value)) or "-"
-    return yes_no(value) if value is None or isinstance(value, bool) else str(value)

@@ -1,10 +1,13 @@
-"""Reads settings from a YAML file, or from the `run.json` of a run to repeat."""
+"""Small files: settings in YAML or in the `run.json` of a run to repeat, and what is stored as text."""
 
 import hashlib
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import decode_source
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from testbed.config.fields import SEARCHES
 from testbed.config.groups.load import CONTENT
@@ -63,6 +66,36 @@ def read_mapping(path: Path, flag: str) -> dict[Any, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{flag} {path}: it should hold one `name: value` pair a line.")
     return content
+
+
+def read_stored(file: Path, kind: str, newest: int) -> dict[str, Any]:
+    """The JSON of a stored run or study. Raises `InputError` if it is missing, damaged, or from a newer release."""
+    try:
+        info = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}. Give the folder of one {kind}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is damaged: {error}.") from error
+    if not isinstance(info, dict) or not isinstance(info.get("format_version"), int):
+        raise InputError(f"{file} is not a testbed {kind}: it has no format_version.")
+    if info["format_version"] > newest:
+        raise InputError(f"{file} has format {info['format_version']}, from a newer release. Upgrade testbed.")
+    return info
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[TextIO]:
+    """A text file that appears whole or not at all. Raises `InputError`."""
+    draft = path.parent / f".{path.name}.{os.getpid()}"
+    try:
+        with draft.open("w", encoding="utf-8", errors="replace") as file:
+            yield file
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"--out: cannot write {path}: {error.strerror}.") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def load_values(command: str, config: str | Path | None, overrides: dict[str, Any]) -> dict[str, Any]:

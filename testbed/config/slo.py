@@ -27,9 +27,7 @@ class Slo:
     @property
     def quantile(self) -> float | None:
         """None for the mean."""
-        if self.statistic == "mean":
-            return None
-        return 1.0 if self.statistic == "max" else float(self.statistic[1:]) / 100
+        return quantile_of(self.statistic)
 
     @property
     def samples_needed(self) -> int:
@@ -37,6 +35,19 @@ class Slo:
         if self.quantile is None or self.quantile == 1:
             return 0
         return math.ceil(math.log(0.05) / math.log(self.quantile))
+
+
+def parse_statistic(text: str) -> str:
+    """Raises `ValueError`."""
+    statistic = {"median": "p50"}.get(text.strip(), text.strip())
+    percentile = _PERCENTILE.fullmatch(statistic)
+    if statistic not in ("mean", "max") and not (percentile and float(percentile[1]) > 0):
+        raise ValueError("the statistic must be mean, max or a percentile such as p90 or p99.9")
+    return statistic
+
+
+def quantile_of(statistic: str) -> float | None:
+    return None if statistic == "mean" else 1.0 if statistic == "max" else float(statistic[1:]) / 100
 
 
 def parse_slos(texts: Iterable[str]) -> tuple[Slo, ...]:
@@ -54,11 +65,7 @@ def _parse(text: str) -> Slo:
     match = _SLO.fullmatch(text.lower())
     if not match:
         raise ValueError("write a statistic, a metric and a limit, in quotes, as in 'p99_e2e<500ms'")
-    statistic, metric = match[1].strip(), match[2].strip()
-    statistic, metric = {"median": "p50"}.get(statistic, statistic), {"e2el": "e2e"}.get(metric, metric)
-    percentile = _PERCENTILE.fullmatch(statistic)
-    if statistic not in ("mean", "max") and not (percentile and float(percentile[1]) > 0):
-        raise ValueError("the statistic must be mean, max or a percentile such as p90 or p99.9")
+    statistic, metric = parse_statistic(match[1]), {"e2el": "e2e"}.get(match[2].strip(), match[2].strip())
     if metric not in METRICS:
         raise ValueError(f"the metric must be one of {', '.join(METRICS)}")
     return Slo(statistic, metric, parse_duration_ns(match[3]))

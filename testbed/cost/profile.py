@@ -1,13 +1,12 @@
 """Cost profiles: what `testbed calibrate` writes and `--profile` reads. A profile is one JSON file."""
 
-import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter, ValidationError, model_validator
 
-from testbed.config.files import read_mapping
+from testbed.config.files import read_mapping, writing
 from testbed.cost.constants import Constants
 from testbed.errors import InputError
 
@@ -101,11 +100,5 @@ def read_profile(path: Path) -> Profile:
 
 
 def write_profile(profile: Profile, path: Path) -> None:
-    """Whole or not at all."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(profile.model_dump_json(indent=1) + "\n", encoding="utf-8")
-        draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise InputError(f"--out {path}: cannot write the profile: {error.strerror}.") from error
+    with writing(path) as file:
+        file.write(profile.model_dump_json(indent=1) + "\n")

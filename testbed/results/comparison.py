@@ -6,12 +6,26 @@ from typing import Any
 from testbed.config.slo import METRICS
 from testbed.results.run import Run
 from testbed.results.sample import STATISTICS, latency_key
+from testbed.results.text import Sheet, number, percent, setting_text
 
-FIGURES = (
-    *("completed", "rejected", "failed", "request_throughput", "output_throughput", "request_goodput"),
-    *(latency_key(statistic, metric) for metric in METRICS for statistic in STATISTICS),
-    *("num_preemptions", "cached_tokens", "gpu_hours", "usd_per_million_tokens"),
-)
+FIGURE_TITLES = {
+    "completed": "Completed",
+    "rejected": "Rejected",
+    "failed": "Failed",
+    "request_throughput": "Throughput (requests/s)",
+    "output_throughput": "Output (tokens/s)",
+    "request_goodput": "Goodput (requests/s)",
+    **{
+        latency_key(statistic, metric): f"{statistic} {metric if metric == 'e2e' else metric.upper()} (ms)"
+        for metric in METRICS
+        for statistic in STATISTICS
+    },
+    "num_preemptions": "Preemptions",
+    "cached_tokens": "Prefix hits (tokens)",
+    "gpu_hours": "GPU-hours",
+    "usd_per_million_tokens": "$ a million tokens",
+}
+FIGURES = tuple(FIGURE_TITLES)
 
 
 def setup_of(run: Run) -> dict[str, Any]:
@@ -41,3 +55,16 @@ def compare(a: Run, b: Run) -> dict[str, Any]:
         figures[key] = {"a": first, "b": second, "change": second / first - 1 if first and second is not None else None}
     sides = {name: {"run_dir": run.summary["run_dir"], "backend": run.backend} for name, run in (("a", a), ("b", b))}
     return {**sides, "settings": settings, "figures": figures}
+
+
+def setting_sheet(comparison: dict[str, Any], names: tuple[str, str] = ("A", "B")) -> Sheet:
+    return Sheet(["Setting", *names], [[name, *map(setting_text, own)] for name, own in comparison["settings"].items()])
+
+
+def figure_sheet(comparison: dict[str, Any], names: tuple[str, str] = ("A", "B"), change: str = "B against A") -> Sheet:
+    rows = [
+        [FIGURE_TITLES[key], number(figure["a"]), number(figure["b"]), percent(figure["change"], signed=True)]
+        for key, figure in comparison["figures"].items()
+        if figure["a"] or figure["b"]
+    ]
+    return Sheet(["Figure", *names, change], rows)

@@ -23,6 +23,14 @@ def _describe_pool(pool: dict[str, Any]) -> str:
     )
 
 
+def describe_engine(run: Run) -> str:
+    engine = run.info["engine"]
+    return (
+        f"{run.config['scheduler']} scheduler, {engine['max_num_batched_tokens']:,} tokens and "
+        f"{engine['max_num_seqs']:,} sequences a step, {engine['num_blocks']:,} KV blocks of {engine['block_size']}"
+    )
+
+
 def describe_load(run: Run) -> str:
     config, summary = run.config, run.summary
     sent = summary["completed"] + summary["rejected"] + summary["failed"]

@@ -15,9 +15,7 @@ from testbed.results.distribution import Distribution
 from testbed.results.gaps import GapSketch, TokenGaps
 from testbed.results.intervals import SEGMENTS
 from testbed.results.steps import StepLog
-from testbed.results.window import Window, steady_window
-
-Table = dict[str, NDArray[Any]]
+from testbed.results.window import Table, Window, steady_window
 
 # How a request ended: its status and the reason. The `ending` column holds an index into this.
 ENDINGS = (

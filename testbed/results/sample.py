@@ -20,7 +20,7 @@ _JUDGED = ("ending", "good", "due_ns", "first_token_ns", "finish_ns", "output_to
 
 
 def latency_key(statistic: str, metric: str) -> str:
-    return f"{statistic}_{'e2el' if metric == 'e2e' else metric}_ms"
+    return f"{'median' if statistic == 'p50' else statistic}_{'e2el' if metric == 'e2e' else metric}_ms"
 
 
 class Sample:

@@ -1,7 +1,7 @@
 """The record of one replica's steps. A row stands for one step, or for a stretch of repeated decode steps."""
 
 import struct
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,11 +25,12 @@ COLUMNS = (
     "used_blocks",
     "total_preemptions",
 )
+Whole = TypeVar("Whole", int, NDArray[Any])
 _BYTES_PER_PACK = 1 << 17
 _row = struct.Struct(f"{len(COLUMNS)}q").pack
 
 
-def stretch_ns(steps: int, duration_ns: int, growth_ns: int) -> int:
+def stretch_ns(steps: Whole, duration_ns: Whole, growth_ns: Whole) -> Whole:
     return steps * duration_ns + steps * (steps - 1) // 2 * growth_ns
 
 
@@ -81,3 +82,17 @@ def end_times_ns(table: dict[str, NDArray[Any]], first_step: int, last_step: int
     done = np.arange(first_step + 1, last_step + 2) - table["first_step"][rows]
     growth = done * (done - 1) // 2 * table["growth_ns"][rows]
     return table["start_ns"][rows] + done * table["duration_ns"][rows] + growth
+
+
+def single_steps(table: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """The table with a row for each step. The load of a stretch's last step stands for all of it."""
+    counts = table["steps"]
+    single = {name: np.repeat(column, counts) for name, column in table.items()}
+    before = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    return single | {
+        "first_step": single["first_step"] + before,
+        "start_ns": single["start_ns"] + stretch_ns(before, single["duration_ns"], single["growth_ns"]),
+        "steps": np.ones_like(before),
+        "duration_ns": single["duration_ns"] + before * single["growth_ns"],
+        "decode_context": single["decode_context"] + before * single["decode_tokens"],
+    }

@@ -6,6 +6,8 @@ import secrets
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -14,8 +16,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from testbed.config.files import read_stored
 from testbed.errors import InputError
-from testbed.results.records import Records
+from testbed.results.records import Records, Table
 from testbed.results.run import Run
 from testbed.results.tables import TABLES, arrow_table
 
@@ -63,20 +66,23 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     if folder.name == "run.json":
         folder = folder.parent
     file = folder / "run.json"
-    try:
-        info = json.loads(file.read_bytes())
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror}. Give the folder of one run.") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is damaged: {error}.") from error
-    if not isinstance(info, dict) or not isinstance(info.get("format_version"), int):
-        raise InputError(f"{file} is not a testbed run: it has no format_version.")
-    if info["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{file} has format {info['format_version']}, from a newer release. Upgrade testbed.")
+    info = read_stored(file, "run", FORMAT_VERSION)
     for section, kind in _SECTIONS.items():
         if not isinstance(info.get(section), kind):
             raise InputError(f"{file} is damaged: it has no {section}.")
     return Run(info, partial(_read_table, folder), folder)
+
+
+@contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Stored JSON may have been edited or cut anywhere, which shows only when the part is used."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        cause = f"it has no {error.args[0]}" if type(error) is KeyError else f"a value is not of its kind ({error})"
+        raise InputError(f"{what} is damaged: {cause}.") from error
 
 
 def find_runs(root: Path) -> tuple[list[Run], list[str]]:
@@ -101,9 +107,23 @@ def _write_table(records: Records, name: str, path: Path) -> None:
             writer.write_table(arrow_table(records, name, slice(start, start + each)))
 
 
-def _read_table(folder: Path, name: str) -> pa.Table:
+def read_table(run: Run, name: str, columns: Sequence[str] | None = None) -> pa.Table:
+    """Of a stored run. Raises `InputError`."""
+    assert run.path
+    return _read_table(run.path, name, columns)
+
+
+def read_columns(run: Run, table: str, *names: str) -> Table:
+    """A null is NaN."""
+    read = read_table(run, table, names)
+    return {name: read[name].to_numpy() for name in names}
+
+
+def _read_table(folder: Path, name: str, columns: Sequence[str] | None = None) -> pa.Table:
     file = folder / f"{name}.parquet"
     try:
-        return pq.ParquetFile(file).read()
-    except (OSError, pa.ArrowException) as error:
+        with file.open("rb") as opened:
+            table = pq.ParquetFile(opened).read(columns)
+        return table if columns is None else table.select(columns)
+    except (OSError, KeyError, pa.ArrowException) as error:
         raise InputError(f"{file} is missing or damaged: {error}") from error

@@ -28,6 +28,11 @@ def advised_config(settings: Settings, command: str, always: tuple[str, ...] = (
     }
 
 
+def own_command(summary: dict[str, Any], config_file: str) -> str:
+    """The line that runs a study's advice on the back end that confirmed it."""
+    return shlex.join(["testbed", "sim" if summary.get("backend", "sim") == "sim" else "real", "--config", config_file])
+
+
 def vllm_command(settings: Settings, engine: dict[str, Any]) -> tuple[str, list[str]]:
     """The line for one replica, with every setting spelled out since vLLM's defaults change, and what it cannot say."""
     words = ["vllm", "serve", hub_id(settings.model).removesuffix("/config.json")]

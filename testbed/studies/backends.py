@@ -1,11 +1,13 @@
 """The two ways to serve a workload, behind one interface."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple, Protocol
 
 from testbed.config.engine import EngineConfig
 from testbed.config.settings import Settings
 from testbed.config.units import delay_ns
+from testbed.cost.work import Work
 from testbed.policy.registry import Choices
 from testbed.results.records import Asked, Period, ReplicaLog
 from testbed.workload.client import Client
@@ -20,6 +22,8 @@ class Served(NamedTuple):
     # For the summary.
     figures: dict[str, Any]
     warnings: Sequence[str] = ()
+    # For `run.json`: each kind of replica, with the ids of those that ran.
+    pools: Sequence[dict[str, Any]] = ()
 
 
 class Backend(Protocol):
@@ -47,6 +51,7 @@ class Measured:
         self.choices = engine.choices
         self.hardware = engine.hardware
         self.warnings = engine.warnings
+        self._work = Work.of_checkpoint(engine.folder, engine.model.dtype.itemsize, self.hardware["device"])
         engine.warm_up()
         self._engines = [engine, *(engine.sibling() for _ in range(settings.replicas - 1))]
         self._router_delay_ns = delay_ns(settings.router_delay)
@@ -62,7 +67,10 @@ class Measured:
         run = LoadRun(self._engines, client, seed, self._router_delay_ns)
         logs = run.run(progress)
         figures = {"swapped_tokens": sum(engine.tally["swapped_tokens"] for engine in self._engines)}
-        return Served(logs, [Period(log.replica, "serving", 0, run.last_ns) for log in logs], figures)
+        periods = [Period(log.replica, "serving", 0, run.last_ns) for log in logs]
+        pool = {"role": "combined", "replicas": len(self._engines), **self.hardware, "engine": asdict(self.config)}
+        pool |= {"work": self._work and asdict(self._work), "replica_ids": list(range(len(self._engines)))}
+        return Served(logs, periods, figures, (), [pool])
 
 
 def asked_of(client: Client) -> Asked:

@@ -1,6 +1,7 @@
 """A search on disk. Its steps are fixed by its settings and its jobs' results, so it resumes by running again.
 
-A study is a folder: `study.json`, `jobs.jsonl` with a line for each finished job, and at the end `config.yaml`.
+A study is a folder: `study.json`, `jobs.jsonl` with a line for each finished job, `progress.json` until it ends, and
+then `config.yaml`.
 """
 
 import fcntl
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import testbed
-from testbed.config.files import trace_digest
+from testbed.config.files import read_stored, trace_digest, writing
 from testbed.config.settings import Settings, json_value
 from testbed.cost.constants import FIT_FILE
 from testbed.cost.kernels import CURVES_FILE
@@ -27,6 +28,7 @@ from testbed.studies.grid import split_axes
 from testbed.studies.workers import Here, Workers
 
 FORMAT_VERSION = 1
+_PROGRESS = "progress.json"
 Json = dict[str, Any]
 
 
@@ -57,13 +59,20 @@ class Journal:
             self._take(json.loads(line))
         return [dict(self._results[key]) for key in keys]
 
+    def note(self, stage: str, done: int, total: int, **so_far: Any) -> None:
+        """Leaves word of how far the study has come, for `progress_of`."""
+        if self.folder:
+            progress = {"format_version": FORMAT_VERSION, "stage": stage, "done": done, "total": total}
+            _write(self.folder / _PROGRESS, progress | so_far)
+
     def finish(self, summary: Json, config: Json | None) -> None:
         if self.folder:
             import yaml
 
             if config is not None:
                 (self.folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
-            _write_info(self.folder, load_study(self.folder) | {"summary": summary})
+            _write(self.folder / "study.json", load_study(self.folder) | {"summary": summary})
+            (self.folder / _PROGRESS).unlink(missing_ok=True)
 
     def _take(self, entry: Json) -> None:
         self._results[entry["job"]] = entry["result"]
@@ -116,10 +125,11 @@ def open_journal(kind: str, values: Json, settings: Settings, pool: Workers) -> 
                     "fingerprint": fingerprint,
                     "summary": None,
                 }
-                _write_info(folder, {"format_version": FORMAT_VERSION, **facts})
+                _write(folder / "study.json", {"format_version": FORMAT_VERSION, **facts})
             journal = Journal(pool, folder, file)
             try:
-                yield journal
+                with _locked(folder, fcntl.LOCK_EX):
+                    yield journal
             except InputError:
                 # Running it again would only be refused again.
                 if folder == new and not journal.requests:
@@ -135,17 +145,23 @@ def load_study(path: str | os.PathLike[str]) -> Json:
     """
     file = Path(path).expanduser()
     file = file if file.name == "study.json" else file / "study.json"
-    try:
-        info = json.loads(file.read_bytes())
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror}. Give the folder of one study.") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is damaged: {error}.") from error
-    if not isinstance(info, dict) or not isinstance(info.get("format_version"), int) or "summary" not in info:
+    info = read_stored(file, "study", FORMAT_VERSION)
+    if "summary" not in info:
         raise InputError(f"{file} is not a testbed study.")
-    if info["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{file} has format {info['format_version']}, from a newer release. Upgrade testbed.")
     return info
+
+
+def progress_of(folder: Path) -> Json:
+    """An unfinished study's last note, if it has left one, and whether it is `running`."""
+    try:
+        with _locked(folder, fcntl.LOCK_SH | fcntl.LOCK_NB):
+            running = False
+    except OSError as error:
+        running = isinstance(error, BlockingIOError)
+    try:
+        return read_stored(folder / _PROGRESS, "study", FORMAT_VERSION) | {"running": running}
+    except InputError:
+        return {"running": running}
 
 
 def _awaits(folder: Path, fingerprint: str) -> bool:
@@ -156,10 +172,20 @@ def _awaits(folder: Path, fingerprint: str) -> bool:
     return info.get("fingerprint") == fingerprint and info["summary"] is None
 
 
-def _write_info(folder: Path, info: Json) -> None:
-    draft = folder / ".study.json"
-    draft.write_text(json.dumps(info, indent=1, allow_nan=False) + "\n", encoding="utf-8")
-    draft.replace(folder / "study.json")
+def _write(path: Path, content: Json) -> None:
+    with writing(path) as file:
+        file.write(json.dumps(content, indent=1, allow_nan=False) + "\n")
+
+
+@contextmanager
+def _locked(folder: Path, how: int) -> Iterator[None]:
+    """A running study holds its folder's lock. A reader's glance at it must not make one skip the study."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, how)
+        yield
+    finally:
+        os.close(handle)
 
 
 def _digest(value: Any) -> str:

@@ -95,6 +95,7 @@ def perform(
         "engine": asdict(config),
         "policies": {kind: choice.as_json() for kind, choice in backend.choices.items()},
         "hardware": backend.hardware,
+        "pools": list(served.pools),
         "versions": _versions(),
         "trace_sha256": workload.sha256,
         "profile": None,
@@ -102,7 +103,6 @@ def perform(
     if isinstance(backend, Simulated):
         trust, warnings = assess(backend, settings, records, summary)
         summary |= _token_prices(summary) | trust | {"warnings": summary["warnings"] + warnings}
-        info["pools"] = [pool.as_json() for pool in backend.pools]
         info["profile"] = backend.pricing.profile.model_dump(mode="json") if backend.pricing.profile else None
     return Result(info | {"summary": summary | {"grid": {}}}, records, client.sent < len(workload))
 

@@ -16,6 +16,7 @@ from testbed.cost.prices import hourly_price
 from testbed.cost.pricing import Pricing, price
 from testbed.cost.profile import Profile
 from testbed.cost.surcharges import ns_per_byte, with_surcharges
+from testbed.cost.work import Work
 from testbed.errors import InputError
 from testbed.policy.context import PolicyContext
 from testbed.policy.dispatch import seed_for
@@ -69,7 +70,9 @@ class PricedPool:
     def as_json(self) -> dict[str, Any]:
         policies = {kind: choice.as_json() for kind, choice in self.choices.items()}
         sizes = {"replicas": self.settings.replicas, **self.pricing.hardware}
-        return {"role": self.role, **sizes, "engine": asdict(self.pricing.config), "policies": policies}
+        deployment = None if self.settings.step_time else self.pricing.deployment
+        work = deployment and asdict(Work.of(deployment))
+        return {"role": self.role, **sizes, "engine": asdict(self.pricing.config), "policies": policies, "work": work}
 
 
 class Simulated:
@@ -137,7 +140,11 @@ class Simulated:
             figures["kv_link_utilization"] = link.busy_ns / max(
                 [1, link.free_ns, *(period.end_ns for period in periods)]
             )
-        return Served(logs, periods, figures, cluster.warnings)
+        described = [
+            pool.as_json() | {"replica_ids": [replica for replica, own in pool_of.items() if own == index]}
+            for index, pool in enumerate(pools)
+        ]
+        return Served(logs, periods, figures, cluster.warnings, described)
 
     def _blueprint(
         self, pool: PricedPool, context: Callable[[int], PolicyContext], seed: int, shared: PrefixStore | None

@@ -62,7 +62,7 @@ class Planner:
     def __init__(self, values: Mapping[str, Any], report: Reporter | None = None) -> None:
         """Raises `InputError`."""
         self._values = canonical(values)
-        self._report = report or (lambda *_: None)
+        self._reporter = report or (lambda *_: None)
         link = {name: value for name, value in self._values.items() if name in LINK}
         of_replicas = {name: value for name, value in self._values.items() if name not in LINK}
         self._settings = settings = first_settings(of_replicas)
@@ -107,6 +107,10 @@ class Planner:
             }
             journal.finish(summary, summary["config"] and summary["config"] | {"request_rate": self._rate})
         return Answer(summary, journal.folder)
+
+    def _report(self, stage: str, done: int, total: int) -> None:
+        self._reporter(stage, done, total)
+        self._journal.note(stage, done, total)
 
     def _ask(self, job: Any, candidates: list[Candidate]) -> list[Json]:
         quiet = {"out": None, "ray_address": None}

@@ -43,7 +43,7 @@ class Tuner:
     def __init__(self, values: Mapping[str, Any], report: Reporter | None = None) -> None:
         """Raises `InputError`."""
         self._values = canonical(values)
-        self._report = report or (lambda *_: None)
+        self._reporter = report or (lambda *_: None)
         settings = Space(self._values).defaults
         if (named := with_profiled_model(settings)).model != settings.model:
             self._values["model"] = named.model
@@ -66,14 +66,11 @@ class Tuner:
             tempfile.TemporaryDirectory() as scratch,
         ):
             self._journal = journal
-            self._search = self._run_search(journal.folder or Path(scratch))
+            self._run_search(journal.folder or Path(scratch))
             summary, run_info = self._advise()
             summary |= {
                 "backend": settings.backend,
-                "objectives": list(self._goal.objectives),
-                "searched": [dimension.name for dimension in self._space.dimensions],
-                "trials": [self._shown(trial) for trial in self._search.trials],
-                "pareto": [self._shown(trial) for trial in self._front()],
+                **self._searched(),
                 "requests_run": journal.requests,
                 "resumed_jobs": journal.resumed,
                 "warnings": list(dict.fromkeys(self._warnings + (run_info["summary"]["warnings"] if run_info else []))),
@@ -106,7 +103,7 @@ class Tuner:
         parse_settings("real", {name: value for name, value in self._values.items() if name == "model"})
         choices_for_engine(settings)
 
-    def _run_search(self, folder: Path) -> Search:
+    def _run_search(self, folder: Path) -> None:
         settings, base = self._settings, without_search(self._settings)
         trials, requests, precision = _EFFORTS[self._backend]
         if settings.backend == "hybrid" and not settings.profile:
@@ -121,13 +118,27 @@ class Tuner:
         if settings.num_prompts and settings.backend != "hybrid":
             requests = settings.num_prompts
         trials = settings.trials or trials
-        search = Search(self._space, self._goal, self._journal, Job(self._backend, base, requests, precision))
+        search = self._search = Search(
+            self._space, self._goal, self._journal, Job(self._backend, base, requests, precision)
+        )
         self._report("Trials", 0, trials)
         search.run(trials, settings.parallel_trials, lambda done: self._report("Trials", done, trials))
         one_cause = self._space.is_default or len({trial.get("error") for trial in search.trials}) == 1
         if one_cause and all(trial.get("bad_input") for trial in search.trials):
             raise InputError(search.trials[0]["error"])
-        return search
+
+    def _report(self, stage: str, done: int, total: int) -> None:
+        self._reporter(stage, done, total)
+        self._journal.note(stage, done, total, **({} if stage == "Calibrating" else self._searched()))
+
+    def _searched(self) -> Json:
+        return {
+            "objectives": list(self._goal.objectives),
+            "given_rate": self._goal.rate,
+            "searched": [dimension.name for dimension in self._space.dimensions],
+            "trials": [self._shown(trial) for trial in self._search.trials],
+            "pareto": [self._shown(trial) for trial in self._front()],
+        }
 
     def _advise(self) -> tuple[Json, Json | None]:
         search, goal, defaults = self._search, self._goal, self._search.trials[0]
@@ -258,7 +269,7 @@ class Tuner:
             for name, value in best["asked"].items()
             if name in best["values"] and defaults.get(name, value) != value
         ]
-        if not (changed and goal.prunes):
+        if not (changed and goal.is_capacity):
             return best, {}
         worth = {}
         # The best is run again beside them, since where a search starts moves its answer a little.

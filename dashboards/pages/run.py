@@ -1,0 +1,125 @@
+"""One run, and why it went as it did."""
+
+import math
+
+import numpy as np
+from dash import dcc, html
+
+from testbed.config.units import NS_PER_S
+from testbed.dashboards import parts
+from testbed.dashboards.curves import Entry
+from testbed.dashboards.figures.latency import distributions_plot, ttft_plot
+from testbed.dashboards.figures.over_time import over_time_plot
+from testbed.dashboards.figures.roofline import roofline_plot
+from testbed.dashboards.figures.timeline import REQUESTS_SHOWN, timeline_plot
+from testbed.dashboards.limit import what_limits
+from testbed.dashboards.pages.curves import no_runs
+from testbed.dashboards.parts import Part
+from testbed.dashboards.records import RunRecords
+from testbed.dashboards.shelf import Contents
+from testbed.dashboards.view import View, url
+from testbed.results import account
+from testbed.results.describe import describe_deployment, describe_engine, describe_load
+from testbed.results.store import reading
+from testbed.studies.advice import own_command
+
+
+def draw(contents: Contents, view: View) -> list[Part]:
+    if not (contents.runs or "id" in view.params):
+        return no_runs()
+    entry: Entry = contents.named(contents.runs, view.params.get("id") or next(iter(contents.runs)))
+    with reading(entry.name):
+        return [picker(contents, "Run", "id", entry), *explain(entry, View("run", {**view.params, "id": entry.name}))]
+
+
+def picker(contents: Contents, title: str, param: str, chosen: Entry) -> Part:
+    options = {name: f"{name}: {entry.title}, {entry.load}" for name, entry in contents.runs.items()}
+    return parts.controls(parts.choice(title, param, options, chosen.name, wide=True))
+
+
+def explain(entry: Entry, view: View) -> list[Part]:
+    run, records = entry.run, RunRecords(entry.run)
+    summary, roofline = run.summary, roofline_plot(records)
+    lines = [*account.facts_of(run).items(), *(("SLO", account.verdict_text(own)) for own in summary["slos"])]
+    if rate := summary.get("capacity", {}).get("rate"):
+        lines.insert(0, ("Capacity", f"{rate:.3g} requests/s, and this is the fastest run that held"))
+    downloads = [
+        html.A(f"Download {table} as CSV", href=url(f"csv/{table}", id=entry.name), download=f"{table}.csv")
+        for table in ("requests", "steps")
+    ]
+    return [
+        html.H1(describe_deployment(run)),
+        parts.note(f"{entry.name}: {describe_load(run)}. {describe_engine(run)}."),
+        parts.finding(what_limits(records)),
+        *parts.notices(summary["warnings"]),
+        parts.side_by_side(parts.facts(lines), parts.table("latencies", account.latency_sheet(summary), view)),
+        *map(parts.note, account.trust_lines([run])),
+        parts.section("Latency distributions", parts.graph("distributions", distributions_plot({entry.name: run}))),
+        parts.side_by_side(
+            parts.section(
+                "What TTFT is made of",
+                parts.graph("ttft", ttft_plot(records)),
+                caption="Queueing lasts from when a request is due until the scheduler first admits it.",
+            ),
+            parts.section(
+                "Steps on the roofline", roofline and parts.graph("roofline", roofline), caption=_roof(records)
+            ),
+        ),
+        *_in_time(records, view),
+        *(
+            parts.section(
+                f"By {sheet.headers[0].lower()}", parts.table(sheet.headers[0].split()[0].lower(), sheet, view)
+            )
+            for sheet in account.part_sheets(summary)
+        ),
+        html.Div(
+            parts.section(
+                "Take it further",
+                parts.command(own_command(summary, str(run.path))),
+                html.Nav([parts.link("Compare with another run", url("compare", a=entry.name)), *downloads]),
+            ),
+            className=parts.INTERACTIVE,
+        ),
+    ]
+
+
+def _roof(records: RunRecords) -> str:
+    works = [worked[0] for worked in records.worked if worked]
+    if not works:
+        return "There is none, since the steps of this run were not priced from a model's sizes."
+    if not all(work.peak_flops_per_s for work in works):
+        return "The peaks of this device are not known, so the steps have no roof above them."
+    drafts = " Drafts are not counted." * bool(records.run.summary.get("draft_tokens"))
+    return f"Under the slope a step waits for memory, and under the flat for arithmetic.{drafts}"
+
+
+def _in_time(records: RunRecords, view: View) -> list[Part]:
+    """At first the timeline is at the request that waited longest for its first token."""
+    requests = records.requests
+    slowest = int(np.nan_to_num(requests["ttft_ms"]).argmax())
+    replicas = {str(own): records.replica_title(own) for own in sorted(records.pool_of)}
+    replica = view.choice("replica", replicas, str(max(0, requests["replica"][slowest])))
+    try:
+        at_s = float(view.params.get("at", "nan"))
+    except ValueError:
+        at_s = math.nan
+    where = f"{at_s:,.6g} s" if math.isfinite(at_s) else "the one with the longest TTFT"
+    at_ns = at_s * NS_PER_S if math.isfinite(at_s) else requests["due_ns"][slowest]
+    shown = f"{at_ns / NS_PER_S:.6g}"
+    return [
+        parts.section(
+            "Over time",
+            parts.graph("over-time", over_time_plot(records, int(replica)), view.awaiting("at")),
+            parts.hint("Click a moment to see it in the timeline."),
+            caption="Queue, batch and KV use are the highest in each four-hundredth of the run, so no spike is lost.",
+        ),
+        parts.section(
+            "Timeline",
+            parts.controls(
+                parts.choice("Replica", "replica", replicas, replica),
+                parts.field("Time (s)", dcc.Input(id={"param": "at", "was": shown}, value=shown, debounce=True)),
+            ),
+            parts.graph("timeline", timeline_plot(records, int(replica), at_ns)),
+            caption=f"Up to {REQUESTS_SHOWN} requests around {where}, and the steps of {replicas[replica].lower()}.",
+        ),
+    ]

@@ -1,0 +1,61 @@
+"""The columns of one stored run that its figures are drawn from."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from testbed.cost.work import Work
+from testbed.results.run import Run
+from testbed.results.steps import COLUMNS, stretch_ns
+from testbed.results.store import read_columns
+from testbed.results.window import Table
+
+_OF_REQUESTS = (
+    "id",
+    "replica",
+    "input_tokens",
+    "cached_tokens",
+    "due_ns",
+    "sent_ns",
+    "admitted_ns",
+    "first_token_ns",
+    "finish_ns",
+    "ttft_ms",
+)
+
+
+class RunRecords:
+    """Raises `InputError` for a table that is damaged."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.pools: list[dict[str, Any]] = run.info["pools"]
+        self.requests = read_columns(run, "requests", *_OF_REQUESTS)
+        self.steps = steps = read_columns(run, "steps", "replica", "first_step", *COLUMNS)
+        # Of each row of steps.
+        self.busy_ns = stretch_ns(steps["steps"], steps["duration_ns"], steps["growth_ns"])
+        self.end_ns = int(max(self.requests["finish_ns"].max(), 1))
+        self.pool_of = {replica: pool for pool in self.pools for replica in pool["replica_ids"]}
+
+    def replica_title(self, replica: int) -> str:
+        role = self.pool_of[replica]["role"]
+        return f"Replica {replica}" + f" ({role})" * (role != "combined")
+
+    @cached_property
+    def by_pool(self) -> list[tuple[dict[str, Any], Table, NDArray[np.int64]]]:
+        """Each pool, its steps, and how long each row of those took."""
+        if len(self.pools) == 1:
+            return [(self.pools[0], self.steps, self.busy_ns)]
+        rows = [np.isin(self.steps["replica"], pool["replica_ids"]) for pool in self.pools]
+        return [
+            (pool, {name: column[own] for name, column in self.steps.items()}, self.busy_ns[own])
+            for pool, own in zip(self.pools, rows, strict=True)
+        ]
+
+    @cached_property
+    def worked(self) -> list[tuple[Work, NDArray[np.float64], NDArray[np.float64]] | None]:
+        """For each pool whose model's sizes are known: those, and the FLOPs and bytes of a step of each row."""
+        works = [Work(**pool["work"]) if pool["work"] else None for pool in self.pools]
+        return [(work, *work.in_steps(own[1])) if work else None for work, own in zip(works, self.by_pool, strict=True)]

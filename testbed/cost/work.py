@@ -1,0 +1,112 @@
+"""The arithmetic and the memory traffic that steps cannot do without, to place them on a roofline."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from testbed.config.settings import Settings
+from testbed.cost.deployment import Deployment
+from testbed.cost.formats import ACTIVATION_BYTES
+from testbed.errors import InputError
+
+# The names that CUDA gives the GPUs of the catalog.
+_CUDA_NAMES = {
+    "NVIDIA A100-SXM4-40GB": "a100_sxm_40gb",
+    "NVIDIA A100-SXM4-80GB": "a100_sxm_80gb",
+    "NVIDIA B200": "b200_sxm",
+    "NVIDIA GeForce RTX 4090": "rtx_4090",
+    "NVIDIA H100 80GB HBM3": "h100_sxm",
+    "NVIDIA H200": "h200_sxm",
+    "NVIDIA L40S": "l40s",
+}
+Column = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of one GPU's share of all layers."""
+
+    # For each token in a step, and each position that samples.
+    token_flops: float
+    token_bytes: float
+    sample_flops: float
+    # Read once a step: the dense weights, the LM head if anything samples, and the routed experts that are chosen.
+    weight_bytes: float
+    head_bytes: float
+    expert_bytes: float
+    # The chance that an expert is idle in a step of one token.
+    expert_idle: float
+    # In one layer: for each pair of a query and a key, and each token of context.
+    prefill_pair_flops: float
+    decode_pair_flops: float
+    context_bytes: float
+    full_layers: int
+    window_layers: int
+    window: int
+    # From the datasheet, if the device is a known one.
+    peak_flops_per_s: float | None
+    peak_bytes_per_s: float | None
+
+    @classmethod
+    def of(cls, deployment: Deployment) -> Self:
+        model, matrices, head, heads = deployment.model, deployment.matrices, deployment.head, deployment.heads
+        token_flops, expert_bytes, idle = sum(2 * m.inputs * m.outputs * m.count for m in matrices), 0.0, 1.0
+        if experts := model.experts:
+            parameters = experts.layers * deployment.expert_parameters / deployment.ep
+            token_flops += 2 * parameters * experts.per_token * deployment.lockstep
+            expert_bytes = parameters * experts.count * deployment.expert_format.weight_bytes
+            idle = (1 - experts.per_token / experts.count) ** deployment.lockstep
+        prefill_width = decode_width = 2 * model.head_dim
+        if latent := model.latent:
+            prefill_width = latent.key_dim + latent.rope_dim + latent.value_dim
+            decode_width = 2 * latent.kv_rank + latent.rope_dim
+        return cls(
+            token_flops=token_flops,
+            token_bytes=sum((m.inputs + m.outputs) * m.count for m in matrices) * ACTIVATION_BYTES,
+            sample_flops=2 * head.inputs * head.outputs,
+            weight_bytes=sum(m.inputs * m.outputs * m.count * m.format.weight_bytes for m in matrices),
+            head_bytes=head.inputs * head.outputs * head.format.weight_bytes,
+            expert_bytes=expert_bytes,
+            expert_idle=idle,
+            prefill_pair_flops=2 * heads * prefill_width,
+            decode_pair_flops=2 * heads * decode_width,
+            context_bytes=deployment.layer_kv_bytes,
+            full_layers=model.layers - deployment.window_layers,
+            window_layers=deployment.window_layers,
+            window=model.window,
+            peak_flops_per_s=1e12 * deployment.expert_format.peak_tflops,
+            peak_bytes_per_s=1e9 * deployment.gpu.bandwidth_gb_s,
+        )
+
+    @classmethod
+    def of_checkpoint(cls, folder: Path, value_bytes: int, device: str) -> Self | None:
+        """On the real engine, whose weights, activations and KV are of one type. None if the config omits a size."""
+        try:
+            work = cls.of(Deployment.of(Settings(model=str(folder), gpu=_CUDA_NAMES.get(device, "h100"))))
+        except InputError:
+            return None
+        sizes = ("token_bytes", "weight_bytes", "head_bytes", "expert_bytes", "context_bytes")
+        changes: dict[str, Any] = {name: getattr(work, name) * value_bytes / ACTIVATION_BYTES for name in sizes}
+        if device not in _CUDA_NAMES or value_bytes != ACTIVATION_BYTES:
+            changes |= {"peak_flops_per_s": None, "peak_bytes_per_s": None}
+        return replace(work, **changes)
+
+    def in_steps(self, steps: Mapping[str, NDArray[Any]]) -> tuple[Column, Column]:
+        """The FLOPs and the bytes of the average step of each row. The prompts in a step are taken as one."""
+        prefill, decodes = steps["prefill_tokens"].astype(float), steps["decode_tokens"].astype(float)
+        tokens, samples = prefill + decodes, steps["prefill_samples"] + decodes
+        pairs = self._attended(steps["prefill_pairs"], prefill)
+        context = self._attended(steps["decode_context"] + decodes * (steps["steps"] - 1) / 2, decodes)
+        flops = tokens * self.token_flops + samples * self.sample_flops
+        flops += pairs * self.prefill_pair_flops + context * self.decode_pair_flops
+        moved = self.weight_bytes + (samples > 0) * self.head_bytes + tokens * self.token_bytes
+        moved += self.expert_bytes * (1 - self.expert_idle**tokens)
+        written = tokens * (self.full_layers + self.window_layers)
+        return flops, moved + (context + pairs / np.maximum(prefill, 1) + written) * self.context_bytes
+
+    def _attended(self, pairs: NDArray[Any], queries: Column) -> Column:
+        return pairs * float(self.full_layers) + np.minimum(pairs, queries * self.window) * self.window_layers

@@ -1,0 +1,166 @@
+"""What the pages work out, with no browser."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from testbed import InputError, simulate
+from testbed.dashboards import form
+from testbed.dashboards.curves import curves_of, labels_of
+from testbed.dashboards.figures.over_time import peaks
+from testbed.dashboards.figures.roofline import roofline_plot
+from testbed.dashboards.limit import what_limits
+from testbed.dashboards.pages import curves, run
+from testbed.dashboards.records import RunRecords
+from testbed.dashboards.shelf import Shelf
+from testbed.dashboards.view import View
+from testbed.results.stored import statistic_of
+from tests.helpers import run_cli, write_mooncake
+
+
+def stored_curves():
+    return list(curves_of(Shelf(Path("runs")).contents().runs.values()).values())
+
+
+def test_each_configuration_is_one_curve_named_by_what_sets_it_apart():
+    simulate(request_rate=[30, 5], max_num_batched_tokens=[256, 512], input_len=100, num_prompts=50)
+    simulate(max_concurrency=[2, 8], input_len=100, num_prompts=50, gpu="a100")
+    found = stored_curves()
+    loads = ([str(point.load) for point in curve.points] for curve in found)
+    assert dict(zip(labels_of(found), loads, strict=True)) == {
+        "Llama-3.1-8B on H100 SXM 80GB (simulated), max_num_batched_tokens=256": ["5.00 requests/s", "30.0 requests/s"],
+        "Llama-3.1-8B on H100 SXM 80GB (simulated), max_num_batched_tokens=512": ["5.00 requests/s", "30.0 requests/s"],
+        "Llama-3.1-8B on A100 SXM 80GB (simulated)": ["2 clients", "8 clients"],
+    }
+
+
+def test_a_point_is_the_mean_of_its_longest_runs_with_each_seed_once():
+    runs = simulate(request_rate=20, num_prompts=200, repeats=3)
+    simulate(request_rate=20, num_prompts=[200, 50])
+    ((point,),) = (curve.points for curve in stored_curves())
+    values = [own.summary["mean_e2el_ms"] for own in runs]
+    bounds = stats.t.interval(0.95, 2, np.mean(values), stats.sem(values))
+    assert tuple(point.latency("mean", "e2e")) == pytest.approx((np.mean(values), *bounds))
+
+
+def test_a_short_run_that_passes_above_a_failure_is_no_capacity():
+    simulate(request_rate=[10, 90], num_prompts=2000, slo="p99_e2e<1s")
+    assert simulate(request_rate=100, num_prompts=10, slo="p99_e2e<1s").summary["slo_met"]
+    (curve,) = stored_curves()
+    assert (curve.capacity.load.rate, curve.failure.load.rate) == (10, 90)
+
+
+@pytest.mark.parametrize("metric", ["ttft", "tpot", "itl", "e2e"])
+def test_a_percentile_read_from_the_tables_is_of_the_requests_in_the_summary(metric):
+    stored = simulate(request_rate=40, num_prompts=1500, trim=True)
+    ours, theirs = (statistic_of(stored, name, metric) for name in ("p90.0", "p90"))
+    assert ours.value == pytest.approx(theirs.value)
+    assert metric == "itl" or tuple(ours) == pytest.approx(tuple(theirs), rel=0.02)
+
+
+@given(st.lists(st.tuples(st.integers(0, 63), st.integers(0, 63), st.integers(0, 2), st.integers(1, 9)), min_size=1))
+def test_thinning_keeps_the_peak_of_every_bin(rows):
+    one, other, lanes, values = np.array(rows).T
+    starts, ends = np.minimum(one, other), np.maximum(one, other)
+    (grid,) = peaks((starts, ends), lanes, [values], 64, 8)
+    for (lane, at), peak in np.ndenumerate(grid):
+        assert peak == values[(lanes == lane) & (starts < 8 * at + 8) & (ends >= 8 * at)].max(initial=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"request_rate": 2}, "memory bandwidth"),
+        ({"request_rate": 0.1, "input_len": 8000, "output_len": 2}, "arithmetic"),
+        ({"request_rate": 2, "step_time": "10ms"}, "steps that only decode."),
+        ({"request_rate": 30, "max_num_seqs": 2}, "--max-num-seqs 2 are running"),
+        ({"request_rate": 30, "num_blocks": 100}, "KV cache of 100 blocks"),
+        ({"request_rate": 200, "max_num_batched_tokens": 512}, "--max-num-batched-tokens 512"),
+        ({"request_rate": 10, "scheduler": "static"}, "the policies"),
+        ({"request_rate": 30, "max_concurrency": 1}, "--max-concurrency 1"),
+        ({"request_rate": 5, "input_len": "500-700", "max_model_len": 600}, "get no answer: the prompt is not shorter"),
+        ({"request_rate": 5, "input_len": 700, "max_model_len": 600}, "100% of requests get no answer"),
+        ({"request_rate": 10, "prefill_replicas": 1, "decode_replicas": 1, "kv_link_gb_s": 0.5}, "KV link"),
+        ({"request_rate": 10, "fail_at": "2s", "retries": 3}, "a replica that is up"),
+        ({"request_rate": 50, "replicas": 9}, "Requests hardly queue"),
+    ],
+)
+def test_the_sentence_names_the_limit_that_was_built_in_and_the_page_is_drawn(settings, words):
+    assert words in what_limits(RunRecords(simulate(num_prompts=200, **settings)))
+    assert run.draw(Shelf(Path("runs")).contents(), View("run"))
+
+
+def test_a_lone_decode_reads_each_weight_once_for_two_operations():
+    ((_, flops, moved),) = RunRecords(simulate(num_prompts=1, input_len=1, output_len=3)).worked
+    # Llama-3.1-8B has 8.03 billion parameters, of which 0.525 are embeddings that are only looked up.
+    assert (flops[-1], moved[-1]) == pytest.approx((2 * 7.505e9, 2 * 7.505e9), rel=0.002)
+
+
+@pytest.mark.parametrize(
+    "deployment",
+    [
+        {"model": "gpt-oss-120b", "input_len": 3000, "gpu": "h200"},
+        {"model": "Mixtral-8x7B-v0.1", "replicas": 2, "enable_expert_parallel": True, "quantization": "fp8"},
+        {"model": "Llama-3.1-70B", "tensor_parallel_size": 8},
+        {"pipeline_parallel_size": 2, "quantization": "w4a16"},
+    ],
+)
+def test_no_step_is_above_the_roof_and_the_best_are_near_it(deployment):
+    *steps, roof = roofline_plot(RunRecords(simulate(request_rate=5, num_prompts=30, **deployment))).traces
+    shares = np.concatenate([np.array(own["y"]) / np.interp(own["x"], roof["x"], roof["y"]) for own in steps])
+    assert 0.3 < shares.max() < 1
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"model": "mine/config.json"},
+        {"gpu": "mine.yaml"},
+        {"scheduler": "mine.py:Mine"},
+        {"max_num_seqs": "1,2"},
+        {"input_len": "--trace=x"},
+        {"slo": "--out=x"},
+    ],
+)
+def test_the_form_takes_no_path_and_no_flag(asked):
+    with pytest.raises(InputError):
+        form.checked(asked)
+    assert form.checked({"trace": "x", "out": "y", "replicas": "2"}) == {"replicas": "2"}
+
+
+def test_any_key_lost_or_spoilt_leaves_the_first_page_standing():
+    whole = simulate(request_rate=5, num_prompts=40, slo="p99_e2e<1s")
+    file = shutil.copytree(whole.path, Path("runs/edited")) / "run.json"
+    listed = 0
+    for section in ("summary", "config", "hardware"):
+        for key in whole.info[section]:
+            for own in ({}, {key: "text"}, {key: [{}]}):
+                rest = {name: value for name, value in whole.info[section].items() if name != key}
+                file.write_text(json.dumps(whole.info | {"created": "9", section: rest | own}))
+                contents = Shelf(Path("runs")).contents()
+                assert whole.path.name in contents.runs
+                assert curves.draw(contents, View())
+                listed += "edited/run.json is damaged" in contents.damaged.get("edited", "")
+    assert listed > 60
+
+
+def test_a_file_name_stays_text_in_the_legend(tmp_path):
+    for name in ("<b>x", "y"):
+        simulate(trace=write_mooncake(tmp_path / name, [(0, 8, 2)]))
+    figure = next(
+        part for part in curves.chart(stored_curves(), View()) if part is not None and "figure" in part.className
+    ).children.figure
+    assert any("&lt;b&gt;x" in own.get("name", "") for own in figure["data"])
+
+
+def test_a_sweep_on_the_terminal_ends_with_its_points_on_either_side_of_the_slo(capsys):
+    out = run_cli(capsys, "sim", "--request-rate", "5,30,100", "--slo", "p99_ttft<1s").out
+    above, below = ("".join(line.partition("|")[2] for line in own.splitlines()) for own in out.split("-- SLO"))
+    assert (above.count("o"), below.count("o")) == (1, 2)
+    assert "|" not in run_cli(capsys, "sim", "--request-rate", "5").out

@@ -1,0 +1,70 @@
+import json
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from testbed import simulate
+from testbed.results import perfetto
+from tests.dashboards.browsing import SCRIPT, downloaded, traces
+from tests.helpers import FIXED, run_cli
+
+
+def test_a_report_draws_runs_and_studies_with_no_server(page, stored, capsys):
+    done = run_cli(capsys, "report", stored.folder, "--out", "all.html")
+    assert (done.code, done.err.count("Warning")) == (0, 2)
+    page.goto(Path("all.html").absolute().as_uri())
+    latencies = [y for own in traces(page, "curves", meta="curve") for y in own["y"]]
+    assert {run.summary["p99_ttft_ms"] for run in stored.sweep} <= set(latencies)
+    assert traces(page, "fleets")
+    assert traces(page, "landscape")
+    assert SCRIPT in page.locator(".sheet.runs").inner_text()
+    assert "'=1+1" in [row["Run"] for row in downloaded(page, page.locator(".sheet.runs a"))]
+    assert page.locator("input, main button:not(.modebar-btn), .controls").count() == 0
+
+
+def test_two_runs_are_compared_in_the_order_given_and_each_is_explained(page, stored, capsys):
+    assert run_cli(capsys, "report", stored.sweep[1].path / "run.json", stored.folder / SCRIPT).code == 0
+    page.goto(Path("report.html").absolute().as_uri())
+    (slowest,) = traces(page, "distributions", name="A", meta="ttft")
+    assert slowest["y"][-1] == stored.sweep[1].requests.ttft_ms.max()
+    assert page.locator(".figure.timeline .js-plotly-plot").count() == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["nowhere"], "nowhere is not a run"),
+        (["{}/torn"], "run.json is damaged"),
+        (["{}/cut", "--perfetto"], "steps.parquet is missing or damaged"),
+        (["{}/=1+1", "{}/=1+1", "--perfetto"], "one run"),
+        (["{}/=1+1", "--out", "{}/=1+1/run.json"], "a stored result"),
+        (["{}/=1+1", "--out", "no/such.html"], "cannot write"),
+    ],
+)
+def test_a_report_that_cannot_be_made_says_why_and_writes_nothing(stored, capsys, arguments, cause):
+    done = run_cli(capsys, "report", *(word.format(stored.folder) for word in arguments))
+    assert (done.code, cause in done.err, list(Path().iterdir())) == (2, True, [])
+
+
+def slices_of(capsys, run):
+    assert run_cli(capsys, "report", "--perfetto", run.path).code == 0
+    return [event for event in json.loads(Path("trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
+
+
+def test_a_trace_has_a_slice_for_each_step_in_microseconds(capsys, monkeypatch):
+    run = simulate(**FIXED | {"out": "runs"}, num_prompts=1, input_len=8, output_len=30)
+    expected = [("decode" if step else "prefill", 10_000 * step, 10_000) for step in range(30)]
+    assert [(own["name"], own["ts"], own["dur"]) for own in slices_of(capsys, run)] == expected
+    monkeypatch.setattr(perfetto, "MOST_SINGLE_STEPS", 10)
+    merged = slices_of(capsys, run)
+    assert (len(merged) < 10, sum(own["dur"] for own in merged)) == (True, 300_000)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_slices_end_when_tokens_come_and_never_overlap_on_a_thread(capsys, stages):
+    run = simulate(pipeline_parallel_size=stages, replicas=2, request_rate=60, num_prompts=60)
+    slices = slices_of(capsys, run)
+    spans = sorted((own["tid"], round(1e3 * own["ts"]), round(1e3 * (own["ts"] + own["dur"]))) for own in slices)
+    assert all(one[0] != other[0] or one[2] <= other[1] for one, other in pairwise(spans))
+    assert set(run.requests.finish_ns) <= {end for _, _, end in spans}
