@@ -47,9 +47,14 @@ def make_app(folder: Path, jobs: Jobs | None = None) -> Dash:
         html.Main(main),
     ]
 
-    @app.callback(Output("page", "children"), Output("menu", "children"), Output("refusal", "children"), *_HERE)
-    def draw(path: str | None, query: str | None) -> tuple[list[Part], list[Part], None]:
+    drawn = Output("page", "children"), Output("menu", "children"), Output("refusal", "children")
+
+    @app.callback(*drawn, *_HERE, State({"form_of": ALL}, "id"))
+    def draw(path: str | None, query: str | None, forms: list[dict[str, str]]) -> tuple[Any, Any, None]:
         view = View.of(path, query)
+        # The form keeps what was typed for as long as only its chart changes.
+        if view.page == "what-if" and {"form_of": view.params.get("job")} in forms:
+            return no_update, no_update, None
         menu = [dcc.Link(page.title, url(name), className="here" * (name == view.page)) for name, page in pages.items()]
         try:
             if view.page not in pages:
@@ -80,6 +85,7 @@ def _add_navigation(app: Dash) -> None:
     """The functions are in `assets/view.js`."""
     sources = {
         "choose": Input({"param": ALL, "was": ALL}, "value"),
+        "turn": Input({"turn_to": ALL}, "n_clicks"),
         "open": Input({"graph": ALL, "leads_to": ALL}, "clickData"),
     }
     for name, source in sources.items():
@@ -101,12 +107,14 @@ def _add_actions(app: Dash, folder: Path, jobs: Jobs) -> None:
         clicked = [own for own in ctx.triggered if own["value"]]
         if not clicked:
             return no_update, no_update
-        jobs.cancel(View.of("", query).params.get("job"))
+        shown = View.of("", query).params.get("job") or jobs.newest_running()
         if ctx.triggered_id["action"] == "cancel":
+            jobs.cancel(shown)
             return no_update, None
         names = (state["id"]["setting"] for state in ctx.states_list[0])
         try:
             values = form.checked(dict(zip(names, typed, strict=True)) or form.FIRST_VALUES)
+            jobs.cancel(shown)
             return url("what-if", **values, job=jobs.start(values, folder).name), None
         except InputError as error:
             return no_update, parts.notices([str(error)])

@@ -13,14 +13,19 @@ from typing import Any, NamedTuple, Self
 from testbed.config.settings import Settings
 from testbed.config.slo import Slo, parse_slos
 from testbed.results.comparison import setup_of
+from testbed.results.describe import describe_load
 from testbed.results.intervals import t_interval
 from testbed.results.run import Run
 from testbed.results.stored import Estimate, statistic_of
 from testbed.results.text import number, setting_text, yes_no
+from testbed.studies.probe import slo_name
+from testbed.workload.presets import PRESETS
 
 # These move a run along its curve, or do not move it at all. The device is in the title.
 _NOT_CONFIGURATION = ("request_rate", "num_prompts", "duration", "seed", "trim", "gpu")
 _PATHS = ("trace", "profile", "tokenizer", "scheduler", "preemption", "chunking", "eviction", "router")
+# A run that loses this share of its requests does not hold, whatever its SLOs.
+LOST_SHARE = 0.01
 LISTED_FIGURES = {
     "request_throughput": "Done req/s",
     "request_goodput": "Goodput req/s",
@@ -55,7 +60,10 @@ class Entry:
     curve: str
     chosen: dict[str, Any]
     load: Load
-    slos: tuple[Slo, ...]
+    # By their names, which say whose they are.
+    slos: dict[str, Slo]
+    traffic: str
+    length: tuple[Any, ...]
     cells: list[str]
 
     @classmethod
@@ -64,13 +72,14 @@ class Entry:
         kind = "simulated" if run.backend == "sim" else "measured"
         hardware = run.info["hardware"]
         device = f"{hardware['count']} x " * (hardware["count"] > 1) + hardware["device"]
-        title = f"{PurePath(config['model']).name} on {device} ({kind})"
         closed = summary["request_rate"] is None
+        title = f"{PurePath(config['model']).name} on {device} ({kind}{', closed loop' * closed})"
         left_out = (*_NOT_CONFIGURATION, *["max_concurrency"] * closed)
         setup = {key: value for key, value in setup_of(run).items() if key not in left_out}
         curve = hashlib.sha256(json.dumps([title, setup], sort_keys=True).encode()).hexdigest()[:8]
         given = config | {"policy_source": setup["policy_source"]}
-        chosen = {key: own for key, own in given.items() if key in setup and own != _defaults().get(key)}
+        implied = _defaults() | dict(PRESETS.get(config["workload"], {}))
+        chosen = {key: own for key, own in given.items() if key in setup and own != implied.get(key)}
         load = Load(summary["request_rate"] or math.inf, float((closed and config["max_concurrency"]) or math.inf))
         cells = [number(summary["request_rate"]), number(config["seed"]), number(_sent(run))]
         cells += [
@@ -78,7 +87,10 @@ class Entry:
             yes_no(summary["steady"]),
             yes_no(summary["slo_met"]),
         ]
-        return cls(name, run, written_ns, title, setup, curve, chosen, load, parse_slos(config["slo"]), cells)
+        length = tuple(str(config[key]) for key in ("num_prompts", "duration", "trim"))
+        return cls(
+            name, run, written_ns, title, setup, curve, chosen, load, slos_of(run), describe_load(run), length, cells
+        )
 
 
 @dataclass(frozen=True)
@@ -105,7 +117,8 @@ class Point:
 
     @property
     def holds(self) -> bool:
-        return self.steady is not False and all(own["slo_met"] is not False for own in self.summaries)
+        served = all(own.run.info["summary"]["completed"] > (1 - LOST_SHARE) * _sent(own.run) for own in self.entries)
+        return served and self.steady is not False and all(own["slo_met"] is not False for own in self.summaries)
 
     def figure(self, key: str) -> Estimate:
         return _pooled([Estimate(summary[key]) for summary in self.summaries])
@@ -132,8 +145,8 @@ class Curve:
             at_load.setdefault(entry.load, []).append(entry)
         points = []
         for load, entries in sorted(at_load.items()):
-            length = _length(max(entries, key=lambda entry: _sent(entry.run)).run)
-            alike = [entry for entry in reversed(entries) if _length(entry.run) == length]
+            length = max(entries, key=lambda entry: _sent(entry.run)).length
+            alike = [entry for entry in reversed(entries) if entry.length == length]
             distinct = {own.run.config["seed"] if own.run.backend == "sim" else own.name: own for own in alike}
             points.append(Point(load, list(distinct.values())))
         return points
@@ -151,6 +164,10 @@ class Curve:
     @property
     def failure(self) -> Point | None:
         return next((point for point in self.points if point.load.rate < math.inf and not point.holds), None)
+
+
+def slos_of(run: Run) -> dict[str, Slo]:
+    return {slo_name(verdict): parse_slos([verdict["slo"]])[0] for verdict in run.summary["slos"]}
 
 
 def curves_of(entries: Iterable[Entry]) -> dict[str, Curve]:
@@ -182,10 +199,6 @@ def _short(name: str, value: Any) -> str:
 
 def _sent(run: Run) -> int:
     return int(sum(run.info["summary"][key] for key in ("completed", "rejected", "failed")))
-
-
-def _length(run: Run) -> tuple[Any, ...]:
-    return tuple(run.info["config"][key] for key in ("num_prompts", "duration", "trim"))
 
 
 def _pooled(estimates: list[Estimate]) -> Estimate:

@@ -101,6 +101,9 @@ class Jobs(dict[str, Job]):
         self[job.name] = job
         return job
 
+    def newest_running(self) -> str | None:
+        return next((job.name for job in reversed(list(self.values())) if job.state == "running"), None)
+
     def cancel(self, *names: str | None) -> None:
         for name in names:
             if name and name in self:

@@ -110,7 +110,12 @@ def table(name: str, sheet: Sheet, view: View, links: Sequence[str] = ()) -> Par
     foot: list[Part] = [html.A("Download CSV", href=data, download=f"{name}.csv")]
     if pages > 1:
         turns = {"Previous": page - 1, "Next": page + 1}
-        foot += [link(word, view.but(**{param: to})) for word, to in turns.items() if 0 < to <= pages]
+        # A link would scroll to the top.
+        foot += [
+            html.Button(word, id={"turn_to": view.but(**{param: to})}, className="turn")
+            for word, to in turns.items()
+            if 0 < to <= pages
+        ]
         foot.append(html.Span(f"Page {page} of {pages}"))
     body = html.Table([html.Thead(head), html.Tbody([cells(html.Td, row) for row in rows])])
     return html.Div([html.Div(body, className="scrolls"), html.Nav(foot)], className=f"sheet {name}")

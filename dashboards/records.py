@@ -39,6 +39,15 @@ class RunRecords:
         self.end_ns = int(max(self.requests["finish_ns"].max(), 1))
         self.pool_of = {replica: pool for pool in self.pools for replica in pool["replica_ids"]}
 
+    @property
+    def prefill_replicas(self) -> list[int]:
+        return [replica for replica, pool in self.pool_of.items() if pool["role"] == "prefill"]
+
+    @property
+    def prefill_title(self) -> str:
+        """For the time from a request's admission to its first token."""
+        return "Prefill, KV transfer and hand-over" if self.prefill_replicas else "Prefill"
+
     def replica_title(self, replica: int) -> str:
         role = self.pool_of[replica]["role"]
         return f"Replica {replica}" + f" ({role})" * (role != "combined")

@@ -51,6 +51,8 @@ def report(paths: Sequence[Path]) -> tuple[str, list[str]]:
         else []
     )
     last = [_drawn(contents, *own) for own in details.items()]
+    if len(runs) < 2 and not any((*articles, *last)):
+        raise InputError(next(iter(contents.damaged.values())))
     overview = curves.draw(contents, view) if len(runs) > 1 else [curves.damaged(contents, view)]
     if len(explained) < len(runs):
         overview.append(parts.note(f"Single runs are explained in a report of up to {MOST_RUNS_EXPLAINED}."))

@@ -137,7 +137,7 @@ def _open_run(name: str, folder: Path) -> Entry:
         fault = error.errors()[0]
         raise InputError(f"{folder / 'run.json'} is damaged: {fault['loc'][0]}: {fault['msg']}.") from None
     with reading(folder / "run.json"):
-        trust_lines([run])
+        trust_lines([run]), trust_lines([run, run])
         return Entry.of(name, run, written_ns)
 
 

@@ -15,6 +15,10 @@ window.dash_clientside = Object.assign({}, window.dash_clientside, {
       }
       return changed.length ? here.pathname + here.search : dash_clientside.no_update;
     },
+    turn() {
+      const clicked = dash_clientside.callback_context.inputs_list[0].find(({value}) => value);
+      return clicked ? clicked.id.turn_to : dash_clientside.no_update;
+    },
     open() {
       const {triggered, triggered_id: id} = dash_clientside.callback_context;
       const end = triggered.length === 1 ? triggered[0].value?.points[0].customdata : undefined;

@@ -1,5 +1,6 @@
 """Latency against throughput, and goodput against offered load."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from testbed.results.stored import Estimate
 from testbed.results.text import METRIC_TITLES, number
 
 THROUGHPUTS = {"request_throughput": "requests/s", "output_throughput": "output tokens/s"}
+_LABEL_COLUMNS = 130
 _FILLS = {True: "", False: "-open", None: "-open-dot"}
 _STEADINESS = {True: "steady", False: "not steady", None: "not shown to be steady"}
 
@@ -28,9 +30,11 @@ def latency_title(statistic: str, metric: str) -> str:
 
 def curves_plot(lines: Sequence[Line], statistic: str, metric: str, throughput: str) -> Plot:
     """The second panel has throughput in place of goodput if no run has an SLO."""
-    slos = dict.fromkeys(slo for line in lines for slo in line.curve.first.slos)
+    slos = {name: slo for line in lines for name, slo in line.curve.first.slos.items()}
     limits = {
-        str(s): s.limit_ns / NS_PER_MS for s in slos if (s.quantile, s.metric) == (quantile_of(statistic), metric)
+        name: s.limit_ns / NS_PER_MS
+        for name, s in slos.items()
+        if (s.quantile, s.metric) == (quantile_of(statistic), metric)
     }
     judged = any(line.curve.first.run.summary["slo_met"] is not None for line in lines)
     key, title = ("request_goodput", "Goodput") if judged else ("request_throughput", "Throughput")
@@ -63,19 +67,22 @@ def _draw(panel: Panel, index: int, line: Line, xs: list[float | None], ys: list
         look = {"fill": "toself", "fillcolor": faint(shade), "hoverinfo": "skip", "legendgroup": group, **edge}
         panel.add(x=across + across[::-1], y=lows + highs[::-1], meta="band", **look)
     shape = "circle" if simulated else "square"
-    symbols = [("star" if point is line.curve.capacity else shape) + _FILLS[point.steady] for point, _, _ in shown]
+    top = "star" if line.curve.failure else "triangle-right"
+    symbols = [(top if point is line.curve.capacity else shape) + _FILLS[point.steady] for point, _, _ in shown]
     stroke = {"color": shade, "dash": "6px,4px" if simulated else "solid", "width": 2}
     look = {"mode": "lines+markers", "line": stroke, "legendgroup": group}
     marker = {"color": shade, "size": 8, "line": {"width": 1.5, "color": shade}}
     # The legend would show the first point's mark.
-    panel.key(plain(line.label), marker=marker | {"symbol": shape}, **look)
+    panel.key(
+        "<br>".join(map(plain, textwrap.wrap(line.label, _LABEL_COLUMNS))), marker=marker | {"symbol": shape}, **look
+    )
     panel.add(
         x=[x for _, x, _ in shown],
         y=[y.value for _, _, y in shown],
         customdata=[point.entries[0].name for point, _, _ in shown],
         text=[_described(point, y, unit) for point, _, y in shown],
         hovertemplate="%{text}<extra></extra>",
-        marker=marker | {"symbol": symbols, "size": [15 if "star" in own else 8 for own in symbols], "opacity": 1},
+        marker=marker | {"symbol": symbols, "size": [15 if top in own else 8 for own in symbols], "opacity": 1},
         meta="curve",
         cliponaxis=False,
         **look,
@@ -93,11 +100,13 @@ def _described(point: Point, y: Estimate, unit: str) -> str:
 def _explain_marks(panel: Panel, curves: Sequence[Curve]) -> None:
     verdicts = {point.steady for curve in curves for point in curve.points}
     marks = {
-        "Capacity: the fastest point that holds": "star" * any(curve.capacity for curve in curves),
+        "Capacity: the fastest point that holds": "star" * any(own.capacity and own.failure for own in curves),
+        "Holds at least this far: nothing faster was run": "triangle-right"
+        * any(own.capacity and not own.failure for own in curves),
         "Not steady: the backlog kept growing": "circle-open" * (False in verdicts),
         "Steadiness unknown: too short, or no constant rate": "circle-open-dot" * (None in verdicts),
     }
     for name, symbol in marks.items():
         if symbol:
-            marker = {"symbol": symbol, "color": GREY, "size": 13 if symbol == "star" else 8}
+            marker = {"symbol": symbol, "color": GREY, "size": 8 if "circle" in symbol else 13}
             panel.key(name, mode="markers", marker=marker | {"line": {"width": 1.5, "color": GREY}})

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from testbed.config.slo import parse_slos
 from testbed.config.units import NS_PER_MS
+from testbed.dashboards.curves import slos_of
 from testbed.dashboards.figures.plot import GREY, ORANGE, Plot, axis, category_axis, colour, plain
 from testbed.dashboards.records import RunRecords
 from testbed.results.run import Run
@@ -46,9 +46,9 @@ def distributions_plot(runs: Mapping[str, Run]) -> Plot:
                 name=plain(name) if len(runs) > 1 else None,
                 meta=metric,
             )
-        for slo in parse_slos(text for run in runs.values() for text in run.config["slo"]):
+        for name, slo in {name: slo for run in runs.values() for name, slo in slos_of(run).items()}.items():
             if slo.metric == metric:
-                panel.rule(slo.limit_ns / NS_PER_MS, f"SLO {slo}")
+                panel.rule(slo.limit_ns / NS_PER_MS, f"SLO {name}")
     return plot
 
 
@@ -63,7 +63,10 @@ def ttft_plot(records: RunRecords) -> Plot:
     panel = plot.panel(
         axis("Mean time (ms)"), category_axis("Requests, by their TTFT", list(groups), autorange="reversed")
     )
-    phases = {"Queueing": ("due_ns", "admitted_ns", GREY), "Prefill": ("admitted_ns", "first_token_ns", ORANGE)}
+    phases = {
+        "Queueing": ("due_ns", "admitted_ns", GREY),
+        records.prefill_title: ("admitted_ns", "first_token_ns", ORANGE),
+    }
     for name, (start, end, shade) in phases.items():
         spans_ms = (requests[end] - requests[start]) / NS_PER_MS
         means = [float(spans_ms[own].mean()) for own in groups.values()]

@@ -81,6 +81,10 @@ def _series(records: RunRecords) -> dict[str, Grid]:
         sums(requests["replica"][rows], requests["admitted_ns"][rows], requests[name][rows], _BINS // _BINS_A_SHARE)
         for name in ("cached_tokens", "input_tokens")
     )
+    if prefilling := records.prefill_replicas:
+        # A request's record names the replica that decoded it, so hits are known only for the prefill pool as a whole.
+        is_prefill = np.isin(np.arange(lanes), prefilling)[:, None]
+        hit, asked = is_prefill * hit.sum(axis=0), is_prefill * asked.sum(axis=0)
     blocks = [records.pool_of[own]["engine"]["num_blocks"] if own in records.pool_of else 1 for own in range(lanes)]
     preempting = np.flatnonzero(new)
     preemptions = sums(replica[preempting], steps["start_ns"][preempting], new[preempting], _BINS)

@@ -17,6 +17,7 @@ BLUE, RED, GREEN, PINK, ORANGE, SKY, GREY = COLOURS = (
     "#56B4E9",
     "#8C8C8C",
 )
+DASHES = ("dot", "solid", "8px,3px,2px,3px", "12px,4px")
 _LINE_PX = 20
 _AXIS = {"gridcolor": "rgba(140,140,140,0.18)", "linecolor": GREY, "zeroline": False, "automargin": True}
 
@@ -60,8 +61,10 @@ class Panel:
 
     def add(self, **trace: Any) -> None:
         """A trace with a `name` is in the legend once, however many panels have it."""
-        named = trace.get("name")
-        first = named is not None and all(other.get("name") != named for other in self._plot.traces)
+        named, group = trace.get("name"), trace.get("legendgroup", trace.get("name"))
+        first = named is not None and not any(
+            own["showlegend"] and own["legendgroup"] == group for own in self._plot.traces
+        )
         placed = {"type": "scatter", "xaxis": f"x{self._suffix}", "yaxis": f"y{self._suffix}"}
         self._plot.traces.append(placed | {"showlegend": first, "legendgroup": named} | trace)
 
@@ -72,8 +75,9 @@ class Panel:
     def rule(self, y: float, label: str) -> None:
         """Its label is in the legend, where no data can cross it."""
         ends = {"xref": f"x{self._suffix} domain", "x0": 0, "x1": 1, "yref": f"y{self._suffix}", "y0": y, "y1": y}
-        line = {"color": GREY, "dash": "dot", "width": 1.5}
-        self._plot.layout["shapes"].append({"type": "line", "line": line, **ends})
+        labels = list(dict.fromkeys([*(shape["name"] for shape in self._plot.layout["shapes"]), plain(label)]))
+        line = {"color": GREY, "dash": DASHES[labels.index(plain(label)) % len(DASHES)], "width": 1.5}
+        self._plot.layout["shapes"].append({"type": "line", "name": plain(label), "line": line, **ends})
         self.key(plain(label), mode="lines", line=line)
 
 
@@ -115,7 +119,7 @@ class Plot:
         return Panel(self, suffix)
 
     def figure(self) -> Json:
-        entries = sum(trace["showlegend"] for trace in self.traces)
+        entries = sum(1 + trace["name"].count("<br>") for trace in self.traces if trace["showlegend"])
         layout: Json = self.layout | {"showlegend": bool(entries)}
         if self._long_names:
             room_px = _LINE_PX * entries + 12

@@ -3,12 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.dashboards.figures.plot import BLUE, GREY, ORANGE, Json, Plot, log_axis, plain
+from testbed.dashboards.figures.plot import BLUE, DASHES, GREY, ORANGE, Json, Plot, log_axis, plain
 from testbed.dashboards.records import RunRecords
 
 # Of the steps that fall in one cell of a grid this fine, one is drawn. So an odd one is never dropped.
 _CELLS = 150
-_DASHES = ("solid", "dash", "dot", "dashdot")
 
 
 def roofline_plot(records: RunRecords) -> Plot | None:
@@ -45,13 +44,13 @@ def roofline_plot(records: RunRecords) -> Plot | None:
     ys = [y for own in points for y in own["y"]] + [peak for peak, _ in roofs]
     plot = Plot(320)
     panel = plot.panel(log_axis("Arithmetic intensity (FLOP/byte)", xs), log_axis("Arithmetic (TFLOP/s a device)", ys))
-    for own in points:
+    for own in (own for own in points if own["x"]):
         panel.add(
             mode="markers", hovertemplate="%{text:,} tokens: %{y:,.3~r} TFLOP/s<extra></extra>", meta="steps", **own
         )
     for index, ((peak, bandwidth), device) in enumerate(roofs.items()):
         across = [min(xs) / 4, peak / bandwidth, 4 * max(xs)]
-        line = {"color": GREY, "width": 2, "dash": _DASHES[index % len(_DASHES)]}
+        line = {"color": GREY, "width": 2, "dash": DASHES[(index + 1) % len(DASHES)]}
         name = plain(f"Peak of {device}", 40)
         panel.add(
             x=across, y=[min(peak, x * bandwidth) for x in across], mode="lines", line=line, name=name, meta="roof"

@@ -36,6 +36,7 @@ def timeline_plot(records: RunRecords, replica: int, at_ns: float) -> Plot:
         category_axis("Request (id)", names, autorange="reversed", domain=[0.3, 1], dtick=1, tickfont={"size": 10}),
     )
     for name, (start, end, shade) in _PHASES.items():
+        title = records.prefill_title if name == "Prefill" else name
         # A request that was given up on ends in the phase that it was in.
         spans_s = (np.where(np.isnan(shown[end]), shown["finish_ns"], shown[end]) - shown[start]) / NS_PER_S
         look = {
@@ -45,11 +46,15 @@ def timeline_plot(records: RunRecords, replica: int, at_ns: float) -> Plot:
             "textposition": "none",
         }
         base, text = np.nan_to_num(shown[start] / NS_PER_S).tolist(), [f"{1e3 * own:,.1f}" for own in spans_s]
-        upper.add(type="bar", x=spans_s.tolist(), y=names, base=base, text=text, name=name, meta="requests", **look)
+        upper.add(type="bar", x=spans_s.tolist(), y=names, base=base, text=text, name=title, meta="requests", **look)
 
     starts_ns, widths_ns, tokens, decodes = _bars(records, replica, from_ns, to_ns)
     heights = log_axis("Step<br>(tokens)", [0.7, tokens.max(initial=1)])
-    heights |= {"tickvals": [1, 10, 100, 1e3, 1e4, 1e5], "domain": [0, 0.25], "anchor": "x2"}
+    heights |= {
+        "tickvals": [10**power for power in range(7)] if tokens.max(initial=1) > 30 else [1, 2, 5, 10, 20],
+        "domain": [0, 0.25],
+        "anchor": "x2",
+    }
     lower = plot.panel(axis("Time (s)", matches="x", anchor="y2", **span), heights)
     for name, values, drawn in (("Prefill", tokens, tokens > decodes), ("Decode", decodes, decodes > 0)):
         lower.add(

@@ -5,7 +5,7 @@ from dash import html
 from testbed.dashboards import parts
 from testbed.dashboards.curves import Entry
 from testbed.dashboards.figures.latency import distributions_plot
-from testbed.dashboards.figures.plot import BLUE, Plot, axis, category_axis
+from testbed.dashboards.figures.plot import GREY, SKY, Plot, axis, category_axis
 from testbed.dashboards.pages.curves import no_runs
 from testbed.dashboards.pages.run import picker
 from testbed.dashboards.parts import Part
@@ -90,11 +90,21 @@ def _closest(entry: Entry, contents: Contents) -> Entry:
 
 
 def _changes_plot(changes: dict[str, float], title: str) -> Plot:
+    """A bar stops at 100%, so that one large change does not flatten the others."""
     plot = Plot(100 + 27 * len(changes), bargap=0.35)
     panel = plot.panel(
-        axis(f"{title} (%)", tickformat="+,~r", zeroline=True, zerolinecolor="#8C8C8C"),
+        axis(f"{title} (%)", tickformat="+,~r", zeroline=True, zerolinecolor=GREY),
         category_axis("", list(changes), autorange="reversed", dtick=1),
     )
-    look = {"orientation": "h", "marker": {"color": BLUE}, "hovertemplate": "%{y}: %{x:+,.3~r}%<extra></extra>"}
-    panel.add(type="bar", x=[100 * change for change in changes.values()], y=list(changes), **look)
+    panel.add(
+        type="bar",
+        x=[100 * min(1, change) for change in changes.values()],
+        y=list(changes),
+        text=[f"{percent(change, True)} ▸" * (change > 1) for change in changes.values()],
+        customdata=[str(percent(change, True)) for change in changes.values()],
+        hovertemplate="%{y}: %{customdata}<extra></extra>",
+        orientation="h",
+        marker={"color": SKY},
+        textposition="inside",
+    )
     return plot

@@ -14,7 +14,6 @@ from testbed.dashboards.shelf import Contents
 from testbed.dashboards.view import View, url
 from testbed.errors import InputError
 from testbed.results.account import trust_lines
-from testbed.results.describe import describe_load
 from testbed.results.store import reading
 from testbed.results.stored import Estimate
 from testbed.results.text import METRIC_TITLES, Sheet, number
@@ -28,7 +27,7 @@ def draw(contents: Contents, view: View) -> list[Part]:
     curves = curves_of(contents.runs.values())
     labels = dict(zip(curves, labels_of(list(curves.values())), strict=True))
     keys = [key for key in dict.fromkeys(view.params.get("curves", "").split(",")) if key in curves]
-    keys = keys or first_shown(curves)
+    keys = keys or (list(reversed(curves)) if view.in_report and len(curves) <= len(COLOURS) else first_shown(curves))
     picker = parts.choice(f"Curves ({len(keys)} of {len(curves)})", "curves", labels, keys, wide=True)
     rows = [[entry.name, labels[entry.curve], *entry.cells] for entry in contents.runs.values()]
     headers = ["Run", "Configuration", "Sent req/s", "Seed", "Requests", *LISTED_FIGURES.values(), "Steady", "SLO met"]
@@ -44,14 +43,15 @@ def draw(contents: Contents, view: View) -> list[Part]:
 
 
 def first_shown(curves: dict[str, Curve]) -> list[str]:
-    """As many as there are colours: the newest, sweeps before single runs, in the order in which they were made."""
-    chosen = sorted(curves, key=lambda key: len(curves[key].points) < 2)[: len(COLOURS)]
+    """The newest sweep, and others with its SLOs while there are colours, in the order in which they were made."""
+    ranked = sorted(curves, key=lambda key: len(curves[key].points) < 2)
+    chosen = [key for key in ranked if curves[key].first.slos == curves[ranked[0]].first.slos][: len(COLOURS)]
     return [key for key in reversed(curves) if key in chosen]
 
 
-def chart(curves: Sequence[Curve], view: View, picker: Part = None) -> list[Part]:
-    """At first it shows what the newest SLO limits."""
-    slo = next((curve.first.slos[0] for curve in reversed(curves) if curve.first.slos), None)
+def chart(curves: Sequence[Curve], view: View, picker: Part = None, earlier: int = 0) -> list[Part]:
+    """At first it shows what the newest SLO limits. So many of the first curves are marked as `earlier`."""
+    slo = next((own for curve in reversed(curves) for own in curve.first.slos.values()), None)
     metric = view.choice("metric", METRIC_TITLES, slo.metric if slo else "e2e")
     throughput = view.choice("throughput", THROUGHPUTS, "request_throughput")
     statistic, faults = slo.statistic if slo else "p99", []
@@ -60,7 +60,8 @@ def chart(curves: Sequence[Curve], view: View, picker: Part = None) -> list[Part
             statistic = parse_statistic(asked if asked[0].isalpha() else f"p{asked}")
         except ValueError as error:
             faults.append(f"{asked[:40]} cannot be drawn: {error}.")
-    lines = [Line(label, curve, []) for label, curve in zip(labels_of(curves), curves, strict=True)]
+    labelled = enumerate(zip(labels_of(curves), curves, strict=True))
+    lines = [Line("Earlier: " * (index < earlier) + label, curve, []) for index, (label, curve) in labelled]
     for line in lines:
         for point in line.curve.points:
             try:
@@ -69,7 +70,7 @@ def chart(curves: Sequence[Curve], view: View, picker: Part = None) -> list[Part
             except InputError as error:
                 line.latencies.append(Estimate(None))
                 faults.append(str(error))
-    loads = {describe_load(entry.run) for line in lines for point in line.curve.points for entry in point.entries}
+    loads = {entry.traffic for line in lines for point in line.curve.points for entry in point.entries}
     typed = dcc.Input(id={"param": "statistic", "was": ""}, placeholder="97.5", debounce=True, value="")
     return [
         parts.controls(
@@ -84,7 +85,8 @@ def chart(curves: Sequence[Curve], view: View, picker: Part = None) -> list[Part
         parts.note(f"Every curve is of {loads.pop()}.") if len(loads) == 1 else None,
         parts.note(
             "Dashed lines with circles are simulated, and solid lines with squares are measured. Bands are 95% "
-            "intervals for the randomness of the load. A point holds if it meets its SLOs and keeps up."
+            "intervals for the randomness of the load. A point holds if it meets its SLOs, keeps up, and loses "
+            "under 1% of its requests."
         ),
         parts.hint("Click a point to open its run."),
         parts.table("capacities", _capacities(lines), view),

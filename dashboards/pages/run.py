@@ -39,7 +39,7 @@ def picker(contents: Contents, title: str, param: str, chosen: Entry) -> Part:
 
 def explain(entry: Entry, view: View) -> list[Part]:
     run, records = entry.run, RunRecords(entry.run)
-    summary, roofline = run.summary, roofline_plot(records)
+    summary = run.summary
     lines = [*account.facts_of(run).items(), *(("SLO", account.verdict_text(own)) for own in summary["slos"])]
     if rate := summary.get("capacity", {}).get("rate"):
         lines.insert(0, ("Capacity", f"{rate:.3g} requests/s, and this is the fastest run that held"))
@@ -54,18 +54,8 @@ def explain(entry: Entry, view: View) -> list[Part]:
         *parts.notices(summary["warnings"]),
         parts.side_by_side(parts.facts(lines), parts.table("latencies", account.latency_sheet(summary), view)),
         *map(parts.note, account.trust_lines([run])),
-        parts.section("Latency distributions", parts.graph("distributions", distributions_plot({entry.name: run}))),
-        parts.side_by_side(
-            parts.section(
-                "What TTFT is made of",
-                parts.graph("ttft", ttft_plot(records)),
-                caption="Queueing lasts from when a request is due until the scheduler first admits it.",
-            ),
-            parts.section(
-                "Steps on the roofline", roofline and parts.graph("roofline", roofline), caption=_roof(records)
-            ),
-        ),
-        *_in_time(records, view),
+        *(_latencies(entry, records) if summary["completed"] else ()),
+        *(_in_time(records, view) if len(records.busy_ns) else ()),
         *(
             parts.section(
                 f"By {sheet.headers[0].lower()}", parts.table(sheet.headers[0].split()[0].lower(), sheet, view)
@@ -79,6 +69,25 @@ def explain(entry: Entry, view: View) -> list[Part]:
                 html.Nav([parts.link("Compare with another run", url("compare", a=entry.name)), *downloads]),
             ),
             className=parts.INTERACTIVE,
+        ),
+    ]
+
+
+def _latencies(entry: Entry, records: RunRecords) -> list[Part]:
+    roofline = roofline_plot(records)
+    return [
+        parts.section(
+            "Latency distributions", parts.graph("distributions", distributions_plot({entry.name: entry.run}))
+        ),
+        parts.side_by_side(
+            parts.section(
+                "What TTFT is made of",
+                parts.graph("ttft", ttft_plot(records)),
+                caption="Queueing lasts until a request is first admitted, and includes the front end's time.",
+            ),
+            parts.section(
+                "Steps on the roofline", roofline and parts.graph("roofline", roofline), caption=_roof(records)
+            ),
         ),
     ]
 

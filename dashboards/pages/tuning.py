@@ -87,7 +87,7 @@ def _tuning(summary: Json, contents: Contents, view: View) -> tuple[list[Part], 
                 importance or None,
                 caption="The share of the result that goes when one setting is put back to its default."
                 if importance
-                else "This is worked out only where the search was for capacity, and a change gained some.",
+                else "This is known only where a search for capacity gained some.",
             ),
         ),
         *(
@@ -113,7 +113,7 @@ def _search(study: Json, view: View) -> list[Part]:
             parts.section(
                 "Goodput landscape",
                 parts.graph("landscape", figures.landscape_plot(study)),
-                caption="Every trial, by each setting. The shade reaches up to the best capacity found with that value.",
+                caption="Every trial, by each setting. The shade reaches the best capacity found at a value.",
             )
         )
     for title, sheet in account.front_sheets(study).items():

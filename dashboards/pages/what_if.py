@@ -7,7 +7,7 @@ from dash import dcc, html
 
 from testbed.config.settings import Settings, flag_name
 from testbed.dashboards import form, parts
-from testbed.dashboards.curves import curves_of
+from testbed.dashboards.curves import Curve, curves_of
 from testbed.dashboards.jobs import FOLDER, Jobs
 from testbed.dashboards.pages.curves import chart
 from testbed.dashboards.parts import Part
@@ -25,12 +25,16 @@ def draw(_: Contents, view: View) -> list[Part]:
         for title, names in form.GROUPS.items()
     ]
     actions = [parts.button("Simulate", "start"), parts.button("Cancel", "cancel")]
-    return [html.H1("What if"), html.Div(groups, className="form"), html.Div(actions, className="actions")]
+    return [
+        html.H1("What if"),
+        html.Div(groups, id={"form_of": view.params.get("job", "")}),
+        html.Div(actions, className="actions"),
+    ]
 
 
 def follow(jobs: Jobs, shelf: Shelf, view: View) -> tuple[list[Part], bool]:
     """Also says whether the job is still running. One from before a restart is known by its runs alone."""
-    if not (name := view.params.get("job")):
+    if not (name := view.params.get("job") or jobs.newest_running()):
         return [], False
     job = jobs.get(name)
     # Asked first, so that the runs of a job that ends just now are all found.
@@ -47,8 +51,8 @@ def follow(jobs: Jobs, shelf: Shelf, view: View) -> tuple[list[Part], bool]:
         found += parts.notices([job.error or f"Cancelled, with {len(own)} rates done."])
     elif own:
         curves = curves_of(made)
-        earlier = [key for key in curves if key != own[0].curve][:_EARLIER_SHOWN]
-        found += chart([curves[key] for key in (*reversed(earlier), own[0].curve)], view)
+        earlier = [curve for key, curve in curves.items() if key != own[0].curve][:_EARLIER_SHOWN]
+        found += chart([*reversed(earlier), Curve(own)], view, earlier=len(earlier))
         warnings = [entry.run.summary["warnings"] for entry in own]
         found += parts.notices(text for text in warnings[0] if all(text in others for others in warnings))
     if "request_rate" in values:

@@ -30,7 +30,7 @@ def test_tables_show_the_figures_and_say_that_they_are_simulated(capsys):
     one = run_cli(capsys, "sim", *flags).out
     assert one.startswith("Simulated")
     assert "max_e2e<60ms missed at 63.0 ms" in one
-    assert run_cli(capsys, "sim", *flags, "--request-rate", "1,2").out.count("63.0") == 2
+    assert run_cli(capsys, "sim", *flags, "--request-rate", "1,2").out.partition("log scale")[0].count("63.0") == 2
 
 
 def test_flags_win_over_the_config_file(capsys, tmp_path):

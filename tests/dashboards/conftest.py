@@ -64,7 +64,14 @@ def stored(tmp_path_factory, tiny):
     one_layout = {"gpu": "h100", "tensor_parallel_size": 1, "pipeline_parallel_size": 1, "quantization": "none"}
     made.plan = plan_fleet(request_rate=15, max_num_seqs=2, **one_layout, **quick)
     made.cluster = simulate(
-        workload="agents", replicas=2, num_blocks=1500, request_rate=60, num_prompts=400, tenant=["name==1+1"], out=out
+        workload="agents",
+        replicas=2,
+        num_blocks=1500,
+        request_rate=60,
+        think_time="0s",
+        num_prompts=400,
+        tenant=["name==1+1"],
+        out=out,
     )
     made.sweep = simulate(request_rate=[30, 10, 200], num_prompts=2000, slo="p99_ttft<400ms", out=out)
     for name in (SCRIPT, "=1+1", "cut", "torn"):

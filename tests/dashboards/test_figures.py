@@ -36,7 +36,7 @@ def test_each_configuration_is_one_curve_named_by_what_sets_it_apart():
     assert dict(zip(labels_of(found), loads, strict=True)) == {
         "Llama-3.1-8B on H100 SXM 80GB (simulated), max_num_batched_tokens=256": ["5.00 requests/s", "30.0 requests/s"],
         "Llama-3.1-8B on H100 SXM 80GB (simulated), max_num_batched_tokens=512": ["5.00 requests/s", "30.0 requests/s"],
-        "Llama-3.1-8B on A100 SXM 80GB (simulated)": ["2 clients", "8 clients"],
+        "Llama-3.1-8B on A100 SXM 80GB (simulated, closed loop)": ["2 clients", "8 clients"],
     }
 
 
@@ -54,6 +54,13 @@ def test_a_short_run_that_passes_above_a_failure_is_no_capacity():
     assert simulate(request_rate=100, num_prompts=10, slo="p99_e2e<1s").summary["slo_met"]
     (curve,) = stored_curves()
     assert (curve.capacity.load.rate, curve.failure.load.rate) == (10, 90)
+
+
+def test_a_run_that_loses_requests_does_not_hold_and_a_tenants_slo_is_named():
+    simulate(request_rate=1, num_prompts=20, max_model_len=100)
+    simulate(request_rate=1, num_prompts=20, tenant=["name=paid slo=p99_ttft<1s"])
+    paid, lossy = stored_curves()
+    assert (lossy.capacity, list(paid.first.slos), paid.capacity.load.rate) == (None, ["p99_ttft<1000ms for paid"], 1)
 
 
 @pytest.mark.parametrize("metric", ["ttft", "tpot", "itl", "e2e"])
@@ -88,7 +95,9 @@ def test_thinning_keeps_the_peak_of_every_bin(rows):
         ({"request_rate": 5, "input_len": 700, "max_model_len": 600}, "100% of requests get no answer"),
         ({"request_rate": 10, "prefill_replicas": 1, "decode_replicas": 1, "kv_link_gb_s": 0.5}, "KV link"),
         ({"request_rate": 10, "fail_at": "2s", "retries": 3}, "a replica that is up"),
-        ({"request_rate": 50, "replicas": 9}, "Requests hardly queue"),
+        ({"request_rate": 50, "replicas": 9}, "Requests hardly wait"),
+        ({"request_rate": 12, "rate_limit": 10, "retries": 12}, "to try again"),
+        ({"request_rate": 15, "input_len": 1024, "output_len": 256, "slo": "p99_ttft<50ms"}, "TTFT misses its limit"),
     ],
 )
 def test_the_sentence_names_the_limit_that_was_built_in_and_the_page_is_drawn(settings, words):
@@ -140,7 +149,7 @@ def test_any_key_lost_or_spoilt_leaves_the_first_page_standing():
     listed = 0
     for section in ("summary", "config", "hardware"):
         for key in whole.info[section]:
-            for own in ({}, {key: "text"}, {key: [{}]}):
+            for own in ({}, {key: None}, {key: [{}]}):
                 rest = {name: value for name, value in whole.info[section].items() if name != key}
                 file.write_text(json.dumps(whole.info | {"created": "9", section: rest | own}))
                 contents = Shelf(Path("runs")).contents()

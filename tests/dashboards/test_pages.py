@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from testbed import simulate
 from testbed.results.store import find_runs
 from tests.dashboards.browsing import SCRIPT, choose, close, downloaded, drawn, traces
 from tests.helpers import run_cli
@@ -41,7 +42,6 @@ def test_curves_show_the_stored_figures_and_the_url_holds_the_view(page, site, s
     bounds = [run.summary["intervals"]["p99_ttft_ms"] for run in runs]
     band = traces(page, "curves", meta="band", legendgroup=latency["legendgroup"])[0]
     assert band["y"] == [low for low, _ in bounds] + [high for _, high in reversed(bounds)]
-    assert curve_of(page, stored.measured)[0]["line"]["dash"] == "solid" != latency["line"]["dash"]
 
     choose(page, "metric", "TPOT")
     expect(page.locator(".ytitle")).to_have_text("p99 TPOT (ms)")
@@ -53,8 +53,12 @@ def test_curves_show_the_stored_figures_and_the_url_holds_the_view(page, site, s
     page.go_back()
     expect(page.locator(".ytitle")).to_have_text("p99 TPOT (ms)")
 
-    page.goto(f"{site}/?curves={latency['legendgroup']}")
-    assert len(traces(page, "curves", meta="curve")) == 2
+    choose(page, "curves", "(measured)")
+    page.keyboard.press("Escape")
+    expect(page.locator(".legend")).to_contain_text("(measured)")
+    assert curve_of(page, stored.measured)[0]["line"]["dash"] == "solid" != latency["line"]["dash"]
+    page.go_back()
+    expect(page.locator(".legend")).not_to_contain_text("(measured)")
     page.locator(".subplot.xy .point").last.click(force=True)
     expect(page.locator(".finding")).to_contain_text("--max-num-batched-tokens 8,192")
     assert page.url.endswith(stored.sweep[2].path.name)
@@ -103,7 +107,7 @@ def test_a_measured_run_is_set_beside_its_simulation_with_the_error(page, site, 
     page.get_by_text("Compare with another run").click()
     error = stored.predicted.summary["mean_ttft_ms"] / stored.measured.summary["mean_ttft_ms"] - 1
     (bars,) = traces(page, "changes")
-    assert close(bars["x"][bars["y"].index("mean TTFT (ms)")], 100 * error)
+    assert close(bars["x"][bars["y"].index("mean TTFT (ms)")], 100 * min(1, error))
     expect(page.locator("h1")).to_have_text("Simulated against measured")
     rows = {row["Figure"]: row for row in downloaded(page, page.locator(".sheet.figures a"))}
     assert close(float(rows["mean TTFT (ms)"]["Error"]), error)
@@ -179,12 +183,23 @@ def test_an_empty_folder_offers_a_curve_and_the_form_changes_it(page, serving, t
         assert {"a100_sxm_80gb", "sjf", "4"} <= set(line)
 
         page.locator(".for-num_prompts input").fill("2000000")
+        choose(page, "metric", "TPOT")
+        expect(page.locator(".ytitle")).to_have_text("p99 TPOT (ms)")
         page.get_by_role("button", name="Simulate").click()
         expect(page.locator(".progress")).to_contain_text("0 of 2")
         page.get_by_role("button", name="Cancel").click()
         expect(page.locator(".notice")).to_contain_text("Cancelled")
         page.goto("about:blank")
     assert len(find_runs(tmp_path)[0]) == len(first["x"]) + 2
+
+
+def test_a_long_table_has_pages(page, serving, tmp_path):
+    runs = simulate(request_rate=list(range(1, 23)), num_prompts=2, out=tmp_path)
+    with serving(tmp_path) as url:
+        page.goto(url)
+        page.get_by_role("button", name="Next").click()
+        expect(page.locator(".sheet.runs td a")).to_have_text([runs[1].path.name, runs[0].path.name])
+        page.goto("about:blank")
 
 
 def test_the_server_refuses_other_host_names_and_names_a_port_in_use(site, capsys):
