@@ -1,15 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/.base
 	$(BIN)/testbed sim --request-rate 5,10,15,20,25,30,40,60,80 --num-prompts 3000 --slo 'p99_e2e<500ms'
 	$(BIN)/testbed tune --slo 'p99_e2e<500ms'
 	@echo "To see the curves: $(BIN)/testbed dashboard"
 
+# Threads that spin while they wait would take the cores from the other workers.
 test: .venv/.dev
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# It installs nothing, so that it needs no network. PYTHON must have the `real` extra's packages, and a CUDA torch.
+gpu-check:
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) experiments/gpu_check.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

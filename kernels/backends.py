@@ -1,4 +1,4 @@
-"""Choose an attention back end, and import only that one."""
+"""Choose a back end of kernels, and import only that one."""
 
 import importlib.util
 import os
@@ -6,13 +6,13 @@ import os
 import torch
 
 from testbed.errors import InputError, choices_hint
-from testbed.kernels.interface import AttentionBackend
+from testbed.kernels.interface import Backend, FusedLayers, Layers
 
 BACKEND_NAMES = ("reference", "triton", "cpu")
 _DEFAULT_BY_DEVICE = {"cuda": "triton", "cpu": "cpu"}
 
 
-def select_backend(device: torch.device, name: str | None = None) -> AttentionBackend:
+def select_backend(device: torch.device, name: str | None = None) -> Backend:
     """The back end called `name`, or the fastest for `device`. Raises InputError if it cannot run there."""
     if name is None:
         name = _DEFAULT_BY_DEVICE.get(device.type, "reference")
@@ -43,6 +43,15 @@ def select_backend(device: torch.device, name: str | None = None) -> AttentionBa
         return triton
 
     raise InputError(f"--attention-backend {name} is unknown. {choices_hint(name, BACKEND_NAMES)}")
+
+
+def fused_layers(ops: Backend, layers: Layers, num_heads: int, num_kv_heads: int) -> FusedLayers | None:
+    """Only the CPU back end has them."""
+    if getattr(ops, "__name__", None) != "testbed.kernels.cpu":
+        return None
+    from testbed.kernels.cpu.decoder import Decoder
+
+    return Decoder(layers, num_heads, num_kv_heads)
 
 
 def _require_package(package: str, backend: str) -> None:

@@ -1,49 +1,150 @@
-"""What every attention back end takes and gives.
+"""What every back end takes and gives. Each is a module with the functions of `Backend`.
 
 A layer's keys, and its values, lie in a contiguous `[num_blocks, num_kv_heads, block_size, head_dim]` tensor,
 so one head's share of a block is one run of memory. A slot that was never written may hold anything, NaN too.
+All tensors are contiguous and on the cache's device.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
+
+# The slot of a token that only pads a batch. It is never written.
+NO_SLOT = -1
 
 
 @dataclass(frozen=True)
 class AttentionBatch:
-    """Where the T new tokens of S sequences lie, in the flattened batch and in the cache.
+    """Where the T new tokens of S sequences lie, in the flattened batch and in the cache. All are int32.
 
     A sequence's new tokens are the last of its context: one for a decode, more for a chunk of a prompt.
-    The tensors are contiguous and on the cache's device.
     """
 
     query_start: Tensor
-    """int32 [S + 1]. Sequence i has the rows from `query_start[i]` up to `query_start[i + 1]`."""
+    """[S + 1]. Sequence i has the rows from `query_start[i]` up to `query_start[i + 1]`."""
     seq_lens: Tensor
-    """int32 [S]. Tokens of context, the new ones included."""
+    """[S]. Tokens of context, the new ones included. With 0 it is padding, which reads nothing and gives zeros."""
     block_tables: Tensor
-    """int32 [S, max_blocks]. Each sequence's blocks in order. The padding is 0 and is never read."""
+    """[rows, max_blocks]. Blocks in order. Those past a context, or wholly behind its window, are never read."""
+    table_rows: Tensor
+    """[S]. Each sequence's row of `block_tables`."""
     slots: Tensor
-    """int64 [T]. `block_id * block_size + offset` for each new token."""
+    """[T]. `block_id * block_size + offset` for each new token, or `NO_SLOT`."""
     max_query_len: int
     max_seq_len: int
+    """A bound, and not always a tight one."""
 
 
-class AttentionBackend(Protocol):
-    """The two operations on a paged cache. Each back end is a module with these functions.
+class Matrix(NamedTuple):
+    """A linear layer, or a stack of them."""
 
-    Queries, keys and values have the cache's dtype. They may be slices of a fused projection:
-    tokens may be any stride apart, but each token's `[heads, head_dim]` is contiguous.
-    """
+    weight: Tensor
+    """As the back end's `pack` gave it."""
+    bias: Tensor | None
+    outputs: int
 
-    def write_kv(self, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
-        """Store `key` and `value`, both `[T, num_kv_heads, head_dim]`, in their slots."""
+    def of_layer(self, layer: int) -> "Matrix":
+        return Matrix(self.weight[layer], None if self.bias is None else self.bias[layer], self.outputs)
+
+
+class HeadNorms(NamedTuple):
+    """RMSNorm of each query head and each key head, before they are turned."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+class Layers(NamedTuple):
+    """The weights of a decoder's layers. Each tensor stacks those of all layers, the first layer first."""
+
+    attention_norm: Tensor
+    qkv: Matrix
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    out: Matrix
+    mlp_norm: Tensor
+    gate_up: Matrix
+    down: Matrix
+    windows: tuple[int, ...]
+    """0 for a layer that attends to the whole context."""
+    eps: float
+
+    def of_layer(self, at: int) -> "Layers":
+        weights: Any = (
+            own.of_layer(at) if isinstance(own, Matrix) else None if own is None else own[at] for own in self[:-2]
+        )
+        return Layers(**dict(zip(self._fields, weights, strict=False)), windows=self.windows[at : at + 1], eps=self.eps)
+
+    @property
+    def head_norms(self) -> HeadNorms | None:
+        return (
+            None
+            if self.query_norm is None or self.key_norm is None
+            else HeadNorms(self.query_norm, self.key_norm, self.eps)
+        )
+
+
+class Rotation(NamedTuple):
+    """The turn of each token in a batch, worked out once for all layers. Both are float32 `[T, head_dim / 2]`."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class Backend(Protocol):
+    """Activations, biases and the weights of norms have the back end's `activation_dtype`."""
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """For a model whose matrices and cache are of `dtype`."""
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """An `[outputs, inputs]` matrix in the layout that `linear` reads fastest."""
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def project(self, x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
+        """`linear` into `out`, which is float32."""
+
+    def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
+        """Rows of the matrix."""
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Adds `x` to `residual` in place, and returns the norm of that."""
+
+    def silu_and_multiply(self, gate_up: Tensor) -> Tensor:
+        """SiLU of each row's first half, times its second."""
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotation: Rotation,
+        norms: HeadNorms | None,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        slots: Tensor,
+    ) -> Tensor:
+        """Takes `[T, num_heads + 2 * num_kv_heads, head_dim]`, stores keys and values, and returns the queries.
+
+        Queries and keys are turned: a dimension's partner lies half a head away. `qkv` may be overwritten.
+        """
 
     def paged_attention(
-        self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: AttentionBatch, scale: float
+        self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: AttentionBatch, window: int = 0
     ) -> Tensor:
         """Causal attention of `query`, `[T, num_heads, head_dim]`, to a cache that already holds the batch.
 
-        Neighbouring query heads share a KV head. The result is contiguous, with the query's shape and dtype.
+        Neighbouring query heads share a KV head. With a `window` a token sees only that many, itself included.
         """
+
+
+class FusedLayers(Protocol):
+    """All layers of a step in one call."""
+
+    def takes(self, tokens: int) -> bool:
+        """Whether that is the faster way for so many."""
+
+    def run(self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch) -> Tensor:
+        """Changes `residual`, and returns what the last layer has yet to add to it."""

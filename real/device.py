@@ -1,8 +1,11 @@
 """The device that the engine runs on, and how much of its memory the KV pool gets."""
 
+import errno
 import os
 import platform
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,6 +57,23 @@ class Device:
             "type": self.torch_device.type,
             "threads": torch.get_num_threads(),
         }
+
+    @contextmanager
+    def blaming_memory(self, mend: str) -> Iterator[None]:
+        try:
+            yield
+        except (torch.OutOfMemoryError, OSError) as error:
+            if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+                raise
+            raise InputError(f"The {self.name} is out of memory: {mend}.") from error
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        """The most that a GPU's allocator takes from the driver while `work` runs, beyond what it had."""
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+        before = torch.cuda.memory_reserved(self.torch_device)
+        work()
+        return torch.cuda.max_memory_reserved(self.torch_device) - before
 
     def pool_bytes(self, utilization: float, activation_bytes: int) -> int:
         """What the KV pool may take, once the weights are loaded."""

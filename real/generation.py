@@ -1,19 +1,27 @@
 """The engine's side of a request: its tokens, and what makes it stop."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from operator import attrgetter
 
+import numpy as np
 import torch
 
 from testbed.policy.request import Request
 from testbed.serving.detokenizer import Detokenizer
+from testbed.serving.outputs import Logprob
 from testbed.serving.params import SamplingParams
 
 # As benchmarks do it: the workload alone sets each answer's length.
 FIXED_LENGTH = SamplingParams(temperature=0, ignore_eos=True)
+# When a new token needs a closer look.
+_NEVER, _IF_EOS, _ALWAYS = range(3)
+_has_ended, _token_ids = attrgetter("request.finish_reason"), attrgetter("token_ids")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Generation:
     request: Request
     # The prompt and then the output. The request's `TokenKeys` read this same list.
@@ -21,19 +29,71 @@ class Generation:
     params: SamplingParams
     # Without one there is no text, and so no stop strings.
     detokenizer: Detokenizer | None = None
+    # Which of the `n` answers to its prompt it is.
+    index: int = 0
     generator: torch.Generator | None = None
     # The stop token or string that ended it.
     stop_reason: int | str | None = None
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    # How many tokens of the output the detokenizer has had, or is to do without.
+    _spelled: int = 0
 
-    def append(self, token_id: int, eos_token_ids: Collection[int]) -> bool:
-        """Takes a sampled token. Returns whether it ends the request."""
-        self.token_ids.append(token_id)
-        is_eos = token_id in eos_token_ids and not self.params.ignore_eos
-        if is_eos or token_id in self.params.stop_token_ids:
+    @property
+    def watch(self) -> int:
+        params = self.params
+        return _ALWAYS if params.stop or params.stop_token_ids else _NEVER if params.ignore_eos else _IF_EOS
+
+    def stops(self, eos_token_ids: Collection[int]) -> bool:
+        """Whether its last token ends it."""
+        token_id, params = self.token_ids[-1], self.params
+        is_eos = token_id in eos_token_ids and not params.ignore_eos
+        if is_eos or token_id in params.stop_token_ids:
+            self.spell(leave_last=not params.include_stop_str_in_output)
             self.stop_reason = None if is_eos else token_id
-            if self.detokenizer and self.params.include_stop_str_in_output:
-                self.detokenizer.push(token_id)
             return True
-        if self.detokenizer:
-            self.stop_reason = self.detokenizer.push(token_id)
+        if params.stop:
+            self.stop_reason = self.spell()
         return self.stop_reason is not None
+
+    def spell(self, leave_last: bool = False) -> str | None:
+        """Brings the text up to date, which need not happen at every step. Returns a stop string that it came upon."""
+        new, stop = self.token_ids[self.request.prompt_tokens + self._spelled :], None
+        if self.detokenizer:
+            for count, token_id in enumerate(new[: len(new) - leave_last], self._spelled + 1):
+                stop = self.detokenizer.push(token_id, may_stop=count > self.params.min_tokens) or stop
+        self._spelled += len(new)
+        return stop
+
+
+class Ledger:
+    """Hands a step's samples to their requests. Only a token that may end one takes a turn of a loop."""
+
+    def __init__(self, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+        self._eos_token_ids = eos_token_ids
+        self._is_eos = np.isin(np.arange(vocab_size), list(eos_token_ids))
+
+    def enter(self, generations: np.ndarray, settings: np.ndarray, sampled: Sequence[np.ndarray]) -> list[Request]:
+        """Returns the requests that stop. `settings` and `sampled` are the sampler's."""
+        if not sampled:
+            return []
+        tokens, *logprobs = sampled
+        watched = settings["watch"] + self._is_eos[tokens] >= _ALWAYS
+        owners, ids = generations.tolist(), tokens.tolist()
+        if logprobs:
+            for generation, *own in zip(
+                generations[settings["logprobs"] >= 0], *(own.tolist() for own in logprobs), strict=True
+            ):
+                if not _has_ended(generation):
+                    generation.logprobs.append(_logprobs(generation.params.logprobs, *own))
+        # A request may have ended since this step was planned.
+        if any(map(_has_ended, owners)):
+            live = [not _has_ended(own) for own in owners]
+            owners, ids, watched = list(compress(owners, live)), list(compress(ids, live)), watched & live
+        deque(map(list.append, map(_token_ids, owners), ids), maxlen=0)
+        return [own.request for own in generations[watched] if own.stops(self._eos_token_ids)]
+
+
+def _logprobs(wanted: int, ids: list[int], values: list[float], rank: int) -> dict[int, Logprob]:
+    """The sampled token comes first."""
+    ranks = (rank, *range(1, wanted + 1))
+    return {token: Logprob(value, place) for token, value, place in zip(ids, values, ranks, strict=False)}

@@ -4,6 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any, cast
 
@@ -36,8 +37,8 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """Keyword arguments are the flags' names, as in `dtype="float32"`. Raises `InputError`."""
         self._engine = Engine(parse_settings("llm", {"model": model, **settings}))
-        self._tokenizer = load_tokenizer(self._engine.folder)
-        self._ids = count()
+        self._tokenizer = load_tokenizer(folder) if (folder := self._engine.folder) else None
+        self._ids, self._salts = count(), count()
         for notice in self._engine.warnings:
             warnings.warn(notice, stacklevel=2)
 
@@ -92,53 +93,70 @@ class LLM:
                 or not all(isinstance(value, kind) for value in values)
             ):
                 raise InputError(f"{name} must hold one {kind.__name__} for each of the {len(prompts)} prompts.")
-        generations = [self._generation(*each) for each in zip(prompts, params, priority, strict=True)]
-        engine = self._engine
+        families = [self._generations(*each) for each in zip(prompts, params, priority, strict=True)]
+        engine, total = self._engine, sum(map(len, families))
         try:
-            for generation in generations:
-                engine.add(generation, time.perf_counter_ns())
-            with tqdm(total=len(generations), desc="Processed prompts", disable=not use_tqdm) as bar:
+            for first, *forks in families:
+                engine.add(first, time.perf_counter_ns(), forks)
+            with engine.serving(), tqdm(total=total, desc="Processed prompts", disable=not use_tqdm) as bar:
                 while engine.scheduler.has_work:
                     bar.update(len(engine.step(time.perf_counter_ns(), time.perf_counter_ns)[2]))
         except BaseException:
             # An interrupted step leaves keys on blocks that were never filled.
             engine.reset()
             raise
-        return [_output(*each) for each in zip(prompts, generations, strict=True)]
+        return [self._output(*each) for each in zip(prompts, families, strict=True)]
 
-    def _generation(self, prompt: Prompt, params: SamplingParams, priority: int) -> Generation:
-        limit, vocab_size = self._engine.config.max_model_len, self._engine.model.config.vocab_size
-        token_ids = list(prompt.token_ids)
-        if not 0 < len(token_ids) < limit:
-            raise InputError(
-                f"A prompt has {len(token_ids)} tokens. With max_model_len {limit} it needs 1 to {limit - 1}."
-            )
-        if min(token_ids) < 0 or max(token_ids) >= vocab_size:
-            raise InputError(f"A prompt has a token id outside the vocabulary, which runs from 0 to {vocab_size - 1}.")
+    def _generations(self, prompt: Prompt, params: SamplingParams, priority: int) -> list[Generation]:
+        config, vocab_size = self._engine.config, self._engine.model.config.vocab_size
+        limit, length = config.max_model_len, len(prompt.token_ids)
+        if not 0 < length < limit:
+            raise InputError(f"A prompt has {length} tokens. With max_model_len {limit} it needs 1 to {limit - 1}.")
+        for name, ids in (("A prompt", prompt.token_ids), ("logit_bias", dict(params.logit_bias))):
+            if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+                raise InputError(
+                    f"{name} has a token id outside the vocabulary, which runs from 0 to {vocab_size - 1}."
+                )
         if params.stop and self._tokenizer is None:
             raise InputError("stop strings need a tokenizer, and this model's folder has none.")
-        keys = TokenKeys(token_ids, prompt.cache_salt)
-        request = Request(next(self._ids), len(token_ids), params.max_tokens or limit, keys, priority)
-        detokenizer = None if self._tokenizer is None else Detokenizer(self._tokenizer, token_ids, params)
-        return Generation(request, token_ids, params, detokenizer)
+        # With the prefix cache off, only the answers to this one prompt may find its blocks.
+        salt = prompt.cache_salt if config.enable_prefix_caching else f"alone {next(self._salts)}"
+        generations = []
+        for index in range(params.n):
+            token_ids = list(prompt.token_ids)
+            keys, wanted = TokenKeys(token_ids, salt), params.max_tokens or limit
+            request = Request(next(self._ids), length, wanted, keys, priority, has_siblings=params.n > 1)
+            detokenizer = None if self._tokenizer is None else Detokenizer(self._tokenizer, token_ids, params)
+            generations.append(Generation(request, token_ids, params, detokenizer, index))
+        return generations
 
+    def _output(self, prompt: Prompt, family: list[Generation]) -> RequestOutput:
+        first, answers = family[0].request, list(map(self._answer, family))
+        preemptions = sum(own.request.preemptions for own in family)
+        return RequestOutput(str(first.id), prompt.text, prompt.token_ids, answers, first.cached_tokens, preemptions)
 
-def _output(prompt: Prompt, generation: Generation) -> RequestOutput:
-    request, detokenizer = generation.request, generation.detokenizer
-    if detokenizer:
-        detokenizer.finish()
-    completion = CompletionOutput(
-        index=0,
-        text=detokenizer.text if detokenizer else "",
-        token_ids=generation.token_ids[request.prompt_tokens :],
-        finish_reason=str(request.finish_reason),
-        stop_reason=generation.stop_reason,
-    )
-    return RequestOutput(
-        str(request.id),
-        prompt.text,
-        prompt.token_ids,
-        [completion],
-        request.cached_tokens,
-        request.preemptions,
-    )
+    def _answer(self, generation: Generation) -> CompletionOutput:
+        request, detokenizer = generation.request, generation.detokenizer
+        token_ids, logprobs, wanted = (
+            generation.token_ids[request.prompt_tokens :],
+            generation.logprobs,
+            generation.params.logprobs is not None,
+        )
+        if detokenizer and self._tokenizer is not None:
+            generation.spell()
+            detokenizer.finish()
+            decode = self._tokenizer.decode
+            logprobs = [
+                {token: replace(own, decoded_token=decode([token])) for token, own in each.items()} for each in logprobs
+            ]
+        return CompletionOutput(
+            index=generation.index,
+            text=detokenizer.text if detokenizer else "",
+            token_ids=token_ids,
+            finish_reason=str(request.finish_reason),
+            stop_reason=generation.stop_reason,
+            logprobs=logprobs if wanted else None,
+            cumulative_logprob=sum(each[token].logprob for each, token in zip(logprobs, token_ids, strict=True))
+            if wanted
+            else None,
+        )

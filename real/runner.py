@@ -1,82 +1,129 @@
-"""Computes one step: lays a batch out flat, runs the model over the paged cache, and samples."""
+"""Computes steps. The host stages a plan, and the device does the rest with no word back until the tokens are in.
 
-from collections.abc import Sequence
+A sampled token stays on the device as its row's next input, so a step can be queued behind one that is still running.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from testbed.kernels.interface import AttentionBatch
-from testbed.policy.plan import Copy
+from testbed.config.engine import EngineConfig
+from testbed.policy.plan import Plan
+from testbed.policy.request import Request
+from testbed.real.batch import PersistentBatch, Staged
 from testbed.real.generation import Generation
-from testbed.real.models.llama import Llama
-from testbed.real.sampling import Sampler
+from testbed.real.graphs import Graphs
+from testbed.real.inputs import Inputs, Shape
+from testbed.real.models.decoder import Model
+from testbed.real.sampling import Draws, Sampler
+from testbed.real.transfers import download, host_buffer, upload
 
 
-class Slice(NamedTuple):
-    """A request's part of a step. Its token ids are read when the step runs, since the last may be pending."""
+class Started(NamedTuple):
+    # Those that sample.
+    generations: np.ndarray
+    draws: Draws
+    # Waits for the step, and gives what `Sampler.sample` did.
+    wait: Callable[[], list[np.ndarray]]
 
-    generation: Generation
-    start: int
-    end: int
-    block_ids: list[int]
-    samples: bool
+
+def _views(buffer: Tensor, kind: Callable[[Tensor], np.ndarray | Tensor]) -> Callable[[Shape], tuple[Tensor, Inputs]]:
+    """Gives the part of a buffer that a shape takes, and the inputs in it. Most steps have the last one's shape."""
+    return lru_cache(64)(lambda shape: (buffer[: shape.size], Inputs.over(kind(buffer), shape)))
 
 
 class Runner:
-    def __init__(self, model: Llama, num_blocks: int, block_size: int) -> None:
-        self._model = model
-        self._block_size = block_size
-        self._kv = model.allocate_kv(num_blocks, block_size)
-
     @torch.inference_mode()
-    def copy(self, copies: Sequence[Copy]) -> None:
-        """Swaps blocks out to host memory, and back in."""
-        for parked, outward, _, first_block, block_ids in copies:
-            ids = self._tensor(np.array(block_ids, dtype=np.int64))
-            if outward:
-                parked.data = self._kv[:, :, ids].cpu()
-            else:
-                self._kv[:, :, ids] = parked.data[:, :, first_block : first_block + len(ids)].to(self._kv.device)
-
-    @torch.inference_mode()
-    def run(self, slices: Sequence[Slice], sampler: Sampler) -> list[tuple[Generation, int]]:
-        """Fills the slices' blocks. Returns a token for each unfinished request that samples."""
-        token_ids, positions, batch, last_rows = self._flatten(slices)
-        hidden = self._model(token_ids, positions, self._kv, batch)
-        wanted = [i for i, part in enumerate(slices) if part.samples and not part.generation.request.finish_reason]
-        if not wanted:
-            if hidden.is_cuda:
-                # Otherwise this step's time would be booked to the next.
-                torch.cuda.synchronize(hidden.device)
-            return []
-        generations = [slices[index].generation for index in wanted]
-        logits = self._model.logits(hidden[self._tensor(last_rows[wanted])])
-        sampled = sampler.sample(logits, [g.params for g in generations], [g.generator for g in generations])
-        return list(zip(generations, sampled.tolist(), strict=True))
-
-    def _flatten(self, slices: Sequence[Slice]) -> tuple[torch.Tensor, torch.Tensor, AttentionBatch, np.ndarray]:
-        size = self._block_size
-        starts, ends = np.array([(part.start, part.end) for part in slices]).T
-        counts = ends - starts
-        query_start = np.concatenate([[0], np.cumsum(counts)])
-        tables = np.zeros((len(slices), -(-ends.max() // size)), dtype=np.int32)
-        token_ids: list[int] = []
-        for row, part in enumerate(slices):
-            used = -(-part.end // size)
-            tables[row, :used] = part.block_ids[:used]
-            token_ids += part.generation.token_ids[part.start : part.end]
-        owners = np.repeat(np.arange(len(slices)), counts)
-        positions = np.arange(query_start[-1]) + (starts - query_start[:-1])[owners]
-        batch = AttentionBatch(
-            query_start=self._tensor(query_start.astype(np.int32)),
-            seq_lens=self._tensor(ends.astype(np.int32)),
-            block_tables=self._tensor(tables),
-            slots=self._tensor(tables[owners, positions // size].astype(np.int64) * size + positions % size),
-            max_query_len=int(counts.max()),
-            max_seq_len=int(ends.max()),
+    def __init__(self, model: Model, config: EngineConfig, graph_sizes: Sequence[int] = ()) -> None:
+        self._model, self._config, self._device = model, config, model.device
+        # A CPU that computes has no core to spare, so there a step runs only when its tokens are waited for.
+        self.runs_ahead = model.device.type != "cpu"
+        self.kv = model.allocate_kv(config.num_blocks, config.block_size)
+        self._batch = batch = PersistentBatch(config)
+        self.sampler = Sampler(model.device, batch.num_rows, model.config.vocab_size, model.config.eos_token_ids)
+        tokens = min(config.max_num_batched_tokens, batch.num_rows * config.max_model_len)
+        size = Shape(max([tokens, *graph_sizes]), max([batch.num_rows, *graph_sizes])).size
+        self._staging = cycle(
+            [_views(host_buffer(size, model.device), Tensor.numpy) for _ in range(config.max_plans_in_flight)]
         )
-        return self._tensor(np.array(token_ids)), self._tensor(positions), batch, query_start[1:] - 1
+        # Each row's last sample, and then the inputs, which begin with the ids that the host knows.
+        self._ids = torch.zeros(batch.num_rows + size, dtype=torch.int32, device=model.device)
+        self._on_device = _views(self._ids[batch.num_rows :], Tensor.detach)
+        self._tables = torch.zeros(batch.num_rows, batch.width, dtype=torch.int32, device=model.device)
+        self._logits = model.allocate_logits(batch.num_rows)
+        self._graphs = Graphs(graph_sizes, self._blank, self._forward_padded) if graph_sizes else None
 
-    def _tensor(self, values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values).to(self._model.device)
+    def reset(self, seed: int) -> None:
+        """Forgets every request."""
+        download([], self._device)()
+        self._batch.clear()
+        self.sampler.reset(seed)
+
+    def vacate(self, request: Request) -> None:
+        self._batch.vacate(request)
+
+    def start(self, plan: Plan, generations: Mapping[Request, Generation], running: Collection[Request]) -> Started:
+        """Takes the plan that the scheduler has just made. Steps must be waited for in order."""
+        batch, seqs = self._batch, len(plan.cohort) + len(plan.chunks)
+        for row in batch.seat(plan, generations, running) if plan.admitted else ():
+            self.sampler.seat(row, batch.generations[row])
+        padded = self._graphs.size_for(seqs) if self._graphs and plan.tokens == seqs else None
+        shape = Shape(padded or plan.tokens, padded or seqs)
+        staging, inputs = next(self._staging)(shape)
+        staged = batch.stage(plan, inputs)
+        if padded:
+            inputs.pad(seqs)
+        draws = self.sampler.draws(staged.rows, staged.lengths)
+        launch = partial(self._launch, plan, staging, shape, padded, staged, draws)
+        return Started(batch.generations[staged.rows], draws, launch() if self.runs_ahead else lambda: launch()())
+
+    @torch.inference_mode()
+    def _launch(
+        self, plan: Plan, staging: Tensor, shape: Shape, padded: int | None, staged: Staged, draws: Draws
+    ) -> Callable[[], list[np.ndarray]]:
+        self._copy_blocks(plan)
+        buffer, inputs = self._on_device(shape)
+        buffer.copy_(staging, non_blocking=True)
+        if staged.table_changes is not None:
+            places, blocks = upload(staged.table_changes, self._device)
+            self._tables.view(-1).index_copy_(0, places, blocks.int())
+        if self._graphs and padded:
+            hidden = self._graphs.replay(padded)
+        else:
+            hidden = self._forward(inputs, staged.max_query_len, staged.max_seq_len)
+        if not (count := len(staged.rows)):
+            return download([], self._device)
+        logits = self._model.logits(hidden.index_select(0, inputs.sample_at[:count]), self._logits[:count])
+        sampled = self.sampler.sample(logits, draws)
+        self._ids.index_copy_(0, inputs.sample_rows[:count].long(), sampled[0].int())
+        return download(sampled, self._device)
+
+    def _forward(self, inputs: Inputs, max_query_len: int, max_seq_len: int) -> Tensor:
+        batch = inputs.attention(self._tables, max_query_len, max_seq_len)
+        return self._model.forward(self._ids.index_select(0, inputs.sources), inputs.positions, self.kv, batch)
+
+    def _forward_padded(self, size: int) -> Tensor:
+        return self._forward(self._on_device(Shape(size, size))[1], 1, self._config.max_model_len)
+
+    def _blank(self, size: int) -> None:
+        values = np.zeros(Shape(size, size).size, np.int32)
+        Inputs.over(values, Shape(size, size)).pad(0)
+        self._on_device(Shape(size, size))[0].copy_(upload(values, self._device))
+
+    def _copy_blocks(self, plan: Plan) -> None:
+        """Swaps blocks out to host memory and back in, and gives forks their own copy of a prompt's last block."""
+        for parked, outward, _, first_block, block_ids in plan.copies:
+            ids = upload(np.array(block_ids, np.int64), self._device)
+            by_block = self.kv.movedim(2, 0)
+            if outward:
+                parked.data = by_block.index_select(0, ids).to("cpu", non_blocking=True)
+            else:
+                by_block.index_copy_(0, ids, parked.data[first_block:][: len(ids)].to(self._device, non_blocking=True))
+        if plan.forks:
+            sources, targets = upload(np.array(plan.forks).T, self._device)
+            self.kv.index_copy_(2, targets, self.kv.index_select(2, sources))

@@ -1,6 +1,23 @@
-"""Threaded, vectorised Numba kernels for CPUs."""
+"""Threaded, vectorised Numba kernels for CPUs. Only matrices and the cache are held in 16 bits."""
+
+import torch
 
 from testbed.kernels.cpu.attention import paged_attention
-from testbed.kernels.reference import write_kv  # Only a copy, which torch does well enough.
+from testbed.kernels.cpu.elementwise import add_rms_norm, rotate_and_store, silu_and_multiply
+from testbed.kernels.cpu.matrices import embed, linear, pack, project
 
-__all__ = ["paged_attention", "write_kv"]
+__all__ = [
+    "activation_dtype",
+    "add_rms_norm",
+    "embed",
+    "linear",
+    "pack",
+    "paged_attention",
+    "project",
+    "rotate_and_store",
+    "silu_and_multiply",
+]
+
+
+def activation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32

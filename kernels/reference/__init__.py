@@ -1,5 +1,24 @@
 """Plain torch on any device: the definition that the fast back ends are tested against."""
 
-from testbed.kernels.reference.attention import paged_attention, write_kv
+from testbed.kernels.reference.attention import paged_attention, rotate_and_store
+from testbed.kernels.reference.dense import (
+    activation_dtype,
+    add_rms_norm,
+    embed,
+    linear,
+    pack,
+    project,
+    silu_and_multiply,
+)
 
-__all__ = ["paged_attention", "write_kv"]
+__all__ = [
+    "activation_dtype",
+    "add_rms_norm",
+    "embed",
+    "linear",
+    "pack",
+    "paged_attention",
+    "project",
+    "rotate_and_store",
+    "silu_and_multiply",
+]

@@ -5,31 +5,47 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from testbed.kernels.interface import AttentionBatch
+from testbed.kernels.interface import NO_SLOT, AttentionBatch, HeadNorms, Rotation
+from testbed.kernels.reference.dense import rms_norm
 
 
-def write_kv(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
-    block_size = key_cache.shape[2]
-    blocks, offsets = slots // block_size, slots % block_size
-    key_cache[blocks, :, offsets] = key
-    value_cache[blocks, :, offsets] = value
+def rotate_and_store(
+    qkv: Tensor, rotation: Rotation, norms: HeadNorms | None, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> Tensor:
+    _, num_kv_heads, block_size, _ = key_cache.shape
+    query, key, value = qkv.split([qkv.shape[1] - 2 * num_kv_heads, num_kv_heads, num_kv_heads], dim=1)
+    if norms:
+        query, key = rms_norm(query, norms.query, norms.eps), rms_norm(key, norms.key, norms.eps)
+    live = slots != NO_SLOT
+    blocks, offsets = slots[live] // block_size, slots[live] % block_size
+    key_cache[blocks, :, offsets] = _turned(key, rotation)[live].to(key_cache.dtype)
+    value_cache[blocks, :, offsets] = value[live].to(value_cache.dtype)
+    return _turned(query, rotation).to(qkv.dtype)
+
+
+def _turned(heads: Tensor, rotation: Rotation) -> Tensor:
+    (first, second), cos, sin = heads.float().chunk(2, dim=-1), rotation.cos[:, None], rotation.sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 def paged_attention(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: AttentionBatch, scale: float
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: AttentionBatch, window: int = 0
 ) -> Tensor:
-    _, num_kv_heads, block_size, _ = key_cache.shape
-    output = query.new_empty(query.shape)
+    _, num_kv_heads, block_size, head_dim = key_cache.shape
+    output = torch.zeros_like(query)
     spans = pairwise(batch.query_start.tolist())
-    for (start, end), seq_len, table in zip(spans, batch.seq_lens.tolist(), batch.block_tables, strict=True):
-        positions = torch.arange(seq_len, device=query.device)
-        blocks, offsets = table[positions // block_size], positions % block_size
+    for (start, end), seq_len, row in zip(spans, batch.seq_lens.tolist(), batch.table_rows.tolist(), strict=True):
+        if not seq_len:
+            continue
+        reach = window or seq_len
+        positions = torch.arange(max(0, seq_len - (end - start) - reach + 1), seq_len, device=query.device)
+        blocks, offsets = batch.block_tables[row, positions // block_size], positions % block_size
         keys = key_cache[blocks, :, offsets].float()
         values = value_cache[blocks, :, offsets].float()
         queries = query[start:end].float().unflatten(1, (num_kv_heads, -1))
 
-        scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * scale
-        in_future = positions > positions[seq_len - (end - start) :, None]
-        weights = scores.masked_fill_(in_future, -torch.inf).softmax(dim=-1)
+        scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * head_dim**-0.5
+        behind = positions[start - end :, None] - positions
+        weights = scores.masked_fill_((behind < 0) | (behind >= reach), -torch.inf).softmax(dim=-1)
         output[start:end] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
     return output

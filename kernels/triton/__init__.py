@@ -1,6 +1,18 @@
-"""Triton kernels for GPUs."""
+"""Triton kernels for GPUs. Matrix products are left to torch."""
 
+from testbed.kernels.reference import activation_dtype, embed, linear, pack, project
 from testbed.kernels.triton.attention import paged_attention
-from testbed.kernels.triton.kv_write import write_kv
+from testbed.kernels.triton.dense import add_rms_norm, silu_and_multiply
+from testbed.kernels.triton.rotation import rotate_and_store
 
-__all__ = ["paged_attention", "write_kv"]
+__all__ = [
+    "activation_dtype",
+    "add_rms_norm",
+    "embed",
+    "linear",
+    "pack",
+    "paged_attention",
+    "project",
+    "rotate_and_store",
+    "silu_and_multiply",
+]

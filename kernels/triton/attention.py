@@ -2,6 +2,8 @@
 
 A *row* is one query head of one token. The rows of a sequence that share a KV head are cut into tiles,
 so a key is loaded once for its whole group, and even a decode is a matrix product for the tensor cores.
+When a few decodes would leave most of the GPU idle, each context is split among several programs, and a
+second kernel merges their parts.
 """
 
 import math
@@ -13,8 +15,15 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from testbed.kernels.interface import AttentionBatch
+from testbed.kernels.triton.launch import launch
 
 _MIN_DOT_SIZE = 16
+# About four for each multiprocessor of a large GPU.
+_PROGRAMS_WANTED = 512
+_MOST_SPLITS = 64
+_LEAST_KEYS_A_SPLIT = tl.constexpr(128)
+# A peak before any score. It is finite, so that a row that sees none of a tile's keys gives zeros, and not NaN.
+_NO_PEAK = tl.constexpr(-1e30)
 
 
 @triton.jit
@@ -37,66 +46,86 @@ def _sequence_of(
     return seq
 
 
-# These two change from step to step, and specialising on them would compile again in the middle of a run.
-@triton.jit(do_not_specialize=["num_seqs", "table_stride"])
+# These change from step to step, and specialising on them would compile again in the middle of a run.
+@triton.jit(do_not_specialize=["num_seqs"], do_not_specialize_on_alignment=["query_start", "seq_lens", "table_rows"])
 def attention_kernel(
     output: tl.tensor,
+    log_totals: tl.tensor,
     query: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     query_start: tl.tensor,
     seq_lens: tl.tensor,
     block_tables: tl.tensor,
+    table_rows: tl.tensor,
     num_seqs: tl.tensor,
     table_stride: tl.tensor,
-    query_token_stride: tl.tensor,
     scale_log2: tl.tensor,
     NUM_KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
+    ONLY_DECODES: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:
-    """One program takes one tile of rows, for one KV head, through all the keys that it may see."""
-    tile, kv_head = tl.program_id(0), tl.program_id(1)
-    seq = _sequence_of(tile, query_start, num_seqs, GROUP, TILE_ROWS)
-    first_token = tl.load(query_start + seq)
-    query_len = tl.load(query_start + seq + 1) - first_token
-    first_row = (tile - _first_tile(query_start, seq, GROUP, TILE_ROWS)) * TILE_ROWS
-    if first_row >= query_len * GROUP:
-        return
+    """One program takes one tile of rows, for one KV head, through its share of the keys that they may see.
+
+    With `SPLITS`, the output is `[T, heads, splits, HEAD_DIM]`, and `log_totals` gets each part's weight.
+    """
+    # The tiles that see the most keys start first, so that none is left running alone at the end.
+    tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
+    if ONLY_DECODES:
+        seq, first_token, query_len, first_row = tile, tile, 1, 0
+    else:
+        seq = _sequence_of(tile, query_start, num_seqs, GROUP, TILE_ROWS)
+        first_token = tl.load(query_start + seq)
+        query_len = tl.load(query_start + seq + 1) - first_token
+        first_row = (tile - _first_tile(query_start, seq, GROUP, TILE_ROWS)) * TILE_ROWS
+        if first_row >= query_len * GROUP:
+            return
 
     rows = first_row + tl.arange(0, TILE_ROWS)
     dims = tl.arange(0, PADDED_DIM)[None, :]
-    tokens = (first_token + rows // GROUP).to(tl.int64)[:, None]
-    columns = (kv_head * GROUP + rows % GROUP)[:, None] * HEAD_DIM + dims
-    is_query = (rows < query_len * GROUP)[:, None] & (dims < HEAD_DIM)
-    queries = tl.load(query + tokens * query_token_stride + columns, is_query, other=0.0)
+    heads = (first_token + rows // GROUP).to(tl.int64) * (NUM_KV_HEADS * GROUP) + kv_head * GROUP + rows % GROUP
+    is_row = rows < query_len * GROUP
+    is_query = is_row[:, None] & (dims < HEAD_DIM)
+    queries = tl.load(query + heads[:, None] * HEAD_DIM + dims, is_query, other=0.0)
 
     seq_len = tl.load(seq_lens + seq)
-    row_positions = seq_len - query_len + rows // GROUP
-    num_keys = tl.minimum(seq_len, seq_len - query_len + (first_row + TILE_ROWS - 1) // GROUP + 1)
-    table = block_tables + seq.to(tl.int64) * table_stride
+    row_positions = (seq_len - query_len + rows // GROUP)[:, None]
+    end_key = tl.minimum(seq_len, seq_len - query_len + (first_row + TILE_ROWS - 1) // GROUP + 1)
+    start_key = tl.zeros_like(end_key)
+    if WINDOW:
+        start_key = tl.maximum(0, seq_len - query_len + first_row // GROUP - WINDOW + 1)
+    if SPLITS:
+        share = tl.cdiv(tl.cdiv(end_key - start_key, tl.num_programs(2)), _LEAST_KEYS_A_SPLIT) * _LEAST_KEYS_A_SPLIT
+        start_key += tl.program_id(2) * share
+        end_key = tl.minimum(end_key, start_key + share)
+    table = block_tables + tl.load(table_rows + seq).to(tl.int64) * table_stride
 
-    peak = tl.full([TILE_ROWS], float("-inf"), tl.float32)
+    peak = tl.full([TILE_ROWS], _NO_PEAK, tl.float32)
     total = tl.zeros([TILE_ROWS], tl.float32)
     mixed = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
-    for first_key in range(0, num_keys, TILE_KEYS):
+    for first_key in range(start_key, end_key, TILE_KEYS):
         positions = first_key + tl.arange(0, TILE_KEYS)
-        blocks = tl.load(table + positions // BLOCK_SIZE, positions < num_keys, other=0).to(tl.int64)
+        blocks = tl.load(table + positions // BLOCK_SIZE, positions < end_key, other=0).to(tl.int64)
         cache_rows = (blocks * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + positions % BLOCK_SIZE
         offsets = cache_rows[:, None] * HEAD_DIM + dims
         # Unwritten slots are never loaded, since a weight of zero would not cancel a NaN.
-        is_written = (positions < num_keys)[:, None] & (dims < HEAD_DIM)
+        is_written = (positions < end_key)[:, None] & (dims < HEAD_DIM)
         keys = tl.load(key_cache + offsets, is_written, other=0.0)
         values = tl.load(value_cache + offsets, is_written, other=0.0)
 
         # "ieee" keeps float32 from being rounded to TF32. It does not affect 16-bit inputs.
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale_log2
-        scores = tl.where(positions[None, :] <= row_positions[:, None], scores, float("-inf"))
-        # Every row sees key 0, so the peak is finite from the first pass on.
+        is_seen = positions[None, :] <= row_positions
+        if WINDOW:
+            is_seen &= positions[None, :] > row_positions - WINDOW
+        scores = tl.where(is_seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         decay = tl.exp2(peak - new_peak)
         weights = tl.exp2(scores - new_peak[:, None])
@@ -104,8 +133,33 @@ def attention_kernel(
         mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
         peak = new_peak
 
-    result = (mixed / total[:, None]).to(output.dtype.element_ty)
-    tl.store(output + tokens * (NUM_KV_HEADS * GROUP * HEAD_DIM) + columns, result, is_query)
+    # The peak's own weight is 1, so a smaller total is that of no keys.
+    total = tl.maximum(total, 1.0)
+    if SPLITS:
+        heads = heads * tl.num_programs(2) + tl.program_id(2)
+        tl.store(log_totals + heads, peak + tl.log2(total), is_row)
+    tl.store(output + heads[:, None] * HEAD_DIM + dims, (mixed / total[:, None]).to(output.dtype.element_ty), is_query)
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def merge_kernel(
+    output: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    num_splits: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+) -> None:
+    """One program takes one head of one token."""
+    head, splits, dims = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED_DIM)
+    at, is_split = head * num_splits + splits, splits < num_splits
+    logs = tl.load(log_totals + at, is_split, other=float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs))
+    is_part = is_split[:, None] & (dims < HEAD_DIM)[None, :]
+    mixed = tl.load(parts + at[:, None] * HEAD_DIM + dims[None, :], is_part, other=0.0) * weights[:, None]
+    merged = tl.sum(mixed, axis=0) / tl.sum(weights)
+    tl.store(output + head * HEAD_DIM + dims, merged.to(output.dtype.element_ty), dims < HEAD_DIM)
 
 
 class _Tiling(NamedTuple):
@@ -114,49 +168,53 @@ class _Tiling(NamedTuple):
     num_warps: int
 
 
-def _choose_tiling(max_rows: int, head_bytes: int) -> _Tiling:
+def _choose_tiling(only_decodes: bool, head_bytes: int) -> _Tiling:
     """Small tiles for decodes and large for prefills, all within the 99 KiB of the smaller Ampere cards."""
-    if max_rows <= _MIN_DOT_SIZE:
+    if only_decodes:
         return _Tiling(rows=_MIN_DOT_SIZE, keys=max(_MIN_DOT_SIZE, min(64, 16_384 // head_bytes)), num_warps=4)
     # Wider heads leave fewer registers for the scores.
     if head_bytes <= 256:
-        return _Tiling(rows=64, keys=64 if head_bytes <= 128 else 32, num_warps=4)
+        return _Tiling(rows=128, keys=64, num_warps=8)
     return _Tiling(rows=64 if head_bytes <= 512 else 32, keys=16, num_warps=8)
 
 
 def paged_attention(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: AttentionBatch, scale: float
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: AttentionBatch, window: int = 0
 ) -> Tensor:
     num_tokens, num_heads, head_dim = query.shape
     _, num_kv_heads, block_size, _ = key_cache.shape
-    num_seqs = len(batch.seq_lens)
-    group = num_heads // num_kv_heads
-    padded_dim = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
-    tiling = _choose_tiling(batch.max_query_len * group, padded_dim * query.element_size())
+    num_seqs, group = len(batch.seq_lens), num_heads // num_kv_heads
+    only_decodes = batch.max_query_len == 1 and group <= _MIN_DOT_SIZE
+    dims = {"HEAD_DIM": head_dim, "PADDED_DIM": max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))}
+    tiling = _choose_tiling(only_decodes, dims["PADDED_DIM"] * query.element_size())
+    tiles, splits = num_tokens * group // tiling.rows + num_seqs, 1
+    if only_decodes:
+        worth = triton.cdiv(min(batch.max_seq_len, window or batch.max_seq_len), _LEAST_KEYS_A_SPLIT.value)
+        tiles, splits = num_seqs, max(1, min(_MOST_SPLITS, worth, _PROGRAMS_WANTED // (num_seqs * num_kv_heads)))
 
-    output = query.new_empty(query.shape)
-    with torch.cuda.device_of(query):  # Triton launches on the current GPU, wherever the tensors are.
-        attention_kernel[(num_tokens * group // tiling.rows + num_seqs, num_kv_heads)](
-            output,
-            query,
-            key_cache,
-            value_cache,
-            batch.query_start,
-            batch.seq_lens,
-            batch.block_tables,
-            num_seqs,
-            batch.block_tables.stride(0),
-            query.stride(0),
-            scale * math.log2(math.e),
-            NUM_KV_HEADS=num_kv_heads,
-            GROUP=group,
-            BLOCK_SIZE=block_size,
-            HEAD_DIM=head_dim,
-            PADDED_DIM=padded_dim,
-            TILE_ROWS=tiling.rows,
-            TILE_KEYS=tiling.keys,
-            num_warps=tiling.num_warps,
-            num_stages=2,
-            enable_fp_fusion=True,  # Triton warns that its default is about to change.
-        )
+    output = parts = log_totals = torch.empty_like(query)
+    if splits > 1:
+        parts = query.new_empty(num_tokens, num_heads, splits, head_dim, dtype=torch.float32)
+        log_totals = parts.new_empty(num_tokens, num_heads, splits)
+    launch(
+        attention_kernel,
+        (tiles, num_kv_heads, splits),
+        *(parts, log_totals, query, key_cache, value_cache),
+        *(batch.query_start, batch.seq_lens, batch.block_tables, batch.table_rows),
+        *(num_seqs, batch.block_tables.stride(0), head_dim**-0.5 * math.log2(math.e)),
+        NUM_KV_HEADS=num_kv_heads,
+        GROUP=group,
+        BLOCK_SIZE=block_size,
+        WINDOW=window,
+        TILE_ROWS=tiling.rows,
+        TILE_KEYS=tiling.keys,
+        ONLY_DECODES=only_decodes,
+        SPLITS=splits > 1,
+        num_warps=tiling.num_warps,
+        num_stages=3 if only_decodes else 2,
+        **dims,
+    )
+    if splits > 1:
+        grid = (num_tokens * num_heads,)
+        launch(merge_kernel, grid, output, parts, log_totals, splits, MOST_SPLITS=_MOST_SPLITS, num_warps=8, **dims)
     return output

@@ -7,12 +7,17 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import LlamaConfig
+from transformers import CONFIG_MAPPING
 
 from testbed.errors import InputError
 from testbed.real.models.rope import ROPE_TYPES, inverse_frequencies
 
-ARCHITECTURE = "LlamaForCausalLM"
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
 
 
 class CheckpointError(InputError):
@@ -32,7 +37,11 @@ class ModelConfig:
     rms_norm_eps: float
     rope_frequencies: tuple[float, ...]
     """Radians per position, for each pair of a head's dimensions."""
-    attention_bias: bool
+    windows: tuple[int, ...]
+    """Each layer's, or 0."""
+    head_norms: bool
+    qkv_bias: bool
+    out_bias: bool
     mlp_bias: bool
     tie_word_embeddings: bool
     eos_token_ids: tuple[int, ...]
@@ -56,26 +65,36 @@ def read_config(folder: Path) -> ModelConfig:
     """The sizes in `folder`'s config.json. Raises CheckpointError."""
     raw = read_json(folder / "config.json")
     generation_path = folder / "generation_config.json"
-    generation = read_json(generation_path) if generation_path.exists() else {}
+    return parse_config(raw, read_json(generation_path) if generation_path.exists() else {})
+
+
+def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
+    """From the contents of config.json and generation_config.json. Raises CheckpointError."""
     try:
+        family = _family(raw)
         _refuse_unsupported(raw)
         # transformers fills in the defaults, and knows the older spellings of the keys.
-        return _sizes(LlamaConfig.from_dict(raw), generation)
+        return _sizes(CONFIG_MAPPING[family].from_dict(raw | {"model_type": family}), family, generation)
     except CheckpointError:
         raise
     except (StrictDataclassError, ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
         reason = " ".join(str(error).split())
-        raise CheckpointError(f"config.json is not a valid Llama configuration: {reason}") from error
+        raise CheckpointError(f"config.json is not a valid configuration: {reason}") from error
+
+
+def _family(raw: dict[str, Any]) -> str:
+    model_type: Any = raw.get("model_type")
+    named = raw.get("architectures") or [ARCHITECTURES.get(model_type, model_type)]
+    for family, architecture in ARCHITECTURES.items():
+        if architecture in named:
+            return family
+    raise CheckpointError(
+        f"the architecture {named[0] or '(not stated)'} is not supported. "
+        f"The real engine runs {', '.join(ARCHITECTURES.values())}."
+    )
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    model_type = raw.get("model_type")
-    architectures = raw.get("architectures") or [ARCHITECTURE if model_type == "llama" else model_type]
-    if ARCHITECTURE not in architectures:
-        raise CheckpointError(
-            f"the architecture {architectures[0] or '(not stated)'} is not supported. "
-            f"The real engine runs {ARCHITECTURE}."
-        )
     if quantization := raw.get("quantization_config"):
         raise CheckpointError(
             f"quantised checkpoints ({quantization.get('quant_method', 'quantization_config')}) "
@@ -90,7 +109,11 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
         raise CheckpointError("a partial_rotary_factor other than 1 is not supported.")
 
 
-def _sizes(hf: Any, generation: dict[str, Any]) -> ModelConfig:
+def _sizes(hf: Any, family: str, generation: dict[str, Any]) -> ModelConfig:
+    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    window = 0 if family == "llama" else hf.sliding_window or 0
+    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * hf.num_hidden_layers
+    biased = family in ("llama", "qwen3") and hf.attention_bias
     config = ModelConfig(
         vocab_size=hf.vocab_size,
         hidden_size=hf.hidden_size,
@@ -98,12 +121,15 @@ def _sizes(hf: Any, generation: dict[str, Any]) -> ModelConfig:
         num_layers=hf.num_hidden_layers,
         num_heads=hf.num_attention_heads,
         num_kv_heads=hf.num_key_value_heads,
-        head_dim=hf.head_dim,
+        head_dim=head_dim,
         max_position_embeddings=hf.max_position_embeddings,
         rms_norm_eps=hf.rms_norm_eps,
-        rope_frequencies=tuple(inverse_frequencies(max(hf.head_dim, 0), hf.rope_parameters).tolist()),
-        attention_bias=hf.attention_bias,
-        mlp_bias=hf.mlp_bias,
+        rope_frequencies=tuple(inverse_frequencies(max(head_dim, 0), hf.rope_parameters).tolist()),
+        windows=tuple(window * (kind == "sliding_attention") for kind in kinds),
+        head_norms=family == "qwen3",
+        qkv_bias=biased or family == "qwen2",
+        out_bias=biased,
+        mlp_bias=family == "llama" and hf.mlp_bias,
         tie_word_embeddings=hf.tie_word_embeddings,
         eos_token_ids=tuple(sorted(_id_set(hf.eos_token_id) | _id_set(generation.get("eos_token_id")))),
         checkpoint_dtype=hf.dtype,
@@ -111,6 +137,8 @@ def _sizes(hf: Any, generation: dict[str, Any]) -> ModelConfig:
     for name, size in vars(config).items():
         if type(size) is int and size < 1:
             raise ValueError(f"{name} is {size}.")
+    if window < 0 or len(kinds) != config.num_layers:
+        raise ValueError("sliding_window must be positive, and layer_types must name each layer.")
     if config.num_heads % config.num_kv_heads or config.head_dim % 2:
         raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even.")
     return config

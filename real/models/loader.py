@@ -4,16 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import torch
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm
 
-from testbed.errors import InputError, choices_hint
+from testbed.config.settings import Settings
+from testbed.cost.catalog import find_config
+from testbed.errors import InputError
 from testbed.kernels.backends import select_backend
-from testbed.real.models.config import CheckpointError, read_config
-from testbed.real.models.llama import Llama
-from testbed.real.models.weights import Checkpoint
+from testbed.real.models.checkpoint import Checkpoint
+from testbed.real.models.config import CheckpointError, parse_config, read_config
+from testbed.real.models.decoder import Model
+from testbed.real.models.weights import arrange, random_source
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -35,6 +40,13 @@ _NEEDED_FILES = [
 ]
 
 
+class _LateBar(tqdm):
+    """Shows only if a download takes a while, and so not when every file is at hand."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2})
+
+
 def locate(model: str) -> Path:
     """The local folder of `model`: a folder, the config.json in one, or a hub id, fetched if need be.
 
@@ -50,20 +62,29 @@ def locate(model: str) -> Path:
     return folder
 
 
-def load_model(folder: Path, *, dtype: str, device: torch.device, attention_backend: str | None = None) -> Llama:
-    """The model in `folder`, on `device`. The dtype "auto" is the checkpoint's. Raises InputError."""
-    if dtype != "auto" and dtype not in _DTYPES:
-        raise InputError(f"--dtype {dtype} is unknown. {choices_hint(dtype, ['auto', *_DTYPES])}")
-    backend = select_backend(device, attention_backend)
-    with _blaming(str(folder)):
-        config, checkpoint = read_config(folder), Checkpoint(folder)
-        if "lm_head.weight" in checkpoint:  # As in transformers, a stored head wins over a claim of tying.
-            config = replace(config, tie_word_embeddings=False)
-        stored = config.checkpoint_dtype or checkpoint.dtype_of("model.embed_tokens.weight")
-        auto = stored if stored in _DTYPES.values() else torch.float32
-        model = Llama(config, backend, _DTYPES.get(dtype, auto), device)
-        checkpoint.fill(model)
-    return model
+def load_model(settings: Settings, device: torch.device) -> tuple[Model, Path | None]:
+    """Also returns the model's folder, which one on random weights need not have. Raises InputError."""
+    ops, folder = select_backend(device, settings.attention_backend), None
+    if settings.load_format == "dummy":
+        raw = find_config(settings.model)
+        with _blaming(settings.model):
+            config = parse_config(raw, {})
+        dtype = _dtype(settings.dtype, config.checkpoint_dtype or torch.bfloat16)
+        weights = arrange(config, random_source(device, dtype, settings.seed), ops, dtype, device)
+        folder = path if (path := Path(settings.model)).is_dir() else None
+    else:
+        folder = locate(settings.model)
+        with _blaming(settings.model):
+            config, checkpoint = read_config(folder), Checkpoint(folder)
+            if "lm_head.weight" in checkpoint:  # As in transformers, a stored head wins over a claim of tying.
+                config = replace(config, tie_word_embeddings=False)
+            dtype = _dtype(settings.dtype, config.checkpoint_dtype or checkpoint.dtype_of("model.embed_tokens.weight"))
+            weights = arrange(config, checkpoint.read, ops, dtype, device)
+    return Model(config, weights, ops, settings.enforce_eager), folder
+
+
+def _dtype(name: str, stored: torch.dtype) -> torch.dtype:
+    return _DTYPES.get(name, stored if stored in _DTYPES.values() else torch.float32)
 
 
 def _download(repo_id: str) -> Path:
@@ -71,7 +92,7 @@ def _download(repo_id: str) -> Path:
     try:
         # The config comes alone and first, so that an unsupported model costs no gigabytes.
         read_config(Path(huggingface_hub.hf_hub_download(repo_id, "config.json")).parent)
-        return Path(huggingface_hub.snapshot_download(repo_id, allow_patterns=_NEEDED_FILES))
+        return Path(huggingface_hub.snapshot_download(repo_id, allow_patterns=_NEEDED_FILES, tqdm_class=_LateBar))
     except hub_errors.GatedRepoError as error:
         raise CheckpointError(
             f"this model is gated. Ask for access at huggingface.co/{repo_id}, then run `hf auth login`."

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,20 +23,3 @@ def inverse_frequencies(head_dim: int, rope: Mapping[str, Any]) -> Tensor:
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         return (1 - kept) * frequencies / rope["factor"] + kept * frequencies
     return frequencies
-
-
-class Rotation(NamedTuple):
-    """The turn of each token in a batch, worked out once for all layers. Both are `[T, 1, head_dim]`."""
-
-    cos: Tensor
-    signed_sin: Tensor
-
-    @classmethod
-    def at(cls, positions: Tensor, frequencies: Tensor, dtype: torch.dtype) -> Self:
-        angles = positions[:, None, None].float() * frequencies
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
-
-    def apply(self, heads: Tensor) -> Tensor:
-        """Turn `[T, heads, head_dim]`. A dimension's partner lies half a head away."""
-        return heads * self.cos + heads.roll(heads.shape[-1] // 2, dims=-1) * self.signed_sin

@@ -1,87 +1,98 @@
-"""Copy weights from safetensors files, single or sharded, into a model."""
+"""A model's weights as the kernels want them: projections of one input fused, packed, and stacked over the layers."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import mmap
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
-from testbed.real.models.config import CheckpointError, read_json
-from testbed.real.models.layers import FusedLinear
+from testbed.kernels.interface import Backend, Layers, Matrix
+from testbed.real.models.config import ModelConfig
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
-_STORED_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# Gives the tensor of a checkpoint's name, which must have that shape.
+Source = Callable[[str, tuple[int, ...]], Tensor]
 
 
-class Checkpoint:
-    """A folder's tensors by name. Opening it checks each file's header and length, and reads no weights.
-
-    Everything here raises CheckpointError.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._path_of: dict[str, Path] = {}
-        for path in _weight_files(folder):
-            with _open(path) as file:
-                self._path_of |= dict.fromkeys(file.keys(), path)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._path_of
-
-    def dtype_of(self, name: str) -> torch.dtype:
-        if name not in self:
-            raise CheckpointError(f"the weights lack {name}, which config.json calls for.")
-        with _open(self._path_of[name]) as file:
-            stored = file.get_slice(name).get_dtype()
-        if stored not in _STORED_DTYPES:
-            raise CheckpointError(f"{name} is stored as {stored}, and quantised weights are not supported.")
-        return _STORED_DTYPES[stored]
-
-    def fill(self, model: nn.Module) -> None:
-        """Set every weight of `model`."""
-        for name, target in _targets(model):
-            self.dtype_of(name)
-            # A file's pages count against the process while it is mapped, so hold one tensor's at a time.
-            with _open(self._path_of[name]) as file:
-                tensor = file.get_tensor(name)
-                if tensor.shape != target.shape:
-                    raise CheckpointError(
-                        f"{name} has shape {list(tensor.shape)}, but config.json gives {list(target.shape)}."
-                    )
-                target.copy_(tensor)
+class Weights(NamedTuple):
+    embedding: Matrix
+    layers: Layers
+    norm: Tensor
+    head: Matrix
 
 
-def _targets(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor's name in a checkpoint, with the weight, or the rows of a fused weight, that it fills."""
-    for path, module in model.named_modules():
-        stored_path = path if path == "lm_head" else f"model.{path}"
-        for kind, weight in module.named_parameters(recurse=False):
-            if isinstance(module, FusedLinear):
-                parent = stored_path.rpartition(".")[0]
-                for part, rows in zip(module.parts, weight.split(list(module.parts.values())), strict=True):
-                    yield f"{parent}.{part}.{kind}", rows
-            else:
-                yield f"{stored_path}.{kind}", weight
+def random_source(device: torch.device, dtype: torch.dtype, seed: int) -> Source:
+    """Scaled so that activations stay near 1. Arithmetic on zeros draws less power, and would time too well."""
+    generator = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(seed)
+
+    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+        values = torch.empty(shape, dtype=dtype, device=device)
+        reach = (3 / shape[-1]) ** 0.5
+        return values.fill_(1) if "norm" in name else values.uniform_(-reach, reach, generator=generator)
+
+    return draw
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE_FILE).exists():
-        return [folder / _SINGLE_FILE]
-    if not (folder / _INDEX_FILE).exists():
-        raise CheckpointError(
-            f"there is no {_SINGLE_FILE} or {_INDEX_FILE}. The real engine needs weights in safetensors form."
-        )
-    weight_map = read_json(folder / _INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise CheckpointError(f"{_INDEX_FILE} has no weight_map. Download it again.")
-    return sorted({folder / str(name) for name in weight_map.values()})
+def arrange(config: ModelConfig, source: Source, ops: Backend, dtype: torch.dtype, device: torch.device) -> Weights:
+    hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
+    query, kv = config.num_heads * head_dim, config.num_kv_heads * head_dim
+
+    def vector(name: str, size: int) -> Tensor:
+        return source(name, (size,)).to(device, dtype).to(ops.activation_dtype(dtype))
+
+    def packed(parts: dict[str, int], inputs: int) -> Tensor:
+        rows = [source(f"{name}.weight", (size, inputs)).to(device, dtype) for name, size in parts.items()]
+        return ops.pack(torch.cat(rows) if len(rows) > 1 else rows[0])
+
+    def stacked(of_layer: Callable[[str], Tensor]) -> Tensor:
+        """One layer at a time, so that the model is never in memory twice."""
+        for index in range(config.num_layers):
+            own = of_layer(f"model.layers.{index}.")
+            if not index:
+                stack = _empty(config.num_layers, own)
+            stack[index] = own
+        return stack
+
+    def norms(name: str, size: int) -> Tensor:
+        return stacked(lambda layer: vector(f"{layer}{name}.weight", size))
+
+    def matrices(module: str, inputs: int, biased: bool, **parts: int) -> Matrix:
+        def named(layer: str) -> dict[str, int]:
+            return {f"{layer}{module}.{name}": size for name, size in parts.items()}
+
+        def bias(layer: str) -> Tensor:
+            return torch.cat([vector(f"{name}.bias", size) for name, size in named(layer).items()])
+
+        weight = stacked(lambda layer: packed(named(layer), inputs))
+        return Matrix(weight, stacked(bias) if biased else None, sum(parts.values()))
+
+    def table(name: str) -> Matrix:
+        weight = packed({name: config.vocab_size}, hidden)
+        return Matrix(_empty(1, weight)[0].copy_(weight), None, config.vocab_size)
+
+    embedding = table("model.embed_tokens")
+    layers = Layers(
+        attention_norm=norms("input_layernorm", hidden),
+        qkv=matrices("self_attn", hidden, config.qkv_bias, q_proj=query, k_proj=kv, v_proj=kv),
+        query_norm=norms("self_attn.q_norm", head_dim) if config.head_norms else None,
+        key_norm=norms("self_attn.k_norm", head_dim) if config.head_norms else None,
+        out=matrices("self_attn", query, config.out_bias, o_proj=hidden),
+        mlp_norm=norms("post_attention_layernorm", hidden),
+        gate_up=matrices("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner),
+        down=matrices("mlp", inner, config.mlp_bias, down_proj=hidden),
+        windows=config.windows,
+        eps=config.rms_norm_eps,
+    )
+    head = embedding if config.tie_word_embeddings else table("lm_head")
+    return Weights(embedding, layers, vector("model.norm.weight", hidden), head)
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path.name} is missing or corrupt ({error}). Download it again.") from error
+def _empty(count: int, like: Tensor) -> Tensor:
+    """On a CPU, in huge pages where there are any, since every step reads all of it."""
+    if not like.is_cpu:
+        return like.new_empty(count, *like.shape)
+    memory = mmap.mmap(-1, count * like.nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=like.dtype).view(count, *like.shape)

@@ -1,5 +1,7 @@
 """Step times learned from the steps that an engine takes, for policies that need a predictor."""
 
+from collections import deque
+
 import numpy as np
 
 from testbed.policy.plan import Plan
@@ -19,25 +21,33 @@ class LearnedSteps:
     def __init__(self) -> None:
         self._products = np.eye(len(_SCALES)) * 1e-9
         self._targets = np.zeros(len(_SCALES))
+        self._recent: deque[tuple[int, ...]] = deque(maxlen=round(8 / (1 - _MEMORY)))
         self._weights: np.ndarray | None = None
 
     def observe(self, plan: Plan, duration_ns: int) -> None:
-        row = _terms(plan) / max(1e-3, duration_ns / 1e6)
-        self._products = _MEMORY * self._products + np.outer(row, row)
-        self._targets = _MEMORY * self._targets + row
+        """Steps are only noted until a prediction is asked for, which under most policies is never."""
+        self._recent.append((*_terms(plan), duration_ns))
         self._weights = None
 
     def step_ns(self, plan: Plan) -> int:
         if self._weights is None:
             from scipy.optimize import nnls
 
+            steps = np.array(self._recent, dtype=float).reshape(-1, len(_SCALES) + 1)
+            self._recent.clear()
+            rows = steps[:, :-1] / _SCALES / np.maximum(1e-3, steps[:, -1:] / 1e6)
+            faded, kept = rows * _MEMORY ** np.arange(len(rows))[::-1, None], _MEMORY ** len(rows)
+            self._products, self._targets = (
+                kept * self._products + faded.T @ rows,
+                kept * self._targets + faded.sum(axis=0),
+            )
             ridge = np.eye(len(_SCALES)) * 1e-9 * (1 + self._products.trace())
             root = np.linalg.cholesky(self._products + ridge)
             self._weights = nnls(root.T, np.linalg.solve(root, self._targets), maxiter=1000)[0]
-        return round(float(_terms(plan) @ self._weights) * 1e6)
+        return round(float(_terms(plan) / _SCALES @ self._weights) * 1e6)
 
 
-def _terms(plan: Plan) -> np.ndarray:
+def _terms(plan: Plan) -> tuple[int, ...]:
     sampled = plan.decodes + sum(chunk.samples for chunk in plan.prefills)
     pairs = sum(chunk.pairs for chunk in plan.prefills)
-    return np.array([1, plan.tokens, sampled, plan.decode_context, pairs]) / _SCALES
+    return 1, plan.tokens, sampled, plan.decode_context, pairs

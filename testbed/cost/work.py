@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -83,10 +82,10 @@ class Work:
         )
 
     @classmethod
-    def of_checkpoint(cls, folder: Path, value_bytes: int, device: str) -> Self | None:
+    def of_checkpoint(cls, model: str, value_bytes: int, device: str) -> Self | None:
         """On the real engine, whose weights, activations and KV are of one type. None if the config omits a size."""
         try:
-            work = cls.of(Deployment.of(Settings(model=str(folder), gpu=_CUDA_NAMES.get(device, "h100"))))
+            work = cls.of(Deployment.of(Settings(model=model, gpu=_CUDA_NAMES.get(device, "h100"))))
         except InputError:
             return None
         sizes = ("token_bytes", "weight_bytes", "head_bytes", "expert_bytes", "context_bytes")

@@ -81,6 +81,7 @@ class Cohort:
         step, windows = self._next_step, self._windows
         if self._pool.physical:
             self._advance_physically()
+            plan.cohort = list(self.members)
         elif blocks := len(self._phases[step % len(self._phases)]) * self._full_groups - blocks_taken:
             self._pool.take(blocks)
         if windows:

@@ -23,7 +23,11 @@ class KVCache:
         """
         needed = -(-max(request.length, reserved) // self.block_size)
         # At least one token must be computed, to have logits to sample from.
-        hit = self.pool.lookup(request.keys, (request.length - 1) // self.block_size) if self.caching else []
+        hit = (
+            self.pool.lookup(request.keys, (request.length - 1) // self.block_size)
+            if self.caching or request.has_siblings
+            else []
+        )
         if not hit:
             return 0, needed, hit
         return hit[-1][1] * self.block_size, needed - self.pool.held_blocks(hit), hit
@@ -49,7 +53,7 @@ class KVCache:
 
     def register(self, request: Request, tokens: int) -> None:
         """Gives keys to the full blocks among a request's first `tokens`."""
-        if self.caching and tokens // self.block_size > request.tables[0].keyed:
+        if (self.caching or request.has_siblings) and tokens // self.block_size > request.tables[0].keyed:
             self.pool.register(request.tables[0], request.keys, tokens // self.block_size)
 
     def release(self, request: Request) -> None:

@@ -51,11 +51,13 @@ class Plan:
     __slots__ = (
         "admitted",
         "chunks",
+        "cohort",
         "cohort_size",
         "copies",
         "decode_context",
         "decodes",
         "drafts",
+        "forks",
         "load",
         "preempted",
         "prefills",
@@ -86,11 +88,15 @@ class Plan:
         # Before the step computes, these are made in order, and so many tokens are loaded from the second tier.
         self.copies: Sequence[Copy] = ()
         self.tier_tokens = 0
+        # After those, each of these pairs of blocks is copied from the first to the second.
+        self.forks: tuple[tuple[int, int], ...] = ()
         # `Scheduler.load` once the plan was settled.
         self.load = (0, 0, 0, 0)
 
         # The scheduler's own notes. The batch is the decode cohort followed by `chunks`.
         self.cohort_size = 0
+        # Its members are listed only for a pool that backs real memory.
+        self.cohort: Sequence[Request] = ()
         self.chunks: list[Chunk] = []
         # Requests that get a token from this step other than through the cohort.
         self.receivers: list[Request] = []

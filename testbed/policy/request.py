@@ -61,6 +61,10 @@ class Request:
     limits: Limits = NO_LIMITS
     # Once it has ended, its blocks stay held until `Scheduler.let_go`, for another replica to read.
     keeps_blocks: bool = False
+    # Whether it is one of several answers to a prompt. Those share its blocks even with the prefix cache off.
+    has_siblings: bool = False
+    # The one of them that computes the prompt.
+    fork_of: "Request | None" = field(default=None, init=False)
 
     arrival_ns: int = field(default=0, init=False)
     arrival_order: int = field(default=0, init=False)

@@ -7,6 +7,7 @@ from testbed.config.engine import EngineConfig
 from testbed.errors import PolicyError
 from testbed.policy.blocks import BlockPool
 from testbed.policy.cohort import Cohort
+from testbed.policy.forks import copy_on_write, forked_tokens
 from testbed.policy.guard import Guard, label_of
 from testbed.policy.kv_cache import KVCache
 from testbed.policy.offload import Offload
@@ -307,7 +308,8 @@ class Scheduler(SchedulerView):
             cached, needed_blocks, hit = kv.lookup(request, reserved, restored)
             if needed_blocks > self.pool.free:
                 break
-            start = max(cached, restored)
+            forked = forked_tokens(request, cached, config.block_size, self.running) if request.fork_of else 0
+            start = max(cached, restored, forked)
             remaining = request.length - start
             tokens = self._chunk(request, remaining)
             if not tokens or (tokens > self.budget and not config.enable_chunked_prefill):
@@ -326,6 +328,8 @@ class Scheduler(SchedulerView):
             kv.admit(request, hit, tokens, reserved)
             if restored or request.parked:
                 self._offload.restore(request, cached, plan)
+            elif forked:
+                copy_on_write(request, config.block_size, plan)
             kv.register(request, start + tokens)
             chunk = Chunk(request, start, tokens, tokens == remaining)
             plan.chunks.append(chunk)

@@ -39,7 +39,7 @@ class WindowedKVCache(KVCache):
         groups, pool = self.groups, self.pool
         keys = [_GroupKeys(request.keys, group) for group in range(groups.full + groups.windowed)]
         reach = self._decode_blocks - 1
-        blocks, agreed = (request.length - 1) // self.block_size if self.caching else 0, -1
+        blocks, agreed = (request.length - 1) // self.block_size * (self.caching or request.has_siblings), -1
         while agreed != blocks:
             agreed = blocks
             for own in keys:
@@ -76,7 +76,7 @@ class WindowedKVCache(KVCache):
             self.pool.grow(table, max(0, end - table.size))
 
     def register(self, request: Request, tokens: int) -> None:
-        if self.caching:
+        if self.caching or request.has_siblings:
             for group, table in enumerate(request.tables):
                 self.pool.register(table, _GroupKeys(request.keys, group), tokens // self.block_size)
 

@@ -25,7 +25,7 @@ class Detokenizer:
         self._stopped = False
         self._stream = self._stream_after(prompt_token_ids)
 
-    def push(self, token_id: int) -> str | None:
+    def push(self, token_id: int, may_stop: bool = True) -> str | None:
         """Add a token. Returns the stop string that it completes, if any, having cut `text` there."""
         if self._stopped:
             return None
@@ -38,7 +38,7 @@ class Detokenizer:
             # A stray byte has made a byte-fallback decoder disown characters that it already gave us.
             piece = self._decode(self._held_ids)
             self._stream = self._stream_after(self._held_ids)
-        return None if piece is None else self._release(piece)
+        return None if piece is None else self._release(piece, may_stop)
 
     def finish(self) -> str | None:
         """Add what was held back for a character that never ended. Returns a stop string as `push` does."""
@@ -55,7 +55,7 @@ class Detokenizer:
             del context[0]
         return DecodeStream(ids=context, skip_special_tokens=self._params.skip_special_tokens)
 
-    def _release(self, piece: str) -> str | None:
+    def _release(self, piece: str, may_stop: bool = True) -> str | None:
         self._held_ids = []
         searched = len(self.text)
         self.text += piece
@@ -64,7 +64,7 @@ class Detokenizer:
             for stop in self._params.stop
             if (start := self.text.find(stop, max(0, searched - len(stop) + 1))) >= 0
         ]
-        if not matches:
+        if not (matches and may_stop):
             return None
         start, stop = min(matches)
         self.text = self.text[: start + len(stop) if self._params.include_stop_str_in_output else start]

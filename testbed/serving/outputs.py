@@ -4,6 +4,15 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Logprob:
+    # In the model's own distribution, before any penalty or temperature.
+    logprob: float
+    # The likeliest token's is 1.
+    rank: int
+    decoded_token: str | None = None
+
+
+@dataclass(frozen=True)
 class CompletionOutput:
     index: int
     text: str
@@ -13,6 +22,9 @@ class CompletionOutput:
     finish_reason: str
     # The stop token or string; None for the end-of-sequence token or the length.
     stop_reason: int | str | None
+    # If they were asked for: at each position, those of the token and of the likeliest ones, by id.
+    logprobs: list[dict[int, Logprob]] | None = None
+    cumulative_logprob: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,18 @@
 """How one request is sampled and when it stops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
+from testbed.config.spreads import MAX_TOKENS
 from testbed.errors import InputError, choices_hint
 
 _GREEDY_BELOW_TEMPERATURE = 1e-5
+MOST_LOGPROBS = 20
+_MOST_ANSWERS = 16_384
+_MOST_BIAS = 100.0
 
 _VLLM_FIELDS_WE_LACK = frozenset(
     {
@@ -17,17 +21,10 @@ _VLLM_FIELDS_WE_LACK = frozenset(
         "best_of",
         "detokenize",
         "extra_args",
-        "frequency_penalty",
         "guided_decoding",
-        "logit_bias",
         "logits_processors",
-        "logprobs",
-        "min_p",
-        "min_tokens",
         "output_kind",
-        "presence_penalty",
         "prompt_logprobs",
-        "repetition_penalty",
         "spaces_between_special_tokens",
         "structured_outputs",
         "truncate_prompt_tokens",
@@ -56,6 +53,21 @@ class SamplingParams:
     skip_special_tokens: bool
     include_stop_str_in_output: bool
     n: int
+    """Answers to each prompt. Answer i has the seed `seed` + i."""
+    min_p: float
+    """Drop the tokens that are less likely than this share of the likeliest."""
+    presence_penalty: float
+    """Taken off the logit of each token in the output so far."""
+    frequency_penalty: float
+    """Taken off once for each time that it is there."""
+    repetition_penalty: float
+    """Divides the positive logits, and multiplies the negative, of the tokens in the prompt or the output."""
+    logit_bias: tuple[tuple[int, float], ...]
+    """Tokens, and what is added to their logits, which is cut to within 100."""
+    min_tokens: int
+    """So many tokens come before any that ends the request."""
+    logprobs: int | None
+    """Report each token's log-probability, and those of this many likeliest ones."""
 
     def __init__(
         self,
@@ -71,6 +83,13 @@ class SamplingParams:
         skip_special_tokens: bool = True,
         include_stop_str_in_output: bool = False,
         n: int = 1,
+        min_p: float = 0.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        repetition_penalty: float = 1.0,
+        logit_bias: Mapping[int, float] | None = None,
+        min_tokens: int = 0,
+        logprobs: int | None = None,
         **unsupported: object,
     ) -> None:
         for name in unsupported:
@@ -83,8 +102,6 @@ class SamplingParams:
             raise _refusal("temperature", temperature, "a finite number, 0 or more")
         if not (_is_number(top_p) and 0 < top_p <= 1):
             raise _refusal("top_p", top_p, "a number above 0 and at most 1")
-        if _integer("n", n, minimum=1) != 1:
-            raise _refusal("n", n, "1 (for more samples, send the prompt several times)")
         stops = _items("stop", [stop] if isinstance(stop, str) else stop)
         if not all(isinstance(text, str) and text for text in stops):
             raise _refusal("stop", stop, "a string that is not empty, or a list of them")
@@ -105,8 +122,19 @@ class SamplingParams:
             ignore_eos=_flag("ignore_eos", ignore_eos),
             skip_special_tokens=_flag("skip_special_tokens", skip_special_tokens),
             include_stop_str_in_output=_flag("include_stop_str_in_output", include_stop_str_in_output),
-            n=1,
+            n=_integer("n", n, 1, _MOST_ANSWERS),
+            min_p=_within("min_p", min_p, 0, 1),
+            presence_penalty=_within("presence_penalty", presence_penalty, -2, 2),
+            frequency_penalty=_within("frequency_penalty", frequency_penalty, -2, 2),
+            repetition_penalty=_within("repetition_penalty", repetition_penalty, 1e-6, 1e6),
+            logit_bias=_biases(logit_bias),
+            min_tokens=_integer("min_tokens", min_tokens, 0, MAX_TOKENS),
+            logprobs=None if logprobs is None else _integer("logprobs", logprobs, 0, MOST_LOGPROBS),
         )
+        if self.min_tokens > (self.max_tokens or MAX_TOKENS):
+            raise _refusal("min_tokens", min_tokens, f"at most max_tokens, which is {max_tokens}")
+        if self.n > 1 and self.is_greedy:
+            raise _refusal("n", n, "1 at a temperature of 0, where all answers are the same")
 
     @property
     def is_greedy(self) -> bool:
@@ -122,10 +150,34 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def _integer(name: str, value: object, minimum: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not minimum <= int(value) < 2**63:
-        raise _refusal(name, value, f"a 64-bit integer, {minimum} or more")
+def _integer(name: str, value: object, minimum: int, maximum: int = 2**63 - 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not minimum <= int(value) <= maximum:
+        expected = (
+            f"an integer from {minimum} to {maximum}" if maximum < 2**62 else f"a 64-bit integer, {minimum} or more"
+        )
+        raise _refusal(name, value, expected)
     return int(value)
+
+
+def _within(name: str, value: Any, low: float, high: float) -> float:
+    if not (_is_number(value) and low <= value <= high):
+        raise _refusal(name, value, f"a number from {low:g} to {high:g}")
+    return float(value)
+
+
+def _biases(given: object) -> tuple[tuple[int, float], ...]:
+    """In JSON the ids are text, and in a copy of other parameters they are pairs already."""
+    if isinstance(given, tuple) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in given):
+        given = dict(given)
+    if not isinstance(given, Mapping | None):
+        raise _refusal("logit_bias", given, "a mapping from token ids to numbers")
+    return tuple(
+        (
+            _integer("each key of logit_bias", int(key) if isinstance(key, str) and key.isdecimal() else key, 0),
+            max(-_MOST_BIAS, min(_MOST_BIAS, _within("each value of logit_bias", value, -math.inf, math.inf))),
+        )
+        for key, value in (given or {}).items()
+    )
 
 
 def _flag(name: str, value: object) -> bool:

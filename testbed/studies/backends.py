@@ -51,7 +51,9 @@ class Measured:
         self.choices = engine.choices
         self.hardware = engine.hardware
         self.warnings = engine.warnings
-        self._work = Work.of_checkpoint(engine.folder, engine.model.dtype.itemsize, self.hardware["device"])
+        self._work = Work.of_checkpoint(
+            str(engine.folder or settings.model), engine.model.dtype.itemsize, self.hardware["device"]
+        )
         engine.warm_up()
         self._engines = [engine, *(engine.sibling() for _ in range(settings.replicas - 1))]
         self._router_delay_ns = delay_ns(settings.router_delay)
@@ -65,7 +67,8 @@ class Measured:
         from testbed.real.load import LoadRun
 
         run = LoadRun(self._engines, client, seed, self._router_delay_ns)
-        logs = run.run(progress)
+        with self.engine.serving():
+            logs = run.run(progress)
         figures = {"swapped_tokens": sum(engine.tally["swapped_tokens"] for engine in self._engines)}
         periods = [Period(log.replica, "serving", 0, run.last_ns) for log in logs]
         pool = {"role": "combined", "replicas": len(self._engines), **self.hardware, "engine": asdict(self.config)}

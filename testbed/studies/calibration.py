@@ -37,7 +37,7 @@ def calibrate(settings: Settings, sources: Sequence[Path], report: Reporter | No
     if len(kinds) > 1:
         raise InputError(f"--from takes one kind of measurement at a time, not {' and '.join(sorted(kinds))}.")
     if kinds == {"benchmark results"}:
-        _refuse(settings, ("device", "seed"), "fitting benchmark results")
+        _refuse(settings, ("device", "seed", "load_format"), "fitting benchmark results")
         return _from_bench_results(settings, sources, report), []
     _refuse(settings, _ALL_SETTINGS, f"fitting {min(kinds)}, which hold their own settings")
     if kinds == {"stored runs"}:

@@ -21,9 +21,13 @@ def test_reference_matches_dense_causal_attention(case, dtype):
         inputs.values.split(seq_lens),
         strict=True,
     ):
+        if not len(keys):
+            expected.append(torch.zeros_like(query))
+            continue
         whole_query = torch.cat([query.new_zeros(len(keys) - len(query), *query.shape[1:]), query])
         by_head = (tensor.double().transpose(0, 1) for tensor in (whole_query, keys, values))
-        dense = scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
+        seen = torch.ones(len(keys), len(keys), dtype=torch.bool).tril().triu(1 - (case.window or len(keys)))
+        dense = scaled_dot_product_attention(*by_head, seen, enable_gqa=True)
         expected.append(dense.transpose(0, 1)[-len(query) :])
 
     assert_close(inputs.attend(reference), torch.cat(expected).to(dtype), case)

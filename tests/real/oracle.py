@@ -4,10 +4,10 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 
-def greedy_tokens(model, prompts, count):
+def greedy_tokens(model, prompts, count, **settings):
     oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     # With no end-of-sequence token, every answer has the full length.
-    oracle.generation_config = GenerationConfig(do_sample=False, max_new_tokens=count, pad_token_id=0)
+    oracle.generation_config = GenerationConfig(do_sample=False, max_new_tokens=count, pad_token_id=0, **settings)
     answers = []
     for prompt in prompts:
         ids = torch.tensor([prompt])

@@ -1,15 +1,15 @@
+import json
 import random
+import warnings
+from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from testbed import LLM, InputError, SamplingParams
-from testbed.config.settings import Settings
 from testbed.policy.built_in import BUILT_IN
-from testbed.policy.keys import TokenKeys
-from testbed.policy.request import Request
 from testbed.real.engine import Engine
-from testbed.real.generation import Generation
-from tests.kernels.cases import process_with
 from tests.real.oracle import greedy_tokens
 from tests.real.tiny import EOS_TOKEN_ID, make_tiny_llama
 
@@ -59,25 +59,82 @@ def test_an_oracle_is_refused(tiny):
         LLM(tiny, eviction="oracle")
 
 
-def generate_on_triton(folder):
-    engine = Engine(Settings(model=str(folder), device="cpu", **TIGHT), attention_backend="triton")
-    sequences = [list(prompt) for prompt in PROMPTS]
-    requests = [Request(i, len(tokens), 12, TokenKeys(tokens)) for i, tokens in enumerate(sequences)]
-    for request, tokens in zip(requests, sequences, strict=True):
-        engine.add(Generation(request, tokens, GREEDY), 0)
-    while engine.scheduler.has_work:
-        engine.step(0, lambda: 0)
-    backend = engine.model.layers[0].self_attn.backend.__name__
-    return backend, [tokens[-12:] for tokens in sequences], sum(request.preemptions for request in requests)
+@pytest.mark.parametrize("mode", ["recompute", "swap"])
+def test_a_sliding_window_gives_transformers_tokens_and_frees_what_is_behind_it(tmp_path, mode):
+    folder = make_tiny_llama(tmp_path, family="mistral", sliding_window=10)
+    with warnings.catch_warnings(record=True, action="always") as notices:
+        llm = LLM(folder, preemption_mode=mode, **TIGHT | {"num_blocks": 12 if mode == "recompute" else 24})
+    assert any("window are kept" in str(notice.message) for notice in notices) == (mode == "swap")
+    for _ in range(2):
+        assert [answer.token_ids for answer in generate(llm, GREEDY)] == greedy_tokens(folder, PROMPTS, 20)
 
 
-def test_the_whole_engine_runs_on_the_triton_kernels(tiny, expected):
-    pytest.importorskip("triton", reason="Triton is for Linux only")
-    with process_with(TRITON_INTERPRET="1") as process:
-        backend, answers, preemptions = process.submit(generate_on_triton, tiny).result()
-    assert backend == "testbed.kernels.triton"
-    assert answers == [tokens[:12] for tokens in expected]
-    assert preemptions
+@pytest.mark.parametrize(
+    "settings", [{}, {"enable_prefix_caching": False}, {"async_scheduling": False}, TIGHT], ids=str
+)
+def test_several_answers_equal_single_seeded_ones_and_share_their_prompt(tiny, llm, settings):
+    def params(seed, n=1):
+        return SamplingParams(seed=seed, n=n, max_tokens=20, ignore_eos=True)
+
+    forking, prompts = (
+        LLM(tiny, **settings),
+        [{"prompt_token_ids": (SHARED * 2)[:length]} for length in (39, 1, 32, 33)],
+    )
+    outputs = forking.generate(prompts, params(7, n=3))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        alone = [own.outputs[0].token_ids for own in llm.generate([prompt] * 3, [params(7), params(8), params(9)])]
+        assert [(own.index, own.token_ids) for own in output.outputs] == list(enumerate(alone))
+    assert forking._engine.scheduler.faults() == []
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_fork_computes_one_token_of_its_prompt_and_holds_one_block_of_its_own(tiny, monkeypatch, caching):
+    llm, plans, step = LLM(tiny, enable_prefix_caching=caching), [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda *given: plans.append((turn := step(*given))[0]) or turn)
+    for _ in range(2):
+        plans.clear()
+        (output,) = llm.generate({"prompt_token_ids": SHARED * 2}, SamplingParams(n=4, max_tokens=4, ignore_eos=True))
+        assert sum(plan.tokens for plan in plans) == 40 - output.num_cached_tokens + 3 + 4 * 3
+        assert (max(plan.load[2] for plan in plans), sum(len(plan.forks) for plan in plans)) == (2 + 4, 3)
+    assert output.num_cached_tokens == 32 * caching
+
+
+def test_penalties_and_logprobs_follow_transformers_through_preemption(tiny):
+    params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True, repetition_penalty=1.7, logprobs=2)
+    answers = generate(LLM(tiny, **TIGHT), params)
+    assert [answer.token_ids for answer in answers] == greedy_tokens(tiny, PROMPTS, 20, repetition_penalty=1.7)
+    answer, oracle = answers[-1], AutoModelForCausalLM.from_pretrained(tiny)
+    exact = oracle(torch.tensor([PROMPTS[-1] + answer.token_ids])).logits[0, -21:-1].log_softmax(dim=-1).detach()
+    for token, ours, theirs in zip(answer.token_ids, answer.logprobs, exact, strict=True):
+        assert set(ours) == {token, *theirs.topk(2).indices.tolist()}
+        for other, entry in ours.items():
+            assert (entry.logprob, entry.rank) == (
+                pytest.approx(theirs[other].item(), abs=1e-3),
+                (theirs >= theirs[other]).sum(),
+            )
+    assert answer.cumulative_logprob == pytest.approx(exact[range(20), answer.token_ids].sum().item(), abs=1e-2)
+
+
+def test_min_tokens_holds_off_every_kind_of_stop(llm):
+    letter = llm.get_tokenizer().convert_tokens_to_ids("x")
+    stops = [
+        {"logit_bias": {EOS_TOKEN_ID: 100}},
+        {"logit_bias": {str(letter): 100}, "stop_token_ids": [letter]},
+        {"logit_bias": {letter: 100}, "stop": "x"},
+    ]
+    answers = generate(llm, [SamplingParams(temperature=0, min_tokens=5, **own) for own in stops], PROMPTS[:3])
+    assert [(len(own.token_ids), own.finish_reason) for own in answers] == [(6, "stop")] * 3
+    assert answers[2].text == "xxxxx"
+
+
+def test_a_torch_profile_names_the_parts_of_a_step_and_overwrites_nothing(tiny):
+    with pytest.warns(match="--torch-profile slows"):
+        llm = LLM(tiny, torch_profile="trace.json")
+    for _ in range(2):
+        generate(llm, SamplingParams(max_tokens=3, ignore_eos=True), PROMPTS[:1])
+    for name in ("trace.json", "trace-2.json"):
+        events = json.loads(Path(name).read_text())["traceEvents"]
+        assert sum(event.get("name") == "wait for the step" for event in events) == 3
 
 
 def test_a_stop_token_ends_only_its_own_request(llm, expected):

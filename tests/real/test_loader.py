@@ -10,13 +10,19 @@ from huggingface_hub import errors as hub_errors
 from safetensors.torch import load_file, save_file
 from transformers import LlamaForCausalLM
 
+from testbed import LLM, SamplingParams
+from testbed.config.settings import Settings
+from testbed.cost.catalog import catalog
+from testbed.cost.deployment import Deployment
 from testbed.errors import InputError
+from testbed.kernels.interface import Matrix
+from testbed.real.models.config import ARCHITECTURES
 from testbed.real.models.loader import load_model, locate
 from tests.real.tiny import make_tiny_llama
 
 
 def load(folder, dtype="auto"):
-    return load_model(folder, dtype=dtype, device=torch.device("cpu"), attention_backend="reference")
+    return load_model(Settings(model=str(folder), dtype=dtype, attention_backend="reference"), torch.device("cpu"))[0]
 
 
 def edit_config(folder, **changes):
@@ -41,7 +47,7 @@ def hub(monkeypatch, tmp_path):
     cache = tmp_path / "cache"
     cache.mkdir()
 
-    def snapshot_download(repo_id, allow_patterns):
+    def snapshot_download(repo_id, allow_patterns, **_):
         for path in (tmp_path / repo_id.removeprefix("org/")).iterdir():
             if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
                 shutil.copy(path, cache)
@@ -62,19 +68,39 @@ def test_a_folder_or_its_config_is_found(folder):
 
 def test_shards_give_the_same_weights_as_one_file(folder, sharded):
     assert len(list(sharded.glob("*.safetensors"))) > 2
-    torch.testing.assert_close(load(sharded).state_dict(), load(folder).state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(load(sharded).weights, load(folder).weights, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("stated", ["bfloat16", None])
 def test_auto_is_the_checkpoints_dtype(tmp_path, stated):
     edit_config(make_tiny_llama(tmp_path, dtype="bfloat16"), dtype=stated)
     assert load(tmp_path).dtype == torch.bfloat16
-    assert {weight.dtype for weight in load(tmp_path, "float16").parameters()} == {torch.float16}
+    assert load(tmp_path, "float16").weights.layers.down.weight.dtype == torch.float16
 
 
-def test_an_unknown_dtype_is_refused(folder):
-    with pytest.raises(InputError, match=r"--dtype bf16.*bfloat16"):
-        load(folder, "bf16")
+def test_random_weights_need_only_a_config(folder):
+    (folder / "model.safetensors").unlink()
+    params = SamplingParams(temperature=0, logprobs=0, ignore_eos=True)
+    first, again, other = (
+        LLM(folder / "config.json", load_format="dummy", seed=seed)
+        .generate({"prompt_token_ids": [1, 2]}, params)[0]
+        .outputs[0]
+        for seed in (0, 0, 1)
+    )
+    assert first.token_ids == again.token_ids != other.token_ids
+    assert -200 < first.cumulative_logprob < 0
+
+
+@pytest.mark.parametrize("name", [name for name, config in catalog().items() if config["model_type"] in ARCHITECTURES])
+def test_each_catalog_model_of_our_families_has_the_sizes_that_the_simulator_gives_it(name):
+    settings = Settings(model=name, load_format="dummy")
+    model, simulated = load_model(settings, torch.device("meta"))[0], Deployment.of(settings)
+    matrices = [own.weight for own in model.weights.layers if isinstance(own, Matrix)]
+    assert sum(map(torch.numel, matrices)) == sum(own.inputs * own.outputs * own.count for own in simulated.matrices)
+    assert (model.kv_bytes_per_token, max(model.config.windows)) == (
+        simulated.kv_bytes_per_token,
+        simulated.model.window,
+    )
 
 
 def test_eos_tokens_come_from_both_configs(folder):

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SPECIAL_TOKENS = ["<|pad|>", "<|start|>", "<|end|>"]
 EOS_TOKEN_ID = SPECIAL_TOKENS.index("<|end|>")
@@ -28,12 +28,12 @@ def make_tiny_tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def make_tiny_llama(folder, seed=0, **config_overrides) -> Path:
-    """Write a float32 checkpoint to `folder`. The overrides are `LlamaConfig`'s arguments."""
+def make_tiny_llama(folder, seed=0, family="llama", **config_overrides) -> Path:
+    """Write a float32 checkpoint to `folder`. The overrides are the arguments of the family's config."""
     folder = Path(folder)
     tokenizer = make_tiny_tokenizer()
     settings = {
-        "architectures": ["LlamaForCausalLM"],
+        "architectures": [f"{family.title()}ForCausalLM"],
         "vocab_size": len(tokenizer),
         "hidden_size": 64,
         "intermediate_size": 96,
@@ -45,9 +45,9 @@ def make_tiny_llama(folder, seed=0, **config_overrides) -> Path:
         "eos_token_id": EOS_TOKEN_ID,
         "dtype": "float32",
     }
-    config = LlamaConfig(**settings | config_overrides)
+    config = CONFIG_MAPPING[family](**settings | config_overrides)
     with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in LlamaForCausalLM(config).named_parameters()}
+        shapes = {name: weight.shape for name, weight in AutoModelForCausalLM.from_config(config).named_parameters()}
     generator = torch.Generator().manual_seed(seed)
     weights = {name: _random_weight(name, shape, generator).to(config.dtype) for name, shape in shapes.items()}
 

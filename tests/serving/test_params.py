@@ -18,7 +18,14 @@ BAD_VALUES = {
     "ignore_eos": ["yes", 1],
     "skip_special_tokens": [None],
     "include_stop_str_in_output": [0],
-    "n": [0, 2, True],
+    "n": [0, 10**6, True],
+    "min_p": [-0.1, 1.1, math.nan],
+    "presence_penalty": [2.1, "1"],
+    "frequency_penalty": [-2.1],
+    "repetition_penalty": [0, math.inf],
+    "logit_bias": [[1], {"a": 1}, {-1: 1}, {1: math.nan}],
+    "min_tokens": [-1, 17],
+    "logprobs": [-1, 21, True],
 }
 
 
@@ -35,6 +42,10 @@ def test_the_defaults_are_vllms():
         "skip_special_tokens": True,
         "include_stop_str_in_output": False,
         "n": 1,
+        **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty", "min_tokens"), 0),
+        "repetition_penalty": 1.0,
+        "logit_bias": (),
+        "logprobs": None,
     }
 
 
@@ -56,7 +67,7 @@ def test_a_changed_copy_is_checked_too():
         replace(SamplingParams(), top_p=2)
 
 
-@pytest.mark.parametrize("name", ["presence_penalty", "logprobs", "min_p"])
+@pytest.mark.parametrize("name", ["prompt_logprobs", "bad_words", "use_beam_search"])
 def test_a_vllm_field_that_we_lack_is_refused_by_name(name):
     with pytest.raises(InputError, match=f"{name} is not supported"):
         SamplingParams(**{name: 1})

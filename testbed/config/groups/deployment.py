@@ -41,6 +41,9 @@ class DeploymentSettings(Group):
     device: str = setting(
         "auto", "cpu, cuda or cuda:N; auto takes a GPU if any.", Flag("Deployment", (*MEASURED, "calibrate", "tune"))
     )
+    load_format: Literal["auto", "safetensors", "dummy"] = setting(
+        "auto", "dummy makes up random weights, and needs only a config.", Flag("Deployment", (*MEASURED, "calibrate"))
+    )
     tensor_parallel_size: Count = setting(
         1, "GPUs that share each layer.", Flag("Deployment", PRICED, ("-tp",), (1, 8)), ge=1, le=64
     )

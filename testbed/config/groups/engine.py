@@ -4,7 +4,7 @@ from typing import Literal
 
 from testbed.config.fields import (
     ENGINES,
-    PRICED,
+    MEASURED,
     STUDIES,
     Count,
     Delay,
@@ -12,6 +12,7 @@ from testbed.config.fields import (
     Group,
     Number,
     Pairs,
+    PathText,
     PolicyName,
     setting,
 )
@@ -65,7 +66,15 @@ class EngineSettings(Group):
         Flag("Engine", ENGINES),
     )
     async_scheduling: bool = setting(True, "Plan the next step while this one runs.", Flag("Engine", ENGINES))
-    enforce_eager: bool = setting(False, "Use no CUDA graphs.", Flag("Engine", PRICED))
+    enforce_eager: bool = setting(
+        False, "Launch kernels one by one: no CUDA graphs, and nothing compiled whole.", Flag("Engine", ENGINES)
+    )
+    attention_backend: Literal["triton", "cpu", "reference"] | None = setting(
+        None, "Which kernels to use. Default: the fastest for the device.", Flag("Engine", MEASURED)
+    )
+    torch_profile: PathText | None = setting(
+        None, "Write a trace of the engine's work here, for Perfetto.", Flag("Engine", MEASURED, metavar="FILE")
+    )
 
     scheduler: PolicyName = setting(
         "fcfs",

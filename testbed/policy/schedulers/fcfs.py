@@ -10,7 +10,7 @@ from testbed.policy.view import SchedulerView
 class FirstComeFirstServed(SchedulerPolicy):
     """vLLM V1: in order of arrival, with running requests served first. With a small budget it is Sarathi.
 
-    Preempted requests rejoin the queue at its front.
+    Preempted requests rejoin the queue at its front, and so do further answers to a prompt that has been computed.
     """
 
     skips_steps = True
@@ -20,7 +20,7 @@ class FirstComeFirstServed(SchedulerPolicy):
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
-        if request.preemptions:
+        if request.preemptions or request.fork_of:
             self.waiting.move_to_end(request, last=False)
 
     def remove(self, request: Request) -> None:

@@ -4,8 +4,9 @@ from itertools import accumulate
 
 import pytest
 import torch
-from transformers import AutoTokenizer, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from testbed.config.settings import Settings
 from testbed.kernels.interface import AttentionBatch
 from testbed.real.models.loader import load_model
 from tests.real.tiny import EOS_TOKEN_ID, make_tiny_llama
@@ -30,7 +31,15 @@ VARIANTS = {
     "norm-eps": {"rms_norm_eps": 0.01},
     "linear-rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 4.0}},
     "llama3-rope": {"rope_parameters": LLAMA3_ROPE},
+    "mistral": {"family": "mistral", "sliding_window": 21},
+    "qwen2": {"family": "qwen2"},
+    "qwen2-windows": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "qwen3": {"family": "qwen3", "head_dim": 24, "tie_word_embeddings": True},
 }
+
+
+def load(folder, dtype="float32", **settings):
+    return load_model(Settings(model=str(folder), dtype=dtype, **settings), DEVICE)[0]
 
 
 def step(model, kv, chunks):
@@ -39,13 +48,14 @@ def step(model, kv, chunks):
     tables = [table for _, _, table in chunks]
     widest = max(map(len, tables))
 
-    def tensor(values, dtype=torch.int64):
+    def tensor(values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=model.device)
 
     batch = AttentionBatch(
-        query_start=tensor([0, *accumulate(map(len, positions))], torch.int32),
-        seq_lens=tensor([own.stop for own in positions], torch.int32),
-        block_tables=tensor([[*table, *[0] * (widest - len(table))] for table in tables], torch.int32),
+        query_start=tensor([0, *accumulate(map(len, positions))]),
+        seq_lens=tensor([own.stop for own in positions]),
+        block_tables=tensor([[*table, *[0] * (widest - len(table))] for table in tables]),
+        table_rows=tensor(range(len(tables))),
         slots=tensor(
             [
                 table[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
@@ -71,7 +81,7 @@ def random_tokens(count, seed):
 
 @torch.no_grad()
 def expected_logits(folder, tokens, dtype=torch.float32):
-    return LlamaForCausalLM.from_pretrained(folder, dtype=dtype)(torch.tensor([tokens])).logits[0].float()
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)(torch.tensor([tokens])).logits[0].float()
 
 
 def assert_close(actual, expected):
@@ -83,11 +93,15 @@ def folder(tmp_path_factory):
     return make_tiny_llama(tmp_path_factory.mktemp("llama"))
 
 
-@pytest.mark.parametrize("backend", [None, "reference"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_chunks_and_decodes_in_mixed_batches_give_transformers_logits(tmp_path, variant, backend):
-    folder = make_tiny_llama(tmp_path, **VARIANTS[variant])
-    model = load_model(folder, dtype="float32", device=DEVICE, attention_backend=backend)
+def test_chunks_and_decodes_in_mixed_batches_give_transformers_logits(tmp_path, variant):
+    folder = make_tiny_llama(tmp_path / "whole", **VARIANTS[variant])
+    AutoModelForCausalLM.from_pretrained(folder).save_pretrained("sharded", max_shard_size="80KB")
+    for settings in ({}, {"enforce_eager": True}, {"attention_backend": "reference"}):
+        check_mixed_batches(load("sharded", **settings), folder)
+
+
+def check_mixed_batches(model, folder):
     kv = poisoned_kv(model)
     long, short = random_tokens(90, seed=1), random_tokens(12, seed=2)
     long_table, short_table = range(63, 17, -2), [2, 40, 8]
@@ -103,7 +117,7 @@ def test_chunks_and_decodes_in_mixed_batches_give_transformers_logits(tmp_path, 
 
 
 def test_a_sequence_reads_blocks_that_a_later_one_fills_in_the_same_batch(folder):
-    model = load_model(folder, dtype="float32", device=DEVICE)
+    model = load(folder)
     prefix = random_tokens(2 * BLOCK_SIZE, seed=1)
     reader, writer = [*prefix, 5, 6, 7], [*prefix, 8]
 
@@ -114,7 +128,7 @@ def test_a_sequence_reads_blocks_that_a_later_one_fills_in_the_same_batch(folder
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_is_about_as_accurate_as_in_transformers(folder, dtype):
-    model = load_model(folder, dtype=dtype, device=DEVICE)
+    model = load(folder, dtype)
     tokens = random_tokens(80, seed=1)
     exact = expected_logits(folder, tokens)
 
@@ -124,16 +138,26 @@ def test_half_precision_is_about_as_accurate_as_in_transformers(folder, dtype):
     assert (logits - exact).norm() < 2 * (expected_logits(folder, tokens, model.dtype) - exact).norm()
 
 
+def test_a_trained_model_in_bfloat16_is_within_twice_the_error_of_transformers():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokens = AutoTokenizer.from_pretrained(name).encode(
+        "The keeper climbed the stairs, counted the ships, and lit the lamp."
+    )
+    model, exact = load(name, "bfloat16"), expected_logits(name, tokens)
+    (logits,) = step(model, poisoned_kv(model), [(tokens, 0, range(20))])
+    assert (logits - exact).norm() < 2 * (expected_logits(name, tokens, torch.bfloat16) - exact).norm()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_kv_bytes_per_token_is_what_the_cache_takes(folder, dtype):
-    model = load_model(folder, dtype=dtype, device=DEVICE)
+    model = load(folder, dtype)
     assert model.allocate_kv(5, 3).nbytes == 15 * model.kv_bytes_per_token
 
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_tiny_model_is_varied_and_depends_on_early_context(tmp_path, tied):
     """Tests of the engine would pass whatever it did to the cache if this were not so."""
-    model = LlamaForCausalLM.from_pretrained(make_tiny_llama(tmp_path, tie_word_embeddings=tied))
+    model = AutoModelForCausalLM.from_pretrained(make_tiny_llama(tmp_path, tie_word_embeddings=tied))
     shared = random_tokens(28, seed=1)
     prompts = torch.tensor([random_tokens(4, seed) + shared for seed in (2, 3)])
 

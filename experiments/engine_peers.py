@@ -1,0 +1,120 @@
+"""One engine of `engine_speed.py`, in a process and perhaps an environment of its own.
+
+For each line of JSON on standard input it runs that load greedily, and answers with the seconds that it took.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# Takes prompts and the length of their answers, and says whether it could run them.
+Generate = Callable[[list[list[int]], int], bool]
+THREADS = len(os.sched_getaffinity(0))
+
+
+def _like_vllm(package: Any, folder: str, **settings: Any) -> Generate:
+    llm = package.LLM(folder, dtype="bfloat16", enable_prefix_caching=False, max_model_len=2048, **settings)
+
+    def generate(prompts: list[list[int]], count: int) -> bool:
+        params = package.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+        outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        return all(len(output.outputs[0].token_ids) == count for output in outputs)
+
+    return generate
+
+
+def testbed(folder: str) -> Generate:
+    import testbed
+
+    return _like_vllm(testbed, folder, device="cpu")
+
+
+def vllm(folder: str) -> Generate:
+    import vllm
+
+    return _like_vllm(vllm, folder, distributed_executor_backend="uni")
+
+
+def transformers(folder: str) -> Generate:
+    import torch
+    from transformers import AutoModelForCausalLM, GenerationConfig
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+
+    def generate(prompts: list[list[int]], count: int) -> bool:
+        model.generation_config = GenerationConfig(do_sample=False, max_new_tokens=count, pad_token_id=0)
+        ids = torch.tensor(prompts)
+        return model.generate(ids, attention_mask=torch.ones_like(ids)).shape[1] == len(prompts[0]) + count
+
+    return generate
+
+
+def _write_gguf(folder: Path, path: Path) -> None:
+    """The same matrices in bfloat16, with no tokenizer and in the checkpoint's order of rows, which costs the same."""
+    import gguf
+    import numpy as np
+
+    config, writer = json.loads((folder / "config.json").read_text()), gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(2048)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    stored = (folder / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(stored[:8], "little")
+    for name, tensor in json.loads(stored[8:start]).items():
+        if name != "__metadata__":
+            low, high = tensor["data_offsets"]
+            bits = np.frombuffer(stored[start + low : start + high], np.uint16).reshape(tensor["shape"])
+            name = names.get_name(name, try_suffixes=[".weight"])
+            if bits.ndim == 1:
+                writer.add_tensor(name, (bits.astype(np.uint32) << 16).view(np.float32))
+            else:
+                writer.add_tensor(name, bits.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def llama_cpp(folder: str) -> Generate:
+    """One request at a time, with no sampling."""
+    import llama_cpp as api
+
+    api.llama_backend_init()
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_gguf(Path(folder), path := Path(scratch, "model.gguf"))
+        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+    params = api.llama_context_default_params()
+    params.n_ctx, params.n_threads, params.n_threads_batch = 2048, THREADS, THREADS
+    context = api.llama_init_from_model(model, params)
+
+    def generate(prompts: list[list[int]], count: int) -> bool:
+        api.llama_memory_clear(api.llama_get_memory(context), False)
+        steps = [(api.llama_token * len(ids))(*ids) for ids in (prompts[0], *[prompts[0][:1]] * (count - 1))]
+        return len(prompts) == 1 and not any(
+            api.llama_decode(context, api.llama_batch_get_one(own, len(own))) for own in steps
+        )
+
+    return generate
+
+
+if __name__ == "__main__":
+    # Engines print to standard output, which is kept for the answers.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    engine = {own.__name__: own for own in (testbed, vllm, transformers, llama_cpp)}[sys.argv[1]](sys.argv[2])
+    for line in sys.stdin:
+        began_s = time.perf_counter()
+        ran = engine(*json.loads(line))
+        print(json.dumps(time.perf_counter() - began_s if ran else None), file=answers, flush=True)

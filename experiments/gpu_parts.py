@@ -1,0 +1,240 @@
+"""The parts of `gpu_check.py`. Each prints Markdown, and fails if a result is wrong. A missed aim is only reported."""
+
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from harness import print_table
+from torch.nn.functional import scaled_dot_product_attention
+
+import testbed
+from testbed.config.settings import Settings
+from testbed.cost.profile import write_profile
+from testbed.kernels.backends import select_backend
+from testbed.kernels.check import wrong_kernels
+from testbed.kernels.interface import AttentionBatch, Matrix, Rotation
+from testbed.policy.keys import TokenKeys
+from testbed.policy.request import Request
+from testbed.real.device import Device
+from testbed.real.generation import FIXED_LENGTH, Generation
+from testbed.studies.backends import Measured
+from testbed.studies.calibration import calibrate
+from testbed.studies.runs import perform
+from testbed.workload.source import LoadSource
+
+PART, DEVICE_NAME, MODEL, PROFILE = sys.argv[1:]
+DEVICE = Device.named(DEVICE_NAME).torch_device
+OPS = select_backend(DEVICE)
+ACTIVATIONS = OPS.activation_dtype(torch.bfloat16)
+ENGINE = {"model": MODEL, "device": DEVICE_NAME, "load_format": "dummy"}
+# A rehearsal's sizes are this many times smaller.
+SHRINK = 1 if DEVICE.type == "cuda" else 16
+HEADS, KV_HEADS, HEAD_DIM, HIDDEN, BLOCK = 32, 8, 128, 4096, 16
+
+
+def seconds(work: Callable[[], object], calls: int = 10) -> float:
+    """On a GPU the calls are replayed from a graph, so that launching them takes no time."""
+    work()
+
+    def repeat() -> None:
+        for _ in range(calls):
+            work()
+
+    if DEVICE.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            repeat()
+        repeat = graph.replay
+    times = []
+    for _ in range(5):
+        getattr(torch, DEVICE.type).synchronize()
+        began_s = time.perf_counter()
+        repeat()
+        getattr(torch, DEVICE.type).synchronize()
+        times.append((time.perf_counter() - began_s) / calls)
+    return median(times)
+
+
+def random(*shape: int, dtype: torch.dtype = ACTIVATIONS) -> torch.Tensor:
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+def copy_bytes_per_s() -> float:
+    """Read and written."""
+    source, target = random(2, (1 << 29) // SHRINK)
+    return 2 * source.nbytes / seconds(lambda: target.copy_(source))
+
+
+def kernels() -> None:
+    print(f"{Device.named(DEVICE_NAME).name}, torch {torch.__version__}")
+    # The type, the heads, the block size, the window, and whether heads are normed.
+    shapes = [
+        (torch.bfloat16, (32, 8, 128), 16, 0, False),
+        (torch.bfloat16, (9, 3, 64), 16, 0, False),
+        (torch.bfloat16, (8, 2, 256), 64, 100, True),
+        (torch.float16, (28, 4, 128), 16, 40, False),
+        (torch.float32, (4, 4, 80), 5, 0, True),
+    ]
+    wrong = [wrong_kernels(OPS, random(1, dtype=dtype), HIDDEN, *sizes) for dtype, *sizes in shapes]
+    rows = [[*shape, ", ".join(names) or "none"] for shape, names in zip(shapes, wrong, strict=True)]
+    print_table(["Type", "Heads", "Block", "Window", "Head norms", "Kernels that differ from the reference"], rows)
+    sys.exit(any(wrong))
+
+
+def graphs() -> None:
+    """A bias fixes the tokens, so that both see the same input whatever their rounding."""
+    results = []
+    for eager in (True, False):
+        llm = testbed.LLM(
+            **ENGINE,
+            enforce_eager=eager,
+            num_blocks=512,
+            max_model_len=512,
+            max_num_seqs=16,
+            max_num_batched_tokens=512,
+        )
+        prompts = [{"prompt_token_ids": list(range(3 + index, 10 + 9 * index))} for index in range(11)]
+        params = [
+            testbed.SamplingParams(temperature=0, max_tokens=4 + n, logprobs=0, logit_bias={9 + n: 100})
+            for n in range(11)
+        ]
+        answers = (output.outputs[0] for output in llm.generate(prompts, params))
+        results.append(
+            torch.tensor([each.logprob for own in answers for step in own.logprobs for each in step.values()])
+        )
+        del llm
+    worst = (results[0] - results[1]).abs().max()
+    print(
+        f"Graphs and eager differ by at most {worst:.3g} in {len(results[0])} log-probabilities, "
+        f"whose spread is {results[0].std():.3g}."
+    )
+    sys.exit(not worst < results[0].std() / 5)
+
+
+def _attention(seqs: int, new: int, context: int) -> tuple[float, float]:
+    """Our seconds over scattered blocks, and those of torch's SDPA over contiguous keys."""
+    ints = partial(torch.arange, dtype=torch.int32, device=DEVICE)
+    caches = random(2, blocks := seqs * context // BLOCK, KV_HEADS, BLOCK, HEAD_DIM, dtype=torch.bfloat16)
+    tables = torch.randperm(blocks, device=DEVICE).int().view(seqs, -1)
+    batch = AttentionBatch(
+        ints(seqs + 1) * new, ints(seqs) * 0 + context, tables, ints(seqs), ints(seqs * new), new, context
+    )
+    ours = seconds(partial(OPS.paged_attention, random(seqs * new, HEADS, HEAD_DIM), *caches, batch))
+    dense = random(seqs, HEADS, new, HEAD_DIM, dtype=torch.bfloat16), *caches.view(2, seqs, KV_HEADS, context, HEAD_DIM)
+    return ours, seconds(partial(scaled_dot_product_attention, *dense, is_causal=new > 1, enable_gqa=True), 2)
+
+
+def kernel_speed() -> None:
+    size, tokens, bandwidth = 8192 // SHRINK, 8192 // SHRINK, copy_bytes_per_s()
+    square = Matrix(OPS.pack(random(size, size, dtype=torch.bfloat16)), None, size)
+    arithmetic = 2 * size**3 / seconds(partial(OPS.linear, random(size, size), square))
+    print(
+        f"Measured ceilings: a copy moves {bandwidth / 1e9:,.0f} GB/s, "
+        f"and a product does {arithmetic / 1e12:,.3g} TFLOP/s."
+    )
+    rows = []
+
+    def moved(name: str, size_bytes: int, ours_s: float, theirs_s: float | None = None, aim: float = 0) -> None:
+        share = size_bytes / ours_s / bandwidth
+        verdict = f" (aim {aim:.0%}: {'met' if share >= aim else 'missed'})" * bool(aim)
+        rows.append(
+            [
+                name,
+                f"{size_bytes / ours_s / 1e9:,.0f} GB/s",
+                f"{share:.0%}{verdict}",
+                theirs_s and f"{theirs_s / ours_s:.2f}",
+            ]
+        )
+
+    # Each reads more than any cache holds.
+    for seqs, context in ((1, 131_072 // SHRINK), (8, 8192 // SHRINK), (64, 2048 // SHRINK), (256, 1024 // SHRINK)):
+        moved(
+            f"Decode attention, {seqs} x {context:,}",
+            4 * seqs * context * KV_HEADS * HEAD_DIM,
+            *_attention(seqs, 1, context),
+            0.8,
+        )
+    for seqs, length in ((8, 1024 // SHRINK), (1, 8192 // SHRINK)):
+        flops, (ours_s, theirs_s) = 2 * seqs * length**2 * HEADS * HEAD_DIM, _attention(seqs, length, length)
+        rows.append(
+            [
+                f"Prefill attention, {seqs} x {length:,}",
+                f"{flops / ours_s / 1e12:,.3g} TFLOP/s",
+                f"{flops / ours_s / arithmetic:.0%}",
+                f"{theirs_s / ours_s:.2f}",
+            ]
+        )
+    (x, residual), gate_up, qkv = (
+        random(2, tokens, HIDDEN),
+        random(tokens, 7 * HIDDEN),
+        random(tokens, HEADS + 2 * KV_HEADS, HEAD_DIM),
+    )
+    moved("Add and RMSNorm", 4 * x.nbytes, seconds(partial(OPS.add_rms_norm, x, residual, random(HIDDEN), 1e-5)))
+    moved("SiLU and multiply", gate_up.nbytes * 3 // 2, seconds(partial(OPS.silu_and_multiply, gate_up)))
+    turn, slots = (
+        Rotation(*random(2, tokens, HEAD_DIM // 2, dtype=torch.float32)),
+        torch.randperm(tokens, device=DEVICE).int(),
+    )
+    caches = random(2, tokens // BLOCK, KV_HEADS, BLOCK, HEAD_DIM, dtype=torch.bfloat16)
+    moved("RoPE and KV write", 2 * qkv.nbytes, seconds(partial(OPS.rotate_and_store, qkv, turn, None, *caches, slots)))
+    print_table(
+        ["Kernel", "Rate", "Of the ceiling", "Speed over SDPA's"], [[cell or "" for cell in row] for row in rows]
+    )
+
+
+def _lone_step_s(backend: Measured) -> float:
+    engine, tokens, ends_ns = backend.engine, [5] * 32, []
+    engine.add(Generation(Request(0, len(tokens), 60, TokenKeys(tokens)), tokens, FIXED_LENGTH), 0)
+    while engine.scheduler.has_work:
+        ends_ns.append(engine.step(time.perf_counter_ns(), time.perf_counter_ns)[1])
+    return (ends_ns[-5] - ends_ns[4]) / (len(ends_ns) - 9) / 1e9
+
+
+def load() -> None:
+    bandwidth = copy_bytes_per_s()
+    study: dict[str, Any] = {
+        "input_len": 1024 // SHRINK,
+        "output_len": 256 // SHRINK,
+        "max_num_batched_tokens": 2048,
+        "max_num_seqs": 256,
+    }
+    backend = Measured(settings := Settings(**ENGINE, **study))
+    model = backend.engine.model
+    read_bytes = sum(
+        own.weight.nbytes for own in (*model.weights.layers, model.weights.head) if isinstance(own, Matrix)
+    )
+    ratio = (step_s := _lone_step_s(backend)) / (read_bytes / bandwidth)
+    print(
+        f"A step of one request takes {1e3 * step_s:.2f} ms, {ratio:.2f} times the reading of the weights "
+        f"(aim 1.25: {'met' if ratio <= 1.25 else 'missed'})."
+    )
+    print(
+        f"The pool has {backend.config.num_blocks:,} blocks. "
+        f"torch.compile is {'used' if model.compiled_feed_forward else 'not used'}.",
+        *backend.warnings,
+    )
+    rows, keys = [], ("completed", "output_throughput", "mean_ttft_ms", "p99_ttft_ms", "mean_tpot_ms", "p99_itl_ms")
+    for rate in (5, 15):
+        own = settings.but(num_prompts=15 * rate // SHRINK)
+        summary = perform(backend, LoadSource(own), own, rate).summary
+        rows.append([rate, *(f"{summary[key]:,.1f}" for key in keys)])
+        assert summary["completed"] == own.num_prompts
+    print_table(["Poisson requests/s", *keys], rows)
+
+
+def calibration() -> None:
+    profile, _ = calibrate(Settings(**ENGINE, max_num_batched_tokens=2048, max_num_seqs=256 // SHRINK), [])
+    write_profile(profile, Path(PROFILE))
+    errors = profile.held_out["step_ms"]
+    print(
+        f"Fitted {profile.fitted_to}. On steps left out, the median error "
+        f"is {errors['median']:.1%} and the p90 {errors['p90']:.1%}."
+    )
+
+
+{part.__name__: part for part in (kernels, graphs, kernel_speed, load, calibration)}[PART]()

@@ -1,0 +1,56 @@
+"""A short check of a back end against the reference, on a model's own sizes, for a GPU that we may never have seen."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from testbed.kernels import reference
+from testbed.kernels.interface import AttentionBatch, Backend, HeadNorms, Rotation
+
+# Each sequence's new tokens and context: a mixed batch, and decodes long enough to be split.
+_BATCHES = (((37, 37), (1, 130), (20, 85)), ((1, 300), (1, 17)))
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+@torch.inference_mode()
+def wrong_kernels(
+    ops: Backend, like: Tensor, hidden: int, heads: tuple[int, int, int], block_size: int, window: int, norms: bool
+) -> list[str]:
+    """The names of those that disagree. `heads` are query heads, KV heads and their size, and `like` is a weight."""
+    (num_heads, num_kv_heads, head_dim), wrong = heads, []
+    generator, dtype = torch.Generator().manual_seed(0), ops.activation_dtype(like.dtype)
+
+    def random(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.randn(shape, generator=generator).to(like.device, dtype)
+
+    def compare(name: str, *arguments: object) -> None:
+        results = []
+        for backend in (ops, reference):
+            own = [each.clone() if isinstance(each, Tensor) else each for each in arguments]
+            # A kernel's results include what it does to the cache and the residual stream.
+            result = getattr(backend, name)(*own)
+            results.append([result, *(each for each in own[1:] if isinstance(each, Tensor))])
+        tolerance = _TOLERANCE[like.dtype]
+        if not all(torch.allclose(a.float(), b.float(), tolerance, tolerance) for a, b in zip(*results, strict=True)):
+            wrong.append(name)
+
+    def ints(values: object) -> Tensor:
+        return torch.as_tensor(values).to(like.device, torch.int32)
+
+    compare("add_rms_norm", random(5, hidden), random(5, hidden), random(hidden), 1e-5)
+    compare("silu_and_multiply", random(5, 2 * hidden))
+    for lengths in _BATCHES:
+        (new, contexts), seqs = zip(*lengths, strict=True), len(lengths)
+        tokens, width = sum(new), -(-max(contexts) // block_size)
+        tables = torch.randperm(seqs * width, generator=generator).view(seqs, width)
+        slots = ints(torch.randperm(seqs * width * block_size, generator=generator)[:tokens])
+        places = ints([0, *accumulate(new)]), ints(contexts), ints(tables), ints(range(seqs)), slots
+        caches = random(2, seqs * width, num_kv_heads, block_size, head_dim, dtype=like.dtype)
+        angles = random(tokens, head_dim // 2, dtype=torch.float32)
+        head_norms = HeadNorms(random(head_dim), random(head_dim), 1e-6) if norms else None
+        qkv = random(tokens, num_heads + 2 * num_kv_heads, head_dim)
+        compare("rotate_and_store", qkv, Rotation(angles.cos(), angles.sin()), head_norms, *caches, slots)
+        batch = AttentionBatch(*places, max(new), max(contexts))
+        compare("paged_attention", random(tokens, num_heads, head_dim), *caches, batch, window)
+    return list(dict.fromkeys(wrong))

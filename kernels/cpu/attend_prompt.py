@@ -1,0 +1,148 @@
+"""Attention for a tile of many rows. A *row* is one query head of one token, and the rows lie along the lanes.
+
+So the softmax needs no sum across lanes, and keys and values are read as they are stored. They are gathered
+into float32 a tile at a time, which leaves two small dense products, whatever the dtype and the block size.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from testbed.kernels.cpu import simd
+from testbed.kernels.cpu.compiling import helper
+from testbed.kernels.cpu.emit import LANES
+from testbed.kernels.cpu.tiles import multiply_strided
+
+TILE_ROWS = 192
+_TILE_KEYS = 64
+_PIECE = 16
+# A peak before any score. It is finite, so that a row that sees none of a tile's keys gives zeros, and not NaN.
+NO_PEAK = -1e30
+
+
+class Scratch(NamedTuple):
+    """One thread's. A *strip* is LANES rows."""
+
+    queries: np.ndarray  # [strips, head_dim, LANES]
+    mixed: np.ndarray  # [strips, head_dim, LANES]: the weighted sum of values so far
+    peak: np.ndarray  # [rows]: the largest score so far
+    total: np.ndarray  # [rows]: the sum of weights so far
+    positions: np.ndarray  # [rows]: of each row's token, counted from the tile's first
+    scores: np.ndarray  # [keys, LANES]: first the scores, then the weights
+    keys: np.ndarray  # [keys, head_dim]
+    values: np.ndarray  # [keys, head_dim]
+
+
+@njit(no_cpython_wrapper=True)
+def new_scratch(head_dim: int) -> Scratch:
+    rows, keys, scores = TILE_ROWS * head_dim, _TILE_KEYS * head_dim, _TILE_KEYS * LANES
+    memory = np.empty(2 * (rows + keys) + 3 * TILE_ROWS + scores + 16, np.float32)
+    memory = memory[-np.intp(memory.ctypes.data) % 64 // 4 :]  # No vector may straddle two cache lines.
+    small, large = memory[2 * rows :], memory[2 * rows + 3 * TILE_ROWS + scores :]
+    each = small[:TILE_ROWS], small[TILE_ROWS : 2 * TILE_ROWS], small[2 * TILE_ROWS : 3 * TILE_ROWS]
+    return Scratch(
+        memory[:rows],
+        memory[rows : 2 * rows],
+        each[0],
+        each[1],
+        each[2],
+        small[3 * TILE_ROWS :],
+        large[:keys],
+        large[keys:],
+    )
+
+
+@helper
+def _gather(
+    target: np.ndarray, cache: np.ndarray, table: np.ndarray, kv_head: int, first_key: int, num_keys: int
+) -> None:
+    _, num_kv_heads, block_size, head_dim = cache.shape
+    block, offset = divmod(first_key, block_size)
+    done = 0
+    while done < num_keys * head_dim:
+        source = ((table[block] * num_kv_heads + kv_head) * block_size + offset) * head_dim
+        count = min((block_size - offset) * head_dim, num_keys * head_dim - done)
+        for at in range(0, count - count % _PIECE, _PIECE):
+            simd.widen(target, done + at, cache, source + at, _PIECE)
+        for at in range(count - count % _PIECE, count):
+            simd.widen(target, done + at, cache, source + at, 1)
+        block, offset, done = block + 1, 0, done + count
+
+
+@helper
+def _softmax_step(s: Scratch, row: int, num_keys: int, head_dim: int) -> None:
+    """Turns a strip's scores into weights, and scales what it has summed so far to the new peaks."""
+    peak = before = simd.load(s.peak, row)
+    for key in range(num_keys):
+        peak = simd.maximum(peak, simd.load(s.scores, key * LANES))
+    decay = simd.exp2(simd.subtract(before, peak))
+    total = simd.multiply(simd.load(s.total, row), decay)
+    for key in range(num_keys):
+        weights = simd.exp2(simd.subtract(simd.load(s.scores, key * LANES), peak))
+        simd.store(s.scores, key * LANES, weights)
+        total = simd.add(total, weights)
+    for at in range(row * head_dim, (row + LANES) * head_dim, LANES):
+        simd.store(s.mixed, at, simd.multiply(simd.load(s.mixed, at), decay))
+    simd.store(s.peak, row, peak)
+    simd.store(s.total, row, total)
+
+
+@helper
+def attend_prompt(
+    s: Scratch,
+    output: np.ndarray,
+    query: np.ndarray,
+    key_cache: np.ndarray,
+    value_cache: np.ndarray,
+    table: np.ndarray,
+    kv_head: int,
+    first_position: int,
+    reach: int,
+) -> None:
+    """`query` and `output` hold just the tile's tokens, the first at `first_position`. Each sees `reach` keys."""
+    num_tokens, num_heads, head_dim = query.shape
+    group = num_heads // key_cache.shape[1]
+    num_rows, scale_log2 = num_tokens * group, np.float32(math.log2(math.e) / math.sqrt(head_dim))
+    # The last strip is filled up with copies of the last row.
+    for row in range(-(-num_rows // LANES) * LANES):
+        token, member = divmod(min(row, num_rows - 1), group)
+        source, first = query[token, kv_head * group + member], np.uintp(row // LANES * LANES * head_dim + row % LANES)
+        for dim in range(head_dim):
+            s.queries[first + np.uintp(dim * LANES)] = source[dim] * scale_log2
+        s.peak[row], s.total[row], s.positions[row] = NO_PEAK, 0.0, token
+    s.mixed[: -(-num_rows // LANES) * LANES * head_dim] = 0.0
+
+    for first_key in range(max(0, first_position - reach + 1), first_position + num_tokens, _TILE_KEYS):
+        gathered = min(_TILE_KEYS, first_position + num_tokens - first_key)
+        _gather(s.keys, key_cache, table, kv_head, first_key, gathered)
+        _gather(s.values, value_cache, table, kv_head, first_key, gathered)
+        for row in range(0, num_rows, LANES):
+            # From here on a position counts from the tile's first token.
+            start, earliest, latest = (
+                first_key - first_position,
+                row // group,
+                min(row + LANES - 1, num_rows - 1) // group,
+            )
+            num_keys = min(gathered, latest + 1 - start)
+            if num_keys <= 0:
+                continue
+            s.scores[: num_keys * LANES] = 0.0
+            multiply_strided(s.scores, 0, num_keys, s.keys, head_dim, 1, s.queries, row * head_dim, head_dim)
+            if start + num_keys - 1 > earliest or start <= latest - reach:
+                positions = simd.load(s.positions, row)
+                for key in range(num_keys):
+                    seen = simd.within(positions, start + key, start + key + reach, simd.load(s.scores, key * LANES))
+                    simd.store(s.scores, key * LANES, seen)
+            _softmax_step(s, row, num_keys, head_dim)
+            multiply_strided(s.mixed, row * head_dim, head_dim, s.values, 1, head_dim, s.scores, 0, num_keys)
+
+    for row in range(num_rows):
+        target, first = (
+            output[row // group, kv_head * group + row % group],
+            np.uintp(row // LANES * LANES * head_dim + row % LANES),
+        )
+        share = np.float32(1) / s.total[row]
+        for dim in range(head_dim):
+            target[dim] = s.mixed[first + np.uintp(dim * LANES)] * share

@@ -1,0 +1,155 @@
+"""Matrix products over packed weights. One row runs at the speed of memory, and many at that of the multipliers."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit, prange, types
+from numba.extending import intrinsic
+from torch import Tensor
+from torch.nn import functional
+
+from testbed.errors import InputError
+from testbed.kernels.cpu import simd
+from testbed.kernels.cpu.compiling import as_array, helper, kernel
+from testbed.kernels.cpu.emit import FEATURES, LANES, Intrinsic
+from testbed.kernels.cpu.threads import match_torch_threads
+from testbed.kernels.cpu.tiles import HAS_PAIRED_PRODUCT, MOST_PANELS, MOST_ROWS, multiply_tile
+from testbed.kernels.interface import Matrix
+
+# This much of the input stays in a core's own cache while all panels pass by.
+_BLOCK_BYTES = 400_000
+# With a single tile to a panel, the weights are fetched this many ahead.
+_NEAR = 2048
+# oneDNN can use matrix units, which from this many rows on repays unpacking the weights for it.
+_ROWS_WORTH_UNPACKING = 96 if "+amx-bf16" in FEATURES else np.inf
+NO_BIAS = np.zeros(0, np.float32)
+
+
+def pack(weight: Tensor) -> Tensor:
+    """`[panels, inputs / 2, 2 * LANES]`. The last panel is filled up with zeros."""
+    outputs, inputs = weight.shape
+    if inputs % 2:
+        raise InputError(f"The cpu back end needs even widths, not {inputs}. Pass --attention-backend reference.")
+    padded = functional.pad(weight, (0, 0, 0, -outputs % LANES)) if outputs % LANES else weight
+    if weight.dtype == torch.bfloat16:
+        return padded.view(torch.int32).unflatten(0, (-1, LANES)).transpose(1, 2).contiguous().view(weight.dtype)
+    return padded.unflatten(0, (-1, LANES)).transpose(1, 2).reshape(-1, inputs // 2, 2 * LANES).contiguous()
+
+
+def _by_output(weight: Tensor) -> Tensor:
+    """A view of packed weights as `[panels, LANES, inputs / 2, 2]`."""
+    if weight.dtype == torch.bfloat16:
+        return weight.unflatten(2, (LANES, 2)).transpose(1, 2)
+    return weight.unflatten(2, (2, LANES)).permute(0, 3, 1, 2)
+
+
+def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:
+    return _by_output(matrix.weight)[token_ids // LANES, token_ids % LANES].flatten(1).float().contiguous()
+
+
+def _as_pairs(block: np.ndarray) -> np.ndarray:
+    return block.view(np.uint64)
+
+
+def _as_rounded_pairs(block: np.ndarray) -> np.ndarray:
+    short = np.empty(block.shape, np.uint16)
+    simd.narrow_all(short, 0, block, 0, block.size)
+    return short.view(np.uint32)
+
+
+@intrinsic
+def _pairs(_: Any, block: Any, weights: Any) -> Intrinsic:
+    """Neighbouring inputs as one number, in the type that is multiplied with these weights."""
+    is_paired = HAS_PAIRED_PRODUCT and weights.dtype == types.uint16
+    convert, result = (_as_rounded_pairs, types.uint32[:, ::1]) if is_paired else (_as_pairs, types.uint64[:, ::1])
+    return result(block, weights), lambda context, b, _, given: context.compile_internal(
+        b, convert, result(block), given[:1]
+    )
+
+
+@njit(no_cpython_wrapper=True, error_model="numpy")
+def _tiled(pairs: np.ndarray) -> np.ndarray:
+    """Each tile of rows transposed, so that the inner loop reads straight on."""
+    (rows, depth), tiled = pairs.shape, np.empty(pairs.size, pairs.dtype)
+    tiles = -(-rows // MOST_ROWS)
+    for tile in range(tiles):
+        start, end = tile * rows // tiles, (tile + 1) * rows // tiles
+        for row in range(start, end):
+            source, at = pairs[row], np.uintp(start * depth + row - start)
+            for pair in range(depth):
+                tiled[at] = source[pair]
+                at += np.uintp(end - start)
+    return tiled
+
+
+@helper
+def _store(out: np.ndarray, sums: np.ndarray, bias: np.ndarray, first: int) -> None:
+    """`out` holds a tile's rows, and `sums` their outputs from `first` on."""
+    rows, outputs = out.shape
+    for row in range(rows):
+        if first + LANES <= outputs:
+            own = simd.load(sums, row * LANES)
+            simd.store(out, row * outputs + first, simd.add(own, simd.load(bias, first)) if len(bias) else own)
+        else:
+            for column in range(first, outputs):
+                out[row, column] = sums[row * LANES + column - first] + (bias[column] if len(bias) else np.float32(0))
+
+
+@helper
+def _multiply_panels(
+    out: np.ndarray, x: np.ndarray, weights: np.ndarray, bias: np.ndarray, first: int, count: int, sums: np.ndarray
+) -> None:
+    """`out` holds just the rows that `x` does. Tiles and groups of panels are as even as they can be."""
+    rows, (_, pairs, width) = len(out), weights.shape
+    tiles, size = -(-rows // MOST_ROWS), pairs * width
+    groups = -(-count // (min(MOST_PANELS, MOST_ROWS // rows) if rows <= 2 else 1))
+    for group in range(groups):
+        low, high = first + group * count // groups, first + (group + 1) * count // groups
+        for tile in range(tiles):
+            start, end = tile * rows // tiles, (tile + 1) * rows // tiles
+            # Each tile fetches its share of the next panel.
+            ahead = _NEAR if tiles == 1 else size + tile * size // tiles
+            multiply_tile(
+                sums, x, start * pairs, end - start, weights, low, high - low, pairs, ahead, -(-width // tiles)
+            )
+            for panel in range(low, high):
+                _store(out[start:end], sums[(panel - low) * rows * LANES :], bias, panel * LANES)
+
+
+@kernel(parallel=True)
+def linear_kernel(out: np.ndarray, x: np.ndarray, weights: np.ndarray, bias: np.ndarray, num_threads: int) -> None:
+    """Each thread takes a run of the pairs of a block of rows and a panel, so it reads its weights in order."""
+    rows, panels = len(x), len(weights)
+    block_rows = max(4, _BLOCK_BYTES // (4 * x.shape[1] * MOST_ROWS)) * MOST_ROWS
+    blocks = -(-rows // block_rows)
+    for thread in prange(num_threads):
+        sums = np.empty(MOST_ROWS * LANES, np.float32)
+        signed: Any = np.intp(thread)
+        first_job = signed * blocks * panels // num_threads
+        end_job = (signed + 1) * blocks * panels // num_threads
+        for block in range(first_job // panels, -(-end_job // panels)):
+            start, end = block * rows // blocks, (block + 1) * rows // blocks
+            operand = _tiled(_pairs(x[start:end], weights))
+            low, high = max(0, first_job - block * panels), min(panels, end_job - block * panels)
+            _multiply_panels(out[start:end], operand, weights, bias, low, high - low, sums)
+
+
+def leaves_to_torch(rows: int, dtype: torch.dtype) -> bool:
+    return rows >= _ROWS_WORTH_UNPACKING and dtype == torch.bfloat16
+
+
+def linear(x: Tensor, matrix: Matrix) -> Tensor:
+    return project(x, matrix, x.new_empty(len(x), matrix.outputs))
+
+
+def project(x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
+    weight, bias, outputs = matrix
+    if leaves_to_torch(len(x), weight.dtype):
+        plain = weight.view(torch.int32).transpose(1, 2).flatten(0, 1)[:outputs].contiguous().view(weight.dtype)
+        out.copy_(functional.linear(x.to(weight.dtype), plain))
+        return out if bias is None else out.add_(bias)
+    linear_kernel(
+        out.numpy(), x.numpy(), as_array(weight), NO_BIAS if bias is None else bias.numpy(), match_torch_threads()
+    )
+    return out

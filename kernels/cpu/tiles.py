@@ -1,0 +1,174 @@
+"""The inner loop of a matrix product: a few rows of the input against one panel of the weights, summed in registers.
+
+A *panel* holds LANES outputs, as `[inputs / 2, 2 * LANES]`. In bfloat16 each output's two weights are neighbours,
+which is what AVX-512 BF16 multiplies, and which a shift and a mask take apart elsewhere. In other types the
+weights of the first input come before those of the second.
+"""
+
+from itertools import chain
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from testbed.kernels.cpu import emit
+from testbed.kernels.cpu.emit import FEATURES, FLOATS, I32, INTS, LANES, Intrinsic
+
+MOST_ROWS = 12 if LANES == 32 else 6
+"""Their sums take three quarters of the registers."""
+MOST_PANELS = 5
+"""A core reads memory faster from several places at once, so a tile of few rows takes several panels."""
+SHAPES = [
+    (rows, panels)
+    for panels in range(1, MOST_PANELS + 1)
+    for rows in range(1, MOST_ROWS // panels + 1)
+    if panels == 1 or rows <= 2
+]
+HAS_PAIRED_PRODUCT = "+avx512bf16" in FEATURES
+_STRIDED_ROWS = (8 if LANES == 32 else 4, 1)
+
+binding.initialize_native_asmparser()
+
+
+def _instruction(b: ir.IRBuilder, name: str, sums: ir.Value, weights: ir.Value, factor: ir.Value) -> ir.Value:
+    """Adds a product to the sums, one register at a time.
+
+    Left to itself, LLVM loads all the factors of a tile first, and then has no registers left for the sums.
+    It keeps assembly and volatile loads in their order.
+    """
+    half = ir.VectorType(emit.F32, LANES // 2)
+    kind, register = ir.FunctionType(half, [half] * 3), "v" if LANES == 32 else "x"
+    halves = []
+    for lanes in (list(range(LANES // 2)), list(range(LANES // 2, LANES))):
+        operands = [emit.shuffle(b, own, own, lanes) for own in (weights, factor, sums)]
+        halves.append(b.asm(kind, f"{name} $2, $1, $0", f"={register},{register},{register},0", operands, True))
+    return emit.shuffle(b, halves[0], halves[1], list(range(LANES)))
+
+
+class _VolatileLoad(ir.LoadInstr):
+    def descr(self, buf: list[str]) -> None:
+        super().descr(buf)
+        buf[-1] = buf[-1].replace("load", "load volatile", 1)
+
+
+def _factor(b: ir.IRBuilder, column: ir.Value, index: int) -> ir.Value:
+    """Four bytes in every lane."""
+    load = b.load(b.gep(column, [I32(index)]))
+    load.__class__ = _VolatileLoad
+    return emit.splat(b, load)
+
+
+def _multiply_add(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, factor: ir.Value) -> ir.Value:
+    return (
+        _instruction(b, "vfmadd231ps", sums, weights, factor)
+        if "+fma" in FEATURES
+        else emit.fma(b, weights, factor, sums)
+    )
+
+
+def _weights(b: ir.IRBuilder, place: ir.Value, dtype: Any, second: bool) -> ir.Value:
+    """Those of one of a pair of inputs, in float32."""
+    if dtype != types.uint16:
+        return emit.to_float32(b, b.load(emit.address(b, place, I32(LANES * second)), align=2), dtype)
+    pairs = b.load(b.bitcast(place, INTS.as_pointer()), align=2)
+    return b.bitcast(b.and_(pairs, INTS(-1 << 16)) if second else b.shl(pairs, INTS(16)), FLOATS)
+
+
+@intrinsic
+def multiply_tile(
+    _: Any,
+    sums: Any,
+    x: Any,
+    x_at: Any,
+    rows: Any,
+    weights: Any,
+    first: Any,
+    panels: Any,
+    pairs: Any,
+    ahead: Any,
+    ahead_step: Any,
+) -> Intrinsic:
+    """Sets `sums[:panels, :rows]`, of LANES each, for the panels from `first` on. `rows` and `panels` are in SHAPES.
+
+    From `x_at` on, `x` is `[pairs, rows]`, of two float32 or two bfloat16. With one panel, it meanwhile fetches the
+    weights that lie `ahead` of that one's start, `ahead_step` of them for each pair.
+    """
+    is_paired, item_bytes = x.dtype == types.uint32, weights.dtype.bitwidth // 8
+
+    def build_for(
+        b: ir.IRBuilder, count: int, out: ir.Value, inputs: ir.Value, starts: list[ir.Value], *rest: ir.Value
+    ) -> None:
+        depth, distance, step = rest
+        whole = depth.type
+        totals = [[cgutils.alloca_once_value(b, FLOATS(0.0)) for _ in range(count)] for _ in starts]
+        with cgutils.for_range(b, depth) as loop:
+            column = b.bitcast(b.gep(inputs, [b.mul(loop.index, whole(count))]), emit.F32.as_pointer())
+            if len(starts) == 1:
+                emit.prefetch(b, b.gep(starts[0], [b.add(distance, b.mul(loop.index, step))]), 2 * LANES * item_bytes)
+            for start, of_panel in zip(starts, totals, strict=True):
+                place = b.gep(start, [b.mul(loop.index, whole(2 * LANES))])
+                if is_paired:
+                    both = b.load(b.bitcast(place, FLOATS.as_pointer()), align=2)
+                    for row, total in enumerate(of_panel):
+                        b.store(_instruction(b, "vdpbf16ps", b.load(total), both, _factor(b, column, row)), total)
+                for second in () if is_paired else (False, True):
+                    own = _weights(b, place, weights.dtype, second)
+                    for row, total in enumerate(of_panel):
+                        b.store(_multiply_add(b, b.load(total), own, _factor(b, column, 2 * row + second)), total)
+        for index, total in enumerate(chain(*totals)):
+            b.store(b.load(total), emit.address(b, out, whole(index * LANES)), align=4)
+
+    def build(b: ir.IRBuilder, out: ir.Value, data: ir.Value, at: ir.Value, count: ir.Value, *rest: ir.Value) -> None:
+        matrix, panel, streams, depth, distance, step = rest
+        whole = depth.type
+        for shape in SHAPES:
+            matches = (
+                b.icmp_signed("==", given, whole(own)) for given, own in zip((count, streams), shape, strict=True)
+            )
+            with b.if_then(b.and_(*matches)):
+                offsets = (b.mul(b.add(panel, whole(own)), b.mul(depth, whole(2 * LANES))) for own in range(shape[1]))
+                starts = [b.gep(matrix, [offset]) for offset in offsets]
+                build_for(b, shape[0], out, b.gep(data, [at]), starts, depth, distance, step)
+
+    return emit.lower(types.void(sums, x, *[types.intp] * 2, weights, *[types.intp] * 5), build)
+
+
+@intrinsic
+def multiply_strided(
+    _: Any,
+    sums: Any,
+    sums_at: Any,
+    rows: Any,
+    x: Any,
+    row_step: Any,
+    depth_step: Any,
+    panel: Any,
+    panel_at: Any,
+    depth: Any,
+) -> Intrinsic:
+    """`sums[row] += x[row * row_step + k * depth_step] * panel[k]` for each k, in float32 and with LANES to a row."""
+
+    def build(
+        b: ir.IRBuilder, out: ir.Value, out_at: ir.Value, count: ir.Value, data: ir.Value, *rest: ir.Value
+    ) -> None:
+        row_stride, k_stride, matrix, matrix_at, k_count = rest
+        whole, done = count.type, count.type(0)
+        for size in _STRIDED_ROWS:
+            end = b.sub(count, b.srem(b.sub(count, done), whole(size)))
+            with cgutils.for_range_slice(b, done, end, whole(size)) as (first, _):
+                own = [b.add(first, whole(row)) for row in range(size)]
+                places = [emit.address(b, out, b.add(out_at, b.mul(row, whole(LANES)))) for row in own]
+                totals = [cgutils.alloca_once_value(b, b.load(place, align=4)) for place in places]
+                with cgutils.for_range(b, k_count) as loop:
+                    shared = b.load(emit.address(b, matrix, b.add(matrix_at, b.mul(loop.index, whole(LANES)))), align=4)
+                    column = b.gep(data, [b.mul(loop.index, k_stride)])
+                    for row, total in zip(own, totals, strict=True):
+                        factor = _factor(b, b.gep(column, [b.mul(row, row_stride)]), 0)
+                        b.store(_multiply_add(b, b.load(total), shared, factor), total)
+                for place, total in zip(places, totals, strict=True):
+                    b.store(b.load(total), place, align=4)
+            done = end
+
+    return emit.lower(types.void(sums, *[types.intp] * 2, x, *[types.intp] * 2, panel, *[types.intp] * 2), build)

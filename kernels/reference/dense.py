@@ -1,0 +1,42 @@
+"""The operations on each token by itself."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from testbed.kernels.interface import Matrix
+
+
+def activation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype
+
+
+def pack(weight: Tensor) -> Tensor:
+    return weight
+
+
+def linear(x: Tensor, matrix: Matrix) -> Tensor:
+    return functional.linear(x, matrix.weight, matrix.bias)
+
+
+def project(x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
+    return out.copy_(linear(x, matrix))
+
+
+def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:
+    return functional.embedding(token_ids, matrix.weight)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """In float32, since squares overflow float16."""
+    wide = x.float()
+    return wide * (wide.square().mean(dim=-1, keepdim=True) + eps).rsqrt() * weight
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return rms_norm(residual.add_(x), weight, eps).to(x.dtype)
+
+
+def silu_and_multiply(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return (functional.silu(gate) * up).to(gate_up.dtype)

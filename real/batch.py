@@ -1,0 +1,117 @@
+"""The running requests, each in a row of arrays that last from step to step and change only where they must."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from testbed.config.engine import EngineConfig
+from testbed.policy.plan import Plan
+from testbed.policy.request import Request
+from testbed.real.generation import Generation
+from testbed.real.inputs import Inputs
+
+
+class Staged(NamedTuple):
+    """What a step needs beside its `Inputs`."""
+
+    max_query_len: int
+    max_seq_len: int
+    # New entries of the block tables: their flat indices, and their blocks.
+    table_changes: np.ndarray | None
+    # Of the sequences that sample: the rows, and the lengths before the sample.
+    rows: np.ndarray
+    lengths: np.ndarray
+
+
+class PersistentBatch:
+    """The decode cohort is staged by array operations. Only other chunks, and new blocks, take a turn of a loop."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._block_size = config.block_size
+        # Every running request has a block to itself.
+        self.num_rows = min(config.max_num_seqs, config.num_blocks)
+        self.width = -(-config.max_model_len // config.block_size)
+        self.generations = np.empty(self.num_rows, dtype=object)
+        self._tables = np.zeros((self.num_rows, self.width), np.int32)
+        # Of each row: the tokens planned, and the entries of its table that are set.
+        self._computed = np.zeros(self.num_rows, np.int32)
+        self._blocks = np.zeros(self.num_rows, np.int32)
+        self.clear()
+
+    def clear(self) -> None:
+        self._row_of: dict[Request, int] = {}
+        self._free = list(range(self.num_rows - 1, -1, -1))
+        self.generations[:] = None
+
+    def vacate(self, request: Request) -> None:
+        """Steps run in order, so its row may be given away while one of its steps is still in flight."""
+        if (row := self._row_of.pop(request, None)) is not None:
+            self._free.append(row)
+            self.generations[row] = None
+
+    def seat(self, plan: Plan, generations: Mapping[Request, Generation], running: Collection[Request]) -> list[int]:
+        """Gives rows to the requests that the plan admits, and returns those. The preempted lose theirs when needed."""
+        if len(plan.admitted) > len(self._free):
+            for request in [own for own in self._row_of if own not in running]:
+                self.vacate(request)
+        for request in (chunk.request for chunk in plan.admitted):
+            if request not in self._row_of:
+                self._row_of[request] = self._free.pop()
+            row = self._row_of[request]
+            self.generations[row], self._blocks[row] = generations[request], 0
+        return [self._row_of[chunk.request] for chunk in plan.admitted]
+
+    def stage(self, plan: Plan, inputs: Inputs) -> Staged:
+        """Fills the inputs, less any padding."""
+        requests = [*plan.cohort, *(chunk.request for chunk in plan.chunks)]
+        seqs, tokens, decodes = len(requests), plan.tokens, len(plan.cohort)
+        rows = inputs.table_rows[:seqs]
+        rows[:] = np.fromiter(map(self._row_of.__getitem__, requests), np.int32, seqs)
+        starts, counts, samples = self._computed[rows], np.ones(seqs, np.int32), np.ones(seqs, bool)
+        inputs.sources[:decodes], at = rows[:decodes], decodes
+        for index, chunk in enumerate(plan.chunks, decodes):
+            starts[index], counts[index], samples[index] = chunk.start, chunk.tokens, chunk.samples
+            end = at + chunk.tokens
+            if known := self.generations[rows[index]].token_ids[chunk.start : chunk.start + chunk.tokens]:
+                inputs.known_ids[at:end] = known
+                inputs.sources[at:end] = np.arange(self.num_rows + at, self.num_rows + end)
+            else:
+                inputs.sources[at] = rows[index]
+            at = end
+        ends = inputs.seq_lens[:seqs] = self._computed[rows] = starts + counts
+        changes = self._extend_tables(requests, rows, (ends - 1) // self._block_size + 1)
+
+        query_start = inputs.query_start[: seqs + 1]
+        query_start[0] = 0
+        np.cumsum(counts, out=query_start[1:])
+        positions, owners = starts, rows
+        if tokens > seqs:
+            positions, owners = (
+                np.arange(tokens) + np.repeat(starts - query_start[:-1], counts),
+                np.repeat(rows, counts),
+            )
+        inputs.positions[:tokens] = positions
+        blocks, offsets = np.divmod(positions, self._block_size)
+        inputs.slots[:tokens] = self._tables[owners, blocks] * self._block_size + offsets
+        sampling = rows[samples]
+        inputs.sample_at[: len(sampling)] = query_start[1:][samples] - 1
+        inputs.sample_rows[: len(sampling)] = sampling
+        return Staged(int(counts.max()), int(ends.max()), changes, sampling, ends[samples])
+
+    def _extend_tables(self, requests: list[Request], rows: np.ndarray, needed: np.ndarray) -> np.ndarray | None:
+        had = self._blocks[rows]
+        growing = np.flatnonzero(needed > had)
+        if not len(growing):
+            return None
+        places: list[int] = []
+        blocks: list[int] = []
+        for index, row, start, end in zip(
+            *(own.tolist() for own in (growing, rows[growing], had[growing], needed[growing])), strict=True
+        ):
+            places += range(row * self.width + start, row * self.width + end)
+            blocks += requests[index].tables[0].block_ids[start:end]
+        changes = np.array([places, blocks])
+        self._tables.put(changes[0], changes[1])
+        self._blocks[rows] = needed
+        return changes

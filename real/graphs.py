@@ -1,0 +1,51 @@
+"""Decode steps as CUDA graphs, which launch a whole forward pass at once. A batch is padded to the next size."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from testbed.config.engine import EngineConfig
+from testbed.cost.graphs import graph_sizes
+
+
+def bucket_sizes(config: EngineConfig) -> list[int]:
+    """Those that the cost model assumes, as far as a batch of decodes can need them."""
+    sizes = graph_sizes(False, config.max_num_batched_tokens, config.max_num_seqs)
+    return sizes[: bisect_left(sizes, config.max_num_seqs) + 1]
+
+
+class Graphs:
+    """Off a GPU nothing is captured, and the same function runs on the same fixed buffers."""
+
+    def __init__(self, sizes: Sequence[int], blank: Callable[[int], None], forward: Callable[[int], Tensor]) -> None:
+        """`forward` computes a batch of some size from fixed buffers, which `blank` fills with padding."""
+        self._sizes = sizes
+        self._replays: dict[int, Callable[[], object]] = {}
+        pool = None
+        # The largest goes first, so that the others fit in the memory that it took.
+        for size in reversed(sizes):
+            blank(size)
+            # Kernels are compiled and loaded on their first run, which a capture does not allow.
+            hidden = forward(size)
+            if not self._replays:
+                self._hidden = torch.empty_like(hidden)
+            replay: Callable[[], object] = partial(self._into_buffer, forward, size)
+            if hidden.is_cuda:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, pool):
+                    replay()
+                pool, replay = graph.pool(), graph.replay
+            self._replays[size] = replay
+
+    def size_for(self, decodes: int) -> int | None:
+        return self._sizes[bisect_left(self._sizes, decodes)] if decodes <= self._sizes[-1] else None
+
+    def replay(self, size: int) -> Tensor:
+        self._replays[size]()
+        return self._hidden
+
+    def _into_buffer(self, forward: Callable[[int], Tensor], size: int) -> None:
+        self._hidden[:size] = forward(size)

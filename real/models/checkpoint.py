@@ -1,0 +1,68 @@
+"""Reads tensors from safetensors files, single or sharded."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from testbed.real.models.config import CheckpointError, read_json
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+_STORED_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class Checkpoint:
+    """A folder's tensors by name. Opening it checks each file's header and length, and reads no weights.
+
+    Everything here raises CheckpointError.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._path_of: dict[str, Path] = {}
+        for path in _weight_files(folder):
+            with _open(path) as file:
+                self._path_of |= dict.fromkeys(file.keys(), path)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._path_of
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        if name not in self:
+            raise CheckpointError(f"the weights lack {name}, which config.json calls for.")
+        with _open(self._path_of[name]) as file:
+            stored = file.get_slice(name).get_dtype()
+        if stored not in _STORED_DTYPES:
+            raise CheckpointError(f"{name} is stored as {stored}, and quantised weights are not supported.")
+        return _STORED_DTYPES[stored]
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        self.dtype_of(name)
+        # A file's pages count against the process while it is mapped, so hold one tensor's at a time.
+        with _open(self._path_of[name]) as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise CheckpointError(f"{name} has shape {list(tensor.shape)}, but config.json gives {list(shape)}.")
+        return tensor
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / _SINGLE_FILE).exists():
+        return [folder / _SINGLE_FILE]
+    if not (folder / _INDEX_FILE).exists():
+        raise CheckpointError(
+            f"there is no {_SINGLE_FILE} or {_INDEX_FILE}. The real engine needs weights in safetensors form."
+        )
+    weight_map = read_json(folder / _INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise CheckpointError(f"{_INDEX_FILE} has no weight_map. Download it again.")
+    return sorted({folder / str(name) for name in weight_map.values()})
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path.name} is missing or corrupt ({error}). Download it again.") from error

@@ -1,0 +1,77 @@
+"""Llama and its kin over a flattened batch: the new tokens of all sequences laid end to end."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from testbed.kernels.backends import fused_layers
+from testbed.kernels.interface import AttentionBatch, Backend, Layers, Rotation
+from testbed.real.models.config import ModelConfig
+from testbed.real.models.weights import Weights
+
+FeedForward = Callable[[Tensor, Tensor, Layers], Tensor]
+# With fewer tokens, a compiled function's guards take longer than its kernels.
+COMPILED_FROM_TOKENS = 256
+
+
+def feed_forward(ops: Backend, mixed: Tensor, residual: Tensor, layer: Layers) -> Tensor:
+    """The dense part of a layer, from attention's result to what the layer adds to the residual stream."""
+    normed = ops.add_rms_norm(ops.linear(mixed, layer.out), residual, layer.mlp_norm, layer.eps)
+    return ops.linear(ops.silu_and_multiply(ops.linear(normed, layer.gate_up)), layer.down)
+
+
+class Model:
+    def __init__(self, config: ModelConfig, weights: Weights, ops: Backend, eager: bool = False) -> None:
+        """An `eager` model calls each kernel from Python, even where the back end can run all layers in one call."""
+        self.config, self.weights, self.ops = config, weights, ops
+        self.dtype, self.device = weights.head.weight.dtype, weights.head.weight.device
+        self.layers = [weights.layers.of_layer(index) for index in range(config.num_layers)]
+        self.compiled_feed_forward: FeedForward | None = None
+        self._fused = None if eager else fused_layers(ops, weights.layers, config.num_heads, config.num_kv_heads)
+        self._frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float32, device=self.device)
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return 2 * self.config.num_layers * self.config.num_kv_heads * self.config.head_dim * self.dtype.itemsize
+
+    def allocate_kv(self, num_blocks: int, block_size: int) -> Tensor:
+        """The cache, `[num_layers, 2, num_blocks, num_kv_heads, block_size, head_dim]`, keys before values.
+
+        It is left uninitialised, so on a CPU a page costs nothing until it is first written.
+        """
+        config = self.config
+        shape = (config.num_layers, 2, num_blocks, config.num_kv_heads, block_size, config.head_dim)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def allocate_logits(self, rows: int) -> Tensor:
+        return torch.empty(rows, self.config.vocab_size, dtype=torch.float32, device=self.device)
+
+    def forward(self, token_ids: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch) -> Tensor:
+        """Writes the T tokens' keys and values to `kv`, and returns their final states, `[T, hidden_size]`."""
+        angles = positions[:, None] * self._frequencies
+        rotation = Rotation(angles.cos(), angles.sin())
+        x = self.ops.embed(token_ids, self.weights.embedding)
+        residual = torch.zeros_like(x)
+        run = self._fused.run if self._fused and self._fused.takes(len(x)) else self._each_layer
+        x = run(x, residual, rotation, kv, batch)
+        return self.ops.add_rms_norm(x, residual, self.weights.norm, self.config.rms_norm_eps)
+
+    def logits(self, hidden_rows: Tensor, out: Tensor | None = None) -> Tensor:
+        """float32 `[n, vocab_size]`. A call of its own, since few of a batch's rows are ever sampled from."""
+        return self.ops.project(
+            hidden_rows, self.weights.head, self.allocate_logits(len(hidden_rows)) if out is None else out
+        )
+
+    def _each_layer(self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch) -> Tensor:
+        ops, rest = self.ops, self.compiled_feed_forward
+        if not (rest and batch.max_query_len > 1 and len(x) >= COMPILED_FROM_TOKENS):
+            rest = partial(feed_forward, ops)
+        for layer, (keys, values) in zip(self.layers, kv, strict=True):
+            normed = ops.add_rms_norm(x, residual, layer.attention_norm, layer.eps)
+            qkv = ops.linear(normed, layer.qkv).view(len(x), -1, self.config.head_dim)
+            # The whole batch is written first: a sequence may read blocks that another is filling in this step.
+            query = ops.rotate_and_store(qkv, rotation, layer.head_norms, keys, values, batch.slots)
+            x = rest(ops.paged_attention(query, keys, values, batch, layer.windows[0]).flatten(1), residual, layer)
+        return x

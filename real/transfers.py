@@ -1,0 +1,31 @@
+"""Copies between the host and the device that never make the host wait, but for the one that fetches results."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def host_buffer(size: int, device: torch.device) -> Tensor:
+    """A GPU copies from pinned memory by itself, so it must not be written again until that step has ended."""
+    return torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+
+
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
+    """For what only some steps need. torch keeps the pinned memory for as long as the copy takes, and reuses it."""
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def download(tensors: Sequence[Tensor], device: torch.device) -> Callable[[], list[np.ndarray]]:
+    """Starts the copies. The function waits for them, and so for all earlier work, but for nothing queued later."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait() -> list[np.ndarray]:
+        if done:
+            done.synchronize()
+        return [copy.numpy() for copy in copies]
+
+    return wait
