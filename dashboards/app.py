@@ -43,7 +43,9 @@ def make_app(folder: Path, jobs: Jobs | None = None) -> Dash:
     app.layout = [
         dcc.Location("url", refresh="callback-nav"),
         dcc.Interval(id="tick", disabled=True),
-        html.Header([html.Strong("testbed"), html.Nav(id="menu"), html.Span(str(folder).encode(errors="replace").decode())]),
+        html.Header(
+            [html.Strong("testbed"), html.Nav(id="menu"), html.Span(str(folder).encode(errors="replace").decode())]
+        ),
         html.Main(main),
     ]
 

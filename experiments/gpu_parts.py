@@ -96,7 +96,7 @@ def graphs() -> None:
             num_blocks=512,
             max_model_len=512,
             max_num_seqs=16,
-            max_num_batched_tokens=512,
+            max_num_batched_tokens=128,
         )
         prompts = [{"prompt_token_ids": list(range(3 + index, 10 + 9 * index))} for index in range(11)]
         params = [

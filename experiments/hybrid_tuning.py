@@ -2,7 +2,7 @@
 
     python experiments/hybrid_tuning.py
 
-It takes about a quarter of an hour on two cores.
+It takes about ten minutes on two cores.
 """
 
 import tempfile
@@ -13,8 +13,7 @@ from harness import print_table
 import testbed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Float32 is quick on any processor, which keeps the measured runs short.
-LOAD = {"model": MODEL, "dtype": "float32", "input_len": "60-140", "output_len": 8}
+LOAD = {"model": MODEL, "input_len": "60-140", "output_len": 8}
 SLO = "p90_ttft<1500ms,p90_tpot<150ms"
 BUDGETS = [16, 32, 64, 128, 256, 2048]
 REQUESTS = 100

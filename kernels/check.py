@@ -1,16 +1,26 @@
 """A short check of a back end against the reference, on a model's own sizes, for a GPU that we may never have seen."""
 
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from testbed.kernels import reference
-from testbed.kernels.interface import AttentionBatch, Backend, HeadNorms, Rotation
+from testbed.kernels.interface import NO_SLOT, AttentionBatch, Backend, HeadNorms, Rotation
 
-# Each sequence's new tokens and context: a mixed batch, and decodes long enough to be split.
-_BATCHES = (((37, 37), (1, 130), (20, 85)), ((1, 300), (1, 17)))
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# Each sequence's new tokens and context: a mixed batch, decodes long enough to be split, and short ones with padding.
+_BATCHES = (((37, 37), (1, 130), (20, 85)), ((1, 300), (1, 17)), ((1, 100), (1, 17), (1, 0)))
+# Of a row's error, as a share of its length.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+
+def _copied(value: Any, device: torch.device) -> Any:
+    if isinstance(value, AttentionBatch):
+        return AttentionBatch(*(_copied(own, device) for own in vars(value).values()))
+    if isinstance(value, Rotation | HeadNorms):
+        return type(value)(*(_copied(own, device) for own in value))
+    return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
 
 @torch.inference_mode()
@@ -22,21 +32,24 @@ def wrong_kernels(
     generator, dtype = torch.Generator().manual_seed(0), ops.activation_dtype(like.dtype)
 
     def random(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.randn(shape, generator=generator).to(like.device, dtype)
+        return torch.randn(shape, generator=generator).to(dtype)
 
     def compare(name: str, *arguments: object) -> None:
         results = []
-        for backend in (ops, reference):
-            own = [each.clone() if isinstance(each, Tensor) else each for each in arguments]
+        # The reference runs on the host, where no setting makes its products less exact.
+        for backend, device in ((ops, like.device), (reference, torch.device("cpu"))):
+            own = [_copied(each, device) for each in arguments]
             # A kernel's results include what it does to the cache and the residual stream.
-            result = getattr(backend, name)(*own)
-            results.append([result, *(each for each in own[1:] if isinstance(each, Tensor))])
-        tolerance = _TOLERANCE[like.dtype]
-        if not all(torch.allclose(a.float(), b.float(), tolerance, tolerance) for a, b in zip(*results, strict=True)):
+            changed = getattr(backend, name)(*own), *own[1:]
+            results.append([each.cpu().float() for each in changed if isinstance(each, Tensor)])
+        errors = (
+            (a - b).norm(dim=-1) <= _TOLERANCE[like.dtype] * b.norm(dim=-1) for a, b in zip(*results, strict=True)
+        )
+        if not all(map(torch.all, errors)):
             wrong.append(name)
 
     def ints(values: object) -> Tensor:
-        return torch.as_tensor(values).to(like.device, torch.int32)
+        return torch.as_tensor(values).int()
 
     compare("add_rms_norm", random(5, hidden), random(5, hidden), random(hidden), 1e-5)
     compare("silu_and_multiply", random(5, 2 * hidden))
@@ -45,6 +58,8 @@ def wrong_kernels(
         tokens, width = sum(new), -(-max(contexts) // block_size)
         tables = torch.randperm(seqs * width, generator=generator).view(seqs, width)
         slots = ints(torch.randperm(seqs * width * block_size, generator=generator)[:tokens])
+        if not contexts[-1]:
+            slots[-1] = NO_SLOT
         places = ints([0, *accumulate(new)]), ints(contexts), ints(tables), ints(range(seqs)), slots
         caches = random(2, seqs * width, num_kv_heads, block_size, head_dim, dtype=like.dtype)
         angles = random(tokens, head_dim // 2, dtype=torch.float32)

@@ -43,6 +43,8 @@ class PersistentBatch:
         self._row_of: dict[Request, int] = {}
         self._free = list(range(self.num_rows - 1, -1, -1))
         self.generations[:] = None
+        # Rows whose requests have an output, and have not sampled there yet.
+        self._resumed: set[int] = set()
 
     def vacate(self, request: Request) -> None:
         """Steps run in order, so its row may be given away while one of its steps is still in flight."""
@@ -60,6 +62,8 @@ class PersistentBatch:
                 self._row_of[request] = self._free.pop()
             row = self._row_of[request]
             self.generations[row], self._blocks[row] = generations[request], 0
+            if request.preemptions:
+                self._resumed.add(row)
         return [self._row_of[chunk.request] for chunk in plan.admitted]
 
     def stage(self, plan: Plan, inputs: Inputs) -> Staged:
@@ -70,6 +74,10 @@ class PersistentBatch:
         rows[:] = np.fromiter(map(self._row_of.__getitem__, requests), np.int32, seqs)
         starts, counts, samples = self._computed[rows], np.ones(seqs, np.int32), np.ones(seqs, bool)
         inputs.sources[:decodes], at = rows[:decodes], decodes
+        if self._resumed:
+            for index in np.flatnonzero(np.isin(rows[:decodes], list(self._resumed))).tolist():
+                inputs.known_ids[index] = self.generations[rows[index]].token_ids[starts[index]]
+                inputs.sources[index] = self.num_rows + index
         for index, chunk in enumerate(plan.chunks, decodes):
             starts[index], counts[index], samples[index] = chunk.start, chunk.tokens, chunk.samples
             end = at + chunk.tokens
@@ -95,6 +103,8 @@ class PersistentBatch:
         blocks, offsets = np.divmod(positions, self._block_size)
         inputs.slots[:tokens] = self._tables[owners, blocks] * self._block_size + offsets
         sampling = rows[samples]
+        if self._resumed:
+            self._resumed.difference_update(sampling.tolist())
         inputs.sample_at[: len(sampling)] = query_start[1:][samples] - 1
         inputs.sample_rows[: len(sampling)] = sampling
         return Staged(int(counts.max()), int(ends.max()), changes, sampling, ends[samples])

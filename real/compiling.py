@@ -19,6 +19,8 @@ _WORTH_IT = 0.97
 def try_compiling(model: Model, tokens: int, compiler: Callable[..., FeedForward] = torch.compile) -> str | None:
     """The two take turns on a step of so many tokens. Returns a warning if the compiler fails."""
     config, layer = model.config, model.layers[0]
+    # The compiler would take a length that equals some width to be that width for good. No width is odd.
+    tokens -= 1 - tokens % 2
     mixed = torch.randn(tokens, config.num_heads * config.head_dim, dtype=model.dtype, device=model.device)
     residual = mixed.new_zeros(tokens, config.hidden_size)
 
@@ -32,6 +34,7 @@ def try_compiling(model: Model, tokens: int, compiler: Callable[..., FeedForward
 
     try:
         compiled = compiler(partial(feed_forward, reference), dynamic=True, fullgraph=True)
+        compiled(mixed[2:].clone(), residual[2:].clone(), model.layers[-1])
         times = [(seconds(compiled), seconds(partial(feed_forward, model.ops))) for _ in range(_ROUNDS)]
     # The compiler fails with the errors of whichever tool it lacks.
     except Exception as error:

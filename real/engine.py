@@ -15,7 +15,7 @@ from testbed.policy.keys import TokenKeys
 from testbed.policy.plan import Outcome, Plan
 from testbed.policy.predictor import Predictor
 from testbed.policy.registry import Choices, Policies
-from testbed.policy.request import NO_LIMITS, Limits, Request
+from testbed.policy.request import NO_LIMITS, FinishReason, Limits, Request
 from testbed.policy.scheduler import Scheduler
 from testbed.real.generation import FIXED_LENGTH, Generation, Ledger
 from testbed.real.runner import Started
@@ -83,6 +83,9 @@ class Engine:
         return True
 
     def abort(self, request: Request, now_ns: int) -> None:
+        """Forks that still wait for it end with it. One of those cannot be aborted by itself."""
+        for fork in self._forks.pop(request, ()):
+            fork.request.finish_reason, fork.request.finish_ns = FinishReason.ABORT, now_ns
         self.scheduler.abort(request, now_ns)
         self._forget(request)
 
@@ -145,4 +148,3 @@ class Engine:
     def _forget(self, request: Request) -> None:
         del self._generations[request]
         self.runner.vacate(request)
-        self._add_forks(request)

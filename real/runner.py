@@ -116,14 +116,18 @@ class Runner:
         self._on_device(Shape(size, size))[0].copy_(upload(values, self._device))
 
     def _copy_blocks(self, plan: Plan) -> None:
-        """Swaps blocks out to host memory and back in, and gives forks their own copy of a prompt's last block."""
+        """Swaps blocks out to host memory and back in, and gives forks their own copy of a prompt's last block.
+
+        It goes layer by layer, since a long request's KV would not fit beside the pool a second time.
+        """
         for parked, outward, _, first_block, block_ids in plan.copies:
-            ids = upload(np.array(block_ids, np.int64), self._device)
-            by_block = self.kv.movedim(2, 0)
+            ids, layers = upload(np.array(block_ids, np.int64), self._device), self.kv.transpose(1, 2)
             if outward:
-                parked.data = by_block.index_select(0, ids).to("cpu", non_blocking=True)
+                parked.data = [layer.index_select(0, ids).to("cpu", non_blocking=True) for layer in layers]
             else:
-                by_block.index_copy_(0, ids, parked.data[first_block:][: len(ids)].to(self._device, non_blocking=True))
+                for layer, blocks in zip(layers, parked.data, strict=True):
+                    layer.index_copy_(0, ids, blocks[first_block:][: len(ids)].to(self._device, non_blocking=True))
         if plan.forks:
             sources, targets = upload(np.array(plan.forks).T, self._device)
-            self.kv.index_copy_(2, targets, self.kv.index_select(2, sources))
+            for layer in self.kv:
+                layer.index_copy_(1, targets, layer.index_select(1, sources))

@@ -76,8 +76,11 @@ class Setup:
         model, config = self.model, self.model.config
         heads = config.num_heads, config.num_kv_heads, config.head_dim
         sizes = config.hidden_size, heads, self._settings.block_size, max(config.windows), config.head_norms
-        if wrong := wrong_kernels(model.ops, model.weights.head.weight, *sizes):
-            raise InputError(
-                f"On this {self._device.name}, {' and '.join(wrong)} disagree with the reference. "
-                "Pass --attention-backend reference, and please report it."
-            )
+        mend = "Pass --attention-backend reference to do without them."
+        try:
+            wrong = wrong_kernels(model.ops, model.weights.head.weight, *sizes)
+        # Triton fails with the errors of whichever tool it lacks.
+        except Exception as error:
+            raise InputError(f"The Triton kernels cannot run on this {self._device.name}: {error} {mend}") from error
+        if wrong:
+            raise InputError(f"On this {self._device.name}, {' and '.join(wrong)} differ from the reference. {mend}")

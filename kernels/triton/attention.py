@@ -168,12 +168,13 @@ class _Tiling(NamedTuple):
     num_warps: int
 
 
-def _choose_tiling(only_decodes: bool, head_bytes: int) -> _Tiling:
+def _choose_tiling(only_decodes: bool, head_dim: int, value_bytes: int) -> _Tiling:
     """Small tiles for decodes and large for prefills, all within the 99 KiB of the smaller Ampere cards."""
+    head_bytes = head_dim * value_bytes
     if only_decodes:
         return _Tiling(rows=_MIN_DOT_SIZE, keys=max(_MIN_DOT_SIZE, min(64, 16_384 // head_bytes)), num_warps=4)
     # Wider heads leave fewer registers for the scores.
-    if head_bytes <= 256:
+    if head_bytes <= 256 and value_bytes == 2:
         return _Tiling(rows=128, keys=64, num_warps=8)
     return _Tiling(rows=64 if head_bytes <= 512 else 32, keys=16, num_warps=8)
 
@@ -186,7 +187,7 @@ def paged_attention(
     num_seqs, group = len(batch.seq_lens), num_heads // num_kv_heads
     only_decodes = batch.max_query_len == 1 and group <= _MIN_DOT_SIZE
     dims = {"HEAD_DIM": head_dim, "PADDED_DIM": max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))}
-    tiling = _choose_tiling(only_decodes, dims["PADDED_DIM"] * query.element_size())
+    tiling = _choose_tiling(only_decodes, dims["PADDED_DIM"], query.element_size())
     tiles, splits = num_tokens * group // tiling.rows + num_seqs, 1
     if only_decodes:
         worth = triton.cdiv(min(batch.max_seq_len, window or batch.max_seq_len), _LEAST_KEYS_A_SPLIT.value)

@@ -1,6 +1,7 @@
 import json
 import random
 import warnings
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from testbed import LLM, InputError, SamplingParams
 from testbed.policy.built_in import BUILT_IN
 from testbed.real.engine import Engine
+from testbed.serving.prompts import Prompt
 from tests.real.oracle import greedy_tokens
 from tests.real.tiny import EOS_TOKEN_ID, make_tiny_llama
 
@@ -52,6 +54,23 @@ def test_swapped_requests_resume_with_their_own_kv(tiny, expected, overlap, cach
     llm = LLM(tiny, preemption_mode="swap", async_scheduling=overlap, enable_prefix_caching=caching, **TIGHT)
     assert [answer.token_ids for answer in generate(llm, GREEDY)] == expected
     assert llm._engine.tally["swapped_tokens"] > 0
+
+
+def test_a_request_that_resumes_in_another_row_is_fed_its_own_last_token(tiny, llm):
+    limits = {"num_blocks": 7, "block_size": 4, "max_model_len": 26, "max_num_seqs": 4, "max_num_batched_tokens": 7}
+    for seed, caching in product(range(20, 26), (False, True)):
+        draw = random.Random(seed)
+        prompts = [[draw.randrange(3, 200) for _ in range(draw.randint(1, 4))] for _ in range(7)]
+        params = [SamplingParams(temperature=0, ignore_eos=True, max_tokens=draw.randint(3, 20)) for _ in prompts]
+        tight = LLM(tiny, async_scheduling=False, enable_prefix_caching=caching, **limits)
+        assert generate(tight, params, prompts) == generate(llm, params, prompts)
+
+
+def test_aborting_a_prompt_ends_the_answers_that_wait_for_it(llm):
+    first, *forks = llm._generations(Prompt(None, SHARED), SamplingParams(n=3), 0)
+    llm._engine.add(first, 0, forks)
+    llm._engine.abort(first.request, 1)
+    assert ([own.request.finish_reason for own in forks], llm._engine.scheduler.has_work) == (["abort"] * 2, False)
 
 
 def test_an_oracle_is_refused(tiny):
