@@ -49,5 +49,8 @@ def test_the_commands_run_from_an_install_outside_the_checkout(tmp_path, source)
     assert testbed("sim --num-prompts 5")["completed"] == 5
     assert testbed("real --model tiny --num-prompts 2 --input-len 8 --output-len 2")["completed"] == 2
     assert testbed("tune --slo p99_e2e:500ms --trials 1 --num-prompts 400")["feasible"]
+    call(sys.executable, "-S", target / "bin/testbed", "report", "runs", env=env)
+    assert "prefers-color-scheme" in (tmp_path / "report.html").read_text()
+    assert (target / "testbed/dashboards/assets/view.js").exists()
     script = "import pathlib, testbed.dashboards.app as d; print(d.__file__, d.make_app(pathlib.Path('runs')).title)"
     assert call(sys.executable, "-S", "-c", script, env=env).startswith(str(target))

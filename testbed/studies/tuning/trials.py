@@ -17,8 +17,9 @@ AnyJob = TypeVar("AnyJob", bound="Job | Check")
 # Near capacity a latency grows with about this power of the rate. It only orders trials that were pruned.
 _STEEPNESS = 4
 _MOST_BACK_OFFS = 8
-# A measured run is seldom long enough to be clear, and a machine's speed drifts. So the runs on this many seeds
-# must each be this far within every limit.
+# A measured run is seldom long enough to be clear, and a machine's speed drifts. So advice must hold on a machine
+# that is slower by this share: runs on this many seeds must be that far within every limit, and the advice is
+# that far below their rate.
 _MEASURED_SEEDS = 3
 _MEASURED_SLACK = 0.2
 
@@ -134,6 +135,8 @@ def check_rate(job: Check, probe: Probe) -> Json:
         if safe or not job.back_off:
             break
         rate = float(f"{rate * (1 - job.back_off):.3g}")
+    if several and safe and job.back_off:
+        point = judge(last := probe, float(f"{rate * (1 - _MEASURED_SLACK):.3g}"), effort)
     probe.sent = sum(own.sent for own in probes)
     run = last.last.stored(job.settings.out)
     return {
