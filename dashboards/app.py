@@ -1,7 +1,9 @@
 """The Dash app. The URL holds the whole view, so each page is drawn from it and the stored runs alone."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +33,7 @@ class Page(NamedTuple):
 
 def make_app(folder: Path, jobs: Jobs | None = None) -> Dash:
     shelf, jobs = Shelf(folder), Jobs() if jobs is None else jobs
+    threading.Thread(target=_warm_up, args=[shelf], daemon=True).start()
     pages = {
         "": Page("Curves", curves.draw),
         "run": Page("Run", run.draw),
@@ -47,6 +50,8 @@ def make_app(folder: Path, jobs: Jobs | None = None) -> Dash:
             [html.Strong("testbed"), html.Nav(id="menu"), html.Span(str(folder).encode(errors="replace").decode())]
         ),
         html.Main(main),
+        # With a figure in it from the start, the browser loads Plotly while the page is being worked out.
+        html.Div(dcc.Graph(), hidden=True),
     ]
 
     drawn = Output("page", "children"), Output("menu", "children"), Output("refusal", "children")
@@ -81,6 +86,12 @@ def make_app(folder: Path, jobs: Jobs | None = None) -> Dash:
     _add_actions(app, folder, jobs)
     _add_downloads(app, shelf)
     return app
+
+
+def _warm_up(shelf: Shelf) -> None:
+    """Does what the first page would otherwise wait for. Arrow and Dash both import pandas on first use."""
+    import_module("pandas")
+    shelf.contents()
 
 
 def _add_navigation(app: Dash) -> None:

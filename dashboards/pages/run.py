@@ -1,6 +1,7 @@
 """One run, and why it went as it did."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from dash import dcc, html
@@ -10,6 +11,7 @@ from testbed.dashboards import parts
 from testbed.dashboards.curves import Entry
 from testbed.dashboards.figures.latency import distributions_plot, ttft_plot
 from testbed.dashboards.figures.over_time import over_time_plot
+from testbed.dashboards.figures.plot import Plot
 from testbed.dashboards.figures.roofline import roofline_plot
 from testbed.dashboards.figures.timeline import REQUESTS_SHOWN, timeline_plot
 from testbed.dashboards.limit import what_limits
@@ -38,7 +40,13 @@ def picker(contents: Contents, title: str, param: str, chosen: Entry) -> Part:
 
 
 def explain(entry: Entry, view: View) -> list[Part]:
-    run, records = entry.run, RunRecords(entry.run)
+    run = entry.run
+    # Reading and arithmetic leave the interpreter free, so a long run's parts are worked out side by side.
+    with ThreadPoolExecutor() as pool:
+        tails, records = pool.submit(distributions_plot, {entry.name: run}), RunRecords(run)
+        in_time = pool.submit(_in_time, records, view) if len(records.busy_ns) else None
+        limit = what_limits(records)
+        latencies = _latencies(tails.result(), records) if run.summary["completed"] else []
     summary = run.summary
     lines = [*account.facts_of(run).items(), *(("SLO", account.verdict_text(own)) for own in summary["slos"])]
     if rate := summary.get("capacity", {}).get("rate"):
@@ -50,12 +58,12 @@ def explain(entry: Entry, view: View) -> list[Part]:
     return [
         html.H1(describe_deployment(run)),
         parts.note(f"{entry.name}: {describe_load(run)}. {describe_engine(run)}."),
-        parts.finding(what_limits(records)),
+        parts.finding(limit),
         *parts.notices(summary["warnings"]),
         parts.side_by_side(parts.facts(lines), parts.table("latencies", account.latency_sheet(summary), view)),
         *map(parts.note, account.trust_lines([run])),
-        *(_latencies(entry, records) if summary["completed"] else ()),
-        *(_in_time(records, view) if len(records.busy_ns) else ()),
+        *latencies,
+        *(in_time.result() if in_time else ()),
         *(
             parts.section(
                 f"By {sheet.headers[0].lower()}", parts.table(sheet.headers[0].split()[0].lower(), sheet, view)
@@ -73,12 +81,10 @@ def explain(entry: Entry, view: View) -> list[Part]:
     ]
 
 
-def _latencies(entry: Entry, records: RunRecords) -> list[Part]:
+def _latencies(tails: Plot, records: RunRecords) -> list[Part]:
     roofline = roofline_plot(records)
     return [
-        parts.section(
-            "Latency distributions", parts.graph("distributions", distributions_plot({entry.name: entry.run}))
-        ),
+        parts.section("Latency distributions", parts.graph("distributions", tails)),
         parts.side_by_side(
             parts.section(
                 "What TTFT is made of",

@@ -22,7 +22,7 @@ _CUDA_NAMES = {
     "NVIDIA H200": "h200_sxm",
     "NVIDIA L40S": "l40s",
 }
-Column = NDArray[np.float64]
+Column = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -96,16 +96,17 @@ class Work:
 
     def in_steps(self, steps: Mapping[str, NDArray[Any]]) -> tuple[Column, Column]:
         """The FLOPs and the bytes of the average step of each row. The prompts in a step are taken as one."""
-        prefill, decodes = steps["prefill_tokens"].astype(float), steps["decode_tokens"].astype(float)
-        tokens, samples = prefill + decodes, steps["prefill_samples"] + decodes
-        pairs = self._attended(steps["prefill_pairs"], prefill)
-        context = self._attended(steps["decode_context"] + decodes * (steps["steps"] - 1) / 2, decodes)
+        names = ("prefill_tokens", "decode_tokens", "prefill_samples", "prefill_pairs", "decode_context", "steps")
+        prefill, decodes, samples, pairs, context, count = (steps[name].astype(np.float32) for name in names)
+        tokens, samples = prefill + decodes, samples + decodes
+        pairs, context = self._attended(pairs, prefill), self._attended(context + decodes * (count - 1) / 2, decodes)
         flops = tokens * self.token_flops + samples * self.sample_flops
         flops += pairs * self.prefill_pair_flops + context * self.decode_pair_flops
-        moved = self.weight_bytes + (samples > 0) * self.head_bytes + tokens * self.token_bytes
-        moved += self.expert_bytes * (1 - self.expert_idle**tokens)
-        written = tokens * (self.full_layers + self.window_layers)
-        return flops, moved + (context + pairs / np.maximum(prefill, 1) + written) * self.context_bytes
+        written_bytes = (self.full_layers + self.window_layers) * self.context_bytes
+        moved = tokens * (self.token_bytes + written_bytes) + np.minimum(samples, 1) * self.head_bytes
+        moved += (context + pairs / np.maximum(prefill, 1)) * self.context_bytes + self.weight_bytes
+        return flops, moved + self.expert_bytes * (1 - self.expert_idle**tokens) if self.expert_bytes else moved
 
-    def _attended(self, pairs: NDArray[Any], queries: Column) -> Column:
-        return pairs * float(self.full_layers) + np.minimum(pairs, queries * self.window) * self.window_layers
+    def _attended(self, pairs: Column, queries: Column) -> Column:
+        full = pairs * self.full_layers
+        return full + np.minimum(pairs, queries * self.window) * self.window_layers if self.window_layers else full

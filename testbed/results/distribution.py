@@ -11,11 +11,15 @@ class Distribution:
 
     def __init__(self, values: ArrayLike, counts: ArrayLike | None = None) -> None:
         values = np.asarray(values, dtype=np.float64)
-        counts = np.ones(len(values), dtype=np.int64) if counts is None else np.asarray(counts, dtype=np.int64)
-        order = np.flatnonzero(counts)
-        order = order[np.argsort(values[order])]
-        self.values: NDArray[np.float64] = values[order]
-        self.counts: NDArray[np.int64] = counts[order]
+        if counts is None:
+            values, counts = np.sort(values), np.ones(len(values), dtype=np.int64)
+        else:
+            counts = np.asarray(counts, dtype=np.int64)
+            order = np.flatnonzero(counts)
+            order = order[np.argsort(values[order])]
+            values, counts = values[order], counts[order]
+        self.values: NDArray[np.float64] = values
+        self.counts: NDArray[np.int64] = counts
         self._ranks = np.cumsum(self.counts)
 
     def __len__(self) -> int:

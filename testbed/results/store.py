@@ -122,7 +122,7 @@ def read_columns(run: Run, table: str, *names: str) -> Table:
 def _read_table(folder: Path, name: str, columns: Sequence[str] | None = None) -> pa.Table:
     file = folder / f"{name}.parquet"
     try:
-        with file.open("rb") as opened:
+        with pa.memory_map(os.fsencode(file)) as opened:
             table = pq.ParquetFile(opened).read(columns)
         return table if columns is None else table.select(columns)
     except (OSError, KeyError, pa.ArrowException) as error:
