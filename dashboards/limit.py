@@ -19,8 +19,9 @@ def what_limits(records: RunRecords) -> str:
         reason = next((own for own in summary["warnings"] if "were rejected: " in own or " failed: " in own), ": lost.")
         return f"{percent(lost)} of requests get no answer: {reason.partition(': ')[2]}"
     rows, end, who = _in_question(records)
-    own = {name: column[rows] for name, column in requests.items()}
-    causes = _queued_ns(records, own, len(rows) < len(requests["id"]))
+    are_some = len(rows) < len(requests["id"])
+    own = {name: column[rows] for name, column in requests.items()} if are_some else requests
+    causes = _queued_ns(records, own, are_some)
     # Even the luckiest request takes this long to reach a scheduler.
     front_end_ns = np.nanmin(requests["admitted_ns"] - requests["sent_ns"])
     unexplained_ns = float((own["admitted_ns"] - own["sent_ns"] - front_end_ns).sum()) - sum(causes.values())

@@ -33,7 +33,7 @@ class RunRecords:
         self.run = run
         self.pools: list[dict[str, Any]] = run.info["pools"]
         self.requests = read_columns(run, "requests", *_OF_REQUESTS)
-        self.steps = steps = read_columns(run, "steps", "replica", "first_step", *COLUMNS)
+        self.steps = steps = read_columns(run, "steps", "replica", *COLUMNS)
         # Of each row of steps.
         self.busy_ns = stretch_ns(steps["steps"], steps["duration_ns"], steps["growth_ns"])
         self.end_ns = int(max(self.requests["finish_ns"].max(), 1))

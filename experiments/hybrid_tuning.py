@@ -1,4 +1,4 @@
-"""A hybrid search on this machine's CPU, and the simulator's pick among six token budgets on the real engine.
+"""A hybrid search on this machine's CPU, and its advice on new seeds.
 
     python experiments/hybrid_tuning.py
 
@@ -6,7 +6,6 @@ It takes about ten minutes on two cores.
 """
 
 import tempfile
-from statistics import mean
 
 from harness import print_table
 
@@ -15,11 +14,8 @@ import testbed
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOAD = {"model": MODEL, "input_len": "60-140", "output_len": 8}
 SLO = "p90_ttft<1500ms,p90_tpot<150ms"
-BUDGETS = [16, 32, 64, 128, 256, 2048]
 REQUESTS = 100
 NEW_SEEDS = [50, 51, 52]
-# The budgets are measured in turns, since a shared machine's speed drifts.
-ROUNDS, REQUESTS_A_ROUND = 2, 40
 
 
 def main() -> None:
@@ -36,30 +32,6 @@ def main() -> None:
             for index, (slo, value_ms) in enumerate(tuning.summary["statistics"].items())
         ]
         print_table(["SLO", "The tuner's last run, ms", "New seeds, ms"], rows)
-
-        study = LOAD | {
-            "max_num_batched_tokens": BUDGETS,
-            "request_rate": rate,
-            "num_prompts": REQUESTS_A_ROUND,
-            "out": None,
-        }
-        simulated = [
-            testbed.simulate(profile=tuning.path / "profile.json", seed=seed, **study) for seed in range(ROUNDS)
-        ]
-    measured = [testbed.benchmark(seed=seed, **study) for seed in range(ROUNDS)]
-    predicted_ms, measured_ms = (
-        [mean(run.summary["mean_e2el_ms"] for run in own) for own in zip(*rounds, strict=True)]
-        for rounds in (simulated, measured)
-    )
-    rows = [
-        [budget, f"{ours:,.0f}", f"{theirs:,.0f}"]
-        for budget, ours, theirs in zip(BUDGETS, predicted_ms, measured_ms, strict=True)
-    ]
-    print_table(["Token budget", "Predicted mean e2e, ms", "Measured, ms"], rows)
-    pick = predicted_ms.index(min(predicted_ms))
-    print(
-        f"The simulator picks {BUDGETS[pick]}, which is {measured_ms[pick] / min(measured_ms) - 1:.1%} behind the best."
-    )
 
 
 if __name__ == "__main__":

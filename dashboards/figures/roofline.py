@@ -7,7 +7,7 @@ from testbed.dashboards.figures.plot import BLUE, DASHES, GREY, ORANGE, Json, Pl
 from testbed.dashboards.records import RunRecords
 
 # Of the steps that fall in one cell of a grid this fine, one is drawn. So an odd one is never dropped.
-_CELLS = 150
+_CELLS = 100
 
 
 def roofline_plot(records: RunRecords) -> Plot | None:

@@ -11,7 +11,7 @@ from testbed.results.steps import single_steps
 REQUESTS_SHOWN = 24
 # Of those, how many were due before the moment asked for.
 _LEAD = 8
-_MOST_BARS = 600
+_MOST_BARS = 400
 _PHASES = {
     "Queueing": ("due_ns", "admitted_ns", GREY),
     "Prefill": ("admitted_ns", "first_token_ns", ORANGE),
@@ -80,7 +80,7 @@ def _bars(records: RunRecords, replica: int, from_ns: int, to_ns: int) -> tuple[
     rows = np.flatnonzero((steps["replica"] == replica) & (steps["start_ns"] < to_ns) & (ends_ns >= from_ns))
     own = {name: column[rows] for name, column in steps.items()}
     if own["steps"].sum() <= _MOST_BARS:
-        own = single_steps(own)
+        own = single_steps(own | {"first_step": rows})
         return own["start_ns"], own["duration_ns"], own["prefill_tokens"] + own["decode_tokens"], own["decode_tokens"]
     columns = [own["prefill_tokens"] + own["decode_tokens"], own["decode_tokens"]]
     spans_ns = own["start_ns"] - from_ns, ends_ns[rows] - 1 - from_ns

@@ -45,8 +45,13 @@ def explain(entry: Entry, view: View) -> list[Part]:
     with ThreadPoolExecutor() as pool:
         tails, records = pool.submit(distributions_plot, {entry.name: run}), RunRecords(run)
         in_time = pool.submit(_in_time, records, view) if len(records.busy_ns) else None
+        ttft = pool.submit(ttft_plot, records)
         limit = what_limits(records)
-        latencies = _latencies(tails.result(), records) if run.summary["completed"] else []
+        latencies = (
+            _latencies(roofline_plot(records), tails.result(), ttft.result(), records)
+            if run.summary["completed"]
+            else []
+        )
     summary = run.summary
     lines = [*account.facts_of(run).items(), *(("SLO", account.verdict_text(own)) for own in summary["slos"])]
     if rate := summary.get("capacity", {}).get("rate"):
@@ -81,14 +86,13 @@ def explain(entry: Entry, view: View) -> list[Part]:
     ]
 
 
-def _latencies(tails: Plot, records: RunRecords) -> list[Part]:
-    roofline = roofline_plot(records)
+def _latencies(roofline: Plot | None, tails: Plot, ttft: Plot, records: RunRecords) -> list[Part]:
     return [
         parts.section("Latency distributions", parts.graph("distributions", tails)),
         parts.side_by_side(
             parts.section(
                 "What TTFT is made of",
-                parts.graph("ttft", ttft_plot(records)),
+                parts.graph("ttft", ttft),
                 caption="Queueing lasts until a request is first admitted, and includes the front end's time.",
             ),
             parts.section(
