@@ -83,7 +83,10 @@ def _from_engine(settings: Settings, report: Reporter | None) -> DeviceProfile:
     backend = Measured(settings)
     from testbed.real.step_survey import SURVEY_S, survey_steps
 
-    log, longest = survey_steps(backend.engine, settings.seed, report and (lambda s: report("Seconds", s, SURVEY_S)))
+    with backend.engine.serving():
+        log, longest = survey_steps(
+            backend.engine, settings.seed, report and (lambda s: report("Seconds", s, SURVEY_S))
+        )
     facts = {"config": settings.as_config("real"), "engine": asdict(backend.config), "hardware": backend.hardware}
     return _device_profile(log.table(), facts, backend.kv_bytes_per_token, longest, "designed batches")
 

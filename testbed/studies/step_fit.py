@@ -16,6 +16,7 @@ Floats = NDArray[np.float64]
 _FOLDS = 5
 _FEWEST_STEPS = 20
 _STEPS_PER_KNOT = 3
+_SHORT_STEP_TOKENS = 64
 # A step this many times slower than its prediction was interrupted, and counts as only this slow.
 _STALL = 3
 
@@ -30,6 +31,10 @@ def fit_steps(steps: Mapping[str, NDArray[Any]]) -> tuple[StepTimes, dict[str, d
     token_knots, sampled_knots = _knots(tokens), _knots(sampled)
     linear = np.column_stack([steps["decode_context"], steps["prefill_pairs"]]).astype(float)
     terms = np.hstack([_ramps(tokens, token_knots), _ramps(sampled, sampled_knots), linear])
+    # Only short steps that sample nothing tell a step's own fixed time from the LM head's. Without them it is all the
+    # step's, or small pieces of prompts would seem nearly free.
+    if np.count_nonzero((sampled == 0) & (tokens <= _SHORT_STEP_TOKENS)) < _STEPS_PER_KNOT:
+        terms[:, len(token_knots)] = 0
 
     shapes = np.unique(np.column_stack([tokens, sampled]), axis=0, return_inverse=True)[1].ravel()
     folds = np.random.default_rng(0).permutation(shapes.max() + 1)[shapes] % _FOLDS

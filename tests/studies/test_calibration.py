@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -57,6 +58,17 @@ def test_step_times_fitted_on_some_loads_predict_another(planted):
     write_profile(PLANTED.model_copy(update={"times": times}), fitted := planted.with_name("fitted.json"))
     for key in ("mean_ttft_ms", "mean_tpot_ms"):
         assert run(fitted, 6, 200).summary[key] == pytest.approx(run(planted, 6, 200).summary[key], rel=0.03)
+
+
+def test_steps_that_all_sample_do_not_make_those_that_do_not_seem_free():
+    rng = np.random.default_rng(0)
+    prompts = np.append(rng.choice([2, 8, 32, 128], 200), [2048] * 4)
+    samples, nothing = (prompts < 2048).astype(int), np.zeros_like(prompts)
+    # The long steps met a fast spell of the machine.
+    durations_ns = (10e6 + 1e6 * prompts + 2e6 * samples) * np.where(samples, rng.uniform(0.9, 1.1, len(prompts)), 0.8)
+    steps = {"prefill_tokens": prompts, "prefill_samples": samples, "duration_ns": durations_ns}
+    times, _ = fit_steps(steps | dict.fromkeys(("decode_tokens", "decode_context", "prefill_pairs"), nothing))
+    assert dict(times.tokens)[8] == pytest.approx(18e6, rel=0.2)
 
 
 def test_a_table_moves_the_constants_and_its_band_holds_only_for_what_was_measured(capsys, tmp_path):
