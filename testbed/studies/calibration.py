@@ -83,10 +83,9 @@ def _from_engine(settings: Settings, report: Reporter | None) -> DeviceProfile:
     backend = Measured(settings)
     from testbed.real.step_survey import SURVEY_S, survey_steps
 
+    progress = report and (lambda seconds: report("Seconds", seconds, SURVEY_S))
     with backend.engine.serving():
-        log, longest = survey_steps(
-            backend.engine, settings.seed, report and (lambda s: report("Seconds", s, SURVEY_S))
-        )
+        log, longest = survey_steps(backend.engine, settings.seed, progress)
     facts = {"config": settings.as_config("real"), "engine": asdict(backend.config), "hardware": backend.hardware}
     return _device_profile(log.table(), facts, backend.kv_bytes_per_token, longest, "designed batches")
 
