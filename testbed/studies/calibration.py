@@ -83,7 +83,7 @@ def _from_engine(settings: Settings, report: Reporter | None) -> DeviceProfile:
     backend = Measured(settings)
     from testbed.real.step_survey import SURVEY_S, survey_steps
 
-    progress = report and (lambda seconds: report("Seconds", seconds, SURVEY_S))
+    progress = (lambda seconds: report("Seconds", seconds, SURVEY_S)) if report else None
     with backend.engine.serving():
         log, longest = survey_steps(backend.engine, settings.seed, progress)
     facts = {"config": settings.as_config("real"), "engine": asdict(backend.config), "hardware": backend.hardware}
