@@ -16,7 +16,7 @@ from testbed.kernels.cpu.emit import LANES
 from testbed.kernels.cpu.tiles import multiply_strided
 
 TILE_ROWS = 192
-_TILE_KEYS = 64
+TILE_KEYS = 64
 _PIECE = 16
 # A peak before any score. It is finite, so that a row that sees none of a tile's keys gives zeros, and not NaN.
 NO_PEAK = -1e30
@@ -37,7 +37,7 @@ class Scratch(NamedTuple):
 
 @njit(no_cpython_wrapper=True)
 def new_scratch(head_dim: int) -> Scratch:
-    rows, keys, scores = TILE_ROWS * head_dim, _TILE_KEYS * head_dim, _TILE_KEYS * LANES
+    rows, keys, scores = TILE_ROWS * head_dim, TILE_KEYS * head_dim, TILE_KEYS * LANES
     memory = np.empty(2 * (rows + keys) + 3 * TILE_ROWS + scores + 16, np.float32)
     memory = memory[-np.intp(memory.ctypes.data) % 64 // 4 :]  # No vector may straddle two cache lines.
     small, large = memory[2 * rows :], memory[2 * rows + 3 * TILE_ROWS + scores :]
@@ -114,8 +114,8 @@ def attend_prompt(
         s.peak[row], s.total[row], s.positions[row] = NO_PEAK, 0.0, token
     s.mixed[: -(-num_rows // LANES) * LANES * head_dim] = 0.0
 
-    for first_key in range(max(0, first_position - reach + 1), first_position + num_tokens, _TILE_KEYS):
-        gathered = min(_TILE_KEYS, first_position + num_tokens - first_key)
+    for first_key in range(max(0, first_position - reach + 1), first_position + num_tokens, TILE_KEYS):
+        gathered = min(TILE_KEYS, first_position + num_tokens - first_key)
         _gather(s.keys, key_cache, table, kv_head, first_key, gathered)
         _gather(s.values, value_cache, table, kv_head, first_key, gathered)
         for row in range(0, num_rows, LANES):

@@ -8,13 +8,12 @@ import math
 import numpy as np
 
 from testbed.kernels.cpu import simd
-from testbed.kernels.cpu.attend_prompt import NO_PEAK, Scratch
+from testbed.kernels.cpu.attend_prompt import NO_PEAK, TILE_KEYS, Scratch
 from testbed.kernels.cpu.compiling import helper
 from testbed.kernels.cpu.emit import LANES
 
 _HEADS = 4
-_TILE_KEYS = 64
-PLACES = 2 * _TILE_KEYS
+PLACES = 2 * TILE_KEYS
 
 
 @helper
@@ -45,12 +44,12 @@ def _score(s: Scratch, places: np.ndarray, key_cache: np.ndarray, value_cache: n
             sum1 = simd.multiply_add(simd.load(s.queries, head_dim + dim), shared, sum1)
             sum2 = simd.multiply_add(simd.load(s.queries, 2 * head_dim + dim), shared, sum2)
             sum3 = simd.multiply_add(simd.load(s.queries, 3 * head_dim + dim), shared, sum3)
-        simd.store_sums(scores, key, _TILE_KEYS, sum0, sum1, sum2, sum3)
+        simd.store_sums(scores, key, TILE_KEYS, sum0, sum1, sum2, sum3)
 
 
 @helper
 def _softmax_step(s: Scratch, head: int, num_keys: int, head_dim: int) -> None:
-    start, end = head * _TILE_KEYS, (head + 1) * _TILE_KEYS
+    start, end = head * TILE_KEYS, (head + 1) * TILE_KEYS
     s.scores[start + num_keys : end] = -np.inf
     peaks = simd.splat(s.peak[head])
     for at in range(start, end, LANES):
@@ -76,12 +75,12 @@ def _mix(s: Scratch, places: np.ndarray, key_cache: np.ndarray, value_cache: np.
         sum0, sum1 = simd.load(s.mixed, dim), simd.load(s.mixed, head_dim + dim)
         sum2, sum3 = simd.load(s.mixed, 2 * head_dim + dim), simd.load(s.mixed, 3 * head_dim + dim)
         for key in range(num_keys):
-            simd.prefetch(key_cache, places[np.uintp(_TILE_KEYS + key)] + dim)
+            simd.prefetch(key_cache, places[np.uintp(TILE_KEYS + key)] + dim)
             shared = simd.load(value_cache, places[key] + dim)
             sum0 = simd.multiply_add(simd.broadcast(s.scores, key), shared, sum0)
-            sum1 = simd.multiply_add(simd.broadcast(s.scores, _TILE_KEYS + key), shared, sum1)
-            sum2 = simd.multiply_add(simd.broadcast(s.scores, 2 * _TILE_KEYS + key), shared, sum2)
-            sum3 = simd.multiply_add(simd.broadcast(s.scores, 3 * _TILE_KEYS + key), shared, sum3)
+            sum1 = simd.multiply_add(simd.broadcast(s.scores, TILE_KEYS + key), shared, sum1)
+            sum2 = simd.multiply_add(simd.broadcast(s.scores, 2 * TILE_KEYS + key), shared, sum2)
+            sum3 = simd.multiply_add(simd.broadcast(s.scores, 3 * TILE_KEYS + key), shared, sum3)
         simd.store(s.mixed, dim, sum0)
         simd.store(s.mixed, head_dim + dim, sum1)
         simd.store(s.mixed, 2 * head_dim + dim, sum2)
@@ -113,8 +112,8 @@ def attend_token(
                 simd.store(s.queries, head * head_dim + dim, simd.multiply(own, scale_log2))
                 simd.store(s.mixed, head * head_dim + dim, simd.splat(0.0))
             s.peak[head], s.total[head] = NO_PEAK, 0.0
-        for first_key in range(max(0, position - reach + 1), position + 1, _TILE_KEYS):
-            num_keys = min(_TILE_KEYS, position + 1 - first_key)
+        for first_key in range(max(0, position - reach + 1), position + 1, TILE_KEYS):
+            num_keys = min(TILE_KEYS, position + 1 - first_key)
             _locate(places, key_cache, table, kv_head, first_key, position + 1)
             _score(s, places, key_cache, value_cache, num_keys)
             for head in range(count):
