@@ -59,7 +59,7 @@ class StudySettings(Group):
     )
     trials: Count | None = setting(
         None,
-        "Configurations to try. Default: 29, or 8 on the real engine.",
+        "Configurations to try. Default: 28, or 8 on the real engine.",
         Flag("Search", ("tune",)),
         ge=1,
         le=100_000,

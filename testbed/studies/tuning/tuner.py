@@ -24,7 +24,7 @@ from testbed.workload.source import LoadSource
 
 Json = dict[str, Any]
 # By back end: trials, the requests in each run of one, and the precision of its capacity.
-_EFFORTS = {"sim": (29, 4000, 0.035), "real": (8, 100, 0.1)}
+_EFFORTS = {"sim": (28, 4000, 0.035), "real": (8, 100, 0.1)}
 _FINALISTS = 3
 # A setting that gains less than this goes back to its default.
 _WORTH_CHANGING = 0.003
