@@ -142,4 +142,4 @@ def _add_downloads(app: Dash, shelf: Shelf) -> None:
         except InputError as error:
             return flask.Response(str(error), 404, mimetype="text/plain")
 
-    app.server.add_url_rule("/csv/<any(requests, steps):table>", view_func=download)
+    app.server.add_url_rule("/csv/<any(requests, steps, server):table>", view_func=download)

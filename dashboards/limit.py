@@ -18,6 +18,8 @@ def what_limits(records: RunRecords) -> str:
     if (lost := np.isnan(requests["ttft_ms"]).mean()) >= LOST_SHARE:
         reason = next((own for own in summary["warnings"] if "were rejected: " in own or " failed: " in own), ": lost.")
         return f"{percent(lost)} of requests get no answer: {reason.partition(': ')[2]}"
+    if records.run.is_remote:
+        return _from_outside(records)
     rows, end, who = _in_question(records)
     are_some = len(rows) < len(requests["id"])
     own = {name: column[rows] for name, column in requests.items()} if are_some else requests
@@ -39,6 +41,17 @@ def what_limits(records: RunRecords) -> str:
         else "Requests hardly wait, so the length of steps sets their latency"
     )
     return f"{start}: {_step_speed(records)}."
+
+
+def _from_outside(records: RunRecords) -> str:
+    requests = {name: column[~np.isnan(records.requests["ttft_ms"])] for name, column in records.requests.items()}
+    held, unanswered, whole = (
+        float((requests[name] - requests["due_ns"]).sum(dtype=float))
+        for name in ("sent_ns", "first_token_ns", "finish_ns")
+    )
+    start = "The backlog keeps growing, and requests" if records.run.summary["steady"] is False else "Requests"
+    in_client = f", and {percent(held / whole)} before they even leave the client" * (held > _WAITING * whole)
+    return f"{start} spend {percent(unanswered / whole)} of their time before the first token{in_client}."
 
 
 def _in_question(records: RunRecords) -> tuple[NDArray[np.intp], str, str]:

@@ -3,7 +3,6 @@
 import ipaddress
 import logging
 import signal
-import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,16 +11,13 @@ from werkzeug.serving import make_server
 
 from testbed.dashboards.app import make_app
 from testbed.dashboards.jobs import Jobs
-from testbed.errors import InputError
+from testbed.serving.sockets import listen
 
 
 def serve(folder: Path, host: str, port: int) -> None:
     """Until it is interrupted, which also ends its simulations."""
     logging.getLogger("werkzeug").setLevel(logging.WARNING)
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Change --port or --host.") from error
+    listener, url = listen(host, port)
     address, port = listener.getsockname()[:2]
     app = make_app(folder, jobs := Jobs()).server
     if ipaddress.ip_address(address).is_loopback:
@@ -29,7 +25,7 @@ def serve(folder: Path, host: str, port: int) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with listener:
         server = make_server(host, port, app, threaded=True, fd=listener.fileno())
-        print(f"Dashboard at http://{f'[{host}]' if ':' in host else host}:{port} (Ctrl-C stops it)", flush=True)
+        print(f"Dashboard at {url} (Ctrl-C stops it)", flush=True)
         try:
             server.serve_forever()
         finally:

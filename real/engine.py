@@ -9,7 +9,6 @@ from contextlib import contextmanager
 
 from testbed.config.settings import Settings
 from testbed.cost.learned_steps import LearnedSteps
-from testbed.errors import InputError
 from testbed.policy.context import PolicyContext
 from testbed.policy.keys import TokenKeys
 from testbed.policy.plan import Outcome, Plan
@@ -25,22 +24,11 @@ from testbed.real.tracing import Tracer
 _WARM_UP_PROMPTS = (1, 40, 300)
 
 
-def choices_for_engine(settings: Settings) -> Choices:
-    """Raises `InputError`."""
-    choices = Choices.of(settings)
-    for kind, choice in choices.items():
-        if choice.is_oracle:
-            raise InputError(
-                f"--{kind} {choice.name} is an oracle: it reads the future, so only `testbed sim` runs it."
-            )
-    return choices
-
-
 class Engine:
     def __init__(self, settings: Settings) -> None:
         """Loads the model. Raises `InputError`."""
         self._seed = settings.seed
-        self.choices = choices_for_engine(settings)
+        self.choices = Choices.without_oracles(settings)
         self._tracer = Tracer(settings.torch_profile)
         self._setup = setup = Setup(settings, self.choices.chunk_by_default)
         self.model, self.folder, self.config = setup.model, setup.folder, setup.config
@@ -138,6 +126,17 @@ class Engine:
                 self.step(0, lambda: 0)
             while self.scheduler.has_work:
                 self.step(0, lambda: 0)
+        self.reset()
+
+    def sleep(self) -> None:
+        """Gives up the KV pool, and a GPU's weights go to the host. Nothing but `wake_up` may follow."""
+        self.reset()
+        del self.runner
+        self._setup.vacate_device()
+
+    def wake_up(self) -> None:
+        """Raises `InputError` if the memory has been taken meanwhile."""
+        self.runner = self._setup.new_runner()
         self.reset()
 
     def _add_forks(self, parent: Request) -> None:

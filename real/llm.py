@@ -12,10 +12,9 @@ from tqdm import tqdm
 
 from testbed.config.settings import parse_settings
 from testbed.errors import InputError
-from testbed.policy.keys import TokenKeys
-from testbed.policy.request import Request
 from testbed.real.engine import Engine
 from testbed.real.generation import Generation
+from testbed.serving.answers import check_prompt, requests_for
 from testbed.serving.detokenizer import Detokenizer
 from testbed.serving.outputs import CompletionOutput, RequestOutput
 from testbed.serving.params import SamplingParams
@@ -25,8 +24,8 @@ from testbed.serving.prompts import (
     PromptInput,
     encode_chat,
     encode_prompt,
-    load_tokenizer,
 )
+from testbed.serving.tokenizer import load_tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -38,7 +37,7 @@ class LLM:
         """Keyword arguments are the flags' names, as in `dtype="float32"`. Raises `InputError`."""
         self._engine = Engine(parse_settings("llm", {"model": model, **settings}))
         self._tokenizer = load_tokenizer(folder) if (folder := self._engine.folder) else None
-        self._ids, self._salts = count(), count()
+        self._ids = count()
         for notice in self._engine.warnings:
             warnings.warn(notice, stacklevel=2)
 
@@ -108,24 +107,13 @@ class LLM:
         return [self._output(*each) for each in zip(prompts, families, strict=True)]
 
     def _generations(self, prompt: Prompt, params: SamplingParams, priority: int) -> list[Generation]:
-        config, vocab_size = self._engine.config, self._engine.model.config.vocab_size
-        limit, length = config.max_model_len, len(prompt.token_ids)
-        if not 0 < length < limit:
-            raise InputError(f"A prompt has {length} tokens. With max_model_len {limit} it needs 1 to {limit - 1}.")
-        for name, ids in (("A prompt", prompt.token_ids), ("logit_bias", dict(params.logit_bias))):
-            if ids and (min(ids) < 0 or max(ids) >= vocab_size):
-                raise InputError(
-                    f"{name} has a token id outside the vocabulary, which runs from 0 to {vocab_size - 1}."
-                )
+        config = self._engine.config
+        check_prompt(prompt.token_ids, params, config.max_model_len, self._engine.model.config.vocab_size)
         if params.stop and self._tokenizer is None:
             raise InputError("stop strings need a tokenizer, and this model's folder has none.")
-        # With the prefix cache off, only the answers to this one prompt may find its blocks.
-        salt = prompt.cache_salt if config.enable_prefix_caching else f"alone {next(self._salts)}"
         generations = []
-        for index in range(params.n):
-            token_ids = list(prompt.token_ids)
-            keys, wanted = TokenKeys(token_ids, salt), params.max_tokens or limit
-            request = Request(next(self._ids), length, wanted, keys, priority, has_siblings=params.n > 1)
+        family = requests_for(prompt.token_ids, params, prompt.cache_salt, priority, config, self._ids)
+        for index, (request, token_ids) in enumerate(family):
             detokenizer = None if self._tokenizer is None else Detokenizer(self._tokenizer, token_ids, params)
             generations.append(Generation(request, token_ids, params, detokenizer, index))
         return generations

@@ -16,7 +16,6 @@ from testbed.results.records import ReplicaLog
 from testbed.serving.params import SamplingParams
 from testbed.workload.client import Client
 from testbed.workload.prompts import prompt_token_ids
-from testbed.workload.workload import Workload
 
 
 class LoadRun:
@@ -106,7 +105,7 @@ class LoadRun:
         if request.prompt_tokens < first.config.max_model_len:
             token_ids += prompt_token_ids(workload, index, first.model.config.vocab_size, self._seed)
             # A turn repeats the answers that the model really gave, as far as the workload says that it does.
-            shared = min(len(history), len(token_ids), _shared_tokens(workload, index))
+            shared = min(len(history), len(token_ids), workload.repeated_tokens(index))
             token_ids[:shared] = history[:shared]
             replica = self._dispatcher.route(request, self._views, now_ns).id
         if not self._engines[replica].add(Generation(request, token_ids, self._params), sent_ns):
@@ -127,9 +126,3 @@ class LoadRun:
         self._client.finished(request, request.finish_ns)
         self.last_ns = max(self.last_ns, request.finish_ns)
         self._done += 1
-
-
-def _shared_tokens(workload: Workload, index: int) -> int:
-    """How far a turn is said to agree with the one before it."""
-    earlier = {identity: end for end, identity in workload.prefix(index - 1)} if workload.follows(index) else {}
-    return max((min(end, earlier.get(identity, 0)) for end, identity in workload.prefix(index)), default=0)

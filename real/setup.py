@@ -1,5 +1,9 @@
 """From settings to a model on a device, the engine's limits, and runners for it."""
 
+import gc
+
+import torch
+
 from testbed.config.engine import KVGroups
 from testbed.config.limits import GIB, resolve_limits
 from testbed.config.settings import Settings
@@ -12,6 +16,7 @@ from testbed.real.memory import Peaks, profile_memory
 from testbed.real.models.decoder import COMPILED_FROM_TOKENS
 from testbed.real.models.loader import load_model
 from testbed.real.runner import Runner
+from testbed.real.stowing import Stowage
 
 _TRIAL_TOKENS = 2048
 
@@ -22,6 +27,7 @@ class Setup:
         self._settings = settings
         self._device = device = Device.named(settings.device)
         self._peaks: Peaks | None = None
+        self._stowage: Stowage | None = None
         self.warnings: list[str] = []
         with device.blaming_memory("try a smaller --model, or a 16-bit --dtype"):
             self.model, self.folder = model, _ = load_model(settings, device.torch_device)
@@ -50,7 +56,16 @@ class Setup:
 
     def new_runner(self) -> Runner:
         with self._device.blaming_memory("lower --gpu-memory-utilization or --num-blocks, or pass --enforce-eager"):
+            if self._stowage:
+                self._stowage.restore()
             return Runner(self.model, self.config, self._graph_sizes)
+
+    def vacate_device(self) -> None:
+        """Once no runner is left. The next one brings the weights back."""
+        gc.collect()
+        if self._device.is_gpu:
+            self._stowage = Stowage(self.model.weights)
+            torch.cuda.empty_cache()
 
     def _kv_groups(self) -> KVGroups:
         """Blocks behind a window are released if every layer has it. Swapping needs a request's whole table."""

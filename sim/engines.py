@@ -14,6 +14,20 @@ from testbed.sim.drafts import Acceptance
 _NO_SURPRISES = Outcome()
 
 
+class Pipeline:
+    def __init__(self, cost: StepCost, stages: int) -> None:
+        self._cost = cost
+        self._free_ns = [0] * stages
+
+    def enter(self, plans: Sequence[Plan], now_ns: int) -> tuple[int, int]:
+        """When a step enters the first stage and leaves the last. A stage that has to wait is a bubble."""
+        free_ns = self._free_ns
+        start_ns = end_ns = max(now_ns, free_ns[0])
+        for stage, duration_ns in enumerate(self._cost.stages_ns(plans, len(free_ns))):
+            end_ns = free_ns[stage] = max(end_ns, free_ns[stage]) + duration_ns
+        return start_ns, end_ns
+
+
 class SimulatedEngine(ABC):
     """Takes the turns that a real engine's loop takes, with the cost model saying how long each step lasts.
 
@@ -38,7 +52,7 @@ class SimulatedEngine(ABC):
         self._on_finish = on_finish
         # When each step in flight ends.
         self._ends_ns: deque[int] = deque()
-        self._stages_free_ns = [0] * schedulers[0].config.pipeline_parallel_size
+        self._pipeline = Pipeline(cost, schedulers[0].config.pipeline_parallel_size)
         self._aborts: list[tuple[int, Request]] = []
 
     @property
@@ -70,14 +84,6 @@ class SimulatedEngine(ABC):
         if self.turn_ns == now_ns or not self._ends_ns:
             self.turn_ns = now_ns
             self._apply_aborts(now_ns)
-
-    def _through_pipeline(self, plans: Sequence[Plan], now_ns: int) -> tuple[int, int]:
-        """When a step enters the first stage and leaves the last. A stage that has to wait is a bubble."""
-        free_ns = self._stages_free_ns
-        start_ns = end_ns = max(now_ns, free_ns[0])
-        for stage, duration_ns in enumerate(self._cost.stages_ns(plans, len(free_ns))):
-            end_ns = free_ns[stage] = max(end_ns, free_ns[stage]) + duration_ns
-        return start_ns, end_ns
 
     def _complete(self, rank: int, now_ns: int) -> None:
         scheduler = self.schedulers[rank]

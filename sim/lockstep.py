@@ -30,7 +30,7 @@ class Lockstep(SimulatedEngine):
             plans = {rank: plan for rank, own in enumerate(self.schedulers) if (plan := own.next_plan(now_ns))}
             if not plans:
                 break
-            start_ns, end_ns = self._through_pipeline(list(plans.values()), now_ns)
+            start_ns, end_ns = self._pipeline.enter(list(plans.values()), now_ns)
             for rank, plan in plans.items():
                 self._logs[rank].steps.add(plan, start_ns, end_ns - start_ns)
             self._ends_ns.append(end_ns)

@@ -53,7 +53,7 @@ class Replica(SimulatedEngine):
         ends_ns = self._ends_ns
         while plan := self._scheduler.next_plan(now_ns):
             if self._pipelined:
-                start_ns, end_ns = self._through_pipeline([plan], now_ns)
+                start_ns, end_ns = self._pipeline.enter([plan], now_ns)
             else:
                 start_ns = ends_ns[-1] if ends_ns else now_ns
                 end_ns = start_ns + self._cost.step_ns(plan)

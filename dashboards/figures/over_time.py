@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.config.units import NS_PER_S
-from testbed.dashboards.figures.plot import BLUE, COLOURS, GREY, Plot, axis, colour
+from testbed.dashboards.figures.plot import BLUE, COLOURS, GREY, Panel, Plot, axis, colour
 from testbed.dashboards.records import RunRecords
 
 _BINS = 400
@@ -31,18 +31,28 @@ def peaks(spans_ns: tuple[Grid, Grid], lanes: Grid, columns: list[Grid], end_ns:
     return grids
 
 
+def stacked_plot(panels: int) -> Plot:
+    plot = Plot(60 + 112 * panels, rows=panels, hovermode="x")
+    plot.layout["grid"]["ygap"] = 0.16
+    return plot
+
+
+def stacked_panel(plot: Plot, title: str, values: Grid, index: int, panels: int) -> Panel:
+    """They share the last one's axis of time."""
+    last = index == panels - 1
+    time = axis("Time (s)" * last, showticklabels=last, **({"matches": "x"} if index else {}))
+    top = 1.08 * float(np.nanmax(values, initial=0)) or 1
+    return plot.panel(time, axis(title, range=[-0.02 * top, top], nticks=4, fixedrange=True))
+
+
 def over_time_plot(records: RunRecords, chosen: int) -> Plot:
     """With more replicas than colours, it shows the chosen one and the highest of all."""
     series = _series(records)
     edges_s = (np.arange(_BINS + 1) * records.end_ns / _BINS / NS_PER_S).tolist()
     replicas = [own for own in sorted(records.pool_of) if own < len(series["Waiting<br>(requests)"])]
-    plot = Plot(620, rows=len(series), hovermode="x")
-    plot.layout["grid"]["ygap"] = 0.16
-    for index, (title, grid) in enumerate(series.items(), 1):
-        last = index == len(series)
-        time = axis("Time (s)" * last, showticklabels=last, **({"matches": "x"} if index > 1 else {}))
-        top = 1.08 * float(np.nanmax(grid, initial=0)) or 1
-        panel = plot.panel(time, axis(title, range=[-0.02 * top, top], nticks=4, fixedrange=True))
+    plot = stacked_plot(len(series))
+    for index, (title, grid) in enumerate(series.items()):
+        panel = stacked_panel(plot, title, grid, index, len(series))
         lines = {records.replica_title(own): (grid[own], colour(at)) for at, own in enumerate(replicas)}
         if len(replicas) > len(COLOURS):
             own = {records.replica_title(chosen): (grid[chosen], BLUE)} if chosen in replicas else {}

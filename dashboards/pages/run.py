@@ -13,6 +13,7 @@ from testbed.dashboards.figures.latency import distributions_plot, ttft_plot
 from testbed.dashboards.figures.over_time import over_time_plot
 from testbed.dashboards.figures.plot import Plot
 from testbed.dashboards.figures.roofline import roofline_plot
+from testbed.dashboards.figures.server import server_plot
 from testbed.dashboards.figures.timeline import REQUESTS_SHOWN, timeline_plot
 from testbed.dashboards.limit import what_limits
 from testbed.dashboards.pages.curves import no_runs
@@ -23,6 +24,7 @@ from testbed.dashboards.view import View, url
 from testbed.results import account
 from testbed.results.describe import describe_deployment, describe_engine, describe_load
 from testbed.results.store import reading
+from testbed.results.tables import SAMPLES
 from testbed.studies.advice import own_command
 
 
@@ -45,10 +47,10 @@ def explain(entry: Entry, view: View) -> list[Part]:
     with ThreadPoolExecutor() as pool:
         tails, records = pool.submit(distributions_plot, {entry.name: run}), RunRecords(run)
         in_time = pool.submit(_in_time, records, view) if len(records.busy_ns) else None
-        ttft = pool.submit(ttft_plot, records)
+        ttft = None if run.is_remote else pool.submit(ttft_plot, records)
         limit = what_limits(records)
         latencies = (
-            _latencies(roofline_plot(records), tails.result(), ttft.result(), records)
+            _latencies(roofline_plot(records), tails.result(), ttft.result() if ttft else None, records)
             if run.summary["completed"]
             else []
         )
@@ -58,7 +60,7 @@ def explain(entry: Entry, view: View) -> list[Part]:
         lines.insert(0, ("Capacity", f"{rate:.3g} requests/s, and this is the fastest run that held"))
     downloads = [
         html.A(f"Download {table} as CSV", href=url(f"csv/{table}", id=entry.name), download=f"{table}.csv")
-        for table in ("requests", "steps")
+        for table in ("requests", SAMPLES if run.is_remote else "steps")
     ]
     return [
         html.H1(describe_deployment(run)),
@@ -68,7 +70,7 @@ def explain(entry: Entry, view: View) -> list[Part]:
         parts.side_by_side(parts.facts(lines), parts.table("latencies", account.latency_sheet(summary), view)),
         *map(parts.note, account.trust_lines([run])),
         *latencies,
-        *(in_time.result() if in_time else ()),
+        *(in_time.result() if in_time else _from_outside(records) if run.is_remote else ()),
         *(
             parts.section(
                 f"By {sheet.headers[0].lower()}", parts.table(sheet.headers[0].split()[0].lower(), sheet, view)
@@ -86,9 +88,12 @@ def explain(entry: Entry, view: View) -> list[Part]:
     ]
 
 
-def _latencies(roofline: Plot | None, tails: Plot, ttft: Plot, records: RunRecords) -> list[Part]:
+def _latencies(roofline: Plot | None, tails: Plot, ttft: Plot | None, records: RunRecords) -> list[Part]:
+    distributions = parts.section("Latency distributions", parts.graph("distributions", tails))
+    if ttft is None:
+        return [distributions]
     return [
-        parts.section("Latency distributions", parts.graph("distributions", tails)),
+        distributions,
         parts.side_by_side(
             parts.section(
                 "What TTFT is made of",
@@ -110,6 +115,11 @@ def _roof(records: RunRecords) -> str:
         return "The peaks of this device are not known, so the steps have no roof above them."
     drafts = " Drafts are not counted." * bool(records.run.summary.get("draft_tokens"))
     return f"Under the slope a step waits for memory, and under the flat for arithmetic.{drafts}"
+
+
+def _from_outside(records: RunRecords) -> list[Part]:
+    caption = "The first is the client's own count. Any others are the server's, sampled once a second."
+    return [parts.section("Over time", parts.graph("over-time", server_plot(records)), caption=caption)]
 
 
 def _in_time(records: RunRecords, view: View) -> list[Part]:

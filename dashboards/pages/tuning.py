@@ -149,6 +149,8 @@ def _commands(study: Study, view: View) -> Part:
     summary = study.info["summary"]
     if not summary["feasible"]:
         return None
+    if command := summary.get("launch_command"):
+        return parts.section("To start it", parts.command(command))
     here = None if view.in_report else parts.command(own_command(summary, str(study.path.absolute() / "config.yaml")))
     return parts.section(
         "To run it", parts.command(summary["vllm_command"]), *parts.notices(summary["vllm_notes"]), here

@@ -19,6 +19,7 @@ from testbed.real.models.checkpoint import Checkpoint
 from testbed.real.models.config import CheckpointError, parse_config, read_config
 from testbed.real.models.decoder import Model
 from testbed.real.models.weights import arrange, random_source
+from testbed.serving.tokenizer import TOKENIZER_FILES
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -29,14 +30,7 @@ _NEEDED_FILES = [
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*.safetensors",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
+    *TOKENIZER_FILES,
 ]
 
 

@@ -34,7 +34,7 @@ def calibrate(
     more_sources: tuple[Path, ...],
     target: Path | None,
 ) -> None:
-    """Fit a cost profile for --profile, by timing the real engine on this device or from measured runs."""
+    """Fit a cost profile for --profile, by timing the real engine or the server at --url, or from measured runs."""
     from testbed.cli.terminal import say, show_table, show_warnings
     from testbed.cost.profile import write_profile
     from testbed.results.text import percent

@@ -1,5 +1,6 @@
 """`testbed`. A command imports only what it uses."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from testbed.cli.look import compare, dashboard, report
 from testbed.cli.options import SettingsCommand
 from testbed.cli.output import print_json, progress_bar
 from testbed.cli.policies import policies
+from testbed.cli.serve import serve
 from testbed.config.settings import parse_settings
 from testbed.errors import InputError, PolicyError
 
@@ -22,7 +24,7 @@ def cli() -> None:
     """Find the configuration and policy that serve your LLM traffic best within your latency limits."""
 
 
-for each in (calibrate, policies, compare, dashboard, report):
+for each in (calibrate, serve, policies, compare, dashboard, report):
     cli.add_command(each)
 
 
@@ -34,9 +36,22 @@ def sim(values: dict[str, Any], as_json: bool, explain: bool) -> None:
 
 
 @cli.command(cls=SettingsCommand)
-def real(values: dict[str, Any], as_json: bool) -> None:
-    """Measure the real engine under a load."""
-    _study("real", values, as_json)
+@click.argument("benchmark", type=click.Choice(["latency", "throughput"]), required=False)
+@click.option(
+    "--batch-size", type=click.IntRange(1), metavar="N", help="For latency: requests in the batch. Default: 8."
+)
+@click.option("--num-iters", type=click.IntRange(1), metavar="N", help="For latency: batches to time. Default: 30.")
+@click.option(
+    "--num-iters-warmup", type=click.IntRange(0), metavar="N", help="For latency: batches before those. Default: 10."
+)
+def real(values: dict[str, Any], as_json: bool, benchmark: str | None, **sizes: int | None) -> None:
+    """Measure the real engine under a load, or with --url any OpenAI-compatible server.
+
+    `latency` repeats one small batch, and `throughput` sends everything at once.
+    """
+    from testbed.studies.offline import offline_values
+
+    _study("real", offline_values(benchmark, values, sizes), as_json)
 
 
 def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = False) -> None:
@@ -53,6 +68,8 @@ def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = 
         from testbed.cli.show_runs import show_runs
 
         show_runs(runs)
+    if runs[-1].summary["partial"]:
+        sys.exit(128 + signal.SIGINT)
 
 
 @cli.command(cls=SettingsCommand)

@@ -34,6 +34,9 @@ def show_ending(summary: dict[str, Any]) -> None:
         say(f"  {summary['vllm_command']}")
         for note in summary["vllm_notes"]:
             say(f"  Note: {note}", "yellow")
+    if command := summary.get("launch_command"):
+        say("\nTo start it:", "bold")
+        say(f"  {command}")
     if summary["config_file"]:
         say("To run it here:", "bold")
         say(f"  {own_command(summary, summary['config_file'])}")

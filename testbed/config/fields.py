@@ -19,8 +19,10 @@ PRICED = (*SIMULATED, "calibrate")
 SINGLE_RUNS = ("sim", "real")
 STUDIES = (*SINGLE_RUNS, *SEARCHES)
 # `llm` is the `testbed.LLM` class, which has an engine but no load.
-ENGINES = (*STUDIES, "llm", "calibrate")
+ENGINES = (*STUDIES, "llm", "calibrate", "serve")
 MEASURED = ("real", "llm")
+# Those that can talk to a server.
+REMOTE = ("real", "calibrate", "tune")
 LOADS = (*STUDIES, "workload")
 PACED = (*SINGLE_RUNS, "workload")
 

@@ -12,14 +12,18 @@ from testbed.config.groups.cluster import ClusterSettings
 from testbed.config.groups.deployment import DeploymentSettings
 from testbed.config.groups.engine import EngineSettings
 from testbed.config.groups.load import LoadSettings
+from testbed.config.groups.server import ServerSettings
 from testbed.config.groups.study import StudySettings
 from testbed.errors import InputError, choices_hint
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "replicas")
+# Other commands have a use for these only with a trace or a URL.
+_OF_ANY_SERVER = {"tokenizer", "served_model_name", "api_key"}
+_UNSTORED = ("out", "api_key")
 
 
 # Pydantic lists the fields of the last base first.
-class Settings(StudySettings, LoadSettings, ClusterSettings, EngineSettings, DeploymentSettings):
+class Settings(StudySettings, LoadSettings, ServerSettings, ClusterSettings, EngineSettings, DeploymentSettings):
     """What the user asked for."""
 
     def but(self, **changes: Any) -> "Settings":
@@ -47,10 +51,15 @@ class Settings(StudySettings, LoadSettings, ClusterSettings, EngineSettings, Dep
 
     def as_config(self, command: str) -> dict[str, Any]:
         """The settings of a command as JSON values, which `parse_settings` reads back."""
-        config = {name: json_value(getattr(self, name)) for name, _, _ in definitions(command) if name != "out"}
+        config = {name: json_value(getattr(self, name)) for name, _, _ in definitions(command) if name not in _UNSTORED}
         if len(config.get("request_rate", "..")) < 2:
             config["request_rate"] = next(iter(config["request_rate"]), None)
         return config
+
+
+def refuse_changed(settings: Settings, names: Iterable[str], job: str) -> None:
+    for name in filter(settings.changed, names):
+        raise InputError(f"{flag_name(name)} does not apply to {job}. Leave it out.")
 
 
 def json_value(value: Any) -> Any:
@@ -101,11 +110,11 @@ def parse_settings(command: str, values: Mapping[str, Any], allow_idle: bool = F
         if name not in offered and not (name in _PARALLEL_SIZES and str(values[name]) == "1"):
             user = "testbed.LLM" if command == "llm" else f"`testbed {command}`"
             raise InputError(f"{flag_name(name)} does not apply to {user}. Leave it out, of any --config file too.")
-    if command in MEASURED and "model" not in values:
+    if command in MEASURED and "model" not in values and not values.get("url"):
         raise InputError("--model is needed: a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
     settings = _validated(values)
     if not allow_idle:
-        _refuse_idle(settings, values)
+        _refuse_idle(settings, values.keys() - _OF_ANY_SERVER if command == "serve" else values)
     return settings
 
 
@@ -142,4 +151,5 @@ def _validated(values: Mapping[str, Any]) -> Settings:
         name, reason = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
         reason = reason.replace("Input should", "it should")
         given = " ".join(map(str, values[name])) if isinstance(values[name], tuple) else str(values[name])
-        raise InputError(f"{flag_name(name)} {given[:80]}: {reason}.") from None
+        shown = "" if name in ("api_key", "url") else f" {given[:80]}"
+        raise InputError(f"{flag_name(name)}{shown}: {reason}.") from None

@@ -14,6 +14,9 @@ from testbed.policy.plan import Chunk, Plan, Stretch
 from testbed.policy.request import Request
 from testbed.policy.windows import WindowedKVCache, WindowLedger
 
+# Each keeps a request that has ended in memory, for up to `max_tokens` steps.
+_MOST_STALE_ENDS = 64
+
 
 class Cohort:
     """Every plan made while it has members must include it; otherwise `disband` comes first."""
@@ -158,6 +161,8 @@ class Cohort:
         if not self.members:
             # Entries of those who left early are dropped as steps pass them, which now stops.
             self._ends.clear()
+        elif len(self._ends) > 2 * len(self.members) + _MOST_STALE_ENDS:
+            self._ends[:] = sorted(entry for entry in self._ends if entry[2] in self.members)
         block_size = self._pool.block_size
         del self._phases[(first_step - request.computed) % block_size][request]
         self._computed_offset -= request.computed - first_step

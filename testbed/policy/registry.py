@@ -139,6 +139,22 @@ class Choices(dict[str, Choice]):
             values[kind][name] = value
         return cls({kind: choice.given(values[kind]) for kind, choice in cls.named_in(settings).items()})
 
+    @classmethod
+    def without_oracles(cls, settings: Settings) -> "Choices":
+        """For an engine on the wall clock. Raises `InputError`."""
+        choices = cls.of(settings)
+        for kind, choice in choices.items():
+            if choice.is_oracle:
+                raise InputError(
+                    f"--{kind} {choice.name} is an oracle: it reads the future, so only `testbed sim` runs it."
+                )
+        return choices
+
+    @property
+    def read_priority(self) -> bool:
+        """A user's policy may."""
+        return any(own.name not in BUILT_IN[kind] or own.trait("reads") == "priority" for kind, own in self.items())
+
     def takes(self, key: str) -> bool:
         """Whether `KIND.NAME` is a parameter of the chosen policy of that kind."""
         kind, _, name = key.partition(".")

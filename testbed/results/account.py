@@ -8,6 +8,7 @@ from testbed.results.sample import STATISTICS, latency_key
 from testbed.results.text import METRIC_TITLES, Sheet, number, percent
 
 Json = dict[str, Any]
+_OF_THE_CACHE = {"cached_tokens": "tokens hit", "num_preemptions": "preemptions"}
 
 
 def rate_text(run: Run) -> str:
@@ -35,12 +36,24 @@ def facts_of(run: Run) -> dict[str, str]:
         "Requests": f"{summary['completed']:,} completed, {summary['rejected']:,} rejected, "
         f"{summary['failed']:,} failed in {number(summary['duration'])} s",
         "Throughput": f"{number(summary['request_throughput'])} requests/s, "
-        f"{number(summary['output_throughput'])} output tokens/s",
-        "KV cache": f"{summary['cached_tokens']:,} tokens hit, {summary['num_preemptions']:,} preemptions",
+        f"{number(summary['output_throughput'])} output tokens/s, "
+        f"{number(summary['total_token_throughput'])} tokens/s in all",
+        "KV cache": ", ".join(
+            f"{summary[key]:,} {what}" for key, what in _OF_THE_CACHE.items() if summary[key] is not None
+        )
+        or "the server does not tell",
         "Longest gap": f"{number(summary['p99_max_itl_ms'])} ms at the p99 of requests",
     }
     if summary["request_rate"] is not None and run.config["rate_shape"] == "flat":
         lines["Steady"] = f"{steady}, at {rate_text(run)} requests/s"
+    if times := summary.get("percentiles"):
+        lines["A batch"] = (
+            f"mean {number(summary['avg_latency'])} s, median {number(times['50'])} s, p99 {number(times['99'])} s"
+        )
+    if run.is_remote:
+        lines["Sent late by"] = (
+            f"{number(summary['p99_lateness_ms'])} ms at the p99, and {number(summary['max_lateness_ms'])} ms at most"
+        )
     if window := summary["window"]:
         lines["Judged on"] = f"requests due from {number(window['from_s'])} to {number(window['to_s'])} s"
     if summary["slos"]:

@@ -25,6 +25,13 @@ def _describe_pool(pool: dict[str, Any]) -> str:
 
 def describe_engine(run: Run) -> str:
     engine = run.info["engine"]
+    if run.is_remote:
+        pool = (
+            f", with {engine['num_blocks']:,} KV blocks of {engine['block_size']}"
+            if "block_size" in engine and "num_blocks" in engine
+            else ""
+        )
+        return f"Seen from outside, over HTTP{pool}"
     return (
         f"{run.config['scheduler']} scheduler, {engine['max_num_batched_tokens']:,} tokens and "
         f"{engine['max_num_seqs']:,} sequences a step, {engine['num_blocks']:,} KV blocks of {engine['block_size']}"
@@ -46,7 +53,9 @@ def describe_load(run: Run) -> str:
         parts.append(
             f"a {config['rate_shape'].replace('daily', 'daily cycle')} to {config['peak_factor']:g} times the rate"
         )
-    if config["max_concurrency"]:
+    if config.get("in_batches"):
+        parts.append(f"in batches of {config['max_concurrency']:,}")
+    elif config["max_concurrency"]:
         parts.append(f"at most {config['max_concurrency']:,} in flight")
     elif summary["request_rate"] is None:
         parts.append("all at once")

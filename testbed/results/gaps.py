@@ -79,7 +79,7 @@ class TokenGaps:
         first_step = int(streaks.min())
         self._ends_ns = ends_ns = end_times_ns(steps, first_step, int(streaks.max()))
         # Entry s is the gap from step s to the next, so a streak's gaps are a slice. The last is padding.
-        self._step_gaps = np.diff(ends_ns, append=ends_ns[-1])
+        self._step_gaps = np.diff(ends_ns, append=ends_ns[-1]).clip(0)
         self._streaks = streaks - first_step
         self._heads = np.cumsum(streak_counts) - streak_counts
         first_ns, last_ns = ends_ns[self._streaks].T

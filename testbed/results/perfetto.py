@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from testbed.errors import InputError
 from testbed.results.run import Run
 from testbed.results.steps import COLUMNS, single_steps, stretch_ns
 from testbed.results.store import read_columns
@@ -17,6 +18,8 @@ _ROWS_AT_ONCE = 10_000
 
 def write_trace(run: Run, file: TextIO) -> tuple[int, int]:
     """Returns the numbers of steps and of slices. Raises `InputError`."""
+    if run.is_remote:
+        raise InputError("--perfetto shows a run's steps, and those of a server cannot be seen from outside.")
     steps = read_columns(run, "steps", "replica", "first_step", *COLUMNS)
     count = int(steps["steps"].sum())
     steps = single_steps(steps) if count <= MOST_SINGLE_STEPS else steps

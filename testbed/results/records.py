@@ -25,11 +25,16 @@ ENDINGS = (
     ("rejected", "the prompt is not shorter than max_model_len"),
     ("rejected", "the queue was full"),
     ("rejected", "over the rate limit"),
+    ("rejected", "the server refused it"),
     ("failed", "aborted"),
     ("failed", "timed out"),
     ("failed", "its replica failed"),
+    ("failed", "the server gave an error"),
+    ("failed", "the connection broke"),
+    ("failed", "the run was interrupted"),
 )
-LENGTH, STOP, CUT_SHORT, REJECTED, QUEUE_FULL, RATE_LIMITED, ABORTED, TIMED_OUT, CRASHED = range(len(ENDINGS))
+LENGTH, STOP, CUT_SHORT, REJECTED, QUEUE_FULL, RATE_LIMITED, REFUSED = range(7)
+ABORTED, TIMED_OUT, CRASHED, SERVER_ERROR, BROKEN, INTERRUPTED = range(REFUSED + 1, len(ENDINGS))
 _ENDING_OF = {
     FinishReason.LENGTH: LENGTH,
     FinishReason.STOP: STOP,
@@ -66,7 +71,8 @@ class Period(NamedTuple):
 class Asked:
     """What the workload says of the requests sent."""
 
-    # `due_ns` and `sent_ns`, and any of `wanted_tokens`, `tenant`, `priority`, `session` and `pause_ns`.
+    # `due_ns` and `sent_ns`, and any of `wanted_tokens`, `tenant`, `priority`, `session` and `pause_ns`. A client
+    # on a real network adds `released_ns`, when a request was free to leave.
     columns: Table
     # The study's. They hold for every request whose tenant has none of its own.
     slos: Sequence[Slo] = ()
@@ -75,6 +81,8 @@ class Asked:
     prefixes: Sequence[Sequence[tuple[int, Hashable]]] | None = None
     # Whether to leave the warm-up and the drain out of the latencies.
     trim: bool = False
+    # Columns of the requests that cannot be seen from outside a server, and are stored as null.
+    unknown: Sequence[str] = ()
 
     @cached_property
     def classes(self) -> list[Sequence[Slo]]:
@@ -110,6 +118,8 @@ class Records:
     window: Window | None
     # The due times that cut those into equal segments.
     segment_edges_ns: NDArray[Any]
+    # Of a server's `/metrics`, in a run that had a URL.
+    samples: Table | None = None
 
     @cached_property
     def gaps(self) -> Distribution:
@@ -134,6 +144,13 @@ class ReplicaLog:
         self.steps = StepLog()
         self._rows = array("q")
         self._streaks = array("q")
+        self._chunks: Table | None = None
+
+    def seen_at(self, times_ns: NDArray[np.int64]) -> None:
+        """For a server whose steps cannot be seen: the requests' streaks are of chunks, which came at these times."""
+        none = np.zeros_like(times_ns)
+        self._chunks = {"first_step": np.arange(len(none)), "steps": none + 1, "start_ns": times_ns}
+        self._chunks |= {"duration_ns": none, "growth_ns": none}
 
     def finished(self, request: Request, ending: int | None = None, attempts: int = 1) -> None:
         """An `ending` overrides the scheduler's reason."""
@@ -186,7 +203,10 @@ class ReplicaLog:
                 batch = indices[start : start + _REQUESTS_PER_PASS]
                 count = int(streak_counts[batch].sum())
                 gaps = TokenGaps(
-                    steps, own_streaks[used : used + count], streak_counts[batch], requests["output_tokens"][batch]
+                    self._chunks or steps,
+                    own_streaks[used : used + count],
+                    streak_counts[batch],
+                    requests["output_tokens"][batch],
                 )
                 used += count
                 requests["first_token_ns"][batch] = gaps.first_token_ns
@@ -208,7 +228,9 @@ def latencies_ns(requests: Table) -> dict[str, NDArray[np.float64]]:
     return {"ttft": ttft, "tpot": (e2e - ttft) / gaps, "e2e": e2e}
 
 
-def collect(logs: Sequence[ReplicaLog], asked: Asked, periods: Sequence[Period] = ()) -> Records:
+def collect(
+    logs: Sequence[ReplicaLog], asked: Asked, periods: Sequence[Period] = (), samples: Table | None = None
+) -> Records:
     """Joins the replicas' logs. Every request sent must have ended in exactly one of them."""
     due_ns, order = asked.columns["due_ns"], np.argsort(ids := np.concatenate([log.column("id") for log in logs]))
     if not np.array_equal(ids[order], np.arange(len(due_ns))):
@@ -234,7 +256,7 @@ def collect(logs: Sequence[ReplicaLog], asked: Asked, periods: Sequence[Period] 
             if slo.metric != "itl" or slo.quantile is None:
                 late = latencies["tpot" if slo.metric == "itl" else slo.metric] > slo.limit_ns
                 requests["good"] &= ~(late & (classes == own))
-    return Records(requests, steps, asked, sketches, periods, window, edges_ns)
+    return Records(requests, steps, asked, sketches, periods, window, edges_ns, samples)
 
 
 def _stack(tables: Sequence[Table], replicas: Sequence[int]) -> Table:

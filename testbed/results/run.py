@@ -32,6 +32,11 @@ class Run:
         return dict(self.info["config"])
 
     @property
+    def is_remote(self) -> bool:
+        """Whether it measured a server from outside, and so has no steps."""
+        return bool(self.info["config"].get("url"))
+
+    @property
     def summary(self) -> dict[str, Any]:
         """The figures that `--json` prints."""
         return {**self.info["summary"], "run_dir": None if self.path is None else str(self.path)}
@@ -55,3 +60,8 @@ class Run:
     def replicas(self) -> "pandas.DataFrame":
         """A row for each time that a replica spent in one state."""
         return self._read_table("replicas").to_pandas()
+
+    @cached_property
+    def server(self) -> "pandas.DataFrame | None":
+        """A row for each sample of a server's `/metrics`, or None if the run had no URL."""
+        return self._read_table("server").to_pandas() if self.is_remote else None

@@ -16,7 +16,7 @@ from testbed.results.intervals import SEGMENTS, Interval, mean_interval, quantil
 from testbed.results.records import ABORTED, ENDINGS, REJECTED, Records, latencies_ns
 
 STATISTICS = {"mean": None, "median": 0.5, "p90": 0.9, "p99": 0.99}
-_JUDGED = ("ending", "good", "due_ns", "first_token_ns", "finish_ns", "output_tokens", "max_gap_ns")
+_JUDGED = ("ending", "good", "due_ns", "first_token_ns", "finish_ns", "input_tokens", "output_tokens", "max_gap_ns")
 
 
 def latency_key(statistic: str, metric: str) -> str:
@@ -34,7 +34,10 @@ class Sample:
         self.endings = np.bincount(self._requests["ending"], minlength=len(ENDINGS)).tolist()
         self.sent, self.completed = sum(self.endings), sum(self.endings[:REJECTED])
         self.good = int(self._requests["good"].sum())
-        self.output_tokens = int(self._requests["output_tokens"][self._requests["ending"] < REJECTED].sum())
+        done = self._requests["ending"] < REJECTED
+        self.input_tokens, self.output_tokens = (
+            int(self._requests[f"{side}_tokens"][done].sum()) for side in ("input", "output")
+        )
 
     @cached_property
     def _values(self) -> dict[str, NDArray[np.float64]]:

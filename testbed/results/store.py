@@ -20,7 +20,7 @@ from testbed.config.files import read_stored
 from testbed.errors import InputError
 from testbed.results.records import Records, Table
 from testbed.results.run import Run
-from testbed.results.tables import TABLES, arrow_table
+from testbed.results.tables import SAMPLES, TABLES, arrow_table
 
 FORMAT_VERSION = 1
 _ROWS_PER_WRITE = 1 << 17
@@ -46,7 +46,7 @@ def make_run(info: dict[str, Any], records: Records, out: Path | None) -> Run:
     draft = folder.with_name(f".{name}")
     try:
         draft.mkdir(parents=True)
-        for table in TABLES:
+        for table in TABLES if records.samples is None else (*TABLES, SAMPLES):
             _write_table(records, table, draft / f"{table}.parquet")
         (draft / "run.json").write_text(json.dumps(info, indent=1, allow_nan=False) + "\n", encoding="utf-8")
         draft.rename(folder)

@@ -16,7 +16,9 @@ from testbed.results.window import conversation_ns
 _PROMPT_EDGES = (1, 128, 512, 2048, 8192, 32_768)
 
 
-def summarize(records: Records, *, pace: Literal["flat", "shaped", "closed"], max_model_len: int) -> dict[str, Any]:
+def summarize(
+    records: Records, *, pace: Literal["flat", "shaped", "closed"], max_model_len: int | None
+) -> dict[str, Any]:
     """Latencies and token counts are of completed requests. An undefined figure is None.
 
     In a trimmed run, counts and totals are of all requests, and rates and latencies of those in the window.
@@ -68,8 +70,9 @@ def summarize(records: Records, *, pace: Literal["flat", "shaped", "closed"], ma
         **part(judged, verdicts),
         **everyone.counts(),
         "duration": duration_s,
-        "total_input_tokens": int(requests["input_tokens"][requests["ending"] < REJECTED].sum()),
+        "total_input_tokens": everyone.input_tokens,
         "total_output_tokens": everyone.output_tokens,
+        "total_token_throughput": per_second(judged.input_tokens + judged.output_tokens),
         "good_share": judged.good / judged.sent,
         "intervals": judged.intervals(),
         "window": {name: span_ns / NS_PER_S for name, span_ns in spans_ns.items()} or None,
@@ -87,18 +90,21 @@ def summarize(records: Records, *, pace: Literal["flat", "shaped", "closed"], ma
     }
 
 
-def _warnings(requests: Table, everyone: Sample, pace: str, steady: bool | None, max_model_len: int) -> list[str]:
+def _warnings(
+    requests: Table, everyone: Sample, pace: str, steady: bool | None, max_model_len: int | None
+) -> list[str]:
     warnings, sent = [], everyone.sent
+    limit = f"--max-model-len, which is {max_model_len}" if max_model_len else "the server's limit"
     for ending, count in enumerate(everyone.endings):
         status, reason = ENDINGS[ending]
         if count and ending == CUT_SHORT:
-            warnings.append(f"{count} of {sent} answers were cut short at --max-model-len, which is {max_model_len}.")
+            warnings.append(f"{count} of {sent} answers were cut short at {limit}.")
         elif count and ending >= REJECTED:
-            reason = reason.replace("max_model_len", f"--max-model-len, which is {max_model_len}")
+            reason = reason.replace("max_model_len", limit)
             warnings.append(
                 f"{count} of {sent} requests {'were rejected' if status == 'rejected' else status}: {reason}."
             )
-    lateness_ns = requests["sent_ns"] - requests["due_ns"]
+    lateness_ns = requests.get("released_ns", requests["sent_ns"]) - requests["due_ns"]
     if late := np.count_nonzero(lateness_ns):
         warnings.append(
             f"{late} of {sent} requests left late, by up to {lateness_ns.max() / NS_PER_MS:,.0f} ms, because of "

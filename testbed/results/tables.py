@@ -11,6 +11,8 @@ from testbed.config.units import NS_PER_MS
 from testbed.results.records import ENDINGS, Asked, Records, Table, latencies_ns
 
 TABLES = ("requests", "steps", "gaps", "replicas")
+# Only a run against a URL has this one.
+SAMPLES = "server"
 
 
 def arrow_table(records: Records, name: str, rows: slice = slice(None)) -> pa.Table:
@@ -21,6 +23,9 @@ def arrow_table(records: Records, name: str, rows: slice = slice(None)) -> pa.Ta
         columns = {"state": _labels([period.state for period in periods], np.arange(len(periods)))}
         for column in ("replica", "start_ns", "end_ns"):
             columns[column] = _array(np.array([getattr(period, column) for period in periods], dtype=np.int64))
+    elif name == SAMPLES:
+        samples = records.samples or {}
+        columns = {column: _array(values[rows], ~np.isnan(values[rows])) for column, values in samples.items()}
     elif name == "steps":
         columns = {column: _array(values[rows]) for column, values in records.steps.items()}
     else:
@@ -36,6 +41,8 @@ def arrow_table(records: Records, name: str, rows: slice = slice(None)) -> pa.Ta
         for metric, values in latencies_ns(requests).items():
             columns[f"{metric}_ms"] = _array(values / NS_PER_MS, ~np.isnan(values))
         columns["good"] = pa.Array.from_buffers(pa.bool_(), len(requests["good"]), [None, _bits(requests["good"])])
+        for column in records.asked.unknown:
+            columns[column] = pa.nulls(len(requests["id"]), pa.int64())
         columns |= _asked_columns(records.asked, requests, rows)
     return pa.Table.from_arrays(list(columns.values()), names=list(columns))
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from testbed.errors import InputError
@@ -18,19 +17,6 @@ class Prompt:
     text: str | None
     token_ids: list[int]
     cache_salt: str | None = None
-
-
-def load_tokenizer(folder: Path) -> Any:
-    """The tokenizer in a model's folder, or None if it has none."""
-    from transformers import AutoTokenizer
-
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        return None
-    try:
-        return AutoTokenizer.from_pretrained(folder)
-    # The tokenizers library raises nothing narrower.
-    except Exception as error:
-        raise InputError(f"--model {folder}: its tokenizer cannot be read: {error}") from error
 
 
 def encode_prompt(prompt: PromptInput, tokenizer: Any) -> Prompt:
@@ -55,10 +41,16 @@ def encode_prompt(prompt: PromptInput, tokenizer: Any) -> Prompt:
 
 
 def encode_chat(messages: Conversation, tokenizer: Any, add_generation_prompt: bool) -> Prompt:
+    text = chat_text(messages, tokenizer, add_generation_prompt)
+    # The template has put in the special tokens.
+    return Prompt(text, tokenizer.encode(text, add_special_tokens=False))
+
+
+def chat_text(messages: Conversation, tokenizer: Any, add_generation_prompt: bool) -> str:
     from jinja2 import TemplateError
 
     if not _needed(tokenizer).chat_template:
-        raise InputError("This model has no chat template. Use `generate`, or an instruction-tuned model.")
+        raise InputError("This model has no chat template. Give it a plain prompt, or use an instruction-tuned model.")
     if not messages or not all(
         isinstance(message, Mapping)
         and isinstance(message.get("role"), str)
@@ -67,13 +59,11 @@ def encode_chat(messages: Conversation, tokenizer: Any, add_generation_prompt: b
     ):
         raise InputError('A conversation is a list of {"role": text, "content": text}. Only text is supported.')
     try:
-        text = tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=add_generation_prompt
+        return str(
+            tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=add_generation_prompt)
         )
     except TemplateError as error:
         raise InputError(f"The model's chat template refused this conversation: {error}") from error
-    # The template has put in the special tokens.
-    return Prompt(text, tokenizer.encode(text, add_special_tokens=False))
 
 
 def _needed(tokenizer: Any) -> Any:

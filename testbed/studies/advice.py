@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from testbed.config.launch import filled, without_keys
 from testbed.config.settings import Settings, flag_name
 from testbed.cost.catalog import hub_id
 from testbed.policy.loading import file_of
@@ -21,6 +22,7 @@ def advised_config(settings: Settings, command: str, always: tuple[str, ...] = (
     """What differs from the defaults, and the model and `always` in any case. A trace keeps its length."""
     defaults, config = Settings().as_config(command), with_absolute_paths(settings).as_config(command)
     left_out = [name for name in _OF_THE_STUDY if not (name == "num_prompts" and settings.trace)]
+    left_out += ["model"] * bool(settings.launch and "model" not in settings.model_fields_set)
     return {
         name: value
         for name, value in config.items()
@@ -31,6 +33,10 @@ def advised_config(settings: Settings, command: str, always: tuple[str, ...] = (
 def own_command(summary: dict[str, Any], config_file: str) -> str:
     """The line that runs a study's advice on the back end that confirmed it."""
     return shlex.join(["testbed", "sim" if summary.get("backend", "sim") == "sim" else "real", "--config", config_file])
+
+
+def launch_command(settings: Settings) -> str:
+    return without_keys(shlex.join(filled(settings, settings.port)), settings)
 
 
 def vllm_command(settings: Settings, engine: dict[str, Any]) -> tuple[str, list[str]]:

@@ -1,16 +1,18 @@
-"""The two ways to serve a workload, behind one interface."""
+"""The ways to serve a workload, behind one interface."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple, Protocol
 
-from testbed.config.engine import EngineConfig
-from testbed.config.settings import Settings
+from testbed.config.settings import Settings, definitions, flag_name, refuse_changed
 from testbed.config.units import delay_ns
 from testbed.cost.work import Work
+from testbed.errors import InputError
 from testbed.policy.registry import Choices
 from testbed.results.records import Asked, Period, ReplicaLog
+from testbed.results.window import Table
 from testbed.workload.client import Client
+from testbed.workload.workload import Column
 
 # Hears how many requests of a run are done.
 Progress = Callable[[int], None]
@@ -24,16 +26,22 @@ class Served(NamedTuple):
     warnings: Sequence[str] = ()
     # For `run.json`: each kind of replica, with the ids of those that ran.
     pools: Sequence[dict[str, Any]] = ()
+    # From a server: the requests as they really left, samples of its metrics, and the settings that it decided.
+    asked: Asked | None = None
+    samples: Table | None = None
+    settings: Mapping[str, Any] = {}
 
 
 class Backend(Protocol):
     name: str
-    # Of the first pool that decodes, if there are several.
-    config: EngineConfig
-    kv_bytes_per_token: int
+    # The fields of an `EngineConfig`: of the first pool that decodes, or those that a server tells.
+    limits: dict[str, Any]
     choices: Choices
     hardware: dict[str, Any]
     warnings: list[str]
+
+    @property
+    def kv_bytes_per_token(self) -> int | None: ...
 
     def serve(self, client: Client, seed: int, progress: Progress | None) -> Served:
         """Serves all of a client's requests, starting with an empty cache."""
@@ -46,7 +54,7 @@ class Measured:
         from testbed.real.engine import Engine
 
         self.engine = engine = Engine(settings)
-        self.config = engine.config
+        self.config, self.limits = engine.config, asdict(engine.config)
         self.kv_bytes_per_token = engine.model.kv_bytes_per_token
         self.choices = engine.choices
         self.hardware = engine.hardware
@@ -71,17 +79,32 @@ class Measured:
             logs = run.run(progress)
         figures = {"swapped_tokens": sum(engine.tally["swapped_tokens"] for engine in self._engines)}
         periods = [Period(log.replica, "serving", 0, run.last_ns) for log in logs]
-        pool = {"role": "combined", "replicas": len(self._engines), **self.hardware, "engine": asdict(self.config)}
+        pool = {"role": "combined", "replicas": len(self._engines), **self.hardware, "engine": self.limits}
         pool |= {"work": self._work and asdict(self._work), "replica_ids": list(range(len(self._engines)))}
         return Served(logs, periods, figures, (), [pool])
 
 
-def asked_of(client: Client) -> Asked:
-    """With no SLOs and no tenants."""
-    due_ns, sent_ns = client.times_ns()
-    workload = client.workload
-    traits = {name: getattr(workload, name) for name in ("priority", "session", "pause_ns", "tenant")}
+def check_measurable(settings: Settings) -> None:
+    """Raises `InputError`, as far as that is known without loading a model or asking a server."""
+    if settings.launch:
+        return
+    if settings.url:
+        theirs = [name for name, _, flag in definitions() if flag.group in ("Deployment", "Engine", "Policy")]
+        for name in settings.model_fields_set & {*theirs} - {"model"}:
+            raise InputError(
+                f"{flag_name(name)} is for the server to set, and does not apply with --url. Leave it out."
+            )
+    else:
+        refuse_changed(settings, ["timeout"], "the engine in this process, only with --url")
+        Choices.without_oracles(settings)
+
+
+def asked_of(client: Client, rows: Column | None = None) -> Asked:
+    """With no SLOs and no tenants. Unless `rows` says which were sent, those are the first."""
+    workload, sent = client.workload, slice(client.sent) if rows is None else rows
+    traits = dict(zip(("due_ns", "sent_ns"), client.times_ns(), strict=True))
+    traits |= {name: getattr(workload, name) for name in ("priority", "session", "pause_ns", "tenant")}
     traits["wanted_tokens"] = workload.output_tokens
-    columns = {name: column[: client.sent] for name, column in traits.items() if column is not None}
-    tenants = [(name, ()) for name in workload.tenant_names]
-    return Asked({"due_ns": due_ns, "sent_ns": sent_ns, **columns}, (), tenants, workload.prefixes)
+    columns = {name: column[sent] for name, column in traits.items() if column is not None}
+    prefixes = workload.prefixes if rows is None or not workload.prefixes else list(map(workload.prefix, rows.tolist()))
+    return Asked(columns, (), [(name, ()) for name in workload.tenant_names], prefixes)

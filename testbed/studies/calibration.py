@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from testbed.config.settings import Settings, definitions, flag_name
+from testbed.cost.deployment import Deployment
 from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE
 from testbed.cost.profile import DeviceProfile, Profile
 from testbed.errors import InputError
@@ -23,10 +24,15 @@ from testbed.studies.simulated import Simulated
 from testbed.studies.step_fit import fit_steps
 
 _ALL_SETTINGS = [name for name, _, _ in definitions("calibrate")]
+_OF_A_SURVEY = ("url", "input_len", "output_len", "duration", "timeout")
 
 
 def calibrate(settings: Settings, sources: Sequence[Path], report: Reporter | None = None) -> tuple[Profile, list[str]]:
-    """The profile and any warnings. With no `sources` it times the real engine. Raises `InputError`."""
+    """The profile and any warnings. With no `sources` it times a server or the real engine. Raises `InputError`."""
+    if settings.url and not sources:
+        _refuse(settings, ("device", "load_format"), "--url")
+        return _from_server(settings, report)
+    _refuse(settings, _OF_A_SURVEY, "--from" if sources else "the real engine, only to --url")
     if not sources:
         _refuse(settings, (*FIXED_BY_DEVICE_PROFILE, "replicas"), "timing the real engine")
         return _from_engine(settings, report), []
@@ -90,15 +96,43 @@ def _from_engine(settings: Settings, report: Reporter | None) -> DeviceProfile:
     return _device_profile(log.table(), facts, backend.kv_bytes_per_token, longest, "designed batches")
 
 
+def _from_server(settings: Settings, report: Reporter | None) -> tuple[Profile, list[str]]:
+    from testbed.studies.remote import Remote
+    from testbed.studies.server_survey import Survey
+
+    on_known_gpu = "gpu" in settings.model_fields_set
+    if not on_known_gpu:
+        _refuse(settings, FIXED_BY_DEVICE_PROFILE, "a server whose --gpu is not given")
+    remote = Remote(settings)
+    told = {name: value for name, value in remote.limits.items() if name not in settings.model_fields_set}
+    if "block_size" in settings.model_fields_set and "num_blocks" in told:
+        told["num_blocks"] = told["num_blocks"] * remote.limits["block_size"] // settings.block_size
+    settings = settings.but(model=remote.server.model, **told)
+    try:
+        Simulated(settings) if on_known_gpu else Deployment.of(settings)
+    except InputError as error:
+        raise InputError(f"The simulator needs to know what the server runs. {error}") from None
+    measurements = (survey := Survey(remote, settings, report)).run()
+    profile = (
+        fit_constants(measurements, report)
+        if on_known_gpu
+        else fit_server(measurements, report, remote.hardware["device"], bends=True)
+    )
+    return profile, [*remote.warnings, *survey.warnings]
+
+
 def _from_runs(sources: Sequence[Path]) -> tuple[DeviceProfile, list[str]]:
     runs: list[Run] = []
     warnings: list[str] = []
     for source in sources:
         found, faults = find_runs(source if source.is_dir() else source.parent)
-        runs += [run for run in found if run.backend == "real"]
+        runs += [run for run in found if run.backend == "real" and not run.is_remote]
         warnings += [f"Left out: {fault}" for fault in faults]
     if not runs:
-        raise InputError(f"--from {sources[0]}: there is no run of `testbed real`. Simulated runs cannot be fitted.")
+        raise InputError(
+            f"--from {sources[0]}: there is no run of `testbed real`. "
+            "Simulated runs, and those of --url, cannot be fitted."
+        )
     setups = {f"{run.config['model']} on {run.info['hardware']}" for run in runs}
     if len(setups) > 1:
         raise InputError(

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from testbed.config.settings import Settings, flag_name
-from testbed.errors import InputError
+from testbed.config.settings import Settings, refuse_changed
 from testbed.results.worst_period import worst_five_minutes
 from testbed.studies.probe import KEEPING_UP, MOST_PRESSURE, Point, Probe, slo_name
 from testbed.studies.runs import Result
@@ -101,9 +100,8 @@ def judge(probe: Probe, rate: float, effort: Effort) -> Point:
 
 
 def refuse_fixed_pace(settings: Settings, job: str) -> None:
-    for name in ("request_rate", "max_concurrency", "duration", "rate_shape", "repeats", "trim"):
-        if settings.changed(name):
-            raise InputError(f"{flag_name(name)} does not apply to {job}, which chooses its own runs. Leave it out.")
+    names = ("request_rate", "max_concurrency", "duration", "rate_shape", "repeats", "trim")
+    refuse_changed(settings, names, f"{job}, which chooses its own runs")
 
 
 def find_capacity(probe: Probe) -> Result:

@@ -21,7 +21,7 @@ from testbed.errors import InputError
 from testbed.policy.registry import Choices
 
 MOST_ARMS = 10_000
-_NEVER_AXES = ("request_rate", "out", "repeats", "ray_address", "search", "objective")
+_NEVER_AXES = ("request_rate", "out", "repeats", "ray_address", "search", "objective", "api_key", "launch")
 _OF_GROUPS = ("pool", "tenant")
 _OF_PAIRS = [name for name, _, flag in definitions() if flag.metavar == "PAIRS" and name not in _OF_GROUPS]
 # A setting's name, and for one value of a setting that holds pairs, its key. In a pool or a tenant the key starts

@@ -19,6 +19,7 @@ from typing import IO, Any
 
 import testbed
 from testbed.config.files import read_stored, trace_digest, writing
+from testbed.config.launch import without_keys
 from testbed.config.settings import Settings, json_value
 from testbed.cost.constants import FIT_FILE
 from testbed.cost.kernels import CURVES_FILE
@@ -28,6 +29,7 @@ from testbed.studies.grid import split_axes
 from testbed.studies.workers import Here, Workers
 
 FORMAT_VERSION = 1
+_BESIDE_THE_QUESTION = ("out", "ray_address", "trials", "api_key")
 _PROGRESS = "progress.json"
 Json = dict[str, Any]
 
@@ -101,11 +103,13 @@ def open_journal(kind: str, values: Json, settings: Settings, pool: Workers) -> 
         yield Journal(pool)
         return
     store.prepare(root := Path(out).absolute())
-    config = json_value({name: value for name, value in values.items() if name not in ("out", "ray_address", "trials")})
+    config = json_value({name: value for name, value in values.items() if name not in _BESIDE_THE_QUESTION})
+    if settings.launch:
+        config["launch"] = without_keys(settings.launch, settings)
     # Flags give text where Python gives numbers.
     lists = {str(axis): [str(each).lower() for each in json_value(own)] for axis, own in split_axes(values)[1].items()}
     files = list(_file_digests([config, str(FIT_FILE), str(CURVES_FILE)]))
-    question = settings.but(out=None, ray_address=None, trials=None)
+    question = settings.but(**dict.fromkeys(_BESIDE_THE_QUESTION))
     fingerprint = _digest([kind, question, sorted(config), lists, sorted(files), testbed.__version__])
     unfinished = (path for path in sorted(root.glob(f"*-{kind}-*"), reverse=True) if _awaits(path, fingerprint))
     new = root / f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(4)}"
@@ -191,7 +195,7 @@ def _locked(folder: Path, how: int) -> Iterator[None]:
 def _digest(value: Any) -> str:
     def plain(part: Any) -> Any:
         if isinstance(part, Settings):
-            return json_value(part.model_dump(exclude_defaults=True))
+            return json_value(part.model_dump(exclude_defaults=True, exclude={"api_key"}))
         return [plain(each) for each in part] if isinstance(part, list | tuple) else json_value(part)
 
     return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()[:32]

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,10 +76,15 @@ class Probe:
     def __post_init__(self) -> None:
         """Raises `InputError`."""
         self.source = LoadSource(self.settings)
-        self.backend: Backend = Simulated(self.settings) if self.backend_name == "sim" else Measured(self.settings)
+        self._closing = ExitStack()
+        self.backend = self._start()
         self.sent = 0
         self.kept: dict[str, tuple[Point, Result]] = {}
         self._points: dict[tuple[float, int], Point] = {}
+
+    def close(self) -> None:
+        """Stops a server that it launched."""
+        self._closing.close()
 
     @property
     def points(self) -> list[Point]:
@@ -118,11 +124,23 @@ class Probe:
         """Requests completed per second when all are sent at once."""
         return self._run(math.inf, requests).summary["request_throughput"] or 0.0
 
+    def _start(self) -> Backend:
+        if self.backend_name == "sim":
+            return Simulated(self.settings)
+        if not (self.settings.url or self.settings.launch):
+            return Measured(self.settings)
+        from testbed.studies.remote import Remote
+
+        return self._closing.enter_context(closing(Remote(self.settings)))
+
     def _run(self, rate: float, requests: int, **changes: Any) -> Result:
         settings = self.source.settings.but(num_prompts=requests, **changes)
         result = perform(
             self.backend, self.source, settings, rate, self.report, impatient=not self.factors and rate < math.inf
         )
+        if result.summary["partial"]:
+            result.stored(self.settings.out)
+            raise KeyboardInterrupt
         self.last = result
         self.sent += len(result.records.requests["id"])
         return result

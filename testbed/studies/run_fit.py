@@ -28,6 +28,7 @@ _FREEDOM = 2
 # for each of a prompt. By then it has settled.
 _WINDOW_NS_PER_TOKEN = 120_000_000
 _LARGE_STEP = 1 << 20
+_BENDS = (4, 16, 64, 256)
 
 
 def shortened(measurement: Measurement) -> Measurement:
@@ -54,8 +55,16 @@ def fit_constants(measurements: Sequence[Measurement], report: Reporter | None) 
     return profile.model_copy(update={"deployments": sorted(deployments)})
 
 
-def fit_server(measurements: Sequence[Measurement], report: Reporter | None) -> DeviceProfile:
-    """For a server on an unknown device: a step has a fixed time, and one for each thing that it computes."""
+def fit_server(
+    measurements: Sequence[Measurement],
+    report: Reporter | None,
+    device: str = "the benchmarked server",
+    bends: bool = False,
+) -> DeviceProfile:
+    """For a server on an unknown device: a step has a fixed time, and one for each thing that it computes.
+
+    With `bends`, a token's time may differ with the size of the step, which takes measurements of all sizes.
+    """
     settings, workloads = measurements[0].settings, [each.workload() for each in measurements]
     deployment = Deployment.of(settings.but(dtype="auto"))
     model, weights = deployment.model, weight_bytes(deployment, 0)
@@ -78,22 +87,26 @@ def fit_server(measurements: Sequence[Measurement], report: Reporter | None) -> 
     facts = {
         "model": settings.model,
         "dtype": settings.dtype,
-        "device": "the benchmarked server",
+        "device": device,
         "kv_bytes_per_token": deployment.kv_bytes_per_token,
         "max_num_batched_tokens": settings.max_num_batched_tokens or 2048,
         "max_num_seqs": seqs,
-        "model_limit": model.max_len,
+        "model_limit": settings.max_model_len or model.max_len,
         # Unless its size is given, the pool is taken never to fill.
         "pool_tokens": (settings.num_blocks or 0) * settings.block_size or seqs * (model.max_len or longest),
     }
-    return _fit(
-        measurements, {name: (guess, 1.0) for name, guess in guesses.items()}, partial(_server, facts), 3, report
-    )
+    priors = {name: (guess, 1.0) for name, guess in guesses.items()}
+    priors |= {f"up_to_{size}": (1.0, 1.0) for size in _BENDS if bends}
+    return _fit(measurements, priors, partial(_server, facts), 4 if bends else 3, report)
 
 
 def _server(facts: dict[str, Any], values: Values) -> DeviceProfile:
+    tokens = [(1, values["step_ns"] + values["token_ns"])]
+    for size in (*(own for own in _BENDS if f"up_to_{own}" in values), _LARGE_STEP):
+        rise_ns = (size - tokens[-1][0]) * values["token_ns"] * values.get(f"up_to_{size}", 1)
+        tokens.append((size, tokens[-1][1] + rise_ns))
     times = StepTimes(
-        tokens=[(size, values["step_ns"] + size * values["token_ns"]) for size in (1, _LARGE_STEP)],
+        tokens=tokens,
         sampled=[(1, values["sample_ns"])],
         context_token_ns=values["context_token_ns"],
         prefill_pair_ns=values["prefill_pair_ns"],

@@ -4,17 +4,19 @@ import math
 import platform
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import testbed
+from testbed.config.groups.load import DEFAULT_WARM_UPS
 from testbed.config.settings import Settings, flag_name
 from testbed.config.slo import parse_slos
 from testbed.policy.built_in import PROTOCOLS
 from testbed.policy.loading import file_of
 from testbed.results import store
+from testbed.results.batches import batch_figures
 from testbed.results.records import Records, collect
 from testbed.results.run import Run
 from testbed.results.summary import summarize
@@ -63,36 +65,44 @@ def perform(
     workload, slos = source.workload(rate, settings.seed, settings.num_prompts), parse_slos(settings.slo)
     impatient &= bool(slos) and not any(tenant.slos for tenant in source.tenants) and not source.timed
     patience = Patience(slos, len(workload)).exhausted_by if impatient else None
-    client = Client(workload, settings.max_concurrency, hopeless=patience)
+    client = Client(workload, settings.max_concurrency, hopeless=patience, in_batches=settings.in_batches)
     label = "Requests" if rate is None else f"Requests at {rate:g}/s"
+    _warm_up(backend, source, settings)
     served = backend.serve(client, settings.seed, report and (lambda done: report(label, done, len(workload))))
     own_slos = {tenant.name: tenant.slos for tenant in source.tenants}
     tenants = [(name, own_slos.get(name, ())) for name in workload.tenant_names]
-    asked = replace(asked_of(client), slos=slos, tenants=tenants, trim=settings.trim)
-    records = collect(served.logs, asked, served.periods)
+    asked = replace(served.asked or asked_of(client), slos=slos, tenants=tenants, trim=settings.trim)
+    records = collect(served.logs, asked, served.periods, served.samples)
     served.logs.clear()
-    config = backend.config
+    sent = len(records.requests["id"])
     pace: Any = "closed" if client.closed_loop else "flat" if settings.rate_shape == "flat" else "shaped"
     lengths = [pool.pricing.config.max_model_len for pool in backend.pools] if isinstance(backend, Simulated) else []
-    longest = (min if settings.prefill_replicas else max)(lengths, default=config.max_model_len)
+    longest = (min if settings.prefill_replicas else max)(lengths, default=backend.limits.get("max_model_len"))
     summary = summarize(records, pace=pace, max_model_len=longest)
-    warnings = [*backend.warnings, *source.warnings, *_idle_policies(backend, settings, workload), *served.warnings]
+    warnings = [*backend.warnings, *source.warnings, *_idle_policies(backend, settings, workload)]
+    if served.figures.get("partial"):
+        warnings.insert(
+            0,
+            f"This run is partial: it was interrupted after {sent:,} of {len(workload):,} requests.",
+        )
     summary = {
         "backend": backend.name,
         "request_rate": None if rate == math.inf else rate or workload.rate,
         "seed": settings.seed,
         **summary,
+        "partial": False,
         **served.figures,
-        "num_blocks": config.num_blocks,
+        **(batch_figures(records.requests, settings.max_concurrency or 1) if settings.in_batches else {}),
+        "num_blocks": backend.limits.get("num_blocks"),
         "kv_bytes_per_token": backend.kv_bytes_per_token,
-        "warnings": warnings + summary["warnings"],
+        "warnings": [*warnings, *summary["warnings"], *served.warnings],
     }
     info: dict[str, Any] = {
         "backend": backend.name,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "seed": settings.seed,
-        "config": _to_repeat(settings, rate, client.sent).as_config(backend.name),
-        "engine": asdict(config),
+        "config": _to_repeat(settings.but(**served.settings), rate, sent).as_config(backend.name),
+        "engine": backend.limits,
         "policies": {kind: choice.as_json() for kind, choice in backend.choices.items()},
         "hardware": backend.hardware,
         "pools": list(served.pools),
@@ -107,12 +117,22 @@ def perform(
     return Result(info | {"summary": summary | {"grid": {}}}, records, client.sent < len(workload))
 
 
+def _warm_up(backend: Backend, source: LoadSource, settings: Settings) -> None:
+    """With other requests of the same kind, one at a time or as many as the load allows."""
+    remote = bool(settings.url or settings.launch)
+    if count := DEFAULT_WARM_UPS * remote if settings.num_warmups is None else settings.num_warmups:
+        workload = source.sample(settings.seed + 1, count)
+        client = Client(workload, settings.max_concurrency or 1, in_batches=settings.in_batches)
+        if backend.serve(client, settings.seed + 1, None).figures.get("partial"):
+            raise KeyboardInterrupt
+
+
 def _idle_policies(backend: Backend, settings: Settings, workload: Workload) -> list[str]:
     """In a grid, other runs may have a use for them, so they are not refused."""
     warnings = [
         f"--{kind} {choice.name} goes by {_READS[column]}, and this load has none."
         for kind, choice in backend.choices.items()
-        if (column := choice.trait("reads")) in _READS and getattr(workload, column) is None
+        if (column := choice.trait("reads")) in _READS and getattr(workload, column) is None and settings.changed(kind)
     ]
     alone = settings.replicas == 1 and not (settings.pool or settings.prefill_replicas) and settings.autoscale == "none"
     predicts = any(

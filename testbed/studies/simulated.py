@@ -84,7 +84,7 @@ class Simulated:
         self.pools = pools = [PricedPool.of(pool, profile) for pool in pools_of(settings)]
         main = next(pool for pool in pools if pool.role != "prefill")
         self.pricing, self.choices = main.pricing, main.choices
-        self.config = main.pricing.config
+        self.config, self.limits = main.pricing.config, asdict(main.pricing.config)
         self.kv_bytes_per_token = main.pricing.kv_bytes_per_token
         devices = dict.fromkeys(pool.pricing.hardware["device"] for pool in pools)
         self.hardware = {"device": " and ".join(devices), "count": sum(p.pricing.hardware["count"] for p in pools)}

@@ -15,6 +15,7 @@ from testbed.errors import InputError
 from testbed.results import store
 from testbed.results.repeats import over_repeats
 from testbed.results.run import Run
+from testbed.studies.backends import check_measurable
 from testbed.studies.capacity import find_capacity, refuse_fixed_pace
 from testbed.studies.explain import Explainer
 from testbed.studies.grid import Arm
@@ -62,6 +63,8 @@ def run_study(
                 if len({(each["duration"], each["mean_e2el_ms"]) for each in done}) == 1:
                     summary["warnings"].append("Every repeat gave the same result: nothing in this load is random.")
             yield result.stored(first.out)
+            if summary["partial"]:
+                return
         baselines.setdefault(rate, done)
     # Running it to its end stops the workers.
     next(results, None)
@@ -121,9 +124,7 @@ def _prepare(command: str, arm: Arm, explain: bool) -> LoadSource:
         source = LoadSource(with_profiled_model(arm.settings))
         _check_rates(source, source.settings)
         if command == "real":
-            from testbed.real.engine import choices_for_engine
-
-            choices_for_engine(source.settings)
+            check_measurable(source.settings)
         elif (simulated := Simulated(source.settings)) and explain:
             Explainer(simulated)
         return source

@@ -24,8 +24,14 @@ class Client:
         max_concurrency: int | None = None,
         stop_ns: int | None = None,
         hopeless: Callable[[Request], bool] | None = None,
+        in_batches: bool = False,
     ) -> None:
-        """Nothing is sent after `stop_ns`, and no conversation begins once `hopeless` says so of an answer."""
+        """Nothing is sent after `stop_ns`, and no conversation begins once `hopeless` says so of an answer.
+
+        `in_batches`, a slot is used again only when all are free.
+        """
+        self._batch = (max_concurrency or 1) if in_batches else 1
+        self._freed = 0
         self._hopeless = hopeless
         self.workload = workload
         # How many requests it sends in all.
@@ -79,13 +85,14 @@ class Client:
         if goes_on and self.workload.pause_ns is not None:
             heapq.heappush(self._turns, (now_ns + self.workload.pause_ns.item(index + 1), index + 1))
         if self._limited and not (goes_on and self.closed_loop):
-            self._slots.append(now_ns)
+            self._freed += 1
+            if not self._freed % self._batch:
+                self._slots += [now_ns] * self._batch
         self._upcoming = self._next()
 
     def times_ns(self) -> tuple[Column, Column]:
-        """When each request sent was due, and when it left."""
-        due_ns, sent_ns = (np.frombuffer(times, dtype=np.int64)[: self.sent] for times in (self._due_ns, self._sent_ns))
-        return due_ns, sent_ns
+        """When each row was due, and when it left, or -1."""
+        return np.frombuffer(self._due_ns, dtype=np.int64), np.frombuffer(self._sent_ns, dtype=np.int64)
 
     def _next(self) -> tuple[int, int, int]:
         """When the next request can leave, when it is due, and its index."""

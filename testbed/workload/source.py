@@ -56,7 +56,10 @@ class LoadSource:
 
     def check_rate(self, rate: float | None) -> None:
         """Raises `InputError` if the settings need another kind of rate."""
-        if rate == math.inf or (rate is None and not self.timed):
+        at_once = rate == math.inf or (rate is None and not self.timed)
+        if self.settings.in_batches and not at_once:
+            raise InputError("--in-batches decides when requests leave, so --request-rate must be inf.")
+        if at_once:
             for name in ("burstiness", "rate_shape", "duration", "trim"):
                 if self.settings.changed(name) and not (name == "trim" and self.settings.max_concurrency):
                     raise InputError(f"{flag_name(name)} goes by the arrivals, so it needs a finite --request-rate.")
@@ -80,6 +83,11 @@ class LoadSource:
         if duration_ns:
             workload = workload.first(int(np.searchsorted(workload.arrival_ns, duration_ns)))
         return self._with_terms(workload, seed)
+
+    def sample(self, seed: int, count: int) -> Workload:
+        """Up to `count` requests of this kind, all at once and each by itself."""
+        own = self.trace.workload.first(count) if self.trace else self._synthetic.requests(seed, count)
+        return Workload(np.zeros(len(own), np.int64), own.input_tokens, own.output_tokens)
 
     def _read_trace(self, settings: Settings) -> Trace:
         for tenant in self.tenants:

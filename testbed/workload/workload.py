@@ -96,6 +96,11 @@ class Workload:
         """Whether there is such a row, and it is the next turn of the one before it."""
         return self.pause_ns is not None and index < len(self.pause_ns) and self.pause_ns.item(index) >= 0
 
+    def repeated_tokens(self, index: int) -> int:
+        """How far a turn is said to agree with the one before it."""
+        earlier = {identity: end for end, identity in self.prefix(index - 1)} if self.follows(index) else {}
+        return max((min(end, earlier.get(identity, 0)) for end, identity in self.prefix(index)), default=0)
+
     def request(self, index: int, keys: BlockKeys, kind: type[AnyRequest]) -> AnyRequest:
         request = kind(index, self.input_tokens.item(index), self.output_tokens.item(index), keys)
         if self.max_tokens is not None and self.max_tokens.item(index) > request.max_tokens:

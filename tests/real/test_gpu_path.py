@@ -23,6 +23,7 @@ from testbed.real.graphs import bucket_sizes
 from testbed.real.memory import profile_memory
 from testbed.real.models.decoder import Model
 from testbed.real.models.weights import arrange, random_source
+from testbed.real.stowing import Stowage
 from tests.kernels.cases import process_with
 from tests.real.oracle import greedy_tokens
 from tests.real.test_llm import PROMPTS, TIGHT
@@ -213,3 +214,11 @@ def test_compiled_code_is_kept_only_if_it_is_faster_and_gives_the_same_tokens(ti
     assert (engine.model.compiled_feed_forward is not None) == (compiled_s == 1)
     assert answers(engine, 3, prompts) == greedy_tokens(tiny, prompts, 3)
     assert "no compiler" in compiling.try_compiling(engine.model, 256, mock.Mock(side_effect=OSError("no compiler")))
+
+
+def test_stowed_tensors_take_no_memory_and_come_back_under_their_views():
+    whole = torch.arange(12.0).clone().view(3, 4)
+    row, stowage = whole[1], Stowage((whole, (None, whole[2]), 1e-5))
+    assert whole.untyped_storage().nbytes() == 0
+    stowage.restore()
+    assert row.tolist() == [4, 5, 6, 7]

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from testbed.config.fields import (
+    REMOTE,
     SIMULATED,
     Count,
     Delay,
@@ -17,6 +18,8 @@ from testbed.config.fields import (
 )
 
 MAX_REPLICAS = 4096
+SERVER_QUEUE = 10_000
+CLIENT_TIMEOUT = "10min"
 # In GB/s. Under `--step-time` a transfer takes no time unless its bandwidth is given.
 KV_LINK_GB_S = 50.0
 HOST_LINK_GB_S = 25.0
@@ -78,7 +81,11 @@ class ClusterSettings(Group):
     )
 
     max_queue: Count | None = setting(
-        None, "Reject a request if this many wait at its replica.", _flag("Admission"), ge=1, le=1 << 40
+        None,
+        f"Reject a request if this many wait at its replica. Default: {SERVER_QUEUE:,} in a server, else no limit.",
+        Flag("Admission", (*SIMULATED, "serve"), ("--max-num-queued-reqs",)),
+        ge=1,
+        le=1 << 40,
     )
     rate_limit: Number | None = setting(
         None,
@@ -94,7 +101,9 @@ class ClusterSettings(Group):
         "requests", "What the bucket counts: requests, or their prompts' tokens.", _flag("Admission", "rate_limit")
     )
     timeout: Duration | None = setting(
-        None, "A client gives up on an attempt that is not complete after this.", _flag("Admission", metavar="TIME")
+        None,
+        f"A client gives up on an attempt after this. Default: {CLIENT_TIMEOUT} with --url, else never.",
+        Flag("Admission", (*SIMULATED, *REMOTE), metavar="TIME"),
     )
     retries: Count = setting(
         0,

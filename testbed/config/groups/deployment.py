@@ -22,6 +22,8 @@ from testbed.config.fields import (
 DEFAULT_MODEL = "meta-llama/Llama-3.1-8B"
 # The key of a price that holds for any GPU.
 ANY_GPU = "any"
+# One engine on simulated GPUs.
+_OF_AN_ENGINE = (*PRICED, "serve")
 
 
 def _prices(value: Any) -> dict[str, Any]:
@@ -36,19 +38,25 @@ class DeploymentSettings(Group):
         DEFAULT_MODEL, "Catalog name, hub id, folder or config.json.", Flag("Deployment", ENGINES)
     )
     gpu: PathText = setting(
-        "h100", "The GPU to simulate: one that `testbed catalog` lists, or a YAML file.", Flag("Deployment", PRICED)
+        "h100",
+        "The GPU to simulate: one that `testbed catalog` lists, or a YAML file.",
+        Flag("Deployment", _OF_AN_ENGINE),
     )
     device: str = setting(
-        "auto", "cpu, cuda or cuda:N; auto takes a GPU if any.", Flag("Deployment", (*MEASURED, "calibrate", "tune"))
+        "auto",
+        "cpu, cuda or cuda:N; auto takes a GPU if any.",
+        Flag("Deployment", (*MEASURED, "calibrate", "tune", "serve")),
     )
     load_format: Literal["auto", "safetensors", "dummy"] = setting(
-        "auto", "dummy makes up random weights, and needs only a config.", Flag("Deployment", (*MEASURED, "calibrate"))
+        "auto",
+        "dummy makes up random weights, and needs only a config.",
+        Flag("Deployment", (*MEASURED, "calibrate", "serve")),
     )
     tensor_parallel_size: Count = setting(
-        1, "GPUs that share each layer.", Flag("Deployment", PRICED, ("-tp",), (1, 8)), ge=1, le=64
+        1, "GPUs that share each layer.", Flag("Deployment", _OF_AN_ENGINE, ("-tp",), (1, 8)), ge=1, le=64
     )
     pipeline_parallel_size: Count = setting(
-        1, "Stages that share out the layers.", Flag("Deployment", PRICED, ("-pp",), (1, 4)), ge=1, le=64
+        1, "Stages that share out the layers.", Flag("Deployment", _OF_AN_ENGINE, ("-pp",), (1, 4)), ge=1, le=64
     )
     replicas: Count = setting(
         1,
@@ -64,16 +72,16 @@ class DeploymentSettings(Group):
         None, "Share out the experts over only this many GPUs.", Flag("Deployment", PRICED, ("-ep",)), ge=1, le=4096
     )
     gpus_per_node: Count = setting(
-        8, "GPUs joined by the fast interconnect.", Flag("Deployment", PRICED), ge=1, le=4096
+        8, "GPUs joined by the fast interconnect.", Flag("Deployment", _OF_AN_ENGINE), ge=1, le=4096
     )
     network_gb_s: Number = setting(
-        50.0, "Each GPU's bandwidth to other nodes, in GB/s.", Flag("Deployment", PRICED), ge=0.01, le=1e5
+        50.0, "Each GPU's bandwidth to other nodes, in GB/s.", Flag("Deployment", _OF_AN_ENGINE), ge=0.01, le=1e5
     )
     quantization: Literal["none", "fp8", "fp8_block", "int8", "w4a16", "nvfp4", "mxfp4"] | None = setting(
-        None, "Format of the weights. Default: the checkpoint's.", Flag("Deployment", PRICED, ("-q",))
+        None, "Format of the weights. Default: the checkpoint's.", Flag("Deployment", _OF_AN_ENGINE, ("-q",))
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = setting(
-        "auto", "Format of the KV cache; auto is --dtype.", Flag("Deployment", PRICED)
+        "auto", "Format of the KV cache; auto is --dtype.", Flag("Deployment", _OF_AN_ENGINE)
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto",

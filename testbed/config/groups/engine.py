@@ -70,7 +70,7 @@ class EngineSettings(Group):
         False, "Launch kernels one by one: no CUDA graphs, and nothing compiled whole.", Flag("Engine", ENGINES)
     )
     attention_backend: Literal["triton", "cpu", "reference"] | None = setting(
-        None, "Which kernels to use. Default: the fastest for the device.", Flag("Engine", MEASURED)
+        None, "Which kernels to use. Default: the fastest for the device.", Flag("Engine", (*MEASURED, "serve"))
     )
     torch_profile: PathText | None = setting(
         None, "Write a trace of the engine's work here, for Perfetto.", Flag("Engine", MEASURED, metavar="FILE")

@@ -29,6 +29,7 @@ from testbed.config.spreads import MAX_TOKENS
 DEFAULT_INPUT_LEN = 512
 DEFAULT_OUTPUT_LEN = 32
 DEFAULT_NUM_PROMPTS = 1000
+DEFAULT_WARM_UPS = 2
 MAX_REQUESTS = 20_000_000
 # What a preset sets, and a trace replaces.
 CONTENT = ("input_len", "output_len", "shared_prefix_len", "num_prefixes", "turns", "turn_len", "think_time")
@@ -44,10 +45,12 @@ class LoadSettings(Group):
         None,
         "Tokens in a prompt: 512, 100-900, lognormal:MEAN:CV[:MAX] or exponential:MEAN[:MAX]. "
         f"Default: {DEFAULT_INPUT_LEN}.",
-        _LENGTHS,
+        Flag("Load", (*LOADS, "calibrate"), metavar="LENGTH"),
     )
     output_len: Lengths | None = setting(
-        None, f"Tokens in an answer, in the same forms. Default: {DEFAULT_OUTPUT_LEN}.", _LENGTHS
+        None,
+        f"Tokens in an answer, in the same forms. Default: {DEFAULT_OUTPUT_LEN}.",
+        Flag("Load", (*LOADS, "calibrate", "serve"), metavar="LENGTH"),
     )
     max_tokens: Count | None = setting(
         None,
@@ -90,7 +93,9 @@ class LoadSettings(Group):
         le=MAX_REQUESTS,
     )
     duration: Duration | None = setting(
-        None, "How long requests keep arriving, in place of --num-prompts.", Flag("Arrivals", PACED, metavar="TIME")
+        None,
+        "How long requests keep arriving, in place of --num-prompts.",
+        Flag("Arrivals", (*PACED, "calibrate"), metavar="TIME"),
     )
     request_rate: Annotated[tuple[Number, ...], BeforeValidator(listed)] = setting(
         (),
@@ -135,6 +140,18 @@ class LoadSettings(Group):
         ge=1,
         le=MAX_REQUESTS,
     )
+    in_batches: bool = setting(
+        False,
+        "Send --max-concurrency requests together, and the next ones when all of those have ended.",
+        Flag("Arrivals", SINGLE_RUNS, needs=("max_concurrency",)),
+    )
+    num_warmups: Count | None = setting(
+        None,
+        f"Requests of the load to send first, and leave out. Default: {DEFAULT_WARM_UPS} with --url, else none.",
+        Flag("Arrivals", ("real", "tune")),
+        ge=0,
+        le=100_000,
+    )
     seed: Count = setting(0, "Fixes everything random.", Flag("Arrivals", (*ENGINES, "workload")), ge=0, lt=1 << 62)
 
     trace: PathText | None = setting(
@@ -150,7 +167,9 @@ class LoadSettings(Group):
     trace_time_unit: Literal["s", "ms", "us", "ns"] | None = setting(None, "Of times that are numbers.", _OF_A_TRACE)
     trace_date_order: Literal["dmy", "mdy"] | None = setting(None, "Of dates such as 03/04/2025.", _OF_A_TRACE)
     tokenizer: PathText | None = setting(
-        None, "Hub id, folder or tokenizer.json that counts a trace's text. Default: 4 characters a token.", _OF_A_TRACE
+        None,
+        "Hub id, folder or tokenizer.json. Default: the model's in a server, and 4 characters a token in a trace.",
+        Flag("Trace", (*LOADS, "serve"), needs=("trace",)),
     )
 
     @field_validator("request_rate")

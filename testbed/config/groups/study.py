@@ -29,12 +29,14 @@ def _texts(value: Any) -> Any:
 
 class StudySettings(Group):
     profile: PathText | None = setting(
-        None, "Price steps with this file from `testbed calibrate`.", Flag("Simulator", SIMULATED, metavar="FILE")
+        None,
+        "Price steps with this file from `testbed calibrate`.",
+        Flag("Simulator", (*SIMULATED, "serve"), metavar="FILE"),
     )
     step_time: Duration | None = setting(
         None,
         "Every step takes this long, as in 10ms, and nothing else takes time: for checking by hand.",
-        Flag("Simulator", SIMULATED, metavar="TIME"),
+        Flag("Simulator", (*SIMULATED, "serve"), metavar="TIME"),
     )
     find_capacity: bool = setting(
         False,

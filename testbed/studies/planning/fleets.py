@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -150,7 +149,7 @@ def confirm(question: Question) -> Json:
         "good_share": points[replicas].summary["good_share"],
         "statistics": statistics_of(points[replicas]),
         "summary": points[replicas].summary,
-        "engine": asdict(probe.backend.config),
+        "engine": probe.backend.limits,
         "sent": cell.sent,
     }
 

@@ -236,7 +236,7 @@ def _worth_trying(dimension: Dimension, base: Values, best: Json) -> list[Any]:
     """A chunk above the budget, or a limit above what ran at once, changes nothing."""
     own = base[dimension.name]
     if dimension.name == CAP:
-        return [value for value in dimension.values if value < best["engine"][BUDGET] or value == own]
+        return [value for value in dimension.values if value < best["engine"].get(BUDGET, math.inf) or value == own]
     if dimension.name == SEQS and (peak := best.get("peak_running")):
         most = peak if peak < own else math.inf
         return [value for value in dimension.values if peak / 3 < value <= most or value == own]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
+from testbed.config.launch import places
 from testbed.config.settings import Settings, canonical, definitions, flag_name, json_value, parse_settings
 from testbed.errors import InputError, choices_hint
 from testbed.policy.built_in import BUILT_IN
@@ -57,8 +58,8 @@ class Space:
 
     def complete(self, engine: Mapping[str, Any], longest_prompt: int) -> None:
         """Adds the settings that are searched by default, given the `engine` that the defaults resolve to."""
-        usual = {}
-        for name in DEFAULT_SEARCH:
+        usual, launch = {}, self.defaults.launch
+        for name in (own for own in DEFAULT_SEARCH if not launch or own in places(launch)):
             if self._fixed.get(name) is None and (name != CAP or engine.get("enable_chunked_prefill", True)):
                 ladder = set(_ladder(name, *(_DEFINITIONS[name][1].search or ())))
                 if name == CAP:
@@ -93,6 +94,9 @@ class Space:
         return json_value(values)
 
     def allows(self, name: str, value: Any) -> bool:
+        """A launched server's own default, which is None, is within any bounds but the user's."""
+        if value is None and name in DEFAULT_SEARCH:
+            return (name, None) not in self._asked
         return all(value in json_value(dimension.values) for dimension in self.dimensions if dimension.name == name)
 
     def at(self, values: Values) -> Arm:

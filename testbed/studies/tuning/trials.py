@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import closing
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,9 +59,9 @@ def reporting_faults(job_function: Callable[[AnyJob, Probe], Json]) -> Callable[
         faults = (InputError, PolicyError) if job.backend == "sim" else (InputError, RuntimeError, MemoryError)
         facts: Json = {}
         try:
-            probe = Probe(job.backend, job.settings)
-            facts["engine"] = asdict(probe.backend.config)
-            return facts | job_function(job, probe) | {"sent": probe.sent}
+            with closing(Probe(job.backend, job.settings)) as probe:
+                facts["engine"] = probe.backend.limits
+                return facts | job_function(job, probe) | {"sent": probe.sent}
         except faults as error:
             return facts | {
                 "state": "failed",
@@ -81,7 +81,7 @@ def try_settings(job: Job, probe: Probe) -> Json:
         "usd_per_hour": backend.usd_per_hour if isinstance(backend, Simulated) else None,
         "requests": job.requests,
     }
-    if backend.config.max_model_len < job.least_model_len:
+    if backend.limits.get("max_model_len", math.inf) < job.least_model_len:
         raise InputError("These settings would turn requests away or cut them short, not serve them faster.")
     if job.guess is None:
         edge, facts["requests"] = first_edge(probe, job.requests, job.precision)

@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from testbed.config.settings import Settings, canonical, definitions, flag_name, parse_settings
+from testbed.config.settings import Settings, canonical
 from testbed.cost.pricing import with_profiled_model
 from testbed.errors import InputError
-from testbed.studies.advice import advised_config, vllm_command
+from testbed.studies.advice import advised_config, launch_command, vllm_command
 from testbed.studies.answer import Answer
 from testbed.studies.journal import open_journal
 from testbed.studies.runs import Reporter
-from testbed.studies.simulated import Simulated
 from testbed.studies.tuning.confirmation import Capacities, Rigour
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.search import OF_THE_SEARCH, Search
 from testbed.studies.tuning.space import DEFAULT_SEARCH, Space
 from testbed.studies.tuning.trials import Job
+from testbed.studies.tuning.where import check_backend, launch_values
 from testbed.studies.workers import workers
 from testbed.workload.source import LoadSource
 
@@ -45,6 +45,8 @@ class Tuner:
         self._values = canonical(values)
         self._reporter = report or (lambda *_: None)
         settings = Space(self._values).defaults
+        if settings.launch or settings.url:
+            self._values |= launch_values(self._values)
         if (named := with_profiled_model(settings)).model != settings.model:
             self._values["model"] = named.model
         self._space = Space(self._values)
@@ -55,7 +57,7 @@ class Tuner:
         self._warnings = list(self._space.warnings)
         needs_slos(self._source)
         self._source.workload(self._goal.rate or 1.0, 0, 1000)
-        self._check_backend()
+        check_backend(self._space, self._goal, self._values)
 
     def run(self) -> Answer:
         settings = self._settings
@@ -68,6 +70,7 @@ class Tuner:
             self._journal = journal
             self._run_search(journal.folder or Path(scratch))
             summary, run_info = self._advise()
+            runs_here = summary["feasible"] and not settings.launch
             summary |= {
                 "backend": settings.backend,
                 **self._searched(),
@@ -75,33 +78,12 @@ class Tuner:
                 "resumed_jobs": journal.resumed,
                 "warnings": list(dict.fromkeys(self._warnings + (run_info["summary"]["warnings"] if run_info else []))),
                 "study_dir": journal.folder and str(journal.folder),
-                "config_file": str(journal.folder / "config.yaml") if journal.folder and summary["feasible"] else None,
+                "config_file": str(journal.folder / "config.yaml") if journal.folder and runs_here else None,
             }
-            journal.finish(summary, summary["config"] and summary["config"] | {"request_rate": summary["request_rate"]})
+            journal.finish(
+                summary, summary["config"] | {"request_rate": summary["request_rate"]} if runs_here else None
+            )
         return Answer(summary, journal.folder, run_info)
-
-    def _check_backend(self) -> None:
-        settings = self._settings
-        if settings.backend == "sim":
-            if settings.changed("device"):
-                raise InputError("--device is where the real engine runs. Add --backend real or hybrid, or use --gpu.")
-            if "cost" in self._goal.objectives and self._space.is_default and not Simulated(settings).usd_per_hour:
-                raise InputError("--objective cost needs a --gpu-price for this device.")
-            return
-        of_real = {name for name, _, _ in definitions("real")} | {*OF_THE_SEARCH} - {"ray_address"}
-        # Real replicas share one device, so their goodput is not a fleet's.
-        of_real -= {"replicas", "router", "router_delay"}
-        allowed = of_real | ({"profile", "ray_address"} if settings.backend == "hybrid" else set())
-        searched = [dimension.axis[0] for dimension in self._space.dimensions]
-        for name in (*filter(settings.changed, self._values), *searched):
-            if name not in allowed:
-                raise InputError(f"{flag_name(name)} does not apply to --backend {settings.backend}. Leave it out.")
-        if "cost" in self._goal.objectives:
-            raise InputError("--objective cost needs --backend sim, which has prices.")
-        from testbed.real.engine import choices_for_engine
-
-        parse_settings("real", {name: value for name, value in self._values.items() if name == "model"})
-        choices_for_engine(settings)
 
     def _run_search(self, folder: Path) -> None:
         settings, base = self._settings, without_search(self._settings)
@@ -157,6 +139,7 @@ class Tuner:
                 "statistics",
                 "tightest",
                 "vllm_command",
+                "launch_command",
                 "finalists",
             )
         )
@@ -221,8 +204,11 @@ class Tuner:
         if any(name.startswith("max_") for name in check["statistics"]):
             self._warnings.append("A maximum grows with the length of a run, so no run can make a limit on it safe.")
         info = check["run"]["info"]
-        line, notes = vllm_command(self._space.at(trial["asked"]).settings, info["engine"])
-        advice = {"feasible": True, "reason": None, "gpus": trial["gpus"], "vllm_command": line, "vllm_notes": notes}
+        advice = {"feasible": True, "reason": None, "gpus": trial["gpus"]}
+        if (settings := self._space.at(trial["asked"]).settings).launch:
+            advice["launch_command"] = launch_command(settings)
+        else:
+            advice["vllm_command"], advice["vllm_notes"] = vllm_command(settings, info["engine"])
         return summary | self._operating(trial, capacities, check) | advice, info
 
     def _checked(self, trial: Json, capacities: Capacities) -> tuple[Json, Json, list[Json] | None]:
@@ -291,7 +277,7 @@ class Tuner:
     def _operating(self, trial: Json, capacities: Capacities | None, check: Json | None) -> Json:
         command = "sim" if self._settings.backend == "sim" else "real"
         settings = self._space.at(trial["asked"]).settings if trial.get("engine") else self._settings
-        resolved = {name: trial["engine"][name] for name in DEFAULT_SEARCH if "engine" in trial}
+        resolved = {name: trial["engine"][name] for name in DEFAULT_SEARCH if name in trial.get("engine", ())}
         settings = LoadSource(settings.but(**resolved)).settings
         check = check or {}
         return {

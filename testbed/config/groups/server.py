@@ -1,0 +1,81 @@
+"""The server that `testbed serve` runs, and the one that other commands measure."""
+
+import os
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator
+
+from testbed.config.fields import REMOTE, Count, Duration, Flag, Group, Number, setting
+
+KEY_VARIABLES = ("TESTBED_API_KEY", "VLLM_API_KEY")
+_SERVED = Flag("Server", ("serve",))
+_OF_A_SERVER = ("url", "launch")
+
+
+def _url(text: str) -> str:
+    """It is stored with a run, so it must hold no secret."""
+    parts = urlsplit(text := text.strip() if "://" in text else f"http://{text.strip()}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", text):
+        raise ValueError("write it as in http://127.0.0.1:8000")
+    if parts.username or parts.password or parts.query or parts.fragment:
+        raise ValueError("it cannot hold a name, a password or a query. Give a key with --api-key")
+    return text.rstrip("/")
+
+
+def _key(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or not re.fullmatch(r"[!-~]+", str(value)):
+        raise ValueError("it takes ASCII characters, without spaces")
+    return str(value)
+
+
+def _endpoint(value: Any) -> Any:
+    return {"/v1/completions": "completions", "/v1/chat/completions": "chat"}.get(str(value), value)
+
+
+class ServerSettings(Group):
+    host: str = setting("127.0.0.1", "Address to listen on.", _SERVED, min_length=1)
+    port: Count = setting(8000, "Port to listen on; 0 takes a free one.", _SERVED, ge=0, le=65_535)
+    simulate: bool = setting(False, "Serve filler text with no weights, at the pace of the cost model.", _SERVED)
+    shutdown_timeout: Number = setting(
+        60.0, "Seconds that open requests get to finish after SIGTERM or Ctrl-C.", _SERVED, gt=0, le=1e6
+    )
+    num_gpu_blocks_override: Count | None = setting(
+        None, "vLLM's --num-blocks, which counts one block more.", _SERVED, ge=2, le=1 << 40
+    )
+    url: Annotated[str, AfterValidator(_url)] | None = setting(
+        None,
+        "Measure the OpenAI-compatible server at this address.",
+        Flag("Server", REMOTE, ("--base-url",), metavar="URL"),
+    )
+    launch: str | None = setting(
+        None,
+        "Tune the server that this command starts, as in 'vllm serve MODEL'.",
+        Flag("Server", ("tune",), metavar="COMMAND"),
+        min_length=1,
+    )
+    launch_timeout: Duration = setting(
+        "15min", "How long it may take to start.", Flag("Server", ("tune",), needs=("launch",), metavar="TIME")
+    )
+    endpoint: Annotated[Literal["completions", "chat"], BeforeValidator(_endpoint)] | None = setting(
+        None,
+        "Which API to call. Default: completions, unless the URL ends in the other.",
+        Flag("Server", REMOTE, needs=_OF_A_SERVER),
+    )
+    served_model_name: str | None = setting(
+        None,
+        "The model's name in requests. Default: that of --model, or the one that the server lists.",
+        Flag("Server", (*REMOTE, "serve"), needs=_OF_A_SERVER),
+        min_length=1,
+    )
+    api_key: Annotated[str, BeforeValidator(_key)] | None = setting(
+        None,
+        f"The key that requests carry. It is never stored. Default: ${' or $'.join(KEY_VARIABLES)}.",
+        Flag("Server", (*REMOTE, "serve"), needs=_OF_A_SERVER, metavar="KEY"),
+        repr=False,
+    )
+
+    @property
+    def key(self) -> str | None:
+        return self.api_key or next(filter(None, (os.environ.get(name, "").strip() for name in KEY_VARIABLES)), None)

@@ -1,0 +1,44 @@
+"""From a prompt to the scheduler's requests, one for each of its answers."""
+
+from collections.abc import Iterator, Sequence
+
+from testbed.config.engine import EngineConfig
+from testbed.errors import InputError
+from testbed.policy.keys import TokenKeys
+from testbed.policy.request import Request
+from testbed.serving.params import SamplingParams
+
+
+def check_prompt(token_ids: Sequence[int], params: SamplingParams, max_model_len: int, vocab_size: int) -> None:
+    """Raises `InputError` if an engine could not run it."""
+    if not 0 < len(token_ids) < max_model_len:
+        raise InputError(
+            f"A prompt has {len(token_ids)} tokens. "
+            f"With max_model_len {max_model_len} it needs 1 to {max_model_len - 1}."
+        )
+    check_token_ids("A prompt", token_ids, vocab_size)
+    check_token_ids("logit_bias", [token for token, _ in params.logit_bias], vocab_size)
+
+
+def check_token_ids(owner: str, token_ids: Sequence[int], vocab_size: int) -> None:
+    if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocab_size):
+        raise InputError(f"{owner} has a token id outside the vocabulary, which runs from 0 to {vocab_size - 1}.")
+
+
+def requests_for(
+    prompt: Sequence[int],
+    params: SamplingParams,
+    salt: str | None,
+    priority: int,
+    config: EngineConfig,
+    ids: Iterator[int],
+) -> list[tuple[Request, list[int]]]:
+    """Each with the list that its keys read, to which its tokens are to be appended."""
+    numbers = [next(ids) for _ in range(params.n)]
+    # With the prefix cache off, only the answers to this one prompt may find its blocks.
+    salt = salt if config.enable_prefix_caching else f"alone {numbers[0]}"
+    wanted, lists = params.max_tokens or config.max_model_len, [list(prompt) for _ in numbers]
+    return [
+        (Request(number, len(prompt), wanted, TokenKeys(own, salt), priority, has_siblings=params.n > 1), own)
+        for number, own in zip(numbers, lists, strict=True)
+    ]

@@ -1,0 +1,114 @@
+"""One HTTP request that is being answered: its choices, and what of them has not been written yet."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from testbed.serving.detokenizer import Detokenizer
+from testbed.serving.params import SamplingParams
+from testbed.serving.prompts import Prompt
+from testbed.serving.server.errors import ApiError
+from testbed.serving.server.messages import Candidate, Piece
+
+
+@dataclass(frozen=True)
+class Question:
+    prompts: list[Prompt]
+    params: SamplingParams
+    priority: int
+    tenant: str
+    stream: bool
+    # Whether a stream ends with the usage, and whether each of its chunks has that too.
+    final_usage: bool
+    running_usage: bool
+
+
+class Choice:
+    def __init__(self, call: "Call", index: int, prompt: Prompt, tokenizer: Any) -> None:
+        self.call, self.index, self.prompt_tokens = call, index, len(prompt.token_ids)
+        self._params = params = call.question.params
+        self._detokenizer = Detokenizer(tokenizer, prompt.token_ids, params)
+        # The end of the text may yet turn out to be the start of a stop string.
+        self._held_back = 0 if params.include_stop_str_in_output else max(map(len, params.stop), default=1) - 1
+        self._written = 0
+        # Of the tokens that are not written yet: where each begins in the text, and its candidates.
+        self._logprobs: list[tuple[int, list[Candidate]]] = []
+        self.tokens = self.cached_tokens = self.preemptions = 0
+        self.admitted_ns = self.first_token_ns = self.last_token_ns = 0
+        self.finish_reason: str | None = None
+        self.stop_reason: int | str | None = None
+
+    def take(self, piece: Piece, time_ns: int) -> None:
+        """Tokens after a stop string are dropped."""
+        params, text = self._params, self._detokenizer
+        self.admitted_ns, self.cached_tokens, self.preemptions = (
+            piece.admitted_ns,
+            piece.cached_tokens,
+            piece.preemptions,
+        )
+        self.first_token_ns, self.last_token_ns = self.first_token_ns or time_ns, time_ns
+        silent = piece.finish_reason == "stop" and not params.include_stop_str_in_output
+        stop = None
+        for at, token_id in enumerate(piece.token_ids):
+            self.tokens += 1
+            if piece.logprobs:
+                self._logprobs.append((len(text.text), piece.logprobs[at]))
+            if not (silent and at == len(piece.token_ids) - 1):
+                stop = text.push(token_id, may_stop=self.tokens > params.min_tokens)
+            if stop:
+                break
+        if stop or (piece.finish_reason and (stop := text.finish())):
+            self.finish_reason, self.stop_reason = "stop", stop
+        else:
+            self.finish_reason, self.stop_reason = piece.finish_reason, piece.stop_token
+
+    def unwritten(self) -> tuple[str, list[tuple[int, list[Candidate]]]]:
+        """The text and the log-probabilities since it was last asked."""
+        text = self._detokenizer.text
+        end = len(text) if self.finish_reason else max(self._written, len(text) - self._held_back)
+        start, self._written = self._written, end
+        logprobs, self._logprobs = self._logprobs, []
+        return text[start:end], logprobs
+
+
+class Call:
+    """Nothing waits for its reader. One that is slow gets several steps' tokens in one chunk."""
+
+    def __init__(self, question: Question, arrival_ns: int, tokenizer: Any) -> None:
+        self.question, self.arrival_ns = question, arrival_ns
+        each = [prompt for prompt in question.prompts for _ in range(question.params.n)]
+        self.choices = [Choice(self, index, prompt, tokenizer) for index, prompt in enumerate(each)]
+        # The id of each prompt's order.
+        self.orders: list[int] = []
+        self._changed: dict[Choice, None] = {}
+        self._error: ApiError | None = None
+        self._news = asyncio.Event()
+
+    def changed(self, choice: Choice) -> None:
+        self._changed[choice] = None
+        self._news.set()
+
+    def fail(self, error: ApiError) -> None:
+        self._error = error
+        self._news.set()
+
+    async def changes(self) -> AsyncIterator[list[Choice]]:
+        """The choices with something new, until all have ended. Raises `ApiError`."""
+        while self._changed or not all(choice.finish_reason for choice in self.choices):
+            await self._news.wait()
+            if self._error:
+                raise self._error
+            self._news.clear()
+            changed, self._changed = list(self._changed), {}
+            yield changed
+
+    def usage(self) -> dict[str, Any]:
+        firsts = self.choices[:: self.question.params.n]
+        prompt, output = sum(own.prompt_tokens for own in firsts), sum(own.tokens for own in self.choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": output,
+            "total_tokens": prompt + output,
+            "prompt_tokens_details": {"cached_tokens": sum(own.cached_tokens for own in firsts)},
+        }

@@ -1,0 +1,92 @@
+"""What the front end and the core tell each other, as msgpack. Times are `time.monotonic_ns`, which they share."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from testbed.config.engine import EngineConfig
+
+CommandName = Literal["reset_prefix_cache", "sleep", "wake_up"]
+# A token's id, its log-probability, and its rank.
+Candidate = tuple[int, float, int]
+
+
+class _Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Order(_Message):
+    """A prompt to answer. `params` are the arguments of `SamplingParams`, less the stop strings."""
+
+    id: int
+    arrival_ns: int
+    token_ids: list[int]
+    params: dict[str, Any]
+    cache_salt: str | None
+    priority: int
+    tenant: str
+
+
+class Cancel(_Message):
+    order: int
+    # One answer that has had a token, or None for all.
+    index: int | None
+
+
+class Command(_Message):
+    """It gets a `Reply`, and no other is sent before that."""
+
+    name: CommandName
+
+
+class Ready(_Message):
+    config: EngineConfig
+    vocab_size: int
+    device: str
+    # Where the model's tokenizer may be.
+    folder: str | None
+    reads_priority: bool
+    warnings: list[str]
+
+
+class Failed(_Message):
+    """The core's last word."""
+
+    message: str
+    bad_input: bool
+
+
+class Reply(_Message):
+    refusal: str | None
+
+
+class Piece(Struct, array_like=True, gc=False):
+    """What one answer got from a step."""
+
+    order: int
+    index: int
+    token_ids: list[int]
+    # If they were asked for: at each position, the token and then the likeliest others.
+    logprobs: list[list[Candidate]]
+    finish_reason: str | None
+    # The stop token that ended it, unless that was the end-of-sequence token.
+    stop_token: int | None
+    admitted_ns: int
+    cached_tokens: int
+    preemptions: int
+
+
+class Report(_Message):
+    """After each step, and after any other change to the load."""
+
+    pieces: list[Piece]
+    time_ns: int
+    step_tokens: int
+    preempted: int
+    running: int
+    waiting: int
+    kv_usage: float
+
+
+ToCore = Order | Cancel | Command
+FromCore = Ready | Failed | Reply | Report

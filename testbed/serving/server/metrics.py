@@ -1,0 +1,138 @@
+"""`/metrics`, with the names, labels and buckets of vLLM's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from testbed.config.engine import EngineConfig
+from testbed.config.units import NS_PER_S
+from testbed.serving.server.calls import Choice
+from testbed.serving.server.messages import Report
+
+_REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_LONG_S = (1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_GAP_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, *_LONG_S)
+_TTFT_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, *_LONG_S, 160, 640, 2560)
+_STEP_TOKENS = (1, *(1 << power for power in range(3, 15)))
+
+
+class Metrics:
+    def __init__(self, model_name: str, config: EngineConfig, memory_share: float) -> None:
+        self._registry = registry = CollectorRegistry()
+        self._labels = {"engine": "0", "model_name": model_name}
+        self._config = config
+        ProcessCollector(registry=registry)
+        one, tokens = self._one, [n * 10**power for power in range(9) for n in (1, 2, 5)]
+        tokens = [size for size in tokens if size <= config.max_model_len]
+
+        def histogram(name: str, text: str, buckets: Sequence[float]) -> Any:
+            return one(Histogram, name, text, buckets=buckets)
+
+        self._running = one(Gauge, "num_requests_running", "Requests that hold blocks.")
+        self._waiting = one(Gauge, "num_requests_waiting", "Requests in the scheduler's queue.")
+        self._kv_usage = one(Gauge, "kv_cache_usage_perc", "Share of the KV pool that requests hold, from 0 to 1.")
+        self._queries = one(Counter, "prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self._hits = one(Counter, "prefix_cache_hits", "Prompt tokens found there.")
+        self._cached = one(Counter, "prompt_tokens_cached", "Prompt tokens that were not computed.")
+        self._preemptions = one(Counter, "num_preemptions", "Preemptions.")
+        self._prompt_tokens = one(Counter, "prompt_tokens", "Tokens of the prompts that got a first token.")
+        self._output_tokens = one(Counter, "generation_tokens", "Tokens generated.")
+        self._step_tokens = histogram("iteration_tokens_total", "Tokens in a step.", _STEP_TOKENS)
+        self._ttft = histogram("time_to_first_token_seconds", "From arrival to the first token.", _TTFT_S)
+        self._gaps = histogram("inter_token_latency_seconds", "From one token to the next.", _GAP_S)
+        self._tpot = histogram("request_time_per_output_token_seconds", "An answer's mean gap.", _GAP_S)
+        self._n = histogram("request_params_n", "Answers to a prompt.", (1, 2, 5, 10, 20))
+        self._longest = histogram("request_max_num_generation_tokens", "The longest answer to a prompt.", tokens)
+        self._at_the_end = [
+            histogram("e2e_request_latency_seconds", "From arrival to the last token.", _REQUEST_S),
+            histogram("request_queue_time_seconds", "From arrival to the first admission.", _REQUEST_S),
+            histogram("request_inference_time_seconds", "From then to the last token.", _REQUEST_S),
+            histogram("request_prefill_time_seconds", "From then to the first token.", _REQUEST_S),
+            histogram("request_decode_time_seconds", "From the first token to the last.", _REQUEST_S),
+            histogram("request_prompt_tokens", "Tokens in a prompt.", tokens),
+            histogram("request_prefill_kv_computed_tokens", "Those of them that were computed.", tokens),
+            histogram("request_generation_tokens", "Tokens in an answer.", tokens),
+            histogram("request_params_max_tokens", "The limit on an answer.", tokens),
+            histogram("request_num_preemptions", "Preemptions of an answer.", (1, 2, 3, 4, 5, 10, 20)),
+        ]
+        reasons, states = ("stop", "length", "abort", "error"), ("awake", "weights_offloaded", "discard_all")
+        self.endings = self._each(Counter, "request_success", "Answers that ended.", "finished_reason", reasons)
+        self._sleep = self._each(Gauge, "engine_sleep_state", "1 for the engine's state.", "sleep_state", states)
+        self.set_asleep(False)
+        why = {"model_name": model_name, "reason": "max_num_queued_reqs"}
+        self.turned_away = Counter(
+            "vllm:admission_rejections", "Requests that met a full queue.", why, registry=registry
+        ).labels(**why)
+        cache = {
+            "engine": 0,
+            "block_size": config.block_size,
+            # vLLM counts the block that it keeps for itself.
+            "num_gpu_blocks": config.num_blocks + 1,
+            "enable_prefix_caching": config.enable_prefix_caching,
+            "gpu_memory_utilization": memory_share,
+        }
+        Gauge("vllm:cache_config_info", "The KV pool.", cache, registry=registry).labels(**cache).set(1)
+        self._http = Counter("http_requests", "HTTP requests.", ["handler", "method", "status"], registry=registry)
+        self._http_s = Histogram(
+            "http_request_duration_seconds",
+            "Their times.",
+            ["handler", "method"],
+            registry=registry,
+            buckets=(0.1, 0.5, 1),
+        )
+
+    def page(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def set_asleep(self, asleep: bool) -> None:
+        self._sleep["awake"].set(not asleep)
+        self._sleep["weights_offloaded"].set(asleep)
+
+    def observe_http(self, handler: str, method: str, status: int, seconds: float) -> None:
+        self._http.labels(handler, method, f"{status // 100}xx").inc()
+        self._http_s.labels(handler, method).observe(seconds)
+
+    def observe_load(self, report: Report) -> None:
+        self._running.set(report.running)
+        self._waiting.set(report.waiting)
+        self._kv_usage.set(report.kv_usage)
+        if report.step_tokens:
+            self._step_tokens.observe(report.step_tokens)
+            self._preemptions.inc(report.preempted)
+
+    def observe_tokens(self, choice: Choice, new: int, previous_ns: int, first_answer: bool) -> None:
+        """A prompt counts once, however many answers it has."""
+        self._output_tokens.inc(new)
+        if previous_ns:
+            self._gaps.observe((choice.last_token_ns - previous_ns) / NS_PER_S)
+            return
+        self._ttft.observe((choice.first_token_ns - choice.call.arrival_ns) / NS_PER_S)
+        if first_answer:
+            self._prompt_tokens.inc(choice.prompt_tokens)
+            self._queries.inc(choice.prompt_tokens * self._config.enable_prefix_caching)
+            self._hits.inc(choice.cached_tokens)
+            self._cached.inc(choice.cached_tokens)
+
+    def observe_end(self, choice: Choice) -> None:
+        call, params, prompt = choice.call, choice.call.question.params, choice.prompt_tokens
+        came, admitted, first, last = call.arrival_ns, choice.admitted_ns, choice.first_token_ns, choice.last_token_ns
+        spans_ns = last - came, admitted - came, last - admitted, first - admitted, last - first
+        limit = min(params.max_tokens or self._config.max_model_len, self._config.max_model_len - prompt)
+        counts = prompt, prompt - choice.cached_tokens, choice.tokens, limit, choice.preemptions
+        for histogram, value in zip(self._at_the_end, (*(own / NS_PER_S for own in spans_ns), *counts), strict=True):
+            histogram.observe(value)
+        if choice.tokens > 1:
+            self._tpot.observe((last - first) / NS_PER_S / (choice.tokens - 1))
+        self.endings[str(choice.finish_reason)].inc()
+        family = call.choices[choice.index - choice.index % params.n :][: params.n]
+        if all(own.finish_reason for own in family):
+            self._n.observe(params.n)
+            self._longest.observe(max(own.tokens for own in family))
+
+    def _one(self, kind: Any, name: str, text: str, **options: Any) -> Any:
+        return kind(f"vllm:{name}", text, self._labels, registry=self._registry, **options).labels(**self._labels)
+
+    def _each(self, kind: Any, name: str, text: str, label: str, values: Sequence[str]) -> dict[str, Any]:
+        metric = kind(f"vllm:{name}", text, [*self._labels, label], registry=self._registry)
+        return {value: metric.labels(**self._labels, **{label: value}) for value in values}

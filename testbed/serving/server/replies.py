@@ -1,0 +1,127 @@
+"""Writes a call's answer, whole or as an event stream, and notices when its client has gone."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from testbed.serving.server.calls import Call, Choice, Question
+from testbed.serving.server.desk import Desk
+from testbed.serving.server.errors import ApiError
+from testbed.serving.server.messages import Candidate
+
+Json = dict[str, Any]
+# JSON has no infinity, and this is what OpenAI gives in its place.
+_LEAST_LOGPROB = -9999.0
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_encode = msgspec.json.Encoder().encode
+
+
+def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encode(content), status, headers, "application/json")
+
+
+class Completion(Response):
+    """The request is placed only when this is sent, so that nothing can come between placing and closing it."""
+
+    _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, desk: Desk, question: Question, arrival_ns: int, model_name: str, tokenizer: Any) -> None:
+        super().__init__()
+        self._desk, self._question, self._arrival_ns = desk, question, arrival_ns
+        self._tokenizer = tokenizer.backend_tokenizer
+        kind = self._CHUNK if question.stream else self._WHOLE
+        self._head = {
+            "id": f"{self._PREFIX}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        self._begun: set[int] = set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = self._desk.place(self._question, self._arrival_ns)
+        watcher = asyncio.create_task(self._watch(call, receive))
+        try:
+            if self._question.stream:
+                await self._stream(call, send)
+            else:
+                async for _ in call.changes():
+                    pass
+                whole = self._head | {"choices": list(map(self._choice, call.choices)), "usage": call.usage()}
+                await json_response(whole)(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._desk.close(call)
+
+    async def _watch(self, call: Call, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        call.fail(ApiError(499, "The client has gone."))
+
+    async def _stream(self, call: Call, send: Send) -> None:
+        def event(choices: list[Json], with_usage: bool) -> bytes:
+            chunk = {**self._head, "choices": choices, "usage": call.usage() if with_usage else None}
+            return b"data: " + _encode(chunk) + b"\n\n"
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            async for changed in call.changes():
+                events = b"".join([event([self._choice(own)], self._question.running_usage) for own in changed])
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+            last = event([], True) if self._question.final_usage else b""
+        except ApiError as error:
+            last = b"data: " + _encode(error.body()) + b"\n\n"
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    def _choice(self, choice: Choice) -> Json:
+        text, logprobs = choice.unwritten()
+        return {
+            "index": choice.index,
+            **self._content(choice, text),
+            "logprobs": self._logprobs(logprobs) if logprobs else None,
+            "finish_reason": choice.finish_reason,
+            "stop_reason": choice.stop_reason,
+        }
+
+    def _content(self, choice: Choice, text: str) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, positions: list[tuple[int, list[Candidate]]]) -> Json:
+        spelled = [list(map(self._spell, candidates)) for _, candidates in positions]
+        return {
+            "text_offset": [offset for offset, _ in positions],
+            "tokens": [own[0][0] for own in spelled],
+            "token_logprobs": [own[0][1] for own in spelled],
+            # Of two tokens that are spelled alike, the likelier counts.
+            "top_logprobs": [dict(sorted(own, key=lambda pair: pair[1])) for own in spelled],
+        }
+
+    def _spell(self, candidate: Candidate) -> tuple[str, float]:
+        return self._tokenizer.decode([candidate[0]], skip_special_tokens=False), max(candidate[1], _LEAST_LOGPROB)
+
+
+class ChatCompletion(Completion):
+    _PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _content(self, choice: Choice, text: str) -> Json:
+        """The role comes with the first token, since some clients take any chunk for one."""
+        if choice.index in self._begun:
+            return {"delta": {"content": text}}
+        self._begun.add(choice.index)
+        return {"delta" if self._question.stream else "message": {"role": "assistant", "content": text}}
+
+    def _logprobs(self, positions: list[tuple[int, list[Candidate]]]) -> Json:
+        def entry(candidate: Candidate) -> Json:
+            token, logprob = self._spell(candidate)
+            return {"token": token, "logprob": logprob, "bytes": list(token.encode())}
+
+        def likeliest(candidates: list[Candidate]) -> list[Json]:
+            return list(map(entry, sorted(candidates, key=lambda own: own[2])[: self._question.params.logprobs]))
+
+        return {"content": [entry(own[0]) | {"top_logprobs": likeliest(own)} for _, own in positions]}

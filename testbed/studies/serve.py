@@ -1,0 +1,131 @@
+"""`testbed serve`: joins the front end to the real engine or a simulated one, and serves until it is told to stop."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from testbed.config.settings import Settings, refuse_changed
+from testbed.cost.catalog import hub_id
+from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE, price, with_profiled_model
+from testbed.errors import InputError
+from testbed.policy.registry import Choices
+from testbed.serving.server.app import Api
+from testbed.serving.server.core import ServedEngine
+from testbed.serving.server.link import CoreLink
+from testbed.serving.sockets import allow_many_connections, listen
+from testbed.serving.tokenizer import find_tokenizer, load_tokenizer, stand_in_tokenizer
+from testbed.serving.words import WORDS
+
+_OF_THE_SIMULATOR = (
+    *(name for name in FIXED_BY_DEVICE_PROFILE if name != "enforce_eager"),
+    "profile",
+    "step_time",
+    "output_len",
+)
+_OF_THE_REAL_ENGINE = ("device", "load_format", "attention_backend")
+_UNKNOWN_VOCAB_SIZE = 32_000
+# Clients keep an idle connection for less, so they never reuse one that is just being closed.
+_KEEP_ALIVE_S = 75
+
+
+def serve(settings: Settings) -> bool:
+    """Returns whether the core was still alive at the end. Raises `InputError`."""
+    import uvicorn
+
+    settings = _resolved(settings)
+    listener, url = listen(settings.host, settings.port)
+    allow_many_connections()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # transformers would import torch for nothing, which takes seconds and hundreds of megabytes. The core has its own.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    tokenizer = _named_tokenizer(settings)
+    make_engine: Callable[[], ServedEngine] = partial(_real_engine, settings)
+    if settings.simulate:
+        make_engine, tokenizer = _simulated(settings, tokenizer)
+    with listener, CoreLink(make_engine) as link:
+        # This takes seconds, which pass while the model loads.
+        from transformers import AutoTokenizer  # noqa: F401
+
+        ready = link.wait_until_ready()
+        if tokenizer is None and ready.folder:
+            tokenizer = load_tokenizer(Path(ready.folder))
+        api = Api(settings, link, ready, _or_stand_in(tokenizer, ready.vocab_size))
+        for warning in ready.warnings:
+            _warn(warning)
+        config = uvicorn.Config(
+            api.app(),
+            log_level="warning",
+            access_log=False,
+            ws="none",
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=settings.shutdown_timeout,  # type: ignore[arg-type]
+        )
+        server = uvicorn.Server(config)
+        # Uvicorn raises a signal again once it has drained.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        kind = "Simulating" if settings.simulate else "Serving"
+        print(f"{kind} {api.model_name} on {ready.device} at {url} (Ctrl-C stops it)", flush=True)
+        server.run([listener])
+    return not api.desk.death
+
+
+def _resolved(settings: Settings) -> Settings:
+    if blocks := settings.num_gpu_blocks_override:
+        if settings.num_blocks:
+            raise InputError("--num-blocks and --num-gpu-blocks-override each size the KV pool. Leave one out.")
+        settings = settings.but(num_blocks=blocks - 1)
+    Choices.without_oracles(settings)
+    if settings.simulate:
+        refuse_changed(settings, _OF_THE_REAL_ENGINE, "--simulate")
+        return with_profiled_model(settings)
+    refuse_changed(settings, _OF_THE_SIMULATOR, "the real engine, only to --simulate")
+    if "gpu" in settings.model_fields_set:
+        raise InputError("--gpu names a GPU to simulate. Add --simulate, or use --device.")
+    if "model" not in settings.model_fields_set:
+        raise InputError("A MODEL is needed: a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
+    return settings
+
+
+def _real_engine(settings: Settings) -> ServedEngine:
+    from testbed.real.served import ServedModel
+
+    return ServedModel(settings)
+
+
+def _simulated(settings: Settings, tokenizer: Any) -> tuple[Callable[[], ServedEngine], Any]:
+    from testbed.sim.paced import PacedEngine
+
+    deployment = price(settings, None, Choices.of(settings).chunk_by_default).deployment
+    vocab_size = deployment.model.vocab if deployment else _UNKNOWN_VOCAB_SIZE
+    tokenizer = _or_stand_in(find_tokenizer(hub_id(settings.model)) if tokenizer is None else tokenizer, vocab_size)
+    ids = {token for word in WORDS for token in tokenizer.encode(f" {word}", add_special_tokens=False)}
+    filler = sorted(token for token in ids if tokenizer.decode([token]).strip())
+    return partial(
+        PacedEngine, settings, max(vocab_size, len(tokenizer)), filler, tokenizer.eos_token_id or 0
+    ), tokenizer
+
+
+def _named_tokenizer(settings: Settings) -> Any:
+    if settings.tokenizer and (tokenizer := find_tokenizer(settings.tokenizer)) is None:
+        raise InputError(f"--tokenizer {settings.tokenizer}: it is no folder with a tokenizer, and the hub gave none.")
+    return tokenizer if settings.tokenizer else None
+
+
+def _or_stand_in(tokenizer: Any, vocab_size: int) -> Any:
+    if tokenizer is not None:
+        return tokenizer
+    _warn(
+        "The model's tokenizer is not at hand, so text is split into pieces of 3 to 4 letters. --tokenizer names one."
+    )
+    return stand_in_tokenizer(vocab_size)
+
+
+def _warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,102 @@
+"""`testbed serve` in a process of its own, on loopback."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+from types import SimpleNamespace
+
+from prometheus_client.parser import text_string_to_metric_families
+
+OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
+
+
+class Running:
+    def __init__(self, process, url, key):
+        self.process, self.url, self.port = process, url, int(url.rpartition(":")[2])
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    def call(self, path, body=None, method="POST", headers=None):
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method, path, data, self.headers if headers is None else headers)
+        response = connection.getresponse()
+        text = response.read().decode()
+        connection.close()
+        return SimpleNamespace(status=response.status, text=text, json=json.loads(text) if text[:1] == "{" else None)
+
+    def complete(self, prompt="the sea", **fields):
+        return self.call("/v1/completions", {"prompt": prompt, **fields})
+
+    def open(self, prompt="the sea", receive_bytes=None, **fields):
+        """A socket on which a request has been sent, and nothing read."""
+        body = json.dumps({"prompt": prompt, "ignore_eos": True, "stream": True, **fields}).encode()
+        headers = "".join(f"{name}: {own}\r\n" for name, own in (self.headers | {"Content-Length": len(body)}).items())
+        client = socket.socket()
+        client.settimeout(120)
+        if receive_bytes:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_bytes)
+        client.connect(("127.0.0.1", self.port))
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\n{headers}\r\n"
+        client.sendall(head.encode() + body)
+        return client
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.call("/metrics", method="GET").text)
+        samples = [own for family in families for own in family.samples if own.name in (name, f"vllm:{name}")]
+        assert samples
+        return sum(own.value for own in samples if labels.items() <= own.labels.items())
+
+    @property
+    def core_pid(self):
+        children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
+        (core,) = (own for own in children if "spawn_main" in Path(f"/proc/{own}/cmdline").read_text())
+        return int(core)
+
+    def wait_until_idle(self):
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        eventually(lambda: not any(map(self.metric, gauges)))
+
+
+@contextmanager
+def running(*arguments, key=None):
+    command = [
+        sys.executable,
+        "-m",
+        "testbed",
+        "serve",
+        *map(str, arguments),
+        "--port",
+        "0",
+        *["--api-key", key] * bool(key),
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=OFFLINE) as process:
+        try:
+            yield Running(process, re.search(r"http://\S+", process.stdout.readline())[0], key)
+        finally:
+            process.kill()
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def read_all(client):
+    with client, client.makefile("rb") as stream:
+        return stream.read().decode()

@@ -1,0 +1,89 @@
+"""Event streams, chunks and metrics pages, without a network."""
+
+import json
+import math
+import re
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from testbed.serving.remote.events import EventParser
+from testbed.serving.remote.exchange import Exchange
+from testbed.serving.remote.gauges import read_gauges, read_pool
+from tests.helpers import ROOT
+
+LINES = [
+    "\ufeffdata:a",
+    "",
+    ": ping",
+    "",
+    "event: note",
+    "id: 7",
+    "data:  é\u2028b",
+    "data",
+    "retry: 1",
+    "",
+    "",
+    "data: c",
+    "",
+    "data: cut",
+]
+EVENTS = [(b"message", b"a"), (b"note", " é\u2028b\n".encode()), (b"message", b"c")]
+
+
+@given(
+    st.lists(st.sampled_from(["\n", "\r\n", "\r"]), min_size=len(LINES), max_size=len(LINES)),
+    st.sets(st.integers(0, 110)),
+)
+def test_events_do_not_depend_on_line_ends_or_on_splits(ends, cuts):
+    # A CR and the LF of an empty line after it would be one line end.
+    text = re.sub("\r\0\n", "\r\r\n", "\0".join(map(str.__add__, LINES, ends))).replace("\0", "").encode()
+    edges, parser = sorted({0, *cuts, 1000}), EventParser()
+    assert [own for start, end in pairwise(edges) for own in parser.feed(text[start:end])] == EVENTS
+
+
+def times_of(chunks, tokens):
+    exchange = Exchange(0)
+    for time, choice in chunks:
+        exchange.take(b"message", json.dumps({"choices": [choice]}).encode(), time)
+    exchange.take(b"message", json.dumps({"choices": None, "usage": {"completion_tokens": tokens}}).encode(), 999)
+    return exchange.token_times_ns()
+
+
+ROLE, EMPTY, WORD = (
+    {"delta": {"role": "assistant", "content": ""}},
+    {"delta": {"content": ""}},
+    {"delta": {"content": "a"}},
+)
+END = {"delta": {}, "finish_reason": "length"}
+
+
+@pytest.mark.parametrize(
+    ("chunks", "tokens", "wanted"),
+    [
+        ([(1, ROLE), (10, WORD), (20, WORD), (50, END)], 2, [10, 20]),
+        ([(10, WORD), (14, WORD), (18, WORD), (50, END)], 9, [10, 14, 18]),
+        ([(10, WORD), (20, EMPTY), (30, WORD), (40, END)], 4, [10, 20, 30, 40]),
+        ([(10, WORD), (20, EMPTY), (30, WORD), (40, END)], 3, [10, 20, 30]),
+        ([(5, EMPTY), (10, WORD), (20, WORD)], 3, [10, 20]),
+        ([(1, ROLE), (10, EMPTY), (20, END)], 2, [10, 20]),
+        ([(10, {"delta": {"reasoning_content": "hm"}}), (20, WORD)], 2, [10, 20]),
+        ([(10, WORD), (11, WORD), (20, WORD)], 2, [10, 20]),
+    ],
+)
+def test_which_chunks_are_tokens(chunks, tokens, wanted):
+    assert times_of(chunks, tokens) == wanted
+
+
+def test_metrics_pages():
+    page = (ROOT / "tests/data/formats/vllm_metrics.txt").read_text()
+    assert set(read_gauges(page).values()) == {0}
+    assert read_pool(page) == {"num_blocks": 727, "block_size": 128}
+    two = 'sglang:num_running_reqs{dp="0",m="a} b"} 3\nsglang:num_running_reqs{dp="1"} 4.0 17\n'
+    values = read_gauges(
+        two + 'sglang:token_usage{dp="0"} 0.2\nsglang:token_usage{dp="1"} 0.4\nllamacpp:requests_deferred 2\n'
+    )
+    assert (values["running"], values["waiting"], values["kv_usage"]) == (7, 2, pytest.approx(0.3))
+    assert math.isnan(values["total_preemptions"])
