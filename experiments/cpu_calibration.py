@@ -9,9 +9,8 @@ speed drifts. It takes about nine minutes on two cores.
 import tempfile
 import time
 from pathlib import Path
-from statistics import mean
 
-from harness import TESTBED, measure, print_table
+from harness import TESTBED, errors_and_spreads, measure, print_table
 
 import testbed
 
@@ -36,14 +35,10 @@ def main() -> None:
         print(f"Calibrating took {time.monotonic() - start_s:.0f} s.")
         predictions = [testbed.simulate(profile=profile, **load).summary for load in loads]
     rounds.append([testbed.benchmark(**load).summary for load in loads])
-    rows = []
-    for share, predicted, *measured in zip(SHARES, predictions, *rounds, strict=True):
-        cells = []
-        for key in FIGURES:
-            values = [run[key] for run in measured]
-            spread = (max(values) - min(values)) / mean(values)
-            cells.append(f"{predicted[key] / mean(values) - 1:+.1%} ({spread:.0%})")
-        rows.append([f"{share:.0%}", *cells])
+    rows = [
+        [f"{share:.0%}", *errors_and_spreads(predicted, measured, FIGURES)]
+        for share, predicted, *measured in zip(SHARES, predictions, *rounds, strict=True)
+    ]
     print(f"Capacity is {capacity:.1f} requests/s. Each cell is the error, and the spread between the two real runs.")
     print_table(["Load", *FIGURES], rows)
 

@@ -8,7 +8,6 @@ llama-cpp-python, compiled for this processor, and gguf.
 
 import argparse
 import json
-import os
 import random
 import re
 import subprocess
@@ -18,32 +17,18 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from harness import print_table
+from harness import PEER_ENVIRONMENT, print_table, vllm_environment
 
 from testbed.real.models.loader import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Requests, and the tokens of each one's prompt and answer.
 LOADS = {"Decode": (1, 32, 128), "Prefill": (1, 1024, 1), "Batch": (32, 256, 64)}
-THREADS = str(len(os.sched_getaffinity(0)))
-# By default vLLM leaves a core idle, and reports its use.
-OF_VLLM = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_KVCACHE_SPACE": "2",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-}
 
 
 class Peer:
     def __init__(self, name: str, python: str, folder: Path, stack: ExitStack) -> None:
-        environment = os.environ | {"OMP_NUM_THREADS": THREADS, "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
-        if name == "vllm":
-            tcmalloc = Path("/usr/lib").glob("*/libtcmalloc_minimal.so.4")
-            preloads = [*tcmalloc, *Path(python).parent.parent.glob("lib/libiomp5.so")]
-            environment |= OF_VLLM | {"LD_PRELOAD": ":".join(map(str, preloads))}
+        environment = vllm_environment(python) if name == "vllm" else PEER_ENVIRONMENT
         self._name, self._log = name, stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         command, began_s = [python, Path(__file__).with_name("engine_peers.py"), name, folder], time.perf_counter()
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}

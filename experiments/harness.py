@@ -1,13 +1,28 @@
-"""What the experiments share: timing whole processes, and printing tables for the docs."""
+"""What the experiments share: timing whole processes, starting servers, and printing tables for the docs."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import mean
 from typing import Any, NamedTuple
 
 TESTBED = (sys.executable, "-m", "testbed")
+THREADS = str(len(os.sched_getaffinity(0)))
+PEER_ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": THREADS, "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+# By default vLLM leaves a core idle, and reports its use.
+_OF_VLLM = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
 
 
 class Usage(NamedTuple):
@@ -28,8 +43,32 @@ def measure(*command: Any) -> Usage:
         return Usage(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, out.read())
 
 
+@contextmanager
+def serving(*arguments: Any) -> Iterator[tuple[str, int]]:
+    """The URL and the process id of a `testbed serve`."""
+    command = [*TESTBED, "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield re.search(r"http://\S+", server.stdout.readline())[0], server.pid
+        finally:
+            server.terminate()
+
+
+def vllm_environment(python: str) -> dict[str, str]:
+    tcmalloc = Path("/usr/lib").glob("*/libtcmalloc_minimal.so.4")
+    preloads = [*tcmalloc, *Path(python).parent.parent.glob("lib/libiomp5.so")]
+    return PEER_ENVIRONMENT | _OF_VLLM | {"LD_PRELOAD": ":".join(map(str, preloads))}
+
+
 def flags(**settings: Any) -> list[str]:
     return [word for name, value in settings.items() for word in ("--" + name.replace("_", "-"), str(value))]
+
+
+def errors_and_spreads(predicted: dict[str, Any], runs: Sequence[dict[str, Any]], keys: Sequence[str]) -> Iterator[str]:
+    """For each figure, the error against the mean of the runs, and in brackets the spread between those."""
+    for key in keys:
+        values = [run[key] for run in runs]
+        yield f"{predicted[key] / mean(values) - 1:+.1%} ({(max(values) - min(values)) / mean(values):.0%})"
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
