@@ -17,7 +17,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from harness import PEER_ENVIRONMENT, print_table, vllm_environment
+from harness import PEER_ENVIRONMENT, THREADS, print_table, vllm_environment
 
 from testbed.real.models.loader import locate
 
