@@ -1,6 +1,6 @@
 """The running requests, each in a row of arrays that last from step to step and change only where they must."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +19,9 @@ class Staged(NamedTuple):
     max_seq_len: int
     # New entries of the block tables: their flat indices, and their blocks.
     table_changes: np.ndarray | None
-    # Of the sequences that sample: the rows, and the lengths before the sample.
+    # Of the sequences that sample: the rows, their generations, and the lengths before the sample.
     rows: np.ndarray
+    generations: list[Generation]
     lengths: np.ndarray
 
 
@@ -37,6 +38,7 @@ class PersistentBatch:
         # Of each row: the tokens planned, and the entries of its table that are set.
         self._computed = np.zeros(self.num_rows, np.int32)
         self._blocks = np.zeros(self.num_rows, np.int32)
+        self._counting = np.arange(self.num_rows + 1, dtype=np.int32)
         self.clear()
 
     def clear(self) -> None:
@@ -45,6 +47,9 @@ class PersistentBatch:
         self.generations[:] = None
         # Rows whose requests have an output, and have not sampled there yet.
         self._resumed: set[int] = set()
+        self._cohort: Sequence[Request] = ()
+        self._cohort_rows = np.zeros(0, np.intp)
+        self._cohort_generations: list[Generation] = []
 
     def vacate(self, request: Request) -> None:
         """Steps run in order, so its row may be given away while one of its steps is still in flight."""
@@ -68,10 +73,29 @@ class PersistentBatch:
 
     def stage(self, plan: Plan, inputs: Inputs) -> Staged:
         """Fills the inputs, less any padding."""
+        if plan.cohort is not self._cohort:
+            self._cohort = plan.cohort
+            self._cohort_rows = np.fromiter(map(self._row_of.__getitem__, plan.cohort), np.intp, len(plan.cohort))
+            self._cohort_generations = self.generations[self._cohort_rows].tolist()
+        return self._stage_any(plan, inputs) if plan.chunks or self._resumed else self._stage_cohort(inputs)
+
+    def _stage_cohort(self, inputs: Inputs) -> Staged:
+        """Most steps are of this kind: the last one's requests, each one token further on."""
+        rows, seqs = self._cohort_rows, len(self._cohort)
+        inputs.table_rows[:seqs] = inputs.sources[:seqs] = inputs.sample_rows[:seqs] = rows
+        inputs.query_start[: seqs + 1], inputs.sample_at[:seqs] = self._counting[: seqs + 1], self._counting[:seqs]
+        positions = inputs.positions[:seqs] = self._computed[rows]
+        ends = inputs.seq_lens[:seqs] = self._computed[rows] = positions + 1
+        blocks, offsets = np.divmod(positions, self._block_size)
+        changes = self._extend_tables(self._cohort, rows, blocks + 1)
+        inputs.slots[:seqs] = self._tables[rows, blocks] * self._block_size + offsets
+        return Staged(1, int(ends.max()), changes, rows, self._cohort_generations, ends)
+
+    def _stage_any(self, plan: Plan, inputs: Inputs) -> Staged:
         requests = [*plan.cohort, *(chunk.request for chunk in plan.chunks)]
         seqs, tokens, decodes = len(requests), plan.tokens, len(plan.cohort)
         rows = inputs.table_rows[:seqs]
-        rows[:] = np.fromiter(map(self._row_of.__getitem__, requests), np.int32, seqs)
+        rows[:decodes], rows[decodes:] = self._cohort_rows, [self._row_of[chunk.request] for chunk in plan.chunks]
         starts, counts, samples = self._computed[rows], np.ones(seqs, np.int32), np.ones(seqs, bool)
         inputs.sources[:decodes], at = rows[:decodes], decodes
         if self._resumed:
@@ -107,9 +131,11 @@ class PersistentBatch:
             self._resumed.difference_update(sampling.tolist())
         inputs.sample_at[: len(sampling)] = query_start[1:][samples] - 1
         inputs.sample_rows[: len(sampling)] = sampling
-        return Staged(int(counts.max()), int(ends.max()), changes, sampling, ends[samples])
+        return Staged(
+            int(counts.max()), int(ends.max()), changes, sampling, self.generations[sampling].tolist(), ends[samples]
+        )
 
-    def _extend_tables(self, requests: list[Request], rows: np.ndarray, needed: np.ndarray) -> np.ndarray | None:
+    def _extend_tables(self, requests: Sequence[Request], rows: np.ndarray, needed: np.ndarray) -> np.ndarray | None:
         had = self._blocks[rows]
         growing = np.flatnonzero(needed > had)
         if not len(growing):

@@ -60,6 +60,8 @@ class Engine:
         # Further answers to a request's prompt, which wait until that is computed.
         self._forks: dict[Request, Sequence[Generation]] = {}
         self._in_flight: deque[Started] = deque()
+        # Steps before this one may have been planned with requests that have since ended.
+        self._clean_from = 0
 
     def add(self, generation: Generation, now_ns: int, forks: Sequence[Generation] = ()) -> bool:
         """Returns False if the request is rejected, and then its forks are dropped."""
@@ -93,7 +95,7 @@ class Engine:
         with span("wait for the step"):
             sampled = wait()
         with span("complete"):
-            stopped = self._ledger.enter(generations, draws.settings, sampled)
+            stopped = self._ledger.enter(generations, draws.settings, sampled, plan.step < self._clean_from)
             self._step_times.observe(plan, time.perf_counter_ns() - began_ns)
             end_ns = max(clock_ns(), now_ns + 1)
             finished = scheduler.complete(plan, Outcome(stopped), end_ns)
@@ -147,3 +149,4 @@ class Engine:
     def _forget(self, request: Request) -> None:
         del self._generations[request]
         self.runner.vacate(request)
+        self._clean_from = self.scheduler.step

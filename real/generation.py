@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from operator import attrgetter
+from operator import attrgetter, not_
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from testbed.serving.params import SamplingParams
 FIXED_LENGTH = SamplingParams(temperature=0, ignore_eos=True)
 # When a new token needs a closer look.
 _NEVER, _IF_EOS, _ALWAYS = range(3)
-_has_ended, _token_ids = attrgetter("request.finish_reason"), attrgetter("token_ids")
+_has_ended = attrgetter("request.finish_reason")
 
 
 @dataclass(eq=False, slots=True)
@@ -71,26 +71,35 @@ class Ledger:
     def __init__(self, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self._eos_token_ids = eos_token_ids
         self._is_eos = np.isin(np.arange(vocab_size), list(eos_token_ids))
+        # The last step's requests, which are often the next one's too, and their lists of tokens.
+        self._generations: list[Generation] = []
+        self._outputs: list[list[int]] = []
 
-    def enter(self, generations: np.ndarray, settings: np.ndarray, sampled: Sequence[np.ndarray]) -> list[Request]:
-        """Returns the requests that stop. `settings` and `sampled` are the sampler's."""
+    def enter(
+        self, generations: list[Generation], settings: np.ndarray, sampled: Sequence[np.ndarray], some_ended: bool
+    ) -> list[Request]:
+        """Returns the requests that stop. `settings` and `sampled` are the sampler's.
+
+        `some_ended` says whether any request has ended since this step was planned.
+        """
         if not sampled:
             return []
         tokens, *logprobs = sampled
+        if generations is not self._generations:
+            self._generations, self._outputs = generations, [own.token_ids for own in generations]
         watched = settings["watch"] + self._is_eos[tokens] >= _ALWAYS
-        owners, ids = generations.tolist(), tokens.tolist()
+        outputs, ids = self._outputs, tokens.tolist()
         if logprobs:
-            for generation, *own in zip(
-                generations[settings["logprobs"] >= 0], *(own.tolist() for own in logprobs), strict=True
-            ):
+            asking = compress(generations, (settings["logprobs"] >= 0).tolist())
+            for generation, *own in zip(asking, *(own.tolist() for own in logprobs), strict=True):
                 if not _has_ended(generation):
-                    generation.logprobs.append(_logprobs(generation.params.logprobs, *own))
-        # A request may have ended since this step was planned.
-        if any(map(_has_ended, owners)):
-            live = [not _has_ended(own) for own in owners]
-            owners, ids, watched = list(compress(owners, live)), list(compress(ids, live)), watched & live
-        deque(map(list.append, map(_token_ids, owners), ids), maxlen=0)
-        return [own.request for own in generations[watched] if own.stops(self._eos_token_ids)]
+                    generation.logprobs.append(_logprobs(generation.params.logprobs or 0, *own))
+        if some_ended:
+            live = list(map(not_, map(_has_ended, generations)))
+            outputs, ids, watched = list(compress(outputs, live)), list(compress(ids, live)), watched & live
+        deque(map(list.append, outputs, ids), maxlen=0)
+        closer = map(generations.__getitem__, watched.nonzero()[0].tolist())
+        return [own.request for own in closer if own.stops(self._eos_token_ids)]
 
 
 def _logprobs(wanted: int, ids: list[int], values: list[float], rank: int) -> dict[int, Logprob]:

@@ -26,7 +26,7 @@ from testbed.real.transfers import download, host_buffer, upload
 
 class Started(NamedTuple):
     # Those that sample.
-    generations: np.ndarray
+    generations: list[Generation]
     draws: Draws
     # Waits for the step, and gives what `Sampler.sample` did.
     wait: Callable[[], list[np.ndarray]]
@@ -80,7 +80,7 @@ class Runner:
             inputs.pad(seqs)
         draws = self.sampler.draws(staged.rows, staged.lengths)
         launch = partial(self._launch, plan, staging, shape, padded, staged, draws)
-        return Started(batch.generations[staged.rows], draws, launch() if self.runs_ahead else lambda: launch()())
+        return Started(staged.generations, draws, launch() if self.runs_ahead else lambda: launch()())
 
     @torch.inference_mode()
     def _launch(

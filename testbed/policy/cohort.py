@@ -30,6 +30,8 @@ class Cohort:
         self._windows = WindowLedger(kv) if isinstance(kv, WindowedKVCache) else None
         # Each member, with its first step in the cohort.
         self.members: dict[Request, int] = {}
+        # Plans share this list for as long as the members stay the same, which tells a runner that they have.
+        self._listed: list[Request] = []
         # The step after the last one that it took part in.
         self._next_step = 0
         # The sum of `computed` over members, less `_next_step` for each.
@@ -63,6 +65,7 @@ class Cohort:
 
     def join(self, request: Request, step: int) -> None:
         self.members[request] = self._next_step = step
+        self._listed = []
         self._computed_offset += request.computed - step
         self._phases[(step - request.computed) % self._pool.block_size][request] = None
         tokens_left = min(request.final_length, request.stop_length) - request.length - request.pending
@@ -84,7 +87,7 @@ class Cohort:
         step, windows = self._next_step, self._windows
         if self._pool.physical:
             self._advance_physically()
-            plan.cohort = list(self.members)
+            plan.cohort = self._listed = self._listed or list(self.members)
         elif blocks := len(self._phases[step % len(self._phases)]) * self._full_groups - blocks_taken:
             self._pool.take(blocks)
         if windows:
@@ -157,7 +160,7 @@ class Cohort:
 
     def leave(self, request: Request) -> None:
         """Brings a member up to date, as if it had been stepped by itself."""
-        first_step = self.members.pop(request)
+        first_step, self._listed = self.members.pop(request), []
         if not self.members:
             # Entries of those who left early are dropped as steps pass them, which now stops.
             self._ends.clear()
