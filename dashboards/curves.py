@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from testbed.config.settings import Settings
 from testbed.config.slo import Slo, parse_slos
 from testbed.results.comparison import setup_of
-from testbed.results.describe import describe_load
+from testbed.results.describe import describe_load, requests_sent
 from testbed.results.intervals import t_interval
 from testbed.results.run import Run
 from testbed.results.stored import Estimate, statistic_of
@@ -22,7 +22,7 @@ from testbed.studies.probe import slo_name
 from testbed.workload.presets import PRESETS
 
 # These move a run along its curve, or do not move it at all. The device is in the title.
-_NOT_CONFIGURATION = ("request_rate", "num_prompts", "duration", "seed", "trim", "gpu")
+_NOT_CONFIGURATION = ("request_rate", "num_prompts", "duration", "seed", "trim", "gpu", "url")
 _PATHS = ("trace", "profile", "tokenizer", "scheduler", "preemption", "chunking", "eviction", "router")
 # A run that loses this share of its requests does not hold, whatever its SLOs.
 LOST_SHARE = 0.01
@@ -73,7 +73,8 @@ class Entry:
         hardware = run.info["hardware"]
         device = f"{hardware['count']} x " * (hardware["count"] > 1) + hardware["device"]
         closed = summary["request_rate"] is None
-        title = f"{PurePath(config['model']).name} on {device} ({kind}{', closed loop' * closed})"
+        kind += ", closed loop" * closed + ", partial" * summary["partial"]
+        title = f"{PurePath(config['model']).name} on {device} ({kind})"
         left_out = (*_NOT_CONFIGURATION, *["max_concurrency"] * closed)
         setup = {key: value for key, value in setup_of(run).items() if key not in left_out}
         curve = hashlib.sha256(json.dumps([title, setup], sort_keys=True).encode()).hexdigest()[:8]
@@ -198,7 +199,7 @@ def _short(name: str, value: Any) -> str:
 
 
 def _sent(run: Run) -> int:
-    return int(sum(run.info["summary"][key] for key in ("completed", "rejected", "failed")))
+    return requests_sent(run.info["summary"])
 
 
 def _pooled(estimates: list[Estimate]) -> Estimate:

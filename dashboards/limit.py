@@ -102,7 +102,7 @@ def _queued_ns(records: RunRecords, requests: Table, are_some: bool) -> dict[str
             f"because the policies{whose} hold them back although there is room": True,
         }
         # The steps of a pipeline overlap.
-        rest_ns = waiting * (busy_ns[rows] / engine["pipeline_parallel_size"])
+        rest_ns = waiting * steps["weight"][rows] * (busy_ns[rows] / engine["pipeline_parallel_size"])
         for cause, holds in tests.items():
             causes[cause] = causes.get(cause, 0) + float((rest_ns * holds).sum())
             rest_ns = rest_ns * np.logical_not(holds)
@@ -114,7 +114,7 @@ def _step_speed(records: RunRecords) -> str:
     in_prompts = on_memory = total = 0.0
     known = True
     for (_, steps, busy_ns), worked in zip(records.by_pool, records.worked, strict=True):
-        weights = busy_ns * steps["running"].astype(float)
+        weights = busy_ns * steps["weight"] * steps["running"]
         total += weights.sum()
         in_prompts += weights[steps["prefill_tokens"] > 0].sum()
         if worked and (flops := worked[0].peak_flops_per_s) and (moved := worked[0].peak_bytes_per_s):

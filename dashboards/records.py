@@ -10,6 +10,7 @@ from testbed.cost.work import Work
 from testbed.results.run import Run
 from testbed.results.steps import COLUMNS, stretch_ns
 from testbed.results.store import read_columns
+from testbed.results.tables import OUTLINE
 from testbed.results.window import Table
 
 _OF_REQUESTS = (
@@ -27,13 +28,17 @@ _OF_REQUESTS = (
 
 
 class RunRecords:
-    """Raises `InputError` for a table that is damaged."""
+    """A long run's `steps` are only its outline. Raises `InputError` for a table that is damaged."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
         self.pools: list[dict[str, Any]] = run.info["pools"]
         self.requests = read_columns(run, "requests", *_OF_REQUESTS)
-        self.steps = steps = read_columns(run, "steps", "replica", *COLUMNS)
+        if run.path and (run.path / f"{OUTLINE}.parquet").exists():
+            self.steps = steps = read_columns(run, OUTLINE, "replica", "weight", *COLUMNS)
+        else:
+            self.steps = steps = read_columns(run, "steps", "replica", *COLUMNS)
+            steps["weight"] = np.ones(len(steps["steps"]))
         # Of each row of steps.
         self.busy_ns = stretch_ns(steps["steps"], steps["duration_ns"], steps["growth_ns"])
         self.end_ns = int(max(self.requests["finish_ns"].max(), 1))

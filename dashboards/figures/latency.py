@@ -55,8 +55,9 @@ def distributions_plot(runs: Mapping[str, Run]) -> Plot:
 def ttft_plot(records: RunRecords) -> Plot:
     requests = records.requests
     rows = np.flatnonzero(counted(records.run, requests["due_ns"]) & ~np.isnan(requests["ttft_ms"]))
-    rows = rows[np.argsort(requests["ttft_ms"][rows])]
-    edges = pairwise([*(math.floor(share * len(rows)) for share in _CLASSES.values()), len(rows)])
+    firsts = [math.floor(share * len(rows)) for share in _CLASSES.values()]
+    rows = rows[np.argpartition(requests["ttft_ms"][rows], firsts)] if len(rows) else rows
+    edges = pairwise([*firsts, len(rows)])
     groups = {"All": rows} | {name: rows[low:high] for name, (low, high) in zip(_CLASSES, edges, strict=True)}
     groups = {name: own for name, own in groups.items() if len(own)}
     plot = Plot(320, barmode="stack", bargap=0.35)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from testbed.config.units import NS_PER_S
 from testbed.dashboards.figures.plot import BLUE, COLOURS, GREY, Panel, Plot, axis, colour
 from testbed.dashboards.records import RunRecords
+from testbed.results.outline import BINS, bins_of
 
-_BINS = 400
 # A share of hits needs several requests to a bin.
 _BINS_A_SHARE = 10
 Grid = NDArray[Any]
@@ -17,7 +17,7 @@ Grid = NDArray[Any]
 
 def peaks(spans_ns: tuple[Grid, Grid], lanes: Grid, columns: list[Grid], end_ns: int, bins: int) -> list[Grid]:
     """For each column, lane and bin of time: the largest value of the rows that overlap it, or 0 if none does."""
-    first, last = (np.clip((edge * (bins / end_ns)).astype(np.int64), 0, bins - 1) for edge in spans_ns)
+    first, last = (bins_of(edge, end_ns, bins) for edge in spans_ns)
     long = np.flatnonzero(last > first)
     rows = np.repeat(long, more := (last - first)[long])
     cells = lanes * bins + first
@@ -48,7 +48,7 @@ def stacked_panel(plot: Plot, title: str, values: Grid, index: int, panels: int)
 def over_time_plot(records: RunRecords, chosen: int) -> Plot:
     """With more replicas than colours, it shows the chosen one and the highest of all."""
     series = _series(records)
-    edges_s = (np.arange(_BINS + 1) * records.end_ns / _BINS / NS_PER_S).tolist()
+    edges_s = (np.arange(BINS + 1) * records.end_ns / BINS / NS_PER_S).tolist()
     replicas = [own for own in sorted(records.pool_of) if own < len(series["Waiting<br>(requests)"])]
     plot = stacked_plot(len(series))
     for index, (title, grid) in enumerate(series.items()):
@@ -79,16 +79,16 @@ def _series(records: RunRecords) -> dict[str, Grid]:
     new = np.where((new < 0) | (np.diff(replica, prepend=-1) != 0), total, new)
     spans_ns = steps["start_ns"], steps["start_ns"] + records.busy_ns - 1
     columns = [steps[name] for name in ("waiting", "running", "used_blocks")]
-    waiting, running, used = peaks(spans_ns, replica, columns, records.end_ns, _BINS)
+    waiting, running, used = peaks(spans_ns, replica, columns, records.end_ns, BINS)
     lanes = len(used)
 
     def sums(lane: Grid, times_ns: Grid, values: Grid, bins: int) -> Grid:
-        cells = lane * bins + np.minimum((times_ns * (bins / records.end_ns)).astype(np.int64), bins - 1)
+        cells = lane * bins + bins_of(times_ns, records.end_ns, bins)
         return np.bincount(cells, values, lanes * bins).reshape(lanes, bins)
 
     rows = ~np.isnan(requests["admitted_ns"]) & (requests["replica"] >= 0) & (requests["replica"] < lanes)
     hit, asked = (
-        sums(requests["replica"][rows], requests["admitted_ns"][rows], requests[name][rows], _BINS // _BINS_A_SHARE)
+        sums(requests["replica"][rows], requests["admitted_ns"][rows], requests[name][rows], BINS // _BINS_A_SHARE)
         for name in ("cached_tokens", "input_tokens")
     )
     if prefilling := records.prefill_replicas:
@@ -97,7 +97,7 @@ def _series(records: RunRecords) -> dict[str, Grid]:
         hit, asked = is_prefill * hit.sum(axis=0), is_prefill * asked.sum(axis=0)
     blocks = [records.pool_of[own]["engine"]["num_blocks"] if own in records.pool_of else 1 for own in range(lanes)]
     preempting = np.flatnonzero(new)
-    preemptions = sums(replica[preempting], steps["start_ns"][preempting], new[preempting], _BINS)
+    preemptions = sums(replica[preempting], steps["start_ns"][preempting], new[preempting], BINS)
     return {
         "Waiting<br>(requests)": waiting,
         "Batch<br>(requests)": running,

@@ -6,10 +6,10 @@ from testbed.config.units import NS_PER_S
 from testbed.dashboards.figures.over_time import peaks, stacked_panel, stacked_plot
 from testbed.dashboards.figures.plot import BLUE, Plot
 from testbed.dashboards.records import RunRecords
+from testbed.results.outline import BINS
 from testbed.results.store import read_columns
 from testbed.results.tables import SAMPLES
 
-_BINS = 400
 _GAUGES = {
     "waiting": "Waiting<br>(requests)",
     "running": "Batch<br>(requests)",
@@ -22,8 +22,8 @@ def server_plot(records: RunRecords) -> Plot:
     sent_ns, ended_ns = records.requests["sent_ns"], records.requests["finish_ns"]
     order = np.argsort(times_ns := np.concatenate([sent_ns, ended_ns]), kind="stable")
     in_flight, times_ns = np.cumsum(np.where(order < len(sent_ns), 1, -1))[:-1], times_ns[order]
-    (most,) = peaks((times_ns[:-1], times_ns[1:]), np.zeros_like(in_flight), [in_flight], records.end_ns, _BINS)
-    series = {"In flight<br>(requests)": ((np.arange(_BINS) + 0.5) * records.end_ns / _BINS, most[0])}
+    (most,) = peaks((times_ns[:-1], times_ns[1:]), np.zeros_like(in_flight), [in_flight], records.end_ns, BINS)
+    series = {"In flight<br>(requests)": ((np.arange(BINS) + 0.5) * records.end_ns / BINS, most[0])}
     samples = read_columns(records.run, SAMPLES, "time_ns", *_GAUGES)
     samples["kv_usage"] = 100 * samples["kv_usage"]
     samples["total_preemptions"] = samples["total_preemptions"] - samples["total_preemptions"][:1]

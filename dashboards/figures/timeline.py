@@ -6,7 +6,8 @@ from testbed.config.units import NS_PER_S
 from testbed.dashboards.figures.over_time import peaks
 from testbed.dashboards.figures.plot import BLUE, GREY, ORANGE, Plot, axis, category_axis, log_axis
 from testbed.dashboards.records import RunRecords
-from testbed.results.steps import single_steps
+from testbed.results.steps import single_steps, stretch_ns
+from testbed.results.store import read_steps_around
 
 REQUESTS_SHOWN = 24
 # Of those, how many were due before the moment asked for.
@@ -76,11 +77,12 @@ def timeline_plot(records: RunRecords, replica: int, at_ns: float) -> Plot:
 
 def _bars(records: RunRecords, replica: int, from_ns: int, to_ns: int) -> tuple[np.ndarray, ...]:
     """Starts, widths, all tokens and decodes: of each step, or if they are too many, of the largest in each bin."""
-    steps, ends_ns = records.steps, records.steps["start_ns"] + records.busy_ns
+    steps = read_steps_around(records.run, replica, from_ns, to_ns)
+    ends_ns = steps["start_ns"] + stretch_ns(steps["steps"], steps["duration_ns"], steps["growth_ns"])
     rows = np.flatnonzero((steps["replica"] == replica) & (steps["start_ns"] < to_ns) & (ends_ns >= from_ns))
     own = {name: column[rows] for name, column in steps.items()}
     if own["steps"].sum() <= _MOST_BARS:
-        own = single_steps(own | {"first_step": rows})
+        own = single_steps(own)
         return own["start_ns"], own["duration_ns"], own["prefill_tokens"] + own["decode_tokens"], own["decode_tokens"]
     columns = [own["prefill_tokens"] + own["decode_tokens"], own["decode_tokens"]]
     spans_ns = own["start_ns"] - from_ns, ends_ns[rows] - 1 - from_ns

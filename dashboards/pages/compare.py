@@ -2,6 +2,7 @@
 
 from dash import html
 
+from testbed.config.groups.engine import EngineSettings
 from testbed.dashboards import parts
 from testbed.dashboards.curves import Entry
 from testbed.dashboards.figures.latency import distributions_plot
@@ -46,10 +47,25 @@ def set_beside(a: Entry, b: Entry, view: View) -> list[Part]:
         changes = {FIGURE_TITLES[key]: own["change"] for key, own in figures.items() if own["change"] is not None}
         verdict: list[Part] = []
         if mixed:
-            errors = (f"{name} by {percent(figures[key]['change'], True)}" for key, name in _ERRORS_NAMED.items())
-            verdict = [parts.finding(f"The simulator misses {', '.join(errors)}.")]
-            if others := [name for name in comparison["settings"] if name not in _OF_A_BACK_END]:
-                verdict += parts.notices([f"Not all of that is its error: the runs differ in {', '.join(others)}."])
+            errors = ", ".join(
+                f"{name} by {percent(figures[key]['change'], True)}" for key, name in _ERRORS_NAMED.items()
+            )
+            # A server does not tell most of its settings.
+            others = [
+                name
+                for name, (ours, _) in comparison["settings"].items()
+                if name not in _OF_A_BACK_END
+                and not (a.run.is_remote and ours is None and name in EngineSettings.model_fields)
+            ]
+            if others:
+                title = "Difference"
+            verdict = [
+                parts.finding(
+                    f"The runs differ in {', '.join(others)}, so this is not the simulator's error."
+                    if others
+                    else f"The simulator misses {errors}."
+                )
+            ]
             if a.run.info["hardware"]["device"] != b.run.info["hardware"]["device"]:
                 verdict += parts.notices(["The runs are of different devices. Simulate with a --profile of this one."])
         pair = dict(zip(names, (a, b), strict=True))
@@ -81,10 +97,11 @@ def set_beside(a: Entry, b: Entry, view: View) -> list[Part]:
 def _closest(entry: Entry, contents: Contents) -> Entry:
     """A run at the same load, on the other back end if there is one, and with the fewest other settings."""
 
-    def distance(other: Entry) -> tuple[bool, bool, bool, int]:
+    def distance(other: Entry) -> tuple[bool, bool, bool, float, int]:
         differing = sum(value != other.setup.get(name, value) for name, value in entry.setup.items())
         other_model = other.setup["model"] != entry.setup["model"]
-        return other.load != entry.load, other_model, other.run.backend == entry.run.backend, differing
+        apart = abs(min(other.load.rate, 1e9) - min(entry.load.rate, 1e9))
+        return other.load != entry.load, other_model, other.run.backend == entry.run.backend, apart, differing
 
     return min((other for other in contents.runs.values() if other is not entry), key=distance)
 

@@ -20,7 +20,8 @@ from testbed.config.files import read_stored
 from testbed.errors import InputError
 from testbed.results.records import Records, Table
 from testbed.results.run import Run
-from testbed.results.tables import SAMPLES, TABLES, arrow_table
+from testbed.results.steps import stretch_ns
+from testbed.results.tables import OUTLINE, arrow_table, tables_of
 
 FORMAT_VERSION = 1
 _ROWS_PER_WRITE = 1 << 17
@@ -46,7 +47,7 @@ def make_run(info: dict[str, Any], records: Records, out: Path | None) -> Run:
     draft = folder.with_name(f".{name}")
     try:
         draft.mkdir(parents=True)
-        for table in TABLES if records.samples is None else (*TABLES, SAMPLES):
+        for table in tables_of(records):
             _write_table(records, table, draft / f"{table}.parquet")
         (draft / "run.json").write_text(json.dumps(info, indent=1, allow_nan=False) + "\n", encoding="utf-8")
         draft.rename(folder)
@@ -99,9 +100,9 @@ def find_runs(root: Path) -> tuple[list[Run], list[str]]:
 
 def _write_table(records: Records, name: str, path: Path) -> None:
     """A batch of rows at a time, so that a long run is never in memory twice."""
-    long_tables = {"steps": records.steps["steps"], "requests": records.requests["id"]}
+    long_tables = {"steps": records.steps["steps"], OUTLINE: records.steps["steps"], "requests": records.requests["id"]}
     rows, each = (len(long_tables[name]), _ROWS_PER_WRITE) if name in long_tables else (1, sys.maxsize)
-    schema = arrow_table(records, name, slice(0)).schema
+    schema = arrow_table(records, name, slice(0, 1)).schema
     with pq.ParquetWriter(path, schema, use_dictionary=["status", "reason", "tenant"], compression="zstd") as writer:
         for start in range(0, rows or 1, each):
             writer.write_table(arrow_table(records, name, slice(start, start + each)))
@@ -119,11 +120,31 @@ def read_columns(run: Run, table: str, *names: str) -> Table:
     return {name: read[name].to_numpy() for name in names}
 
 
+def read_steps_around(run: Run, replica: int, from_ns: int, to_ns: int) -> Table:
+    """At least those of a replica that overlap that time. Most of a long run's are not read."""
+
+    def matters(group: pq.RowGroupMetaData) -> bool:
+        known = {own.path_in_schema: own.statistics for own in map(group.column, range(group.num_columns))}
+        replicas, starts = known["replica"], known["start_ns"]
+        end_ns = starts.max + stretch_ns(*(known[name].max for name in ("steps", "duration_ns", "growth_ns")))
+        return bool(replicas.min <= replica <= replicas.max and starts.min < to_ns and end_ns >= from_ns)
+
+    assert run.path
+    with _opened(run.path, "steps") as file:
+        table = file.read_row_groups([at for at in range(file.num_row_groups) if matters(file.metadata.row_group(at))])
+    return {name: table[name].to_numpy() for name in table.column_names}
+
+
 def _read_table(folder: Path, name: str, columns: Sequence[str] | None = None) -> pa.Table:
-    file = folder / f"{name}.parquet"
+    with _opened(folder, name) as file:
+        return file.read() if columns is None else file.read(columns).select(columns)
+
+
+@contextmanager
+def _opened(folder: Path, table: str) -> Iterator[pq.ParquetFile]:
+    path = folder / f"{table}.parquet"
     try:
-        with pa.memory_map(os.fsencode(file)) as opened:
-            table = pq.ParquetFile(opened).read(columns)
-        return table if columns is None else table.select(columns)
+        with pa.memory_map(os.fsencode(path)) as opened:
+            yield pq.ParquetFile(opened)
     except (OSError, KeyError, pa.ArrowException) as error:
-        raise InputError(f"{file} is missing or damaged: {error}") from error
+        raise InputError(f"{path} is missing or damaged: {error}") from error

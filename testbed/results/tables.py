@@ -8,11 +8,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from testbed.config.units import NS_PER_MS
+from testbed.results.outline import FROM_ROWS, outline
 from testbed.results.records import ENDINGS, Asked, Records, Table, latencies_ns
 
 TABLES = ("requests", "steps", "gaps", "replicas")
 # Only a run against a URL has this one.
 SAMPLES = "server"
+# And only a long run this one.
+OUTLINE = "outline"
+
+
+def tables_of(records: Records) -> list[str]:
+    return [*TABLES, *[SAMPLES] * (records.samples is not None), *[OUTLINE] * (len(records.steps["steps"]) > FROM_ROWS)]
 
 
 def arrow_table(records: Records, name: str, rows: slice = slice(None)) -> pa.Table:
@@ -26,6 +33,8 @@ def arrow_table(records: Records, name: str, rows: slice = slice(None)) -> pa.Ta
     elif name == SAMPLES:
         samples = records.samples or {}
         columns = {column: _array(values[rows], ~np.isnan(values[rows])) for column, values in samples.items()}
+    elif name == OUTLINE:
+        columns = {column: _array(values) for column, values in outline(records.steps, rows, records.end_ns).items()}
     elif name == "steps":
         columns = {column: _array(values[rows]) for column, values in records.steps.items()}
     else:

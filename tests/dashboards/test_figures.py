@@ -1,6 +1,7 @@
 """What the pages work out, with no browser."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from scipy import stats
 from testbed import InputError, simulate
 from testbed.dashboards import form
 from testbed.dashboards.curves import curves_of, labels_of
+from testbed.dashboards.figures import over_time
 from testbed.dashboards.figures.over_time import peaks
 from testbed.dashboards.figures.roofline import roofline_plot
 from testbed.dashboards.limit import what_limits
@@ -20,6 +22,7 @@ from testbed.dashboards.pages import curves, run
 from testbed.dashboards.records import RunRecords
 from testbed.dashboards.shelf import Shelf
 from testbed.dashboards.view import View
+from testbed.results import outline, store, tables
 from testbed.results.stored import statistic_of
 from tests.helpers import run_cli, write_mooncake
 
@@ -173,3 +176,22 @@ def test_a_sweep_on_the_terminal_ends_with_its_points_on_either_side_of_the_slo(
     above, below = ("".join(line.partition("|")[2] for line in own.splitlines()) for own in out.split("-- SLO"))
     assert (above.count("o"), below.count("o")) == (1, 2)
     assert "|" not in run_cli(capsys, "sim", "--request-rate", "5").out
+
+
+@pytest.mark.parametrize("rate", [20, 150])
+def test_an_outline_draws_the_same_as_all_the_steps(monkeypatch, rate):
+    monkeypatch.setattr(tables, "FROM_ROWS", 0)
+    monkeypatch.setattr(outline, "_SAMPLED_ROWS", 1500)
+    monkeypatch.setattr(store, "_ROWS_PER_WRITE", 3000)
+    run = simulate(request_rate=rate, num_prompts=8000, replicas=2, num_blocks=300, output_len="10-90")
+    few = RunRecords(run)
+    (run.path / "outline.parquet").unlink()
+    whole = RunRecords(run)
+    assert len(few.busy_ns) < 0.6 * len(whole.busy_ns)
+    assert few.steps["weight"].sum() == pytest.approx(len(whole.busy_ns), rel=0.1)
+    np.testing.assert_equal(*(over_time._series(own) for own in (few, whole)))
+    assert re.sub(r"[0-9.]+", "", what_limits(few)) == re.sub(r"[0-9.]+", "", what_limits(whole))
+    steps, (from_ns, to_ns) = run.steps[run.steps.replica == 1], (whole.end_ns * 3 // 5, whole.end_ns * 2 // 3)
+    around = store.read_steps_around(run, 1, from_ns, to_ns)["start_ns"]
+    assert set(steps.start_ns[steps.start_ns.between(from_ns, to_ns)]) < set(around)
+    assert len(around) < len(steps)
