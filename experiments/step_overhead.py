@@ -32,7 +32,7 @@ def overheads_us(computes: bool) -> list[float]:
     computing_ns = [0]
     if not computes:
         states, samples = torch.zeros(engine.config.max_num_batched_tokens, 1), torch.arange(100, 100 + DECODES)
-        engine.model.forward, engine.model.logits = lambda *_: states, lambda _, out: out
+        engine.model.forward, engine.model.logits = lambda ids, *_: states[: len(ids)], lambda _, out: out
         engine.runner.sampler.sample = lambda logits, _: [samples[: len(logits)]]
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,6 +11,8 @@ from testbed.policy.request import Request
 from testbed.real.generation import Generation
 from testbed.real.inputs import Inputs
 
+Changes = tuple[np.ndarray, np.ndarray]
+
 
 class Staged(NamedTuple):
     """What a step needs beside its `Inputs`."""
@@ -18,7 +20,7 @@ class Staged(NamedTuple):
     max_query_len: int
     max_seq_len: int
     # New entries of the block tables: their flat indices, and their blocks.
-    table_changes: np.ndarray | None
+    table_changes: Changes | None
     # Of the sequences that sample: the rows, their generations, and the lengths before the sample.
     rows: np.ndarray
     generations: list[Generation]
@@ -135,19 +137,20 @@ class PersistentBatch:
             int(counts.max()), int(ends.max()), changes, sampling, self.generations[sampling].tolist(), ends[samples]
         )
 
-    def _extend_tables(self, requests: Sequence[Request], rows: np.ndarray, needed: np.ndarray) -> np.ndarray | None:
+    def _extend_tables(self, requests: Sequence[Request], rows: np.ndarray, needed: np.ndarray) -> Changes | None:
         had = self._blocks[rows]
-        growing = np.flatnonzero(needed > had)
+        (growing,) = (needed > had).nonzero()
         if not len(growing):
             return None
+        starts, ends = had[growing], needed[growing]
         places: list[int] = []
         blocks: list[int] = []
         for index, row, start, end in zip(
-            *(own.tolist() for own in (growing, rows[growing], had[growing], needed[growing])), strict=True
+            growing.tolist(), rows[growing].tolist(), starts.tolist(), ends.tolist(), strict=True
         ):
             places += range(row * self.width + start, row * self.width + end)
             blocks += requests[index].tables[0].block_ids[start:end]
-        changes = np.array([places, blocks])
-        self._tables.put(changes[0], changes[1])
+        changes = np.array(places, np.int64), np.array(blocks, np.int32)
+        self._tables.put(*changes)
         self._blocks[rows] = needed
         return changes

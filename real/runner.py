@@ -55,6 +55,7 @@ class Runner:
         self._ids = torch.zeros(batch.num_rows + size, dtype=torch.int32, device=model.device)
         self._on_device = _views(self._ids[batch.num_rows :], Tensor.detach)
         self._tables = torch.zeros(batch.num_rows, batch.width, dtype=torch.int32, device=model.device)
+        self._flat_tables = self._tables.view(-1)
         self._logits = model.allocate_logits(batch.num_rows)
         self._graphs = Graphs(graph_sizes, self._blank, self._forward_padded) if graph_sizes else None
 
@@ -90,16 +91,17 @@ class Runner:
         buffer, inputs = self._on_device(shape)
         buffer.copy_(staging, non_blocking=True)
         if staged.table_changes is not None:
-            places, blocks = upload(staged.table_changes, self._device)
-            self._tables.view(-1).index_copy_(0, places, blocks.int())
+            places, blocks = (upload(own, self._device) for own in staged.table_changes)
+            self._flat_tables.index_copy_(0, places, blocks)
         if self._graphs and padded:
             hidden = self._graphs.replay(padded)
         else:
             hidden = self._forward(inputs, staged.max_query_len, staged.max_seq_len)
         if not (count := len(staged.rows)):
             return download([], self._device)
-        logits = self._model.logits(hidden.index_select(0, inputs.sample_at[:count]), self._logits[:count])
-        sampled = self.sampler.sample(logits, draws)
+        if count < len(hidden):
+            hidden = hidden.index_select(0, inputs.sample_at[:count])
+        sampled = self.sampler.sample(self._model.logits(hidden, self._logits[:count]), draws)
         self._ids.index_copy_(0, inputs.sample_rows[:count].long(), sampled[0].int())
         return download(sampled, self._device)
 

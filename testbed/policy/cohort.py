@@ -127,8 +127,11 @@ class Cohort:
     def _advance_physically(self) -> None:
         """One step with real tokens: a block needs an id, and its key must be known at once to others."""
         pool, step = self._pool, self._next_step
-        for request in self._phases[step % pool.block_size]:
-            pool.grow(request.tables[0], 1)
+        growing = self._phases[step % pool.block_size]
+        for request, block_id in zip(growing, pool.take(len(growing)), strict=True):
+            table = request.tables[0]
+            table.block_ids.append(block_id)
+            table.size += 1
         if self._kv.caching:
             # A key never covers a pending token, so under async scheduling it comes one step later.
             filled_at = step + 1 - len(self._in_flight)
