@@ -67,7 +67,8 @@ def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = 
     if not as_json:
         from testbed.cli.show_runs import show_runs
 
-        show_runs(runs)
+        for own in filter(None, (runs[:-1], runs[-1:]) if runs[-1].summary["partial"] else [runs]):
+            show_runs(own)
     if runs[-1].summary["partial"]:
         sys.exit(128 + signal.SIGINT)
 

@@ -68,7 +68,7 @@ def show_study(runs: Sequence[Run]) -> None:
     if count > 1:
         say(f"\nMeans of {count} seeds, with 95% intervals", "bold")
     show_table([*headers, *verdicts], rows, len(axes) + 1)
-    if paired := [group[-1] for group in groups if count > 1 and group[-1].summary["repeats"]["differences"]]:
+    if paired := [group[-1] for group in groups if group[-1].summary.get("repeats", {}).get("differences")]:
         baseline = " ".join(f"{key}={setting_text(value)}" for key, value in runs[0].summary["grid"].items())
         say(f"Paired differences from {baseline}. A * marks an interval that leaves out zero.", "bold")
         rows = [

@@ -9,7 +9,7 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Any, TextIO
 
-from testbed.config.fields import SEARCHES
+from testbed.config.fields import SEARCHES, SIMULATED
 from testbed.config.groups.load import CONTENT
 from testbed.config.groups.server import ServerSettings
 from testbed.config.settings import Settings, canonical
@@ -113,7 +113,7 @@ def load_values(command: str, config: str | Path | None, overrides: dict[str, An
         unwanted = ["request_rate"] * finds_capacity
         if is_run and (finds_capacity or command in SEARCHES):
             unwanted += ["trim"] + ["num_prompts"] * ("trace" not in values)
-        if is_run and command in ("sim", "plan"):
+        if is_run and command in SIMULATED:
             unwanted += [*ServerSettings.model_fields, "num_warmups"]
         values = {name: value for name, value in values.items() if name not in unwanted}
     return values | overrides

@@ -70,7 +70,9 @@ def filled(settings: Settings, port: int) -> list[str]:
 
 def without_keys(command: str, settings: Settings) -> str:
     """For storing."""
-    command = re.sub(r"""(api[-_]key[= ]+)('[^']*'|"[^"]*"|\S+)""", r"\1KEY", command, flags=re.IGNORECASE)
+    command = re.sub(
+        r"""((?:key|token|secret|password)[= ]+)('[^']*'|"[^"]*"|\S+)""", r"\1KEY", command, flags=re.IGNORECASE
+    )
     return re.sub(rf"(?<![\w-]){re.escape(settings.key)}(?![\w-])", "KEY", command) if settings.key else command
 
 

@@ -50,6 +50,8 @@ def facts_of(run: Run) -> dict[str, str]:
         lines["A batch"] = (
             f"mean {number(summary['avg_latency'])} s, median {number(times['50'])} s, p99 {number(times['99'])} s"
         )
+    elif "percentiles" in summary:
+        lines["A batch"] = "none was completed in full"
     if run.is_remote:
         lines["Sent late by"] = (
             f"{number(summary['p99_lateness_ms'])} ms at the p99, and {number(summary['max_lateness_ms'])} ms at most"

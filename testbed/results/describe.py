@@ -38,9 +38,13 @@ def describe_engine(run: Run) -> str:
     )
 
 
+def requests_sent(summary: dict[str, Any]) -> int:
+    return int(summary["completed"] + summary["rejected"] + summary["failed"])
+
+
 def describe_load(run: Run) -> str:
     config, summary = run.config, run.summary
-    sent = summary["completed"] + summary["rejected"] + summary["failed"]
+    sent = requests_sent(summary)
     parts = [f"{sent:,} request{'s' * (sent > 1)}"]
     if config["trace"]:
         parts[0] += f" from {PurePath(config['trace']).name}"
@@ -59,7 +63,7 @@ def describe_load(run: Run) -> str:
         parts.append(f"at most {config['max_concurrency']:,} in flight")
     elif summary["request_rate"] is None:
         parts.append("all at once")
-    return ", ".join(parts)
+    return ", ".join(parts + ["interrupted"] * summary["partial"])
 
 
 def _content(config: dict[str, Any]) -> list[str]:

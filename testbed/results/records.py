@@ -126,6 +126,10 @@ class Records:
         return GapSketch.joined(self.sketches).distribution()
 
     @cached_property
+    def end_ns(self) -> int:
+        return max(1, int(self.requests["finish_ns"].max()))
+
+    @cached_property
     def largest(self) -> dict[str, int]:
         """The most `tokens` and `sequences` in a step, and the longest `context` of a request."""
         steps, requests = self.steps, self.requests

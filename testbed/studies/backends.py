@@ -90,7 +90,7 @@ def check_measurable(settings: Settings) -> None:
         return
     if settings.url:
         theirs = [name for name, _, flag in definitions() if flag.group in ("Deployment", "Engine", "Policy")]
-        for name in settings.model_fields_set & {*theirs} - {"model"}:
+        for name in settings.model_fields_set & {*theirs, "prediction_error"} - {"model"}:
             raise InputError(
                 f"{flag_name(name)} is for the server to set, and does not apply with --url. Leave it out."
             )

@@ -13,6 +13,7 @@ from testbed.studies.runs import Result
 _REACH = 4096
 _MISSES_BEFORE_IDLE = 3
 _LONGEST_RUN = 400_000
+_MOST_MEASURED_GROWTH = 16
 
 
 class Effort(NamedTuple):
@@ -77,12 +78,13 @@ def first_edge(probe: Probe, requests: int, precision: float) -> tuple[Edge, int
     if not (guess := 0.7 * probe.saturation_rate(short)):
         return Edge(0, None, idle := probe.idle(short), _worst(idle)), requests
     edge = find_edge(probe, guess, short, 0.35, max(0.1, precision))
+    longest = _LONGEST_RUN if probe.backend_name == "sim" else _MOST_MEASURED_GROWTH * requests
     while edge.below:
         edge = find_edge(probe, edge.rate, requests, 1.5 * precision, 1.5 * precision)
-        wanted = min(_LONGEST_RUN, long_enough(edge.below)) if edge.below and probe.backend_name == "sim" else 0
+        wanted = min(longest, long_enough(edge.below)) if edge.below else 0
         if wanted <= requests or probe.source.timed:
             break
-        requests = min(_LONGEST_RUN, int(round(1.25 * wanted, -2)))
+        requests = min(longest, max(wanted, int(round(1.25 * wanted, -2))))
     return edge, requests
 
 

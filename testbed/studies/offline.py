@@ -17,9 +17,10 @@ def offline_values(benchmark: str | None, values: dict[str, Any], sizes: Mapping
     given = {name: size for name, size in sizes.items() if size is not None}
     if given and benchmark != "latency":
         raise InputError(f"{flag_name(min(given))} applies only to `testbed real latency`.")
-    if benchmark is None:
+    # The settings of a stored run say all that there is to say.
+    if benchmark is None or (benchmark == "latency" and values.get("in_batches") and not given):
         return values
-    for name in (*_OF_THE_PACE, *("num_prompts", "num_warmups", "turns") * (benchmark == "latency")):
+    for name in (*_OF_THE_PACE, *("num_prompts", "num_warmups") * (benchmark == "latency")):
         if name in values:
             raise InputError(f"{flag_name(name)} does not apply to `testbed real {benchmark}`. Leave it out.")
     if benchmark == "throughput":

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from testbed.config.settings import Settings
+from testbed.results.describe import requests_sent
 from testbed.results.steadiness import GROWTH_LIMIT
 from testbed.studies.backends import Backend, Measured
 from testbed.studies.runs import Reporter, Result, perform
@@ -25,6 +26,13 @@ _GROWTH_WITHOUT_QUEUE = 0.08
 # A trace fails if its last request is admitted this share of its length after its last arrival, or a smaller one
 # if the backlog grew throughout. It may well end on a burst.
 _MOST_LAG, _MOST_LAG_IF_GROWING = 0.2, 0.01
+# So does a measured run that gets done less than this share of its rate, drain included.
+_LEAST_PACE = 0.25
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, result: Result) -> None:
+        self.result = result
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Point:
 
     @property
     def requests(self) -> int:
-        return int(sum(self.summary[key] for key in ("completed", "rejected", "failed")))
+        return requests_sent(self.summary)
 
     @property
     def goodput(self) -> float:
@@ -139,8 +147,7 @@ class Probe:
             self.backend, self.source, settings, rate, self.report, impatient=not self.factors and rate < math.inf
         )
         if result.summary["partial"]:
-            result.stored(self.settings.out)
-            raise KeyboardInterrupt
+            raise Interrupted(result)
         self.last = result
         self.sent += len(result.records.requests["id"])
         return result
@@ -165,6 +172,10 @@ class Probe:
             pressures[KEEPING_UP] = min(behind, -1e-9) if summary["steady"] else behind
             unclear |= not summary["steady"]
             clearly_missed |= summary["steady"] is False and behind > 0
+        if self.backend_name == "real" and rate and summary["duration"]:
+            # Otherwise a run so short that it meets the SLOs when sent at once would hold at any rate.
+            pace = len(result.records.requests["id"]) / summary["duration"] / rate
+            pressures[KEEPING_UP] = max(pressures[KEEPING_UP], _LEAST_PACE - pace if pace < _LEAST_PACE else -1)
         if result.stopped_early and max(pressures.values()) <= 0:
             pressures[KEEPING_UP] = GROWTH_LIMIT
         return Point(rate, summary, pressures, clearly_missed or not unclear)

@@ -13,6 +13,7 @@ import testbed
 from testbed.config.groups.load import DEFAULT_WARM_UPS
 from testbed.config.settings import Settings, flag_name
 from testbed.config.slo import parse_slos
+from testbed.errors import InputError
 from testbed.policy.built_in import PROTOCOLS
 from testbed.policy.loading import file_of
 from testbed.results import store
@@ -63,6 +64,8 @@ def perform(
     An `impatient` run stops sending once it cannot meet its SLOs any more.
     """
     workload, slos = source.workload(rate, settings.seed, settings.num_prompts), parse_slos(settings.slo)
+    if settings.in_batches and workload.pause_ns is not None:
+        raise InputError("Conversations cannot be sent in batches. Use --turns 1, or a load without them.")
     impatient &= bool(slos) and not any(tenant.slos for tenant in source.tenants) and not source.timed
     patience = Patience(slos, len(workload)).exhausted_by if impatient else None
     client = Client(workload, settings.max_concurrency, hopeless=patience, in_batches=settings.in_batches)

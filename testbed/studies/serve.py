@@ -15,6 +15,7 @@ from testbed.errors import InputError
 from testbed.policy.registry import Choices
 from testbed.serving.server.app import Api
 from testbed.serving.server.core import ServedEngine
+from testbed.serving.server.draining import DrainingServer
 from testbed.serving.server.link import CoreLink
 from testbed.serving.sockets import allow_many_connections, listen
 from testbed.serving.tokenizer import find_tokenizer, load_tokenizer, stand_in_tokenizer
@@ -28,14 +29,10 @@ _OF_THE_SIMULATOR = (
 )
 _OF_THE_REAL_ENGINE = ("device", "load_format", "attention_backend")
 _UNKNOWN_VOCAB_SIZE = 32_000
-# Clients keep an idle connection for less, so they never reuse one that is just being closed.
-_KEEP_ALIVE_S = 75
 
 
 def serve(settings: Settings) -> bool:
     """Returns whether the core was still alive at the end. Raises `InputError`."""
-    import uvicorn
-
     settings = _resolved(settings)
     listener, url = listen(settings.host, settings.port)
     allow_many_connections()
@@ -57,19 +54,7 @@ def serve(settings: Settings) -> bool:
         api = Api(settings, link, ready, _or_stand_in(tokenizer, ready.vocab_size))
         for warning in ready.warnings:
             _warn(warning)
-        config = uvicorn.Config(
-            api.app(),
-            log_level="warning",
-            access_log=False,
-            ws="none",
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=settings.shutdown_timeout,  # type: ignore[arg-type]
-        )
-        server = uvicorn.Server(config)
-        # Uvicorn raises a signal again once it has drained.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        server = DrainingServer(api.app(), api.desk, settings.shutdown_timeout)
         kind = "Simulating" if settings.simulate else "Serving"
         print(f"{kind} {api.model_name} on {ready.device} at {url} (Ctrl-C stops it)", flush=True)
         server.run([listener])

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import count, cycle
 
 import numpy as np
 
-from testbed.config.settings import Settings
+from testbed.config.settings import Settings, flag_name
 from testbed.config.units import NS_PER_MS, NS_PER_S, delay_ns
 from testbed.errors import InputError
 from testbed.results.records import REJECTED, collect, latencies_ns
@@ -21,9 +22,10 @@ from testbed.workload.workload import Workload
 SURVEY = "4min"
 _TYPICAL = {"input_len": "128-384", "output_len": "16-48"}
 _SHARES_OF_CAPACITY = (0.25, 0.55, 0.1, 0.4, 0.7)
+_ASSUMED = {"max_num_batched_tokens": 2048, "max_num_seqs": 256}
 _STEADY_LOADS = 10
-# A series of growing loads ends with the first that takes this share of all the time.
-_LONGEST_SHARE = 1 / 80
+# A series of growing loads ends with the first that takes this share of all the time, and this long.
+_LONGEST_SHARE, _LEAST_LONGEST_S = 1 / 80, 1.0
 _SHORT, _ANSWER = 16, 24
 
 
@@ -41,15 +43,20 @@ class Survey:
         self._began_s = time.monotonic()
         self.measurements: list[Measurement] = []
         self.warnings: dict[str, None] = {}
+        # Of each load: its requests, and the most that were being answered at once.
+        self._peaks: list[tuple[int, int]] = []
 
     def run(self) -> list[Measurement]:
         """Raises `InputError` if a request fails."""
+        if self._typical.sample(0, 1000).input_tokens.max() > self._room:
+            raise InputError(f"--input-len: the server has room for prompts of {self._room:,} tokens. Lower it.")
         self._measure("a warm-up", _even(4, _SHORT, _SHORT))
         self.measurements.clear()
         lengths = [length for length in (_SHORT << power for power in range(11)) if length <= self._room]
         self._series((f"lone prompts of {own}", _even(2, own, _SHORT // 2), 1) for own in lengths)
-        sizes = [1 << power for power in range(9)]
+        sizes = [1 << power for power in range(11)]
         self._series((f"{own} short requests at once", _even(own, _SHORT, _ANSWER), None) for own in sizes)
+        self._settle_limits()
         long = min(self._room, 1024)
         self._series((f"{own} long requests at once", _even(own, long, _ANSWER), None) for own in sizes[1::2])
         bursts = ((f"{own} requests at once", self._typical.sample(next(self._seeds), own), None) for own in sizes[2:])
@@ -63,6 +70,20 @@ class Survey:
             self._measure(f"{rate:.3g} requests/s", workload)
         return self.measurements
 
+    def _settle_limits(self) -> None:
+        """A server does not tell its limits, but two bursts that level off alike show the one on sequences."""
+        (requests, before), (_, last) = self._peaks[-2:]
+        found = before == last < requests
+        seqs = self._settings.max_num_seqs or (last if found else max(last, _ASSUMED["max_num_seqs"]))
+        budget = self._settings.max_num_batched_tokens or max(seqs, _ASSUMED["max_num_batched_tokens"])
+        limits = {"max_num_batched_tokens": budget, "max_num_seqs": seqs}
+        guessed = [name for name in limits if not (getattr(self._settings, name) or (found and name == "max_num_seqs"))]
+        if guessed:
+            flags = " and ".join(f"{flag_name(name)} {limits[name]}" for name in guessed)
+            self.warnings[f"The server is taken to have {flags}. If it has not, calibrate again with its own."] = None
+        self._settings = self._settings.but(**limits)
+        self.measurements = [replace(own, settings=own.settings.but(**limits)) for own in self.measurements]
+
     def _left_s(self) -> float:
         return self._began_s + self._seconds - time.monotonic()
 
@@ -72,7 +93,7 @@ class Survey:
         for name, workload, concurrency in loads:
             seconds = self._measure(name, workload, concurrency)
             most = max(most, len(workload) / seconds)
-            if seconds > _LONGEST_SHARE * self._seconds:
+            if seconds > max(_LONGEST_SHARE * self._seconds, _LEAST_LONGEST_S):
                 break
         return most
 
@@ -87,6 +108,7 @@ class Survey:
             raise InputError(f"--url: requests failed in {name}. {' '.join(served.warnings[:1]) or 'They timed out.'}")
         if any(own.startswith("The server") for own in served.warnings):
             self.warnings["The server gave no usage, or had other requests, so the profile may be wrong."] = None
+        self._peaks.append((len(workload), served.figures["peak_running"]))
         sent_ns = requests["sent_ns"] - requests["sent_ns"].min()
         arrival_ns = np.zeros_like(sent_ns) if concurrency else np.maximum.accumulate(sent_ns)
         seen = Workload(arrival_ns, requests["input_tokens"], requests["output_tokens"])

@@ -19,7 +19,7 @@ from testbed.studies.backends import check_measurable
 from testbed.studies.capacity import find_capacity, refuse_fixed_pace
 from testbed.studies.explain import Explainer
 from testbed.studies.grid import Arm
-from testbed.studies.probe import Probe
+from testbed.studies.probe import Interrupted, Probe
 from testbed.studies.runs import Reporter, Result, perform
 from testbed.studies.simulated import Simulated
 from testbed.studies.workers import workers
@@ -58,7 +58,7 @@ def run_study(
             summary = result.summary
             summary["grid"] = arm.label
             done.append(summary)
-            if len(done) == first.repeats > 1:
+            if len(done) == first.repeats > 1 and not summary["partial"]:
                 summary["repeats"] = over_repeats(done, baselines.get(rate))
                 if len({(each["duration"], each["mean_e2el_ms"]) for each in done}) == 1:
                     summary["warnings"].append("Every repeat gave the same result: nothing in this load is random.")
@@ -87,12 +87,16 @@ def _simulate_all(
 def _simulate(report: Reporter | None, explain: bool, job: Job) -> Result:
     settings, rate = job
     probe = Probe("sim", settings, report=report, keeps=True)
-    result = (
-        find_capacity(probe) if settings.find_capacity else perform(probe.backend, probe.source, settings, rate, report)
-    )
+    result = _run(probe, settings, rate, report)
     if explain and isinstance(probe.backend, Simulated):
         result.summary["explain"] = Explainer(probe.backend).explain(result.records.steps)
     return result
+
+
+def _run(probe: Probe, settings: Settings, rate: float | None, report: Reporter | None) -> Result:
+    return (
+        find_capacity(probe) if settings.find_capacity else perform(probe.backend, probe.source, settings, rate, report)
+    )
 
 
 def _measure_all(jobs: list[Job], report: Reporter | None) -> Iterator[Result]:
@@ -100,11 +104,10 @@ def _measure_all(jobs: list[Job], report: Reporter | None) -> Iterator[Result]:
         (settings, _), *_ = of_one_engine = list(own)
         probe = Probe("real", settings, report=report, keeps=True)
         for settings, rate in of_one_engine:
-            yield (
-                find_capacity(probe)
-                if settings.find_capacity
-                else perform(probe.backend, probe.source, settings, rate, report)
-            )
+            try:
+                yield _run(probe, settings, rate, report)
+            except Interrupted as interruption:
+                yield interruption.result
         # The next engine needs this one's memory.
         del probe
 

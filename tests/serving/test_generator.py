@@ -145,6 +145,19 @@ def test_fields_that_a_server_refuses_are_given_up_with_a_warning():
     assert all(warned(run, words) for words in ("ignore_eos", "priorities", "Answers differ"))
 
 
+def test_only_the_refused_field_is_given_up_and_short_answers_show_without_usage():
+    with mock(lambda *_: [token(), token(" a", "stop")], refuses=["stream_options"]) as server:
+        run = measure(server, num_prompts=3, output_len=50)
+    assert all(body["ignore_eos"] for body in server.bodies)
+    assert [warned(run, words) for words in ("ignore_eos", "no usage", "Answers differ")] == [False, True, True]
+
+
+def test_a_run_that_holds_even_as_one_burst_does_not_hold_at_any_rate():
+    with mock() as server:
+        run = measure(server, find_capacity=True, num_prompts=4, slo="p50_e2e<1min")
+    assert max(own["rate"] for own in run.summary["capacity"]["runs"]) < 1e6
+
+
 def test_metrics_are_sampled_and_the_run_has_a_report(capsys):
     scrapes = count()
 
@@ -154,8 +167,8 @@ def test_metrics_are_sampled_and_the_run_has_a_report(capsys):
 
     with mock(lambda body, _: [1.5, *plain(body)], metrics) as server:
         run = testbed.load_run(measure(server, num_prompts=2).path)
-    assert run.server.running.tolist()[:3] == [1, 2, 3]
-    assert warned(run, "1 other requests")
+    assert run.server.running.diff().tolist()[1:3] == [1, 1]
+    assert warned(run, "other requests")
     assert run.server.waiting.isna().all()
     assert run.summary["num_preemptions"] == 2 * (len(run.server) - 1)
     assert run_cli(capsys, "sim", "--config", run.path, "--model", "Llama-3.1-8B").code == 0
@@ -166,10 +179,10 @@ def test_metrics_are_sampled_and_the_run_has_a_report(capsys):
 
 
 def test_a_key_is_sent_and_never_shown(capsys, monkeypatch):
-    with mock(key="right") as server:
+    with mock(lambda *_: [event("x" * 77 + " right")], key="right") as server:
         wrong = run_cli(capsys, "real", "--url", server.url, "--api-key", "hunter2")
         monkeypatch.setenv("TESTBED_API_KEY", "right")
-        assert measure(server, num_prompts=1).summary["completed"] == 1
+        assert warned(measure(server, num_prompts=1), "x [key]")
     assert (wrong.code, "--api-key" in wrong.err, "hunter2" in wrong.err) == (2, True, False)
 
 
@@ -184,6 +197,7 @@ def test_bad_input_names_its_cause(capsys):
             f"--url {server.url} --model other": "Choose from: mock",
             "--model m --endpoint chat": "without --url",
             "latency --model m --request-rate 2": "--request-rate does not apply",
+            f"latency --url {server.url} --workload chat": "--turns 1",
             "--model m --batch-size 2": "only to `testbed real latency`",
         }.items():
             result = run_cli(capsys, "real", *arguments.split())

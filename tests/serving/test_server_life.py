@@ -76,6 +76,16 @@ def test_it_keeps_the_simulators_pace_and_hits_and_its_core_ends_with_it():
     eventually(lambda: not is_alive(core))
 
 
+def test_a_burst_that_fits_is_no_queue_and_requests_that_outlast_the_drain_get_an_error():
+    with running(*SIMULATED, "--step-time", "20ms", "--max-queue", 2, "--shutdown-timeout", 0.2) as server:
+        clients = [server.open(max_tokens=100_000, stream=bool(number)) for number in range(10)]
+        eventually(lambda: server.metric("num_requests_running") == 10)
+        assert server.complete(["a"] * 16, n=64).status == 429
+        server.process.terminate()
+        assert all("--shutdown-timeout has run out" in read_all(client) for client in clients)
+        assert server.process.wait(60) == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -79,14 +79,16 @@ def test_settings_become_words_and_no_shell_reads_them():
 
 
 def test_a_profile_of_a_live_server_predicts_it(capsys):
-    deployment = ("--gpu", "a100", "--max-model-len", 2048)
+    deployment = ("--gpu", "a100", "--max-model-len", 2048, "--max-num-seqs", 4)
     with running("--simulate", *deployment) as server:
-        arguments = ("--url", server.url, "--duration", "20s", "--input-len", "100-300", "--output-len", "4-12")
+        arguments = ("--url", server.url, "--duration", "15s", "--input-len", "100-300", "--output-len", "4-12")
         (profile,) = run_cli(capsys, "calibrate", *arguments, "--json").json
     assert profile["held_out"]["mean_tpot_ms"]["count"] >= 10
-    load = {"input_len": 200, "output_len": 10, "request_rate": 15, "num_prompts": 300, "out": None}
+    assert profile["max_num_seqs"] == 4
+    assert "taken to have --max-num-batched-tokens 2048." in " ".join(profile["warnings"])
+    load = {"input_len": 200, "output_len": 10, "request_rate": 8, "num_prompts": 300, "out": None}
     truth, fitted = (
-        testbed.simulate(gpu="a100", **load).summary,
+        testbed.simulate(gpu="a100", max_num_seqs=4, **load).summary,
         testbed.simulate(profile=profile["profile"], **load).summary,
     )
     assert fitted["num_blocks"] == truth["num_blocks"]

@@ -58,7 +58,7 @@ class Account:
 
         figures = {
             "num_preemptions": rise("total_preemptions"),
-            "peak_running": whole(np.fmax.reduce(self.samples["running"], initial=math.nan)),
+            "peak_running": whole(np.fmax.reduce(self.samples["running"], initial=self._most_answered())),
             "swapped_tokens": None,
             "p99_lateness_ms": float(np.quantile(self._lateness_ms, 0.99)),
             "max_lateness_ms": float(self._lateness_ms.max()),
@@ -78,13 +78,20 @@ class Account:
             warnings.append(f"The server had {busy:,.0f} other requests when this run began.")
         return warnings + (self._doubts_on_lengths() if self._done else [])
 
+    def _most_answered(self) -> int:
+        """The most requests that were between their first token and their last at once."""
+        begun = (first_ns := self.log.column("admitted_ns")) >= 0
+        first_ns, last_ns = np.sort(first_ns[begun]), np.sort(self.log.column("finish_ns")[begun])
+        return int((np.arange(1, len(first_ns) + 1) - np.searchsorted(last_ns, first_ns)).max(initial=0))
+
     def _doubts_on_lengths(self) -> list[str]:
-        if any(own.output_tokens is None for _, own in self._done):
-            return ["The server gave no usage. Each chunk is taken for one token, and the prompts' lengths on trust."]
         rows, doubts = [row for row, _ in self._done], []
+        if untold := sum(own.output_tokens is None for _, own in self._done):
+            doubts.append(f"The server gave no usage for {untold:,} answers. Their chunks count as tokens.")
         asked, wanted = self._workload.input_tokens[rows], self._workload.output_tokens[rows]
-        inputs = np.array([own.input_tokens or 0 for _, own in self._done])
-        outputs = np.array([own.output_tokens for _, own in self._done])
+        inputs, outputs = (
+            self.log.column(name)[self.log.column("ending") < REJECTED] for name in ("input_tokens", "output_tokens")
+        )
         for what, got, stated in (("Prompts", inputs, asked), ("Answers", outputs, wanted)):
             if (off := np.abs(got - stated).sum() / stated.sum()) > _TOLERATED_SHARE:
                 doubts.append(

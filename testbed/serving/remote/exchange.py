@@ -46,7 +46,7 @@ class Exchange:
         try:
             return self._take_chunk(_decode(data), data, now_ns)
         except (ValueError, TypeError, AttributeError, RecursionError):
-            raise ValueError(f"an event is not a completion chunk: {data[:80]!r}") from None
+            raise ValueError(f"an event is not a completion chunk: {error_message(data)}") from None
 
     def token_times_ns(self) -> list[int]:
         """When its tokens came, from the first with content on. A chunk that holds several has one time.
@@ -70,7 +70,7 @@ class Exchange:
                 _count(usage.get("prompt_tokens")),
                 _count(usage.get("completion_tokens")),
             )
-            self.cached_tokens = _count((usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
+            self.cached_tokens = _count((usage.get("prompt_tokens_details") or {}).get("cached_tokens"), 0)
         for choice in chunk.get("choices") or ():
             delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
             if reason in ("error", "abort"):
@@ -106,5 +106,5 @@ def _decode(data: bytes) -> Any:
         return json.loads(data.decode(errors="replace"))
 
 
-def _count(value: Any) -> int | None:
-    return int(value) if isinstance(value, int | float) and 0 <= value < _MOST_TOKENS else None
+def _count(value: Any, least: int = 1) -> int | None:
+    return int(value) if isinstance(value, int | float) and least <= value < _MOST_TOKENS else None

@@ -28,9 +28,8 @@ class Prompter:
         server, workload = self._server, self._workload
         words = _SPACED[prompt_token_ids(workload, index, len(WORDS), self._salt)]
         turns, tokens = self._histories.pop(index, ([], None))
-        start = tokens + server.turn_tokens if tokens else len(words)
-        if start >= len(words):
-            turns, start = [], min(server.prompt_tokens, len(words) - 1)
+        turns, start = (turns, tokens + server.turn_tokens) if tokens else ([], server.prompt_tokens)
+        start = min(start, len(words) - 1)
         count = max(1, round((len(words) - start) / server.word_tokens))
         turns = [*turns, "".join(words[(start + np.arange(count) * server.word_tokens).astype(np.intp)].tolist())]
         said = len(words) + workload.output_tokens.item(index)

@@ -5,6 +5,7 @@ import json
 import random
 import time
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any
 
 from testbed.errors import InputError, choices_hint
@@ -15,7 +16,7 @@ from testbed.serving.words import WORDS
 
 _LISTING_S = 15
 _FEW_WORDS = 8
-# Fields that not every server takes, in the order in which they are given up, and what that costs.
+# Fields that not every server takes, and what it costs to give one up.
 _OPTIONAL: dict[str, tuple[Any, str]] = {
     "ignore_eos": (True, "answers may be shorter than the load says"),
     "stream_options": ({"include_usage": True}, "it may give no usage"),
@@ -50,7 +51,6 @@ async def meet(connection: Connection, model: str | None, name: str | None, time
     """`model` and `name` are those that the user gave. Raises `InputError`."""
     server = await _listed(connection, model, name)
     server.limits |= read_pool(await fetch_page(connection))
-    server.extras = {key: value for key, (value, _) in _OPTIONAL.items()}
 
     async def ask(*counts: int, **fields: Any) -> Exchange:
         turns = ["".join(f" {word}" for word in random.sample(WORDS, count)) for count in counts]
@@ -61,12 +61,11 @@ async def meet(connection: Connection, model: str | None, name: str | None, time
             raise InputError(f"--url {connection.root}: a short request got no answer within --timeout.") from None
         return exchange
 
-    few = await ask(_FEW_WORDS)
-    for key, (_, loss) in _OPTIONAL.items():
-        if few.status in (400, 422):
-            del server.extras[key]
-            server.warnings.append(f"The server does not take {key}, so {loss}.")
-            few = await ask(_FEW_WORDS)
+    for refused in ((), *combinations(_OPTIONAL, 1), _OPTIONAL):
+        server.extras = {key: value for key, (value, _) in _OPTIONAL.items() if key not in refused}
+        server.warnings = [f"The server does not take {key}, so {_OPTIONAL[key][1]}." for key in refused]
+        if (few := await ask(_FEW_WORDS)).status not in (400, 422):
+            break
     if few.fault:
         mend = {401: " Check --api-key.", 403: " Check --api-key.", 404: " Check the URL, --model and --endpoint."}
         raise InputError(f"--url {connection.root}{PATHS[server.endpoint]}: {few.fault}.{mend.get(few.status, '')}")

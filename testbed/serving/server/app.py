@@ -38,7 +38,7 @@ class Api:
         self._metrics = Metrics(self.model_name, ready.config, settings.gpu_memory_utilization)
         self._reader = Reader(tokenizer, ready, self.model_name)
         self._threads = ThreadPoolExecutor(2)
-        self.desk = Desk(link, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE)
+        self.desk = Desk(link, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE, ready.config.max_num_seqs)
 
     def app(self) -> FastAPI:
         # Its pages of documentation would load scripts from elsewhere.

@@ -98,7 +98,8 @@ class Call:
         while self._changed or not all(choice.finish_reason for choice in self.choices):
             await self._news.wait()
             if self._error:
-                raise self._error
+                # One that many calls shared would collect all their frames.
+                raise ApiError(self._error.status, str(self._error))
             self._news.clear()
             changed, self._changed = list(self._changed), {}
             yield changed

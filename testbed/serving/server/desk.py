@@ -15,12 +15,12 @@ _log = logging.getLogger(__name__)
 
 
 class Desk:
-    def __init__(self, link: CoreLink, tokenizer: Any, metrics: Metrics, max_queue: int) -> None:
+    def __init__(self, link: CoreLink, tokenizer: Any, metrics: Metrics, max_queue: int, max_num_seqs: int) -> None:
         self._link, self._tokenizer, self._metrics, self._max_queue = link, tokenizer, metrics, max_queue
         self._ids = count()
         # By the order's id, and the answer's index in it.
         self._open: dict[tuple[int, int], Choice] = {}
-        self._running = 0
+        self._max_num_seqs, self._waiting = max_num_seqs, 0
         self._one_command = asyncio.Lock()
         self._reply: asyncio.Future[str | None] | None = None
         self.asleep = False
@@ -33,18 +33,19 @@ class Desk:
         if self.death:
             raise ApiError(503, self.death)
 
-    def check_room(self) -> None:
-        """Raises `ApiError` unless it can take a request now."""
+    def check_room(self, answers: int = 1) -> None:
+        """Raises `ApiError` unless it can take a request now. The core's count of its queue is a step old."""
         self.check_alive()
         if self.asleep:
             raise ApiError(503, "The engine is asleep. POST /wake_up wakes it.")
-        if len(self._open) - self._running >= self._max_queue:
+        waiting = max(self._waiting + 1, len(self._open) + answers - self._max_num_seqs)
+        if self._open and waiting > self._max_queue:
             self._metrics.turned_away.inc()
             raise ApiError(429, f"The queue is full, at {self._max_queue:,} requests. Try again later.")
 
     def place(self, question: Question, arrival_ns: int) -> Call:
         """The call must be closed. Raises `ApiError`."""
-        self.check_room()
+        self.check_room(len(question.prompts) * question.params.n)
         call, params = Call(question, arrival_ns, self._tokenizer), question.params
         arguments = vars(params) | {"stop": (), "logit_bias": dict(params.logit_bias)}
         choices = iter(call.choices)
@@ -64,6 +65,10 @@ class Desk:
                 self._metrics.endings["abort"].inc(unfinished)
         # They refer to it, and so would wait for a garbage collection.
         call.choices = []
+
+    def fail_all(self, error: ApiError) -> None:
+        for choice in self._open.values():
+            choice.call.fail(error)
 
     async def command(self, name: CommandName) -> None:
         """Raises `ApiError`. A sleeping engine has no cache, and one that is awake needs no waking."""
@@ -88,8 +93,7 @@ class Desk:
         if isinstance(message, Failed) and not self.death:
             self.death = f"The engine core has died: {message.message}"
             _log.error(self.death)
-            for choice in self._open.values():
-                choice.call.fail(ApiError(500, self.death))
+            self.fail_all(ApiError(500, self.death))
             self._metrics.endings["error"].inc(len(self._open))
             self._metrics.observe_load(Report([], 0, 0, 0, 0, 0, 0))
             self._open.clear()
@@ -97,7 +101,7 @@ class Desk:
             self._reply.set_result(message.refusal if isinstance(message, Reply) else None)
 
     def _hand_out(self, report: Report) -> None:
-        self._running = report.running
+        self._waiting = report.waiting
         self._metrics.observe_load(report)
         for piece in report.pieces:
             if not (choice := self._open.get(key := (piece.order, piece.index))):

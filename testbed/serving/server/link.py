@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Self
@@ -10,12 +11,14 @@ from typing import Self
 import msgspec
 import zmq
 
+from testbed.config.units import NS_PER_MS
 from testbed.errors import InputError, PolicyError
 from testbed.serving.server.core import ServedEngine, run_core
-from testbed.serving.server.messages import Failed, FromCore, Ready, ToCore
+from testbed.serving.server.messages import Failed, FromCore, Ready, Report, ToCore
 
 # A last word is still on its way when the process has ended.
 _LAST_WORD_MS = 100
+_OLD_NS = 50 * NS_PER_MS
 
 
 class CoreLink:
@@ -71,10 +74,12 @@ class CoreLink:
         loop = asyncio.get_running_loop()
 
         def drain() -> None:
-            """The descriptor signals only changes. Between two messages, the loop gets a turn to write the first."""
-            if self._reports.get(zmq.EVENTS) == zmq.POLLIN:
-                loop.call_later(0, drain)
-                hear(self._decode(self._reports.recv()))
+            """The descriptor signals only changes. A fresh report is written out before the next is read."""
+            while self._reports.get(zmq.EVENTS) == zmq.POLLIN:
+                hear(message := self._decode(self._reports.recv()))
+                if not isinstance(message, Report) or time.monotonic_ns() - message.time_ns < _OLD_NS:
+                    loop.call_soon(drain)
+                    return
 
         def mourn() -> None:
             loop.remove_reader(self.process.sentinel)

@@ -65,16 +65,16 @@ class Completion(Response):
         call.fail(ApiError(499, "The client has gone."))
 
     async def _stream(self, call: Call, send: Send) -> None:
-        def event(choices: list[Json], with_usage: bool) -> bytes:
-            chunk = {**self._head, "choices": choices, "usage": call.usage() if with_usage else None}
-            return b"data: " + _encode(chunk) + b"\n\n"
+        def event(choices: list[Json], usage: Json | None) -> bytes:
+            return b"data: " + _encode({**self._head, "choices": choices, "usage": usage}) + b"\n\n"
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for changed in call.changes():
-                events = b"".join([event([self._choice(own)], self._question.running_usage) for own in changed])
+                usage = call.usage() if self._question.running_usage else None
+                events = b"".join([event([self._choice(own)], usage) for own in changed])
                 await send({"type": "http.response.body", "body": events, "more_body": True})
-            last = event([], True) if self._question.final_usage else b""
+            last = event([], call.usage()) if self._question.final_usage else b""
         except ApiError as error:
             last = b"data: " + _encode(error.body()) + b"\n\n"
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
