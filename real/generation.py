@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from testbed.policy.request import Request
+from testbed.real.constraints import Constraint
 from testbed.serving.detokenizer import Detokenizer
 from testbed.serving.outputs import Logprob
 from testbed.serving.params import SamplingParams
@@ -31,6 +32,10 @@ class Generation:
     detokenizer: Detokenizer | None = None
     # Which of the `n` answers to its prompt it is.
     index: int = 0
+    constraint: Constraint | None = None
+    # Whether it is there for `embedding`: the final state of its prompt's last token, in float32.
+    pools: bool = False
+    embedding: np.ndarray | None = None
     generator: torch.Generator | None = None
     # The stop token or string that ended it.
     stop_reason: int | str | None = None

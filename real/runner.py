@@ -4,7 +4,7 @@ A sampled token stays on the device as its row's next input, so a step can be qu
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import cycle
 from typing import NamedTuple
 
@@ -23,13 +23,15 @@ from testbed.real.models.decoder import Model
 from testbed.real.sampling import Draws, Sampler
 from testbed.real.transfers import download, host_buffer, upload
 
+Wait = Callable[[], list[np.ndarray]]
+
 
 class Started(NamedTuple):
     # Those that sample.
     generations: list[Generation]
     draws: Draws
     # Waits for the step, and gives what `Sampler.sample` did.
-    wait: Callable[[], list[np.ndarray]]
+    wait: Wait
 
 
 def _views(buffer: Tensor, kind: Callable[[Tensor], np.ndarray | Tensor]) -> Callable[[Shape], tuple[Tensor, Inputs]]:
@@ -57,11 +59,14 @@ class Runner:
         self._tables = torch.zeros(batch.num_rows, batch.width, dtype=torch.int32, device=model.device)
         self._flat_tables = self._tables.view(-1)
         self._logits = model.allocate_logits(batch.num_rows)
+        # The sampling of the last step, if it has been put off.
+        self._put_off: Callable[[], Wait] | None = None
         self._graphs = Graphs(graph_sizes, self._blank, self._forward_padded) if graph_sizes else None
 
     def reset(self, seed: int) -> None:
         """Forgets every request."""
         download([], self._device)()
+        self._put_off = None
         self._batch.clear()
         self.sampler.reset(seed)
 
@@ -70,6 +75,9 @@ class Runner:
 
     def start(self, plan: Plan, generations: Mapping[Request, Generation], running: Collection[Request]) -> Started:
         """Takes the plan that the scheduler has just made. Steps must be waited for in order."""
+        if self._put_off:
+            self._put_off()
+            self._put_off = None
         batch, seqs = self._batch, len(plan.cohort) + len(plan.chunks)
         for row in batch.seat(plan, generations, running) if plan.admitted else ():
             self.sampler.seat(row, batch.generations[row])
@@ -86,7 +94,7 @@ class Runner:
     @torch.inference_mode()
     def _launch(
         self, plan: Plan, staging: Tensor, shape: Shape, padded: int | None, staged: Staged, draws: Draws
-    ) -> Callable[[], list[np.ndarray]]:
+    ) -> Wait:
         self._copy_blocks(plan)
         buffer, inputs = self._on_device(shape)
         buffer.copy_(staging, non_blocking=True)
@@ -101,9 +109,31 @@ class Runner:
             return download([], self._device)
         if count < len(hidden):
             hidden = hidden.index_select(0, inputs.sample_at[:count])
-        sampled = self.sampler.sample(self._model.logits(hidden, self._logits[:count]), draws)
-        self._ids.index_copy_(0, inputs.sample_rows[:count].long(), sampled[0].int())
-        return download(sampled, self._device)
+        logits = self._model.logits(hidden, self._logits[:count])
+        if not (draws.constrained and self.runs_ahead):
+            return self._sample(hidden, logits, inputs, draws)
+        # A grammar needs the step before this one. That has ended by the time the next is started or this is waited for.
+        self._put_off = sample = cache(partial(self._sample, hidden, logits, inputs, draws))
+        return lambda: sample()()
+
+    @torch.inference_mode()
+    def _sample(self, hidden: Tensor, logits: Tensor, inputs: Inputs, draws: Draws) -> Wait:
+        sampled = self.sampler.sample(logits, draws)
+        self._ids.index_copy_(0, inputs.sample_rows[: len(logits)].long(), sampled[0].int())
+        if not draws.pooling:
+            return download(sampled, self._device)
+        places, generations = zip(*draws.pooling, strict=True)
+        wait = download(
+            [hidden.index_select(0, upload(np.array(places), self._device)).float(), *sampled], self._device
+        )
+
+        def wait_and_pool() -> list[np.ndarray]:
+            states, *rest = wait()
+            for generation, state in zip(generations, states, strict=True):
+                generation.embedding = state
+            return rest
+
+        return wait_and_pool
 
     def _forward(self, inputs: Inputs, max_query_len: int, max_seq_len: int) -> Tensor:
         batch = inputs.attention(self._tables, max_query_len, max_seq_len)

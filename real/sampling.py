@@ -1,12 +1,13 @@
 """Picks each request's next token from its logits, with different settings in one batch, and in vLLM's order."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from testbed.real.constraints import Constraint, mask_logits
 from testbed.real.generation import Generation
 from testbed.real.transfers import upload
 
@@ -17,7 +18,7 @@ _SETTINGS = np.dtype(
         *((name, np.float32) for name in ("presence_penalty", "frequency_penalty", "repetition_penalty")),
         # `logprobs` is -1 for none. Up to a length of `floor`, nothing may end the request.
         *((name, np.int64) for name in ("top_k", "logprobs", "floor", "watch")),
-        *((name, np.bool_) for name in ("plain", "random", "seeded", "biased", "penalised")),
+        *((name, np.bool_) for name in ("plain", "random", "seeded", "biased", "penalised", "special")),
     ]
 )
 
@@ -32,6 +33,8 @@ class Draws(NamedTuple):
     generators: dict[int, torch.Generator]
     # Rows that were newly given to requests with penalties, each with the prompt and the output so far.
     histories: list[tuple[int, np.ndarray, np.ndarray]]
+    constrained: Sequence[tuple[int, Constraint]] = ()
+    pooling: Sequence[tuple[int, Generation]] = ()
 
 
 class Sampler:
@@ -43,6 +46,8 @@ class Sampler:
         self._settings = np.zeros(num_rows, _SETTINGS)
         # Of each row: its bias as tokens and amounts, the tokens that end it, and its generator.
         self._extras: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray, torch.Generator | None]] = {}
+        # Those with a constraint, and those that pool.
+        self._special: dict[int, Generation] = {}
         # Twice how often each token is in a row's output, and one more if it is in its prompt.
         self._seen = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device)
         self.reset(0)
@@ -58,14 +63,17 @@ class Sampler:
             generation.generator = self._generator(params.seed + generation.index)
         penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
         random, biased, penalised = not params.is_greedy, bool(params.logit_bias), penalties != (0, 0, 1)
+        self._special.pop(row, None)
+        if special := generation.constraint is not None or generation.pools:
+            self._special[row] = generation
         self._settings[row] = (
             *(min(params.temperature, _FLOAT32.max), params.top_p, params.min_p, *penalties),
             params.top_k if params.top_k < self._vocab_size else 0,
             -1 if params.logprobs is None else min(params.logprobs, self._vocab_size),
             prompt + params.min_tokens,
             generation.watch,
-            not (random or biased or penalised or params.min_tokens or params.logprobs is not None),
-            *(random, random and params.seed is not None, biased, penalised),
+            not (random or biased or penalised or special or params.min_tokens or params.logprobs is not None),
+            *(random, random and params.seed is not None, biased, penalised, special),
         )
         if biased or params.min_tokens or params.seed is not None:
             bias, stops = dict(params.logit_bias), {*self._eos_token_ids, *params.stop_token_ids}
@@ -96,7 +104,12 @@ class Sampler:
             else {}
         )
         histories, self._histories = self._histories, []
-        return Draws(rows, settings, biases, {at: each for at, each in own.items() if each}, histories)
+        special = [(at, self._special[rows[at]]) for at in np.flatnonzero(settings["special"]).tolist()]
+        return Draws(
+            *(rows, settings, biases, {at: each for at, each in own.items() if each}, histories),
+            constrained=[(at, each.constraint) for at, each in special if each.constraint is not None],
+            pooling=[(at, each) for at, each in special if each.pools],
+        )
 
     def sample(self, logits: Tensor, draws: Draws) -> list[Tensor]:
         """Takes float32 `[n, vocab_size]`, which it may change, and gives the tokens.
@@ -122,6 +135,8 @@ class Sampler:
         if rows is not None:
             seen = self._seen.index_select(0, rows)
             self._change(logits, settings, penalised, lambda own, theirs: self._penalise(own, theirs, seen))
+        if draws.constrained:
+            mask_logits(logits, draws.constrained)
         tokens = _argmax(logits)
         if (random := self._index(settings["random"])) is not None:
             tokens.index_copy_(

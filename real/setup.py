@@ -8,11 +8,11 @@ from testbed.config.engine import KVGroups
 from testbed.config.limits import GIB, resolve_limits
 from testbed.config.settings import Settings
 from testbed.errors import InputError
-from testbed.kernels.check import wrong_kernels
 from testbed.real.compiling import try_compiling
 from testbed.real.device import Device
 from testbed.real.graphs import bucket_sizes
 from testbed.real.memory import Peaks, profile_memory
+from testbed.real.models.checking import check_kernels
 from testbed.real.models.decoder import COMPILED_FROM_TOKENS
 from testbed.real.models.loader import load_model
 from testbed.real.runner import Runner
@@ -31,10 +31,10 @@ class Setup:
         self.warnings: list[str] = []
         with device.blaming_memory("try a smaller --model, or a 16-bit --dtype"):
             self.model, self.folder = model, _ = load_model(settings, device.torch_device)
-        self.hardware = device.describe() | {"dtype": str(model.dtype).removeprefix("torch.")}
+        self.hardware = device.describe() | model.describe()
         on_triton = device.is_gpu and settings.attention_backend != "reference"
         if on_triton:
-            self._check_kernels()
+            check_kernels(model, settings.block_size, device.name)
         block_bytes = settings.block_size * model.kv_bytes_per_token
         self.config = config = resolve_limits(
             settings,
@@ -86,16 +86,3 @@ class Setup:
                 self._peaks = profile_memory(self.model, budget, seqs, settings.block_size, device.peak_bytes)
         step_bytes = self._peaks.bytes_for(budget) * settings.replicas if self._peaks else 0
         return device.pool_bytes(settings.gpu_memory_utilization, step_bytes)
-
-    def _check_kernels(self) -> None:
-        model, config = self.model, self.model.config
-        heads = config.num_heads, config.num_kv_heads, config.head_dim
-        sizes = config.hidden_size, heads, self._settings.block_size, max(config.windows), config.head_norms
-        mend = "Pass --attention-backend reference to do without them."
-        try:
-            wrong = wrong_kernels(model.ops, model.weights.head.weight, *sizes)
-        # Triton fails with the errors of whichever tool it lacks.
-        except Exception as error:
-            raise InputError(f"The Triton kernels cannot run on this {self._device.name}: {error} {mend}") from error
-        if wrong:
-            raise InputError(f"On this {self._device.name}, {' and '.join(wrong)} differ from the reference. {mend}")

@@ -1,5 +1,6 @@
 """Llama and its kin over a flattened batch: the new tokens of all sequences laid end to end."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 
@@ -32,6 +33,19 @@ class Model:
         self._fused = None if eager else fused_layers(ops, weights.layers, config.num_heads, config.num_kv_heads)
         self._frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float32, device=self.device)
 
+    def with_ops(self, ops: Backend) -> "Model":
+        """The same `layers`, with every operation a call to `ops`."""
+        other = copy.copy(self)
+        other.ops, other._fused, other.compiled_feed_forward = ops, None, None
+        return other
+
+    def describe(self) -> dict[str, str]:
+        return {"dtype": str(self.dtype).removeprefix("torch.")}
+
+    def rotation(self, positions: Tensor) -> Rotation:
+        angles = positions[:, None] * self._frequencies
+        return Rotation(angles.cos(), angles.sin())
+
     @property
     def kv_bytes_per_token(self) -> int:
         return 2 * self.config.num_layers * self.config.num_kv_heads * self.config.head_dim * self.dtype.itemsize
@@ -50,12 +64,10 @@ class Model:
 
     def forward(self, token_ids: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch) -> Tensor:
         """Writes the T tokens' keys and values to `kv`, and returns their final states, `[T, hidden_size]`."""
-        angles = positions[:, None] * self._frequencies
-        rotation = Rotation(angles.cos(), angles.sin())
         x = self.ops.embed(token_ids, self.weights.embedding)
         residual = torch.zeros_like(x)
         run = self._fused.run if self._fused and self._fused.takes(len(x)) else self._each_layer
-        x = run(x, residual, rotation, kv, batch)
+        x = run(x, residual, self.rotation(positions), kv, batch)
         return self.ops.add_rms_norm(x, residual, self.weights.norm, self.config.rms_norm_eps)
 
     def logits(self, hidden_rows: Tensor, out: Tensor | None = None) -> Tensor:

@@ -63,6 +63,8 @@ class Request:
     keeps_blocks: bool = False
     # Whether it is one of several answers to a prompt. Those share its blocks even with the prefix cache off.
     has_siblings: bool = False
+    # The name of its LoRA adapter, if it has one.
+    adapter: str = ""
     # The one of them that computes the prompt.
     fork_of: "Request | None" = field(default=None, init=False)
 

@@ -90,8 +90,9 @@ class DeploymentSettings(Group):
     )
     speculative_config: Pairs | None = setting(
         None,
-        "Speculative decoding, as in 'num_speculative_tokens=4 acceptance_rate=0.8 draft_cost=0.1', or as JSON.",
-        Flag("Deployment", SIMULATED, metavar="PAIRS"),
+        "Speculative decoding, as JSON or as in 'method=ngram num_speculative_tokens=4'. A simulation also needs "
+        "acceptance_rate=0.8, or measured=RUN.",
+        Flag("Deployment", (*SIMULATED, *MEASURED, "serve"), metavar="PAIRS"),
     )
     gpu_price: Prices | None = setting(
         None,

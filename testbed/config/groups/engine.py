@@ -6,6 +6,7 @@ from testbed.config.fields import (
     ENGINES,
     MEASURED,
     STUDIES,
+    Adapters,
     Count,
     Delay,
     Flag,
@@ -74,6 +75,11 @@ class EngineSettings(Group):
     )
     torch_profile: PathText | None = setting(
         None, "Write a trace of the engine's work here, for Perfetto.", Flag("Engine", MEASURED, metavar="FILE")
+    )
+    lora_modules: Adapters | None = setting(
+        None,
+        "PEFT adapters that requests may name, as in 'sql=adapters/sql'. Repeatable.",
+        Flag("Engine", (*STUDIES, "llm", "serve"), metavar="PAIRS"),
     )
 
     scheduler: PolicyName = setting(
