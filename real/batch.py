@@ -25,6 +25,9 @@ class Staged(NamedTuple):
     rows: np.ndarray
     generations: list[Generation]
     lengths: np.ndarray
+    # Of those that have drafts: the rows, and each draft's place in the batch.
+    draft_rows: Sequence[int] = ()
+    drafts_at: Sequence[int] = ()
 
 
 class PersistentBatch:
@@ -104,10 +107,15 @@ class PersistentBatch:
             for index in np.flatnonzero(np.isin(rows[:decodes], list(self._resumed))).tolist():
                 inputs.known_ids[index] = self.generations[rows[index]].token_ids[starts[index]]
                 inputs.sources[index] = self.num_rows + index
+        drafts, drafts_at = np.zeros(seqs, np.int32), list[int]()
         for index, chunk in enumerate(plan.chunks, decodes):
             starts[index], counts[index], samples[index] = chunk.start, chunk.tokens, chunk.samples
             end = at + chunk.tokens
             if known := self.generations[rows[index]].token_ids[chunk.start : chunk.start + chunk.tokens]:
+                if chunk.drafts:
+                    known += self.generations[rows[index]].drafts[: chunk.drafts]
+                    drafts[index] = chunk.drafts
+                    drafts_at += range(at + 1, end)
                 inputs.known_ids[at:end] = known
                 inputs.sources[at:end] = np.arange(self.num_rows + at, self.num_rows + end)
             else:
@@ -131,11 +139,10 @@ class PersistentBatch:
         sampling = rows[samples]
         if self._resumed:
             self._resumed.difference_update(sampling.tolist())
-        inputs.sample_at[: len(sampling)] = query_start[1:][samples] - 1
+        inputs.sample_at[: len(sampling)] = (query_start[1:] - 1 - drafts)[samples]
         inputs.sample_rows[: len(sampling)] = sampling
-        return Staged(
-            int(counts.max()), int(ends.max()), changes, sampling, self.generations[sampling].tolist(), ends[samples]
-        )
+        samplers = sampling, self.generations[sampling].tolist(), (ends - drafts)[samples]
+        return Staged(int(counts.max()), int(ends.max()), changes, *samplers, rows[drafts > 0].tolist(), drafts_at)
 
     def _extend_tables(self, requests: Sequence[Request], rows: np.ndarray, needed: np.ndarray) -> Changes | None:
         had = self._blocks[rows]

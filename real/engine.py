@@ -33,7 +33,8 @@ class Engine:
         self._setup = setup = Setup(settings, self.choices.chunk_by_default)
         self.model, self.folder, self.config = setup.model, setup.folder, setup.config
         self.hardware, self.warnings = setup.hardware, setup.warnings + self._tracer.warnings
-        self.runner = setup.new_runner()
+        self.runner, self._speculator = setup.new_runner(), setup.new_speculator()
+        self.draft_facts = setup.draft_facts
         self._ledger = Ledger(self.model.config.vocab_size, self.model.config.eos_token_ids)
         self._step_times = LearnedSteps()
         self.reset()
@@ -41,7 +42,7 @@ class Engine:
     def sibling(self) -> "Engine":
         """Another replica on this device. It shares the weights, and has its own KV pool and scheduler."""
         other = copy.copy(self)
-        other.runner = self._setup.new_runner()
+        other.runner, other._speculator = self._setup.new_runner(), self._setup.new_speculator()
         other.reset()
         return other
 
@@ -87,6 +88,8 @@ class Engine:
         scheduler, span, began_ns = self.scheduler, self._tracer.span, time.perf_counter_ns()
         with span("schedule and start"):
             while plan := scheduler.next_plan(now_ns):
+                if self._speculator:
+                    self._speculator.draft(plan, self._generations)
                 self._in_flight.append(self.runner.start(plan, self._generations, scheduler.running))
                 for chunk in plan.chunks if self._forks else ():
                     if chunk.samples:
@@ -96,9 +99,12 @@ class Engine:
             sampled = wait()
         with span("complete"):
             stopped = self._ledger.enter(generations, draws.settings, sampled, plan.step < self._clean_from)
+            outcome = Outcome(stopped)
+            if self._speculator:
+                outcome = self._speculator.verify(plan, self.runner, self._ledger, stopped, self.tally)
             self._step_times.observe(plan, time.perf_counter_ns() - began_ns)
             end_ns = max(clock_ns(), now_ns + 1)
-            finished = scheduler.complete(plan, Outcome(stopped), end_ns)
+            finished = scheduler.complete(plan, outcome, end_ns)
             for request in finished:
                 self._forget(request)
         return plan, end_ns, finished
@@ -133,12 +139,12 @@ class Engine:
     def sleep(self) -> None:
         """Gives up the KV pool, and a GPU's weights go to the host. Nothing but `wake_up` may follow."""
         self.reset()
-        del self.runner
+        del self.runner, self._speculator
         self._setup.vacate_device()
 
     def wake_up(self) -> None:
         """Raises `InputError` if the memory has been taken meanwhile."""
-        self.runner = self._setup.new_runner()
+        self.runner, self._speculator = self._setup.new_runner(), self._setup.new_speculator()
         self.reset()
 
     def _add_forks(self, parent: Request) -> None:

@@ -36,6 +36,8 @@ class Generation:
     # Whether it is there for `embedding`: the final state of its prompt's last token, in float32.
     pools: bool = False
     embedding: np.ndarray | None = None
+    # Guesses at the tokens after its last.
+    drafts: Sequence[int] = ()
     generator: torch.Generator | None = None
     # The stop token or string that ended it.
     stop_reason: int | str | None = None

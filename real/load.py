@@ -16,6 +16,7 @@ from testbed.results.records import ReplicaLog
 from testbed.serving.params import SamplingParams
 from testbed.workload.client import Client
 from testbed.workload.prompts import prompt_token_ids
+from testbed.workload.workload import Column
 
 
 class LoadRun:
@@ -33,11 +34,12 @@ class LoadRun:
         seed: int,
         router_delay_ns: int = 0,
         params: SamplingParams = FIXED_LENGTH,
+        text: Column | None = None,
     ) -> None:
         self._engines = engines
         self._client = client
         self._seed = seed
-        self._params = params
+        self._params, self._text = params, text
         first, limits = engines[0], client.workload.tightest_limits()
         for replica, engine in enumerate(engines):
             engine.reset(seed_for(seed, replica), limits)
@@ -103,7 +105,7 @@ class LoadRun:
             self._histories[index + 1] = token_ids
         replica = 0
         if request.prompt_tokens < first.config.max_model_len:
-            token_ids += prompt_token_ids(workload, index, first.model.config.vocab_size, self._seed)
+            token_ids += prompt_token_ids(workload, index, first.model.config.vocab_size, self._seed, self._text)
             # A turn repeats the answers that the model really gave, as far as the workload says that it does.
             shared = min(len(history), len(token_ids), workload.repeated_tokens(index))
             token_ids[:shared] = history[:shared]

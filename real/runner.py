@@ -16,9 +16,11 @@ from testbed.config.engine import EngineConfig
 from testbed.policy.plan import Plan
 from testbed.policy.request import Request
 from testbed.real.batch import PersistentBatch, Staged
+from testbed.real.block_copies import copy_blocks
 from testbed.real.generation import Generation
 from testbed.real.graphs import Graphs
 from testbed.real.inputs import Inputs, Shape
+from testbed.real.lora.slots import AdapterSlots
 from testbed.real.models.decoder import Model
 from testbed.real.sampling import Draws, Sampler
 from testbed.real.transfers import download, host_buffer, upload
@@ -34,6 +36,17 @@ class Started(NamedTuple):
     wait: Wait
 
 
+class Scores(NamedTuple):
+    """What speculation needs of a step."""
+
+    # Of every token.
+    states: Tensor
+    # After each draft, in the order of the batch.
+    logits: Tensor
+    # Of the requests with drafts.
+    rows: np.ndarray
+
+
 def _views(buffer: Tensor, kind: Callable[[Tensor], np.ndarray | Tensor]) -> Callable[[Shape], tuple[Tensor, Inputs]]:
     """Gives the part of a buffer that a shape takes, and the inputs in it. Most steps have the last one's shape."""
     return lru_cache(64)(lambda shape: (buffer[: shape.size], Inputs.over(kind(buffer), shape)))
@@ -41,8 +54,11 @@ def _views(buffer: Tensor, kind: Callable[[Tensor], np.ndarray | Tensor]) -> Cal
 
 class Runner:
     @torch.inference_mode()
-    def __init__(self, model: Model, config: EngineConfig, graph_sizes: Sequence[int] = ()) -> None:
+    def __init__(
+        self, model: Model, config: EngineConfig, graph_sizes: Sequence[int] = (), adapters: AdapterSlots | None = None
+    ) -> None:
         self._model, self._config, self._device = model, config, model.device
+        self._adapters = adapters
         # A CPU that computes has no core to spare, so there a step runs only when its tokens are waited for.
         self.runs_ahead = model.device.type != "cpu"
         self.kv = model.allocate_kv(config.num_blocks, config.block_size)
@@ -58,7 +74,8 @@ class Runner:
         self._on_device = _views(self._ids[batch.num_rows :], Tensor.detach)
         self._tables = torch.zeros(batch.num_rows, batch.width, dtype=torch.int32, device=model.device)
         self._flat_tables = self._tables.view(-1)
-        self._logits = model.allocate_logits(batch.num_rows)
+        self._logits = model.allocate_logits(min(tokens, batch.num_rows * (1 + config.draft_tokens)))
+        self._scores: Scores | None = None
         # The sampling of the last step, if it has been put off.
         self._put_off: Callable[[], Wait] | None = None
         self._graphs = Graphs(graph_sizes, self._blank, self._forward_padded) if graph_sizes else None
@@ -73,6 +90,12 @@ class Runner:
     def vacate(self, request: Request) -> None:
         self._batch.vacate(request)
 
+    def take_scores(self) -> Scores:
+        """Of the step that has just been waited for."""
+        scores, self._scores = self._scores, None
+        assert scores
+        return scores
+
     def start(self, plan: Plan, generations: Mapping[Request, Generation], running: Collection[Request]) -> Started:
         """Takes the plan that the scheduler has just made. Steps must be waited for in order."""
         if self._put_off:
@@ -81,7 +104,9 @@ class Runner:
         batch, seqs = self._batch, len(plan.cohort) + len(plan.chunks)
         for row in batch.seat(plan, generations, running) if plan.admitted else ():
             self.sampler.seat(row, batch.generations[row])
-        padded = self._graphs.size_for(seqs) if self._graphs and plan.tokens == seqs else None
+        padded = (
+            self._graphs.size_for(seqs) if self._graphs and plan.tokens == seqs and not plan.adapter_slots else None
+        )
         shape = Shape(padded or plan.tokens, padded or seqs)
         staging, inputs = next(self._staging)(shape)
         staged = batch.stage(plan, inputs)
@@ -95,7 +120,8 @@ class Runner:
     def _launch(
         self, plan: Plan, staging: Tensor, shape: Shape, padded: int | None, staged: Staged, draws: Draws
     ) -> Wait:
-        self._copy_blocks(plan)
+        if plan.copies or plan.forks:
+            copy_blocks(plan, self.kv.unbind(), "model")
         buffer, inputs = self._on_device(shape)
         buffer.copy_(staging, non_blocking=True)
         if staged.table_changes is not None:
@@ -104,15 +130,24 @@ class Runner:
         if self._graphs and padded:
             hidden = self._graphs.replay(padded)
         else:
-            hidden = self._forward(inputs, staged.max_query_len, staged.max_seq_len)
-        if not (count := len(staged.rows)):
-            return download([], self._device)
+            model = self._adapters.model_for(plan) if self._adapters and plan.adapter_slots else self._model
+            hidden = self._forward(model, inputs, staged.max_query_len, staged.max_seq_len)
+        states, count, drafts = hidden, len(staged.rows), len(staged.drafts_at)
         if count < len(hidden):
-            hidden = hidden.index_select(0, inputs.sample_at[:count])
-        logits = self._model.logits(hidden, self._logits[:count])
+            places = inputs.sample_at[:count]
+            if drafts:
+                places = torch.cat([places, upload(np.array(staged.drafts_at, np.int32), self._device)])
+            hidden = hidden.index_select(0, places)
+        logits = self._logits[: count + drafts]
+        if self._config.draft_tokens:
+            self._scores = Scores(states, logits[count:], np.array(staged.draft_rows, np.intp))
+        if not count:
+            return download([], self._device)
+        logits = self._model.logits(hidden, logits)
+        logits = logits[:count] if drafts else logits
         if not (draws.constrained and self.runs_ahead):
             return self._sample(hidden, logits, inputs, draws)
-        # A grammar needs the step before this one. That has ended by the time the next is started or this is waited for.
+        # A grammar needs the step before this one. That has ended once the next is started or this is waited for.
         self._put_off = sample = cache(partial(self._sample, hidden, logits, inputs, draws))
         return lambda: sample()()
 
@@ -135,31 +170,14 @@ class Runner:
 
         return wait_and_pool
 
-    def _forward(self, inputs: Inputs, max_query_len: int, max_seq_len: int) -> Tensor:
+    def _forward(self, model: Model, inputs: Inputs, max_query_len: int, max_seq_len: int) -> Tensor:
         batch = inputs.attention(self._tables, max_query_len, max_seq_len)
-        return self._model.forward(self._ids.index_select(0, inputs.sources), inputs.positions, self.kv, batch)
+        return model.forward(self._ids.index_select(0, inputs.sources), inputs.positions, self.kv, batch)
 
     def _forward_padded(self, size: int) -> Tensor:
-        return self._forward(self._on_device(Shape(size, size))[1], 1, self._config.max_model_len)
+        return self._forward(self._model, self._on_device(Shape(size, size))[1], 1, self._config.max_model_len)
 
     def _blank(self, size: int) -> None:
         values = np.zeros(Shape(size, size).size, np.int32)
         Inputs.over(values, Shape(size, size)).pad(0)
         self._on_device(Shape(size, size))[0].copy_(upload(values, self._device))
-
-    def _copy_blocks(self, plan: Plan) -> None:
-        """Swaps blocks out to host memory and back in, and gives forks their own copy of a prompt's last block.
-
-        It goes layer by layer, since a long request's KV would not fit beside the pool a second time.
-        """
-        for parked, outward, _, first_block, block_ids in plan.copies:
-            ids, layers = upload(np.array(block_ids, np.int64), self._device), self.kv.transpose(1, 2)
-            if outward:
-                parked.data = [layer.index_select(0, ids).to("cpu", non_blocking=True) for layer in layers]
-            else:
-                for layer, blocks in zip(layers, parked.data, strict=True):
-                    layer.index_copy_(0, ids, blocks[first_block:][: len(ids)].to(self._device, non_blocking=True))
-        if plan.forks:
-            sources, targets = upload(np.array(plan.forks).T, self._device)
-            for layer in self.kv:
-                layer.index_copy_(1, targets, layer.index_select(1, sources))

@@ -119,7 +119,7 @@ class Sampler:
         """
         settings = draws.settings
         if settings["plain"].all():
-            return [_argmax(logits)]
+            return [argmax(logits)]
         wants = self._index(settings["logprobs"] >= 0)
         logprobs = None if wants is None else logits.index_select(0, wants).log_softmax(dim=-1)
         if draws.biases:
@@ -137,7 +137,7 @@ class Sampler:
             self._change(logits, settings, penalised, lambda own, theirs: self._penalise(own, theirs, seen))
         if draws.constrained:
             mask_logits(logits, draws.constrained)
-        tokens = _argmax(logits)
+        tokens = argmax(logits)
         if (random := self._index(settings["random"])) is not None:
             tokens.index_copy_(
                 0, random, self._draw(logits.index_select(0, random), settings[settings["random"]], draws)
@@ -193,7 +193,7 @@ class Sampler:
             uniform.uniform_(generator=self._shared)
         for at, generator in draws.generators.items():
             uniform[at].uniform_(generator=generator)
-        return _argmax(weights.div_(uniform.clamp_(min=_FLOAT32.tiny).log_().neg_()))
+        return argmax(weights.div_(uniform.clamp_(min=_FLOAT32.tiny).log_().neg_()))
 
     def _keep_top_k(self, scores: Tensor, settings: np.ndarray) -> None:
         cutoffs = scores.topk(int(settings["top_k"].max())).values.gather(1, self._column(settings["top_k"] - 1))
@@ -215,6 +215,6 @@ class Sampler:
         weights.masked_fill_(weights < ranked.gather(1, last_kept), 0)
 
 
-def _argmax(values: Tensor) -> Tensor:
+def argmax(values: Tensor) -> Tensor:
     """NumPy's is vectorised on a CPU, and torch's is not."""
     return torch.from_numpy(values.numpy().argmax(axis=-1)) if values.is_cpu else values.argmax(dim=-1)

@@ -25,6 +25,10 @@ class Stowage:
             self._kept.pop()
 
 
+def size_of(nested: tuple[Any, ...]) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(nested))
+
+
 def _tensors(nested: tuple[Any, ...]) -> Iterator[Tensor]:
     for part in nested:
         if isinstance(part, Tensor):

@@ -1,12 +1,13 @@
 """What it takes to start replicas of one kind."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from testbed.config.engine import EngineConfig
 from testbed.cost.step_cost import StepCost
 from testbed.policy.prefix_store import PrefixStore
 from testbed.policy.registry import Policies
+from testbed.sim.drafts import Drafting
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +20,6 @@ class Blueprint:
     replicas: int = 1
     lockstep: int = 1
     device: str = ""
-    # Of speculation's drafts.
-    acceptance_rate: float = 0.0
+    drafting: Drafting = field(default_factory=Drafting)
     # Gives a replica that starts its second KV tier.
     tier: Callable[[], PrefixStore | None] = lambda: None

@@ -1,27 +1,76 @@
-"""Stands in for speculation's verification, which needs tokens."""
+"""Stands in for speculation's proposer and its verification, which need tokens."""
 
 import random
 from collections import Counter
+from typing import NamedTuple, Self
 
+from testbed.config.settings import Settings
+from testbed.config.speculation import Speculation, refusal
+from testbed.errors import InputError
 from testbed.policy.plan import Outcome, Plan
+from testbed.policy.speculation import count_drafts
+from testbed.results.store import load_run
+
+_DRAFT_COST = 0.1
+
+
+class Drafting(NamedTuple):
+    """The chances go by a draft's position in its step."""
+
+    # That the proposer finds a draft for that position.
+    found: tuple[float, ...] = ()
+    # That it is accepted, if all before it were.
+    accepted: tuple[float, ...] = ()
+    cost: float = 0.0
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """Raises `InputError`."""
+        if not (given := Speculation.simulated(settings)):
+            return cls()
+        count = given.num_speculative_tokens
+        if given.acceptance_rate is None:
+            own = cls._measured(given)
+        else:
+            own = cls((1.0,) * count, (given.acceptance_rate,) * count, _DRAFT_COST * (given.method != "ngram"))
+        if given.draft_cost is not None or settings.step_time:
+            return own._replace(cost=given.draft_cost or 0.0)
+        return own
+
+    @classmethod
+    def _measured(cls, given: Speculation) -> Self:
+        try:
+            summary = load_run(given.measured or "").summary
+        except InputError as error:
+            raise refusal(f"measured: {error}") from None
+        if "draft_method" not in summary or not summary["draft_tokens"]:
+            raise refusal(f"{given.measured} is no run of the real engine with drafts. Name one that is.")
+        if given.method not in (None, summary["draft_method"]):
+            raise refusal(f"{given.measured} measured {summary['draft_method']}, not {given.method}.")
+        odds, count = summary["draft_odds"], given.num_speculative_tokens
+        if count > (most := len(odds["found"])):
+            raise refusal(f"{given.measured} measured only {most} drafts a step. Lower num_speculative_tokens.")
+        found, accepted = (tuple(own or 0.0 for own in odds[name][:count]) for name in ("found", "accepted"))
+        return cls(found, accepted, summary["draft_cost"])
 
 
 class Acceptance:
-    """Each draft is accepted with one probability, as long as all before it were."""
-
-    def __init__(self, rate: float, seed: str, tally: Counter[str]) -> None:
-        self._rate = rate
+    def __init__(self, drafting: Drafting, seed: str, tally: Counter[str]) -> None:
+        self._drafting = drafting
         self._random = random.Random(seed).random
         self._tally = tally
 
     def outcome(self, plan: Plan) -> Outcome:
-        accepted = {}
+        (found, chances, _), accepted = self._drafting, {}
         for chunk in plan.chunks:
             if chunk.drafts:
                 kept = 0
-                while kept < chunk.drafts and self._random() < self._rate:
+                while kept < chunk.drafts and self._random() < chances[kept]:
                     kept += 1
                 accepted[chunk.request] = kept
-        self._tally["draft_tokens"] += plan.drafts
-        self._tally["accepted_tokens"] += sum(accepted.values())
+        count_drafts(self._tally, plan, accepted, len(found))
+        for chunk in plan.chunks if found[-1] < 1 else ():
+            if chunk.samples:
+                luck = self._random()
+                chunk.request.drafts_found = sum(luck < chance for chance in found)
         return Outcome(accepted=accepted)

@@ -89,7 +89,7 @@ class SimulatedEngine(ABC):
         scheduler = self.schedulers[rank]
         plan = scheduler.in_flight[0]
         for request in scheduler.complete(
-            plan, self._acceptance.outcome(plan) if plan.drafts else _NO_SURPRISES, now_ns
+            plan, self._acceptance.outcome(plan) if scheduler.config.draft_tokens else _NO_SURPRISES, now_ns
         ):
             self._on_finish(rank, request)
 

@@ -68,6 +68,7 @@ class Handoff:
             tenant=attempt.tenant,
             session=attempt.session,
             limits=attempt.limits,
+            adapter=attempt.adapter,
             keeps_blocks=True,
             parent=attempt,
         )

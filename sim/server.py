@@ -76,7 +76,7 @@ class Server:
         self._owner = owner
         self._world = world
         self._changes: list[tuple[State, int]] = []
-        self._acceptance = Acceptance(blueprint.acceptance_rate, f"drafts {world.seed} {self.id}", world.tally)
+        self._acceptance = Acceptance(blueprint.drafting, f"drafts {world.seed} {self.id}", world.tally)
         self._open: dict[Attempt, None] = {}
         self._timeline = world.timeline
         self._timeline.bells[self.id] = self._ring

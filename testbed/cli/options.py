@@ -1,5 +1,6 @@
 """Flags, made from the settings' definitions."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin
 
@@ -48,6 +49,14 @@ class SettingsCommand(click.Command):
         options = [option for group in self._groups.values() for option in group]
         super().__init__(name, callback=invoke, params=options, **kwargs)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """As with vLLM, several adapters may follow one --lora-modules."""
+        spelled: list[str] = []
+        for word in args:
+            goes_on = spelled[-2:-1] == ["--lora-modules"] and re.match(r"[^-].*=|\{", word)
+            spelled += ["--lora-modules", word] if goes_on else [word]
+        return super().parse_args(ctx, spelled)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, options in self._groups.items():
             if rows := [row for option in options if (row := option.get_help_record(ctx))]:
@@ -84,7 +93,7 @@ def _option(name: str, kind: Any, default: Any, help_text: str, definition: Flag
         help_text = f"{help_text} One of {', '.join(choices)}."
     return click.Option(
         [flag, *definition.aliases, name],
-        multiple=get_origin(kind) is tuple or name == "policy_param",
+        multiple=get_origin(kind) is tuple or name in ("policy_param", "lora_modules"),
         metavar=metavar,
         help=help_text,
     )

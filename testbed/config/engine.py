@@ -46,6 +46,8 @@ class EngineConfig:
     swap_blocks: int = 0
     # The most drafts that a step verifies for one request.
     draft_tokens: int = 0
+    # With no adapters it is 0.
+    max_loras: int = 0
 
     @property
     def runs_ahead(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from testbed.config.adapters import named_adapters
 from testbed.config.spreads import parse_lengths, parse_pauses
 from testbed.config.units import parse_duration_ns
 
@@ -27,7 +28,7 @@ LOADS = (*STUDIES, "workload")
 PACED = (*SINGLE_RUNS, "workload")
 
 # A list is one value of these. A list of lists makes a grid.
-ONE_VALUE = ("slo", "tenant", "pool", "fail_at", "policy_param", "search", "objective")
+ONE_VALUE = ("slo", "tenant", "pool", "fail_at", "policy_param", "search", "objective", "lora_modules")
 
 _BEFORE_A_NAME = re.compile(r"[,;\s]+(?=[\w.-]+=)")
 
@@ -142,5 +143,5 @@ Pauses = Annotated[str, BeforeValidator(_pauses)]
 PolicyName = Annotated[str | type[Any], BeforeValidator(_policy)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Pairs = Annotated[dict[str, Any], BeforeValidator(pairs)]
-Adapters = Annotated[dict[str, PathText], BeforeValidator(pairs)]
+Adapters = Annotated[dict[str, str], BeforeValidator(named_adapters)]
 PairsList = Annotated[tuple[dict[str, Any], ...], BeforeValidator(_each_pairs)]

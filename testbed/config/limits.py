@@ -99,7 +99,14 @@ def resolve_limits(
         kv_groups=kv_groups,
         swap_blocks=int(settings.swap_space * GIB // block_bytes) if settings.preemption_mode == "swap" else 0,
         draft_tokens=speculation.num_speculative_tokens if (speculation := Speculation.of(settings)) else 0,
+        max_loras=adapter_slots(settings),
     )
+
+
+def adapter_slots(settings: Settings) -> int:
+    if settings.lora_modules and settings.enable_lora is False:
+        raise InputError("--lora-modules adds adapters, which --no-enable-lora forbids. Leave one out.")
+    return min(settings.max_loras, len(settings.lora_modules or ()))
 
 
 def _chunking(settings: Settings, by_default: bool, warnings: list[str]) -> bool:

@@ -21,6 +21,7 @@ class _Terms(BaseModel):
     share: Number | None = Field(None, gt=0, le=1e12)
     priority: Count | None = Field(None, gt=-(1 << 62), lt=1 << 62)
     slo: Texts = ()
+    adapter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Tenant:
     slos: tuple[Slo, ...]
     # The load settings that it gave.
     load: dict[str, Any]
+    # With "" it uses the base model, and with None any adapter.
+    adapter: str | None = None
 
 
 def parse_tenants(settings: Settings) -> list[Tenant]:
@@ -52,9 +55,12 @@ def parse_tenants(settings: Settings) -> list[Tenant]:
             raise InputError(f"{flag}: {error}") from None
         if any(terms.name == other.name for other in tenants):
             raise InputError(f"{flag} is given twice. Keep one.")
+        adapter = "" if terms.adapter == "none" else terms.adapter
+        if adapter and adapter not in (settings.lora_modules or ()) and not (settings.url or settings.launch):
+            raise InputError(f"{flag}: there is no adapter called {adapter}. Add it to --lora-modules.")
         load = {name: value for name, value in given.items() if name not in _Terms.model_fields}
         own = settings.overridden(load, (*_Terms.model_fields, *_LOAD_KEYS), flag)
         tenants.append(
-            Tenant(terms.name, terms.share, terms.priority, slos, {name: getattr(own, name) for name in load})
+            Tenant(terms.name, terms.share, terms.priority, slos, {name: getattr(own, name) for name in load}, adapter)
         )
     return tenants

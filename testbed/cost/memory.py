@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from testbed.config.limits import GIB
+from testbed.config.limits import GIB, adapter_slots
+from testbed.cost.adapters import AdapterCost
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
 from testbed.cost.graphs import graph_sizes
@@ -58,10 +59,11 @@ def plan_memory(deployment: Deployment, budget: int, seqs: int) -> Memory:
     sampling = min(seqs, budget) * model.vocab * _SAMPLING_BYTES_PER_LOGIT
     context = _CUDA_CONTEXT_BYTES + _COMMUNICATION_BYTES * (deployment.tp * deployment.pp * deployment.lockstep > 1)
     graphs = len(graph_sizes(settings.enforce_eager, budget, seqs))
+    slots_bytes = adapter_slots(settings) * max(AdapterCost.of(deployment).sizes_bytes.values(), default=0)
     stages = [
         Memory(
             usable=gpu.memory_bytes * settings.gpu_memory_utilization,
-            weights=weight_bytes(deployment, stage),
+            weights=weight_bytes(deployment, stage) + slots_bytes * layers / model.layers,
             activations=max(forward, sampling if stage == deployment.pp - 1 else 0),
             cuda_context=context,
             cuda_graphs=graphs * layers * _GRAPH_BYTES_PER_LAYER,

@@ -30,6 +30,7 @@ FIXED_BY_DEVICE_PROFILE = (
     "quantization",
     "kv_cache_dtype",
     "enforce_eager",
+    "lora_modules",
 )
 
 

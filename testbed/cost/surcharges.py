@@ -1,23 +1,26 @@
-"""Time that a step spends beside the model's own pass: copying KV, and drafting."""
+"""Time that a step spends beside the model's own pass: copying KV, drafting, and LoRA adapters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from testbed.config.groups.cluster import HOST_LINK_GB_S, SHARED_TIER_GB_S
 from testbed.config.settings import Settings
-from testbed.config.speculation import Speculation
+from testbed.cost.adapters import AdapterCost
+from testbed.cost.pricing import Pricing
 from testbed.cost.step_cost import StepCost
 from testbed.policy.plan import Plan, Stretch
 
 
 @dataclass(frozen=True)
 class Surcharged(StepCost):
-    """Neither overlaps with the pass."""
+    """None overlaps with the pass."""
 
     inner: StepCost
     swap_token_ns: float
     tier_token_ns: float
     draft_cost: float
+    adapters: AdapterCost | None
+    host_byte_ns: float
 
     def step_ns(self, plan: Plan) -> int:
         return self.inner.step_ns(plan) + self._extra_ns(plan)
@@ -37,6 +40,9 @@ class Surcharged(StepCost):
         if plan.drafts:
             decode_ns = self.inner.decode_ramp(Stretch(1, plan.decodes, plan.decode_context, plan.short))[0]
             extra_ns += max(chunk.drafts for chunk in plan.chunks) * self.draft_cost * decode_ns
+        if self.adapters and plan.adapter_slots:
+            loaded_bytes = sum(map(self.adapters.sizes_bytes.__getitem__, plan.adapter_loads))
+            extra_ns += self.adapters.step_ns(plan) + loaded_bytes * self.host_byte_ns
         return round(extra_ns)
 
 
@@ -45,12 +51,14 @@ def ns_per_byte(given_gb_s: float | None, default_gb_s: float, settings: Setting
     return 0.0 if settings.step_time and not given_gb_s else 1 / (given_gb_s or default_gb_s)
 
 
-def with_surcharges(cost: StepCost, settings: Settings, kv_bytes_per_token: int) -> StepCost:
-    """Each GPU copies its own `kv_bytes_per_token`, over a link that it has to itself."""
-    speculation = Speculation.of(settings)
-    if not (speculation or settings.preemption_mode == "swap" or settings.kv_tier != "none"):
-        return cost
-    host_ns = kv_bytes_per_token * ns_per_byte(settings.host_link_gb_s, HOST_LINK_GB_S, settings)
-    shared_ns = kv_bytes_per_token * ns_per_byte(settings.kv_tier_gb_s, SHARED_TIER_GB_S, settings)
-    draft_cost = (speculation and speculation.draft_cost) or 0.0
-    return Surcharged(cost, host_ns, shared_ns if settings.kv_tier == "shared" else host_ns, draft_cost)
+def with_surcharges(pricing: Pricing, settings: Settings, draft_cost: float) -> StepCost:
+    """Each GPU copies its own share, over a link that it has to itself."""
+    if not (draft_cost or settings.lora_modules or settings.preemption_mode == "swap" or settings.kv_tier != "none"):
+        return pricing.cost
+    host_ns = ns_per_byte(settings.host_link_gb_s, HOST_LINK_GB_S, settings)
+    tier_ns = (
+        ns_per_byte(settings.kv_tier_gb_s, SHARED_TIER_GB_S, settings) if settings.kv_tier == "shared" else host_ns
+    )
+    adapters = AdapterCost.of(pricing.deployment) if pricing.deployment and settings.lora_modules else None
+    token_bytes = pricing.kv_bytes_per_token
+    return Surcharged(pricing.cost, token_bytes * host_ns, token_bytes * tier_ns, draft_cost, adapters, host_ns)

@@ -156,6 +156,12 @@ class Cohort:
         step = self._next_step - 1
         return [Chunk(member, member.computed + step - first, 1, True) for member, first in self.members.items()]
 
+    def part_of(self, plan: Plan) -> list[Chunk]:
+        """The same in batch order, with those that this plan retired."""
+        loose = {chunk.request for chunk in plan.chunks}
+        retired = [Chunk(own, own.computed - 1, 1, True) for own in plan.receivers if own not in loose]
+        return sorted(self.chunks() + retired, key=lambda chunk: chunk.request.admission_order)
+
     def unlisted_blocks(self) -> int:
         """Blocks taken for members that their tables do not show yet."""
         size, groups = self._pool.block_size, self._full_groups

@@ -96,6 +96,11 @@ class Guard:
         return int(value)
 
 
+def left_idle(scheduler: object, chunking: object, step: int) -> PolicyError:
+    culprits = f"{label_of(scheduler)} or {label_of(chunking)}"
+    return PolicyError(f"{culprits}, at step {step}: the engine is left idle although requests wait.")
+
+
 def label_of(policy: object) -> str:
     return policy.label if isinstance(policy, Guard) else type(policy).__name__
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from testbed.policy.request import Parked, Request
 
+_NO_ADAPTERS: Mapping[str, int] = {}
+
 
 @dataclass(slots=True)
 class Chunk:
@@ -49,6 +51,8 @@ class Plan:
     """One step. `Scheduler.batch` spells it out request by request; the totals here are enough to price it."""
 
     __slots__ = (
+        "adapter_loads",
+        "adapter_slots",
         "admitted",
         "chunks",
         "cohort",
@@ -90,6 +94,9 @@ class Plan:
         self.tier_tokens = 0
         # After those, each of these pairs of blocks is copied from the first to the second.
         self.forks: tuple[tuple[int, int], ...] = ()
+        # The slot of each LoRA adapter in the step, and those that must first be loaded there.
+        self.adapter_slots: Mapping[str, int] = _NO_ADAPTERS
+        self.adapter_loads: Sequence[str] = ()
         # `Scheduler.load` once the plan was settled.
         self.load = (0, 0, 0, 0)
 

@@ -37,7 +37,7 @@ class Parked:
     # Its share of the swap space. KV from a prefill replica has none, and takes no copying.
     blocks: int = 0
     # What the real engine copied out.
-    data: Any = None
+    data: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -81,10 +81,14 @@ class Request:
     computed: int = field(default=0, init=False)
     # Tokens that plans in flight will sample.
     pending: int = field(default=0, init=False)
+    # The drafts that there are for its next step, unless the proposer makes as many as fit.
+    drafts_found: int = field(default=NEVER, init=False)
     # While it runs, one for each KV group.
     tables: Sequence[BlockTable] = field(default=(), init=False)
     parked: Parked | None = field(default=None, init=False)
 
+    # True while it leaves the waiting queue because its adapter has no slot, and when it rejoins.
+    passed_over: bool = field(default=False, init=False)
     first_admitted_ns: int = field(default=-1, init=False)
     # Prefix hits at its first admission.
     cached_tokens: int = field(default=0, init=False)

@@ -4,11 +4,11 @@ from collections import Counter, deque
 from operator import attrgetter
 
 from testbed.config.engine import EngineConfig
-from testbed.errors import PolicyError
+from testbed.policy.adapters import AdapterGate
 from testbed.policy.blocks import BlockPool
 from testbed.policy.cohort import Cohort
 from testbed.policy.forks import copy_on_write, forked_tokens
-from testbed.policy.guard import Guard, label_of
+from testbed.policy.guard import Guard, left_idle
 from testbed.policy.kv_cache import KVCache
 from testbed.policy.offload import Offload
 from testbed.policy.plan import Chunk, Outcome, Plan, Stretch
@@ -60,7 +60,8 @@ class Scheduler(SchedulerView):
             physical or config.kv_groups.windowed or config.kv_groups.full > 1
         )
         self._policies = policies
-        self._queue = policies.scheduler
+        self._gate = AdapterGate(policies.scheduler, config.max_loras) if config.max_loras else None
+        self._queue = self._gate or policies.scheduler
         self._offload = Offload(config, tier, Counter() if tally is None else tally)
         self._gathers = self._queue.skips_steps and policies.chunking.skips_steps and not config.draft_tokens
         # The running list is the cohort and then `_loose`, less those that only await their last token.
@@ -150,11 +151,7 @@ class Scheduler(SchedulerView):
 
     def batch(self, plan: Plan) -> list[Chunk]:
         """Every chunk of the plan that `schedule` has just returned, in batch order."""
-        if not plan.cohort_size:
-            return plan.chunks
-        listed = {chunk.request for chunk in plan.chunks}
-        retired = [Chunk(r, r.computed - 1, 1, True) for r in plan.receivers if r not in listed]
-        return sorted(self._cohort.chunks() + retired, key=lambda c: c.request.admission_order) + plan.chunks
+        return self._cohort.part_of(plan) + plan.chunks if plan.cohort_size else plan.chunks
 
     def complete(self, plan: Plan, outcome: Outcome, now_ns: int) -> list[Request]:
         """Takes in the tokens of the oldest plan in flight. Returns the requests that they finish."""
@@ -343,8 +340,7 @@ class Scheduler(SchedulerView):
         plan.tokens = self.config.max_num_batched_tokens - self.budget
         if not plan.tokens:
             if self.has_work and not (self.in_flight or plan.preempted or self.held):
-                culprits = f"{label_of(self._queue)} or {label_of(self._policies.chunking)}"
-                raise PolicyError(f"{culprits}, at step {plan.step}: the engine is left idle although requests wait.")
+                raise left_idle(self._policies.scheduler, self._policies.chunking, plan.step)
             return
         if plan.chunks:
             plan.launch_chunks(self.config.kv_groups.window)
@@ -356,6 +352,8 @@ class Scheduler(SchedulerView):
                 self._queue.progressed(request, chunk.tokens)
         if self._offload.copies:
             plan.copies, self._offload.copies = self._offload.copies, []
+        if self._gate:
+            self._gate.place_adapters(plan)
         plan.load = self.load
         self.in_flight.append(plan)
         self.step += 1

@@ -124,7 +124,11 @@ def _cluster_facts(summary: Json) -> dict[str, str]:
         loaded = summary.get("tier_tokens", 0)
         facts["Offloaded"] = f"{summary['swapped_tokens']:,} tokens swapped out, {loaded:,} hit in the second tier"
     if drafts := summary.get("draft_tokens"):
-        facts["Drafts"] = f"{summary['accepted_tokens']:,} of {drafts:,} accepted"
+        by_position = ", ".join(map(percent, summary["acceptance_by_position"]))
+        facts["Drafts"] = (
+            f"{summary['accepted_tokens']:,} of {drafts:,} accepted, for {number(summary['mean_accepted_length'])} "
+            f"tokens a step with drafts; by position {by_position}"
+        )
     if delay_ms := summary.get("mean_kv_transfer_ms"):
         facts["KV link"] = f"{percent(summary['kv_link_utilization'])} busy, and adds {number(delay_ms)} ms on average"
     if hours := summary.get("gpu_hours"):

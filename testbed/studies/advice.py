@@ -73,7 +73,17 @@ def _notes(settings: Settings) -> list[str]:
     ]
     if settings.quantization not in (None, "none", "fp8"):
         notes.append(f"Give vLLM a checkpoint that is quantised to {settings.quantization}.")
-    apart = ("speculative_config", "kv_tier", "prefill_replicas", "pool", "autoscale", "max_queue", "rate_limit")
+    apart = (
+        "speculative_config",
+        "kv_tier",
+        "prefill_replicas",
+        "pool",
+        "autoscale",
+        "max_queue",
+        "rate_limit",
+        "lora_modules",
+        "max_loras",
+    )
     return notes + [
         f"The line leaves out {flag_name(name)}, which is set up apart." for name in apart if settings.changed(name)
     ]

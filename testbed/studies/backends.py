@@ -1,5 +1,6 @@
 """The ways to serve a workload, behind one interface."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple, Protocol
@@ -9,6 +10,7 @@ from testbed.config.units import delay_ns
 from testbed.cost.work import Work
 from testbed.errors import InputError
 from testbed.policy.registry import Choices
+from testbed.results.drafts import draft_figures
 from testbed.results.records import Asked, Period, ReplicaLog
 from testbed.results.window import Table
 from testbed.workload.client import Client
@@ -52,8 +54,10 @@ class Measured:
 
     def __init__(self, settings: Settings) -> None:
         from testbed.real.engine import Engine
+        from testbed.real.prompt_text import read_prompt_text
 
         self.engine = engine = Engine(settings)
+        self._text = read_prompt_text(settings.prompt_text, engine.folder) if settings.prompt_text else None
         self.config, self.limits = engine.config, asdict(engine.config)
         self.kv_bytes_per_token = engine.model.kv_bytes_per_token
         self.choices = engine.choices
@@ -65,6 +69,10 @@ class Measured:
         engine.warm_up()
         self._engines = [engine, *(engine.sibling() for _ in range(settings.replicas - 1))]
         self._router_delay_ns = delay_ns(settings.router_delay)
+        if self.config.draft_tokens and self._text is None:
+            self.warnings.append(
+                "The prompts are random tokens, so drafts fare as on no real text. Give --prompt-text."
+            )
         if settings.replicas > 1:
             self.warnings.append(
                 f"The {settings.replicas} replicas take turns on one device. Their routing and hits are those of a "
@@ -74,10 +82,14 @@ class Measured:
     def serve(self, client: Client, seed: int, progress: Progress | None) -> Served:
         from testbed.real.load import LoadRun
 
-        run = LoadRun(self._engines, client, seed, self._router_delay_ns)
+        if self._text is not None and len(self._text) < client.workload.input_tokens.max():
+            raise InputError(f"--prompt-text has {len(self._text):,} tokens, fewer than a prompt. Give a longer text.")
+        run = LoadRun(self._engines, client, seed, self._router_delay_ns, text=self._text)
         with self.engine.serving():
             logs = run.run(progress)
-        figures = {"swapped_tokens": sum(engine.tally["swapped_tokens"] for engine in self._engines)}
+        tally = sum((engine.tally for engine in self._engines), Counter[str]())
+        figures = {"swapped_tokens": tally["swapped_tokens"], **self.engine.draft_facts}
+        figures |= draft_figures(tally, self.config.draft_tokens)
         periods = [Period(log.replica, "serving", 0, run.last_ns) for log in logs]
         pool = {"role": "combined", "replicas": len(self._engines), **self.hardware, "engine": self.limits}
         pool |= {"work": self._work and asdict(self._work), "replica_ids": list(range(len(self._engines)))}
@@ -86,6 +98,8 @@ class Measured:
 
 def check_measurable(settings: Settings) -> None:
     """Raises `InputError`, as far as that is known without loading a model or asking a server."""
+    if settings.launch or settings.url:
+        refuse_changed(settings, ["prompt_text"], "a server, whose prompts are made of common words")
     if settings.launch:
         return
     if settings.url:

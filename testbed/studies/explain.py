@@ -17,8 +17,10 @@ from testbed.studies.simulated import Simulated
 class Explainer:
     def __init__(self, backend: Simulated) -> None:
         pricing = backend.pricing
-        if len(backend.pools) > 1 or pricing.config.draft_tokens:
-            raise InputError("--explain describes one kind of replica, without speculation. Simulate that by itself.")
+        if len(backend.pools) > 1 or pricing.config.draft_tokens or pricing.config.max_loras:
+            raise InputError(
+                "--explain describes one kind of replica, with no drafts or adapters. Simulate that alone."
+            )
         if pricing.deployment is None or not isinstance(pricing.cost, Roofline):
             raise InputError("--explain needs the GPU cost model, which --step-time and device profiles replace.")
         self._deployment, self._cost, self._config = pricing.deployment, pricing.cost, pricing.config

@@ -9,8 +9,7 @@ from typing import Any
 from testbed.config.groups.cluster import KV_LINK_GB_S
 from testbed.config.limits import GIB
 from testbed.config.pools import Pool, pools_of
-from testbed.config.settings import Settings
-from testbed.config.speculation import Speculation
+from testbed.config.settings import Settings, refuse_changed
 from testbed.config.units import NS_PER_MS, NS_PER_S
 from testbed.cost.prices import hourly_price
 from testbed.cost.pricing import Pricing, price
@@ -25,9 +24,11 @@ from testbed.policy.predictor import Predictor
 from testbed.policy.prefix_store import PrefixStore
 from testbed.policy.registry import Choices
 from testbed.policy.request import Limits
+from testbed.results.drafts import draft_figures
 from testbed.results.records import Period
 from testbed.sim.blueprint import Blueprint
 from testbed.sim.cluster import Cluster, is_elastic
+from testbed.sim.drafts import Drafting
 from testbed.sim.fleet import FleetPlan
 from testbed.sim.handoff import Link
 from testbed.sim.outages import planned_crashes
@@ -35,7 +36,7 @@ from testbed.studies.backends import Progress, Served
 from testbed.workload.client import Client
 
 _NS_PER_HOUR = 3600 * NS_PER_S
-_COUNTED = ("swapped_tokens", "tier_tokens", "draft_tokens", "accepted_tokens", "replica_failures")
+_COUNTED = ("swapped_tokens", "tier_tokens", "replica_failures")
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,14 @@ class PricedPool:
     settings: Settings
     choices: Choices
     pricing: Pricing
+    drafting: Drafting
 
     @classmethod
     def of(cls, pool: Pool, profile: Profile | None) -> "PricedPool":
         try:
-            choices = Choices.of(pool.settings)
-            return cls(pool.role, pool.settings, choices, price(pool.settings, profile, choices.chunk_by_default))
+            choices = Choices.of(settings := pool.settings)
+            pricing = price(settings, profile, choices.chunk_by_default)
+            return cls(pool.role, settings, choices, pricing, Drafting.of(settings))
         except InputError as error:
             raise InputError(f"{pool.flag}: {error}" if pool.flag else str(error)) from None
 
@@ -80,6 +83,8 @@ class Simulated:
 
     def __init__(self, settings: Settings, profile: Profile | None = None) -> None:
         """`profile` takes the place of the one that the settings name. Raises `InputError`."""
+        if settings.backend == "sim":
+            refuse_changed(settings, ["prompt_text"], "the simulator, which sees no tokens")
         self._settings = settings
         self.pools = pools = [PricedPool.of(pool, profile) for pool in pools_of(settings)]
         main = next(pool for pool in pools if pool.role != "prefill")
@@ -135,6 +140,7 @@ class Simulated:
         logs, periods = cluster.run(), cluster.periods()
         pool_of = {log.replica: blueprints.index(s.blueprint) for s in cluster.world.servers for log in s.logs}
         figures = {name: cluster.world.tally[name] for name in _COUNTED} | self._bill(periods, pool_of)
+        figures |= draft_figures(cluster.world.tally, max(pool.pricing.config.draft_tokens for pool in pools))
         if link:
             figures["mean_kv_transfer_ms"] = link.delays_ns / link.transfers / NS_PER_MS if link.transfers else None
             figures["kv_link_utilization"] = link.busy_ns / max(
@@ -149,15 +155,15 @@ class Simulated:
     def _blueprint(
         self, pool: PricedPool, context: Callable[[int], PolicyContext], seed: int, shared: PrefixStore | None
     ) -> Blueprint:
-        settings, pricing, speculation = pool.settings, pool.pricing, Speculation.of(pool.settings)
+        settings, pricing = pool.settings, pool.pricing
         return Blueprint(
             pricing.config,
-            with_surcharges(pricing.cost, settings, pricing.kv_bytes_per_token),
+            with_surcharges(pricing, settings, pool.drafting.cost),
             lambda replica: pool.choices.for_engine(context(seed_for(seed, replica))),
             replicas=settings.replicas,
             lockstep=pricing.lockstep,
             device=pricing.hardware["device"],
-            acceptance_rate=speculation.acceptance_rate if speculation else 0.0,
+            drafting=pool.drafting,
             tier=pool.new_tier if settings.kv_tier == "host" else lambda: shared,
         )
 

@@ -58,6 +58,7 @@ def _unmeasured_mechanisms(settings: Settings, summary: dict[str, Any]) -> list[
     mechanisms = {
         "disaggregation": settings.prefill_replicas,
         "speculation": summary["draft_tokens"],
+        "LoRA adapters": settings.lora_modules,
         "swapping": summary["swapped_tokens"],
         "a second KV tier": summary["tier_tokens"],
         "replicas that come and go": set(summary["gpu_hours_by_state"]) - {"serving"} or summary["replica_failures"],

@@ -18,6 +18,7 @@ class Stream(IntEnum):
     PAUSE = 6
     PREFIX = 7
     PREDICTION = 8
+    ADAPTER = 9
 
 
 def generator(seed: int, stream: Stream, tenant: int = 0) -> np.random.Generator:

@@ -1,17 +1,23 @@
-"""Random token ids for a workload's prompts, equal where its prefix identities are."""
+"""Token ids for a workload's prompts, equal where its prefix identities are."""
 
 import hashlib
 
 import numpy as np
 
-from testbed.workload.workload import Workload
+from testbed.workload.workload import Column, Workload
 
 
-def prompt_token_ids(workload: Workload, index: int, vocab_size: int, seed: int) -> list[int]:
+def prompt_token_ids(
+    workload: Workload, index: int, vocab_size: int, seed: int, text: Column | None = None
+) -> list[int]:
+    """They are random, or passages from random places in the tokens of a `text`."""
     length = workload.input_tokens.item(index)
     token_ids: list[int] = []
     for end, identity in (*workload.prefix(index), (length, ("request", index))):
         digest = hashlib.sha256(repr((seed, identity)).encode()).digest()
-        draws = np.random.default_rng(int.from_bytes(digest)).random(min(end, length) - len(token_ids))
-        token_ids += (draws * vocab_size).astype(np.int64).tolist()
+        chance, count = np.random.default_rng(int.from_bytes(digest)), min(end, length) - len(token_ids)
+        if text is None:
+            token_ids += (chance.random(count) * vocab_size).astype(np.int64).tolist()
+        else:
+            token_ids += text.take(chance.integers(len(text)) + np.arange(count), mode="wrap").tolist()
     return token_ids

@@ -15,6 +15,7 @@ from testbed.config.tenants import Tenant, parse_tenants
 from testbed.config.units import NS_PER_S, delay_ns
 from testbed.errors import InputError, choices_hint
 from testbed.policy.request import Limits
+from testbed.workload.adapters import with_adapters
 from testbed.workload.arrivals import Arrivals, clock
 from testbed.workload.draws import Stream, draw, generator, pick
 from testbed.workload.synthetic import Synthetic, content_settings
@@ -162,8 +163,9 @@ class LoadSource:
         for index, tenant in enumerate(tenants):
             if tenant and tenant.priority is not None:
                 priority = np.where(workload.tenant == index, tenant.priority, 0 if priority is None else priority)
+        adapters = [tenant.adapter if tenant else None for tenant in tenants]
         return replace(
-            workload,
+            with_adapters(workload, list(self.settings.lora_modules or ()), adapters, seed),
             predicted_tokens=np.clip(np.rint(guesses), 1, MAX_TOKENS).astype(np.int64),
             priority=priority,
             tenant=workload.tenant if names else None,

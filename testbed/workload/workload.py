@@ -39,6 +39,9 @@ class Workload:
     tenant: Column | None = None
     tenant_names: tuple[str, ...] = ()
     limits: tuple[Limits, ...] = (NO_LIMITS,)
+    # An index into `adapter_names`, where "" is the base model.
+    adapter: Column | None = None
+    adapter_names: tuple[str, ...] = ()
     # Of the file that it was read from.
     sha256: str | None = None
 
@@ -112,6 +115,8 @@ class Workload:
             request.priority = self.priority.item(index)
         if self.session is not None:
             request.session = self.session.item(index)
+        if self.adapter is not None:
+            request.adapter = self.adapter_names[self.adapter.item(index)]
         if self.tenant is None:
             request.limits = self.limits[0]
         else:

@@ -20,6 +20,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         names=st.fixed_dictionaries({kind: st.sampled_from(sorted(BUILT_IN[kind])) for kind in ENGINE_KINDS}),
         swap_blocks=st.sampled_from([0, 0, 6, 1000]),
         drafts=st.sampled_from([0, 0, 0, 3]),
+        loras=st.sampled_from([0, 0, 0, 1, 2]),
         block_size=st.sampled_from([1, 2, 4]),
         room=st.sampled_from([1, 1.4, 3]),
         budget=st.sampled_from([2, 5, 16, 40]),
@@ -29,7 +30,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         stages=st.sampled_from([1, 1, 3]),
         flags=st.tuples(*[st.sampled_from([True, True, False])] * 4),
     )
-    def start(self, names, swap_blocks, drafts, block_size, room, budget, seqs, cap, groups, stages, flags):
+    def start(self, names, swap_blocks, drafts, loras, block_size, room, budget, seqs, cap, groups, stages, flags):
         caching, chunked, overlap, cohort = flags
         budget = budget if chunked else max(budget, 24)
         self.config = engine_config(
@@ -47,6 +48,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             # A copy names the blocks of one table, since the real engine has no windows.
             swap_blocks=0 if groups.windowed else swap_blocks,
             draft_tokens=drafts,
+            max_loras=loras,
         )
         policies = policies_named(self.config, GrowingSteps(), **names)
         policies.scheduler.skips_steps &= cohort
@@ -69,8 +71,17 @@ class SchedulerMachine(RuleBasedStateMachine):
             tokens = [0] * shared + [(len(self.tokens) + priority) % 3] * own
             request = Request(len(self.tokens), len(tokens), max_tokens, TokenKeys(tokens, salt), priority)
             request.tenant = str(priority)
+            request.adapter = "abc"[own % 4 :][:1] if self.config.max_loras else ""
             self.tokens[request], self.salts[request] = tokens, salt
             assert self.scheduler.add(request, 0) == (len(tokens) < self.config.max_model_len)
+
+    @invariant()
+    def adapters_have_their_slots(self):
+        assert len({request.adapter for request in self.scheduler.running} - {""}) <= self.config.max_loras
+        for plan in self.scheduler.in_flight:
+            slots = {plan.adapter_slots[name] for chunk in plan.chunks if (name := chunk.request.adapter)}
+            assert len(slots) == len(plan.adapter_slots)
+            assert slots <= set(range(self.config.max_loras))
 
     @precondition(lambda self: self.live())
     @rule(pick=st.integers(0, 50))
@@ -103,9 +114,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         offsets = range(self.config.block_size)
         for parked, outward, _, first, blocks in copies:
             if outward:
-                parked.data = [[self.memory.get((block, at)) for at in offsets] for block in blocks]
+                parked.data["test"] = [[self.memory.get((block, at)) for at in offsets] for block in blocks]
             else:
-                for block, contents in zip(blocks, parked.data[first:], strict=False):
+                for block, contents in zip(blocks, parked.data["test"][first:], strict=False):
                     self.memory.update({(block, at): contents[at] for at in offsets})
 
     def compute(self, batch, accepted):

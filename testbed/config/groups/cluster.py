@@ -74,8 +74,8 @@ class ClusterSettings(Group):
     )
     host_link_gb_s: Number | None = setting(
         None,
-        f"Each GPU's bandwidth to host memory, for a host tier and for swapping. Default: {HOST_LINK_GB_S:g}.",
-        _flag("KV tier", "kv_tier=host", "preemption_mode=swap"),
+        f"Each GPU's bandwidth to host memory, for a host tier, swapping and adapters. Default: {HOST_LINK_GB_S:g}.",
+        _flag("KV tier", "kv_tier=host", "preemption_mode=swap", "lora_modules"),
         ge=0.001,
         le=1e6,
     )

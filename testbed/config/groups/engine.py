@@ -19,6 +19,8 @@ from testbed.config.fields import (
 )
 from testbed.config.spreads import MAX_TOKENS
 
+_WITH_ADAPTERS = (*STUDIES, "llm", "serve")
+
 
 class EngineSettings(Group):
     max_num_batched_tokens: Count | None = setting(
@@ -78,8 +80,25 @@ class EngineSettings(Group):
     )
     lora_modules: Adapters | None = setting(
         None,
-        "PEFT adapters that requests may name, as in 'sql=adapters/sql'. Repeatable.",
-        Flag("Engine", (*STUDIES, "llm", "serve"), metavar="PAIRS"),
+        "A PEFT adapter that requests may name, as in sql=adapters/sql, or sql=16 to make one up of that rank. "
+        "Repeatable.",
+        Flag("Engine", _WITH_ADAPTERS, metavar="NAME=PATH"),
+    )
+    max_loras: Count = setting(
+        1,
+        "Adapters that may run at once.",
+        Flag("Engine", _WITH_ADAPTERS, search=(1, 16), needs=("lora_modules",)),
+        ge=1,
+        le=1024,
+    )
+    max_lora_rank: Count | None = setting(
+        None,
+        "Refuse an adapter above this rank. Default: none is refused.",
+        Flag("Engine", (*MEASURED, "serve"), needs=("lora_modules",)),
+        ge=1,
+    )
+    enable_lora: bool | None = setting(
+        None, "vLLM's switch, which --lora-modules implies.", Flag("Engine", _WITH_ADAPTERS, needs=("lora_modules",))
     )
 
     scheduler: PolicyName = setting(

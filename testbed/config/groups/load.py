@@ -65,6 +65,11 @@ class LoadSettings(Group):
     num_prefixes: Count | None = setting(
         None, "How many different system prompts there are. Default: 1.", Flag("Load", LOADS), ge=1, le=MAX_REQUESTS
     )
+    prompt_text: PathText | None = setting(
+        None,
+        "Cut the prompts from this text file, as speculation needs. Default: random tokens.",
+        Flag("Load", ("real", "tune"), metavar="FILE"),
+    )
     turns: Lengths | None = setting(None, "Requests in a conversation, as a length. Default: 1.", _LENGTHS)
     turn_len: Lengths | None = setting(
         None, "Tokens that a later turn adds to the conversation so far. Default: 64.", _LENGTHS

@@ -21,11 +21,11 @@ class SchedulerPolicy(Protocol):
 
     @abstractmethod
     def add(self, request: Request) -> None:
-        """A request arrived, or came back because it was preempted (then `preemptions` > 0)."""
+        """A request arrived, or came back because it was preempted (then `preemptions` > 0) or `passed_over`."""
 
     @abstractmethod
     def remove(self, request: Request) -> None:
-        """A waiting request was admitted, or ended."""
+        """A waiting request was admitted, ended, or is `passed_over` for want of a slot for its adapter."""
 
     @abstractmethod
     def next(self, view: SchedulerView) -> Request | None:

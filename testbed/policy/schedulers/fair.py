@@ -39,7 +39,7 @@ class FairShare(SchedulerPolicy):
             del self._queues[request.tenant]
             self._last_to_empty = request.tenant
         # A prompt is charged at admission, so that one step does not admit a tenant's whole queue.
-        if not (request.finish_reason or request.preemptions):
+        if not (request.finish_reason or request.preemptions or request.passed_over):
             self._served[request.tenant] += request.prompt_tokens
 
     def next(self, view: SchedulerView) -> Request | None:

@@ -20,7 +20,7 @@ class FirstComeFirstServed(SchedulerPolicy):
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
-        if request.preemptions or request.fork_of:
+        if request.preemptions or request.fork_of or request.passed_over:
             self.waiting.move_to_end(request, last=False)
 
     def remove(self, request: Request) -> None:

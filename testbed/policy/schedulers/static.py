@@ -18,7 +18,7 @@ class StaticBatching(PrefillFirst):
 
     def remove(self, request: Request) -> None:
         super().remove(request)
-        self._admitted += request.finish_reason is None
+        self._admitted += not (request.finish_reason or request.passed_over)
 
     def next(self, view: SchedulerView) -> Request | None:
         if not view.running:

@@ -1,0 +1,116 @@
+"""Reads PEFT's adapters, and refuses by name what is more than a low-rank update of a layer's projections."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from testbed.config.adapters import rank_of, refusal
+from testbed.config.settings import Settings
+from testbed.real.models.config import CheckpointError, ModelConfig, read_json
+from testbed.real.models.decoder import Model
+from testbed.real.models.weights import random_source
+from testbed.real.side_files import fetch, read_tensors
+
+_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_TENSOR = re.compile(r"base_model\.model\.(model\.layers\.(\d+)\.\w+\.(\w+))\.lora_[AB]\.weight")
+_UNSUPPORTED = ("use_dora", "modules_to_save", "layer_replication", "alora_invocation_tokens", "use_qalora")
+# The others change the base model's weights too.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class Update(NamedTuple):
+    """A projection gains `x @ shrink.T @ expand.T`. Both stack all layers, and are zero where one has no update."""
+
+    shrink: Tensor
+    expand: Tensor
+
+
+# By the projection's name.
+Adapter = dict[str, Update]
+
+
+def fused_projections(config: ModelConfig) -> dict[str, tuple[int, dict[str, int]]]:
+    """For each matrix of a layer: its inputs, and the projections that it fuses with their outputs."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    query, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    return {
+        "qkv": (hidden, {"q_proj": query, "k_proj": kv, "v_proj": kv}),
+        "out": (query, {"o_proj": hidden}),
+        "gate_up": (hidden, {"gate_proj": inner, "up_proj": inner}),
+        "down": (inner, {"down_proj": hidden}),
+    }
+
+
+def load_adapters(settings: Settings, model: Model) -> dict[str, Adapter]:
+    """They stay in host memory. Raises `InputError`."""
+    fused = fused_projections(model.config).values()
+    shapes = {name: (outputs, inputs) for inputs, parts in fused for name, outputs in parts.items()}
+    adapters, layers, dtype = {}, model.config.num_layers, model.ops.activation_dtype(model.dtype)
+    draw = random_source(torch.device("cpu"), dtype, settings.seed)
+    for name, place in (settings.lora_modules or {}).items():
+        try:
+            if rank := rank_of(place):
+                own = {
+                    part: Update(draw(part, (layers, rank, inputs)), draw(part, (layers, outputs, rank)) / 10)
+                    for part, (outputs, inputs) in shapes.items()
+                }
+            else:
+                own = _read(place, shapes, layers)
+        except CheckpointError as error:
+            raise refusal(name, error) from None
+        if (rank := max(update.shrink.shape[1] for update in own.values())) > (settings.max_lora_rank or rank):
+            raise refusal(name, f"its rank is {rank}, above --max-lora-rank. Raise that, or leave it out.")
+        adapters[name] = {part: Update(*(_on_host(each, dtype, model) for each in own[part])) for part in own}
+    return adapters
+
+
+def _on_host(values: Tensor, dtype: torch.dtype, model: Model) -> Tensor:
+    return values.to(dtype).pin_memory() if model.device.type == "cuda" else values.to(dtype)
+
+
+def _read(place: str, shapes: dict[str, tuple[int, int]], layers: int) -> Adapter:
+    config = read_json(fetch(place, ["adapter_config.json"]))
+    if (kind := config.get("peft_type")) != "LORA":
+        raise CheckpointError(f"its peft_type is {kind}, and only LORA is supported.")
+    for key in filter(config.get, _UNSUPPORTED):
+        raise CheckpointError(f"{key} is not supported.")
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        raise CheckpointError(f"init_lora_weights {start} changes the base model. Have PEFT convert it to plain LoRA.")
+    tensors, found = read_tensors(fetch(place, _FILES)), dict[str, dict[int, Update]]()
+    for key in tensors:
+        if not (match := _TENSOR.fullmatch(key)) or match[3] not in shapes or int(match[2]) >= layers:
+            raise CheckpointError(f"{key} is not supported: only the projections of --model's layers can be adapted.")
+        module, layer, part = match.groups()
+        shrink, expand = (tensors.get(f"base_model.model.{module}.lora_{side}.weight") for side in "AB")
+        if shrink is None or expand is None or not (shrink.dim() and shrink.numel()):
+            raise CheckpointError(f"{module} lacks lora_A or lora_B.")
+        (outputs, inputs), rank = shapes[part], len(shrink)
+        if (shrink.shape, expand.shape) != ((rank, inputs), (outputs, rank)):
+            raise CheckpointError(f"{module} does not fit --model, where it is {outputs} by {inputs}.")
+        # Other requests in the step multiply these by zero, which must give zero.
+        if not (expand := expand.float() * _scale(config, module, rank)).isfinite().all() & shrink.isfinite().all():
+            raise CheckpointError(f"{module} holds values that are not finite.")
+        found.setdefault(part, {})[int(layer)] = Update(shrink, expand)
+    if not found:
+        raise CheckpointError("it holds no weights.")
+    return {part: _stacked(own, layers, *shapes[part]) for part, own in found.items()}
+
+
+def _scale(config: dict[str, Any], module: str, rank: int) -> float:
+    try:
+        patterns = (config.get("alpha_pattern") or {}).items()
+        alpha = next((own for key, own in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), config["lora_alpha"])
+        return float(alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    except (KeyError, TypeError, ValueError, AttributeError, re.error):
+        raise CheckpointError("adapter_config.json has no valid lora_alpha or alpha_pattern.") from None
+
+
+def _stacked(by_layer: dict[int, Update], layers: int, outputs: int, inputs: int) -> Update:
+    rank = max(len(own.shrink) for own in by_layer.values())
+    stack = Update(torch.zeros(layers, rank, inputs), torch.zeros(layers, outputs, rank))
+    for layer, (shrink, expand) in by_layer.items():
+        stack.shrink[layer, : len(shrink)], stack.expand[layer, :, : len(shrink)] = shrink, expand
+    return stack

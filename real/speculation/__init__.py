@@ -1,0 +1,1 @@
+"""Speculative decoding. `speculator.py` verifies drafts, and `proposer.py` says how they are made."""

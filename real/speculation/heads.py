@@ -1,0 +1,45 @@
+"""The weights of Medusa's or EAGLE's heads, in the files that they are published in."""
+
+from torch import Tensor
+
+from testbed.kernels.interface import Matrix
+from testbed.real.models.config import CheckpointError, read_json
+from testbed.real.models.decoder import Model
+from testbed.real.models.weights import random_source
+from testbed.real.side_files import fetch, read_tensors
+
+_FILES = ("model.safetensors", "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
+_PREFIXES = ("model.", "medusa_heads.", "medusa_head.")
+
+
+class Heads:
+    """Everything here raises `CheckpointError`."""
+
+    def __init__(self, name: str, model: Model, seed: int | None) -> None:
+        """With a `seed` the weights are random, and only config.json is read."""
+        self._model, self.is_random = model, seed is not None
+        self.config = read_json(fetch(name, ["config.json"]))
+        self._random = random_source(model.device, model.dtype, seed or 0)
+        self._tensors: dict[str, Tensor] = {}
+        for key, tensor in ({} if self.is_random else read_tensors(fetch(name, _FILES))).items():
+            self._tensors[next((key.removeprefix(own) for own in _PREFIXES if key.startswith(own)), key)] = tensor
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if self.is_random:
+            return self._random(name, shape)
+        if not self.has(name):
+            raise CheckpointError(f"the weights lack {name}. Check the method.")
+        if (tensor := self._tensors[name]).shape != shape:
+            raise CheckpointError(f"{name} has shape {list(tensor.shape)}, but --model calls for {list(shape)}.")
+        return tensor
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """With its bias, if it has one."""
+        ops, device, dtype = self._model.ops, self._model.device, self._model.dtype
+        weight, bias = self.read(f"{name}.weight", (outputs, inputs)).to(device, dtype).contiguous(), None
+        if self.has(f"{name}.bias"):
+            bias = self.read(f"{name}.bias", (outputs,)).to(device, ops.activation_dtype(dtype))
+        return Matrix(ops.pack(weight), bias, outputs)
