@@ -14,7 +14,7 @@ PARAMETERS = 41_943_040
 def test_a_request_whose_adapter_has_no_slot_is_overtaken_and_keeps_its_turn(slots, ends_ms):
     workload = workload_of([(0, 4, 5)] * 5, adapter=np.array([1, 2, 1, 0, 3]), adapter_names=("", "a", "b", "c"))
     records = serve(workload, engine_config(max_loras=slots, async_scheduling=False))
-    assert times_ms(records, "finish_ns") == ends_ms
+    assert times_ms(records, "finish") == ends_ms
 
 
 def test_loading_an_adapter_takes_its_size_over_the_host_link_once():
