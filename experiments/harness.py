@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple
@@ -43,10 +43,13 @@ def measure(*command: Any) -> Usage:
         return Usage(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, out.read())
 
 
+def serving(*arguments: Any) -> AbstractContextManager[tuple[str, int]]:
+    return listening(*TESTBED, "serve", *map(str, arguments), "--port", "0")
+
+
 @contextmanager
-def serving(*arguments: Any) -> Iterator[tuple[str, int]]:
-    """The URL and the process id of a `testbed serve`."""
-    command = [*TESTBED, "serve", *map(str, arguments), "--port", "0"]
+def listening(*command: Any) -> Iterator[tuple[str, int]]:
+    """The URL and the process id of a server, whose first line must name the URL."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield re.search(r"http://\S+", server.stdout.readline())[0], server.pid

@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import mean
 
-from harness import flags, print_table, serving, vllm_environment
+from harness import flags, listening, print_table, serving, vllm_environment
 
 import testbed
 
@@ -39,10 +40,11 @@ def on_core(index: int) -> Iterator[None]:
 
 def generator() -> None:
     rows = []
-    with on_core(1), serving(*SIMULATED, "--step-time", "10ms") as (url, _), on_core(0):
+    with on_core(1), listening(sys.executable, Path(__file__).with_name("bare_server.py")) as (url, _), on_core(0):
         for rate in (210, 300):
             began_s = time.process_time()
-            run = testbed.benchmark(url=url, request_rate=rate, duration="30s", input_len=256, output_len=50, out=None)
+            load = {"request_rate": rate, "duration": "30s", "input_len": 256, "output_len": 50}
+            run = testbed.benchmark(url=url, model=MODEL, out=None, **load)
             summary, busy_s = run.summary, time.process_time() - began_s
             # Tokens that came in one chunk have gaps of 0, and so have the few chunks that came in one read.
             chunks = summary["completed"] + run.gaps["count"][run.gaps.gap_ns > 0].sum()

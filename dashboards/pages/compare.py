@@ -18,7 +18,7 @@ from testbed.results.store import reading
 from testbed.results.text import percent
 
 # These tell the back ends apart, and not what was asked of them.
-_OF_A_BACK_END = ("device", "profile", "dtype")
+_OF_A_BACK_END = ("device", "profile", "step_time", "dtype")
 _ERRORS_NAMED = {"mean_ttft_ms": "mean TTFT", "mean_tpot_ms": "mean TPOT", "output_throughput": "throughput"}
 
 

@@ -115,7 +115,7 @@ def test_a_result_of_vllm_bench_serve_gives_a_profile_that_predicts_it(capsys):
     [
         ("calibrate", "--model is needed"),
         ("calibrate --from nowhere.csv", "No such file"),
-        ("calibrate --from runs", "Simulated runs cannot be fitted"),
+        ("calibrate --from runs", "Simulated runs, and those of --url, cannot"),
         ("calibrate --from planted.json", "not a usable result of `vllm bench serve`"),
         ("calibrate --model x --gpu h100", "--gpu does not apply"),
         ("calibrate --model x --out notes.txt", "left as it is"),

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import math
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -22,6 +21,8 @@ from testbed.serving.remote.server import Server
 from testbed.workload.client import Client
 
 Result = TypeVar("Result")
+# Even a small garbage collection takes some milliseconds, so none starts this close to a request.
+_QUIET_NS = 8 * NS_PER_MS
 
 
 def run_apart(work: Coroutine[Any, Any, Result]) -> Result:
@@ -31,6 +32,7 @@ def run_apart(work: Coroutine[Any, Any, Result]) -> Result:
     loop.call_soon(begun.set)
     # A full collection over all that is imported would make requests late.
     gc.freeze()
+    restore_collector = gc.enable if gc.isenabled() else gc.disable
     try:
         with ThreadPoolExecutor(1) as thread:
             result = thread.submit(loop.run_until_complete, task)
@@ -45,6 +47,7 @@ def run_apart(work: Coroutine[Any, Any, Result]) -> Result:
             return result.result()
     finally:
         gc.unfreeze()
+        restore_collector()
         if not loop.is_running():
             loop.close()
 
@@ -90,12 +93,15 @@ class RemoteLoad:
             self._timer.cancel()
         while not self._done.done():
             if (send_ns := self._client.next_send_ns()) is None:
+                gc.enable()
                 if not self._open:
                     self._done.set_result(None)
                 return
             if (early_ns := self.origin_ns + send_ns - time.perf_counter_ns()) > 0:
-                # The loop counts whole milliseconds, and would spin through less than one.
-                self._timer = self._loop.call_later(math.ceil(early_ns / NS_PER_MS) / 1000, self._dispatch)
+                (gc.disable if early_ns < _QUIET_NS + NS_PER_MS else gc.enable)()
+                # The loop counts whole milliseconds, and spins through what is left.
+                wait_ns = early_ns - _QUIET_NS * gc.isenabled()
+                self._timer = self._loop.call_later(round(wait_ns / NS_PER_MS) / 1000, self._dispatch)
                 return
             self._open.add(task := self._loop.create_task(self._send(self._client.send(send_ns))))
             task.add_done_callback(self._ended)
