@@ -1,11 +1,8 @@
 """Server-sent events, as the HTML standard defines them, from bytes that may be split anywhere."""
 
 import codecs
-import re
 
 _LONGEST_EVENT = 16 << 20
-# What nearly every read holds.
-_ONE_EVENT = re.compile(rb"data: ([^\r\n]*)\n\n")
 
 
 class EventParser:
@@ -20,9 +17,6 @@ class EventParser:
         """The type and the data of each event that these bytes complete. Raises `ValueError` for an endless one."""
         if not received:
             return []
-        if not (self._rest or self._data or self._kind) and (whole := _ONE_EVENT.fullmatch(received)):
-            self._begun, self._after_return = True, False
-            return [(b"message", whole[1])]
         text = self._rest + (received.removeprefix(b"\n") if self._after_return else received)
         self._after_return = received.endswith(b"\r")
         # Bytes are split at CR, LF and CRLF alone, whereas text would also be at U+2028 and others.
