@@ -1,0 +1,78 @@
+"""The `features` part of `gpu_check.py`: drafts, adapters, grammars and embeddings, beside the plain engine or a CPU.
+
+It makes a small random model of its own, in float32, so that tokens can be compared and a grammar has a tokenizer.
+"""
+
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import print_table
+from safetensors.torch import save_file
+
+from testbed import LLM, SamplingParams, StructuredOutputsParams
+
+sys.path.append(str(Path(__file__).parent.parent))
+from tests.real.tiny import make_tiny_llama
+
+DEVICE = sys.argv[2]
+ENGINE = {"num_blocks": 40, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
+PROMPTS = ["the north wind and the sun " * count for count in (1, 2, 3)] + ["an inn on the river"]
+GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+
+
+def tokens(llm: LLM, **options: Any) -> list[list[int]]:
+    return [output.outputs[0].token_ids for output in llm.generate(PROMPTS, GREEDY, **options)]
+
+
+def checks(model: Path) -> dict[str, Callable[[], bool]]:
+    def engine(device: str = DEVICE, **settings: Any) -> LLM:
+        return LLM(model, device=device, **ENGINE, **settings)
+
+    def drafts(method: str) -> bool:
+        config = {"prompt_lookup_max": 1} if method == "ngram" else {"model": model}
+        dummy = {"load_format": "dummy", "async_scheduling": False}
+        drafting = engine(speculative_config=config | {"method": method, "num_speculative_tokens": 3}, **dummy)
+        return tokens(drafting) == tokens(engine(**dummy)) and drafting._engine.tally["draft_tokens"] > 0
+
+    def adapters() -> bool:
+        module = "base_model.model.model.layers.0.mlp.down_proj"
+        factors = {f"{module}.lora_A.weight": torch.randn(4, 96), f"{module}.lora_B.weight": torch.randn(64, 4) / 20}
+        save_file(factors, model / "adapter_model.safetensors")
+        (model / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": 4}))
+        given = {"lora_modules": {"a": model, "b": 8}, "max_loras": 2}
+        ours, theirs = (tokens(engine(own, **given), lora_request=["a", "b", None, "a"]) for own in (DEVICE, "cpu"))
+        return ours == theirs != tokens(plain)
+
+    def grammars() -> bool:
+        shape = StructuredOutputsParams(regex=(pattern := "[a-c]{4}-[0-9]{3}"))
+        outputs = plain.generate(PROMPTS, SamplingParams(structured_outputs=shape))
+        return all(re.fullmatch(pattern, output.outputs[0].text) for output in outputs)
+
+    def embeddings() -> bool:
+        ours, theirs = ([own.outputs.embedding for own in llm.embed(PROMPTS)] for llm in (plain, engine("cpu")))
+        return torch.allclose(torch.tensor(ours), torch.tensor(theirs), atol=1e-3)
+
+    plain = engine()
+    proposers = {f"Drafts by {own}": lambda own=own: drafts(own) for own in ("ngram", "draft_model", "medusa", "eagle")}
+    return proposers | {"Adapters": adapters, "Grammars": grammars, "Embeddings": embeddings}
+
+
+def verdict(check: Callable[[], bool]) -> str:
+    try:
+        return "yes" if check() else "no"
+    # One that fails must not hide the others.
+    except Exception as error:
+        return f"no: {error!r:.300}"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [[name, verdict(check)] for name, check in checks(make_tiny_llama(folder, head_dim=64)).items()]
+    print_table(["Feature", "Agrees"], rows)
+    sys.exit(any(agrees != "yes" for _, agrees in rows))
