@@ -11,13 +11,15 @@ from typing import Any, cast
 from tqdm import tqdm
 
 from testbed.config.settings import parse_settings
-from testbed.errors import InputError
+from testbed.errors import InputError, choices_hint
 from testbed.real.engine import Engine
 from testbed.real.generation import Generation
+from testbed.real.grammars import Grammars, constraint_for, fault_of
+from testbed.real.pooling import embedding_of
 from testbed.serving.answers import check_prompt, requests_for
 from testbed.serving.detokenizer import Detokenizer
-from testbed.serving.outputs import CompletionOutput, RequestOutput
-from testbed.serving.params import SamplingParams
+from testbed.serving.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
+from testbed.serving.params import PROMPT_ONLY, SamplingParams
 from testbed.serving.prompts import (
     Conversation,
     Prompt,
@@ -28,6 +30,8 @@ from testbed.serving.prompts import (
 from testbed.serving.tokenizer import load_tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+# A name from `lora_modules` or None, or one of those for each prompt.
+Adapters = str | Sequence[str | None] | None
 
 
 class LLM:
@@ -35,7 +39,10 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """Keyword arguments are the flags' names, as in `dtype="float32"`. Raises `InputError`."""
-        self._engine = Engine(parse_settings("llm", {"model": model, **settings}))
+        parsed = parse_settings("llm", {"model": model, **settings})
+        self._engine = Engine(parsed)
+        self._adapter_names = list(parsed.lora_modules or ())
+        self._grammars = Grammars(self._engine)
         self._tokenizer = load_tokenizer(folder) if (folder := self._engine.folder) else None
         self._ids = count()
         for notice in self._engine.warnings:
@@ -52,23 +59,23 @@ class LLM:
         prompts: PromptInput | Sequence[PromptInput],
         sampling_params: Params = None,
         *,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
         """Completes the prompts as one batch, and returns them in order.
 
-        Raises `InputError`, before any is run, if one is empty or too long.
+        Raises `InputError`, before any is run, if one is empty or too long, or its grammar does not compile.
         """
-        listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
-        return self._run(
-            [encode_prompt(prompt, self._tokenizer) for prompt in listed], sampling_params, priority, use_tqdm
-        )
+        encoded = self._encode(prompts)
+        return list(map(self._output, encoded, self._run(encoded, sampling_params, lora_request, priority, use_tqdm)))
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
+        lora_request: Adapters = None,
         add_generation_prompt: bool = True,
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
@@ -76,11 +83,42 @@ class LLM:
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Conversation], messages if is_batch else [messages])
         prompts = [encode_chat(each, self._tokenizer, add_generation_prompt) for each in conversations]
-        return self._run(prompts, sampling_params, None, use_tqdm)
+        return list(map(self._output, prompts, self._run(prompts, sampling_params, lora_request, None, use_tqdm)))
+
+    def embed(
+        self, prompts: PromptInput | Sequence[PromptInput], *, lora_request: Adapters = None, use_tqdm: bool = False
+    ) -> list[EmbeddingRequestOutput]:
+        """The final state of each prompt's last token, scaled to a length of 1."""
+        encoded = self._encode(prompts)
+        return [
+            EmbeddingRequestOutput(
+                str(own.request.id),
+                EmbeddingOutput(embedding_of(own).tolist()),
+                prompt.token_ids,
+                own.request.cached_tokens,
+            )
+            for prompt, (own,) in zip(
+                encoded, self._run(encoded, PROMPT_ONLY, lora_request, None, use_tqdm), strict=True
+            )
+        ]
+
+    def _encode(self, prompts: PromptInput | Sequence[PromptInput]) -> list[Prompt]:
+        listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        return [encode_prompt(prompt, self._tokenizer) for prompt in listed]
+
+    def _adapters(self, given: Adapters, count: int) -> list[str]:
+        names: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * count
+        if len(names) != count or not all(isinstance(name, str | None) for name in names):
+            raise InputError(f"lora_request must be a name from lora_modules, or one for each of the {count} prompts.")
+        for name in names:
+            if name and name not in self._adapter_names:
+                hint = choices_hint(name, self._adapter_names) if self._adapter_names else "None were given."
+                raise InputError(f"lora_request: {name} is not among the lora_modules. {hint}")
+        return [name or "" for name in names]
 
     def _run(
-        self, prompts: list[Prompt], params: Params, priority: Sequence[int] | None, use_tqdm: bool
-    ) -> list[RequestOutput]:
+        self, prompts: list[Prompt], params: Params, adapters: Adapters, priority: Sequence[int] | None, use_tqdm: bool
+    ) -> list[list[Generation]]:
         if not isinstance(params, Sequence):
             params = [params or SamplingParams()] * len(prompts)
         if priority is None:
@@ -92,7 +130,9 @@ class LLM:
                 or not all(isinstance(value, kind) for value in values)
             ):
                 raise InputError(f"{name} must hold one {kind.__name__} for each of the {len(prompts)} prompts.")
-        families = [self._generations(*each) for each in zip(prompts, params, priority, strict=True)]
+        names = self._adapters(adapters, len(prompts))
+        families = [self._generations(*each) for each in zip(prompts, params, priority, names, strict=True)]
+        self._constrain([own for family in families for own in family])
         engine, total = self._engine, sum(map(len, families))
         try:
             for first, *forks in families:
@@ -104,18 +144,25 @@ class LLM:
             # An interrupted step leaves keys on blocks that were never filled.
             engine.reset()
             raise
-        return [self._output(*each) for each in zip(prompts, families, strict=True)]
+        return families
 
-    def _generations(self, prompt: Prompt, params: SamplingParams, priority: int) -> list[Generation]:
+    def _constrain(self, generations: list[Generation]) -> None:
+        """The grammars compile side by side."""
+        shaped = [(own, shape) for own in generations if (shape := own.params.structured_outputs)]
+        futures = {shape: self._grammars.compile_params(shape) for shape in {shape for _, shape in shaped}}
+        for generation, shape in shaped:
+            generation.constraint = constraint_for(futures[shape].result(), generation.token_ids)
+
+    def _generations(self, prompt: Prompt, params: SamplingParams, priority: int, adapter: str) -> list[Generation]:
         config = self._engine.config
         check_prompt(prompt.token_ids, params, config.max_model_len, self._engine.model.config.vocab_size)
-        if params.stop and self._tokenizer is None:
-            raise InputError("stop strings need a tokenizer, and this model's folder has none.")
+        if (params.stop or params.structured_outputs) and self._tokenizer is None:
+            raise InputError("stop strings and structured_outputs need a tokenizer, and this model's folder has none.")
         generations = []
-        family = requests_for(prompt.token_ids, params, prompt.cache_salt, priority, config, self._ids)
+        family = requests_for(prompt.token_ids, params, prompt.cache_salt, priority, config, self._ids, adapter)
         for index, (request, token_ids) in enumerate(family):
             detokenizer = None if self._tokenizer is None else Detokenizer(self._tokenizer, token_ids, params)
-            generations.append(Generation(request, token_ids, params, detokenizer, index))
+            generations.append(Generation(request, token_ids, params, detokenizer, index, pools=params is PROMPT_ONLY))
         return generations
 
     def _output(self, prompt: Prompt, family: list[Generation]) -> RequestOutput:
@@ -141,8 +188,8 @@ class LLM:
             index=generation.index,
             text=detokenizer.text if detokenizer else "",
             token_ids=token_ids,
-            finish_reason=str(request.finish_reason),
-            stop_reason=generation.stop_reason,
+            finish_reason="error" if fault_of(generation) else str(request.finish_reason),
+            stop_reason=fault_of(generation) or generation.stop_reason,
             logprobs=logprobs if wanted else None,
             cumulative_logprob=sum(each[token].logprob for each, token in zip(logprobs, token_ids, strict=True))
             if wanted

@@ -4,12 +4,13 @@ import logging
 import math
 import random
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from testbed.config.groups.load import DEFAULT_OUTPUT_LEN
 from testbed.config.settings import Settings
+from testbed.config.speculation import Speculation
 from testbed.config.spreads import parse_lengths
 from testbed.config.units import NS_PER_MS, NS_PER_S
 from testbed.cost.pricing import price
@@ -20,9 +21,11 @@ from testbed.policy.predictor import Predictor
 from testbed.policy.registry import Choices
 from testbed.policy.request import NEVER, Request
 from testbed.policy.scheduler import Scheduler
+from testbed.serving.answers import Family
 from testbed.serving.outputs import Logprob
 from testbed.serving.params import SamplingParams
 from testbed.serving.server.messages import Ready
+from testbed.sim.drafts import Acceptance
 from testbed.sim.engines import Pipeline
 from testbed.workload.draws import Stream, draw, generator
 
@@ -62,12 +65,16 @@ class PacedEngine:
         # Of each step in flight: when it ends, and who samples.
         self._in_flight: deque[tuple[int, list[Request]]] = deque()
         self._turn_ns = self._warned_ns = 0
+        speculation = Speculation.of(settings)
+        rate = speculation.acceptance_rate if speculation else 0.0
+        self._acceptance = Acceptance(rate, f"drafts {settings.seed}", Counter())
+        self.tally: Counter[str] = Counter()
         self.reset_prefix_cache()
 
     def front_end_ns(self, prompt_tokens: int) -> int:
         return self._cost.front_end_ns(prompt_tokens)
 
-    def add(self, family: Sequence[tuple[Request, list[int]]], params: SamplingParams, now_ns: int) -> list[Filler]:
+    def add(self, family: Family, params: SamplingParams, now_ns: int) -> list[Filler]:
         if not self.scheduler.has_work:
             self._turn_ns = max(self._turn_ns, now_ns)
         answers = []
@@ -89,9 +96,14 @@ class PacedEngine:
             sampling = [chunk.request for chunk in scheduler.batch(plan) if chunk.samples]
             self._in_flight.append((self._pipeline.enter([plan], self._turn_ns)[1], sampling))
         plan, (end_ns, sampling) = scheduler.in_flight[0], self._in_flight.popleft()
-        stopped = {own for own in sampling if not own.finish_reason and self._sample(self._answers[own])}
+        accepted = dict(self._acceptance.outcome(plan).accepted) if plan.drafts else {}
+        stopped = {own for own in sampling if not own.finish_reason and self._extend(own, accepted)}
+        if plan.drafts:
+            self.tally.update(drafted_at_0=len(accepted), draft_tokens=plan.drafts)
+            self.tally["accepted_tokens"] += sum(accepted.values())
+            self.tally.update(f"accepted_at_{at}" for kept in accepted.values() for at in range(kept))
         end_ns = self._turn_ns = self._wait(end_ns)
-        for request in scheduler.complete(plan, Outcome(stopped), end_ns):
+        for request in scheduler.complete(plan, Outcome(stopped, accepted), end_ns):
             del self._answers[request]
         return plan, end_ns, sampling
 
@@ -112,6 +124,15 @@ class PacedEngine:
         if params.ignore_eos or (params.max_tokens and not self._settings.output_len):
             return NEVER
         return max(params.min_tokens + 1, int(draw(self._spread, self._lengths, 1)[0]))
+
+    def _extend(self, request: Request, accepted: dict[Request, int]) -> bool:
+        """Returns whether a token ends it. Drafts that were accepted after that one no longer count."""
+        for kept in range(accepted.get(request, 0) + 1):
+            if self._sample(self._answers[request]):
+                if request in accepted:
+                    accepted[request] = kept
+                return True
+        return False
 
     def _sample(self, answer: Filler) -> bool:
         """Returns whether the token ends it."""

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from testbed.results.run import Run
     from testbed.results.store import load_run
     from testbed.serving.params import SamplingParams
+    from testbed.serving.structured import StructuredOutputsParams
     from testbed.studies.api import benchmark, plan_fleet, simulate, tune_config
     from testbed.studies.conformance import check_policy
     from testbed.studies.journal import load_study
@@ -21,6 +22,7 @@ __all__ = [
     "PolicyError",
     "Run",
     "SamplingParams",
+    "StructuredOutputsParams",
     "benchmark",
     "check_policy",
     "load_run",
@@ -37,6 +39,7 @@ _HOMES = {
     "PolicyError": "errors",
     "Run": "results.run",
     "SamplingParams": "serving.params",
+    "StructuredOutputsParams": "serving.structured",
     "benchmark": "studies.api",
     "check_policy": "studies.conformance",
     "load_run": "results.store",

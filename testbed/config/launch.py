@@ -1,5 +1,6 @@
 """The command of `tune --launch`. A word may hold `{port}`, or the name of a setting in braces. No shell runs it."""
 
+import json
 import re
 import shlex
 from collections.abc import Collection, Iterable
@@ -58,6 +59,9 @@ def filled(settings: Settings, port: int) -> list[str]:
     """A setting that is left open takes its flag with it, so that the server uses its own default."""
     values = {name: getattr(settings, name) for name in PASSED} | {"port": port}
     values |= {name: flag_name(name if own else f"no_{name}") for name, own in values.items() if isinstance(own, bool)}
+    if settings.lora_modules:
+        values["lora_modules"] = " ".join(f"{name}={path}" for name, path in settings.lora_modules.items())
+    values |= {name: json.dumps(own) for name, own in values.items() if isinstance(own, dict)}
     words: list[str] = []
     for word in shlex.split(settings.launch or ""):
         names = places(word)

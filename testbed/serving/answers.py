@@ -1,12 +1,17 @@
 """From a prompt to the scheduler's requests, one for each of its answers."""
 
+import json
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from testbed.config.engine import EngineConfig
 from testbed.errors import InputError
 from testbed.policy.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.serving.params import SamplingParams
+
+# The requests for one prompt, each with the list that its keys read.
+Family = Sequence[tuple[Request, list[int]]]
 
 
 def check_prompt(token_ids: Sequence[int], params: SamplingParams, max_model_len: int, vocab_size: int) -> None:
@@ -25,6 +30,11 @@ def check_token_ids(owner: str, token_ids: Sequence[int], vocab_size: int) -> No
         raise InputError(f"{owner} has a token id outside the vocabulary, which runs from 0 to {vocab_size - 1}.")
 
 
+def adapter_salt(adapter: str, salt: str | None = None) -> str | None:
+    """The salt for a request's `TokenKeys`. An adapter changes the KV, and no two pairs give the same salt."""
+    return json.dumps([adapter, salt]) if adapter or salt is not None else None
+
+
 def requests_for(
     prompt: Sequence[int],
     params: SamplingParams,
@@ -32,13 +42,15 @@ def requests_for(
     priority: int,
     config: EngineConfig,
     ids: Iterator[int],
-) -> list[tuple[Request, list[int]]]:
-    """Each with the list that its keys read, to which its tokens are to be appended."""
+    adapter: str = "",
+) -> Family:
+    """Each request's tokens are to be appended to its list."""
     numbers = [next(ids) for _ in range(params.n)]
     # With the prefix cache off, only the answers to this one prompt may find its blocks.
-    salt = salt if config.enable_prefix_caching else f"alone {numbers[0]}"
+    salt = adapter_salt(adapter, salt if config.enable_prefix_caching else f"alone {numbers[0]}")
     wanted, lists = params.max_tokens or config.max_model_len, [list(prompt) for _ in numbers]
+    terms: dict[str, Any] = {"priority": priority, "has_siblings": params.n > 1, "adapter": adapter}
     return [
-        (Request(number, len(prompt), wanted, TokenKeys(own, salt), priority, has_siblings=params.n > 1), own)
+        (Request(number, len(prompt), wanted, TokenKeys(own, salt), **terms), own)
         for number, own in zip(numbers, lists, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""What `LLM.generate` returns, shaped as vLLM's outputs are."""
+"""What `LLM.generate` and `LLM.embed` return, shaped as vLLM's outputs are."""
 
 from dataclasses import dataclass
 
@@ -18,9 +18,9 @@ class CompletionOutput:
     text: str
     # With the token that stopped it, if one did. That token is not in `text`.
     token_ids: list[int]
-    # "stop" or "length".
+    # "stop" or "length", or "error" if its grammar could not be followed.
     finish_reason: str
-    # The stop token or string; None for the end-of-sequence token or the length.
+    # The stop token or string, or the error; None for the end-of-sequence token or the length.
     stop_reason: int | str | None
     # If they were asked for: at each position, those of the token and of the likeliest ones, by id.
     logprobs: list[dict[int, Logprob]] | None = None
@@ -37,4 +37,23 @@ class RequestOutput:
     # Prefix hits at first admission.
     num_cached_tokens: int
     num_preemptions: int
+    finished: bool = True
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    # The final state of the prompt's last token, scaled to a length of 1.
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(frozen=True)
+class EmbeddingRequestOutput:
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
     finished: bool = True

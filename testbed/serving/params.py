@@ -8,6 +8,7 @@ from typing import Any
 
 from testbed.config.spreads import MAX_TOKENS
 from testbed.errors import InputError, choices_hint
+from testbed.serving.structured import StructuredOutputsParams
 
 _GREEDY_BELOW_TEMPERATURE = 1e-5
 MOST_LOGPROBS = 20
@@ -26,7 +27,6 @@ _VLLM_FIELDS_WE_LACK = frozenset(
         "output_kind",
         "prompt_logprobs",
         "spaces_between_special_tokens",
-        "structured_outputs",
         "truncate_prompt_tokens",
         "use_beam_search",
     }
@@ -68,6 +68,8 @@ class SamplingParams:
     """So many tokens come before any that ends the request."""
     logprobs: int | None
     """Report each token's log-probability, and those of this many likeliest ones."""
+    structured_outputs: StructuredOutputsParams | None
+    """The answer's shape. With `ignore_eos`, another such answer follows each end-of-sequence token."""
 
     def __init__(
         self,
@@ -90,6 +92,7 @@ class SamplingParams:
         logit_bias: Mapping[int, float] | None = None,
         min_tokens: int = 0,
         logprobs: int | None = None,
+        structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None,
         **unsupported: object,
     ) -> None:
         for name in unsupported:
@@ -130,11 +133,18 @@ class SamplingParams:
             logit_bias=_biases(logit_bias),
             min_tokens=_integer("min_tokens", min_tokens, 0, MAX_TOKENS),
             logprobs=None if logprobs is None else _integer("logprobs", logprobs, 0, MOST_LOGPROBS),
+            structured_outputs=None if structured_outputs is None else StructuredOutputsParams.of(structured_outputs),
         )
+        if self.structured_outputs:
+            self.check_constrainable()
         if self.min_tokens > (self.max_tokens or MAX_TOKENS):
             raise _refusal("min_tokens", min_tokens, f"at most max_tokens, which is {max_tokens}")
         if self.n > 1 and self.is_greedy:
             raise _refusal("n", n, "1 at a temperature of 0, where all answers are the same")
+
+    def check_constrainable(self) -> None:
+        if self.min_tokens:
+            raise _refusal("min_tokens", self.min_tokens, "0 under a grammar, which may allow nothing but the end")
 
     @property
     def is_greedy(self) -> bool:
@@ -192,3 +202,7 @@ def _items(name: str, value: object) -> tuple[Any, ...]:
     if not isinstance(value, list | tuple | set | frozenset | range):
         raise _refusal(name, value, "a list")
     return tuple(value)
+
+
+# For an embedding, of which the one token is thrown away.
+PROMPT_ONLY = SamplingParams(temperature=0, max_tokens=1, ignore_eos=True)

@@ -46,7 +46,8 @@ def encode_chat(messages: Conversation, tokenizer: Any, add_generation_prompt: b
     return Prompt(text, tokenizer.encode(text, add_special_tokens=False))
 
 
-def chat_text(messages: Conversation, tokenizer: Any, add_generation_prompt: bool) -> str:
+def chat_text(messages: Conversation, tokenizer: Any, add_generation_prompt: bool, **options: Any) -> str:
+    """`options` go to the template."""
     from jinja2 import TemplateError
 
     if not _needed(tokenizer).chat_template:
@@ -60,9 +61,12 @@ def chat_text(messages: Conversation, tokenizer: Any, add_generation_prompt: boo
         raise InputError('A conversation is a list of {"role": text, "content": text}. Only text is supported.')
     try:
         return str(
-            tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=add_generation_prompt)
+            tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **options
+            )
         )
-    except TemplateError as error:
+    # A template may also trip over a tool's schema, with an error of Python's.
+    except (TemplateError, TypeError, RecursionError) as error:
         raise InputError(f"The model's chat template refused this conversation: {error}") from error
 
 

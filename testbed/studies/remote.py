@@ -16,6 +16,7 @@ from testbed.serving.remote.launch import Launched, free_port
 from testbed.serving.remote.load import RemoteLoad, run_apart
 from testbed.serving.remote.server import Server, meet
 from testbed.serving.sockets import allow_many_connections
+from testbed.serving.structured import StructuredOutputsParams
 from testbed.studies.backends import Progress, Served, asked_of
 from testbed.workload.client import Client
 
@@ -26,6 +27,8 @@ class Remote:
 
     def __init__(self, settings: Settings) -> None:
         """Raises `InputError`."""
+        if settings.structured_outputs is not None:
+            StructuredOutputsParams.of(settings.structured_outputs)
         port = 0 if settings.url else free_port()
         self._url = settings.url or f"http://127.0.0.1:{port}"
         root, endpoint = split_url(self._url)
@@ -102,4 +105,5 @@ class Remote:
             await self._launched.start(delay_ns(settings.launch_timeout) / NS_PER_S)
         model = settings.model if "model" in settings.model_fields_set else None
         async with self._connection as connection:
-            return await meet(connection, model, settings.served_model_name, self._timeout_ns / NS_PER_S)
+            timeout_s = self._timeout_ns / NS_PER_S
+            return await meet(connection, model, settings.served_model_name, timeout_s, settings.structured_outputs)

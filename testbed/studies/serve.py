@@ -66,6 +66,8 @@ def _resolved(settings: Settings) -> Settings:
         if settings.num_blocks:
             raise InputError("--num-blocks and --num-gpu-blocks-override each size the KV pool. Leave one out.")
         settings = settings.but(num_blocks=blocks - 1)
+    if (name := settings.served_model_name or settings.model) in (settings.lora_modules or ()):
+        raise InputError(f"--lora-modules: {name} is the model's own name. Give the adapter another.")
     Choices.without_oracles(settings)
     if settings.simulate:
         refuse_changed(settings, _OF_THE_REAL_ENGINE, "--simulate")

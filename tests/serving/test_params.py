@@ -46,6 +46,7 @@ def test_the_defaults_are_vllms():
         "repetition_penalty": 1.0,
         "logit_bias": (),
         "logprobs": None,
+        "structured_outputs": None,
     }
 
 

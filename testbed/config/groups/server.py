@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator
 
-from testbed.config.fields import REMOTE, Count, Duration, Flag, Group, Number, setting
+from testbed.config.fields import REMOTE, Count, Duration, Flag, Group, Number, Pairs, setting
 
 KEY_VARIABLES = ("TESTBED_API_KEY", "VLLM_API_KEY")
 _SERVED = Flag("Server", ("serve",))
@@ -43,6 +43,20 @@ class ServerSettings(Group):
     )
     num_gpu_blocks_override: Count | None = setting(
         None, "vLLM's --num-blocks, which counts one block more.", _SERVED, ge=2, le=1 << 40
+    )
+    enable_auto_tool_choice: bool = setting(
+        False, "Let the model choose whether to call a tool.", Flag("Server", ("serve",), needs=("tool_call_parser",))
+    )
+    tool_call_parser: Literal["hermes", "llama3_json"] | None = setting(
+        None, "How the model writes a tool call. Default: hermes, for a call that a request forces.", _SERVED
+    )
+    reasoning_parser: Literal["deepseek_r1", "qwen3"] | None = setting(
+        None, "Give a chat's <think> reasoning apart from its answer.", _SERVED
+    )
+    structured_outputs: Pairs | None = setting(
+        None,
+        """Keep every answer to a shape, as in '{"json": {"type": "object"}}' or 'regex=[a-z ]+'.""",
+        Flag("Load", ("real",), metavar="JSON"),
     )
     url: Annotated[str, AfterValidator(_url)] | None = setting(
         None,

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from testbed.policy.keys import PrefixKeys
+from testbed.policy.request import Request
 from testbed.results.records import REJECTED
 from testbed.serving.remote.exchange import Exchange
 from testbed.serving.remote.server import Server
@@ -36,6 +38,8 @@ class Prompter:
         if workload.follows(index + 1) and workload.repeated_tokens(index + 1) >= said - 1:
             self._histories[index + 1] = turns, None
         body = server.body(turns, workload.output_tokens.item(index))
+        if adapter := workload.request(index, PrefixKeys(), Request).adapter:
+            body["model"] = adapter
         if server.takes_priority and workload.priority is not None:
             body["priority"] = workload.priority.item(index)
         if workload.tenant is not None:

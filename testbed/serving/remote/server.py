@@ -47,8 +47,14 @@ class Server:
         return {"model": self.name, **prompt, "max_tokens": max_tokens, "temperature": 0, "stream": True, **self.extras}
 
 
-async def meet(connection: Connection, model: str | None, name: str | None, timeout_s: float) -> Server:
-    """`model` and `name` are those that the user gave. Raises `InputError`."""
+async def meet(
+    connection: Connection,
+    model: str | None,
+    name: str | None,
+    timeout_s: float,
+    structured_outputs: dict[str, Any] | None = None,
+) -> Server:
+    """`model`, `name` and `structured_outputs` are those that the user gave. Raises `InputError`."""
     server = await _listed(connection, model, name)
     server.limits |= read_pool(await fetch_page(connection))
 
@@ -75,6 +81,11 @@ async def meet(connection: Connection, model: str | None, name: str | None, time
         server.prompt_tokens = max(0.0, few.input_tokens - _FEW_WORDS * server.word_tokens)
         if server.endpoint == "chat" and (three := (await ask(*[_FEW_WORDS] * 3)).input_tokens):
             server.turn_tokens = three - few.input_tokens - 2 * _FEW_WORDS * server.word_tokens
+    if structured_outputs:
+        # This also has the server compile it, which is then no part of the measurement.
+        server.extras["structured_outputs"] = structured_outputs
+        if fault := (await ask(_FEW_WORDS)).fault:
+            raise InputError(f"--structured-outputs: the server does not take it: {fault}")
     return server
 
 
@@ -91,6 +102,8 @@ async def _listed(connection: Connection, model: str | None, name: str | None) -
         listed = {}
     if name is None:
         fitting = [own for own, entry in listed.items() if model in (None, own, entry.get("root"))]
+        # An adapter is listed with its model as its parent.
+        fitting = [own for own in fitting if not listed[own].get("parent")] or fitting
         if model and (model in listed or not listed):
             name = model
         elif len(fitting) == 1:

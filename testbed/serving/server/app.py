@@ -23,7 +23,7 @@ from testbed.serving.server.link import CoreLink
 from testbed.serving.server.messages import CommandName, Ready
 from testbed.serving.server.metrics import Metrics
 from testbed.serving.server.questions import Reader
-from testbed.serving.server.replies import ChatCompletion, Completion, json_response
+from testbed.serving.server.replies import ChatCompletion, Completion, Embeddings, json_response
 
 # A larger body is read in a thread, so that tokenising it holds up no stream.
 _MOST_BYTES_IN_THE_LOOP = 4096
@@ -36,7 +36,7 @@ class Api:
         self.model_name = settings.served_model_name or settings.model
         self._created = int(time.time())
         self._metrics = Metrics(self.model_name, ready.config, settings.gpu_memory_utilization)
-        self._reader = Reader(tokenizer, ready, self.model_name)
+        self._reader = Reader(tokenizer, ready, self.model_name, settings)
         self._threads = ThreadPoolExecutor(2)
         self.desk = Desk(link, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE, ready.config.max_num_seqs)
 
@@ -46,6 +46,7 @@ class Api:
         routes: dict[str, tuple[str, Callable[[Request], Any]]] = {
             "/v1/completions": ("POST", self._completions),
             "/v1/chat/completions": ("POST", self._chat),
+            "/v1/embeddings": ("POST", self._embeddings),
             "/v1/models": ("GET", self._models),
             "/tokenize": ("POST", self._tokenize),
             "/detokenize": ("POST", self._detokenize),
@@ -87,6 +88,9 @@ class Api:
     async def _chat(self, request: Request) -> Response:
         return await self._answer(request, self._reader.chat, ChatCompletion)
 
+    async def _embeddings(self, request: Request) -> Response:
+        return await self._answer(request, self._reader.embeddings, Embeddings)
+
     async def _tokenize(self, request: Request) -> Response:
         return json_response(await self._read(request, self._reader.tokenize))
 
@@ -103,7 +107,11 @@ class Api:
             "max_model_len": self._ready.config.max_model_len,
             "simulated": self._settings.simulate,
         }
-        return json_response({"object": "list", "data": [model]})
+        adapters = [
+            model | {"id": name, "root": path, "parent": self.model_name}
+            for name, path in (self._settings.lora_modules or {}).items()
+        ]
+        return json_response({"object": "list", "data": [model, *adapters]})
 
     async def _health(self, _: Request) -> Response:
         self.desk.check_alive()

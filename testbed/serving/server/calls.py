@@ -8,8 +8,10 @@ from typing import Any
 from testbed.serving.detokenizer import Detokenizer
 from testbed.serving.params import SamplingParams
 from testbed.serving.prompts import Prompt
+from testbed.serving.reasoning import Thinking
 from testbed.serving.server.errors import ApiError
 from testbed.serving.server.messages import Candidate, Piece
+from testbed.serving.tools import Toolbox
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,14 @@ class Question:
     # Whether a stream ends with the usage, and whether each of its chunks has that too.
     final_usage: bool
     running_usage: bool
+    adapter: str = ""
+    # From `grammar_text`, and the field that asked for it.
+    grammar: str | None = None
+    grammar_field: str | None = None
+    thinking: Thinking = Thinking.NOT
+    toolbox: Toolbox | None = None
+    # "float" or "base64", if it is for embeddings.
+    embedding_format: str | None = None
 
 
 class Choice:
@@ -38,6 +48,7 @@ class Choice:
         self.admitted_ns = self.first_token_ns = self.last_token_ns = 0
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
+        self.embedding = b""
 
     def take(self, piece: Piece, time_ns: int) -> None:
         """Tokens after a stop string are dropped."""
@@ -48,6 +59,7 @@ class Choice:
             piece.preemptions,
         )
         self.first_token_ns, self.last_token_ns = self.first_token_ns or time_ns, time_ns
+        self.embedding = piece.embedding
         silent = piece.finish_reason == "stop" and not params.include_stop_str_in_output
         stop = None
         for at, token_id in enumerate(piece.token_ids):
@@ -93,13 +105,17 @@ class Call:
         self._error = error
         self._news.set()
 
+    async def news(self) -> None:
+        """Returns once there is something to write. Raises `ApiError`."""
+        await self._news.wait()
+        if self._error:
+            # One that many calls shared would collect all their frames.
+            raise ApiError(self._error.status, str(self._error), self._error.param)
+
     async def changes(self) -> AsyncIterator[list[Choice]]:
         """The choices with something new, until all have ended. Raises `ApiError`."""
         while self._changed or not all(choice.finish_reason for choice in self.choices):
-            await self._news.wait()
-            if self._error:
-                # One that many calls shared would collect all their frames.
-                raise ApiError(self._error.status, str(self._error))
+            await self.news()
             self._news.clear()
             changed, self._changed = list(self._changed), {}
             yield changed

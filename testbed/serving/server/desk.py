@@ -8,7 +8,17 @@ from typing import Any
 from testbed.serving.server.calls import Call, Choice, Question
 from testbed.serving.server.errors import ApiError
 from testbed.serving.server.link import CoreLink
-from testbed.serving.server.messages import Cancel, Command, CommandName, Failed, FromCore, Order, Reply, Report
+from testbed.serving.server.messages import (
+    Cancel,
+    Command,
+    CommandName,
+    Failed,
+    FromCore,
+    Order,
+    Refused,
+    Reply,
+    Report,
+)
 from testbed.serving.server.metrics import Metrics
 
 _log = logging.getLogger(__name__)
@@ -52,8 +62,9 @@ class Desk:
         for prompt in question.prompts:
             call.orders.append(order := next(self._ids))
             self._open |= {(order, index): next(choices) for index in range(params.n)}
-            terms = prompt.cache_salt, question.priority, question.tenant
-            self._link.send(Order(order, arrival_ns, prompt.token_ids, arguments, *terms))
+            terms = prompt.cache_salt, question.priority, question.tenant, question.adapter
+            task = question.grammar, bool(question.embedding_format)
+            self._link.send(Order(order, arrival_ns, prompt.token_ids, arguments, *terms, *task))
         return call
 
     def close(self, call: Call) -> None:
@@ -90,6 +101,9 @@ class Desk:
         if isinstance(message, Report):
             self._hand_out(message)
             return
+        if isinstance(message, Refused):
+            self._refuse(message)
+            return
         if isinstance(message, Failed) and not self.death:
             self.death = f"The engine core has died: {message.message}"
             _log.error(self.death)
@@ -99,6 +113,13 @@ class Desk:
             self._open.clear()
         if self._reply and not self._reply.done():
             self._reply.set_result(message.refusal if isinstance(message, Reply) else None)
+
+    def _refuse(self, refused: Refused) -> None:
+        """The core has dropped the order. The call's others are cancelled when it is closed."""
+        for key in [key for key in self._open if key[0] == refused.order]:
+            call = self._open.pop(key).call
+            call.fail(ApiError(400, refused.message, call.question.grammar_field))
+            self._metrics.endings["error"].inc()
 
     def _hand_out(self, report: Report) -> None:
         self._waiting = report.waiting

@@ -16,7 +16,7 @@ class _Message(Struct, tag=True, array_like=True):
 
 
 class Order(_Message):
-    """A prompt to answer. `params` are the arguments of `SamplingParams`, less the stop strings."""
+    """A prompt to answer. `params` are the arguments of `SamplingParams`, less the stop strings and the shape."""
 
     id: int
     arrival_ns: int
@@ -25,6 +25,11 @@ class Order(_Message):
     cache_salt: str | None
     priority: int
     tenant: str
+    adapter: str
+    # From `grammar_text`. The order waits until that is compiled.
+    grammar: str | None
+    # Whether it is for an embedding.
+    pools: bool
 
 
 class Cancel(_Message):
@@ -56,6 +61,13 @@ class Failed(_Message):
     bad_input: bool
 
 
+class Refused(_Message):
+    """An order's grammar cannot be compiled, or cannot be followed any further."""
+
+    order: int
+    message: str
+
+
 class Reply(_Message):
     refusal: str | None
 
@@ -74,6 +86,8 @@ class Piece(Struct, array_like=True, gc=False):
     admitted_ns: int
     cached_tokens: int
     preemptions: int
+    # In float32.
+    embedding: bytes = b""
 
 
 class Report(_Message):
@@ -86,7 +100,15 @@ class Report(_Message):
     running: int
     waiting: int
     kv_usage: float
+    # Under speculation, what the step added to each of `draft_totals`.
+    drafts: list[int] = []
+
+
+def draft_totals(config: EngineConfig) -> list[str]:
+    """Keys of an engine's tally: drafts, their tokens, those accepted, and those accepted at each position."""
+    positions = [f"accepted_at_{at}" for at in range(config.draft_tokens)]
+    return ["drafted_at_0", "draft_tokens", "accepted_tokens", *positions] if positions else []
 
 
 ToCore = Order | Cancel | Command
-FromCore = Ready | Failed | Reply | Report
+FromCore = Ready | Failed | Refused | Reply | Report

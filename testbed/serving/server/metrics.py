@@ -40,7 +40,7 @@ class Metrics:
         self._output_tokens = one(Counter, "generation_tokens", "Tokens generated.")
         self._step_tokens = histogram("iteration_tokens_total", "Tokens in a step.", _STEP_TOKENS)
         self._ttft = histogram("time_to_first_token_seconds", "From arrival to the first token.", _TTFT_S)
-        self._gaps = histogram("inter_token_latency_seconds", "From one token to the next.", _GAP_S)
+        self._gaps = histogram("inter_token_latency_seconds", "From one step's tokens to the next's.", _GAP_S)
         self._tpot = histogram("request_time_per_output_token_seconds", "An answer's mean gap.", _GAP_S)
         self._n = histogram("request_params_n", "Answers to a prompt.", (1, 2, 5, 10, 20))
         self._longest = histogram("request_max_num_generation_tokens", "The longest answer to a prompt.", tokens)
@@ -60,6 +60,7 @@ class Metrics:
         self.endings = self._each(Counter, "request_success", "Answers that ended.", "finished_reason", reasons)
         self._sleep = self._each(Gauge, "engine_sleep_state", "1 for the engine's state.", "sleep_state", states)
         self.set_asleep(False)
+        self._drafts = self._draft_counters() if config.draft_tokens else []
         why = {"model_name": model_name, "reason": "max_num_queued_reqs"}
         self.turned_away = Counter(
             "vllm:admission_rejections", "Requests that met a full queue.", why, registry=registry
@@ -100,6 +101,8 @@ class Metrics:
         if report.step_tokens:
             self._step_tokens.observe(report.step_tokens)
             self._preemptions.inc(report.preempted)
+        for counter, more in zip(self._drafts, report.drafts, strict=False):
+            counter.inc(more)
 
     def observe_tokens(self, choice: Choice, new: int, previous_ns: int, first_answer: bool) -> None:
         """A prompt counts once, however many answers it has."""
@@ -129,6 +132,16 @@ class Metrics:
         if all(own.finish_reason for own in family):
             self._n.observe(params.n)
             self._longest.observe(max(own.tokens for own in family))
+
+    def _draft_counters(self) -> list[Any]:
+        """In the order of `draft_totals`."""
+        name, positions = "spec_decode_num_accepted_tokens", list(map(str, range(self._config.draft_tokens)))
+        return [
+            self._one(Counter, "spec_decode_num_drafts", "Drafts that were verified, each of one or more tokens."),
+            self._one(Counter, "spec_decode_num_draft_tokens", "Tokens in them."),
+            self._one(Counter, name, "Those that were accepted."),
+            *self._each(Counter, f"{name}_per_pos", "The same, by place in a draft.", "position", positions).values(),
+        ]
 
     def _one(self, kind: Any, name: str, text: str, **options: Any) -> Any:
         return kind(f"vllm:{name}", text, self._labels, registry=self._registry, **options).labels(**self._labels)

@@ -1,42 +1,34 @@
 """Reads request bodies. A field is honoured or refused: none is dropped."""
 
 from dataclasses import fields, replace
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
+from testbed.config.settings import Settings
 from testbed.errors import InputError
 from testbed.serving.answers import check_prompt, check_token_ids
-from testbed.serving.params import SamplingParams
-from testbed.serving.prompts import Prompt, chat_text
+from testbed.serving.params import PROMPT_ONLY, SamplingParams
+from testbed.serving.prompts import Prompt
+from testbed.serving.reasoning import Thinking
+from testbed.serving.server.bodies import Json, refuse_the_rest, take, take_all
 from testbed.serving.server.calls import Question
+from testbed.serving.server.chats import Chat, ChatReader
 from testbed.serving.server.errors import ApiError
+from testbed.serving.server.formats import take_format
 from testbed.serving.server.messages import Ready
+from testbed.serving.structured import Format, grammar_text
 
 MOST_N = 64
 MOST_CHOICES = 1024
 # Of the lists that every step of a request goes through.
 MOST_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024}
 LONGEST_STOP = 1024
+# The core gets a copy with each prompt.
+_MOST_GRAMMAR_BYTES = 16 << 20
 _SAMPLING = [field.name for field in fields(SamplingParams)]
-# Fields that we lack, with the values that ask for nothing.
-_IDLE: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "store": (False,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "response_format": ({"type": "text"},),
-    "tools": ([],),
-    "tool_calls": ([],),
-    "annotations": ([],),
-    "tool_choice": ("none",),
-    "continue_final_message": (False,),
-}
-Json = dict[str, Any]
-Shape = TypeVar("Shape", bound=Struct)
+_NEEDS_WEIGHTS = "needs a model's weights, and this server only simulates its engine."
 
 
 class _StreamOptions(Struct):
@@ -58,23 +50,16 @@ class _Text(Struct):
     add_special_tokens: bool = True
 
 
-class _Chat(Struct):
-    messages: list[Json]
-    add_generation_prompt: bool = True
-    # The template has put them in.
-    add_special_tokens: bool = False
+class _Input(Struct):
+    input: str | list[Any]
+    add_special_tokens: bool = True
+    encoding_format: Literal["float", "base64"] = "float"
 
 
 class _ChatSampling(Struct):
     logprobs: bool = False
     top_logprobs: int | None = None
     max_completion_tokens: int | None = None
-
-
-class _Message(Struct):
-    role: str
-    content: str | list[Json]
-    name: str | None = None
 
 
 class _Tokens(Struct):
@@ -84,87 +69,121 @@ class _Tokens(Struct):
 class Reader:
     """Every method raises `ApiError` or `InputError`."""
 
-    def __init__(self, tokenizer: Any, ready: Ready, model_name: str) -> None:
-        self._tokenizer, self._ready, self._model_name = tokenizer, ready, model_name
+    def __init__(self, tokenizer: Any, ready: Ready, model_name: str, settings: Settings) -> None:
+        self._tokenizer, self._ready, self._simulated = tokenizer, ready, settings.simulate
+        # By the name in a request.
+        self._adapters = {model_name: ""} | {name: name for name in settings.lora_modules or ()}
+        self._chats = ChatReader(tokenizer, settings)
         # No text with more characters fits, which is quicker to see than to find by tokenising it.
         self._longest_text = ready.config.max_model_len * max(map(len, tokenizer.get_vocab()))
 
     def completion(self, raw: bytes) -> Question:
-        body = self._body(raw, nullable="max_tokens")
-        terms, text, sampling = _take(body, _Terms), _take(body, _Text), _take_sampling(body)
-        _refuse_the_rest(body)
-        given = text.prompt
-        prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+        body, adapter = self._body(raw, nullable="max_tokens")
+        terms, text, asked, sampling = take(body, _Terms), take(body, _Text), take_format(body), _take_sampling(body)
+        refuse_the_rest(body)
         params = _params(sampling)
-        if len(prompts) * params.n > MOST_CHOICES:
-            raise ApiError(400, f"A request can have {MOST_CHOICES:,} answers over all its prompts.", "prompt")
-        return self._question([self._encode(own, text.add_special_tokens) for own in prompts], params, terms, "prompt")
+        prompts = self._encode_each(text.prompt, text.add_special_tokens, params.n, "prompt")
+        question = self._question(prompts, params, terms, adapter, "prompt")
+        return self._constrained(question, *asked) if asked else question
+
+    def embeddings(self, raw: bytes) -> Question:
+        body, adapter = self._body(raw)
+        if self._simulated:
+            raise ApiError(400, f"An embedding {_NEEDS_WEIGHTS}")
+        terms, given = take(body, _Terms), take(body, _Input)
+        refuse_the_rest(body | {"stream": terms.stream or None})
+        prompts = self._encode_each(given.input, given.add_special_tokens, 1, "input")
+        question = self._question(prompts, PROMPT_ONLY, terms, adapter, "input")
+        return replace(question, embedding_format=given.encoding_format)
 
     def chat(self, raw: bytes) -> Question:
-        body = self._body(raw)
-        terms, chat, own = _take(body, _Terms), _take(body, _Chat), _take(body, _ChatSampling)
+        body, adapter = self._body(raw)
+        terms, chat, own = take(body, _Terms), take(body, Chat), take(body, _ChatSampling)
+        asked, toolbox = take_format(body), self._chats.take_toolbox(body, chat)
         sampling = {"max_tokens": None} | _take_sampling(body)
-        _refuse_the_rest(body)
+        refuse_the_rest(body)
         if own.top_logprobs and not own.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if own.logprobs:
             sampling["logprobs"] = own.top_logprobs or 0
         if own.max_completion_tokens is not None:
             sampling["max_tokens"] = own.max_completion_tokens
-        return self._question([self._encode_chat(chat)], _params(sampling), terms, "messages")
+        text = self._chats.text(chat)
+        thinking = Thinking.after(text, self._chats.reasoning_parser)
+        if self._chats.tags_are_special and (toolbox or thinking is not Thinking.NOT):
+            sampling["skip_special_tokens"] = False
+        prompts = [self._encode(text, chat.add_special_tokens, "messages")]
+        question = self._question(prompts, _params(sampling), terms, adapter, "messages")
+        question = replace(question, thinking=thinking, toolbox=toolbox)
+        field, shape = asked or ("tools", None)
+        if toolbox:
+            if asked and toolbox.choice != "auto":
+                raise ApiError(400, f"tool_choice forces a call, so {field} would do nothing. Leave one out.", field)
+            shape = toolbox.format(shape)
+        return self._constrained(question, field, thinking.before(shape)) if shape else question
 
     def tokenize(self, raw: bytes) -> Json:
-        body = self._body(raw)
-        given = _take(body, _Chat) if "messages" in body else _take(body, _Text)
-        _refuse_the_rest(body)
-        if isinstance(given, _Text) and not isinstance(given.prompt, str):
+        body, _ = self._body(raw)
+        given = take(body, Chat) if "messages" in body else take(body, _Text)
+        refuse_the_rest(body)
+        text = self._chats.text(given) if isinstance(given, Chat) else given.prompt
+        if not isinstance(text, str):
             raise ApiError(400, "prompt must be text.", "prompt")
-        prompt = (
-            self._encode_chat(given)
-            if isinstance(given, _Chat)
-            else self._encode(given.prompt, given.add_special_tokens)
-        )
+        prompt = self._encode(text, given.add_special_tokens, "prompt")
         tokens = prompt.token_ids
         return {"count": len(tokens), "max_model_len": self._ready.config.max_model_len, "tokens": tokens}
 
     def detokenize(self, raw: bytes) -> Json:
-        body = self._body(raw)
-        tokens = _take(body, _Tokens).tokens
-        _refuse_the_rest(body)
+        tokens = take_all(self._body(raw)[0], _Tokens).tokens
         check_token_ids("tokens", tokens, self._ready.vocab_size)
         return {"prompt": self._tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=False)}
 
-    def _body(self, raw: bytes, nullable: str = "") -> Json:
+    def _body(self, raw: bytes, nullable: str = "") -> tuple[Json, str]:
+        """With the adapter that its model names, if it names one."""
         try:
             body = msgspec.json.decode(raw, type=Json)
         except (ValueError, RecursionError, msgspec.MsgspecError) as error:
             raise ApiError(400, f"The body is not a JSON object: {error}.") from None
-        if (model := body.pop("model", None)) not in (None, "", self._model_name):
-            raise ApiError(404, f"There is no model {str(model)[:80]!r} here, only {self._model_name!r}.", "model")
-        return {name: value for name, value in body.items() if value is not None or name == nullable}
+        if (model := body.pop("model", None)) not in (None, "", *self._adapters):
+            known = ", ".join(map(repr, self._adapters))
+            raise ApiError(404, f"There is no model {str(model)[:80]!r} here, only {known}.", "model")
+        body = {name: value for name, value in body.items() if value is not None or name == nullable}
+        return body, self._adapters.get(model, "")
 
-    def _encode(self, prompt: Any, add_special_tokens: bool) -> Prompt:
+    def _encode_each(self, given: str | list[Any], add_special_tokens: bool, n: int, field: str) -> list[Prompt]:
+        prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+        if len(prompts) * n > MOST_CHOICES:
+            raise ApiError(400, f"A request can have {MOST_CHOICES:,} answers over all its prompts.", field)
+        return [self._encode(own, add_special_tokens, field) for own in prompts]
+
+    def _encode(self, prompt: Any, add_special_tokens: bool, field: str) -> Prompt:
         if not isinstance(prompt, str):
             try:
                 return Prompt(None, msgspec.convert(prompt, list[int]))
             except msgspec.ValidationError:
-                raise ApiError(400, "prompt must be text or token ids, or a list of either.", "prompt") from None
+                raise ApiError(400, f"{field} must be text or token ids, or a list of either.", field) from None
         if len(prompt) > self._longest_text:
             limit = self._ready.config.max_model_len
-            raise ApiError(
-                400, f"A prompt of {len(prompt):,} characters is longer than max_model_len {limit}.", "prompt"
-            )
+            raise ApiError(400, f"A prompt of {len(prompt):,} characters is longer than max_model_len {limit}.", field)
         return Prompt(prompt, self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False))
 
-    def _encode_chat(self, chat: _Chat) -> Prompt:
-        text = chat_text(list(map(_message, chat.messages)), self._tokenizer, chat.add_generation_prompt)
-        return self._encode(text, chat.add_special_tokens)
+    def _constrained(self, question: Question, field: str, shape: Format) -> Question:
+        try:
+            if self._simulated:
+                raise InputError(f"Keeping to {field} {_NEEDS_WEIGHTS}")
+            question.params.check_constrainable()
+            if len(grammar := grammar_text(shape)) * len(question.prompts) > _MOST_GRAMMAR_BYTES:
+                raise InputError(f"{field} is too long for so many prompts. Send them in several requests.")
+            return replace(question, grammar=grammar, grammar_field=field)
+        except InputError as error:
+            raise ApiError(400, str(error), field) from None
 
-    def _question(self, prompts: list[Prompt], params: SamplingParams, terms: _Terms, field: str) -> Question:
+    def _question(
+        self, prompts: list[Prompt], params: SamplingParams, terms: _Terms, adapter: str, field: str
+    ) -> Question:
         if terms.stream_options is not None and not terms.stream:
             raise ApiError(400, "stream_options needs stream to be true.", "stream_options")
-        options = _take(rest := dict(terms.stream_options or {}), _StreamOptions)
-        _refuse_the_rest(rest)
+        options = take_all(terms.stream_options or {}, _StreamOptions)
         if terms.priority and not self._ready.reads_priority:
             raise ApiError(400, "priority does nothing unless the server has --scheduling-policy priority.", "priority")
         for prompt in prompts:
@@ -176,30 +195,11 @@ class Reader:
                 raise ApiError(400, str(error), "logit_bias" if "logit_bias" in str(error) else field) from None
         prompts = [replace(prompt, text=None, cache_salt=terms.cache_salt) for prompt in prompts]
         usage = options.include_usage, options.continuous_usage_stats
-        return Question(prompts, params, terms.priority, terms.user, terms.stream, *usage)
-
-
-def _take(body: Json, shape: type[Shape]) -> Shape:
-    """Removes a shape's fields from a body."""
-    given = {name: value for name in shape.__struct_fields__ if (value := body.pop(name, None)) is not None}
-    try:
-        return msgspec.convert(given, shape)
-    except msgspec.ValidationError as error:
-        param = next(
-            (name for name in shape.__struct_fields__ if f"`$.{name}" in str(error) or f"`{name}`" in str(error)), None
-        )
-        raise ApiError(400, f"{param}: {str(error).partition(' - at ')[0]}.", param) from None
+        return Question(prompts, params, terms.priority, terms.user, terms.stream, *usage, adapter)
 
 
 def _take_sampling(body: Json) -> Json:
     return {name: body.pop(name) for name in _SAMPLING if name in body}
-
-
-def _refuse_the_rest(body: Json) -> None:
-    for name, value in body.items():
-        if value is not None and value not in _IDLE.get(name, ()):
-            why = "A client cannot supply or change a chat template." if "chat_template" in name else "Leave it out."
-            raise ApiError(400, f"The field {name[:80]} is not supported. {why}", name[:80])
 
 
 def _params(sampling: Json) -> SamplingParams:
@@ -217,18 +217,3 @@ def _params(sampling: Json) -> SamplingParams:
     if max(map(len, params.stop), default=0) > LONGEST_STOP:
         raise ApiError(400, f"A stop string can have {LONGEST_STOP:,} characters.", "stop")
     return params
-
-
-def _message(given: Json) -> dict[str, str]:
-    message = _take(given, _Message)
-    _refuse_the_rest(given)
-    content = message.content
-    if not isinstance(content, str):
-        for part in content:
-            if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise ApiError(
-                    400, f"Content of type {str(part.get('type'))[:40]} is not supported, only text.", "messages"
-                )
-            _refuse_the_rest({name: value for name, value in part.items() if name not in ("type", "text")})
-        content = "\n".join(part["text"] for part in content)
-    return {"role": message.role, "content": content} | ({"name": message.name} if message.name else {})

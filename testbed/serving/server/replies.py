@@ -1,19 +1,23 @@
 """Writes a call's answer, whole or as an event stream, and notices when its client has gone."""
 
 import asyncio
+import base64
 import time
 import uuid
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from testbed.serving.reasoning import ReasoningSplitter, Thinking
 from testbed.serving.server.calls import Call, Choice, Question
 from testbed.serving.server.desk import Desk
 from testbed.serving.server.errors import ApiError
 from testbed.serving.server.messages import Candidate
+from testbed.serving.tool_calls import CallSplitter
 
 Json = dict[str, Any]
 # JSON has no infinity, and this is what OpenAI gives in its place.
@@ -40,9 +44,8 @@ class Completion(Response):
             "id": f"{self._PREFIX}-{uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": model_name,
+            "model": question.adapter or model_name,
         }
-        self._begun: set[int] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = self._desk.place(self._question, self._arrival_ns)
@@ -53,11 +56,13 @@ class Completion(Response):
             else:
                 async for _ in call.changes():
                     pass
-                whole = self._head | {"choices": list(map(self._choice, call.choices)), "usage": call.usage()}
-                await json_response(whole)(scope, receive, send)
+                await json_response(self._whole(call))(scope, receive, send)
         finally:
             watcher.cancel()
             self._desk.close(call)
+
+    def _whole(self, call: Call) -> Json:
+        return self._head | {"choices": list(map(self._choice, call.choices)), "usage": call.usage()}
 
     async def _watch(self, call: Call, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -68,6 +73,9 @@ class Completion(Response):
         def event(choices: list[Json], usage: Json | None) -> bytes:
             return b"data: " + _encode({**self._head, "choices": choices, "usage": usage}) + b"\n\n"
 
+        if self._question.grammar:
+            # Only now is it known that the grammar compiles, and so what the status is.
+            await call.news()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for changed in call.changes():
@@ -83,10 +91,10 @@ class Completion(Response):
         text, logprobs = choice.unwritten()
         return {
             "index": choice.index,
-            **self._content(choice, text),
             "logprobs": self._logprobs(logprobs) if logprobs else None,
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_reason,
+            **self._content(choice, text),
         }
 
     def _content(self, choice: Choice, text: str) -> Json:
@@ -109,12 +117,34 @@ class Completion(Response):
 class ChatCompletion(Completion):
     _PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._splitters: dict[int, tuple[ReasoningSplitter, CallSplitter | None]] = {}
+
     def _content(self, choice: Choice, text: str) -> Json:
         """The role comes with the first token, since some clients take any chunk for one."""
-        if choice.index in self._begun:
-            return {"delta": {"content": text}}
-        self._begun.add(choice.index)
-        return {"delta" if self._question.stream else "message": {"role": "assistant", "content": text}}
+        question, message = self._question, dict[str, Any]()
+        if choice.index not in self._splitters:
+            calls = CallSplitter(question.toolbox) if question.toolbox else None
+            self._splitters[choice.index] = ReasoningSplitter(question.thinking), calls
+            message["role"] = "assistant"
+        fields: Json = {"delta" if question.stream else "message": message}
+        (thoughts, calls), final = self._splitters[choice.index], bool(choice.finish_reason)
+        if question.thinking is not Thinking.NOT:
+            reasoning, text = thoughts.feed(text, final)
+            if reasoning:
+                message["reasoning"] = reasoning
+        if calls and question.toolbox:
+            text, deltas = calls.feed(text, final)
+            if deltas:
+                message["tool_calls"] = deltas
+            for delta in () if question.stream else deltas:
+                del delta["index"]
+            # OpenAI ends a call that the client named with "stop".
+            if calls.count and choice.finish_reason == "stop" and question.toolbox.choice != "named":
+                fields["finish_reason"] = "tool_calls"
+        message["content"] = text or (None if "reasoning" in message or "tool_calls" in message else "")
+        return fields
 
     def _logprobs(self, positions: list[tuple[int, list[Candidate]]]) -> Json:
         def entry(candidate: Candidate) -> Json:
@@ -125,3 +155,18 @@ class ChatCompletion(Completion):
             return list(map(entry, sorted(candidates, key=lambda own: own[2])[: self._question.params.logprobs]))
 
         return {"content": [entry(own[0]) | {"top_logprobs": likeliest(own)} for _, own in positions]}
+
+
+class Embeddings(Completion):
+    _PREFIX, _WHOLE = "embd", "list"
+
+    def _whole(self, call: Call) -> Json:
+        def encoded(vector: bytes) -> Any:
+            if self._question.embedding_format == "base64":
+                return base64.b64encode(vector).decode()
+            return np.frombuffer(vector, np.float32).tolist()
+
+        data = [
+            {"object": "embedding", "index": own.index, "embedding": encoded(own.embedding)} for own in call.choices
+        ]
+        return self._head | {"data": data, "usage": call.usage()}

@@ -1,0 +1,138 @@
+"""What an answer must look like. The grammars here are the formats of xgrammar's structural tags, as plain JSON."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from testbed.errors import InputError, choices_hint
+
+Format = dict[str, Any]
+KINDS = ("json", "regex", "choice", "grammar", "json_object")
+LONGEST_GRAMMAR = 256 << 10
+# With no limit, a model that does not want to go on writes white space for ever.
+_MOST_WHITESPACE = 20
+_VLLM_FIELDS_WE_LACK = ("disable_additional_properties", "whitespace_pattern", "structural_tag")
+_EBNF_RULE = re.compile(r"^[ \t]*[\w.-]+\s*::=", re.MULTILINE)
+
+
+@dataclass(frozen=True, init=False)
+class StructuredOutputsParams:
+    """One constraint on an answer, with vLLM's names. A bad one raises InputError, here or when it is compiled."""
+
+    json: str | None
+    """A JSON Schema, given as text, a mapping or a pydantic model."""
+    regex: str | None
+    choice: tuple[str, ...] | None
+    grammar: str | None
+    """In EBNF with a rule `root`, or in Lark's syntax with a rule `start`."""
+    json_object: bool | None
+    disable_any_whitespace: bool
+    """JSON has no white space outside its strings."""
+
+    def __init__(
+        self,
+        json: Any = None,
+        regex: str | None = None,
+        choice: Sequence[str] | None = None,
+        grammar: str | None = None,
+        json_object: bool | None = None,
+        disable_any_whitespace: bool = False,
+        **unsupported: object,
+    ) -> None:
+        for name, value in unsupported.items():
+            if name not in _VLLM_FIELDS_WE_LACK:
+                known = (field.name for field in fields(self))
+                raise InputError(f"structured_outputs has no field {name[:80]}. {choices_hint(name[:80], known)}")
+            if value:
+                raise InputError(f"structured_outputs does not support {name}. Leave it out.")
+        if not (isinstance(json_object, bool | None) and isinstance(disable_any_whitespace, bool)):
+            raise InputError("In structured_outputs, json_object and disable_any_whitespace must be true or false.")
+        given = dict(zip(KINDS, (json, regex, choice, grammar, json_object or None), strict=True))
+        if sum(value is not None for value in given.values()) != 1:
+            raise InputError(f"structured_outputs needs exactly one of {', '.join(KINDS)}.")
+        for name in ("regex", "grammar"):
+            if given[name] is not None and not (isinstance(given[name], str) and given[name]):
+                raise InputError(f"In structured_outputs, {name} must be text that is not empty.")
+        if choice is not None:
+            if not (isinstance(choice, list | tuple) and choice and all(isinstance(own, str) for own in choice)):
+                raise InputError("In structured_outputs, choice must be a list of one or more strings.")
+            given["choice"] = tuple(choice)
+        if disable_any_whitespace and json is None and not json_object:
+            raise InputError("In structured_outputs, disable_any_whitespace needs json or json_object.")
+        if json is not None:
+            given["json"] = _schema_text(json)
+        vars(self).update(given, disable_any_whitespace=disable_any_whitespace)
+
+    @classmethod
+    def of(cls, given: object) -> "StructuredOutputsParams":
+        if isinstance(given, cls):
+            return given
+        if not (isinstance(given, Mapping) and all(isinstance(name, str) and name != "self" for name in given)):
+            raise InputError(f"structured_outputs must be a mapping with one of {', '.join(KINDS)}.")
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def format(self) -> Format:
+        if self.regex:
+            return matching(self.regex)
+        if self.choice:
+            return one_of(*map(literal, self.choice))
+        if self.grammar:
+            syntax = "ebnf" if _EBNF_RULE.search(self.grammar) else "lark"
+            return {"type": "grammar", "grammar": self.grammar, "syntax": syntax}
+        return json_of(json.loads(self.json) if self.json else {"type": "object"}, self.disable_any_whitespace)
+
+
+def _schema_text(schema: Any) -> str:
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    try:
+        if isinstance(schema, str):
+            schema = json.loads(_bounded(schema))
+        text = json.dumps(dict(schema) if isinstance(schema, Mapping) else schema, allow_nan=False)
+    except InputError:
+        raise
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"In structured_outputs, the schema is not valid JSON: {error}.") from None
+    if not isinstance(schema, Mapping | bool):
+        raise InputError("In structured_outputs, the schema must be a JSON object.")
+    return _bounded(text)
+
+
+def _bounded(text: str) -> str:
+    if len(text) > LONGEST_GRAMMAR:
+        raise InputError(f"A schema or grammar can have {LONGEST_GRAMMAR:,} characters, not {len(text):,}.")
+    return text
+
+
+def grammar_text(shape: Format) -> str:
+    """What an engine compiles, and the key of its cache. Raises `InputError`."""
+    try:
+        return _bounded(json.dumps(shape, separators=(",", ":")))
+    except RecursionError:
+        raise InputError("The schema is nested too deeply.") from None
+
+
+def json_of(schema: Any, compact: bool = False) -> Format:
+    return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 0 if compact else _MOST_WHITESPACE}
+
+
+def literal(text: str) -> Format:
+    return {"type": "const_string", "value": text}
+
+
+def matching(pattern: str) -> Format:
+    return {"type": "regex", "pattern": pattern}
+
+
+def one_of(*shapes: Format) -> Format:
+    return {"type": "or", "elements": list(shapes)}
+
+
+def in_turn(*shapes: Format) -> Format:
+    return {"type": "sequence", "elements": list(shapes)}
+
+
+def between(begin: str, content: Format, end: str) -> Format:
+    return {"type": "tag", "begin": begin, "content": content, "end": end}
