@@ -28,6 +28,8 @@ from testbed.real.schemas import Tightener
 
 _NICENESS = 5
 _TOKENS_TRIED = 16
+# For a fork that is stuck, and so uses no processor time.
+_MOST_WALL_S = 120
 # Less than any thread has, so that what compiles here cannot overflow the stack of the one that compiles it again.
 _STACK_BYTES = 1 << 20
 
@@ -52,6 +54,8 @@ def main() -> None:
 
 def _answer(job: socket.socket, vocabulary: Vocabulary) -> None:
     os.dup2(job.fileno(), sys.stderr.fileno())
+    # xgrammar's bindings would print a stack trace, which can deadlock after a crash.
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)
     faulthandler.enable()
     text, most_s, most_bytes = json.load(job.makefile("rb"))
     _limit_resources(most_s, most_bytes)
@@ -76,6 +80,7 @@ def _answer(job: socket.socket, vocabulary: Vocabulary) -> None:
 def _limit_resources(most_s: float, most_bytes: int) -> None:
     """The time is the processor's, so that a busy machine refuses no more than an idle one."""
     signal.setitimer(signal.ITIMER_PROF, most_s)
+    signal.alarm(_MOST_WALL_S)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, _STACK_BYTES))
     # Only Linux has this file, and keeps to the limit.

@@ -17,12 +17,14 @@ _MATCHING_S_A_TOKEN = 0.005
 _CONTROLS = frozenset(range(32)) - {ord("\n")}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Grammar:
     compiled: xgrammar.CompiledGrammar
     # Masks: of the tokens that it may ever use, if not all, and of those that end an answer.
     usable: np.ndarray | None
     ending: np.ndarray
+    # How much longer than their share its next tokens may take, over all the answers that follow it.
+    spare_s: float = _FREE_MATCHING_S
 
 
 class Vocabulary:
@@ -57,7 +59,6 @@ class GrammarConstraint:
     def __init__(self, grammar: Grammar, token_ids: list[int]) -> None:
         self._grammar, self._matcher = grammar, xgrammar.GrammarMatcher(grammar.compiled)
         self._token_ids, self._followed = token_ids, len(token_ids)
-        self._time_left_s = _FREE_MATCHING_S
         # Why it gave up. From then on it allows only the end.
         self.fault: str | None = None
 
@@ -65,9 +66,9 @@ class GrammarConstraint:
         if not self.fault:
             began_s = time.thread_time()
             mask = self._advance()
-            self._time_left_s = min(self._time_left_s + _MATCHING_S_A_TOKEN, _FREE_MATCHING_S)
-            self._time_left_s -= time.thread_time() - began_s
-            if self._time_left_s < 0:
+            spare_s = self._grammar.spare_s + _MATCHING_S_A_TOKEN - (time.thread_time() - began_s)
+            self._grammar.spare_s = min(max(spare_s, 0), _FREE_MATCHING_S)
+            if spare_s < 0:
                 self.fault = "The grammar takes too long to follow. Make it less ambiguous."
             elif mask is not None and mask.any():
                 return mask

@@ -164,8 +164,9 @@ def test_the_compiler_is_stopped_at_its_limits_and_survives_them(llm, compiled, 
     with pytest.raises(InputError, match=r"MiB|crashed"):
         compiled(in_turn(slow))
     monkeypatch.undo()
-    with pytest.raises(InputError, match="crashed|too deep|depth"):
-        compiled({"type": "regex", "pattern": "(" * 60_000 + "a" + ")" * 60_000})
+    chain = "".join(f"A{n}: A{n + 1}\n" for n in range(15_000))
+    with pytest.raises(InputError, match="crashed"):
+        compiled(StructuredOutputsParams(grammar=f'start: A0\n{chain}A15000: "b"').format())
     assert compiled(literal("fine")) is compiled(literal("fine"))
 
 
@@ -218,7 +219,7 @@ def test_an_answer_whose_grammar_is_too_slow_or_leads_nowhere_ends_in_an_error(l
     params = SamplingParams(max_tokens=50, structured_outputs={"grammar": 'root ::= [a-z]{20} "!" dead\ndead ::= dead'})
     (answer,) = generate(llm, params, PROMPTS[:1])
     assert (answer.finish_reason, "none of the model's tokens" in answer.stop_reason) == ("error", True)
-    monkeypatch.setattr(matching, "_FREE_MATCHING_S", -1)
+    monkeypatch.setattr(matching, "_MATCHING_S_A_TOKEN", -1)
     (answer,) = generate(llm, params, PROMPTS[:1])
     assert (answer.finish_reason, answer.text, "too long" in answer.stop_reason) == ("error", "", True)
 

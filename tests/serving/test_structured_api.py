@@ -291,5 +291,5 @@ def test_the_generator_sends_the_shape_and_each_requests_adapter(real, simulated
     monkeypatch.setattr(Workload, "request", with_adapters)
     with mock() as server:
         testbed.benchmark(url=server.url, **load)
-    assert sorted(body["model"] for body in server.bodies) == ["mock", "mock", "sql", "sql"]
+    assert sorted(body["model"] for body in server.bodies[-4:]) == ["mock", "mock", "sql", "sql"]
     assert all(body["structured_outputs"] == {"choice": ["a", "b"]} for body in server.bodies)

@@ -118,7 +118,19 @@ class Call:
             await self.news()
             self._news.clear()
             changed, self._changed = list(self._changed), {}
-            yield changed
+            yield self._in_order(changed) if self.question.params.n > 1 else changed
+
+    def _in_order(self, changed: list[Choice]) -> list[Choice]:
+        """OpenAI's client needs the answers to a prompt to begin in their order, so one that is early waits."""
+        ready = []
+        for choice in sorted(changed, key=lambda own: own.index):
+            if all(
+                own.tokens for own in self.choices[choice.index - choice.index % self.question.params.n : choice.index]
+            ):
+                ready.append(choice)
+            else:
+                self._changed[choice] = None
+        return ready
 
     def usage(self) -> dict[str, Any]:
         firsts = self.choices[:: self.question.params.n]
