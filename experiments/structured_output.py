@@ -2,7 +2,7 @@
 
     python experiments/structured_output.py [validity] [speed]
 
-For the speed, runs with and without a grammar take turns, on the same prompts and for the same number of tokens.
+For the speed, two engines with the same prompts take turns at every step, one with grammars and one without.
 Only steps that decode for every request are timed.
 """
 
@@ -10,7 +10,8 @@ import json
 import sys
 import time
 from collections import Counter
-from statistics import mean, median
+from collections.abc import Iterator
+from statistics import mean
 from typing import Any
 
 from harness import print_table
@@ -29,8 +30,8 @@ from testbed.serving.tokenizer import find_tokenizer
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWERS_EACH, MOST_TOKENS = 10, 200
 TIMED_TOKENS = 40
-# Requests at once, the temperature, and turns.
-TIMED = ((1, 0, 20), (1, 1, 20), (32, 0, 4), (32, 1, 4))
+# Requests at once, the temperature, and rounds.
+TIMED = ((1, 0, 10), (1, 1, 10), (32, 0, 4), (32, 1, 4))
 TEXT, WHOLE, FLAG = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
 
 
@@ -95,20 +96,27 @@ def validity() -> None:
     print_table(("Schemas", "Answers", "Valid", "Cut by length", "Invalid"), [row])
 
 
-def step_ms(engine: Engine, jobs: list[tuple[list[int], Any]], temperature: float, constrained: bool) -> float:
-    """The prefix cache is kept, so that turns after the first compute little of their prompts."""
+def step_times_s(
+    engines: list[Engine], jobs: list[tuple[list[int], Any]], temperature: float
+) -> Iterator[tuple[float, ...]]:
+    """Of the first engine, which is free, and of the second."""
+
+    def timed_step(engine: Engine) -> float:
+        began_s = time.perf_counter()
+        return time.perf_counter() - began_s if engine.step(0, lambda: 0)[0].decodes == len(jobs) else 0
+
     params = SamplingParams(temperature=temperature, ignore_eos=True, max_tokens=TIMED_TOKENS)
-    for number, (prompt, grammar) in enumerate(jobs):
-        ((request, token_ids),) = requests_for(prompt, params, None, 0, engine.config, iter([number]))
-        constraint = constraint_for(grammar, token_ids) if constrained else None
-        engine.add(Generation(request, token_ids, params, constraint=constraint), 0)
-    times_s = []
-    with engine.serving():
-        while engine.scheduler.has_work:
-            began_s = time.perf_counter()
-            if engine.step(0, lambda: 0)[0].decodes == len(jobs):
-                times_s.append(time.perf_counter() - began_s)
-    return 1000 * mean(times_s)
+    for engine in engines:
+        engine.reset()
+        for number, (prompt, grammar) in enumerate(jobs):
+            ((request, token_ids),) = requests_for(prompt, params, None, 0, engine.config, iter([number]))
+            generation = Generation(request, token_ids, params)
+            generation.constraint = constraint_for(grammar, generation) if engine is engines[1] else None
+            engine.add(generation, 0)
+    with engines[0].serving():
+        while engines[0].scheduler.has_work:
+            if all(times_s := tuple(map(timed_step, engines))):
+                yield times_s
 
 
 def speed() -> None:
@@ -122,16 +130,13 @@ def speed() -> None:
         )
         for subject, schema in SCHEMAS.items()
     ]
-    rows = []
-    for count, temperature, turns in TIMED:
-        times_ms: dict[bool, list[float]] = {False: [], True: []}
-        for turn in range(turns):
-            own = [jobs[(turn + at) % len(jobs)] for at in range(count)]
-            for constrained in (False, True) if turn % 2 else (True, False):
-                times_ms[constrained].append(step_ms(engine, own, temperature, constrained))
-        change = median(slow / free for free, slow in zip(*times_ms.values(), strict=True)) - 1
-        rows.append((count, temperature, *(f"{median(own):.1f}" for own in times_ms.values()), f"{change:+.1%}"))
-    print_table(("Requests", "Temperature", "Free, ms", "With a schema, ms", "Median change in a turn"), rows)
+    engines, rows = [engine, engine.sibling()], []
+    for count, temperature, rounds in TIMED:
+        batches = [[jobs[(2 * start + at) % len(jobs)] for at in range(count)] for start in range(rounds)]
+        pairs = [pair for batch in batches for pair in step_times_s(engines, batch, temperature)]
+        free_ms, shaped_ms = (1000 * mean(own) for own in zip(*pairs, strict=True))
+        rows.append((count, temperature, f"{free_ms:.1f}", f"{shaped_ms:.1f}", f"{shaped_ms / free_ms - 1:+.1%}"))
+    print_table(("Requests", "Temperature", "Mean step, ms", "With schemas, ms", "Change"), rows)
 
 
 if __name__ == "__main__":

@@ -62,10 +62,10 @@ def _answer(job: socket.socket, vocabulary: Vocabulary) -> None:
     verdict: dict[str, Any]
     try:
         shape = json.loads(text, parse_int=_int64)
-        bounds_a_string = _tighten(shape)
-        tag = json.dumps({"type": "structural_tag", "format": shape})
-        _try_out(vocabulary.compile(tag, bounds_a_string))
-        verdict = {"structural_tag": tag, "bounds_a_string": bounds_a_string}
+        schemas = _tighten(shape)
+        verdict = {"structural_tag": json.dumps({"type": "structural_tag", "format": shape})}
+        verdict |= {"holds_json": bool(schemas), "bounds_a_string": any(own.bounds_a_string for own in schemas)}
+        _try_out(vocabulary.compile(**verdict))
     except InputError as error:
         verdict = {"refusal": str(error)}
     except RecursionError:
@@ -95,19 +95,19 @@ def _int64(digits: str) -> int:
     return number
 
 
-def _tighten(shape: dict[str, Any]) -> bool:
-    """Rewrites every schema in it. Returns whether any bounds the length of a string."""
+def _tighten(shape: dict[str, Any]) -> list[Tightener]:
+    """Rewrites every schema in it."""
     if shape["type"] == "json_schema":
         tightener = Tightener(shape["json_schema"], _fit_pattern)
         shape["json_schema"] = tightener.tightened()
         # A structural tag cannot ask for no white space at all.
-        if not shape["max_whitespace_cnt"]:
+        if shape.pop("compact"):
             rules = xgrammar.Grammar.from_json_schema(shape["json_schema"], any_whitespace=False, separators=(",", ":"))
             shape.clear()
             shape.update(type="grammar", grammar=str(rules))
-        return tightener.bounds_a_string
+        return [tightener]
     parts = [*shape.get("elements", ()), *shape.get("tags", ()), *filter(None, [shape.get("content")])]
-    return any(list(map(_tighten, parts)))
+    return [own for part in parts for own in _tighten(part)]
 
 
 def _fit_pattern(given: str) -> str:

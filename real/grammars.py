@@ -15,6 +15,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from testbed.errors import InputError
@@ -100,17 +101,17 @@ class Grammars:
         return Vocabulary.of(tokenizer, self._vocab_size, self._end_ids)
 
 
-def constraint_for(grammar: "Grammar", token_ids: list[int]) -> "GrammarConstraint":
+def constraint_for(grammar: "Grammar", generation: Generation) -> "GrammarConstraint":
     """For an answer that has no token yet."""
     from testbed.real.matching import GrammarConstraint
 
-    return GrammarConstraint(grammar, token_ids)
+    return GrammarConstraint(grammar, generation.token_ids, generation.params.is_greedy)
 
 
 def constrainer(engine: Engine, structured_outputs: object) -> Callable[[Generation], "GrammarConstraint"]:
     """Compiles that setting now. The function makes a new `Generation`'s constraint. Raises `InputError`."""
     grammar = Grammars(engine).compile_params(StructuredOutputsParams.of(structured_outputs)).result()
-    return lambda generation: constraint_for(grammar, generation.token_ids)
+    return partial(constraint_for, grammar)
 
 
 def fault_of(generation: Generation) -> str | None:

@@ -151,7 +151,7 @@ class LLM:
         shaped = [(own, shape) for own in generations if (shape := own.params.structured_outputs)]
         futures = {shape: self._grammars.compile_params(shape) for shape in {shape for _, shape in shaped}}
         for generation, shape in shaped:
-            generation.constraint = constraint_for(futures[shape].result(), generation.token_ids)
+            generation.constraint = constraint_for(futures[shape].result(), generation)
 
     def _generations(self, prompt: Prompt, params: SamplingParams, priority: int, adapter: str) -> list[Generation]:
         config = self._engine.config

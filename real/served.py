@@ -49,7 +49,7 @@ class ServedModel:
         generations = [Generation(*own, params, index=index, pools=pools) for index, own in enumerate(family)]
         if grammar:
             for generation in generations:
-                generation.constraint = constraint_for(grammar, generation.token_ids)
+                generation.constraint = constraint_for(grammar, generation)
         self._engine.add(generations[0], now_ns, generations[1:])
         return generations
 

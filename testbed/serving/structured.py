@@ -11,8 +11,6 @@ from testbed.errors import InputError, choices_hint
 Format = dict[str, Any]
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
 LONGEST_GRAMMAR = 256 << 10
-# With no limit, a model that does not want to go on writes white space for ever.
-_MOST_WHITESPACE = 20
 _VLLM_FIELDS_WE_LACK = ("disable_additional_properties", "whitespace_pattern", "structural_tag")
 _EBNF_RULE = re.compile(r"^[ \t]*[\w.-]+\s*::=", re.MULTILINE)
 
@@ -115,7 +113,8 @@ def grammar_text(shape: Format) -> str:
 
 
 def json_of(schema: Any, compact: bool = False) -> Format:
-    return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 0 if compact else _MOST_WHITESPACE}
+    """`compact` is ours, and the engine rewrites a format that has it."""
+    return {"type": "json_schema", "json_schema": schema, "compact": compact}
 
 
 def literal(text: str) -> Format:

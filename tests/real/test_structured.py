@@ -19,7 +19,7 @@ from testbed.real import grammars as compiling
 from testbed.real import matching
 from testbed.real.constraints import mask_logits
 from testbed.real.generation import FIXED_LENGTH, Generation
-from testbed.real.grammars import constraint_for
+from testbed.real.matching import GrammarConstraint
 from testbed.real.pooling import embedding_of
 from testbed.serving.params import PROMPT_ONLY
 from testbed.serving.reasoning import Thinking
@@ -65,7 +65,7 @@ def walks(compiled, tiny):
     def texts(shape, count=40):
         grammar, chance = compiled(shape), random.Random(0)
         for _ in range(count):
-            constraint = constraint_for(grammar, ids := [])
+            constraint = GrammarConstraint(grammar, ids := [])
             while EOS_TOKEN_ID not in ids[-1:] and len(ids) < 400:
                 bits = np.unpackbits(constraint.allowed().view(np.uint8), count=len(pieces), bitorder="little")
                 ids += chance.choices(range(len(pieces)), cum_weights=(bits * weights).cumsum())
@@ -189,11 +189,12 @@ def test_each_kind_of_constraint_holds_under_preemption_and_leaves_others_alone(
 
 @pytest.mark.parametrize("settings", [{}, {"preemption_mode": "swap"}, {"async_scheduling": False}], ids=str)
 def test_steps_queued_ahead_give_the_same_constrained_tokens(llm, compiled, tiny, settings):
+    """`llm` also skips the masks that would change nothing, and the other engine does not."""
     shape = StructuredOutputsParams(regex=DIGITS)
     wanted = generate(llm, [replace(FIXED_LENGTH, max_tokens=30, structured_outputs=own) for own in (shape, None)] * 3)
     engine, sequences = as_on_a_gpu(tiny, **settings), [list(prompt) for prompt in PROMPTS]
     for index, ids in enumerate(sequences):
-        constraint = None if index % 2 else constraint_for(compiled(shape.format()), ids)
+        constraint = None if index % 2 else GrammarConstraint(compiled(shape.format()), ids)
         engine.add(
             Generation(Request(index, len(ids), 30, TokenKeys(ids)), ids, FIXED_LENGTH, constraint=constraint), 0
         )
@@ -204,8 +205,15 @@ def test_steps_queued_ahead_give_the_same_constrained_tokens(llm, compiled, tiny
     assert re.fullmatch(rf"({DIGITS}<\|end\|>)+[^<]*", llm.get_tokenizer().decode(wanted[0].token_ids))
 
 
+def test_white_space_ends_except_in_a_string(llm):
+    (space,), (quote,) = map(llm.get_tokenizer().encode, ' "')
+    shape = {"json": {"type": "array", "items": TEXT, "minItems": 1}}
+    params = SamplingParams(temperature=0, max_tokens=50, logit_bias={space: 100, quote: 50}, structured_outputs=shape)
+    assert generate(llm, params, PROMPTS[:1])[0].text == "[" + " " * 20 + '"' + " " * 28
+
+
 def test_a_devices_way_of_masking_equals_the_cpus(compiled, monkeypatch):
-    constrained = [(at, constraint_for(compiled(literal(text)), [])) for at, text in ((2, "the"), (0, "a"))]
+    constrained = [(at, GrammarConstraint(compiled(literal(text)), [])) for at, text in ((2, "the"), (0, "a"))]
     logits = torch.randn(3, 266)
     mask_logits(on_cpu := logits.clone(), constrained)
     mask_logits(logits.to(META), constrained)
@@ -221,7 +229,7 @@ def test_an_answer_whose_grammar_is_too_slow_or_leads_nowhere_ends_in_an_error(l
     assert (answer.finish_reason, "none of the model's tokens" in answer.stop_reason) == ("error", True)
     monkeypatch.setattr(matching, "_MATCHING_S_A_TOKEN", -1)
     (answer,) = generate(llm, params, PROMPTS[:1])
-    assert (answer.finish_reason, answer.text, "too long" in answer.stop_reason) == ("error", "", True)
+    assert (answer.finish_reason, len(answer.token_ids), "too long" in answer.stop_reason) == ("error", 2, True)
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -248,7 +256,7 @@ def test_the_calls_that_a_grammar_allows_are_found_and_fit_their_functions(walks
 )
 def test_a_grammar_starts_after_the_reasoning(llm, compiled, thinking, good, bad):
     def allows(text):
-        constraint = constraint_for(compiled(thinking.before(literal("yes"))), ids := [])
+        constraint = GrammarConstraint(compiled(thinking.before(literal("yes"))), ids := [])
         ids += [*llm.get_tokenizer().encode(text), EOS_TOKEN_ID]
         constraint.allowed()
         return constraint.fault is None
