@@ -15,8 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-# In seconds. Together they are under eight minutes.
-PARTS = {"kernels": 70, "graphs": 60, "kernel_speed": 40, "load": 120, "calibration": 185}
+# In seconds. Together they are under ten minutes.
+PARTS = {"kernels": 70, "graphs": 60, "kernel_speed": 40, "quantization": 70, "load": 120, "calibration": 185}
 
 
 def run_part(name: str, arguments: list[str]) -> tuple[str, str]:

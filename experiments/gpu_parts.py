@@ -16,8 +16,9 @@ import testbed
 from testbed.config.settings import Settings
 from testbed.cost.profile import write_profile
 from testbed.kernels.backends import select_backend
-from testbed.kernels.check import wrong_kernels
+from testbed.kernels.check import product_is_wrong, wrong_kernels
 from testbed.kernels.interface import AttentionBatch, Matrix, Rotation
+from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES, joined, quantize, to_cache
 from testbed.policy.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.real.device import Device
@@ -116,14 +117,19 @@ def graphs() -> None:
     sys.exit(not worst < results[0].std() / 5)
 
 
-def _attention(seqs: int, new: int, context: int) -> tuple[float, float]:
-    """Our seconds over scattered blocks, and those of torch's SDPA over contiguous keys."""
+def _scattered(seqs: int, new: int, context: int) -> tuple[torch.Tensor, AttentionBatch]:
     ints = partial(torch.arange, dtype=torch.int32, device=DEVICE)
     caches = random(2, blocks := seqs * context // BLOCK, KV_HEADS, BLOCK, HEAD_DIM, dtype=torch.bfloat16)
     tables = torch.randperm(blocks, device=DEVICE).int().view(seqs, -1)
     batch = AttentionBatch(
         ints(seqs + 1) * new, ints(seqs) * 0 + context, tables, ints(seqs), ints(seqs * new), new, context
     )
+    return caches, batch
+
+
+def _attention(seqs: int, new: int, context: int) -> tuple[float, float]:
+    """Our seconds over scattered blocks, and those of torch's SDPA over contiguous keys."""
+    caches, batch = _scattered(seqs, new, context)
     ours = seconds(partial(OPS.paged_attention, random(seqs * new, HEADS, HEAD_DIM), *caches, batch))
     dense = random(seqs, HEADS, new, HEAD_DIM, dtype=torch.bfloat16), *caches.view(2, seqs, KV_HEADS, context, HEAD_DIM)
     return ours, seconds(partial(scaled_dot_product_attention, *dense, is_causal=new > 1, enable_gqa=True), 2)
@@ -187,6 +193,36 @@ def kernel_speed() -> None:
     )
 
 
+def quantization() -> None:
+    like, rows = random(1, dtype=torch.bfloat16), []
+
+    def row(name: str, wrong: object, gains: dict[str, float]) -> None:
+        rows.append([name, "no" if wrong else "yes", ", ".join(f"{own:.2f} at {size}" for size, own in gains.items())])
+
+    # Even in 4 bits it is larger than any cache.
+    weight = random(14 * HIDDEN // SHRINK, HIDDEN, dtype=torch.bfloat16)
+    batches = {f"{count} rows": random(count, HIDDEN) for count in (1, 64, 2048 // SHRINK)}
+
+    def product_s(matrix: Matrix) -> dict[str, float]:
+        return {size: seconds(partial(OPS.linear, x, matrix), 3) for size, x in batches.items()}
+
+    plain_s = product_s(Matrix(OPS.pack(weight), None, len(weight)))
+    for name in WEIGHT_DTYPES:
+        codes, scales = joined([quantize(weight, name)])
+        own_s = product_s(Matrix(OPS.pack(codes), None, len(weight), scales))
+        wrong = product_is_wrong(OPS, like, name, HIDDEN, HIDDEN // len(scales), False)
+        row(f"{name} weights", wrong, {size: plain_s[size] / own_s[size] for size in batches})
+    caches, batch = _scattered(64, 1, context := 2048 // SHRINK)
+    attend = partial(OPS.paged_attention, random(64, HEADS, HEAD_DIM))
+    wide_s = seconds(partial(attend, *caches, batch))
+    for name in ("fp8_e4m3", "fp8_e5m2"):
+        narrow_s = seconds(partial(attend, *to_cache(caches, CACHE_DTYPES[name]), batch))
+        wrong = wrong_kernels(OPS, like, HIDDEN, (HEADS, KV_HEADS, HEAD_DIM), BLOCK, 0, False, CACHE_DTYPES[name])
+        row(f"{name} KV", wrong, {f"64 decodes over {context:,}": wide_s / narrow_s})
+    print_table(["Format", "Agrees with the reference", "Speed over bfloat16's"], rows)
+    sys.exit(any(agrees == "no" for _, agrees, _ in rows))
+
+
 def _lone_step_s(backend: Measured) -> float:
     engine, tokens, ends_ns = backend.engine, [5] * 32, []
     engine.add(Generation(Request(0, len(tokens), 60, TokenKeys(tokens)), tokens, FIXED_LENGTH), 0)
@@ -237,4 +273,4 @@ def calibration() -> None:
     )
 
 
-{part.__name__: part for part in (kernels, graphs, kernel_speed, load, calibration)}[PART]()
+{part.__name__: part for part in (kernels, graphs, kernel_speed, quantization, load, calibration)}[PART]()

@@ -7,25 +7,56 @@ import torch
 from torch import Tensor
 
 from testbed.kernels import reference
-from testbed.kernels.interface import NO_SLOT, AttentionBatch, Backend, HeadNorms, Rotation
+from testbed.kernels.interface import NO_SLOT, AttentionBatch, Backend, HeadNorms, Matrix, Rotation
+from testbed.kernels.quantization import CACHE_FLOATS, from_cache, joined, quantize, to_cache
 
 # Each sequence's new tokens and context: a mixed batch, decodes long enough to be split, and short ones with padding.
 _BATCHES = (((37, 37), (1, 130), (20, 85)), ((1, 300), (1, 17)), ((1, 100), (1, 17), (1, 0)))
 # Of a row's error, as a share of its length.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+# A value on the edge between two FP8 neighbours may fall to either.
+_FP8_TOLERANCE = 0.1
+# A size for each tiling of a product, and outputs that end within a tile.
+_PRODUCT_ROWS, _PRODUCT_OUTPUTS = (3, 40, 150), 208
 
 
 def _copied(value: Any, device: torch.device) -> Any:
     if isinstance(value, AttentionBatch):
         return AttentionBatch(*(_copied(own, device) for own in vars(value).values()))
-    if isinstance(value, Rotation | HeadNorms):
+    if isinstance(value, Rotation | HeadNorms | Matrix):
         return type(value)(*(_copied(own, device) for own in value))
     return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
 
+def _agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    tolerance = _FP8_TOLERANCE if ours.dtype in CACHE_FLOATS else _TOLERANCE[dtype]
+    ours, theirs = from_cache(ours.cpu()), from_cache(theirs)
+    return bool(((ours - theirs).norm(dim=-1) <= tolerance * theirs.norm(dim=-1)).all())
+
+
+@torch.inference_mode()
+def product_is_wrong(ops: Backend, like: Tensor, name: str, inputs: int, group: int, biased: bool) -> bool:
+    """With weights that are quantised to `name`, in a model whose other weights are `like` that one."""
+    generator, dtype = torch.Generator().manual_seed(0), ops.activation_dtype(like.dtype)
+    weight = (torch.randn(_PRODUCT_OUTPUTS, inputs, generator=generator) * inputs**-0.5).to(like.dtype)
+    codes, scales = joined([quantize(weight, name, group)])
+    bias = torch.randn(_PRODUCT_OUTPUTS, generator=generator).to(dtype) if biased else None
+    plain = Matrix(codes, bias, _PRODUCT_OUTPUTS, scales)
+    own = _copied(plain._replace(weight=ops.pack(codes)), like.device)
+    batches = (torch.randn(rows, inputs, generator=generator).to(dtype) for rows in _PRODUCT_ROWS)
+    return not all(_agree(ops.linear(x.to(like.device), own), reference.linear(x, plain), like.dtype) for x in batches)
+
+
 @torch.inference_mode()
 def wrong_kernels(
-    ops: Backend, like: Tensor, hidden: int, heads: tuple[int, int, int], block_size: int, window: int, norms: bool
+    ops: Backend,
+    like: Tensor,
+    hidden: int,
+    heads: tuple[int, int, int],
+    block_size: int,
+    window: int,
+    norms: bool,
+    kv_dtype: torch.dtype | None = None,
 ) -> list[str]:
     """The names of those that disagree. `heads` are query heads, KV heads and their size, and `like` is a weight."""
     (num_heads, num_kv_heads, head_dim), wrong = heads, []
@@ -41,11 +72,8 @@ def wrong_kernels(
             own = [_copied(each, device) for each in arguments]
             # A kernel's results include what it does to the cache and the residual stream.
             changed = getattr(backend, name)(*own), *own[1:]
-            results.append([each.cpu().float() for each in changed if isinstance(each, Tensor)])
-        errors = (
-            (a - b).norm(dim=-1) <= _TOLERANCE[like.dtype] * b.norm(dim=-1) for a, b in zip(*results, strict=True)
-        )
-        if not all(map(torch.all, errors)):
+            results.append([each for each in changed if isinstance(each, Tensor)])
+        if not all(_agree(ours, theirs, like.dtype) for ours, theirs in zip(*results, strict=True)):
             wrong.append(name)
 
     def ints(values: object) -> Tensor:
@@ -61,7 +89,7 @@ def wrong_kernels(
         if not contexts[-1]:
             slots[-1] = NO_SLOT
         places = ints([0, *accumulate(new)]), ints(contexts), ints(tables), ints(range(seqs)), slots
-        caches = random(2, seqs * width, num_kv_heads, block_size, head_dim, dtype=like.dtype)
+        caches = to_cache(random(2, seqs * width, num_kv_heads, block_size, head_dim), kv_dtype or like.dtype)
         angles = random(tokens, head_dim // 2, dtype=torch.float32)
         head_norms = HeadNorms(random(head_dim), random(head_dim), 1e-6) if norms else None
         qkv = random(tokens, num_heads + 2 * num_kv_heads, head_dim)

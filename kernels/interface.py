@@ -2,7 +2,7 @@
 
 A layer's keys, and its values, lie in a contiguous `[num_blocks, num_kv_heads, block_size, head_dim]` tensor,
 so one head's share of a block is one run of memory. A slot that was never written may hold anything, NaN too.
-All tensors are contiguous and on the cache's device.
+A cache of integers holds FP8, as `quantization.py` says. All tensors are contiguous and on the cache's device.
 """
 
 from dataclasses import dataclass
@@ -44,9 +44,12 @@ class Matrix(NamedTuple):
     """As the back end's `pack` gave it."""
     bias: Tensor | None
     outputs: int
+    scales: Tensor | None = None
+    """If the weights are quantised: `[groups, outputs and some padding]`, as `quantization.joined` gives them."""
 
     def of_layer(self, layer: int) -> "Matrix":
-        return Matrix(self.weight[layer], None if self.bias is None else self.bias[layer], self.outputs)
+        bias, scales = (None if own is None else own[layer] for own in (self.bias, self.scales))
+        return Matrix(self.weight[layer], bias, self.outputs, scales)
 
 
 class HeadNorms(NamedTuple):
@@ -101,7 +104,7 @@ class Backend(Protocol):
         """For a model whose matrices and cache are of `dtype`."""
 
     def pack(self, weight: Tensor) -> Tensor:
-        """An `[outputs, inputs]` matrix in the layout that `linear` reads fastest."""
+        """An `[outputs, inputs]` matrix, or its quantised codes, in the layout that `linear` reads fastest."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
@@ -109,7 +112,7 @@ class Backend(Protocol):
         """`linear` into `out`, which is float32."""
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
-        """Rows of the matrix."""
+        """Rows of a matrix that is not quantised."""
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the norm of that."""

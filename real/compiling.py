@@ -18,6 +18,9 @@ _WORTH_IT = 0.97
 @torch.inference_mode()
 def try_compiling(model: Model, tokens: int, compiler: Callable[..., FeedForward] = torch.compile) -> str | None:
     """The two take turns on a step of so many tokens. Returns a warning if the compiler fails."""
+    # From the reference operations the compiler would widen whole matrices, which is what quantised kernels avoid.
+    if model.quantization:
+        return None
     config, layer = model.config, model.layers[0]
     # The compiler would take a length that equals some width to be that width for good. No width is odd.
     tokens -= 1 - tokens % 2

@@ -1,4 +1,4 @@
-"""Threaded, vectorised Numba kernels for CPUs. Only matrices and the cache are held in 16 bits."""
+"""Threaded, vectorised Numba kernels for CPUs. Only matrices and the cache are held in 16 bits or fewer."""
 
 import torch
 

@@ -36,4 +36,4 @@ def kernel(parallel: bool) -> Callable[[Callable[..., None]], Any]:
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    return tensor.view(STORAGE_DTYPES[tensor.dtype]).numpy()
+    return tensor.view(STORAGE_DTYPES.get(tensor.dtype, tensor.dtype)).numpy()

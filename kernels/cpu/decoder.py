@@ -10,7 +10,7 @@ from torch import Tensor
 from testbed.kernels.cpu.attention import attention_kernel, batch_arrays, check_group
 from testbed.kernels.cpu.compiling import as_array, kernel
 from testbed.kernels.cpu.elementwise import add_rms_norm_kernel, rotate_and_store_kernel, silu_and_multiply_kernel
-from testbed.kernels.cpu.matrices import leaves_to_torch, linear_kernel
+from testbed.kernels.cpu.matrices import leaves_to_torch, linear_kernel, scales_of
 from testbed.kernels.cpu.threads import match_torch_threads
 from testbed.kernels.interface import AttentionBatch, Layers, Rotation
 
@@ -24,6 +24,7 @@ class Arrays(NamedTuple):
     key_norm: np.ndarray
     # Those of `qkv`, `out`, `gate_up` and `down`.
     weights: tuple[np.ndarray, ...]
+    scales: tuple[np.ndarray, ...]
     biases: tuple[np.ndarray, ...]
     windows: np.ndarray
     eps: float
@@ -64,14 +65,14 @@ def decoder_kernel(
     for at in range(layers):
         keys, values = kv[at, 0], kv[at, 1]
         add_rms_norm_kernel(normed, x, residual, w.attention_norm[at], w.eps)
-        linear_kernel(flat_qkv, normed, w.weights[0][at], w.biases[0][at], threads)
+        linear_kernel(flat_qkv, normed, w.weights[0][at], w.scales[0][at], w.biases[0][at], threads)
         rotate_and_store_kernel(query, qkv, cos, sin, w.query_norm[at], w.key_norm[at], w.eps, keys, values, slots)
         attention_kernel(mixed, query, keys, values, query_start, seq_lens, tables, table_rows, w.windows[at], threads)
-        linear_kernel(x, flat_mixed, w.weights[1][at], w.biases[1][at], threads)
+        linear_kernel(x, flat_mixed, w.weights[1][at], w.scales[1][at], w.biases[1][at], threads)
         add_rms_norm_kernel(normed, x, residual, w.mlp_norm[at], w.eps)
-        linear_kernel(gate_up, normed, w.weights[2][at], w.biases[2][at], threads)
+        linear_kernel(gate_up, normed, w.weights[2][at], w.scales[2][at], w.biases[2][at], threads)
         silu_and_multiply_kernel(gated, gate_up)
-        linear_kernel(x, gated, w.weights[3][at], w.biases[3][at], threads)
+        linear_kernel(x, gated, w.weights[3][at], w.scales[3][at], w.biases[3][at], threads)
 
 
 class Decoder:
@@ -89,6 +90,7 @@ class Decoder:
         self._arrays = Arrays(
             *(array(layers.attention_norm), array(layers.mlp_norm), array(layers.query_norm), array(layers.key_norm)),
             weights=tuple(as_array(matrix.weight) for matrix in matrices),
+            scales=tuple(map(scales_of, matrices)),
             biases=tuple(array(matrix.bias) for matrix in matrices),
             windows=np.array(layers.windows, np.intp),
             eps=layers.eps,

@@ -15,9 +15,13 @@ LANES = 32 if "+avx512f" in FEATURES else 16
 """Two registers' worth, so that four vectors of sums keep both multipliers busy and still do not spill."""
 
 STORAGE_DTYPES = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float16: torch.int16}
-"""Numba has no 16-bit floats. They travel as integers, whose signedness tells `widen` the format."""
+"""Numba has no 16-bit floats. They travel as integers, whose signedness tells `widen` the format. So does FP8."""
+# The binary digits after the point, the exponent's bias, and the largest value.
+_FP8 = {types.uint8: (3, 7, 448.0), types.int8: (2, 15, 57344.0)}
 
-F32, I32 = ir.FloatType(), ir.IntType(32)
+E4M3_SHRINKAGE = 256.0
+
+F32, I32, I16, I8 = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(8)
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -66,10 +70,20 @@ def fold(b: ir.IRBuilder, x: ir.Value, combine: Callable[..., ir.Value]) -> ir.V
     return b.extract_element(x, I32(0))
 
 
+def shrunk_e4m3(b: ir.IRBuilder, stored: ir.Value) -> ir.Value:
+    """With a zero before its exponent, E4M3 is a float16 that is E4M3_SHRINKAGE times too small, subnormals too."""
+    shorts = ir.VectorType(I16, stored.type.count)
+    return to_float32(b, b.and_(b.shl(b.sext(stored, shorts), shorts(7)), shorts(~0x4000)), types.int16)
+
+
 def to_float32(b: ir.IRBuilder, stored: ir.Value, dtype: Any) -> ir.Value:
     if dtype == types.float32:
         return stored
-    ints, floats = ir.VectorType(I32, stored.type.count), ir.VectorType(F32, stored.type.count)
+    ints, floats, shorts = (ir.VectorType(own, stored.type.count) for own in (I32, F32, I16))
+    if dtype == types.uint8:
+        return b.fmul(shrunk_e4m3(b, stored), floats(E4M3_SHRINKAGE))
+    if dtype == types.int8:  # E5M2 is the upper half of a float16.
+        return to_float32(b, b.shl(b.zext(stored, shorts), shorts(8)), types.int16)
     bits = b.zext(stored, ints)
     if dtype == types.uint16:  # A bfloat16 is the upper half of a float32.
         return b.bitcast(b.shl(bits, ints(16)), floats)
@@ -97,26 +111,35 @@ def exp2(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 
 def from_float32(b: ir.IRBuilder, x: ir.Value, dtype: Any) -> ir.Value:
-    """Rounds a vector to the nearest of one of the STORAGE_DTYPES, and ties to even."""
+    """Rounds a vector to the nearest of one of the STORAGE_DTYPES, and ties to even. FP8 stops at its largest."""
     if dtype == types.float32:
         return x
     count = x.type.count
-    ints, shorts = ir.VectorType(I32, count), ir.VectorType(ir.IntType(16), count)
+    ints, shorts = ir.VectorType(I32, count), ir.VectorType(I16, count)
     bits, is_nan = b.bitcast(x, ints), b.fcmp_unordered("uno", x, x)
 
     def rounded(value: ir.Value, dropped: int) -> ir.Value:
         is_odd = b.and_(b.lshr(value, ints(dropped)), ints(1))
         return b.lshr(b.add(b.add(value, ints((1 << dropped - 1) - 1)), is_odd), ints(dropped))
 
+    def shortened(size: ir.Value, digits: int, bias: int) -> ir.Value:
+        normal = rounded(b.sub(size, ints(127 - bias << 23)), 23 - digits)
+        # The last digit of this power of two is worth the least subnormal, so adding it does the rounding.
+        power = 24 - bias - digits
+        shifted = b.fadd(b.bitcast(size, x.type), x.type(2.0**power))
+        subnormal = b.sub(b.bitcast(shifted, ints), ints(127 + power << 23))
+        return b.select(b.icmp_signed("<", size, ints(128 - bias << 23)), subnormal, normal)
+
     if dtype == types.uint16:
         return b.trunc(b.select(is_nan, ints(0x7FC0), rounded(bits, 16)), shorts)
     magnitude = b.and_(bits, ints(0x7FFFFFFF))
-    normal = rounded(b.sub(magnitude, ints(127 - 15 << 23)), 13)
-    # Adding a half leaves a subnormal's rounded digits in the low bits.
-    subnormal = b.sub(b.bitcast(b.fadd(b.bitcast(magnitude, x.type), x.type(0.5)), ints), ints(126 << 23))
-    half = b.select(b.icmp_signed("<", magnitude, ints(127 - 14 << 23)), subnormal, normal)
-    half = b.select(b.icmp_signed("<", magnitude, ints(127 + 16 << 23)), half, ints(0x7C00))
-    sign = b.lshr(b.xor(bits, magnitude), ints(16))
+    sign = b.lshr(b.xor(bits, magnitude), ints(32 - dtype.bitwidth))
+    if dtype in _FP8:
+        digits, bias, most = _FP8[dtype]
+        limit = b.bitcast(x.type(most), ints)
+        within = b.select(b.icmp_signed("<", magnitude, limit), magnitude, limit)
+        return b.trunc(b.or_(shortened(within, digits, bias), sign), ir.VectorType(I8, count))
+    half = b.select(b.icmp_signed("<", magnitude, ints(127 + 16 << 23)), shortened(magnitude, 10, 15), ints(0x7C00))
     return b.trunc(b.select(is_nan, ints(0x7E00), b.or_(half, sign)), shorts)
 
 

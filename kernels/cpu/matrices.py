@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from testbed.errors import InputError
-from testbed.kernels.cpu import simd
+from testbed.kernels.cpu import codes, simd
 from testbed.kernels.cpu.compiling import as_array, helper, kernel
 from testbed.kernels.cpu.emit import FEATURES, LANES, Intrinsic
 from testbed.kernels.cpu.threads import match_torch_threads
@@ -23,17 +23,19 @@ _BLOCK_BYTES = 400_000
 _NEAR = 2048
 # oneDNN can use matrix units, which from this many rows on repays unpacking the weights for it.
 _ROWS_WORTH_UNPACKING = 96 if "+amx-bf16" in FEATURES else np.inf
+# Where an output's two weights are neighbours, the type that holds both.
+_PAIR_DTYPES = {torch.bfloat16: torch.int32, torch.int32: torch.uint8}
 NO_BIAS = np.zeros(0, np.float32)
 
 
 def pack(weight: Tensor) -> Tensor:
-    """`[panels, inputs / 2, 2 * LANES]`. The last panel is filled up with zeros."""
-    outputs, inputs = weight.shape
-    if inputs % 2:
+    """`[panels, inputs / 2, the weights of two inputs]`. The last panel is filled up with zeros."""
+    (outputs, inputs), pair_dtype = weight.shape, _PAIR_DTYPES.get(weight.dtype)
+    if inputs % 2 and weight.dtype != torch.int32:
         raise InputError(f"The cpu back end needs even widths, not {inputs}. Pass --attention-backend reference.")
     padded = functional.pad(weight, (0, 0, 0, -outputs % LANES)) if outputs % LANES else weight
-    if weight.dtype == torch.bfloat16:
-        return padded.view(torch.int32).unflatten(0, (-1, LANES)).transpose(1, 2).contiguous().view(weight.dtype)
+    if pair_dtype:
+        return padded.view(pair_dtype).unflatten(0, (-1, LANES)).transpose(1, 2).contiguous().view(weight.dtype)
     return padded.unflatten(0, (-1, LANES)).transpose(1, 2).reshape(-1, inputs // 2, 2 * LANES).contiguous()
 
 
@@ -59,11 +61,11 @@ def _as_rounded_pairs(block: np.ndarray) -> np.ndarray:
 
 
 @intrinsic
-def _pairs(_: Any, block: Any, weights: Any) -> Intrinsic:
-    """Neighbouring inputs as one number, in the type that is multiplied with these weights."""
-    is_paired = HAS_PAIRED_PRODUCT and weights.dtype == types.uint16
+def _pairs(_: Any, block: Any, scales: Any) -> Intrinsic:
+    """Neighbouring inputs as one number, in the type that is multiplied with weights that have these scales."""
+    is_paired = HAS_PAIRED_PRODUCT and scales.dtype == types.uint16
     convert, result = (_as_rounded_pairs, types.uint32[:, ::1]) if is_paired else (_as_pairs, types.uint64[:, ::1])
-    return result(block, weights), lambda context, b, _, given: context.compile_internal(
+    return result(block, scales), lambda context, b, _, given: context.compile_internal(
         b, convert, result(block), given[:1]
     )
 
@@ -97,42 +99,84 @@ def _store(out: np.ndarray, sums: np.ndarray, bias: np.ndarray, first: int) -> N
 
 
 @helper
-def _multiply_panels(
-    out: np.ndarray, x: np.ndarray, weights: np.ndarray, bias: np.ndarray, first: int, count: int, sums: np.ndarray
+def _add_scaled(
+    totals: np.ndarray,
+    sums: np.ndarray,
+    scales: np.ndarray,
+    group: int,
+    first: int,
+    panels: int,
+    rows: int,
+    gain: float,
 ) -> None:
-    """`out` holds just the rows that `x` does. Tiles and groups of panels are as even as they can be."""
+    """Adds a group's `sums`, of the panels from `first` on, to the `totals` of the groups before it."""
+    for panel in range(panels):
+        place = group * scales.shape[1] + (first + panel) * LANES
+        simd.prefetch(scales, place + panels * LANES)
+        scale = simd.multiply(simd.load(scales, place), simd.splat(gain))
+        for at in range(panel * rows * LANES, (panel + 1) * rows * LANES, LANES):
+            before = simd.load(totals, at) if group else simd.splat(0.0)
+            simd.store(totals, at, simd.multiply_add(simd.load(sums, at), scale, before))
+
+
+@helper
+def _multiply_panels(
+    out: np.ndarray,
+    x: np.ndarray,
+    weights: np.ndarray,
+    scales: np.ndarray,
+    bias: np.ndarray,
+    first: int,
+    count: int,
+    sums: np.ndarray,
+) -> None:
+    """`out` holds just the rows that `x` does. Tiles and runs of panels are as even as they can be."""
     rows, (_, pairs, width) = len(out), weights.shape
     tiles, size = -(-rows // MOST_ROWS), pairs * width
-    groups = -(-count // (min(MOST_PANELS, MOST_ROWS // rows) if rows <= 2 else 1))
-    for group in range(groups):
-        low, high = first + group * count // groups, first + (group + 1) * count // groups
+    runs = -(-count // (min(MOST_PANELS, MOST_ROWS // rows) if rows <= 2 else 1))
+    groups, totals = max(1, len(scales)), sums[MOST_ROWS * LANES :] if len(scales) else sums
+    depth, step = pairs // groups, -(-width // tiles)
+    for run in range(runs):
+        low, high = first + run * count // runs, first + (run + 1) * count // runs
         for tile in range(tiles):
             start, end = tile * rows // tiles, (tile + 1) * rows // tiles
             # Each tile fetches its share of the next panel.
             ahead = _NEAR if tiles == 1 else size + tile * size // tiles
-            multiply_tile(
-                sums, x, start * pairs, end - start, weights, low, high - low, pairs, ahead, -(-width // tiles)
-            )
+            for group in range(groups):
+                at = group * depth
+                multiply_tile(
+                    sums, x, start * pairs, end - start, weights, low, high - low, pairs, at, at + depth, ahead, step
+                )
+                if len(scales):
+                    _add_scaled(totals, sums, scales, group, low, high - low, end - start, codes.gain(weights))
             for panel in range(low, high):
-                _store(out[start:end], sums[(panel - low) * rows * LANES :], bias, panel * LANES)
+                _store(out[start:end], totals[(panel - low) * rows * LANES :], bias, panel * LANES)
 
 
 @kernel(parallel=True)
-def linear_kernel(out: np.ndarray, x: np.ndarray, weights: np.ndarray, bias: np.ndarray, num_threads: int) -> None:
+def linear_kernel(
+    out: np.ndarray, x: np.ndarray, weights: np.ndarray, scales: np.ndarray, bias: np.ndarray, num_threads: int
+) -> None:
     """Each thread takes a run of the pairs of a block of rows and a panel, so it reads its weights in order."""
     rows, panels = len(x), len(weights)
     block_rows = max(4, _BLOCK_BYTES // (4 * x.shape[1] * MOST_ROWS)) * MOST_ROWS
     blocks = -(-rows // block_rows)
     for thread in prange(num_threads):
-        sums = np.empty(MOST_ROWS * LANES, np.float32)
+        sums = np.empty(2 * MOST_ROWS * LANES, np.float32)
         signed: Any = np.intp(thread)
         first_job = signed * blocks * panels // num_threads
         end_job = (signed + 1) * blocks * panels // num_threads
         for block in range(first_job // panels, -(-end_job // panels)):
             start, end = block * rows // blocks, (block + 1) * rows // blocks
-            operand = _tiled(_pairs(x[start:end], weights))
+            operand = _tiled(_pairs(x[start:end], scales))
             low, high = max(0, first_job - block * panels), min(panels, end_job - block * panels)
-            _multiply_panels(out[start:end], operand, weights, bias, low, high - low, sums)
+            _multiply_panels(out[start:end], operand, weights, scales, bias, low, high - low, sums)
+
+
+def scales_of(matrix: Matrix) -> np.ndarray:
+    """Weights that are not quantised have no groups. Either way the array is of the model's type."""
+    weight, scales = matrix.weight, matrix.scales
+    return as_array(weight.new_empty(*weight.shape[:-3], 0, 0) if scales is None else scales)
 
 
 def leaves_to_torch(rows: int, dtype: torch.dtype) -> bool:
@@ -144,12 +188,11 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
 
 
 def project(x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
-    weight, bias, outputs = matrix
+    weight, bias, outputs, _ = matrix
     if leaves_to_torch(len(x), weight.dtype):
         plain = weight.view(torch.int32).transpose(1, 2).flatten(0, 1)[:outputs].contiguous().view(weight.dtype)
         out.copy_(functional.linear(x.to(weight.dtype), plain))
         return out if bias is None else out.add_(bias)
-    linear_kernel(
-        out.numpy(), x.numpy(), as_array(weight), NO_BIAS if bias is None else bias.numpy(), match_torch_threads()
-    )
+    arrays = as_array(weight), scales_of(matrix), NO_BIAS if bias is None else bias.numpy()
+    linear_kernel(out.numpy(), x.numpy(), *arrays, match_torch_threads())
     return out

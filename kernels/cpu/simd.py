@@ -34,7 +34,7 @@ def load(_: Any, array: Any, index: Any) -> Intrinsic:
     """From an array of any of the STORAGE_DTYPES."""
 
     def build(b: ir.IRBuilder, data: ir.Value, at: ir.Value) -> ir.Value:
-        return emit.to_float32(b, b.load(emit.address(b, data, at), align=2), array.dtype)
+        return emit.to_float32(b, b.load(emit.address(b, data, at), align=1), array.dtype)
 
     return emit.lower(_VECTOR(array, types.intp), build)
 
@@ -105,7 +105,7 @@ def widen(_: Any, target: Any, target_index: Any, source: Any, source_index: Any
     """Copy `count` (a constant) elements of one of the STORAGE_DTYPES into a float32 array."""
 
     def build(b: ir.IRBuilder, to: ir.Value, to_at: ir.Value, data: ir.Value, at: ir.Value, _: Any) -> None:
-        stored = b.load(emit.address(b, data, at, count.literal_value), align=2)
+        stored = b.load(emit.address(b, data, at, count.literal_value), align=1)
         b.store(emit.to_float32(b, stored, source.dtype), emit.address(b, to, to_at, count.literal_value), align=4)
 
     return emit.lower(types.void(target, types.intp, source, types.intp, count), build)
@@ -117,7 +117,7 @@ def narrow(_: Any, target: Any, target_index: Any, source: Any, source_index: An
 
     def build(b: ir.IRBuilder, to: ir.Value, to_at: ir.Value, data: ir.Value, at: ir.Value, _: Any) -> None:
         wide = b.load(emit.address(b, data, at, count.literal_value), align=4)
-        b.store(emit.from_float32(b, wide, target.dtype), emit.address(b, to, to_at, count.literal_value), align=2)
+        b.store(emit.from_float32(b, wide, target.dtype), emit.address(b, to, to_at, count.literal_value), align=1)
 
     return emit.lower(types.void(target, types.intp, source, types.intp, count), build)
 

@@ -2,7 +2,7 @@
 
 A *panel* holds LANES outputs, as `[inputs / 2, 2 * LANES]`. In bfloat16 each output's two weights are neighbours,
 which is what AVX-512 BF16 multiplies, and which a shift and a mask take apart elsewhere. In other types the
-weights of the first input come before those of the second.
+weights of the first input come before those of the second. `codes.py` widens quantised weights.
 """
 
 from itertools import chain
@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from testbed.kernels.cpu import emit
+from testbed.kernels.cpu import codes, emit
 from testbed.kernels.cpu.emit import FEATURES, FLOATS, I32, INTS, LANES, Intrinsic
 
 MOST_ROWS = 12 if LANES == 32 else 6
@@ -70,10 +70,27 @@ def _multiply_add(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, factor: ir
 
 def _weights(b: ir.IRBuilder, place: ir.Value, dtype: Any, second: bool) -> ir.Value:
     """Those of one of a pair of inputs, in float32."""
+    if dtype in codes.DTYPES:
+        return codes.floats(b, place, dtype, second)
     if dtype != types.uint16:
         return emit.to_float32(b, b.load(emit.address(b, place, I32(LANES * second)), align=2), dtype)
     pairs = b.load(b.bitcast(place, INTS.as_pointer()), align=2)
     return b.bitcast(b.and_(pairs, INTS(-1 << 16)) if second else b.shl(pairs, INTS(16)), FLOATS)
+
+
+def _add_pair(
+    b: ir.IRBuilder, totals: list[ir.Value], place: ir.Value, column: ir.Value, dtype: Any, is_paired: bool
+) -> None:
+    """Adds what two inputs give to each row's total."""
+    if is_paired:
+        is_plain = dtype == types.uint16
+        both = b.load(b.bitcast(place, FLOATS.as_pointer()), align=2) if is_plain else codes.pairs(b, place, dtype)
+        for row, total in enumerate(totals):
+            b.store(_instruction(b, "vdpbf16ps", b.load(total), both, _factor(b, column, row)), total)
+    for second in () if is_paired else (False, True):
+        own = _weights(b, place, dtype, second)
+        for row, total in enumerate(totals):
+            b.store(_multiply_add(b, b.load(total), own, _factor(b, column, 2 * row + second)), total)
 
 
 @intrinsic
@@ -87,52 +104,49 @@ def multiply_tile(
     first: Any,
     panels: Any,
     pairs: Any,
+    first_pair: Any,
+    end_pair: Any,
     ahead: Any,
     ahead_step: Any,
 ) -> Intrinsic:
     """Sets `sums[:panels, :rows]`, of LANES each, for the panels from `first` on. `rows` and `panels` are in SHAPES.
 
-    From `x_at` on, `x` is `[pairs, rows]`, of two float32 or two bfloat16. With one panel, it meanwhile fetches the
-    weights that lie `ahead` of that one's start, `ahead_step` of them for each pair.
+    From `x_at` on, `x` is `[pairs, rows]`, of two float32 or two bfloat16. Those from `first_pair` up to `end_pair`
+    are summed. With one panel, it meanwhile fetches the weights that lie `ahead` of that one's start, `ahead_step` of
+    them for each pair.
     """
     is_paired, item_bytes = x.dtype == types.uint32, weights.dtype.bitwidth // 8
+    width = codes.pair_width(weights.dtype)
 
     def build_for(
         b: ir.IRBuilder, count: int, out: ir.Value, inputs: ir.Value, starts: list[ir.Value], *rest: ir.Value
     ) -> None:
-        depth, distance, step = rest
-        whole = depth.type
+        low, high, distance, step = rest
+        whole = low.type
         totals = [[cgutils.alloca_once_value(b, FLOATS(0.0)) for _ in range(count)] for _ in starts]
-        with cgutils.for_range(b, depth) as loop:
+        with cgutils.for_range(b, high, start=low) as loop:
             column = b.bitcast(b.gep(inputs, [b.mul(loop.index, whole(count))]), emit.F32.as_pointer())
             if len(starts) == 1:
-                emit.prefetch(b, b.gep(starts[0], [b.add(distance, b.mul(loop.index, step))]), 2 * LANES * item_bytes)
+                emit.prefetch(b, b.gep(starts[0], [b.add(distance, b.mul(loop.index, step))]), width * item_bytes)
             for start, of_panel in zip(starts, totals, strict=True):
-                place = b.gep(start, [b.mul(loop.index, whole(2 * LANES))])
-                if is_paired:
-                    both = b.load(b.bitcast(place, FLOATS.as_pointer()), align=2)
-                    for row, total in enumerate(of_panel):
-                        b.store(_instruction(b, "vdpbf16ps", b.load(total), both, _factor(b, column, row)), total)
-                for second in () if is_paired else (False, True):
-                    own = _weights(b, place, weights.dtype, second)
-                    for row, total in enumerate(of_panel):
-                        b.store(_multiply_add(b, b.load(total), own, _factor(b, column, 2 * row + second)), total)
+                place = b.gep(start, [b.mul(loop.index, whole(width))])
+                _add_pair(b, of_panel, place, column, weights.dtype, is_paired)
         for index, total in enumerate(chain(*totals)):
             b.store(b.load(total), emit.address(b, out, whole(index * LANES)), align=4)
 
     def build(b: ir.IRBuilder, out: ir.Value, data: ir.Value, at: ir.Value, count: ir.Value, *rest: ir.Value) -> None:
-        matrix, panel, streams, depth, distance, step = rest
+        matrix, panel, streams, depth, *others = rest
         whole = depth.type
         for shape in SHAPES:
             matches = (
                 b.icmp_signed("==", given, whole(own)) for given, own in zip((count, streams), shape, strict=True)
             )
             with b.if_then(b.and_(*matches)):
-                offsets = (b.mul(b.add(panel, whole(own)), b.mul(depth, whole(2 * LANES))) for own in range(shape[1]))
+                offsets = (b.mul(b.add(panel, whole(own)), b.mul(depth, whole(width))) for own in range(shape[1]))
                 starts = [b.gep(matrix, [offset]) for offset in offsets]
-                build_for(b, shape[0], out, b.gep(data, [at]), starts, depth, distance, step)
+                build_for(b, shape[0], out, b.gep(data, [at]), starts, *others)
 
-    return emit.lower(types.void(sums, x, *[types.intp] * 2, weights, *[types.intp] * 5), build)
+    return emit.lower(types.void(sums, x, *[types.intp] * 2, weights, *[types.intp] * 7), build)
 
 
 @intrinsic

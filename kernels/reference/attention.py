@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from testbed.kernels.interface import NO_SLOT, AttentionBatch, HeadNorms, Rotation
+from testbed.kernels.quantization import from_cache, to_cache
 from testbed.kernels.reference.dense import rms_norm
 
 
@@ -18,8 +19,8 @@ def rotate_and_store(
         query, key = rms_norm(query, norms.query, norms.eps), rms_norm(key, norms.key, norms.eps)
     live = slots != NO_SLOT
     blocks, offsets = slots[live] // block_size, slots[live] % block_size
-    key_cache[blocks, :, offsets] = _turned(key, rotation)[live].to(key_cache.dtype)
-    value_cache[blocks, :, offsets] = value[live].to(value_cache.dtype)
+    key_cache[blocks, :, offsets] = to_cache(_turned(key, rotation)[live], key_cache.dtype)
+    value_cache[blocks, :, offsets] = to_cache(value[live], value_cache.dtype)
     return _turned(query, rotation).to(qkv.dtype)
 
 
@@ -40,8 +41,8 @@ def paged_attention(
         reach = window or seq_len
         positions = torch.arange(max(0, seq_len - (end - start) - reach + 1), seq_len, device=query.device)
         blocks, offsets = batch.block_tables[row, positions // block_size], positions % block_size
-        keys = key_cache[blocks, :, offsets].float()
-        values = value_cache[blocks, :, offsets].float()
+        keys = from_cache(key_cache[blocks, :, offsets])
+        values = from_cache(value_cache[blocks, :, offsets])
         queries = query[start:end].float().unflatten(1, (num_kv_heads, -1))
 
         scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * head_dim**-0.5

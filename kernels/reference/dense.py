@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from testbed.kernels.interface import Matrix
+from testbed.kernels.quantization import dequantize
 
 
 def activation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -16,7 +17,10 @@ def pack(weight: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, matrix: Matrix) -> Tensor:
-    return functional.linear(x, matrix.weight, matrix.bias)
+    weight, bias, _, scales = matrix
+    if scales is None:
+        return functional.linear(x, weight, bias)
+    return functional.linear(x.float(), dequantize(weight, scales), None if bias is None else bias.float()).to(x.dtype)
 
 
 def project(x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from testbed.kernels.interface import AttentionBatch
+from testbed.kernels.triton.fp8 import widened
 from testbed.kernels.triton.launch import launch
 
 _MIN_DOT_SIZE = 16
@@ -117,8 +118,8 @@ def attention_kernel(
         offsets = cache_rows[:, None] * HEAD_DIM + dims
         # Unwritten slots are never loaded, since a weight of zero would not cancel a NaN.
         is_written = (positions < end_key)[:, None] & (dims < HEAD_DIM)
-        keys = tl.load(key_cache + offsets, is_written, other=0.0)
-        values = tl.load(value_cache + offsets, is_written, other=0.0)
+        keys = widened(tl.load(key_cache + offsets, is_written, other=0), queries.dtype)
+        values = widened(tl.load(value_cache + offsets, is_written, other=0), queries.dtype)
 
         # "ieee" keeps float32 from being rounded to TF32. It does not affect 16-bit inputs.
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale_log2

@@ -5,6 +5,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from testbed.kernels.interface import HeadNorms, Rotation
+from testbed.kernels.triton.fp8 import store_narrowed
 from testbed.kernels.triton.launch import launch
 
 
@@ -29,8 +30,8 @@ def _turn(
         scale = tl.rsqrt(tl.sum(first * first + second * second, axis=1) / (2 * HALF) + eps)[:, None]
         first = first * scale * tl.load(weights + dims, dims < HALF, other=0.0)
         second = second * scale * tl.load(weights + HALF + dims, dims < HALF, other=0.0)
-    tl.store(target, (first * cos - second * sin).to(target.dtype.element_ty), stores)
-    tl.store(target + HALF, (second * cos + first * sin).to(target.dtype.element_ty), stores)
+    store_narrowed(target, first * cos - second * sin, stores)
+    store_narrowed(target + HALF, second * cos + first * sin, stores)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
@@ -71,8 +72,8 @@ def rotate_and_store_kernel(
     key = heads + (GROUP * NUM_KV_HEADS + kv_head) * (2 * HALF) + dims
     _turn(key_cache + place, key, is_dim, stores, key_norm, dims, cos, sin, eps, HALF, NORMS)
     value = key + NUM_KV_HEADS * 2 * HALF
-    tl.store(value_cache + place, tl.load(value, is_dim), stores)
-    tl.store(value_cache + place + HALF, tl.load(value + HALF, is_dim), stores)
+    store_narrowed(value_cache + place, tl.load(value, is_dim), stores)
+    store_narrowed(value_cache + place + HALF, tl.load(value + HALF, is_dim), stores)
 
 
 def rotate_and_store(

@@ -1,7 +1,7 @@
 """A short check, at start-up on a GPU, that the kernels agree with the reference at this model's sizes."""
 
 from testbed.errors import InputError
-from testbed.kernels.check import wrong_kernels
+from testbed.kernels.check import product_is_wrong, wrong_kernels
 from testbed.real.models.decoder import Model
 
 
@@ -12,9 +12,21 @@ def check_kernels(model: Model, block_size: int, device_name: str) -> None:
     sizes = config.hidden_size, heads, block_size, max(config.windows), config.head_norms
     mend = "Pass --attention-backend reference to do without them."
     try:
-        wrong = wrong_kernels(model.ops, model.weights.head.weight, *sizes)
+        wrong = wrong_kernels(model.ops, model.weights.head.weight, *sizes, model.kv_dtype) + _wrong_products(model)
     # Triton fails with the errors of whichever tool it lacks.
     except Exception as error:
         raise InputError(f"The Triton kernels cannot run on this {device_name}: {error} {mend}") from error
     if wrong:
         raise InputError(f"On this {device_name}, {' and '.join(wrong)} differ from the reference. {mend}")
+
+
+def _wrong_products(model: Model) -> list[str]:
+    config, layer, name = model.config, model.layers[0], model.quantization
+    widths = config.hidden_size, config.num_heads * config.head_dim, config.hidden_size, config.intermediate_size
+    shapes = {
+        (inputs, inputs // len(matrix.scales), matrix.bias is not None)
+        for inputs, matrix in zip(widths, (layer.qkv, layer.out, layer.gate_up, layer.down), strict=True)
+        if matrix.scales is not None
+    }
+    is_wrong = name and any(product_is_wrong(model.ops, model.weights.head.weight, name, *own) for own in shapes)
+    return [f"the products with {name} weights"] if is_wrong else []

@@ -12,6 +12,7 @@ from testbed.real.models.config import CheckpointError, read_json
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _STORED_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_CODE_DTYPES = {"I8": torch.int8, "I32": torch.int32, "F8_E4M3": torch.float8_e4m3fn}
 
 
 class Checkpoint:
@@ -30,16 +31,27 @@ class Checkpoint:
         return name in self._path_of
 
     def dtype_of(self, name: str) -> torch.dtype:
-        if name not in self:
-            raise CheckpointError(f"the weights lack {name}, which config.json calls for.")
-        with _open(self._path_of[name]) as file:
-            stored = file.get_slice(name).get_dtype()
-        if stored not in _STORED_DTYPES:
-            raise CheckpointError(f"{name} is stored as {stored}, and quantised weights are not supported.")
+        if (stored := self._stored_as(name)) not in _STORED_DTYPES:
+            raise CheckpointError(f"{name} is stored as {stored}, but config.json calls for plain floats.")
         return _STORED_DTYPES[stored]
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self.dtype_of(name)
+        return self._tensor(name, shape)
+
+    def read_codes(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Quantised weights."""
+        if _CODE_DTYPES.get(stored := self._stored_as(name)) != dtype:
+            raise CheckpointError(f"{name} is stored as {stored}, but config.json calls for {dtype}.")
+        return self._tensor(name, shape)
+
+    def _stored_as(self, name: str) -> str:
+        if name not in self:
+            raise CheckpointError(f"the weights lack {name}, which config.json calls for.")
+        with _open(self._path_of[name]) as file:
+            return str(file.get_slice(name).get_dtype())
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         # A file's pages count against the process while it is mapped, so hold one tensor's at a time.
         with _open(self._path_of[name]) as file:
             tensor: Tensor = file.get_tensor(name)

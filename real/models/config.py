@@ -1,7 +1,7 @@
 """Read a checkpoint's sizes, and refuse by name what the engine cannot compute."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from transformers import CONFIG_MAPPING
 
 from testbed.errors import InputError
 from testbed.real.models.rope import ROPE_TYPES, inverse_frequencies
+from testbed.real.models.scheme import Scheme, UnsupportedSchemeError, parse_scheme
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -46,6 +47,8 @@ class ModelConfig:
     tie_word_embeddings: bool
     eos_token_ids: tuple[int, ...]
     checkpoint_dtype: torch.dtype | None
+    scheme: Scheme | None = None
+    """How the checkpoint is quantised, if it is."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -73,10 +76,14 @@ def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig
     try:
         family = _family(raw)
         _refuse_unsupported(raw)
+        scheme = parse_scheme(raw.get("quantization_config") or raw.get("compression_config"))
         # transformers fills in the defaults, and knows the older spellings of the keys.
-        return _sizes(CONFIG_MAPPING[family].from_dict(raw | {"model_type": family}), family, generation)
+        hf = CONFIG_MAPPING[family].from_dict(raw | {"model_type": family})
+        return replace(_sizes(hf, family, generation), scheme=scheme)
     except CheckpointError:
         raise
+    except UnsupportedSchemeError as error:
+        raise CheckpointError(str(error)) from error
     except (StrictDataclassError, ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
         reason = " ".join(str(error).split())
         raise CheckpointError(f"config.json is not a valid configuration: {reason}") from error
@@ -95,11 +102,6 @@ def _family(raw: dict[str, Any]) -> str:
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    if quantization := raw.get("quantization_config"):
-        raise CheckpointError(
-            f"quantised checkpoints ({quantization.get('quant_method', 'quantization_config')}) "
-            "are not supported. Use the unquantised model."
-        )
     if (activation := raw.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise CheckpointError(f"the activation {activation} is not supported, only silu.")
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from testbed.kernels.backends import fused_layers
 from testbed.kernels.interface import AttentionBatch, Backend, Layers, Rotation
+from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_FORMATS
 from testbed.real.models.config import ModelConfig
 from testbed.real.models.weights import Weights
 
@@ -24,10 +25,14 @@ def feed_forward(ops: Backend, mixed: Tensor, residual: Tensor, layer: Layers) -
 
 
 class Model:
-    def __init__(self, config: ModelConfig, weights: Weights, ops: Backend, eager: bool = False) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, ops: Backend, eager: bool = False, kv_cache_dtype: str = "auto"
+    ) -> None:
         """An `eager` model calls each kernel from Python, even where the back end can run all layers in one call."""
         self.config, self.weights, self.ops = config, weights, ops
         self.dtype, self.device = weights.head.weight.dtype, weights.head.weight.device
+        self.kv_cache_dtype, self.kv_dtype = kv_cache_dtype, CACHE_DTYPES.get(kv_cache_dtype, self.dtype)
+        self.quantization = WEIGHT_FORMATS.get(weights.layers.qkv.weight.dtype)
         self.layers = [weights.layers.of_layer(index) for index in range(config.num_layers)]
         self.compiled_feed_forward: FeedForward | None = None
         self._fused = None if eager else fused_layers(ops, weights.layers, config.num_heads, config.num_kv_heads)
@@ -40,7 +45,9 @@ class Model:
         return other
 
     def describe(self) -> dict[str, str]:
-        return {"dtype": str(self.dtype).removeprefix("torch.")}
+        formats = {"quantization": self.quantization or "auto", "kv_cache_dtype": self.kv_cache_dtype}
+        narrowed = {flag: name for flag, name in formats.items() if name != "auto"}
+        return {"dtype": str(self.dtype).removeprefix("torch.")} | narrowed
 
     def rotation(self, positions: Tensor) -> Rotation:
         angles = positions[:, None] * self._frequencies
@@ -48,7 +55,7 @@ class Model:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * self.config.num_layers * self.config.num_kv_heads * self.config.head_dim * self.dtype.itemsize
+        return 2 * self.config.num_layers * self.config.num_kv_heads * self.config.head_dim * self.kv_dtype.itemsize
 
     def allocate_kv(self, num_blocks: int, block_size: int) -> Tensor:
         """The cache, `[num_layers, 2, num_blocks, num_kv_heads, block_size, head_dim]`, keys before values.
@@ -57,7 +64,7 @@ class Model:
         """
         config = self.config
         shape = (config.num_layers, 2, num_blocks, config.num_kv_heads, block_size, config.head_dim)
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+        return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
 
     def allocate_logits(self, rows: int) -> Tensor:
         return torch.empty(rows, self.config.vocab_size, dtype=torch.float32, device=self.device)

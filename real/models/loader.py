@@ -1,8 +1,9 @@
 """From `--model` to a model that is ready to run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from testbed.cost.catalog import find_config
 from testbed.errors import InputError
 from testbed.kernels.backends import select_backend
 from testbed.real.models.checkpoint import Checkpoint
-from testbed.real.models.config import CheckpointError, parse_config, read_config
+from testbed.real.models.config import CheckpointError, ModelConfig, parse_config, read_config
 from testbed.real.models.decoder import Model
+from testbed.real.models.quantizing import check_format_name, chosen_scheme, quantizing, stored_quantized
 from testbed.real.models.weights import arrange, random_source
 from testbed.serving.tokenizer import TOKENIZER_FILES
 
@@ -41,16 +43,17 @@ class _LateBar(tqdm):
         super().__init__(*arguments, **options | {"delay": 2})
 
 
-def locate(model: str) -> Path:
+def locate(model: str, check: Callable[[ModelConfig], object] = id) -> Path:
     """The local folder of `model`: a folder, the config.json in one, or a hub id, fetched if need be.
 
     Raises InputError if the model cannot be had, is damaged, or is of a kind that the engine does not run.
+    `check` may refuse its config, before the weights are fetched.
     """
     with _blaming(model):
         path = Path(model).expanduser()
         if path.is_file() and path.name != "config.json":
             raise CheckpointError("give the model's folder, or the config.json in it.")
-        folder = path.parent if path.is_file() else path if model and path.is_dir() else _download(model)
+        folder = path.parent if path.is_file() else path if model and path.is_dir() else _download(model, check)
         read_config(folder)
         Checkpoint(folder)
     return folder
@@ -58,34 +61,43 @@ def locate(model: str) -> Path:
 
 def load_model(settings: Settings, device: torch.device) -> tuple[Model, Path | None]:
     """Also returns the model's folder, which one on random weights need not have. Raises InputError."""
+    check_format_name(settings.quantization)
+    scheme_for = partial(chosen_scheme, settings)
     ops, folder = select_backend(device, settings.attention_backend), None
     if settings.load_format == "dummy":
         raw = find_config(settings.model)
         with _blaming(settings.model):
-            config = parse_config(raw, {})
+            scheme = scheme_for(config := parse_config(raw, {}))
         dtype = _dtype(settings.dtype, config.checkpoint_dtype or torch.bfloat16)
-        weights = arrange(config, random_source(device, dtype, settings.seed), ops, dtype, device)
+        source = random_source(device, dtype, settings.seed)
+        weights = arrange(config, source, ops, dtype, device, quantizing(source, scheme, dtype, device))
         folder = path if (path := Path(settings.model)).is_dir() else None
     else:
-        folder = locate(settings.model)
+        folder = locate(settings.model, scheme_for)
         with _blaming(settings.model):
             config, checkpoint = read_config(folder), Checkpoint(folder)
             if "lm_head.weight" in checkpoint:  # As in transformers, a stored head wins over a claim of tying.
                 config = replace(config, tie_word_embeddings=False)
             dtype = _dtype(settings.dtype, config.checkpoint_dtype or checkpoint.dtype_of("model.embed_tokens.weight"))
-            weights = arrange(config, checkpoint.read, ops, dtype, device)
-    return Model(config, weights, ops, settings.enforce_eager), folder
+            scheme = scheme_for(config)
+            quantized = (
+                stored_quantized(checkpoint, config.scheme, dtype)
+                if config.scheme
+                else quantizing(checkpoint.read, scheme, dtype, device)
+            )
+            weights = arrange(config, checkpoint.read, ops, dtype, device, quantized)
+    return Model(config, weights, ops, settings.enforce_eager, settings.kv_cache_dtype), folder
 
 
 def _dtype(name: str, stored: torch.dtype) -> torch.dtype:
     return _DTYPES.get(name, stored if stored in _DTYPES.values() else torch.float32)
 
 
-def _download(repo_id: str) -> Path:
+def _download(repo_id: str, check: Callable[[ModelConfig], object]) -> Path:
     """Both hub calls fall back on the local cache when the hub is out of reach."""
     try:
         # The config comes alone and first, so that an unsupported model costs no gigabytes.
-        read_config(Path(huggingface_hub.hf_hub_download(repo_id, "config.json")).parent)
+        check(read_config(Path(huggingface_hub.hf_hub_download(repo_id, "config.json")).parent))
         return Path(huggingface_hub.snapshot_download(repo_id, allow_patterns=_NEEDED_FILES, tqdm_class=_LateBar))
     except hub_errors.GatedRepoError as error:
         raise CheckpointError(

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from testbed.kernels.interface import Backend, Layers, Matrix
+from testbed.kernels.quantization import Quantized, joined
 from testbed.real.models.config import ModelConfig
 
 # Gives the tensor of a checkpoint's name, which must have that shape.
 Source = Callable[[str, tuple[int, ...]], Tensor]
+# Gives the weights of the linear layer of that name, `[outputs, inputs]`.
+QuantizedSource = Callable[[str, tuple[int, int]], Quantized]
 
 
 class Weights(NamedTuple):
@@ -34,7 +37,15 @@ def random_source(device: torch.device, dtype: torch.dtype, seed: int) -> Source
     return draw
 
 
-def arrange(config: ModelConfig, source: Source, ops: Backend, dtype: torch.dtype, device: torch.device) -> Weights:
+def arrange(
+    config: ModelConfig,
+    source: Source,
+    ops: Backend,
+    dtype: torch.dtype,
+    device: torch.device,
+    quantized: QuantizedSource | None = None,
+) -> Weights:
+    """The layers' matrices come from `quantized`, if there is one. The embedding and the head never do."""
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
     query, kv = config.num_heads * head_dim, config.num_kv_heads * head_dim
 
@@ -45,27 +56,34 @@ def arrange(config: ModelConfig, source: Source, ops: Backend, dtype: torch.dtyp
         rows = [source(f"{name}.weight", (size, inputs)).to(device, dtype) for name, size in parts.items()]
         return ops.pack(torch.cat(rows) if len(rows) > 1 else rows[0])
 
-    def stacked(of_layer: Callable[[str], Tensor]) -> Tensor:
+    def stacked(of_layer: Callable[[str], list[Tensor]]) -> list[Tensor]:
         """One layer at a time, so that the model is never in memory twice."""
         for index in range(config.num_layers):
-            own = of_layer(f"model.layers.{index}.")
+            tensors = of_layer(f"model.layers.{index}.")
             if not index:
-                stack = _empty(config.num_layers, own)
-            stack[index] = own
-        return stack
+                stacks = [_empty(config.num_layers, own) for own in tensors]
+            for stack, own in zip(stacks, tensors, strict=True):
+                stack[index] = own
+        return stacks
 
     def norms(name: str, size: int) -> Tensor:
-        return stacked(lambda layer: vector(f"{layer}{name}.weight", size))
+        return stacked(lambda layer: [vector(f"{layer}{name}.weight", size)])[0]
 
     def matrices(module: str, inputs: int, biased: bool, **parts: int) -> Matrix:
         def named(layer: str) -> dict[str, int]:
             return {f"{layer}{module}.{name}": size for name, size in parts.items()}
 
-        def bias(layer: str) -> Tensor:
-            return torch.cat([vector(f"{name}.bias", size) for name, size in named(layer).items()])
+        def bias(layer: str) -> list[Tensor]:
+            return [torch.cat([vector(f"{name}.bias", size) for name, size in named(layer).items()])]
 
-        weight = stacked(lambda layer: packed(named(layer), inputs))
-        return Matrix(weight, stacked(bias) if biased else None, sum(parts.values()))
+        def weight_and_scales(layer: str) -> list[Tensor]:
+            if not quantized:
+                return [packed(named(layer), inputs)]
+            codes, scales = joined([quantized(name, (size, inputs)) for name, size in named(layer).items()])
+            return [ops.pack(codes.to(device)), scales.to(device)]
+
+        weight, *scales = stacked(weight_and_scales)
+        return Matrix(weight, stacked(bias)[0] if biased else None, sum(parts.values()), *scales)
 
     def table(name: str) -> Matrix:
         weight = packed({name: config.vocab_size}, hidden)

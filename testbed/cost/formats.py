@@ -8,6 +8,8 @@ from testbed.cost.models import Model
 from testbed.errors import InputError
 
 ACTIVATION_BYTES = 2
+# The settings that narrow the weights and the KV cache, on the real engine as in a simulation.
+FORMAT_SETTINGS = ("quantization", "kv_cache_dtype")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from testbed.config.settings import Settings, definitions, flag_name
 from testbed.cost.deployment import Deployment
+from testbed.cost.formats import FORMAT_SETTINGS
 from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE
 from testbed.cost.profile import DeviceProfile, Profile
 from testbed.errors import InputError
@@ -25,6 +26,7 @@ from testbed.studies.step_fit import fit_steps
 
 _ALL_SETTINGS = [name for name, _, _ in definitions("calibrate")]
 _OF_A_SURVEY = ("url", "input_len", "output_len", "duration", "timeout")
+_NOT_OF_THE_ENGINE = [name for name in (*FIXED_BY_DEVICE_PROFILE, "replicas") if name not in FORMAT_SETTINGS]
 
 
 def calibrate(settings: Settings, sources: Sequence[Path], report: Reporter | None = None) -> tuple[Profile, list[str]]:
@@ -34,7 +36,7 @@ def calibrate(settings: Settings, sources: Sequence[Path], report: Reporter | No
         return _from_server(settings, report)
     _refuse(settings, _OF_A_SURVEY, "--from" if sources else "the real engine, only to --url")
     if not sources:
-        _refuse(settings, (*FIXED_BY_DEVICE_PROFILE, "replicas"), "timing the real engine")
+        _refuse(settings, _NOT_OF_THE_ENGINE, "timing the real engine")
         return _from_engine(settings, report), []
     for source in sources:
         if not source.exists():
@@ -151,8 +153,11 @@ def _device_profile(
     times, held_out = fit_steps(steps)
     config, engine = facts["config"], facts["engine"]
     share = Settings().gpu_memory_utilization / config["gpu_memory_utilization"]
+    formats = "".join(
+        f", with {flag_name(name)} {own}" for name in FORMAT_SETTINGS if (own := facts["hardware"].get(name))
+    )
     return DeviceProfile(
-        fitted_to=f"{len(steps['steps']):,} steps of {origin}",
+        fitted_to=f"{len(steps['steps']):,} steps of {origin}{formats}",
         held_out=held_out,
         model=config["model"],
         dtype=facts["hardware"]["dtype"],

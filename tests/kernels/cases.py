@@ -11,6 +11,7 @@ import torch
 
 from testbed.kernels.backends import select_backend
 from testbed.kernels.interface import NO_SLOT, AttentionBatch, HeadNorms, Matrix, Rotation
+from testbed.kernels.quantization import to_cache
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
@@ -69,9 +70,10 @@ class Inputs:
             cache[self.context_slots // size, :, self.context_slots % size] = own
         return caches
 
-    def attend(self, backend):
+    def attend(self, backend, kv_dtype=None):
         query = self.query.to(backend.activation_dtype(self.query.dtype))
-        return backend.paged_attention(query, *self.written_caches(), self.batch, self.window).to(self.query.dtype)
+        caches = to_cache(self.written_caches(), kv_dtype or self.keys.dtype)
+        return backend.paged_attention(query, *caches, self.batch, self.window).to(self.query.dtype)
 
 
 def make_inputs(case, dtype, device="cpu"):
@@ -215,7 +217,7 @@ def panel_assembly():
 
     from testbed.kernels.cpu.matrices import _multiply_panels
 
-    signature = float32[:, ::1], uint32[::1], uint16[:, :, ::1], float32[::1], intp, intp, float32[::1]
+    signature = float32[:, ::1], uint32[::1], uint16[:, :, ::1], uint16[:, ::1], float32[::1], intp, intp, float32[::1]
     return njit(signature)(_multiply_panels.py_func).inspect_asm(signature)
 
 

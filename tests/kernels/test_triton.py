@@ -1,8 +1,11 @@
 """The Triton kernels: their values on a GPU, or else under the interpreter, and their builds for GPUs."""
 
+from collections import Counter
+
 import pytest
 import torch
 
+from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES
 from tests.kernels.cases import (
     CASES,
     Case,
@@ -11,10 +14,11 @@ from tests.kernels.cases import (
     check_dense,
     process_with,
 )
+from tests.kernels.quantized_cases import check_fp8_cache, check_quantized_products
 
 pytest.importorskip("triton")
 
-from tests.kernels.triton_builds import build_launches
+from tests.kernels.triton_builds import build_launches, build_quantized_launches
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -62,11 +66,47 @@ def test_every_launch_compiles_without_spills_and_within_shared_memory(compiler,
     builds = compiler.submit(build_launches, cases, torch.bfloat16, capability).result()
 
     assert {build.name.removesuffix("_kernel") for build in builds} == KERNELS
+    assert_fit(builds, capability)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", WEIGHT_DTYPES)
+def test_quantized_products_match_exact_ones(runner, name, dtype):
+    # Each tiling, with tiles that end early in every direction, and more tiles of rows than run together.
+    shapes = [(1, 70, 288, None), (17, 33, 256, 64), (3, 40, 192, 96), (140, 40, 32, 32)]
+    runner.submit(check_quantized_products, "triton", name, dtype, shapes, DEVICE).result()
+
+
+@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
+def test_an_fp8_cache_matches_the_reference(runner, name):
+    cases = [CASES["head-100"], CASES["padded"]]
+    runner.submit(check_fp8_cache, "triton", CACHE_DTYPES[name], DTYPES[-1], cases, DEVICE).result()
+
+
+@pytest.mark.parametrize(("capability", "turn"), [(80, 0), (90, 1), (100, 2)])
+def test_quantized_launches_compile_without_spills_and_within_shared_memory(compiler, capability, turn):
+    """Each format and each tiling on each GPU, in pairs that differ from one GPU to the next."""
+    rows = (1, 64, 512, 1, 64)[turn:]
+    products = list(zip(("int8", "fp8", "w4a16"), (None, None, 128), rows, strict=False))
+    kv_dtypes = (torch.uint8, torch.int8, torch.uint8)[turn % 2 :]
+    cases = [(Case(8, 2, 128, 16, lengths), own) for lengths, own in zip(STEPS[::2], kv_dtypes, strict=False)]
+
+    builds = compiler.submit(build_quantized_launches, products, cases, capability).result()
+
+    assert Counter(build.name for build in builds) == {
+        "quantized_linear_kernel": 3,
+        "attention_kernel": 2,
+        "rotate_and_store_kernel": 2,
+    }
+    assert_fit(builds, capability)
+
+
+def assert_fit(builds, capability):
     for build in builds:
         assert (build.name, build.spilled_bytes) == (build.name, 0)
         assert build.shared_bytes <= (SMALLEST_AMPERE_SHARED_BYTES if capability == 80 else HOPPER_SHARED_BYTES)
         assert f".target sm_{capability}" in build.ptx
-        assert build.name != "attention_kernel" or "mma" in build.ptx
+        assert build.name not in ("attention_kernel", "quantized_linear_kernel") or "mma" in build.ptx
 
 
 def test_float32_is_not_rounded_to_tf32(compiler):

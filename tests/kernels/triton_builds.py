@@ -3,15 +3,18 @@
 import re
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from testbed.kernels import triton as backend
 from tests.kernels.cases import dense, make_inputs, store
+from tests.kernels.quantized_cases import quantized_matrix
 
 
 def spilled_bytes(cubin):
@@ -23,8 +26,9 @@ def spilled_bytes(cubin):
     return sum(map(int, re.search(r"STACK:(\d+).*LOCAL:(\d+)", usage).groups()))
 
 
-def build_launches(cases, dtype, capability):
-    """Calls the real launchers, but stops each launch after compiling."""
+@contextmanager
+def only_compiling(capability):
+    """Stops each launch after compiling. Gives the list that the builds go to."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: capability,  # Triton remembers one target for each device.
@@ -43,8 +47,25 @@ def build_launches(cases, dtype, capability):
         return launch
 
     with mock.patch.object(triton.JITFunction, "__getitem__", compile_only):
+        yield builds
+
+
+def build_launches(cases, dtype, capability):
+    with only_compiling(capability) as builds:
         for case in cases:
             (inputs := make_inputs(case, dtype)).attend(backend)
         store(backend, inputs, norms=bool(case.window))
         dense(backend, 2, 32 * case.head_dim, dtype, "cpu")
+    return builds
+
+
+def build_quantized_launches(products, cases, capability):
+    """In bfloat16. Each product is a format, a group size and rows, and each case comes with its cache's type."""
+    with only_compiling(capability) as builds:
+        for name, group, rows in products:
+            matrix, _ = quantized_matrix(backend, name, 64, 4096, group, torch.bfloat16)
+            backend.linear(torch.empty(rows, 4096, dtype=torch.bfloat16), matrix)
+        for case, kv_dtype in cases:
+            (inputs := make_inputs(case, torch.bfloat16)).attend(backend, kv_dtype)
+            store(backend, inputs, False, torch.empty(2, *inputs.cache_shape, dtype=kv_dtype))
     return builds

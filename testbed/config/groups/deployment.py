@@ -78,10 +78,12 @@ class DeploymentSettings(Group):
         50.0, "Each GPU's bandwidth to other nodes, in GB/s.", Flag("Deployment", _OF_AN_ENGINE), ge=0.01, le=1e5
     )
     quantization: Literal["none", "fp8", "fp8_block", "int8", "w4a16", "nvfp4", "mxfp4"] | None = setting(
-        None, "Format of the weights. Default: the checkpoint's.", Flag("Deployment", _OF_AN_ENGINE, ("-q",))
+        None,
+        "Format of the weights; the real engine has int8, fp8 and w4a16. Default: the checkpoint's.",
+        Flag("Deployment", ENGINES, ("-q",)),
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = setting(
-        "auto", "Format of the KV cache; auto is --dtype.", Flag("Deployment", _OF_AN_ENGINE)
+        "auto", "Format of the KV cache; auto is --dtype.", Flag("Deployment", ENGINES)
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto",

@@ -6,6 +6,7 @@ from typing import Any
 from testbed.config import launch
 from testbed.config.groups.server import ServerSettings
 from testbed.config.settings import definitions, flag_name, parse_settings, refuse_changed
+from testbed.cost.formats import FORMAT_SETTINGS
 from testbed.errors import InputError
 from testbed.studies.backends import check_measurable
 from testbed.studies.simulated import Simulated
@@ -39,7 +40,8 @@ def check_backend(space: Space, goal: Goal, values: Mapping[str, Any]) -> None:
     # Real replicas share one device, so their goodput is not a fleet's.
     allowed = of_real - {"replicas", "router", "router_delay"}
     if settings.backend == "hybrid":
-        allowed |= {"profile", "ray_address"}
+        # The search runs on one profile, which has the formats built in.
+        allowed = allowed - {*FORMAT_SETTINGS} | {"profile", "ray_address"}
     if settings.launch:
         allowed = allowed - {"policy_param"} | {*launch.PASSED, *ServerSettings.model_fields}
     for name in (*filter(settings.changed, values), *(dimension.axis[0] for dimension in space.dimensions)):

@@ -1,0 +1,72 @@
+"""Rounding to the narrow formats, and the reference and Numba kernels on them. Triton's are in test_triton.py."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from testbed.errors import InputError
+from testbed.kernels import cpu, reference
+from testbed.kernels.check import product_is_wrong, wrong_kernels
+from testbed.kernels.cpu import emit
+from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES, dequantize, joined, quantize
+from tests.kernels.cases import CASES, process_with, random
+from tests.kernels.quantized_cases import check_fp8_cache, check_quantized_products, quantized_matrix
+
+# Rows, outputs, inputs and the group: every size of tile, part of a panel, and several blocks of rows.
+SHAPES = [
+    *((rows, 70, 64, 32 if rows % 3 else None) for rows in range(1, 14)),
+    *((rows, 64 * panels - 3, 96, 32) for rows in (1, 2) for panels in range(2, 7)),
+    (1, 1, 8, None),
+    (130, 40, 4096, 128),
+]
+
+
+@pytest.mark.parametrize(("name", "groups", "error"), [("int8", 1, 0.01), ("fp8", 1, 0.03), ("w4a16", 9, 0.1)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_rounding_loses_what_the_format_must_whatever_a_rows_size(name, groups, error, dtype):
+    weight = (random(41, 576) * torch.logspace(-2, 2, 41)[:, None]).to(dtype)
+    weight[7] = 0
+    codes, scales = quantize(weight, name)
+    assert (codes.dtype, scales.dtype, scales.shape) == (WEIGHT_DTYPES[name], dtype, (41, groups))
+    lost = (dequantize(*joined([quantize(weight[:9], name), quantize(weight[9:], name)])) - weight).norm(dim=1)
+    assert (lost <= 1.3 * error * weight.float().norm(dim=1)).all()
+    assert (lost / weight.float().norm(dim=1)).nanmean() < error
+
+
+def test_a_width_that_has_no_groups_is_refused():
+    with pytest.raises(InputError, match=r"--quantization w4a16 .* multiples of 32, .* 80"):
+        quantize(random(4, 80), "w4a16")
+
+
+@pytest.mark.parametrize("name", WEIGHT_DTYPES)
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_products_match_exact_ones(backend, name):
+    check_quantized_products(backend, name, torch.bfloat16, SHAPES)
+
+
+def test_products_match_on_a_processor_with_only_avx2():
+    if "+avx2" not in emit.FEATURES:
+        pytest.skip("needs AVX2")
+    with process_with(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c") as process:
+        process.submit(check_quantized_products, "cpu", "w4a16", torch.bfloat16, SHAPES).result()
+
+
+def test_a_row_of_a_product_does_not_depend_on_the_batch():
+    x, (matrix, _) = random(40, 64), quantized_matrix(cpu, "w4a16", 70, 64, 32, torch.bfloat16)
+    assert torch.equal(cpu.linear(x, matrix), torch.cat([cpu.linear(row[None], matrix) for row in x]))
+
+
+@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
+def test_an_fp8_cache_matches_the_reference(name):
+    check_fp8_cache("cpu", CACHE_DTYPES[name], torch.float32, CASES.values())
+
+
+def test_the_start_up_check_finds_wrong_scales_and_a_misread_cache():
+    like = torch.zeros(1, dtype=torch.bfloat16)
+    wrong = SimpleNamespace(**vars(reference))
+    wrong.linear = lambda x, matrix: reference.linear(x, matrix._replace(scales=matrix.scales.flip(0)))
+    wrong.paged_attention = lambda query, keys, *rest: reference.paged_attention(query, keys >> 1, *rest)
+    assert [product_is_wrong(ops, like, "w4a16", 128, 32, True) for ops in (cpu, wrong)] == [False, True]
+    found = [wrong_kernels(ops, like, 64, (4, 2, 16), 16, 0, False, torch.uint8) for ops in (cpu, wrong)]
+    assert found == [[], ["paged_attention"]]

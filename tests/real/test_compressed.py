@@ -1,0 +1,195 @@
+"""compressed-tensors checkpoints, written by that package, against what it makes of them itself."""
+
+import json
+import shutil
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from testbed import LLM, InputError
+from testbed.config.settings import Settings
+from testbed.real.models.loader import load_model
+from tests.real.test_loader import edit_config, hub  # noqa: F401
+from tests.real.tiny import make_tiny_llama
+
+pytest.importorskip("compressed_tensors", reason="it is in the dev extra")
+
+from compressed_tensors import quantization as theirs
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization.utils import calculate_qparams
+
+UP = "model.layers.1.mlp.up_proj"
+WEIGHTS = {
+    "int8-channel": {"num_bits": 8, "strategy": "channel"},
+    "int4-channel": {"num_bits": 4, "strategy": "channel"},
+    "int4-naive": {"num_bits": 4, "group_size": 32},
+    "fp8-channel": {"num_bits": 8, "type": "float", "strategy": "channel"},
+}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Gives the folder of a preset or of one of WEIGHTS, and its weights as the package reads them."""
+    plain = make_tiny_llama(tmp_path_factory.mktemp("plain"), hidden_size=128, intermediate_size=256)
+
+    @cache
+    def write(name):
+        scheme = (
+            theirs.QuantizationScheme(targets=["Linear"], weights=WEIGHTS[name])
+            if name in WEIGHTS
+            else theirs.preset_name_to_scheme(name, ["Linear"])
+        )
+        model = AutoModelForCausalLM.from_pretrained(plain)
+        theirs.apply_quantization_config(
+            model, theirs.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+        )
+        for layer in (own for own in model.modules() if hasattr(own, "weight_scale")):
+            groups = layer.weight.data.reshape(*layer.weight_scale.shape, -1)
+            scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
+            layer.weight_scale.data, layer.weight_zero_point.data = scales, zeros
+        compressor = ModelCompressor.from_pretrained_model(
+            model, quantization_format="naive-quantized" if "naive" in name else None
+        )
+        compressor.compress_model(model)
+        folder = shutil.copytree(plain, tmp_path_factory.mktemp("written") / name)
+        save_file(model.state_dict(), folder / "model.safetensors")
+        compressor.update_config(folder)
+        compressor.decompress_model(model)
+        return folder, model.state_dict()
+
+    return write
+
+
+@pytest.fixture
+def copy(written, tmp_path):
+    return lambda name: shutil.copytree(written(name)[0], tmp_path / name)
+
+
+def load(folder, **settings):
+    return load_model(Settings(model=str(folder), attention_backend="reference", **settings), torch.device("cpu"))[0]
+
+
+def edit_scheme(folder, weights=(), **changes):
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    config["config_groups"]["group_0"]["weights"].update(weights)
+    edit_config(folder, quantization_config=config | changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "needs_flag"),
+    [
+        ("W8A16", "int8", False),
+        ("W4A16", "w4a16", False),
+        ("int8-channel", "int8", False),
+        ("int4-channel", "w4a16", False),
+        ("int4-naive", "w4a16", False),
+        ("fp8-channel", "fp8", False),
+        ("W8A8", "int8", True),
+        ("FP8", "fp8", True),
+        ("FP8_DYNAMIC", "fp8", True),
+    ],
+)
+def test_weights_are_those_that_the_package_reads(written, name, ours, needs_flag):
+    folder, weights = written(name)
+    if needs_flag:
+        with pytest.raises(InputError, match=f"activation quantisation.* Pass --quantization {ours} "):
+            load(folder)
+    model = load(folder, quantization=ours if needs_flag else None)
+    assert model.describe()["quantization"] == ours
+    parts = {"qkv": "self_attn q k v", "out": "self_attn o", "gate_up": "mlp gate up", "down": "mlp down"}
+    for index, layer in enumerate(model.layers):
+        for field, (module, *names) in ((field, own.split()) for field, own in parts.items()):
+            expected = torch.cat([weights[f"model.layers.{index}.{module}.{own}_proj.weight"] for own in names])
+            assert torch.equal(model.ops.linear(torch.eye(expected.shape[1]), getattr(layer, field)), expected.T)
+
+
+def test_random_weights_take_the_configs_format(copy):
+    edit_scheme(folder := copy("W4A16"), {"group_size": 32})
+    model = load(folder / "config.json", load_format="dummy")
+    assert (model.quantization, len(model.layers[0].down.scales)) == ("w4a16", 256 // 32)
+
+
+@pytest.mark.parametrize("name", ["int8", "none"])
+def test_a_flag_that_contradicts_the_checkpoint_is_refused(written, name):
+    with pytest.raises(InputError, match=f"w4a16 already, so --quantization {name} cannot apply"):
+        load(written("W4A16")[0], quantization=name)
+
+
+def test_scales_for_the_cache_are_dropped_only_on_request(copy):
+    edit_scheme(folder := copy("W8A16"), kv_cache_scheme={"num_bits": 8, "type": "float"})
+    with pytest.raises(InputError, match=r"kv_cache_scheme.* Pass --kv-cache-dtype"):
+        load(folder)
+    assert [load(folder, kv_cache_dtype=own).kv_dtype.itemsize for own in ("auto", "fp8")] == [4, 1]
+
+
+def test_activation_quantisation_is_refused_before_the_weights_are_fetched(hub, copy):  # noqa: F811
+    copy("W8A8")
+    with pytest.raises(InputError, match=r"^--model org/W8A8: .*activation quantisation"):
+        LLM("org/W8A8")
+    assert [path.name for path in hub.iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"quant_method": "gptq"}, "quantised with gptq"),
+        ({"quant_method": "awq"}, "quantised with awq"),
+        ({"weights": {"symmetric": False}}, "zero points"),
+        ({"weights": {"actorder": "group"}}, "actorder"),
+        ({"weights": {"num_bits": 3}}, "3-bit int"),
+        ({"weights": {"type": "float"}}, "4-bit float"),
+        ({"weights": {"type": "float", "num_bits": 8}}, "format pack-quantized"),
+        ({"weights": {"strategy": "block"}}, "scales by block"),
+        ({"weights": {"group_size": 16}}, "group_size of 16"),
+        ({"weights": {"group_size": "128"}}, "group_size of 128"),
+        ({"weights": {"group_size": 96}}, "128 inputs.* multiple of 96"),
+        ({"weights": {"group_size": 64}}, r"weight_scale has shape \[128, 1\]"),
+        ({"weights": {"num_bits": 8}}, "weight_packed has shape"),
+        ({"weights": {"num_bits": [4]}}, "quantization_config is damaged"),
+        ({"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        ({"config_groups": {}}, "no weights"),
+        ({"config_groups": {"a": {"weights": None}}}, "no weights"),
+        ({"config_groups": {"a": {"weights": {"num_bits": 4}}, "b": {"weights": {"num_bits": 8}}}}, "mix formats"),
+        ({"config_groups": {"a": {}}}, "lacks 'weights'"),
+        ({"config_groups": None}, "quantization_config is damaged"),
+    ],
+)
+def test_a_scheme_that_is_unsupported_or_damaged_is_refused_by_name(copy, changes, named):
+    edit_scheme(folder := copy("W4A16"), **changes)
+    with pytest.raises(InputError, match=f"^--model .*{named}"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "change", "named"),
+    [
+        ("W4A16", f"{UP}.weight_scale", lambda own: None, f"lack {UP}.weight_scale"),
+        ("W4A16", f"{UP}.weight_packed", lambda own: None, f"lack {UP}.weight_packed"),
+        ("W4A16", f"{UP}.weight_packed", lambda own: own[1:], "weight_packed has shape"),
+        ("W4A16", f"{UP}.weight_packed", lambda own: own.float(), "stored as F32"),
+        ("W4A16", f"{UP}.weight_scale", lambda own: own / 0, "not finite"),
+        ("W4A16", f"{UP}.weight_scale", lambda own: own.int(), "stored as I32"),
+        ("W4A16", f"{UP}.weight_g_idx", lambda own: torch.arange(128), "weight_g_idx"),
+        ("W4A16", "lm_head.weight_scale", lambda own: torch.ones(1), "lm_head is quantised"),
+        ("int4-naive", f"{UP}.weight", lambda own: own * 2, "beyond the 4 bits"),
+        ("fp8-channel", f"{UP}.weight", lambda own: (own.float() * torch.nan).to(own.dtype), "holds NaN"),
+        ("fp8-channel", f"{UP}.weight", lambda own: own.to(torch.float8_e5m2), "stored as F8_E5M2"),
+    ],
+)
+def test_damaged_weights_are_refused_by_name(copy, name, tensor, change, named):
+    weights = load_file(path := copy(name) / "model.safetensors")
+    weights[tensor] = change(weights.get(tensor))
+    save_file({key: own.clone() for key, own in weights.items() if own is not None}, path.with_name("new"))
+    path.with_name("new").replace(path)
+    with pytest.raises(InputError, match=f"^--model .*{named}"):
+        load(path.parent)
+
+
+def test_quantised_weights_without_their_config_are_refused(copy):
+    edit_config(folder := copy("fp8-channel"), quantization_config=None)
+    with pytest.raises(InputError, match="stored as F8_E4M3"):
+        load(folder, quantization="fp8")
