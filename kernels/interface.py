@@ -112,7 +112,7 @@ class Backend(Protocol):
         """`linear` into `out`, which is float32."""
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
-        """Rows of a matrix that is not quantised."""
+        """Rows of the matrix. If it is quantised, that is to INT8 with one group."""
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the norm of that."""

@@ -47,7 +47,8 @@ def _by_output(weight: Tensor) -> Tensor:
 
 
 def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:
-    return _by_output(matrix.weight)[token_ids // LANES, token_ids % LANES].flatten(1).float().contiguous()
+    rows = _by_output(matrix.weight)[token_ids // LANES, token_ids % LANES].flatten(1).float().contiguous()
+    return rows if matrix.scales is None else rows.mul_(matrix.scales.T.index_select(0, token_ids))
 
 
 def _as_pairs(block: np.ndarray) -> np.ndarray:

@@ -112,8 +112,8 @@ def multiply_tile(
     """Sets `sums[:panels, :rows]`, of LANES each, for the panels from `first` on. `rows` and `panels` are in SHAPES.
 
     From `x_at` on, `x` is `[pairs, rows]`, of two float32 or two bfloat16. Those from `first_pair` up to `end_pair`
-    are summed. With one panel, it meanwhile fetches the weights that lie `ahead` of that one's start, `ahead_step` of
-    them for each pair.
+    are summed. With one panel, or quantised ones, it meanwhile fetches the weights that lie `ahead` of each one's
+    start, `ahead_step` of them for each pair.
     """
     is_paired, item_bytes = x.dtype == types.uint32, weights.dtype.bitwidth // 8
     width = codes.pair_width(weights.dtype)
@@ -126,8 +126,8 @@ def multiply_tile(
         totals = [[cgutils.alloca_once_value(b, FLOATS(0.0)) for _ in range(count)] for _ in starts]
         with cgutils.for_range(b, high, start=low) as loop:
             column = b.bitcast(b.gep(inputs, [b.mul(loop.index, whole(count))]), emit.F32.as_pointer())
-            if len(starts) == 1:
-                emit.prefetch(b, b.gep(starts[0], [b.add(distance, b.mul(loop.index, step))]), width * item_bytes)
+            for start in starts if len(starts) == 1 or weights.dtype in codes.DTYPES else ():
+                emit.prefetch(b, b.gep(start, [b.add(distance, b.mul(loop.index, step))]), width * item_bytes)
             for start, of_panel in zip(starts, totals, strict=True):
                 place = b.gep(start, [b.mul(loop.index, whole(width))])
                 _add_pair(b, of_panel, place, column, weights.dtype, is_paired)

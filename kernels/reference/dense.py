@@ -28,7 +28,8 @@ def project(x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
 
 
 def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:
-    return functional.embedding(token_ids, matrix.weight)
+    rows = functional.embedding(token_ids, matrix.weight)
+    return rows if matrix.scales is None else rows * functional.embedding(token_ids, matrix.scales.T)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

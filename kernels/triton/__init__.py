@@ -1,9 +1,9 @@
 """Triton kernels for GPUs. Matrix products are left to torch, unless their weights are quantised."""
 
-from testbed.kernels.reference import activation_dtype, embed, pack, project
+from testbed.kernels.reference import activation_dtype, embed, pack
 from testbed.kernels.triton.attention import paged_attention
 from testbed.kernels.triton.dense import add_rms_norm, silu_and_multiply
-from testbed.kernels.triton.products import linear
+from testbed.kernels.triton.products import linear, project
 from testbed.kernels.triton.rotation import rotate_and_store
 
 __all__ = [

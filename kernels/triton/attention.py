@@ -22,6 +22,7 @@ _MIN_DOT_SIZE = 16
 # About four for each multiprocessor of a large GPU.
 _PROGRAMS_WANTED = 512
 _MOST_SPLITS = 64
+_MOST_REGISTERS = 255
 _LEAST_KEYS_A_SPLIT = tl.constexpr(128)
 # A peak before any score. It is finite, so that a row that sees none of a tile's keys gives zeros, and not NaN.
 _NO_PEAK = tl.constexpr(-1e30)
@@ -169,14 +170,14 @@ class _Tiling(NamedTuple):
     num_warps: int
 
 
-def _choose_tiling(only_decodes: bool, head_dim: int, value_bytes: int) -> _Tiling:
+def _choose_tiling(only_decodes: bool, head_dim: int, value_bytes: int, is_fp8: bool) -> _Tiling:
     """Small tiles for decodes and large for prefills, all within the 99 KiB of the smaller Ampere cards."""
     head_bytes = head_dim * value_bytes
     if only_decodes:
         return _Tiling(rows=_MIN_DOT_SIZE, keys=max(_MIN_DOT_SIZE, min(64, 16_384 // head_bytes)), num_warps=4)
-    # Wider heads leave fewer registers for the scores.
+    # Wider heads leave fewer registers for the scores, and so does widening FP8.
     if head_bytes <= 256 and value_bytes == 2:
-        return _Tiling(rows=128, keys=64, num_warps=8)
+        return _Tiling(rows=128, keys=32 if is_fp8 else 64, num_warps=8)
     return _Tiling(rows=64 if head_bytes <= 512 else 32, keys=16, num_warps=8)
 
 
@@ -188,7 +189,8 @@ def paged_attention(
     num_seqs, group = len(batch.seq_lens), num_heads // num_kv_heads
     only_decodes = batch.max_query_len == 1 and group <= _MIN_DOT_SIZE
     dims = {"HEAD_DIM": head_dim, "PADDED_DIM": max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))}
-    tiling = _choose_tiling(only_decodes, dims["PADDED_DIM"], query.element_size())
+    is_fp8 = key_cache.element_size() == 1
+    tiling = _choose_tiling(only_decodes, dims["PADDED_DIM"], query.element_size(), is_fp8)
     tiles, splits = num_tokens * group // tiling.rows + num_seqs, 1
     if only_decodes:
         worth = triton.cdiv(min(batch.max_seq_len, window or batch.max_seq_len), _LEAST_KEYS_A_SPLIT.value)
@@ -214,6 +216,8 @@ def paged_attention(
         SPLITS=splits > 1,
         num_warps=tiling.num_warps,
         num_stages=3 if only_decodes else 2,
+        # Left to itself, the assembler spills a few of FP8's registers to fit more programs on a multiprocessor.
+        maxnreg=_MOST_REGISTERS if is_fp8 else None,
         **dims,
     )
     if splits > 1:

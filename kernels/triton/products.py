@@ -110,3 +110,7 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
         num_stages=3,
     )
     return output
+
+
+def project(x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
+    return out.copy_(linear(x, matrix))

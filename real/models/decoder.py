@@ -30,7 +30,8 @@ class Model:
     ) -> None:
         """An `eager` model calls each kernel from Python, even where the back end can run all layers in one call."""
         self.config, self.weights, self.ops = config, weights, ops
-        self.dtype, self.device = weights.head.weight.dtype, weights.head.weight.device
+        head = weights.head
+        self.dtype, self.device = (head.weight if head.scales is None else head.scales).dtype, head.weight.device
         self.kv_cache_dtype, self.kv_dtype = kv_cache_dtype, CACHE_DTYPES.get(kv_cache_dtype, self.dtype)
         self.quantization = WEIGHT_FORMATS.get(weights.layers.qkv.weight.dtype)
         self.layers = [weights.layers.of_layer(index) for index in range(config.num_layers)]

@@ -19,7 +19,13 @@ from testbed.kernels.backends import select_backend
 from testbed.real.models.checkpoint import Checkpoint
 from testbed.real.models.config import CheckpointError, ModelConfig, parse_config, read_config
 from testbed.real.models.decoder import Model
-from testbed.real.models.quantizing import check_format_name, chosen_scheme, quantizing, stored_quantized
+from testbed.real.models.quantizing import (
+    check_format_name,
+    chosen_scheme,
+    narrows_tables,
+    quantizing,
+    stored_quantized,
+)
 from testbed.real.models.weights import arrange, random_source
 from testbed.serving.tokenizer import TOKENIZER_FILES
 
@@ -70,7 +76,8 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Model, Path | 
             scheme = scheme_for(config := parse_config(raw, {}))
         dtype = _dtype(settings.dtype, config.checkpoint_dtype or torch.bfloat16)
         source = random_source(device, dtype, settings.seed)
-        weights = arrange(config, source, ops, dtype, device, quantizing(source, scheme, dtype, device))
+        quantized = quantizing(source, scheme, dtype, device)
+        weights = arrange(config, source, ops, dtype, device, quantized, narrows_tables(settings, config))
         folder = path if (path := Path(settings.model)).is_dir() else None
     else:
         folder = locate(settings.model, scheme_for)
@@ -85,7 +92,7 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Model, Path | 
                 if config.scheme
                 else quantizing(checkpoint.read, scheme, dtype, device)
             )
-            weights = arrange(config, checkpoint.read, ops, dtype, device, quantized)
+            weights = arrange(config, checkpoint.read, ops, dtype, device, quantized, narrows_tables(settings, config))
     return Model(config, weights, ops, settings.enforce_eager, settings.kv_cache_dtype), folder
 
 

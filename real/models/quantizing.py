@@ -38,7 +38,17 @@ def chosen_scheme(settings: Settings, config: ModelConfig) -> Scheme | None:
     return stored
 
 
-def quantizing(source: Source, scheme: Scheme | None, dtype: torch.dtype, device: torch.device) -> QuantizedSource | None:
+def narrows_tables(settings: Settings, config: ModelConfig) -> bool:
+    """Small models tie their head to the embedding, and it would be a third of what a step in INT8 reads.
+
+    The other formats would cost it too much precision, and in a large model it matters little.
+    """
+    return settings.quantization == "int8" and config.tie_word_embeddings and not config.scheme
+
+
+def quantizing(
+    source: Source, scheme: Scheme | None, dtype: torch.dtype, device: torch.device
+) -> QuantizedSource | None:
     if not scheme:
         return None
     return lambda name, shape: quantize(source(f"{name}.weight", shape).to(device, dtype), scheme.name, scheme.group)

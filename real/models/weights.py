@@ -44,17 +44,22 @@ def arrange(
     dtype: torch.dtype,
     device: torch.device,
     quantized: QuantizedSource | None = None,
+    narrow_tables: bool = False,
 ) -> Weights:
-    """The layers' matrices come from `quantized`, if there is one. The embedding and the head never do."""
+    """The layers' matrices come from `quantized`, if there is one, and with `narrow_tables` all others too."""
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
     query, kv = config.num_heads * head_dim, config.num_kv_heads * head_dim
 
     def vector(name: str, size: int) -> Tensor:
         return source(name, (size,)).to(device, dtype).to(ops.activation_dtype(dtype))
 
-    def packed(parts: dict[str, int], inputs: int) -> Tensor:
+    def packed(parts: dict[str, int], inputs: int, narrow: QuantizedSource | None) -> list[Tensor]:
+        """The weights, and their scales if they have any."""
+        if narrow:
+            codes, scales = joined([narrow(name, (size, inputs)) for name, size in parts.items()])
+            return [ops.pack(codes.to(device)), scales.to(device)]
         rows = [source(f"{name}.weight", (size, inputs)).to(device, dtype) for name, size in parts.items()]
-        return ops.pack(torch.cat(rows) if len(rows) > 1 else rows[0])
+        return [ops.pack(torch.cat(rows) if len(rows) > 1 else rows[0])]
 
     def stacked(of_layer: Callable[[str], list[Tensor]]) -> list[Tensor]:
         """One layer at a time, so that the model is never in memory twice."""
@@ -76,18 +81,13 @@ def arrange(
         def bias(layer: str) -> list[Tensor]:
             return [torch.cat([vector(f"{name}.bias", size) for name, size in named(layer).items()])]
 
-        def weight_and_scales(layer: str) -> list[Tensor]:
-            if not quantized:
-                return [packed(named(layer), inputs)]
-            codes, scales = joined([quantized(name, (size, inputs)) for name, size in named(layer).items()])
-            return [ops.pack(codes.to(device)), scales.to(device)]
-
-        weight, *scales = stacked(weight_and_scales)
+        weight, *scales = stacked(lambda layer: packed(named(layer), inputs, quantized))
         return Matrix(weight, stacked(bias)[0] if biased else None, sum(parts.values()), *scales)
 
     def table(name: str) -> Matrix:
-        weight = packed({name: config.vocab_size}, hidden)
-        return Matrix(_empty(1, weight)[0].copy_(weight), None, config.vocab_size)
+        tensors = packed({name: config.vocab_size}, hidden, quantized if narrow_tables else None)
+        weight, *scales = (_empty(1, own)[0].copy_(own) for own in tensors)
+        return Matrix(weight, None, config.vocab_size, *scales)
 
     embedding = table("model.embed_tokens")
     layers = Layers(

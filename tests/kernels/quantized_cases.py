@@ -7,6 +7,14 @@ from testbed.kernels.interface import AttentionBatch, Matrix, Rotation
 from testbed.kernels.quantization import CACHE_FLOATS, Quantized, eight_to_a_word, joined
 from tests.kernels.cases import TOLERANCE, assert_close, make_inputs, random
 
+# Rows, outputs, inputs and the group: every size of tile, part of a panel, and several blocks of rows.
+GROUPED_SHAPES = [
+    *((rows, 70, 64, 32 if rows % 3 else None) for rows in range(1, 14)),
+    *((rows, 64 * panels - 3, 96, 32) for rows in (1, 2) for panels in range(2, 7)),
+    (1, 1, 8, None),
+    (130, 40, 4096, 128),
+]
+
 
 def quantized_matrix(backend, name, outputs, inputs, group, dtype, device="cpu"):
     """Every code is as likely as any other. Also gives the weights that they stand for, in float64."""
@@ -33,6 +41,9 @@ def check_quantized_products(backend_name, name, dtype, shapes, device="cpu"):
         actual = backend.linear(x.to(device, wide), matrix._replace(bias=bias.to(device) if biased else None))
         exact, tolerance = x.double() @ weights.T + biased * bias, TOLERANCE[wide]
         torch.testing.assert_close(actual.cpu().double(), exact, atol=tolerance * inputs**0.5, rtol=tolerance)
+        if name == "int8" and not group:
+            ids = torch.tensor([outputs - 1, 0, outputs // 2], dtype=torch.int32)
+            torch.testing.assert_close(backend.embed(ids.to(device), matrix).cpu(), weights[ids].to(wide))
 
 
 def check_fp8_cache(backend_name, kv_dtype, dtype, cases, device="cpu"):

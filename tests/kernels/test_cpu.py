@@ -26,6 +26,7 @@ from tests.kernels.cases import (
     process_with,
     random,
 )
+from tests.kernels.quantized_cases import GROUPED_SHAPES, check_quantized_products
 
 # Rows, outputs and inputs: every size of tile, part of a panel, and several blocks of rows.
 SHAPES = [
@@ -79,6 +80,8 @@ def test_matches_reference_on_a_processor_without_avx_512(name, features, dtype)
             process.submit(check_against_reference, "cpu", case, dtype).result()
         process.submit(check_dense, "cpu", 7, 50, dtype).result()
         process.submit(check_products, dtype, SHAPES).result()
+        if features:
+            process.submit(check_quantized_products, "cpu", "w4a16", dtype, GROUPED_SHAPES).result()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -2,24 +2,17 @@
 
 from types import SimpleNamespace
 
+import numba
 import pytest
 import torch
 
 from testbed.errors import InputError
 from testbed.kernels import cpu, reference
 from testbed.kernels.check import product_is_wrong, wrong_kernels
-from testbed.kernels.cpu import emit
+from testbed.kernels.cpu import simd
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES, dequantize, joined, quantize
 from tests.kernels.cases import CASES, process_with, random
-from tests.kernels.quantized_cases import check_fp8_cache, check_quantized_products, quantized_matrix
-
-# Rows, outputs, inputs and the group: every size of tile, part of a panel, and several blocks of rows.
-SHAPES = [
-    *((rows, 70, 64, 32 if rows % 3 else None) for rows in range(1, 14)),
-    *((rows, 64 * panels - 3, 96, 32) for rows in (1, 2) for panels in range(2, 7)),
-    (1, 1, 8, None),
-    (130, 40, 4096, 128),
-]
+from tests.kernels.quantized_cases import GROUPED_SHAPES, check_fp8_cache, check_quantized_products, quantized_matrix
 
 
 @pytest.mark.parametrize(("name", "groups", "error"), [("int8", 1, 0.01), ("fp8", 1, 0.03), ("w4a16", 9, 0.1)])
@@ -42,14 +35,7 @@ def test_a_width_that_has_no_groups_is_refused():
 @pytest.mark.parametrize("name", WEIGHT_DTYPES)
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_products_match_exact_ones(backend, name):
-    check_quantized_products(backend, name, torch.bfloat16, SHAPES)
-
-
-def test_products_match_on_a_processor_with_only_avx2():
-    if "+avx2" not in emit.FEATURES:
-        pytest.skip("needs AVX2")
-    with process_with(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c") as process:
-        process.submit(check_quantized_products, "cpu", "w4a16", torch.bfloat16, SHAPES).result()
+    check_quantized_products(backend, name, torch.bfloat16, GROUPED_SHAPES)
 
 
 def test_a_row_of_a_product_does_not_depend_on_the_batch():
@@ -57,9 +43,24 @@ def test_a_row_of_a_product_does_not_depend_on_the_batch():
     assert torch.equal(cpu.linear(x, matrix), torch.cat([cpu.linear(row[None], matrix) for row in x]))
 
 
-@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
-def test_an_fp8_cache_matches_the_reference(name):
-    check_fp8_cache("cpu", CACHE_DTYPES[name], torch.float32, CASES.values())
+def test_an_e4m3_cache_matches_the_reference():
+    check_fp8_cache("cpu", CACHE_DTYPES["fp8_e4m3"], torch.float32, CASES.values())
+
+
+def test_e5m2_is_rounded_and_widened_as_torch_does():
+    """That is all that differs from E4M3, and the whole kernels would take seconds to compile again."""
+
+    @numba.njit
+    def there_and_back(stored, values):
+        for at in range(0, len(values), 16):
+            simd.narrow(stored, at, values, at, 16)
+            simd.widen(values, at, stored, at, 16)
+
+    values = torch.arange(2**16).to(torch.uint16).view(torch.float16).float().nan_to_num()
+    stored, expected = torch.empty(2**16, dtype=torch.int8), values.clamp(-57344, 57344).to(torch.float8_e5m2)
+    there_and_back(stored.numpy(), values.numpy())
+    assert torch.equal(stored, expected.view(torch.int8))
+    assert torch.equal(values, expected.float())
 
 
 def test_the_start_up_check_finds_wrong_scales_and_a_misread_cache():

@@ -1,5 +1,7 @@
 """Quantised weights and an FP8 cache in the whole engine."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import testbed
 from testbed import LLM, InputError, SamplingParams
 from testbed.config.settings import Settings
+from testbed.cost.catalog import find_config
 from testbed.cost.deployment import Deployment
 from testbed.kernels.interface import Matrix
 from testbed.kernels.quantization import WEIGHT_DTYPES, dequantize, joined, quantize
@@ -25,15 +28,20 @@ NARROW = {"dtype": "bfloat16", "quantization": "int8", "kv_cache_dtype": "fp8"}
 PLAINLY = {"attention_backend": "reference", "num_blocks": 64}
 
 
-@pytest.mark.parametrize("name", WEIGHT_DTYPES)
-def test_tokens_are_those_of_transformers_on_the_rounded_weights(tmp_path, name):
-    folder = make_tiny_llama(tmp_path / "plain", family="qwen2")
-    llm, weights = LLM(folder, quantization=name, **PLAINLY), load_file(folder / "model.safetensors")
-    rounded = {key: dequantize(*joined([quantize(own, name)])) for key, own in weights.items() if "proj.w" in key}
-    save_file(weights | rounded, make_tiny_llama(tmp_path / "rounded", family="qwen2") / "model.safetensors")
-    assert [own.token_ids for own in generate(llm, GREEDY, PROMPTS[3:])] == greedy_tokens(
-        tmp_path / "rounded", PROMPTS[3:], 20
-    )
+@pytest.mark.parametrize(("name", "tied"), [("int8", False), ("int8", True), ("fp8", False), ("w4a16", True)])
+def test_tokens_are_those_of_transformers_on_the_rounded_weights(tmp_path, name, tied):
+    plain, other = (make_tiny_llama(tmp_path / own, family="qwen2", tie_word_embeddings=tied) for own in "ab")
+    llm, weights = LLM(plain, quantization=name, **PLAINLY), load_file(plain / "model.safetensors")
+    narrow = [key for key in weights if "proj.w" in key or ("embed" in key and tied and name == "int8")]
+    rounded = {key: dequantize(*joined([quantize(weights[key], name)])) for key in narrow}
+    save_file(weights | rounded, other / "model.safetensors")
+    assert [own.token_ids for own in generate(llm, GREEDY, PROMPTS[3:])] == greedy_tokens(other, PROMPTS[3:], 20)
+    assert (llm._engine.model.weights.head.scales is not None) == (tied and name == "int8")
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return make_tiny_llama(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True)
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +87,10 @@ def test_an_fp8_cache_has_twice_the_blocks_and_nearly_the_same_logits(tiny, name
 
 
 @pytest.mark.parametrize("name", WEIGHT_DTYPES)
-def test_random_weights_have_the_sizes_that_the_simulator_gives_them(name):
-    settings = Settings(model="Llama-3.1-8B", load_format="dummy", quantization=name, kv_cache_dtype="fp8")
+def test_random_weights_have_the_sizes_that_the_simulator_gives_them(tmp_path, name):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(find_config("Llama-3.1-8B") | {"num_hidden_layers": 2}))
+    settings = Settings(model=str(config), load_format="dummy", quantization=name, kv_cache_dtype="fp8")
     model, simulated = load_model(settings, torch.device("meta"))[0], Deployment.of(settings)
     held = sum(own.weight.nbytes + own.scales.nbytes for own in model.weights.layers if isinstance(own, Matrix))
     priced = sum(own.inputs * own.outputs * own.count * own.format.weight_bytes for own in simulated.matrices)
