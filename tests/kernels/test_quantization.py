@@ -11,7 +11,7 @@ from testbed.kernels import cpu, reference
 from testbed.kernels.check import product_is_wrong, wrong_kernels
 from testbed.kernels.cpu import simd
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES, dequantize, joined, quantize
-from tests.kernels.cases import CASES, process_with, random
+from tests.kernels.cases import CASES, random
 from tests.kernels.quantized_cases import GROUPED_SHAPES, check_fp8_cache, check_quantized_products, quantized_matrix
 
 
