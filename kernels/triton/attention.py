@@ -15,12 +15,14 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from testbed.kernels.interface import AttentionBatch
+from testbed.kernels.triton.fp8 import widened
 from testbed.kernels.triton.launch import launch
 
 _MIN_DOT_SIZE = 16
 # About four for each multiprocessor of a large GPU.
 _PROGRAMS_WANTED = 512
 _MOST_SPLITS = 64
+_MOST_REGISTERS = 255
 _LEAST_KEYS_A_SPLIT = tl.constexpr(128)
 # A peak before any score. It is finite, so that a row that sees none of a tile's keys gives zeros, and not NaN.
 _NO_PEAK = tl.constexpr(-1e30)
@@ -117,8 +119,8 @@ def attention_kernel(
         offsets = cache_rows[:, None] * HEAD_DIM + dims
         # Unwritten slots are never loaded, since a weight of zero would not cancel a NaN.
         is_written = (positions < end_key)[:, None] & (dims < HEAD_DIM)
-        keys = tl.load(key_cache + offsets, is_written, other=0.0)
-        values = tl.load(value_cache + offsets, is_written, other=0.0)
+        keys = widened(tl.load(key_cache + offsets, is_written, other=0), queries.dtype)
+        values = widened(tl.load(value_cache + offsets, is_written, other=0), queries.dtype)
 
         # "ieee" keeps float32 from being rounded to TF32. It does not affect 16-bit inputs.
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale_log2
@@ -168,14 +170,14 @@ class _Tiling(NamedTuple):
     num_warps: int
 
 
-def _choose_tiling(only_decodes: bool, head_dim: int, value_bytes: int) -> _Tiling:
+def _choose_tiling(only_decodes: bool, head_dim: int, value_bytes: int, is_fp8: bool) -> _Tiling:
     """Small tiles for decodes and large for prefills, all within the 99 KiB of the smaller Ampere cards."""
     head_bytes = head_dim * value_bytes
     if only_decodes:
         return _Tiling(rows=_MIN_DOT_SIZE, keys=max(_MIN_DOT_SIZE, min(64, 16_384 // head_bytes)), num_warps=4)
-    # Wider heads leave fewer registers for the scores.
+    # Wider heads leave fewer registers for the scores, and so does widening FP8.
     if head_bytes <= 256 and value_bytes == 2:
-        return _Tiling(rows=128, keys=64, num_warps=8)
+        return _Tiling(rows=128, keys=32 if is_fp8 else 64, num_warps=8)
     return _Tiling(rows=64 if head_bytes <= 512 else 32, keys=16, num_warps=8)
 
 
@@ -187,7 +189,8 @@ def paged_attention(
     num_seqs, group = len(batch.seq_lens), num_heads // num_kv_heads
     only_decodes = batch.max_query_len == 1 and group <= _MIN_DOT_SIZE
     dims = {"HEAD_DIM": head_dim, "PADDED_DIM": max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))}
-    tiling = _choose_tiling(only_decodes, dims["PADDED_DIM"], query.element_size())
+    is_fp8 = key_cache.element_size() == 1
+    tiling = _choose_tiling(only_decodes, dims["PADDED_DIM"], query.element_size(), is_fp8)
     tiles, splits = num_tokens * group // tiling.rows + num_seqs, 1
     if only_decodes:
         worth = triton.cdiv(min(batch.max_seq_len, window or batch.max_seq_len), _LEAST_KEYS_A_SPLIT.value)
@@ -213,6 +216,8 @@ def paged_attention(
         SPLITS=splits > 1,
         num_warps=tiling.num_warps,
         num_stages=3 if only_decodes else 2,
+        # Left to itself, the assembler spills a few of FP8's registers to fit more programs on a multiprocessor.
+        maxnreg=_MOST_REGISTERS if is_fp8 else None,
         **dims,
     )
     if splits > 1:

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from testbed.kernels.interface import Backend, Layers, Matrix
+from testbed.kernels.quantization import Quantized, joined
 from testbed.real.models.config import ModelConfig
 
 # Gives the tensor of a checkpoint's name, which must have that shape.
 Source = Callable[[str, tuple[int, ...]], Tensor]
+# Gives the weights of the linear layer of that name, `[outputs, inputs]`.
+QuantizedSource = Callable[[str, tuple[int, int]], Quantized]
 
 
 class Weights(NamedTuple):
@@ -34,42 +37,57 @@ def random_source(device: torch.device, dtype: torch.dtype, seed: int) -> Source
     return draw
 
 
-def arrange(config: ModelConfig, source: Source, ops: Backend, dtype: torch.dtype, device: torch.device) -> Weights:
+def arrange(
+    config: ModelConfig,
+    source: Source,
+    ops: Backend,
+    dtype: torch.dtype,
+    device: torch.device,
+    quantized: QuantizedSource | None = None,
+    narrow_tables: bool = False,
+) -> Weights:
+    """The layers' matrices come from `quantized`, if there is one, and with `narrow_tables` all others too."""
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
     query, kv = config.num_heads * head_dim, config.num_kv_heads * head_dim
 
     def vector(name: str, size: int) -> Tensor:
         return source(name, (size,)).to(device, dtype).to(ops.activation_dtype(dtype))
 
-    def packed(parts: dict[str, int], inputs: int) -> Tensor:
+    def packed(parts: dict[str, int], inputs: int, narrow: QuantizedSource | None) -> list[Tensor]:
+        """The weights, and their scales if they have any."""
+        if narrow:
+            codes, scales = joined([narrow(name, (size, inputs)) for name, size in parts.items()])
+            return [ops.pack(codes.to(device)), scales.to(device)]
         rows = [source(f"{name}.weight", (size, inputs)).to(device, dtype) for name, size in parts.items()]
-        return ops.pack(torch.cat(rows) if len(rows) > 1 else rows[0])
+        return [ops.pack(torch.cat(rows) if len(rows) > 1 else rows[0])]
 
-    def stacked(of_layer: Callable[[str], Tensor]) -> Tensor:
+    def stacked(of_layer: Callable[[str], list[Tensor]]) -> list[Tensor]:
         """One layer at a time, so that the model is never in memory twice."""
         for index in range(config.num_layers):
-            own = of_layer(f"model.layers.{index}.")
+            tensors = of_layer(f"model.layers.{index}.")
             if not index:
-                stack = _empty(config.num_layers, own)
-            stack[index] = own
-        return stack
+                stacks = [_empty(config.num_layers, own) for own in tensors]
+            for stack, own in zip(stacks, tensors, strict=True):
+                stack[index] = own
+        return stacks
 
     def norms(name: str, size: int) -> Tensor:
-        return stacked(lambda layer: vector(f"{layer}{name}.weight", size))
+        return stacked(lambda layer: [vector(f"{layer}{name}.weight", size)])[0]
 
     def matrices(module: str, inputs: int, biased: bool, **parts: int) -> Matrix:
         def named(layer: str) -> dict[str, int]:
             return {f"{layer}{module}.{name}": size for name, size in parts.items()}
 
-        def bias(layer: str) -> Tensor:
-            return torch.cat([vector(f"{name}.bias", size) for name, size in named(layer).items()])
+        def bias(layer: str) -> list[Tensor]:
+            return [torch.cat([vector(f"{name}.bias", size) for name, size in named(layer).items()])]
 
-        weight = stacked(lambda layer: packed(named(layer), inputs))
-        return Matrix(weight, stacked(bias) if biased else None, sum(parts.values()))
+        weight, *scales = stacked(lambda layer: packed(named(layer), inputs, quantized))
+        return Matrix(weight, stacked(bias)[0] if biased else None, sum(parts.values()), *scales)
 
     def table(name: str) -> Matrix:
-        weight = packed({name: config.vocab_size}, hidden)
-        return Matrix(_empty(1, weight)[0].copy_(weight), None, config.vocab_size)
+        tensors = packed({name: config.vocab_size}, hidden, quantized if narrow_tables else None)
+        weight, *scales = (_empty(1, own)[0].copy_(own) for own in tensors)
+        return Matrix(weight, None, config.vocab_size, *scales)
 
     embedding = table("model.embed_tokens")
     layers = Layers(
