@@ -38,12 +38,12 @@ TOPICS = (
     "volcanoes, reading, exercise, democracy, painting, the moon, bees, cooking, travel, mathematics, medicine, "
     "language, football, forests, the internet, photography, farming, bridges, dogs, the ocean, teaching, coffee, "
     "programming, cities, memory, vaccines, films, climate"
-).split(", ")
+)
 
 
 def answers() -> Tensor:
     """The end of each prompt and its answer, `[conversations, LENGTH]`."""
-    chats = [[{"role": "user", "content": ask.format(topic)}] for ask, topic in product(ASKS, TOPICS)]
+    chats = [[{"role": "user", "content": ask.format(topic)}] for ask, topic in product(ASKS, TOPICS.split(", "))]
     params = testbed.SamplingParams(temperature=0.5, top_k=10, max_tokens=LENGTH - 32, ignore_eos=True)
     outputs = testbed.LLM(MODEL).chat(chats, params)
     return torch.tensor([[*own.prompt_token_ids, *own.outputs[0].token_ids][:LENGTH] for own in outputs])

@@ -15,18 +15,28 @@ import tempfile
 import time
 from pathlib import Path
 
-# In seconds. Together they are under ten minutes.
-PARTS = {"kernels": 70, "graphs": 60, "kernel_speed": 40, "quantization": 70, "load": 120, "calibration": 185}
+# In seconds. A part also ends when all together have had `ALL_S`.
+PARTS = {
+    "kernels": 70,
+    "graphs": 60,
+    "kernel_speed": 40,
+    "load": 120,
+    "calibration": 185,
+    "quantization": 70,
+    "features": 70,
+}
+ALL_S = 475
 
 
-def run_part(name: str, arguments: list[str]) -> tuple[str, str]:
+def run_part(name: str, arguments: list[str], limit_s: float) -> tuple[str, str]:
     """The verdict, and what the part printed. If it failed, the end of its errors comes too."""
-    command = [sys.executable, "-u", str(Path(__file__).with_name("gpu_parts.py")), name, *arguments]
+    script = Path(__file__).with_name("gpu_features.py" if name == "features" else "gpu_parts.py")
+    command = [sys.executable, "-u", str(script), name, *arguments]
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         environment = os.environ | {"HF_HUB_OFFLINE": "1"}
         with subprocess.Popen(command, stdout=out, stderr=errors, env=environment, start_new_session=True) as process:
             try:
-                verdict = "failed" if process.wait(PARTS[name]) else "passed"
+                verdict = "failed" if process.wait(limit_s) else "passed"
             except subprocess.TimeoutExpired:
                 verdict = "timed out"
             finally:
@@ -45,9 +55,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     given, verdicts = parser.parse_args(), []
     report = f"# testbed on {given.device}, with {given.model} on random weights\n"
+    arguments, end_s = (
+        [given.device, given.model, str(given.out.with_suffix(".profile.json"))],
+        time.monotonic() + ALL_S,
+    )
     for name in given.only:
         began_s = time.monotonic()
-        verdict, text = run_part(name, [given.device, given.model, str(given.out.with_suffix(".profile.json"))])
+        verdict, text = run_part(name, arguments, max(0, min(PARTS[name], end_s - began_s)))
         verdicts.append(verdict)
         print(section := f"\n## {name}: {verdict} in {time.monotonic() - began_s:.0f} s\n\n{text}", flush=True)
         given.out.write_text(report := report + section, encoding="utf-8")

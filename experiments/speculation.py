@@ -16,7 +16,7 @@ from testbed import LLM, SamplingParams
 from testbed.results.drafts import draft_figures
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}M-Instruct" for size in (135, 360))
-CODE = '''def mean_wait(arrivals, departures):
+CODE = """def mean_wait(arrivals, departures):
     waits = []
     for came, left in zip(arrivals, departures):
         if left < came:
@@ -32,7 +32,7 @@ def longest_wait(arrivals, departures):
     for came, left in zip(arrivals, departures):
         longest = max(longest, left - came)
     return longest
-'''
+"""
 TASKS = {
     "Copying": [f"Add type hints to this code, and repeat all of it.\n\n```python\n{CODE}```"],
     "Chat": ["How do I get better at swimming?", "What makes a good library?", "Why do leaves change colour?"],
@@ -54,7 +54,9 @@ def compare(model: str, task: str, **config: object) -> list[str]:
 
     plain, drafted = (answer(llm, task)[0] for llm in both("float32"))
     engines = both("bfloat16")
-    without, with_drafts = map(max, zip(*([answer(llm, task)[1] for llm in engines] for _ in range(ROUNDS)), strict=True))
+    without, with_drafts = map(
+        max, zip(*([answer(llm, task)[1] for llm in engines] for _ in range(ROUNDS)), strict=True)
+    )
     figures = draft_figures(engines[1]._engine.tally, config["num_speculative_tokens"])
     return [
         f"`{config['method']}`, {config['num_speculative_tokens']} drafts",
@@ -74,6 +76,9 @@ if __name__ == "__main__":
             for task in TASKS
         ),
         compare(LARGE, "Chat", method="draft_model", model=SMALL, num_speculative_tokens=2),
-        *(compare(SMALL, "Chat", method=own, model=heads / own, num_speculative_tokens=2) for own in ("medusa", "eagle")),
+        *(
+            compare(SMALL, "Chat", method=own, model=heads / own, num_speculative_tokens=2)
+            for own in ("medusa", "eagle")
+        ),
     ]
     print_table(["Proposer", "Model and task", "Accepted", "Mean length", "Speed-up", "Same in float32"], rows)

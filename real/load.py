@@ -10,9 +10,11 @@ from testbed.policy.dispatch import Dispatcher, seed_for
 from testbed.policy.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.policy.routers.base import ReplicaView
+from testbed.real.constraints import Constraint
 from testbed.real.engine import Engine
 from testbed.real.generation import FIXED_LENGTH, Generation
 from testbed.results.records import ReplicaLog
+from testbed.serving.answers import adapter_salt
 from testbed.serving.params import SamplingParams
 from testbed.workload.client import Client
 from testbed.workload.prompts import prompt_token_ids
@@ -35,11 +37,12 @@ class LoadRun:
         router_delay_ns: int = 0,
         params: SamplingParams = FIXED_LENGTH,
         text: Column | None = None,
+        constrain: Callable[[Generation], Constraint] | None = None,
     ) -> None:
         self._engines = engines
         self._client = client
         self._seed = seed
-        self._params, self._text = params, text
+        self._params, self._text, self._constrain = params, text, constrain
         first, limits = engines[0], client.workload.tightest_limits()
         for replica, engine in enumerate(engines):
             engine.reset(seed_for(seed, replica), limits)
@@ -99,7 +102,7 @@ class LoadRun:
     def _send(self, index: int, sent_ns: int, now_ns: int) -> None:
         workload, first = self._client.workload, self._engines[0]
         token_ids: list[int] = []
-        request = workload.request(index, TokenKeys(token_ids), Request)
+        request = workload.request(index, TokenKeys(token_ids, adapter_salt(workload.adapter_of(index))), Request)
         history = self._histories.pop(index, [])
         if workload.follows(index + 1):
             self._histories[index + 1] = token_ids
@@ -110,7 +113,9 @@ class LoadRun:
             shared = min(len(history), len(token_ids), workload.repeated_tokens(index))
             token_ids[:shared] = history[:shared]
             replica = self._dispatcher.route(request, self._views, now_ns).id
-        if not self._engines[replica].add(Generation(request, token_ids, self._params), sent_ns):
+        generation = Generation(request, token_ids, self._params)
+        generation.constraint = self._constrain(generation) if self._constrain else None
+        if not self._engines[replica].add(generation, sent_ns):
             self._finished(replica, request)
             return
         self._report(replica, now_ns)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 from testbed.config.groups.load import DEFAULT_OUTPUT_LEN
 from testbed.config.settings import Settings
-from testbed.config.speculation import Speculation
 from testbed.config.spreads import parse_lengths
 from testbed.config.units import NS_PER_MS, NS_PER_S
 from testbed.cost.pricing import price
@@ -25,7 +24,7 @@ from testbed.serving.answers import Family
 from testbed.serving.outputs import Logprob
 from testbed.serving.params import SamplingParams
 from testbed.serving.server.messages import Ready
-from testbed.sim.drafts import Acceptance
+from testbed.sim.drafts import Acceptance, Drafting
 from testbed.sim.engines import Pipeline
 from testbed.workload.draws import Stream, draw, generator
 
@@ -55,7 +54,8 @@ class PacedEngine:
         self._settings, self._filler_ids, self._end_id = settings, filler_ids, end_id
         self._choices = choices = Choices.without_oracles(settings)
         self._pricing = pricing = price(settings, None, choices.chunk_by_default)
-        self._cost = with_surcharges(pricing.cost, settings, pricing.kv_bytes_per_token)
+        drafting = Drafting.of(settings)
+        self._cost = with_surcharges(pricing, settings, drafting.cost)
         self._chance, self._lengths = random.Random(settings.seed), generator(settings.seed, Stream.OUTPUT)
         self._spread = parse_lengths(str(settings.output_len or DEFAULT_OUTPUT_LEN))
         device = f"{pricing.hardware['count']} x {pricing.hardware['device']}".removeprefix("1 x ")
@@ -65,10 +65,8 @@ class PacedEngine:
         # Of each step in flight: when it ends, and who samples.
         self._in_flight: deque[tuple[int, list[Request]]] = deque()
         self._turn_ns = self._warned_ns = 0
-        speculation = Speculation.of(settings)
-        rate = speculation.acceptance_rate if speculation else 0.0
-        self._acceptance = Acceptance(rate, f"drafts {settings.seed}", Counter())
         self.tally: Counter[str] = Counter()
+        self._acceptance = Acceptance(drafting, f"drafts {settings.seed}", self.tally)
         self.reset_prefix_cache()
 
     def front_end_ns(self, prompt_tokens: int) -> int:
@@ -96,12 +94,8 @@ class PacedEngine:
             sampling = [chunk.request for chunk in scheduler.batch(plan) if chunk.samples]
             self._in_flight.append((self._pipeline.enter([plan], self._turn_ns)[1], sampling))
         plan, (end_ns, sampling) = scheduler.in_flight[0], self._in_flight.popleft()
-        accepted = dict(self._acceptance.outcome(plan).accepted) if plan.drafts else {}
+        accepted = dict(self._acceptance.outcome(plan).accepted) if self._pricing.config.draft_tokens else {}
         stopped = {own for own in sampling if not own.finish_reason and self._extend(own, accepted)}
-        if plan.drafts:
-            self.tally.update(drafted_at_0=len(accepted), draft_tokens=plan.drafts)
-            self.tally["accepted_tokens"] += sum(accepted.values())
-            self.tally.update(f"accepted_at_{at}" for kept in accepted.values() for at in range(kept))
         end_ns = self._turn_ns = self._wait(end_ns)
         for request in scheduler.complete(plan, Outcome(stopped, accepted), end_ns):
             del self._answers[request]

@@ -84,14 +84,19 @@ class Model:
             hidden_rows, self.weights.head, self.allocate_logits(len(hidden_rows)) if out is None else out
         )
 
+    def attend(self, normed: Tensor, layer: Layers, rotation: Rotation, kv: Tensor, batch: AttentionBatch) -> Tensor:
+        """Attention's result in one layer, whose part of the cache `kv` is."""
+        ops, (keys, values) = self.ops, kv
+        qkv = ops.linear(normed, layer.qkv).view(len(normed), -1, self.config.head_dim)
+        # The whole batch is written first: a sequence may read blocks that another is filling in this step.
+        query = ops.rotate_and_store(qkv, rotation, layer.head_norms, keys, values, batch.slots)
+        return ops.paged_attention(query, keys, values, batch, layer.windows[0]).flatten(1)
+
     def _each_layer(self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch) -> Tensor:
         ops, rest = self.ops, self.compiled_feed_forward
         if not (rest and batch.max_query_len > 1 and len(x) >= COMPILED_FROM_TOKENS):
             rest = partial(feed_forward, ops)
-        for layer, (keys, values) in zip(self.layers, kv, strict=True):
+        for layer, own_kv in zip(self.layers, kv, strict=True):
             normed = ops.add_rms_norm(x, residual, layer.attention_norm, layer.eps)
-            qkv = ops.linear(normed, layer.qkv).view(len(x), -1, self.config.head_dim)
-            # The whole batch is written first: a sequence may read blocks that another is filling in this step.
-            query = ops.rotate_and_store(qkv, rotation, layer.head_norms, keys, values, batch.slots)
-            x = rest(ops.paged_attention(query, keys, values, batch, layer.windows[0]).flatten(1), residual, layer)
+            x = rest(self.attend(normed, layer, rotation, own_kv, batch), residual, layer)
         return x

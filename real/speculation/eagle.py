@@ -84,10 +84,7 @@ class Eagle(Proposer):
         embedded = ops.embed(ids, self._target.weights.embedding)
         x = ops.linear(torch.cat([embedded, states.to(embedded.dtype)], dim=1), self._join)
         residual = x.clone()
-        for index, (layer, (keys, values)) in enumerate(zip(model.layers, kv, strict=True)):
+        for index, (layer, own_kv) in enumerate(zip(model.layers, kv, strict=True)):
             normed = ops.add_rms_norm(x, residual, layer.attention_norm, layer.eps) if index else x
-            qkv = ops.linear(normed, layer.qkv).view(len(x), -1, model.config.head_dim)
-            query = ops.rotate_and_store(qkv, rotation, layer.head_norms, keys, values, batch.slots)
-            mixed = ops.paged_attention(query, keys, values, batch, layer.windows[0]).flatten(1)
-            x = feed_forward(ops, mixed, residual, layer)
+            x = feed_forward(ops, model.attend(normed, layer, rotation, own_kv, batch), residual, layer)
         return x + residual

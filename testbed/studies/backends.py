@@ -54,10 +54,13 @@ class Measured:
 
     def __init__(self, settings: Settings) -> None:
         from testbed.real.engine import Engine
+        from testbed.real.grammars import constrainer
         from testbed.real.prompt_text import read_prompt_text
 
         self.engine = engine = Engine(settings)
         self._text = read_prompt_text(settings.prompt_text, engine.folder) if settings.prompt_text else None
+        shape = settings.structured_outputs
+        self._constrain = None if shape is None else constrainer(engine, shape)
         self.config, self.limits = engine.config, asdict(engine.config)
         self.kv_bytes_per_token = engine.model.kv_bytes_per_token
         self.choices = engine.choices
@@ -84,7 +87,7 @@ class Measured:
 
         if self._text is not None and len(self._text) < client.workload.input_tokens.max():
             raise InputError(f"--prompt-text has {len(self._text):,} tokens, fewer than a prompt. Give a longer text.")
-        run = LoadRun(self._engines, client, seed, self._router_delay_ns, text=self._text)
+        run = LoadRun(self._engines, client, seed, self._router_delay_ns, text=self._text, constrain=self._constrain)
         with self.engine.serving():
             logs = run.run(progress)
         tally = sum((engine.tally for engine in self._engines), Counter[str]())

@@ -104,6 +104,9 @@ class Workload:
         earlier = {identity: end for end, identity in self.prefix(index - 1)} if self.follows(index) else {}
         return max((min(end, earlier.get(identity, 0)) for end, identity in self.prefix(index)), default=0)
 
+    def adapter_of(self, index: int) -> str:
+        return "" if self.adapter is None else self.adapter_names[self.adapter.item(index)]
+
     def request(self, index: int, keys: BlockKeys, kind: type[AnyRequest]) -> AnyRequest:
         request = kind(index, self.input_tokens.item(index), self.output_tokens.item(index), keys)
         if self.max_tokens is not None and self.max_tokens.item(index) > request.max_tokens:
@@ -116,7 +119,7 @@ class Workload:
         if self.session is not None:
             request.session = self.session.item(index)
         if self.adapter is not None:
-            request.adapter = self.adapter_names[self.adapter.item(index)]
+            request.adapter = self.adapter_of(index)
         if self.tenant is None:
             request.limits = self.limits[0]
         else:

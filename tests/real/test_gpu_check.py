@@ -26,3 +26,8 @@ def test_the_measuring_parts_run(tiny):
     code, _, report = verdicts("--device", "cpu", "--model", tiny, "--only", "graphs", "load")
     assert code == 0, report
     assert "times the reading of the weights" in report
+
+
+def test_the_features_agree_with_the_plain_engine():
+    code, _, report = verdicts("--device", "cpu", "--only", "features")
+    assert (code, report.count("| yes |")) == (0, 7), report

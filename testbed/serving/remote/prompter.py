@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from testbed.policy.keys import PrefixKeys
-from testbed.policy.request import Request
 from testbed.results.records import REJECTED
 from testbed.serving.remote.exchange import Exchange
 from testbed.serving.remote.server import Server
@@ -38,7 +36,7 @@ class Prompter:
         if workload.follows(index + 1) and workload.repeated_tokens(index + 1) >= said - 1:
             self._histories[index + 1] = turns, None
         body = server.body(turns, workload.output_tokens.item(index))
-        if adapter := workload.request(index, PrefixKeys(), Request).adapter:
+        if adapter := workload.adapter_of(index):
             body["model"] = adapter
         if server.takes_priority and workload.priority is not None:
             body["priority"] = workload.priority.item(index)
