@@ -1,4 +1,4 @@
-"""Calibrates on vLLM's CPU back end over HTTP, and predicts it on two loads that calibration has not seen.
+"""Calibrates on vLLM's CPU back end over HTTP, and predicts it at two rates that calibration has not seen.
 
     python experiments/vllm_calibration.py PYTHON
 
@@ -33,8 +33,9 @@ def compare(url: str, profile: Path) -> None:
         LENGTHS | {"request_rate": share * capacity, "duration": f"{SECONDS_PER_RUN}s", "seed": 100} for share in SHARES
     ]
     before = [testbed.benchmark(url=url, **load).summary for load in loads]
-    fit = json.loads(measure(*TESTBED, "calibrate", "--url", url, *ENGINE, "--out", profile, "--json").output)
-    print(json.dumps({key: fit[key] for key in ("fitted_to", "held_out", "times", "warnings")}))
+    described = [*ENGINE, *flags(**LENGTHS | {"url": url, "out": profile})]
+    fit = json.loads(measure(*TESTBED, "calibrate", *described, "--json").output)
+    print(json.dumps({key: fit[key] for key in ("fitted_to", "held_out", "async_scheduling", "times", "warnings")}))
     after = [testbed.benchmark(url=url, **load).summary for load in loads]
     rows = [
         [

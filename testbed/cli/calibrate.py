@@ -36,7 +36,7 @@ def calibrate(
 ) -> None:
     """Fit a cost profile for --profile, by timing the real engine or the server at --url, or from measured runs."""
     from testbed.cli.terminal import say, show_table, show_warnings
-    from testbed.cost.profile import write_profile
+    from testbed.cost.profile import DeviceProfile, write_profile
     from testbed.results.text import percent
     from testbed.studies import calibration
 
@@ -54,6 +54,8 @@ def calibrate(
         print_json({"profile": str(path), **profile.model_dump(), "warnings": warnings})
         return
     say(f"Fitted to {profile.fitted_to}.", "bold")
+    if isinstance(profile, DeviceProfile) and not profile.async_scheduling:
+        say("It is simulated without async scheduling.")
     if profile.held_out:
         rows = [
             [key, f"{error['count']:,.0f}", percent(error["median"]), percent(error["p90"])]

@@ -93,12 +93,13 @@ def price(settings: Settings, profile: Profile | None, chunk_by_default: bool) -
     return Pricing(config, cost, deployment.kv_bytes_per_token, hardware, warnings, profile, deployment)
 
 
-def with_profiled_model(settings: Settings) -> Settings:
-    """A device profile is of one model, so it takes the place of the default one."""
-    if settings.profile and "model" not in settings.model_fields_set:
+def with_profile_defaults(settings: Settings) -> Settings:
+    """A device profile is of one model and one way of scheduling, so those take the place of the defaults."""
+    if settings.profile and (unset := {"model", "async_scheduling"} - settings.model_fields_set):
         profile = read_profile(Path(settings.profile))
         if isinstance(profile, DeviceProfile):
-            return settings.but(model=profile.model)
+            own = {name: getattr(profile, name) for name in unset}
+            return settings.but(**{name: value for name, value in own.items() if value != getattr(settings, name)})
     return settings
 
 

@@ -73,6 +73,7 @@ class DeviceProfile(_Profile):
     device: str
     times: StepTimes
     kv_bytes_per_token: PositiveInt
+    async_scheduling: bool = True
     # The engine's defaults, and its pool at the default memory utilisation.
     max_num_batched_tokens: PositiveInt
     max_num_seqs: PositiveInt

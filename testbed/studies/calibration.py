@@ -17,7 +17,7 @@ from testbed.results.store import find_runs
 from testbed.studies.backends import Measured
 from testbed.studies.bench_results import bench_measurements, read_bench_results
 from testbed.studies.measurements import Measurement
-from testbed.studies.run_fit import fit_constants, fit_server
+from testbed.studies.run_fit import fit_constants, fit_live_server, fit_server
 from testbed.studies.runs import Reporter
 from testbed.studies.serving_table import read_serving_table
 from testbed.studies.simulated import Simulated
@@ -116,7 +116,7 @@ def _from_server(settings: Settings, report: Reporter | None) -> tuple[Profile, 
     profile = (
         fit_constants(measurements, report)
         if on_known_gpu
-        else fit_server(measurements, report, remote.hardware["device"], bends=True)
+        else fit_live_server(measurements, report, remote.hardware["device"])
     )
     return profile, [*remote.warnings, *survey.warnings]
 

@@ -88,6 +88,7 @@ def fit_server(
         "model": settings.model,
         "dtype": settings.dtype,
         "device": device,
+        "async_scheduling": settings.async_scheduling,
         "kv_bytes_per_token": deployment.kv_bytes_per_token,
         "max_num_batched_tokens": settings.max_num_batched_tokens or 2048,
         "max_num_seqs": seqs,
@@ -98,6 +99,15 @@ def fit_server(
     priors = {name: (guess, 1.0) for name, guess in guesses.items()}
     priors |= {f"up_to_{size}": (1.0, 1.0) for size in _BENDS if bends}
     return _fit(measurements, priors, partial(_server, facts), 4 if bends else 3, report)
+
+
+def fit_live_server(measurements: Sequence[Measurement], report: Reporter | None, device: str) -> DeviceProfile:
+    """A server does not tell whether it plans a step ahead, which costs a new request a step's wait. Both are tried."""
+    given = measurements[0].settings
+    ways = [given.async_scheduling] if "async_scheduling" in given.model_fields_set else [True, False]
+    readings = ([replace(own, settings=own.settings.but(async_scheduling=way)) for own in measurements] for way in ways)
+    profiles = [fit_server(each, report, device, bends=True) for each in readings]
+    return min(profiles, key=lambda own: sum(error["median"] + error["p90"] for error in own.held_out.values()))
 
 
 def _server(facts: dict[str, Any], values: Values) -> DeviceProfile:

@@ -10,7 +10,7 @@ from typing import Any
 
 from testbed.config.settings import Settings, refuse_changed
 from testbed.cost.catalog import hub_id
-from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE, price, with_profiled_model
+from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE, price, with_profile_defaults
 from testbed.errors import InputError
 from testbed.policy.registry import Choices
 from testbed.serving.server.app import Api
@@ -69,7 +69,7 @@ def _resolved(settings: Settings) -> Settings:
     Choices.without_oracles(settings)
     if settings.simulate:
         refuse_changed(settings, _OF_THE_REAL_ENGINE, "--simulate")
-        return with_profiled_model(settings)
+        return with_profile_defaults(settings)
     refuse_changed(settings, _OF_THE_SIMULATOR, "the real engine, only to --simulate")
     if "gpu" in settings.model_fields_set:
         raise InputError("--gpu names a GPU to simulate. Add --simulate, or use --device.")

@@ -10,7 +10,7 @@ from typing import Any
 from testbed.config.groups.load import DEFAULT_NUM_PROMPTS
 from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_S, delay_ns
-from testbed.cost.pricing import with_profiled_model
+from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
 from testbed.results import store
 from testbed.results.repeats import over_repeats
@@ -124,7 +124,7 @@ def _length(source: LoadSource) -> int:
 
 def _prepare(command: str, arm: Arm, explain: bool) -> LoadSource:
     try:
-        source = LoadSource(with_profiled_model(arm.settings))
+        source = LoadSource(with_profile_defaults(arm.settings))
         _check_rates(source, source.settings)
         if command == "real":
             check_measurable(source.settings)

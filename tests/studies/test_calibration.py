@@ -48,6 +48,19 @@ def test_a_profile_prices_steps_as_it_says_and_travels_with_the_run(planted):
     assert "contexts over 1,000" in testbed.simulate(profile=planted, input_len=2000).summary["warnings"][-1]
 
 
+def test_a_profile_says_how_its_engine_schedules_unless_a_flag_does(planted):
+    write_profile(PLANTED.model_copy(update={"async_scheduling": False}), waiting := planted.with_name("waiting.json"))
+    load = {"input_len": 32, "output_len": 20, "request_rate": 10, "num_prompts": 50, "out": None}
+
+    def ttft(profile, **flags):
+        return testbed.simulate(profile=profile, **load, **flags).summary["mean_ttft_ms"]
+
+    assert ttft(waiting) == ttft(planted, async_scheduling=False) < ttft(planted)
+    assert ttft(waiting, async_scheduling=True) == ttft(planted)
+    study = testbed.tune_config(profile=waiting, slo="p90_ttft<1s", input_len=32, output_len=2, trials=1)
+    assert study.summary["config"]["async_scheduling"] is False
+
+
 def test_step_times_fitted_on_some_loads_predict_another(planted):
     def run(profile, rate, length):
         return testbed.simulate(profile=profile, request_rate=rate, input_len=length, num_prompts=150, out=None)

@@ -8,7 +8,7 @@ from testbed.config.settings import Settings, definitions, flag_name, parse_sett
 from testbed.cost.formats import checkpoint_format
 from testbed.cost.gpus import GPUS, find_gpu
 from testbed.cost.models import find_model
-from testbed.cost.pricing import with_profiled_model
+from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
 from testbed.studies.grid import arm_at, split_axes
 from testbed.studies.simulated import Simulated
@@ -40,7 +40,9 @@ def first_settings(values: Mapping[str, Any]) -> Settings:
             raise InputError(f"{flag_name(name)} does not apply to `testbed plan`, which lays out and sizes the fleet.")
     if not axes:
         parse_settings("plan", fixed)
-    return with_profiled_model(arm_at("plan", fixed, {axis: choices[0] for axis, choices in axes.items()})[0].settings)
+    return with_profile_defaults(
+        arm_at("plan", fixed, {axis: choices[0] for axis, choices in axes.items()})[0].settings
+    )
 
 
 def layouts(values: Mapping[str, Any], longest_request: int) -> list[Values]:
@@ -49,7 +51,7 @@ def layouts(values: Mapping[str, Any], longest_request: int) -> list[Values]:
     found: list[Values] = []
     faults: list[InputError] = []
     for combination in product(*axes.values()):
-        settings = with_profiled_model(arm_at("plan", fixed, dict(zip(axes, combination, strict=True)))[0].settings)
+        settings = with_profile_defaults(arm_at("plan", fixed, dict(zip(axes, combination, strict=True)))[0].settings)
         given = {
             name: getattr(settings, name) for name in settings.model_fields_set if getattr(settings, name) is not None
         }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from testbed.config.settings import Settings, canonical
-from testbed.cost.pricing import with_profiled_model
+from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
 from testbed.studies.advice import advised_config, launch_command, vllm_command
 from testbed.studies.answer import Answer
@@ -44,11 +44,13 @@ class Tuner:
         """Raises `InputError`."""
         self._values = canonical(values)
         self._reporter = report or (lambda *_: None)
-        settings = Space(self._values).defaults
+        asked = Space(self._values)
+        settings, searched = asked.defaults, {dimension.name for dimension in asked.dimensions}
         if settings.launch or settings.url:
             self._values |= launch_values(self._values)
-        if (named := with_profiled_model(settings)).model != settings.model:
-            self._values["model"] = named.model
+        profiled = with_profile_defaults(settings)
+        for name in profiled.model_fields_set - settings.model_fields_set - searched:
+            self._values[name] = getattr(profiled, name)
         self._space = Space(self._values)
         self._source = LoadSource(self._space.defaults)
         self._settings = settings = self._space.defaults
