@@ -89,7 +89,7 @@ def test_a_burst_that_fits_is_no_queue_and_requests_that_outlast_the_drain_get_a
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("m --enable-auto-tool-choice", "--enable-auto-tool-choice is not supported"),
+        ("m --enable-prompt-embeds", "--enable-prompt-embeds"),
         ("m --gpu h100", "Add --simulate"),
         ("m -tp 2", "--tensor-parallel-size does not apply"),
         ("--simulate --device cpu", "--device does not apply"),

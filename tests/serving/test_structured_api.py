@@ -11,7 +11,6 @@ from pydantic import BaseModel, Field
 from transformers import AutoModel
 
 import testbed
-from testbed.workload.workload import Workload
 from tests.real.tiny import make_tiny_llama, make_tiny_tokenizer
 from tests.serving.mock import mock
 from tests.serving.servers import running
@@ -57,7 +56,7 @@ def real(folder):
 
 @pytest.fixture(scope="module")
 def simulated(tiny):
-    flags = ("--served-model-name", "tiny", "--lora-modules", "sql=a chat=b", *SPECULATION)
+    flags = ("--served-model-name", "tiny", "--lora-modules", "sql=4 chat=8", *SPECULATION)
     with running(tiny, "--simulate", "--step-time", "1ms", *flags) as server:
         yield server
 
@@ -277,19 +276,12 @@ def test_drafts_are_counted_across_a_reset(simulated):
     assert [own / drafts for own in by_position] == pytest.approx([0.7, 0.49, 0.343], abs=0.1)
 
 
-def test_the_generator_sends_the_shape_and_each_requests_adapter(real, simulated, monkeypatch):
+def test_the_generator_sends_the_shape_and_each_requests_adapter(real, simulated):
     load = {"input_len": 12, "output_len": 8, "num_prompts": 4, "structured_outputs": {"choice": ["a", "b"]}}
     assert testbed.benchmark(url=real.url, **load).summary["total_output_tokens"] == 32
     with pytest.raises(testbed.InputError, match=r"--structured-outputs.*only simulates"):
         testbed.benchmark(url=simulated.url, **load)
-
-    def with_adapters(*arguments, request=Workload.request):
-        made = request(*arguments)
-        made.adapter = "sql" * (made.id % 2)
-        return made
-
-    monkeypatch.setattr(Workload, "request", with_adapters)
     with mock() as server:
-        testbed.benchmark(url=server.url, **load)
-    assert sorted(body["model"] for body in server.bodies[-4:]) == ["mock", "mock", "sql", "sql"]
+        testbed.benchmark(url=server.url, tenant=["name=a adapter=sql", "name=b"], **load | {"num_prompts": 12})
+    assert {(body["user"], body["model"]) for body in server.bodies[-12:]} == {("a", "sql"), ("b", "mock")}
     assert all(body["structured_outputs"] == {"choice": ["a", "b"]} for body in server.bodies)
