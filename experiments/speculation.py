@@ -48,7 +48,7 @@ def answer(llm: LLM, task: str) -> tuple[list[list[int]], float]:
     return tokens, sum(map(len, tokens)) / (time.perf_counter() - began_s)
 
 
-def compare(model: str, task: str, **config: object) -> list[str]:
+def compare(model: str, task: str, /, **config: object) -> list[str]:
     def both(dtype: str) -> list[LLM]:
         return [LLM(model, dtype=dtype), LLM(model, dtype=dtype, speculative_config=config, async_scheduling=False)]
 
