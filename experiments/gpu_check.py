@@ -24,13 +24,14 @@ PARTS = {
     "calibration": 185,
     "quantization": 70,
     "features": 70,
+    "layouts": 150,
 }
 ALL_S = 475
 
 
 def run_part(name: str, arguments: list[str], limit_s: float) -> tuple[str, str]:
     """The verdict, and what the part printed. If it failed, the end of its errors comes too."""
-    script = Path(__file__).with_name("gpu_features.py" if name == "features" else "gpu_parts.py")
+    script = Path(__file__).with_name(f"gpu_{name}.py" if name in ("features", "layouts") else "gpu_parts.py")
     command = [sys.executable, "-u", str(script), name, *arguments]
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         environment = os.environ | {"HF_HUB_OFFLINE": "1"}

@@ -130,7 +130,8 @@ def speed() -> None:
         )
         for subject, schema in SCHEMAS.items()
     ]
-    engines, rows = [engine, engine.sibling()], []
+    engines, rows = [engine, Engine(Settings(model=MODEL))], []
+    engines[1].warm_up()
     for count, temperature, rounds in TIMED:
         batches = [[jobs[(2 * start + at) % len(jobs)] for at in range(count)] for start in range(rounds)]
         pairs = [pair for batch in batches for pair in step_times_s(engines, batch, temperature)]

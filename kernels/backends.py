@@ -46,8 +46,8 @@ def select_backend(device: torch.device, name: str | None = None) -> Backend:
 
 
 def fused_layers(ops: Backend, layers: Layers, num_heads: int, num_kv_heads: int) -> FusedLayers | None:
-    """Only the CPU back end has them."""
-    if getattr(ops, "__name__", None) != "testbed.kernels.cpu":
+    """Only the CPU back end has them, and only for dense layers."""
+    if getattr(ops, "__name__", None) != "testbed.kernels.cpu" or layers.router:
         return None
     from testbed.kernels.cpu.decoder import Decoder
 

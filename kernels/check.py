@@ -48,6 +48,19 @@ def product_is_wrong(ops: Backend, like: Tensor, name: str, inputs: int, group: 
 
 
 @torch.inference_mode()
+def grouped_product_is_wrong(ops: Backend, like: Tensor, inputs: int, outputs: int) -> bool:
+    """With groups that are empty, short and long, and rows that belong to none."""
+    generator, dtype = torch.Generator().manual_seed(0), ops.activation_dtype(like.dtype)
+    weights = (torch.randn(4, outputs, inputs, generator=generator) * inputs**-0.5).to(like.dtype)
+    packed = Matrix(torch.stack([ops.pack(own.to(like.device)) for own in weights]), None, outputs)
+    for edges in ([1, 2, 2, 5, 6], [3, 80, 80, 81, 150]):
+        x, starts = torch.randn(edges[-1] + 2, inputs, generator=generator).to(dtype), torch.tensor(edges).int()
+        exact = reference.grouped_linear(x.float(), Matrix(weights.float(), None, outputs), starts)
+        if not _agree(ops.grouped_linear(x.to(like.device), packed, starts.to(like.device)), exact, like.dtype):
+            return True
+    return False
+
+
 def wrong_kernels(
     ops: Backend,
     like: Tensor,

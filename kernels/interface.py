@@ -60,6 +60,16 @@ class HeadNorms(NamedTuple):
     eps: float
 
 
+class Routing(NamedTuple):
+    """How tokens choose among a layer's experts."""
+
+    per_token: int
+    # Whether the chosen ones' weights are scaled to a sum of 1.
+    normalizes: bool
+    # The number of the first that is held here.
+    first: int
+
+
 class Layers(NamedTuple):
     """The weights of a decoder's layers. Each tensor stacks those of all layers, the first layer first."""
 
@@ -71,15 +81,20 @@ class Layers(NamedTuple):
     mlp_norm: Tensor
     gate_up: Matrix
     down: Matrix
+    router: Matrix | None
+    """With one, a layer's `gate_up` and `down` are stacks over its experts."""
     windows: tuple[int, ...]
     """0 for a layer that attends to the whole context."""
     eps: float
+    routing: Routing | None
 
     def of_layer(self, at: int) -> "Layers":
-        weights: Any = (
-            own.of_layer(at) if isinstance(own, Matrix) else None if own is None else own[at] for own in self[:-2]
-        )
-        return Layers(**dict(zip(self._fields, weights, strict=False)), windows=self.windows[at : at + 1], eps=self.eps)
+        weights: Any = {
+            name: own.of_layer(at) if isinstance(own, Matrix) else own[at]
+            for name, own in self._asdict().items()
+            if isinstance(own, Matrix | Tensor)
+        }
+        return self._replace(**weights, windows=self.windows[at : at + 1])
 
     @property
     def head_norms(self) -> HeadNorms | None:
@@ -107,6 +122,9 @@ class Backend(Protocol):
         """An `[outputs, inputs]` matrix, or its quantised codes, in the layout that `linear` reads fastest."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def grouped_linear(self, x: Tensor, matrices: Matrix, starts: Tensor) -> Tensor:
+        """Multiplies the rows from `starts[i]` up to `starts[i + 1]` by matrix i of a stack. Other rows give zeros."""
 
     def project(self, x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
         """`linear` into `out`, which is float32."""

@@ -30,14 +30,17 @@ class Staged(NamedTuple):
     drafts_at: Sequence[int] = ()
 
 
+def table_shape(config: EngineConfig) -> tuple[int, int]:
+    """The rows of the block tables, and their width. Every running request has a block to itself."""
+    return min(config.max_num_seqs, config.num_blocks), -(-config.max_model_len // config.block_size)
+
+
 class PersistentBatch:
     """The decode cohort is staged by array operations. Only other chunks, and new blocks, take a turn of a loop."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._block_size = config.block_size
-        # Every running request has a block to itself.
-        self.num_rows = min(config.max_num_seqs, config.num_blocks)
-        self.width = -(-config.max_model_len // config.block_size)
+        self.num_rows, self.width = table_shape(config)
         self.generations = np.empty(self.num_rows, dtype=object)
         self._tables = np.zeros((self.num_rows, self.width), np.int32)
         # Of each row: the tokens planned, and the entries of its table that are set.
@@ -83,6 +86,13 @@ class PersistentBatch:
             self._cohort_rows = np.fromiter(map(self._row_of.__getitem__, plan.cohort), np.intp, len(plan.cohort))
             self._cohort_generations = self.generations[self._cohort_rows].tolist()
         return self._stage_any(plan, inputs) if plan.chunks or self._resumed else self._stage_cohort(inputs)
+
+    def spell_out(self, inputs: Inputs, tokens: int) -> None:
+        """Gives every id from the host, for devices that never see the samples. None of them may be pending."""
+        at = np.flatnonzero(inputs.sources[:tokens] < self.num_rows)
+        wanted = zip(self.generations[inputs.sources[at]].tolist(), inputs.positions[at].tolist(), strict=True)
+        inputs.known_ids[at] = [generation.token_ids[position] for generation, position in wanted]
+        inputs.sources[at] = self.num_rows + at
 
     def _stage_cohort(self, inputs: Inputs) -> Staged:
         """Most steps are of this kind: the last one's requests, each one token further on."""

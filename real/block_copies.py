@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from testbed.policy.plan import Plan
+from testbed.policy.plan import Copy
 from testbed.real.transfers import upload
 
 
-def copy_blocks(plan: Plan, layers: Sequence[Tensor], owner: str) -> None:
+def copy_blocks(copies: Sequence[Copy], forks: Sequence[tuple[int, int]], layers: Sequence[Tensor], owner: str) -> None:
     """Each layer has its blocks along dimension 1. What is swapped out is kept under the name of its `owner`.
 
     It goes layer by layer, since a long request's KV would not fit beside the pool a second time.
     """
-    for parked, outward, _, first_block, block_ids in plan.copies:
+    for parked, outward, _, first_block, block_ids in copies:
         ids = upload(np.array(block_ids, np.int64), device := layers[0].device)
         by_block = [layer.transpose(0, 1) for layer in layers]
         if outward:
@@ -22,7 +22,7 @@ def copy_blocks(plan: Plan, layers: Sequence[Tensor], owner: str) -> None:
         else:
             for layer, blocks in zip(by_block, parked.data[owner], strict=True):
                 layer.index_copy_(0, ids, blocks[first_block:][: len(ids)].to(device, non_blocking=True))
-    if plan.forks:
-        sources, targets = upload(np.array(plan.forks).T, layers[0].device)
+    if forks:
+        sources, targets = upload(np.array(forks).T, layers[0].device)
         for layer in layers:
             layer.index_copy_(1, targets, layer.index_select(1, sources))

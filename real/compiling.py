@@ -19,7 +19,8 @@ _WORTH_IT = 0.97
 def try_compiling(model: Model, tokens: int, compiler: Callable[..., FeedForward] = torch.compile) -> str | None:
     """The two take turns on a step of so many tokens. Returns a warning if the compiler fails."""
     # From the reference operations the compiler would widen whole matrices, which is what quantised kernels avoid.
-    if model.quantization:
+    # It cannot trace experts or other devices.
+    if model.quantization or model.config.experts or model.whole != model.config:
         return None
     config, layer = model.config, model.layers[0]
     # The compiler would take a length that equals some width to be that width for good. No width is odd.

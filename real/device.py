@@ -26,8 +26,8 @@ class Device:
     memory_bytes: int
 
     @classmethod
-    def named(cls, name: str) -> "Device":
-        """Raises `InputError` if this machine has no such device."""
+    def named(cls, name: str, select: bool = True) -> "Device":
+        """`select` makes a GPU the current one. Raises `InputError` if this machine has no such device."""
         if name == "auto":
             name = "cuda" if torch.cuda.is_available() else "cpu"
         if name == "cpu":
@@ -38,7 +38,8 @@ class Device:
         if index >= torch.cuda.device_count():
             raise InputError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs here. Try --device cpu.")
         # Triton launches on the current device.
-        torch.cuda.set_device(index)
+        if select:
+            torch.cuda.set_device(index)
         properties = torch.cuda.get_device_properties(index)
         return cls(torch.device("cuda", index), properties.name, properties.total_memory)
 

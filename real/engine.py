@@ -1,14 +1,17 @@
 """The engine: the shared scheduler plans steps, and the runner computes them."""
 
-import copy
 import gc
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
 
+from testbed.config.pools import Role, check_layout
 from testbed.config.settings import Settings
 from testbed.cost.learned_steps import LearnedSteps
+from testbed.cost.work import Work
 from testbed.policy.context import PolicyContext
 from testbed.policy.keys import TokenKeys
 from testbed.policy.plan import Outcome, Plan
@@ -16,6 +19,7 @@ from testbed.policy.predictor import Predictor
 from testbed.policy.registry import Choices, Policies
 from testbed.policy.request import NO_LIMITS, FinishReason, Limits, Request
 from testbed.policy.scheduler import Scheduler
+from testbed.real.connectors.exchange import Exchange
 from testbed.real.generation import FIXED_LENGTH, Generation, Ledger
 from testbed.real.runner import Started
 from testbed.real.setup import Setup
@@ -25,26 +29,28 @@ _WARM_UP_PROMPTS = (1, 40, 300)
 
 
 class Engine:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, role: Role = "combined") -> None:
         """Loads the model. Raises `InputError`."""
-        self._seed = settings.seed
+        self._seed, self._name = settings.seed, settings.model
         self.choices = Choices.without_oracles(settings)
         self._tracer = Tracer(settings.torch_profile)
-        self._setup = setup = Setup(settings, self.choices.chunk_by_default)
-        self.model, self.folder, self.config = setup.model, setup.folder, setup.config
-        self.hardware, self.warnings = setup.hardware, setup.warnings + self._tracer.warnings
+        check_layout(settings)
+        exchanges_kv = role != "combined" or settings.kv_tier != "none"
+        self._setup = setup = Setup(settings, self.choices.chunk_by_default, exchanges_kv)
+        self.model, self.folder, self.config, self.close = setup.model, setup.folder, setup.config, setup.close
         self.runner, self._speculator = setup.new_runner(), setup.new_speculator()
-        self.draft_facts = setup.draft_facts
+        self.exchange = Exchange(settings, role, setup) if exchanges_kv else None
+        self.hardware, self.warnings = setup.hardware, setup.warnings + self._tracer.warnings
+        self.crew = setup.crew
         self._ledger = Ledger(self.model.config.vocab_size, self.model.config.eos_token_ids)
         self._step_times = LearnedSteps()
         self.reset()
 
-    def sibling(self) -> "Engine":
-        """Another replica on this device. It shares the weights, and has its own KV pool and scheduler."""
-        other = copy.copy(self)
-        other.runner, other._speculator = self._setup.new_runner(), self._setup.new_speculator()
-        other.reset()
-        return other
+    def facts(self) -> dict[str, Any]:
+        """What a stored run says of it."""
+        work = Work.of_checkpoint(str(self.folder or self._name), self.model.dtype.itemsize, self.hardware["device"])
+        facts = {"hardware": self.hardware, "kv_bytes_per_token": self.model.kv_bytes_per_token}
+        return facts | {"drafts": self._setup.draft_facts, "work": asdict(work) if work and not self.crew else None}
 
     def context(self, seed: int, limits: Limits) -> PolicyContext:
         return PolicyContext(
@@ -52,10 +58,16 @@ class Engine:
         )
 
     def reset(self, seed: int | None = None, limits: Limits = NO_LIMITS, policies: Policies | None = None) -> None:
-        """Drops every request, empties the prefix cache, and starts the policies afresh."""
+        """Drops every request, empties the prefix cache, and starts the policies afresh.
+
+        With `policies` of the caller's own it is for a trial, which no connector sees.
+        """
         self.tally: Counter[str] = Counter()
+        tier = None if policies else self.exchange
         policies = policies or self.choices.for_engine(self.context(self._seed if seed is None else seed, limits))
-        self.scheduler = Scheduler(self.config, policies, physical=True, tally=self.tally)
+        self.scheduler = Scheduler(self.config, policies, physical=True, tier=tier, tally=self.tally)
+        if self.exchange:
+            self.exchange.start(self.scheduler, self.runner.executor, self.tally)
         self.runner.reset(self._seed)
         self._generations: dict[Request, Generation] = {}
         # Further answers to a request's prompt, which wait until that is computed.
@@ -80,23 +92,35 @@ class Engine:
         self.scheduler.abort(request, now_ns)
         self._forget(request)
 
+    def let_go(self, request: Request) -> None:
+        """Of one that has ended and `keeps_blocks`."""
+        if self.exchange:
+            self.exchange.forget(request)
+        if request in self.scheduler.held:
+            self.scheduler.let_go(request)
+
     def step(self, now_ns: int, clock_ns: Callable[[], int]) -> tuple[Plan, int, list[Request]]:
         """Takes one turn, while `scheduler.has_work`. Returns the plan that ended, when, and who finished.
 
-        Under async scheduling the next step is started before this one is waited for.
+        Under async scheduling the next step is started before this one is waited for. The plan has no tokens if all
+        that wait need blocks that ended requests keep.
         """
         scheduler, span, began_ns = self.scheduler, self._tracer.span, time.perf_counter_ns()
         with span("schedule and start"):
             while plan := scheduler.next_plan(now_ns):
                 if self._speculator:
                     self._speculator.draft(plan, self._generations)
-                self._in_flight.append(self.runner.start(plan, self._generations, scheduler.running))
+                arrivals = self.exchange.take_arrivals() if self.exchange else ()
+                self._in_flight.append(self.runner.start(plan, self._generations, scheduler.running, arrivals))
                 for chunk in plan.chunks if self._forks else ():
                     if chunk.samples:
                         self._add_forks(chunk.request)
+        if not self._in_flight:
+            return Plan(scheduler.step), now_ns, []
         plan, (generations, draws, wait) = scheduler.in_flight[0], self._in_flight.popleft()
         with span("wait for the step"):
             sampled = wait()
+            self.runner.executor.check()
         with span("complete"):
             stopped = self._ledger.enter(generations, draws.settings, sampled, plan.step < self._clean_from)
             outcome = Outcome(stopped)
@@ -140,7 +164,9 @@ class Engine:
         """Gives up the KV pool, and a GPU's weights go to the host. Nothing but `wake_up` may follow."""
         self.reset()
         del self.runner, self._speculator
-        self._setup.vacate_device()
+        if self.exchange:
+            self.exchange.stop()
+        self._setup.vacate_devices()
 
     def wake_up(self) -> None:
         """Raises `InputError` if the memory has been taken meanwhile."""
@@ -155,4 +181,6 @@ class Engine:
     def _forget(self, request: Request) -> None:
         del self._generations[request]
         self.runner.vacate(request)
+        if self.exchange and request not in self.scheduler.held:
+            self.exchange.forget(request)
         self._clean_from = self.scheduler.step

@@ -5,12 +5,10 @@ passing the result across, and holds no lock that a step needs.
 """
 
 import json
-import os
 import pickle
 import re
 import socket
 import subprocess
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -22,6 +20,7 @@ from testbed.errors import InputError
 from testbed.real.engine import Engine
 from testbed.real.generation import Generation
 from testbed.serving.extra import require
+from testbed.serving.processes import python_command, python_environment
 from testbed.serving.structured import StructuredOutputsParams, grammar_text
 from testbed.serving.tokenizer import find_tokenizer, stand_in_tokenizer
 
@@ -130,10 +129,10 @@ class _Trials:
         self._control, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "testbed.real.grammar_trial"],
+                python_command("testbed.real.grammar_trial"),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=python_environment(),
                 # So that Ctrl-C does not reach it while a server drains.
                 start_new_session=True,
             )

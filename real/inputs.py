@@ -1,5 +1,7 @@
 """A step's inputs, side by side in one buffer of int32, so that one copy takes them to the device."""
 
+from collections.abc import Callable
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -52,3 +54,8 @@ class Inputs(NamedTuple):
     def attention(self, block_tables: Tensor, max_query_len: int, max_seq_len: int) -> AttentionBatch:
         places = self.query_start, self.seq_lens, block_tables, self.table_rows, self.slots
         return AttentionBatch(*places, max_query_len, max_seq_len)
+
+
+def views_of(buffer: Tensor, kind: Callable[[Tensor], np.ndarray | Tensor]) -> Callable[[Shape], tuple[Tensor, Inputs]]:
+    """Gives the part of a buffer that a shape takes, and the inputs in it. Most steps have the last one's shape."""
+    return lru_cache(64)(lambda shape: (buffer[: shape.size], Inputs.over(kind(buffer), shape)))

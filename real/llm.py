@@ -48,6 +48,10 @@ class LLM:
         for notice in self._engine.warnings:
             warnings.warn(notice, stacklevel=2)
 
+    def close(self) -> None:
+        """Ends the workers of a parallel engine now, and not only when it is collected."""
+        self._engine.close()
+
     def get_tokenizer(self) -> Any:
         return self._tokenizer
 

@@ -47,8 +47,8 @@ def profile_memory(
         sampler = Sampler(device, seqs, config.vocab_size, ())
         for row in range(seqs):
             sampler.seat(row, Generation(Request(row, 1, 1), [0], _COSTLIEST))
-        hidden = model.ops.embed(torch.zeros(seqs, dtype=torch.int32, device=device), model.weights.embedding)
+        hidden = model.weights.norm.new_zeros(seqs, config.hidden_size)
         sampler.sample(model.logits(hidden), sampler.draws(np.arange(seqs), np.ones(seqs)))
 
     tables_bytes = 4 * seqs * -(-config.max_position_embeddings // block_size)
-    return Peaks(tokens, peak_of(forward), peak_of(sample) + tables_bytes)
+    return Peaks(tokens, peak_of(forward), (peak_of(sample) if config.has_head else 0) + tables_bytes)

@@ -2,32 +2,74 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
+import torch
+
+from testbed.config.pools import Role
 from testbed.config.settings import Settings
+from testbed.errors import InputError
 from testbed.policy.plan import Plan
 from testbed.policy.request import Request
 from testbed.policy.scheduler import Scheduler
+from testbed.real.device import Device
 from testbed.real.engine import Engine
 from testbed.real.generation import Generation
 from testbed.real.grammars import Grammars, constraint_for, fault_of
 from testbed.real.pooling import embedding_of
 from testbed.serving.answers import Family
 from testbed.serving.params import SamplingParams
+from testbed.serving.server.engines import Seat
 from testbed.serving.server.messages import Ready
 
 if TYPE_CHECKING:
     from testbed.real.matching import Grammar
 
 
+def _seated(settings: Settings, seat: Seat) -> tuple[Settings, list[str]]:
+    """Takes its share of this machine's devices, or of its cores. Raises `InputError`."""
+    own = settings.tensor_parallel_size * settings.pipeline_parallel_size
+    if seat.devices == own or settings.distributed_executor_backend == "ray":
+        return settings, []
+    if not (device := Device.named(settings.device, select=False)).is_gpu:
+        torch.set_num_threads(max(1, torch.get_num_threads() * own // seat.devices))
+        return settings, [
+            "The replicas share this CPU. Their routing and hits are a fleet's, but their latencies are not."
+        ]
+    first, present = device.torch_device.index + seat.first_device, torch.cuda.device_count()
+    if first + own <= present:
+        return settings.but(device=f"cuda:{first}"), []
+    if own > 1 or not settings.num_blocks:
+        raise InputError(
+            f"Replica {seat.replica} needs GPUs up to cuda:{first + own - 1}, and torch sees {present}. "
+            "Run fewer. Replicas of one GPU each can share GPUs if --num-blocks sizes their pools."
+        )
+    return settings.but(device=f"cuda:{first % present}"), [
+        "Replicas share GPUs, so their latencies are not a fleet's."
+    ]
+
+
 class ServedModel:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, role: Role, seat: Seat) -> None:
         """Raises `InputError`."""
-        self._engine = engine = Engine(settings)
+        settings, warnings = _seated(settings, seat)
+        self._engine = engine = Engine(settings, role)
         engine.warm_up()
-        facts = engine.model.config.vocab_size, engine.hardware["device"], str(engine.folder) if engine.folder else None
-        self.ready = Ready(engine.config, *facts, engine.choices.read_priority, engine.warnings)
+        self._direct = engine.exchange.direct if engine.exchange else None
+        self.ready = Ready(
+            config=engine.config,
+            vocab_size=engine.model.config.vocab_size,
+            device=engine.hardware["device"],
+            folder=str(engine.folder) if engine.folder else None,
+            reads_priority=engine.choices.read_priority,
+            warnings=engine.warnings + warnings,
+            kv_address=self._direct.address if self._direct else None,
+            facts=engine.facts(),
+        )
+        self.alarms: Sequence[int] = [engine.crew.alarm.fileno()] if engine.crew else []
+        self.let_go, self.new_run = engine.let_go, engine.reset
         self.abort, self.reset_prefix_cache = engine.abort, engine.reset
         self.sleep, self.wake_up = engine.sleep, engine.wake_up
         self.compile, self.fault = Grammars(engine, settings.tokenizer).compile, fault_of
@@ -44,14 +86,30 @@ class ServedModel:
         return 0
 
     def add(
-        self, family: Family, params: SamplingParams, now_ns: int, grammar: "Grammar | None" = None, pools: bool = False
+        self,
+        family: Family,
+        params: SamplingParams,
+        now_ns: int,
+        grammar: "Grammar | None" = None,
+        pools: bool = False,
+        kv: Sequence[bytes] | None = None,
     ) -> list[Generation]:
         generations = [Generation(*own, params, index=index, pools=pools) for index, own in enumerate(family)]
         if grammar:
             for generation in generations:
                 generation.constraint = constraint_for(grammar, generation)
+        if kv and self._direct:
+            self._direct.hand_to(generations[0].request, kv)
         self._engine.add(generations[0], now_ns, generations[1:])
         return generations
+
+    def pull(self, request: Request, address: str) -> Future[list[bytes]]:
+        assert self._engine.exchange
+        return self._engine.exchange.pull(request, address)
+
+    def check(self) -> None:
+        if self._engine.crew:
+            self._engine.crew.check()
 
     def embedding(self, answer: Generation) -> bytes:
         return embedding_of(answer).tobytes()

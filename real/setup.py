@@ -1,77 +1,57 @@
-"""From settings to a model on a device, the engine's limits, and runners for it."""
+"""From settings to a model on its devices, the engine's limits, and runners for it."""
 
-import gc
-
-import torch
+import weakref
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 from testbed.config.engine import KVGroups
-from testbed.config.limits import GIB, adapter_slots, resolve_limits
+from testbed.config.limits import resolve_limits
 from testbed.config.settings import Settings
-from testbed.config.speculation import Speculation
-from testbed.errors import InputError
+from testbed.config.speculation import Speculation, refusal
 from testbed.real.compiling import try_compiling
 from testbed.real.device import Device
-from testbed.real.graphs import bucket_sizes
-from testbed.real.lora.reading import load_adapters
-from testbed.real.lora.slots import AdapterSlots
-from testbed.real.memory import Peaks, profile_memory
-from testbed.real.models.checking import check_kernels
 from testbed.real.models.decoder import COMPILED_FROM_TOKENS
-from testbed.real.models.loader import load_model
+from testbed.real.models.loader import find_model
+from testbed.real.models.shard import Shard
+from testbed.real.parallel.crew import Crew
+from testbed.real.parallel.executor import ParallelExecutor
+from testbed.real.parallel.messages import Build, Fit, Vacate
+from testbed.real.resident import SMALLER_MODEL, Resident
 from testbed.real.runner import Runner
 from testbed.real.speculation.loading import load_proposer
 from testbed.real.speculation.speculator import Speculator
-from testbed.real.stowing import Stowage, size_of
+from testbed.real.stowing import size_of
 
 _TRIAL_TOKENS = 2048
 
 
 class Setup:
-    def __init__(self, settings: Settings, chunk_by_default: bool) -> None:
-        """Raises `InputError`."""
-        self._settings = settings
-        self._device = device = Device.named(settings.device)
-        self._peaks: Peaks | None = None
-        self._slots_bytes = 0
-        self._stowage: Stowage | None = None
+    def __init__(self, settings: Settings, chunk_by_default: bool, exchanges_kv: bool = False) -> None:
+        """Other workers' processes end when it is closed or collected. Raises `InputError`."""
+        self._settings, self._exchanges_kv = settings, exchanges_kv
         self.warnings: list[str] = []
-        speculation = Speculation.real(settings)
-        self._most_drafts = speculation.num_speculative_tokens if speculation else 0
-        if speculation and settings.async_scheduling:
-            self.warnings.append("Speculation turned async scheduling off: a step must know which drafts were kept.")
-        with device.blaming_memory("try a smaller --model, or a 16-bit --dtype"):
-            self.model, self.folder = model, _ = load_model(settings, device.torch_device)
-            self._proposer = load_proposer(speculation, settings, model) if speculation else None
-        self._adapters = load_adapters(settings, model)
-        self.hardware = device.describe() | model.describe()
-        on_triton = device.is_gpu and settings.attention_backend != "reference"
-        if on_triton:
-            check_kernels(model, settings.block_size, device.name)
-        self._draft_block_bytes = size_of(self._proposer.allocate(1, settings.block_size)) if self._proposer else 0
-        block_bytes = settings.block_size * model.kv_bytes_per_token + self._draft_block_bytes
-        self.config = config = resolve_limits(
-            settings,
-            model_limit=model.config.max_position_embeddings,
-            defaults=device.default_limits,
-            chunk_by_default=chunk_by_default,
-            blocks_that_fit=lambda budget, seqs: self._pool_bytes(budget, seqs) // (settings.replicas * block_bytes),
-            block_bytes=block_bytes,
-            warnings=self.warnings,
-            kv_groups=self._kv_groups(),
-        )
-        pool_bytes = settings.replicas * config.num_blocks * block_bytes
-        if pool_bytes > (device.pool_bytes(1.0, 0) if device.is_gpu else device.memory_bytes):
-            raise InputError(f"--num-blocks asks for {pool_bytes / GIB:,.1f} GiB, more than the device has. Lower it.")
-        # The reference back end reads lengths on the host, which a graph cannot.
-        self._graph_sizes = bucket_sizes(config) if on_triton and not settings.enforce_eager else []
-        if self._graph_sizes and (budget := config.max_num_batched_tokens) >= COMPILED_FROM_TOKENS:
-            self.warnings += filter(None, [try_compiling(model, min(budget, _TRIAL_TOKENS))])
+        self._speculation = speculation = Speculation.real(settings)
+        if speculation:
+            self._check(speculation)
+        self._device = Device.named(settings.device, select=settings.distributed_executor_backend != "ray")
+        config, self.folder = find_model(settings, lambda own: Shard.of(own, settings).check())
+        self._shard = Shard.of(config, settings)
+        with ExitStack() as stack:
+            self.crew = None
+            if self._shard.parts * self._shard.stages > 1:
+                self.crew = stack.enter_context(Crew(settings, self._device))
+                self._device = self.crew.device
+            self._load()
+            self._resolve(chunk_by_default)
+            self.close = weakref.finalize(self, stack.pop_all().close)
 
     def new_runner(self) -> Runner:
-        with self._device.blaming_memory("lower --gpu-memory-utilization or --num-blocks, or pass --enforce-eager"):
-            if self._stowage:
-                self._stowage.restore()
-            return Runner(self.model, self.config, self._graph_sizes, self._new_slots())
+        build = partial(self.resident.new_worker, self.config)
+        if not self.crew:
+            return Runner(self.model, self.config, build())
+        worker, _ = self.crew.together(Build(self.config), build)
+        return Runner(self.model, self.config, ParallelExecutor(worker, self.crew, self._shard))
 
     def new_speculator(self) -> Speculator | None:
         """After `new_runner`."""
@@ -86,34 +66,69 @@ class Setup:
         step_bytes = size_of((self.model.weights.layers, self.model.weights.head))
         return {"draft_method": self._proposer.method, "draft_cost": self._proposer.draft_bytes / step_bytes}
 
-    def vacate_device(self) -> None:
+    def vacate_devices(self) -> None:
         """Once no runner is left. The next one brings the weights back."""
-        gc.collect()
-        if self._device.is_gpu:
-            self._stowage = Stowage((self.model.weights, self._proposer and self._proposer.weights))
-            torch.cuda.empty_cache()
+        vacate = partial(self.resident.vacate_device, self._proposer and self._proposer.weights)
+        if self.crew:
+            self.crew.together(Vacate(), vacate)
+        else:
+            vacate()
 
-    def _new_slots(self) -> AdapterSlots | None:
-        return AdapterSlots(self.model, self._adapters, adapter_slots(self._settings)) if self._adapters else None
+    def _check(self, speculation: Speculation) -> None:
+        settings, method = self._settings, speculation.method or "draft_model"
+        if settings.pipeline_parallel_size > 1:
+            raise refusal("the real engine does not speculate in a pipeline. Leave out --pipeline-parallel-size.")
+        if settings.tensor_parallel_size > 1 and method in ("medusa", "eagle"):
+            raise refusal(f"{method} needs the model on one device. Use ngram or draft_model.")
+        if self._exchanges_kv and method in ("draft_model", "eagle"):
+            raise refusal(f"{method} has KV of its own, which is neither transferred nor stored. Use ngram or medusa.")
+        if settings.async_scheduling:
+            self.warnings.append("Speculation turned async scheduling off: a step must know which drafts were kept.")
+
+    def _load(self) -> None:
+        settings, device, speculation = self._settings, self._device, self._speculation
+        self.resident = Resident(settings, device, self._shard, self.folder)
+        self.model = self.resident.model
+        with device.blaming_memory(SMALLER_MODEL):
+            self._proposer = load_proposer(speculation, settings, self.model) if speculation else None
+        self._draft_block_bytes = size_of(self._proposer.allocate(1, settings.block_size)) if self._proposer else 0
+        if self.crew and self.resident.mesh:
+            self.crew.join(self.resident.mesh)
+        self.hardware: dict[str, Any] = (
+            device.describe() | self.model.describe() | {"count": self._shard.parts * self._shard.stages}
+        )
+
+    def _resolve(self, chunk_by_default: bool) -> None:
+        settings, model = self._settings, self.model
+        self.config = config = resolve_limits(
+            settings,
+            model_limit=model.config.max_position_embeddings,
+            defaults=self._device.default_limits,
+            chunk_by_default=chunk_by_default,
+            blocks_that_fit=self._blocks_that_fit,
+            block_bytes=settings.block_size * model.kv_bytes_per_token + self._draft_block_bytes,
+            warnings=self.warnings,
+            kv_groups=self._kv_groups(),
+        )
+        if self.resident.has_graphs and (budget := config.max_num_batched_tokens) >= COMPILED_FROM_TOKENS:
+            self.warnings += filter(None, [try_compiling(model, min(budget, _TRIAL_TOKENS))])
+
+    def _blocks_that_fit(self, budget: int, seqs: int) -> int:
+        drafts = self._speculation.num_speculative_tokens if self._speculation else 0
+        fit = partial(self.resident.blocks_that_fit, budget, seqs, drafts, self._draft_block_bytes)
+        if not self.crew:
+            return fit()
+        own, replies = self.crew.together(Fit(budget, seqs, drafts), fit)
+        return min(own, *(reply.blocks for reply in replies))
 
     def _kv_groups(self) -> KVGroups:
-        """Blocks behind a window are released if every layer has it. Swapping and a proposer need whole tables."""
-        settings, config = self._settings, self.model.config
+        """Blocks behind a window are released if every layer has it, and nothing needs whole tables."""
+        settings, config = self._settings, self.model.whole
         window, longest = max(config.windows), settings.max_model_len or config.max_position_embeddings
         if not 0 < window < longest:
             return KVGroups()
-        if min(config.windows) and settings.preemption_mode != "swap" and not self._draft_block_bytes:
+        needs_tables = settings.preemption_mode == "swap" or self._draft_block_bytes or self._exchanges_kv
+        if min(config.windows) and not needs_tables:
             return KVGroups(0, 1, window)
         self.warnings.append("Blocks behind the sliding window are kept, so fewer requests fit than in a simulation.")
         return KVGroups()
-
-    def _pool_bytes(self, budget: int, seqs: int) -> int:
-        """A GPU is profiled once, and the forward pass is taken to grow with the budget."""
-        device, settings = self._device, self._settings
-        if device.is_gpu and self._peaks is None:
-            with device.blaming_memory("lower --max-num-batched-tokens or --max-num-seqs"):
-                self._peaks = profile_memory(self.model, budget, seqs, settings.block_size, device.peak_bytes)
-                self._slots_bytes = device.peak_bytes(self._new_slots)
-        draft_logits_bytes = 4 * min(budget, seqs * self._most_drafts) * self.model.config.vocab_size
-        step_bytes = self._peaks.bytes_for(budget) + draft_logits_bytes + self._slots_bytes if self._peaks else 0
-        return device.pool_bytes(settings.gpu_memory_utilization, step_bytes * settings.replicas)

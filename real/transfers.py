@@ -29,3 +29,13 @@ def download(tensors: Sequence[Tensor], device: torch.device) -> Callable[[], li
         return [copy.numpy() for copy in copies]
 
     return wait
+
+
+def as_bytes(tensor: Tensor) -> bytearray:
+    """Of one on the host."""
+    return bytearray(tensor.contiguous().view(torch.uint8).numpy().data)
+
+
+def from_bytes(data: bytearray, dtype: torch.dtype, row_shape: Sequence[int]) -> Tensor:
+    """A view of it, with as many rows as it holds."""
+    return torch.frombuffer(data, dtype=dtype).view(-1, *row_shape)

@@ -49,6 +49,8 @@ class Filler:
 class PacedEngine:
     """Steps follow each other on the cost model's own timeline, so a sleep that overshoots does not add up."""
 
+    alarms: Sequence[int] = ()
+
     def __init__(self, settings: Settings, vocab_size: int, filler_ids: Sequence[int], end_id: int) -> None:
         """`end_id` is the end-of-sequence token. Raises `InputError`."""
         self._settings, self._filler_ids, self._end_id = settings, filler_ids, end_id

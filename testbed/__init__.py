@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from testbed.errors import InputError, PolicyError
+    from testbed.errors import EngineError, InputError, PolicyError
     from testbed.real.llm import LLM
     from testbed.results.run import Run
     from testbed.results.store import load_run
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "EngineError",
     "InputError",
     "PolicyError",
     "Run",
@@ -35,6 +36,7 @@ __all__ = [
 # Each is imported on first use, so that simulating never loads torch.
 _HOMES = {
     "LLM": "real.llm",
+    "EngineError": "errors",
     "InputError": "errors",
     "PolicyError": "errors",
     "Run": "results.run",

@@ -16,6 +16,10 @@ class PolicyError(RuntimeError):
     """A policy broke its contract, so the run cannot be trusted."""
 
 
+class EngineError(RuntimeError):
+    """A process of the real engine has failed or been lost, and its requests with it."""
+
+
 def choices_hint(given: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, and then all of them."""
     names = list(known)

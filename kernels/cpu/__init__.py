@@ -4,12 +4,13 @@ import torch
 
 from testbed.kernels.cpu.attention import paged_attention
 from testbed.kernels.cpu.elementwise import add_rms_norm, rotate_and_store, silu_and_multiply
-from testbed.kernels.cpu.matrices import embed, linear, pack, project
+from testbed.kernels.cpu.matrices import embed, grouped_linear, linear, pack, project
 
 __all__ = [
     "activation_dtype",
     "add_rms_norm",
     "embed",
+    "grouped_linear",
     "linear",
     "pack",
     "paged_attention",

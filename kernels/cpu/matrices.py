@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from testbed.errors import InputError
+from testbed.kernels import reference
 from testbed.kernels.cpu import codes, simd
 from testbed.kernels.cpu.compiling import as_array, helper, kernel
 from testbed.kernels.cpu.emit import FEATURES, LANES, Intrinsic
@@ -186,6 +187,10 @@ def leaves_to_torch(rows: int, dtype: torch.dtype) -> bool:
 
 def linear(x: Tensor, matrix: Matrix) -> Tensor:
     return project(x, matrix, x.new_empty(len(x), matrix.outputs))
+
+
+def grouped_linear(x: Tensor, matrices: Matrix, starts: Tensor) -> Tensor:
+    return reference.grouped_linear(x, matrices, starts, project)
 
 
 def project(x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """The operations on each token by itself."""
 
+from collections.abc import Callable
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -25,6 +28,16 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
 
 def project(x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
     return out.copy_(linear(x, matrix))
+
+
+def grouped_linear(
+    x: Tensor, matrices: Matrix, starts: Tensor, product: Callable[[Tensor, Matrix, Tensor], Tensor] = project
+) -> Tensor:
+    out = x.new_zeros(len(x), matrices.outputs)
+    for index, (start, end) in enumerate(pairwise(starts.tolist())):
+        if start < end:
+            product(x[start:end], matrices.of_layer(index), out[start:end])
+    return out
 
 
 def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:

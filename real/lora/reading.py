@@ -11,6 +11,7 @@ from testbed.config.adapters import rank_of, refusal
 from testbed.config.settings import Settings
 from testbed.real.models.config import CheckpointError, ModelConfig, read_json
 from testbed.real.models.decoder import Model
+from testbed.real.models.shard import Shard
 from testbed.real.models.weights import random_source
 from testbed.real.side_files import fetch, read_tensors
 
@@ -36,19 +37,16 @@ def fused_projections(config: ModelConfig) -> dict[str, tuple[int, dict[str, int
     """For each matrix of a layer: its inputs, and the projections that it fuses with their outputs."""
     hidden, inner = config.hidden_size, config.intermediate_size
     query, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    return {
-        "qkv": (hidden, {"q_proj": query, "k_proj": kv, "v_proj": kv}),
-        "out": (query, {"o_proj": hidden}),
-        "gate_up": (hidden, {"gate_proj": inner, "up_proj": inner}),
-        "down": (inner, {"down_proj": hidden}),
-    }
+    attention = {"qkv": (hidden, {"q_proj": query, "k_proj": kv, "v_proj": kv}), "out": (query, {"o_proj": hidden})}
+    mlp = {"gate_up": (hidden, {"gate_proj": inner, "up_proj": inner}), "down": (inner, {"down_proj": hidden})}
+    return attention if config.experts else attention | mlp
 
 
 def load_adapters(settings: Settings, model: Model) -> dict[str, Adapter]:
     """They stay in host memory. Raises `InputError`."""
-    fused = fused_projections(model.config).values()
+    fused = fused_projections(model.whole).values()
     shapes = {name: (outputs, inputs) for inputs, parts in fused for name, outputs in parts.items()}
-    adapters, layers, dtype = {}, model.config.num_layers, model.ops.activation_dtype(model.dtype)
+    adapters, layers, dtype = {}, model.whole.num_layers, model.ops.activation_dtype(model.dtype)
     draw = random_source(torch.device("cpu"), dtype, settings.seed)
     for name, place in (settings.lora_modules or {}).items():
         try:
@@ -65,6 +63,18 @@ def load_adapters(settings: Settings, model: Model) -> dict[str, Adapter]:
             raise refusal(name, f"its rank is {rank}, above --max-lora-rank. Raise that, or leave it out.")
         adapters[name] = {part: Update(*(_on_host(each, dtype, model) for each in own[part])) for part in own}
     return adapters
+
+
+def part_of(adapter: Adapter, shard: Shard) -> Adapter:
+    """Views. Where a projection's inputs are shared out, so are the update's, and the partial sums add up as usual."""
+    parts = {}
+    for name, update in adapter.items():
+        shrink, expand = (own[shard.layers.start : shard.layers.stop] for own in update)
+        if cut := shard.cut(name):
+            shrink = shrink[:, :, cut.span] if cut.of_inputs else shrink
+            expand = expand if cut.of_inputs else expand[:, cut.span]
+        parts[name] = Update(shrink, expand)
+    return parts
 
 
 def _on_host(values: Tensor, dtype: torch.dtype, model: Model) -> Tensor:

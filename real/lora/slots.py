@@ -5,7 +5,7 @@ so a matrix gains two products however many adapters share the step, and nothing
 """
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,22 @@ from testbed.policy.plan import Plan
 from testbed.real.lora.reading import Adapter, Update, fused_projections
 from testbed.real.models.decoder import Model
 from testbed.real.transfers import upload
+
+
+class AdapterUse(NamedTuple):
+    """In one step."""
+
+    # Those that it brings in, with their slots.
+    loads: dict[str, int]
+    # Of each chunk: its slot or -1, and its tokens.
+    slots: list[int]
+    tokens: list[int]
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        slots = [plan.adapter_slots.get(chunk.request.adapter, -1) for chunk in plan.chunks]
+        loads = {name: plan.adapter_slots[name] for name in plan.adapter_loads}
+        return cls(loads, slots, [chunk.tokens for chunk in plan.chunks])
 
 
 class AdapterSlots:
@@ -41,19 +57,18 @@ class AdapterSlots:
                 self._ops.updates[id(getattr(layer, name))] = width, own[0].T, own[1].T
         self._model = model.with_ops(cast(Backend, self._ops))
 
-    def model_for(self, plan: Plan) -> Model:
-        """Loads the adapters that the plan brings in. The model is for this one step."""
-        for name in plan.adapter_loads:
-            slot, adapter = plan.adapter_slots[name], self._adapters[name]
+    def model_for(self, use: AdapterUse) -> Model:
+        """The model is for this one step."""
+        for name, slot in use.loads.items():
+            adapter = self._adapters[name]
             for part, share in self._shares.items():
                 shrink, expand = (own[slot].zero_() for own in share)
                 if update := adapter.get(part):
                     rank = update.shrink.shape[1]
                     shrink[:, :rank] = update.shrink.to(self._device, non_blocking=True)
                     expand[:, :, :rank] = update.expand.to(self._device, non_blocking=True)
-        slots = np.array([plan.adapter_slots.get(chunk.request.adapter, -1) for chunk in plan.chunks])
-        of_tokens = np.repeat(slots, [chunk.tokens for chunk in plan.chunks])
-        self._ops.foreign = upload(of_tokens[:, None, None] != np.arange(slots.max() + 1)[:, None], self._device)
+        of_tokens = np.repeat(use.slots, use.tokens)
+        self._ops.foreign = upload(of_tokens[:, None, None] != np.arange(max(use.slots) + 1)[:, None], self._device)
         return self._model
 
 

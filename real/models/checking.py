@@ -3,7 +3,7 @@
 import torch
 
 from testbed.errors import InputError
-from testbed.kernels.check import product_is_wrong, wrong_kernels
+from testbed.kernels.check import grouped_product_is_wrong, product_is_wrong, wrong_kernels
 from testbed.real.models.decoder import Model
 
 
@@ -25,6 +25,9 @@ def check_kernels(model: Model, block_size: int, device_name: str) -> None:
 
 def _wrong_products(model: Model, like: torch.Tensor) -> list[str]:
     config, layer, name = model.config, model.layers[0], model.quantization
+    if config.experts:
+        is_off = grouped_product_is_wrong(model.ops, like, config.hidden_size, config.intermediate_size)
+        return ["the experts' products"] * is_off
     widths = config.hidden_size, config.num_heads * config.head_dim, config.hidden_size, config.intermediate_size
     shapes = {
         (inputs, inputs // len(matrix.scales), matrix.bias is not None)

@@ -23,7 +23,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self._path_of: dict[str, Path] = {}
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             with _open(path) as file:
                 self._path_of |= dict.fromkeys(file.keys(), path)
 
@@ -60,7 +60,7 @@ class Checkpoint:
         return tensor
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / _SINGLE_FILE).exists():
         return [folder / _SINGLE_FILE]
     if not (folder / _INDEX_FILE).exists():

@@ -16,13 +16,28 @@ from testbed.real.models.scheme import Scheme, UnsupportedSchemeError, parse_sch
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
 }
 
 
 class CheckpointError(InputError):
     """A checkpoint cannot be used. The loader puts the `--model` that was given before the message."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Each is as wide as `intermediate_size`."""
+
+    count: int
+    per_token: int
+    normalizes: bool
+    # In a checkpoint: the name of their module, and those of an expert's gate, up and down projections.
+    module: str
+    projections: tuple[str, str, str]
+    held: range
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,11 @@ class ModelConfig:
     checkpoint_dtype: torch.dtype | None
     scheme: Scheme | None = None
     """How the checkpoint is quantised, if it is."""
+    experts: Experts | None = None
+    # A stage of a pipeline has only some of the model.
+    first_layer: int = 0
+    has_embedding: bool = True
+    has_head: bool = True
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -115,11 +135,11 @@ def _sizes(hf: Any, family: str, generation: dict[str, Any]) -> ModelConfig:
     head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
     window = 0 if family == "llama" else hf.sliding_window or 0
     kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * hf.num_hidden_layers
-    biased = family in ("llama", "qwen3") and hf.attention_bias
+    biased = family in ("llama", "qwen3", "qwen3_moe") and hf.attention_bias
     config = ModelConfig(
         vocab_size=hf.vocab_size,
         hidden_size=hf.hidden_size,
-        intermediate_size=hf.intermediate_size,
+        intermediate_size=hf.moe_intermediate_size if family == "qwen3_moe" else hf.intermediate_size,
         num_layers=hf.num_hidden_layers,
         num_heads=hf.num_attention_heads,
         num_kv_heads=hf.num_key_value_heads,
@@ -128,13 +148,14 @@ def _sizes(hf: Any, family: str, generation: dict[str, Any]) -> ModelConfig:
         rms_norm_eps=hf.rms_norm_eps,
         rope_frequencies=tuple(inverse_frequencies(max(head_dim, 0), hf.rope_parameters).tolist()),
         windows=tuple(window * (kind == "sliding_attention") for kind in kinds),
-        head_norms=family == "qwen3",
+        head_norms=family in ("qwen3", "qwen3_moe"),
         qkv_bias=biased or family == "qwen2",
         out_bias=biased,
         mlp_bias=family == "llama" and hf.mlp_bias,
         tie_word_embeddings=hf.tie_word_embeddings,
         eos_token_ids=tuple(sorted(_id_set(hf.eos_token_id) | _id_set(generation.get("eos_token_id")))),
         checkpoint_dtype=hf.dtype,
+        experts=_experts(hf, family),
     )
     for name, size in vars(config).items():
         if type(size) is int and size < 1:
@@ -144,6 +165,21 @@ def _sizes(hf: Any, family: str, generation: dict[str, Any]) -> ModelConfig:
     if config.num_heads % config.num_kv_heads or config.head_dim % 2:
         raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even.")
     return config
+
+
+def _experts(hf: Any, family: str) -> Experts | None:
+    if family == "mixtral":
+        count, normalizes, module, projections = hf.num_local_experts, True, "block_sparse_moe", ("w1", "w3", "w2")
+    elif family == "qwen3_moe":
+        if hf.mlp_only_layers or hf.decoder_sparse_step != 1:
+            raise CheckpointError("dense layers among those with experts are not supported (mlp_only_layers).")
+        count, normalizes, module = hf.num_experts, hf.norm_topk_prob, "mlp"
+        projections = "gate_proj", "up_proj", "down_proj"
+    else:
+        return None
+    if not 0 < hf.num_experts_per_tok <= count:
+        raise ValueError(f"num_experts_per_tok is {hf.num_experts_per_tok}, of {count} experts.")
+    return Experts(count, hf.num_experts_per_tok, normalizes, module, projections, range(count))
 
 
 def _id_set(ids: int | list[int] | None) -> set[int]:

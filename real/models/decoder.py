@@ -11,6 +11,7 @@ from testbed.kernels.backends import fused_layers
 from testbed.kernels.interface import AttentionBatch, Backend, Layers, Rotation
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_FORMATS
 from testbed.real.models.config import ModelConfig
+from testbed.real.models.experts import mix_experts
 from testbed.real.models.weights import Weights
 
 FeedForward = Callable[[Tensor, Tensor, Layers], Tensor]
@@ -18,10 +19,21 @@ FeedForward = Callable[[Tensor, Tensor, Layers], Tensor]
 COMPILED_FROM_TOKENS = 256
 
 
-def feed_forward(ops: Backend, mixed: Tensor, residual: Tensor, layer: Layers) -> Tensor:
-    """The dense part of a layer, from attention's result to what the layer adds to the residual stream."""
-    normed = ops.add_rms_norm(ops.linear(mixed, layer.out), residual, layer.mlp_norm, layer.eps)
-    return ops.linear(ops.silu_and_multiply(ops.linear(normed, layer.gate_up)), layer.down)
+def _as_it_is(x: Tensor) -> Tensor:
+    return x
+
+
+def feed_forward(
+    ops: Backend, mixed: Tensor, residual: Tensor, layer: Layers, merge: Callable[[Tensor], Tensor] = _as_it_is
+) -> Tensor:
+    """The rest of a layer, from attention's result to what the layer adds to the residual stream.
+
+    `merge` adds the partial sums of other devices that share the layer.
+    """
+    normed = ops.add_rms_norm(merge(ops.linear(mixed, layer.out)), residual, layer.mlp_norm, layer.eps)
+    if layer.router:
+        return merge(mix_experts(ops, normed, layer))
+    return merge(ops.linear(ops.silu_and_multiply(ops.linear(normed, layer.gate_up)), layer.down))
 
 
 class Model:
@@ -30,12 +42,15 @@ class Model:
     ) -> None:
         """An `eager` model calls each kernel from Python, even where the back end can run all layers in one call."""
         self.config, self.weights, self.ops = config, weights, ops
-        head = weights.head
-        self.dtype, self.device = (head.weight if head.scales is None else head.scales).dtype, head.weight.device
+        # The sizes before any sharing out.
+        self.whole = config
+        qkv = weights.layers.qkv
+        self.dtype, self.device = (qkv.weight if qkv.scales is None else qkv.scales).dtype, qkv.weight.device
         self.kv_cache_dtype, self.kv_dtype = kv_cache_dtype, CACHE_DTYPES.get(kv_cache_dtype, self.dtype)
         self.quantization = WEIGHT_FORMATS.get(weights.layers.qkv.weight.dtype)
         self.layers = [weights.layers.of_layer(index) for index in range(config.num_layers)]
         self.compiled_feed_forward: FeedForward | None = None
+        self._merge: Callable[[Tensor], Tensor] = _as_it_is
         self._fused = None if eager else fused_layers(ops, weights.layers, config.num_heads, config.num_kv_heads)
         self._frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float32, device=self.device)
 
@@ -72,10 +87,7 @@ class Model:
 
     def forward(self, token_ids: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch) -> Tensor:
         """Writes the T tokens' keys and values to `kv`, and returns their final states, `[T, hidden_size]`."""
-        x = self.ops.embed(token_ids, self.weights.embedding)
-        residual = torch.zeros_like(x)
-        run = self._fused.run if self._fused and self._fused.takes(len(x)) else self._each_layer
-        x = run(x, residual, self.rotation(positions), kv, batch)
+        x, residual = self._through_layers(self.ops.embed(token_ids, self.weights.embedding), positions, kv, batch)
         return self.ops.add_rms_norm(x, residual, self.weights.norm, self.config.rms_norm_eps)
 
     def logits(self, hidden_rows: Tensor, out: Tensor | None = None) -> Tensor:
@@ -92,10 +104,16 @@ class Model:
         query = ops.rotate_and_store(qkv, rotation, layer.head_norms, keys, values, batch.slots)
         return ops.paged_attention(query, keys, values, batch, layer.windows[0]).flatten(1)
 
+    def _through_layers(self, x: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch) -> tuple[Tensor, Tensor]:
+        """What the last layer has yet to add to the residual stream, and that stream."""
+        residual = torch.zeros_like(x)
+        run = self._fused.run if self._fused and self._fused.takes(len(x)) else self._each_layer
+        return run(x, residual, self.rotation(positions), kv, batch), residual
+
     def _each_layer(self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch) -> Tensor:
         ops, rest = self.ops, self.compiled_feed_forward
         if not (rest and batch.max_query_len > 1 and len(x) >= COMPILED_FROM_TOKENS):
-            rest = partial(feed_forward, ops)
+            rest = partial(feed_forward, ops, merge=self._merge)
         for layer, own_kv in zip(self.layers, kv, strict=True):
             normed = ops.add_rms_norm(x, residual, layer.attention_norm, layer.eps)
             x = rest(self.attend(normed, layer, rotation, own_kv, batch), residual, layer)

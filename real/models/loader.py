@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from testbed.config.settings import Settings
 from testbed.cost.catalog import find_config
 from testbed.errors import InputError
 from testbed.kernels.backends import select_backend
+from testbed.kernels.interface import Backend
 from testbed.real.models.checkpoint import Checkpoint
 from testbed.real.models.config import CheckpointError, ModelConfig, parse_config, read_config
 from testbed.real.models.decoder import Model
@@ -26,7 +26,8 @@ from testbed.real.models.quantizing import (
     quantizing,
     stored_quantized,
 )
-from testbed.real.models.weights import arrange, random_source
+from testbed.real.models.shard import Shard
+from testbed.real.models.weights import Weights, arrange, random_source
 from testbed.serving.tokenizer import TOKENIZER_FILES
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -65,35 +66,51 @@ def locate(model: str, check: Callable[[ModelConfig], object] = id) -> Path:
     return folder
 
 
-def load_model(settings: Settings, device: torch.device) -> tuple[Model, Path | None]:
-    """Also returns the model's folder, which one on random weights need not have. Raises InputError."""
+def find_model(settings: Settings, check: Callable[[ModelConfig], object] = id) -> tuple[ModelConfig, Path | None]:
+    """Its sizes, and its folder, which one on random weights need not have. Raises InputError, as `check` may."""
     check_format_name(settings.quantization)
-    scheme_for = partial(chosen_scheme, settings)
-    ops, folder = select_backend(device, settings.attention_backend), None
-    if settings.load_format == "dummy":
-        raw = find_config(settings.model)
-        with _blaming(settings.model):
-            scheme = scheme_for(config := parse_config(raw, {}))
-        dtype = _dtype(settings.dtype, config.checkpoint_dtype or torch.bfloat16)
-        source = random_source(device, dtype, settings.seed)
-        quantized = quantizing(source, scheme, dtype, device)
-        weights = arrange(config, source, ops, dtype, device, quantized, narrows_tables(settings, config))
-        folder = path if (path := Path(settings.model)).is_dir() else None
+
+    def checks(config: ModelConfig) -> None:
+        chosen_scheme(settings, config)
+        check(config)
+
+    if is_random := settings.load_format == "dummy":
+        raw, path = find_config(settings.model), Path(settings.model)
     else:
-        folder = locate(settings.model, scheme_for)
-        with _blaming(settings.model):
-            config, checkpoint = read_config(folder), Checkpoint(folder)
-            if "lm_head.weight" in checkpoint:  # As in transformers, a stored head wins over a claim of tying.
-                config = replace(config, tie_word_embeddings=False)
-            dtype = _dtype(settings.dtype, config.checkpoint_dtype or checkpoint.dtype_of("model.embed_tokens.weight"))
-            scheme = scheme_for(config)
-            quantized = (
-                stored_quantized(checkpoint, config.scheme, dtype)
-                if config.scheme
-                else quantizing(checkpoint.read, scheme, dtype, device)
-            )
-            weights = arrange(config, checkpoint.read, ops, dtype, device, quantized, narrows_tables(settings, config))
+        path = locate(settings.model, checks)
+    with _blaming(settings.model):
+        checks(config := parse_config(raw, {}) if is_random else read_config(path))
+        # As in transformers, a stored head wins over a claim of tying.
+        if not is_random and "lm_head.weight" in Checkpoint(path):
+            config = replace(config, tie_word_embeddings=False)
+    return config, path if path.is_dir() else None
+
+
+def load_model(settings: Settings, device: torch.device) -> tuple[Model, Path | None]:
+    """All of it, and its folder. Raises InputError."""
+    config, folder = find_model(settings)
+    weights, ops = load_weights(settings, Shard(config), folder, device)
     return Model(config, weights, ops, settings.enforce_eager, settings.kv_cache_dtype), folder
+
+
+def load_weights(
+    settings: Settings, shard: Shard, folder: Path | None, device: torch.device
+) -> tuple[Weights, Backend]:
+    """Takes what `find_model` gave. Raises InputError."""
+    ops, config = select_backend(device, settings.attention_backend), shard.config
+    with _blaming(settings.model):
+        stored = None
+        if folder and settings.load_format != "dummy":
+            checkpoint = Checkpoint(folder)
+            dtype = _dtype(settings.dtype, config.checkpoint_dtype or checkpoint.dtype_of("model.embed_tokens.weight"))
+            source = shard.source(checkpoint.read)
+            if config.scheme:
+                stored = shard.quantized_source(stored_quantized(checkpoint, config.scheme, dtype))
+        else:
+            dtype = _dtype(settings.dtype, config.checkpoint_dtype or torch.bfloat16)
+            source = random_source(device, dtype, settings.seed)
+        quantized = stored or quantizing(source, chosen_scheme(settings, config), dtype, device)
+        return arrange(config, source, ops, dtype, device, quantized, narrows_tables(settings, config)), ops
 
 
 def _dtype(name: str, stored: torch.dtype) -> torch.dtype:
@@ -122,7 +139,7 @@ def _download(repo_id: str, check: Callable[[ModelConfig], object]) -> Path:
         ) from error
     except hub_errors.EntryNotFoundError as error:
         raise CheckpointError("this repository has no config.json. Use a transformers checkpoint.") from error
-    except CheckpointError:
+    except InputError:
         raise
     except Exception as error:  # Transfers fail with the types of whichever HTTP client the hub library has.
         raise CheckpointError(f"the download failed: {' '.join(str(error).split())}") from error

@@ -21,6 +21,8 @@ def check_format_name(name: str | None) -> None:
 def chosen_scheme(settings: Settings, config: ModelConfig) -> Scheme | None:
     """What a checkpoint asks for beyond its weights is left out only if a flag says so. Raises CheckpointError."""
     name, stored = settings.quantization, config.scheme
+    if config.experts and (stored or name not in (None, "none")):
+        raise CheckpointError("the real engine does not run experts with quantised weights. Use 16 or 32 bits.")
     if not stored:
         return Scheme(name) if name and name != "none" else None
     if name not in (None, stored.name):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from testbed.kernels.interface import Backend, Layers, Matrix
+from testbed.kernels.interface import Backend, Layers, Matrix, Routing
 from testbed.kernels.quantization import Quantized, joined
 from testbed.real.models.config import ModelConfig
 
@@ -64,7 +64,7 @@ def arrange(
     def stacked(of_layer: Callable[[str], list[Tensor]]) -> list[Tensor]:
         """One layer at a time, so that the model is never in memory twice."""
         for index in range(config.num_layers):
-            tensors = of_layer(f"model.layers.{index}.")
+            tensors = of_layer(f"model.layers.{config.first_layer + index}.")
             if not index:
                 stacks = [_empty(config.num_layers, own) for own in tensors]
             for stack, own in zip(stacks, tensors, strict=True):
@@ -84,12 +84,30 @@ def arrange(
         weight, *scales = stacked(lambda layer: packed(named(layer), inputs, quantized))
         return Matrix(weight, stacked(bias)[0] if biased else None, sum(parts.values()), *scales)
 
-    def table(name: str) -> Matrix:
+    def of_experts(inputs: int, outputs: int, *projections: str) -> Matrix:
+        def of_layer(layer: str) -> list[Tensor]:
+            assert experts
+            names = (f"{layer}{experts.module}.experts.{number}" for number in experts.held)
+            each = [packed({f"{name}.{own}": outputs for own in projections}, inputs, None)[0] for name in names]
+            return [torch.stack(each)]
+
+        return Matrix(stacked(of_layer)[0], None, outputs * len(projections))
+
+    def table(name: str, is_held: bool) -> Matrix:
+        if not is_held:
+            return Matrix(torch.empty(0, dtype=dtype, device=device), None, 0)
         tensors = packed({name: config.vocab_size}, hidden, quantized if narrow_tables else None)
         weight, *scales = (_empty(1, own)[0].copy_(own) for own in tensors)
         return Matrix(weight, None, config.vocab_size, *scales)
 
-    embedding = table("model.embed_tokens")
+    is_tied = config.tie_word_embeddings
+    embedding = table("model.embed_tokens", config.has_embedding or (is_tied and config.has_head))
+    if experts := config.experts:
+        *widening, narrowing = experts.projections
+        gate_up, down = of_experts(hidden, inner, *widening), of_experts(inner, hidden, narrowing)
+    else:
+        gate_up = matrices("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner)
+        down = matrices("mlp", inner, config.mlp_bias, down_proj=hidden)
     layers = Layers(
         attention_norm=norms("input_layernorm", hidden),
         qkv=matrices("self_attn", hidden, config.qkv_bias, q_proj=query, k_proj=kv, v_proj=kv),
@@ -97,12 +115,14 @@ def arrange(
         key_norm=norms("self_attn.k_norm", head_dim) if config.head_norms else None,
         out=matrices("self_attn", query, config.out_bias, o_proj=hidden),
         mlp_norm=norms("post_attention_layernorm", hidden),
-        gate_up=matrices("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner),
-        down=matrices("mlp", inner, config.mlp_bias, down_proj=hidden),
+        gate_up=gate_up,
+        down=down,
+        router=matrices(experts.module, hidden, False, gate=experts.count) if experts else None,
         windows=config.windows,
         eps=config.rms_norm_eps,
+        routing=Routing(experts.per_token, experts.normalizes, experts.held.start) if experts else None,
     )
-    head = embedding if config.tie_word_embeddings else table("lm_head")
+    head = embedding if is_tied else table("lm_head", config.has_head)
     return Weights(embedding, layers, vector("model.norm.weight", hidden), head)
 
 

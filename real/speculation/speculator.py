@@ -39,7 +39,7 @@ class Speculator:
         """Comes before the runner starts the plan."""
         self._parts = list(_parts(plan, generations))
         if self._layers:
-            copy_blocks(plan, self._layers, "proposer")
+            copy_blocks(plan.copies, plan.forks, self._layers, "proposer")
         if plan.drafts:
             drafting = sorted((own for own in self._parts if own.chunk.drafts), key=lambda own: -own.chunk.drafts)
             self._proposer.before(drafting, self._cache)

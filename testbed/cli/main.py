@@ -15,7 +15,7 @@ from testbed.cli.output import print_json, progress_bar
 from testbed.cli.policies import policies
 from testbed.cli.serve import serve
 from testbed.config.settings import parse_settings
-from testbed.errors import InputError, PolicyError
+from testbed.errors import EngineError, InputError, PolicyError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -168,6 +168,6 @@ def catalog() -> None:
 def main(arguments: list[str] | None = None) -> None:
     try:
         cli(arguments, prog_name="testbed")
-    except (InputError, PolicyError) as error:
+    except (InputError, PolicyError, EngineError) as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -8,6 +8,7 @@ from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.settings import Settings, definitions, flag_name
 from testbed.errors import InputError
 
+MOST_REAL_REPLICAS = 64
 Role = Literal["combined", "prefill", "decode"]
 _OF_A_FLEET = ("router", "router_delay", *(name for name, _, flag in definitions() if flag.group == "Autoscaling"))
 _OF_A_REPLICA = tuple(
@@ -52,6 +53,47 @@ def pools_of(settings: Settings) -> list[Pool]:
     if sum(pool.settings.replicas for pool in pools) > 2 * MAX_REPLICAS:
         raise InputError(f"--pool: there can be at most {2 * MAX_REPLICAS:,} replicas in all.")
     return [replace(pool, settings=_autoscaled(pool, settings)) for pool in pools]
+
+
+def real_pools_of(settings: Settings) -> list[Pool]:
+    """Those of `testbed real` or `testbed serve`. Raises `InputError`."""
+    pools, offered = (
+        pools_of(settings),
+        {name for own in ("real", "serve") for name, _, _ in definitions(own)} - {"gpu"},
+    )
+    for pool in pools:
+        for name in sorted(set(filter(pool.settings.changed, _OF_A_REPLICA + _OF_A_FLEET))):
+            if pool.flag and (name not in offered or name in ("profile", "step_time", "gpus_per_node", "network_gb_s")):
+                raise InputError(f"{pool.flag}: {name} is only for the simulator. Leave it out.")
+        check_layout(pool.settings)
+    for name in ("block_size", "quantization", "lora_modules"):
+        if getattr(pools[0].settings, name) != getattr(pools[-1].settings, name):
+            raise InputError(f"{flag_name(name)} must be the same for prefill and decode, or their KV is not.")
+    if settings.kv_connector == "store" and settings.kv_tier != "shared":
+        raise InputError("--kv-connector store needs --kv-tier shared. Add that, or leave it out.")
+    if sum(pool.settings.replicas for pool in pools) > MOST_REAL_REPLICAS:
+        raise InputError(f"--replicas: each is a process, and there can be {MOST_REAL_REPLICAS} in all. Run fewer.")
+    return pools
+
+
+def check_layout(settings: Settings) -> None:
+    """Of a real engine. Raises `InputError`."""
+    workers = settings.tensor_parallel_size * settings.pipeline_parallel_size
+    if settings.distributed_executor_backend != "ray" and settings.ray_address and settings.backend != "hybrid":
+        raise InputError("--ray-address does nothing without --distributed-executor-backend ray. Add that.")
+    if settings.distributed_executor_backend == "ray" and workers == 1:
+        raise InputError("--distributed-executor-backend ray places the workers of -tp or -pp, and there are none.")
+    if settings.enable_expert_parallel and (settings.replicas > 1 or settings.tensor_parallel_size == 1):
+        raise InputError(
+            "--enable-expert-parallel shares experts out over the -tp devices of one replica here. Give -tp, and "
+            "one replica. Only `testbed sim` shares them between replicas."
+        )
+    check_tier(settings)
+
+
+def check_tier(settings: Settings) -> None:
+    if settings.kv_tier != "none" and not settings.enable_prefix_caching:
+        raise InputError("--kv-tier is a prefix cache, which --no-enable-prefix-caching forbids. Leave one out.")
 
 
 def _pool(role: Role, base: Settings, given: Mapping[str, Any], allowed: tuple[str, ...], flag: str) -> Pool:

@@ -3,6 +3,7 @@
 from testbed.policy.blocks import BlockPool, BlockTable
 from testbed.policy.eviction.lru import LeastRecentlyUsed
 from testbed.policy.keys import BlockKeys
+from testbed.policy.request import Request
 
 
 class PrefixStore:
@@ -10,6 +11,15 @@ class PrefixStore:
 
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self._pool = BlockPool(num_blocks, block_size, LeastRecentlyUsed(), physical=False)
+
+    def available(self, request: Request) -> int:
+        return self.cached_tokens(request.keys, request.length - 1)
+
+    def load(self, request: Request, cached: int) -> int:
+        return request.computed - cached
+
+    def keep(self, request: Request) -> None:
+        self.store(request.keys, request.length - 1)
 
     def cached_tokens(self, keys: BlockKeys, at_most: int) -> int:
         hit = self._pool.lookup(keys, at_most // self._pool.block_size)

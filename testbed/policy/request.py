@@ -29,7 +29,7 @@ class Limits(NamedTuple):
 NO_LIMITS = Limits()
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Parked:
     """The KV of a waiting request's first `tokens`, kept outside the pool."""
 

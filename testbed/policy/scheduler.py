@@ -10,11 +10,10 @@ from testbed.policy.cohort import Cohort
 from testbed.policy.forks import copy_on_write, forked_tokens
 from testbed.policy.guard import Guard, left_idle
 from testbed.policy.kv_cache import KVCache
-from testbed.policy.offload import Offload
+from testbed.policy.offload import Offload, Tier
 from testbed.policy.plan import Chunk, Outcome, Plan, Stretch
 from testbed.policy.predictor import Batch
 from testbed.policy.preemption.latest import Latest
-from testbed.policy.prefix_store import PrefixStore
 from testbed.policy.registry import Policies
 from testbed.policy.request import FinishReason, Request
 from testbed.policy.speculation import draft_count, settle_drafts
@@ -38,7 +37,7 @@ class Scheduler(SchedulerView):
         policies: Policies,
         *,
         physical: bool = False,
-        tier: PrefixStore | None = None,
+        tier: Tier | None = None,
         tally: Counter[str] | None = None,
     ) -> None:
         """With `physical`, blocks have ids, and others may hit a request's output while it runs.
@@ -389,7 +388,7 @@ class Scheduler(SchedulerView):
         self._vacate(request)
         served = reason is not FinishReason.ABORT
         if served and self._offload.tier:
-            self._offload.tier.store(request.keys, request.length - 1)
+            self._offload.tier.keep(request)
         if served and request.keeps_blocks:
             self.held.add(request)
         else:

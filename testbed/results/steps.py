@@ -1,6 +1,7 @@
 """The record of one replica's steps. A row stands for one step, or for a stretch of repeated decode steps."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,6 +35,15 @@ def stretch_ns(steps: Whole, duration_ns: Whole, growth_ns: Whole) -> Whole:
     return steps * duration_ns + steps * (steps - 1) // 2 * growth_ns
 
 
+def step_figures(plan: Plan) -> tuple[int, ...]:
+    """Its columns from `prefill_tokens` on."""
+    pairs = samples = 0
+    for chunk in plan.prefills:
+        pairs += chunk.pairs
+        samples += chunk.samples
+    return (plan.tokens - plan.decodes - plan.drafts, pairs, samples, plan.decodes, plan.decode_context, *plan.load)
+
+
 class StepLog:
     """Rows are packed into narrow arrays as they come, since a long run has millions."""
 
@@ -42,14 +52,10 @@ class StepLog:
         self._packed: list[list[NDArray[np.integer]]] = [[] for _ in COLUMNS]
 
     def add(self, plan: Plan, start_ns: int, duration_ns: int) -> None:
-        pairs = samples = 0
-        for chunk in plan.prefills:
-            pairs += chunk.pairs
-            samples += chunk.samples
-        decodes, prefill = plan.decodes, plan.tokens - plan.decodes - plan.drafts
-        self._rows += _row(
-            start_ns, 1, duration_ns, 0, prefill, pairs, samples, decodes, plan.decode_context, *plan.load
-        )
+        self.add_figures(step_figures(plan), start_ns, duration_ns)
+
+    def add_figures(self, figures: Sequence[int], start_ns: int, duration_ns: int) -> None:
+        self._rows += _row(start_ns, 1, duration_ns, 0, *figures)
         if len(self._rows) > _BYTES_PER_PACK:
             self._pack()
 

@@ -46,8 +46,8 @@ def requests_for(
 ) -> Family:
     """Each request's tokens are to be appended to its list."""
     numbers = [next(ids) for _ in range(params.n)]
-    # With the prefix cache off, only the answers to this one prompt may find its blocks.
-    salt = adapter_salt(adapter, salt if config.enable_prefix_caching else f"alone {numbers[0]}")
+    # With the prefix cache off, several answers to one prompt still look for its blocks. Only they may find them.
+    salt = adapter_salt(adapter, salt if config.enable_prefix_caching or params.n == 1 else f"alone {numbers[0]}")
     wanted, lists = params.max_tokens or config.max_model_len, [list(prompt) for _ in numbers]
     terms: dict[str, Any] = {"priority": priority, "has_siblings": params.n > 1, "adapter": adapter}
     return [

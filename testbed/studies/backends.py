@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from testbed.config.engine import EngineConfig
+from testbed.config.pools import real_pools_of
 from testbed.config.settings import Settings, definitions, flag_name, refuse_changed
-from testbed.config.units import delay_ns
-from testbed.cost.work import Work
 from testbed.errors import InputError
 from testbed.policy.registry import Choices
 from testbed.results.drafts import draft_figures
@@ -55,48 +56,42 @@ class Measured:
     def __init__(self, settings: Settings) -> None:
         from testbed.real.engine import Engine
         from testbed.real.grammars import constrainer
-        from testbed.real.prompt_text import read_prompt_text
 
         self.engine = engine = Engine(settings)
-        self._text = read_prompt_text(settings.prompt_text, engine.folder) if settings.prompt_text else None
+        self.config, self.limits, self.close = engine.config, asdict(engine.config), engine.close
+        self.choices, self.hardware, self.warnings = engine.choices, engine.hardware, engine.warnings
+        self.kv_bytes_per_token = engine.model.kv_bytes_per_token
+        self._text = prompt_text_of(settings, engine.folder, engine.config, self.warnings)
         shape = settings.structured_outputs
         self._constrain = None if shape is None else constrainer(engine, shape)
-        self.config, self.limits = engine.config, asdict(engine.config)
-        self.kv_bytes_per_token = engine.model.kv_bytes_per_token
-        self.choices = engine.choices
-        self.hardware = engine.hardware
-        self.warnings = engine.warnings
-        self._work = Work.of_checkpoint(
-            str(engine.folder or settings.model), engine.model.dtype.itemsize, self.hardware["device"]
-        )
         engine.warm_up()
-        self._engines = [engine, *(engine.sibling() for _ in range(settings.replicas - 1))]
-        self._router_delay_ns = delay_ns(settings.router_delay)
-        if self.config.draft_tokens and self._text is None:
-            self.warnings.append(
-                "The prompts are random tokens, so drafts fare as on no real text. Give --prompt-text."
-            )
-        if settings.replicas > 1:
-            self.warnings.append(
-                f"The {settings.replicas} replicas take turns on one device. Their routing and hits are those of a "
-                "fleet, but their latencies are not."
-            )
 
     def serve(self, client: Client, seed: int, progress: Progress | None) -> Served:
         from testbed.real.load import LoadRun
 
-        if self._text is not None and len(self._text) < client.workload.input_tokens.max():
-            raise InputError(f"--prompt-text has {len(self._text):,} tokens, fewer than a prompt. Give a longer text.")
-        run = LoadRun(self._engines, client, seed, self._router_delay_ns, text=self._text, constrain=self._constrain)
+        run, facts = LoadRun(self.engine, client, seed, text=self._text, constrain=self._constrain), self.engine.facts()
         with self.engine.serving():
             logs = run.run(progress)
-        tally = sum((engine.tally for engine in self._engines), Counter[str]())
-        figures = {"swapped_tokens": tally["swapped_tokens"], **self.engine.draft_facts}
-        figures |= draft_figures(tally, self.config.draft_tokens)
-        periods = [Period(log.replica, "serving", 0, run.last_ns) for log in logs]
-        pool = {"role": "combined", "replicas": len(self._engines), **self.hardware, "engine": self.limits}
-        pool |= {"work": self._work and asdict(self._work), "replica_ids": list(range(len(self._engines)))}
-        return Served(logs, periods, figures, (), [pool])
+        pool = {"role": "combined", "replicas": 1, **self.hardware, "engine": self.limits}
+        pool |= {"work": facts["work"], "replica_ids": [0]}
+        figures = measured_figures(self.engine.tally, self.config, facts)
+        return Served(logs, [Period(0, "serving", 0, run.last_ns)], figures, (), [pool])
+
+
+def prompt_text_of(settings: Settings, folder: Path | None, config: EngineConfig, warnings: list[str]) -> Column | None:
+    if settings.prompt_text:
+        from testbed.real.prompt_text import read_prompt_text
+
+        return read_prompt_text(settings.prompt_text, folder)
+    if config.draft_tokens:
+        warnings.append("The prompts are random tokens, so drafts fare as on no real text. Give --prompt-text.")
+    return None
+
+
+def measured_figures(tally: Counter[str], config: EngineConfig, facts: Mapping[str, Any]) -> dict[str, Any]:
+    """For a summary. `facts` are a real engine's."""
+    counts = {name: tally[name] for name in ("swapped_tokens", "tier_tokens", "transferred_tokens")}
+    return counts | facts["drafts"] | draft_figures(tally, config.draft_tokens)
 
 
 def check_measurable(settings: Settings) -> None:
@@ -106,14 +101,25 @@ def check_measurable(settings: Settings) -> None:
     if settings.launch:
         return
     if settings.url:
-        theirs = [name for name, _, flag in definitions() if flag.group in ("Deployment", "Engine", "Policy")]
-        for name in settings.model_fields_set & {*theirs, "prediction_error"} - {"model"}:
+        theirs = [
+            name
+            for name, _, flag in definitions()
+            if flag.group in ("Deployment", "Engine", "Policy", "Pools", "KV tier")
+        ]
+        for name in settings.model_fields_set & {*theirs, "prediction_error", "ray_address"} - {"model"}:
             raise InputError(
                 f"{flag_name(name)} is for the server to set, and does not apply with --url. Leave it out."
             )
     else:
         refuse_changed(settings, ["timeout"], "the engine in this process, only with --url")
-        Choices.without_oracles(settings)
+        for pool in real_pools_of(settings):
+            Choices.without_oracles(pool.settings)
+        if has_fleet(settings):
+            refuse_changed(settings, ["torch_profile"], "several replicas")
+
+
+def has_fleet(settings: Settings) -> bool:
+    return settings.replicas > 1 or bool(settings.prefill_replicas)
 
 
 def asked_of(client: Client, rows: Column | None = None) -> Asked:

@@ -135,6 +135,8 @@ def _from_runs(sources: Sequence[Path]) -> tuple[DeviceProfile, list[str]]:
             f"--from {sources[0]}: there is no run of `testbed real`. "
             "Simulated runs, and those of --url, cannot be fitted."
         )
+    if any(run.info["hardware"]["count"] > 1 for run in runs):
+        raise InputError("--from: a profile is of one device, and some of these runs had several. Leave those out.")
     setups = {f"{run.config['model']} on {run.info['hardware']}" for run in runs}
     if len(setups) > 1:
         raise InputError(

@@ -12,7 +12,7 @@ import numpy as np
 from testbed.config.settings import Settings
 from testbed.results.describe import requests_sent
 from testbed.results.steadiness import GROWTH_LIMIT
-from testbed.studies.backends import Backend, Measured
+from testbed.studies.backends import Backend, Measured, has_fleet
 from testbed.studies.runs import Reporter, Result, perform
 from testbed.studies.simulated import Simulated
 from testbed.workload.source import LoadSource
@@ -91,7 +91,7 @@ class Probe:
         self._points: dict[tuple[float, int], Point] = {}
 
     def close(self) -> None:
-        """Stops a server that it launched."""
+        """Stops any processes that it started."""
         self._closing.close()
 
     @property
@@ -136,7 +136,11 @@ class Probe:
         if self.backend_name == "sim":
             return Simulated(self.settings)
         if not (self.settings.url or self.settings.launch):
-            return Measured(self.settings)
+            if not has_fleet(self.settings):
+                return self._closing.enter_context(closing(Measured(self.settings)))
+            from testbed.studies.real_fleet import MeasuredFleet
+
+            return self._closing.enter_context(closing(MeasuredFleet(self.settings)))
         from testbed.studies.remote import Remote
 
         return self._closing.enter_context(closing(Remote(self.settings)))

@@ -4,30 +4,38 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from testbed.config.groups.deployment import LAYOUT_SETTINGS
+from testbed.config.pools import real_pools_of
 from testbed.config.settings import Settings, refuse_changed
 from testbed.cost.catalog import hub_id
 from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE, price, with_profile_defaults
 from testbed.errors import InputError
+from testbed.policy.dispatch import seed_for
 from testbed.policy.registry import Choices
 from testbed.serving.server.app import Api
-from testbed.serving.server.core import ServedEngine
 from testbed.serving.server.draining import DrainingServer
-from testbed.serving.server.link import CoreLink
+from testbed.serving.server.engines import Seat, ServedEngine
+from testbed.serving.server.fleet import Fleet, Side
 from testbed.serving.sockets import allow_many_connections, listen
 from testbed.serving.tokenizer import find_tokenizer, load_tokenizer, stand_in_tokenizer
 from testbed.serving.words import WORDS
+from testbed.studies.real_fleet import real_fleet
 
 _OF_THE_SIMULATOR = (
-    *(name for name in FIXED_BY_DEVICE_PROFILE if name != "enforce_eager"),
+    *(name for name in FIXED_BY_DEVICE_PROFILE if name not in ("enforce_eager", *LAYOUT_SETTINGS)),
     "profile",
     "step_time",
     "output_len",
 )
-_OF_THE_REAL_ENGINE = ("device", "load_format", "attention_backend")
+_OF_THE_REAL_ENGINE = (
+    *("device", "load_format", "attention_backend", "distributed_executor_backend", "ray_address"),
+    *("prefill_replicas", "kv_tier", "enable_expert_parallel"),
+)
 _UNKNOWN_VOCAB_SIZE = 32_000
 
 
@@ -41,22 +49,26 @@ def serve(settings: Settings) -> bool:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     tokenizer = _named_tokenizer(settings)
-    make_engine: Callable[[], ServedEngine] = partial(_real_engine, settings)
-    if settings.simulate:
-        make_engine, tokenizer = _simulated(settings, tokenizer)
-    with listener, CoreLink(make_engine) as link:
+    with ExitStack() as stack:
+        stack.enter_context(listener)
+        if settings.simulate:
+            make_engine, tokenizer = _simulated(settings, tokenizer)
+            fleet = stack.enter_context(closing(Fleet([Side("combined", settings, make_engine)])))
+        else:
+            fleet = stack.enter_context(real_fleet(settings))
         # This takes seconds, which pass while the model loads.
         from transformers import AutoTokenizer  # noqa: F401
 
-        ready = link.wait_until_ready()
+        ready = fleet.wait_until_ready()
         if tokenizer is None and ready.folder:
             tokenizer = load_tokenizer(Path(ready.folder))
-        api = Api(settings, link, ready, _or_stand_in(tokenizer, ready.vocab_size))
+        api = Api(settings, fleet, ready, _or_stand_in(tokenizer, ready.vocab_size))
         for warning in ready.warnings:
             _warn(warning)
         server = DrainingServer(api.app(), api.desk, settings.shutdown_timeout)
         kind = "Simulating" if settings.simulate else "Serving"
-        print(f"{kind} {api.model_name} on {ready.device} at {url} (Ctrl-C stops it)", flush=True)
+        replicas = f"{len(fleet.replicas)} replicas of " * (len(fleet.replicas) > 1)
+        print(f"{kind} {replicas}{api.model_name} on {ready.device} at {url} (Ctrl-C stops it)", flush=True)
         server.run([listener])
     return not api.desk.death
 
@@ -68,9 +80,10 @@ def _resolved(settings: Settings) -> Settings:
         settings = settings.but(num_blocks=blocks - 1)
     if (name := settings.served_model_name or settings.model) in (settings.lora_modules or ()):
         raise InputError(f"--lora-modules: {name} is the model's own name. Give the adapter another.")
-    Choices.without_oracles(settings)
+    refuse_changed(settings, _OF_THE_REAL_ENGINE if settings.simulate else (), "--simulate")
+    for pool in real_pools_of(settings):
+        Choices.without_oracles(pool.settings)
     if settings.simulate:
-        refuse_changed(settings, _OF_THE_REAL_ENGINE, "--simulate")
         return with_profile_defaults(settings)
     refuse_changed(settings, _OF_THE_SIMULATOR, "the real engine, only to --simulate")
     if "gpu" in settings.model_fields_set:
@@ -80,22 +93,20 @@ def _resolved(settings: Settings) -> Settings:
     return settings
 
 
-def _real_engine(settings: Settings) -> ServedEngine:
-    from testbed.real.served import ServedModel
-
-    return ServedModel(settings)
-
-
-def _simulated(settings: Settings, tokenizer: Any) -> tuple[Callable[[], ServedEngine], Any]:
+def _paced_engine(settings: Settings, vocab_size: int, filler: list[int], end_id: int, seat: Seat) -> ServedEngine:
     from testbed.sim.paced import PacedEngine
 
+    return PacedEngine(settings.but(seed=seed_for(settings.seed, seat.replica)), vocab_size, filler, end_id)
+
+
+def _simulated(settings: Settings, tokenizer: Any) -> tuple[Callable[[Seat], ServedEngine], Any]:
     deployment = price(settings, None, Choices.of(settings).chunk_by_default).deployment
     vocab_size = deployment.model.vocab if deployment else _UNKNOWN_VOCAB_SIZE
     tokenizer = _or_stand_in(find_tokenizer(hub_id(settings.model)) if tokenizer is None else tokenizer, vocab_size)
     ids = {token for word in WORDS for token in tokenizer.encode(f" {word}", add_special_tokens=False)}
     filler = sorted(token for token in ids if tokenizer.decode([token]).strip())
     return partial(
-        PacedEngine, settings, max(vocab_size, len(tokenizer)), filler, tokenizer.eos_token_id or 0
+        _paced_engine, settings, max(vocab_size, len(tokenizer)), filler, tokenizer.eos_token_id or 0
     ), tokenizer
 
 

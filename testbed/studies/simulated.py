@@ -8,7 +8,7 @@ from typing import Any
 
 from testbed.config.groups.cluster import KV_LINK_GB_S
 from testbed.config.limits import GIB
-from testbed.config.pools import Pool, pools_of
+from testbed.config.pools import Pool, check_tier, pools_of
 from testbed.config.settings import Settings, refuse_changed
 from testbed.config.units import NS_PER_MS, NS_PER_S
 from testbed.cost.prices import hourly_price
@@ -103,8 +103,8 @@ class Simulated:
             raise InputError(
                 "Replicas that share experts cannot fail or scale one by one. Lower --expert-parallel-size."
             )
-        if settings.kv_tier != "none" and not all(pool.settings.enable_prefix_caching for pool in pools):
-            raise InputError("--kv-tier is a prefix cache, which --no-enable-prefix-caching forbids. Leave one out.")
+        for pool in pools:
+            check_tier(pool.settings)
         if settings.kv_tier == "shared" and len({pool.settings.kv_cache_dtype for pool in pools}) > 1:
             raise InputError("--kv-tier shared needs one --kv-cache-dtype in every --pool.")
 

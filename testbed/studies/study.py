@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
@@ -102,12 +103,12 @@ def _run(probe: Probe, settings: Settings, rate: float | None, report: Reporter 
 def _measure_all(jobs: list[Job], report: Reporter | None) -> Iterator[Result]:
     for _, own in groupby(jobs, lambda job: job[0].but(seed=0)):
         (settings, _), *_ = of_one_engine = list(own)
-        probe = Probe("real", settings, report=report, keeps=True)
-        for settings, rate in of_one_engine:
-            try:
-                yield _run(probe, settings, rate, report)
-            except Interrupted as interruption:
-                yield interruption.result
+        with closing(Probe("real", settings, report=report, keeps=True)) as probe:
+            for settings, rate in of_one_engine:
+                try:
+                    yield _run(probe, settings, rate, report)
+                except Interrupted as interruption:
+                    yield interruption.result
         # The next engine needs this one's memory.
         del probe
 

@@ -2,16 +2,14 @@
 
 import os
 import signal
-import socket
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import as_completed
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any, Protocol
 
-from testbed.errors import InputError, MissingExtraError
+from testbed.errors import InputError
+from testbed.ray_cluster import attached
 
-_CONNECT_S = 5
 # A job whose worker is lost is run again elsewhere, this many times at most.
 _RAY_RETRIES = 5
 
@@ -79,7 +77,7 @@ def _in_folder(folder: str, function: Callable[[Any], Any], item: Any) -> Any:
 def workers(jobs_at_once: int, ray_address: str | None = None) -> Iterator[Workers]:
     """With one job at a time and no cluster, nothing is started. Raises `InputError`."""
     if ray_address:
-        with _attached(ray_address):
+        with attached(ray_address):
             yield _Ray()
         return
     if jobs_at_once > 1:
@@ -96,34 +94,3 @@ def workers(jobs_at_once: int, ray_address: str | None = None) -> Iterator[Worke
                 executor.shutdown(kill_workers=True)
             return
     yield Here()
-
-
-@contextmanager
-def _attached(address: str) -> Iterator[None]:
-    if not find_spec("ray"):
-        raise MissingExtraError("--ray-address needs Ray. Install it with: pip install 'llm-testbed[ray]'")
-    if address != "auto":
-        host, _, port = address.removeprefix("ray://").rpartition(":")
-        if not (host and port.isascii() and port.isdigit()):
-            raise InputError(
-                f"--ray-address {address}: write HOST:PORT, ray://HOST:PORT or auto. No cluster is started."
-            )
-        try:
-            # Ray itself would keep trying for minutes.
-            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()
-        except (OSError, OverflowError, UnicodeError) as error:
-            raise InputError(f"--ray-address {address}: no cluster answers there: {error}.") from None
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    import ray
-
-    if ray.is_initialized():
-        yield
-        return
-    try:
-        ray.init(address=address, log_to_driver=False, logging_level="error")
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise InputError(f"--ray-address {address}: {error}") from None
-    try:
-        yield
-    finally:
-        ray.shutdown()

@@ -10,6 +10,7 @@ from itertools import accumulate
 import torch
 
 from testbed.kernels.backends import select_backend
+from testbed.kernels.check import grouped_product_is_wrong
 from testbed.kernels.interface import NO_SLOT, AttentionBatch, HeadNorms, Matrix, Rotation
 from testbed.kernels.quantization import to_cache
 
@@ -231,3 +232,8 @@ def process_with(**environment):
 
 def _set_environment(environment):
     os.environ.update(environment)
+
+
+def grouped_product_differs(name, dtype, device):
+    like = torch.empty(0, dtype=dtype, device=device)
+    return grouped_product_is_wrong(select_backend(like.device, name), like, 150, 200)

@@ -12,13 +12,14 @@ from tests.kernels.cases import (
     check_against_reference,
     check_blocks_past_32_bit_offsets,
     check_dense,
+    grouped_product_differs,
     process_with,
 )
 from tests.kernels.quantized_cases import check_fp8_cache, check_quantized_products
 
 pytest.importorskip("triton")
 
-from tests.kernels.triton_builds import build_launches, build_quantized_launches
+from tests.kernels.triton_builds import build_grouped_launches, build_launches, build_quantized_launches
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -99,6 +100,18 @@ def test_quantized_launches_compile_without_spills_and_within_shared_memory(comp
         "rotate_and_store_kernel": 2,
     }
     assert_fit(builds, capability)
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_the_experts_launches_compile_without_spills_and_within_shared_memory(compiler, capability):
+    builds = compiler.submit(build_grouped_launches, capability).result()
+    assert ["mma" in build.ptx for build in builds] == [True, True]
+    assert_fit(builds, capability)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_grouped_products_match_the_reference(runner, dtype):
+    assert not runner.submit(grouped_product_differs, "triton", dtype, DEVICE).result()
 
 
 def assert_fit(builds, capability):

@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from testbed.kernels import triton as backend
+from testbed.kernels.interface import Matrix
 from tests.kernels.cases import dense, make_inputs, store
 from tests.kernels.quantized_cases import quantized_matrix
 
@@ -68,4 +69,13 @@ def build_quantized_launches(products, cases, capability):
         for case, kv_dtype in cases:
             (inputs := make_inputs(case, torch.bfloat16)).attend(backend, kv_dtype)
             store(backend, inputs, False, torch.empty(2, *inputs.cache_shape, dtype=kv_dtype))
+    return builds
+
+
+def build_grouped_launches(capability):
+    """In bfloat16, at Qwen3-30B-A3B's sizes, with few rows to an expert and with many."""
+    with only_compiling(capability) as builds:
+        for rows in (8, 4096):
+            matrices = Matrix(torch.empty(1, dtype=torch.bfloat16).expand(128, 1536, 2048), None, 1536)
+            backend.grouped_linear(torch.empty(rows, 2048, dtype=torch.bfloat16), matrices, torch.zeros(129).int())
     return builds

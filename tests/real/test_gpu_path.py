@@ -24,6 +24,7 @@ from testbed.real.memory import profile_memory
 from testbed.real.models.decoder import Model
 from testbed.real.models.weights import arrange, random_source
 from testbed.real.stowing import Stowage
+from testbed.real.worker import Worker
 from tests.kernels.cases import process_with
 from tests.real.oracle import greedy_tokens
 from tests.real.test_llm import PROMPTS, TIGHT
@@ -35,7 +36,9 @@ META = torch.device("meta")
 def as_on_a_gpu(folder, model=None, **settings):
     engine = Engine(Settings(model=str(folder), device="cpu", **TIGHT | settings))
     engine.model = model(engine.model.config) if model else engine.model
-    engine.runner = runner.Runner(engine.model, engine.config, bucket_sizes(engine.config))
+    engine.runner = runner.Runner(
+        engine.model, engine.config, Worker(engine.model, engine.config, bucket_sizes(engine.config))
+    )
     engine.runner.runs_ahead = True
     return engine
 
@@ -75,14 +78,14 @@ def test_the_next_step_is_launched_before_the_tokens_of_this_one_reach_the_host(
 def slots_written_by_padded_steps(folder, backend):
     """For each step of five decodes in a batch of eight."""
     engine = as_on_a_gpu(folder, attention_backend=backend, num_blocks=99, max_num_batched_tokens=999, max_num_seqs=5)
-    engine.runner.kv.fill_(7)
+    engine.runner.executor.kv.fill_(7)
     add_all(engine, 5, prompts=PROMPTS[:5])
     engine.step(0, lambda: 0)
     counts = []
     for _ in range(2):
-        before = engine.runner.kv.clone()
+        before = engine.runner.executor.kv.clone()
         engine.step(0, lambda: 0)
-        changed = (engine.runner.kv != before).any(dim=(0, 1, 3, 5))
+        changed = (engine.runner.executor.kv != before).any(dim=(0, 1, 3, 5))
         counts.append((int(changed.sum()), bool((before.movedim(4, 3)[:, :, changed] == 7).all())))
     return counts
 

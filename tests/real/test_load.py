@@ -5,9 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from testbed import SamplingParams, benchmark, load_run, simulate
+from testbed import SamplingParams, benchmark, load_run
 from testbed.config.settings import Settings
-from testbed.policy.built_in import BUILT_IN
 from testbed.policy.scheduler import Scheduler
 from testbed.real.engine import Engine
 from testbed.real.load import LoadRun
@@ -75,7 +74,7 @@ def test_the_simulator_replays_a_real_poisson_run(tiny, plans, policies, overlap
     max_tokens = np.full(count, 40)
     client = Client(Workload(output_tokens=max_tokens, **columns))
     params = SamplingParams(temperature=0, stop_token_ids=range(10, 18))
-    real = records_of(client, LoadRun([engine], client, 0, params=params).run())
+    real = records_of(client, LoadRun(engine, client, 0, params=params).run())
     real_plans = plans.copy()
     plans.clear()
     endings = real.requests["ending"]
@@ -116,27 +115,3 @@ def test_each_run_of_a_sweep_starts_with_a_cold_cache(tiny):
 def test_a_prompt_that_can_never_fit_is_rejected(tiny):
     summary = benchmark(model=tiny, num_prompts=3, input_len=600, max_concurrency=1).summary
     assert (summary["completed"], summary["rejected"]) == (0, 3)
-
-
-ROUTED = {"replicas": 3, "router": list(BUILT_IN["router"]), "num_blocks": 200, "num_prompts": 24, "out": None}
-
-
-@pytest.mark.parametrize(
-    "pace", [{"max_concurrency": 1}, {}, {"router_delay": "1min"}], ids=["single", "burst", "stale"]
-)
-def test_every_router_makes_the_simulators_choices_on_real_replicas(tiny, pace):
-    load = ROUTED | pace | {"model": tiny, "input_len": 80, "output_len": 3, "shared_prefix_len": 48, "num_prefixes": 4}
-    measured = benchmark(request_rate="inf", **load)
-    for real, simulated in zip(measured, simulate(request_rate="inf", step_time="1ms", **load), strict=True):
-        for column in ("replica", "cached_tokens", "output_tokens"):
-            assert real.requests[column].tolist() == simulated.requests[column].tolist(), (real.summary["grid"], column)
-        assert any("take turns on one device" in warning for warning in real.summary["warnings"])
-    assert len({tuple(run.requests.replica) for run in measured}) > 1
-
-
-def test_a_conversation_hits_its_history_only_if_the_router_keeps_it_on_its_replica(tiny):
-    load = {"model": tiny, "turns": 3, "input_len": 64, "turn_len": 16, "output_len": 4, "think_time": "0s"}
-    load |= {"replicas": 3, "num_prompts": 9, "max_concurrency": 1, "request_rate": "inf"}
-    sticky, rotating = benchmark(router="session,round-robin", **load)
-    assert rotating.summary["cached_tokens"] == 0
-    assert sticky.summary["cached_tokens"] == 3 * (64 + 80)

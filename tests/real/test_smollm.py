@@ -5,6 +5,7 @@ from transformers import AutoTokenizer
 
 from testbed import LLM, SamplingParams
 from tests.real.oracle import greedy_tokens
+from tests.serving.servers import running
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = (
@@ -42,6 +43,12 @@ def test_greedy_output_equals_transformers(expected, settings, hits, preempts, o
     assert [output.outputs[0].token_ids for output in outputs] == expected
     assert any(output.num_cached_tokens for output in outputs) == hits
     assert any(output.num_preemptions for output in outputs) == preempts
+
+
+@pytest.mark.parametrize("layout", ["-tp 3", "-pp 2", "--prefill-replicas 1 --decode-replicas 1"])
+def test_a_layout_gives_the_same_tokens(expected, layout):
+    with running(MODEL, "--dtype", "float32", *layout.split()) as server:
+        assert server.greedy(TEXTS[1], COUNT) == expected[1]
 
 
 def test_chat_uses_the_template_and_ends_at_the_end_of_the_turn():

@@ -7,12 +7,20 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from testbed import SamplingParams
+
 SPECIAL_TOKENS = ["<|pad|>", "<|start|>", "<|end|>"]
 EOS_TOKEN_ID = SPECIAL_TOKENS.index("<|end|>")
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+_QWEN3_MOE = {"family": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+EXPERTS = {
+    "mixtral": {"family": "mixtral", "num_local_experts": 4},
+    "qwen3": _QWEN3_MOE,
+    "qwen3-normalised": _QWEN3_MOE | {"norm_topk_prob": True},
+}
 _MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("e", "r"), ("a", "n"), ("o", "n")]
 
 
@@ -33,7 +41,7 @@ def make_tiny_llama(folder, seed=0, family="llama", **config_overrides) -> Path:
     folder = Path(folder)
     tokenizer = make_tiny_tokenizer()
     settings = {
-        "architectures": [f"{family.title()}ForCausalLM"],
+        "architectures": [f"{family.title().replace('_', '')}ForCausalLM"],
         "vocab_size": len(tokenizer),
         "hidden_size": 64,
         "intermediate_size": 96,
@@ -51,9 +59,15 @@ def make_tiny_llama(folder, seed=0, family="llama", **config_overrides) -> Path:
     generator = torch.Generator().manual_seed(seed)
     weights = {name: _random_weight(name, shape, generator).to(config.dtype) for name, shape in shapes.items()}
 
-    config.save_pretrained(folder)
+    if any("experts" in name for name in weights):
+        # transformers holds experts fused, and saves them one by one as the published checkpoints have them.
+        model = AutoModelForCausalLM.from_config(config)
+        model.load_state_dict(weights, strict=False)
+        model.save_pretrained(folder)
+    else:
+        config.save_pretrained(folder)
+        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     tokenizer.save_pretrained(folder)
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 
 
@@ -66,4 +80,11 @@ def _random_weight(name, shape, generator):
     if name.endswith("bias"):
         return 0.2 * noise
     gain = 1.5 if any(part in name for part in ("q_proj", "k_proj", "lm_head", "embed_tokens")) else 1.0
-    return noise * gain * shape[1] ** -0.5
+    return noise * gain * shape[-1] ** -0.5
+
+
+def generated(llm, prompts, count, **options):
+    """The greedy tokens after lists of ids."""
+    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+    outputs = llm.generate([{"prompt_token_ids": own} for own in prompts], params, **options)
+    return [own.outputs[0].token_ids for own in outputs]

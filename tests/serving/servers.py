@@ -34,6 +34,12 @@ class Running:
     def complete(self, prompt="the sea", **fields):
         return self.call("/v1/completions", {"prompt": prompt, **fields})
 
+    def greedy(self, prompt, count, **fields):
+        """The ids of the tokens."""
+        reply = self.complete(prompt, max_tokens=count, temperature=0, ignore_eos=True, return_token_ids=True, **fields)
+        assert reply.status == 200, reply.text
+        return reply.json["choices"][0]["token_ids"]
+
     def open(self, prompt="the sea", receive_bytes=None, **fields):
         """A socket on which a request has been sent, and nothing read."""
         body = json.dumps({"prompt": prompt, "ignore_eos": True, "stream": True, **fields}).encode()
@@ -55,9 +61,11 @@ class Running:
 
     @property
     def core_pid(self):
-        children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
-        (core,) = (own for own in children if "spawn_main" in Path(f"/proc/{own}/cmdline").read_text())
-        return int(core)
+        (core,) = self.replicas()
+        return core["pid"]
+
+    def replicas(self):
+        return self.call("/replicas", method="GET").json["replicas"]
 
     def wait_until_idle(self):
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
@@ -95,6 +103,11 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def children_of(pid):
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return {int(child) for task in tasks for child in (task / "children").read_text().split()}
 
 
 def read_all(client):

@@ -91,7 +91,8 @@ def test_a_burst_that_fits_is_no_queue_and_requests_that_outlast_the_drain_get_a
     [
         ("m --enable-prompt-embeds", "--enable-prompt-embeds"),
         ("m --gpu h100", "Add --simulate"),
-        ("m -tp 2", "--tensor-parallel-size does not apply"),
+        ("m --network-gb-s 2", "--network-gb-s does not apply"),
+        ("--simulate --prefill-replicas 1 --decode-replicas 1", "--prefill-replicas does not apply to --simulate"),
         ("--simulate --device cpu", "--device does not apply"),
         ("--simulate --request-rate 2", "--request-rate does not apply"),
         ("--simulate --eviction oracle", "oracle"),

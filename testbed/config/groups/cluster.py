@@ -13,6 +13,7 @@ from testbed.config.fields import (
     Number,
     Pairs,
     PairsList,
+    PathText,
     Texts,
     setting,
 )
@@ -26,8 +27,12 @@ HOST_LINK_GB_S = 25.0
 SHARED_TIER_GB_S = 10.0
 
 
-def _flag(group: str, *needs: str, metavar: str | None = None) -> Flag:
-    return Flag(group, SIMULATED, needs=needs, metavar=metavar)
+_REAL_FLEETS = ("real", "serve")
+_REAL_ENGINES = (*_REAL_FLEETS, "llm")
+
+
+def _flag(group: str, *needs: str, metavar: str | None = None, also: tuple[str, ...] = ()) -> Flag:
+    return Flag(group, (*SIMULATED, *also), needs=needs, metavar=metavar)
 
 
 class ClusterSettings(Group):
@@ -37,18 +42,26 @@ class ClusterSettings(Group):
         _flag("Pools", metavar="PAIRS"),
     )
     prefill_replicas: Count | None = setting(
-        None, "Replicas that only compute prompts.", _flag("Pools", "decode_replicas"), ge=1, le=MAX_REPLICAS
+        None,
+        "Replicas that only compute prompts.",
+        _flag("Pools", "decode_replicas", also=_REAL_FLEETS),
+        ge=1,
+        le=MAX_REPLICAS,
     )
     decode_replicas: Count | None = setting(
-        None, "Replicas that take their KV and decode.", _flag("Pools", "prefill_replicas"), ge=1, le=MAX_REPLICAS
+        None,
+        "Replicas that take their KV and decode.",
+        _flag("Pools", "prefill_replicas", also=_REAL_FLEETS),
+        ge=1,
+        le=MAX_REPLICAS,
     )
     prefill_config: Pairs | None = setting(
         None,
         "Settings of the prefill replicas, as in 'tp=2 max_num_batched_tokens=16384'.",
-        _flag("Pools", "prefill_replicas", metavar="PAIRS"),
+        _flag("Pools", "prefill_replicas", metavar="PAIRS", also=_REAL_FLEETS),
     )
     decode_config: Pairs | None = setting(
-        None, "Settings of the decode replicas.", _flag("Pools", "decode_replicas", metavar="PAIRS")
+        None, "Settings of the decode replicas.", _flag("Pools", "decode_replicas", metavar="PAIRS", also=_REAL_FLEETS)
     )
     kv_link_gb_s: Number | None = setting(
         None,
@@ -60,11 +73,25 @@ class ClusterSettings(Group):
     kv_transfer: Literal["whole", "layered"] = setting(
         "whole", "Send KV after the prefill, or layer by layer during it.", _flag("Pools", "prefill_replicas")
     )
+    kv_connector: Literal["direct", "store"] = setting(
+        "direct",
+        "How KV gets from prefill to decode: straight there, or through --kv-tier shared.",
+        Flag("Pools", _REAL_FLEETS, needs=("prefill_replicas",)),
+    )
 
     kv_tier: Literal["none", "host", "shared"] = setting(
-        "none", "A second prefix cache, in each replica's host memory or shared by all.", _flag("KV tier")
+        "none",
+        "A second prefix cache, in each replica's host memory or shared by all.",
+        _flag("KV tier", also=_REAL_ENGINES),
     )
-    kv_tier_gib: Number = setting(256.0, "The size of that cache.", _flag("KV tier", "kv_tier"), gt=0, le=1e9)
+    kv_tier_gib: Number = setting(
+        256.0, "The size of that cache.", _flag("KV tier", "kv_tier", also=_REAL_ENGINES), gt=0, le=1e9
+    )
+    kv_tier_dir: PathText | None = setting(
+        None,
+        "The folder of a shared tier, which then outlasts the engine. Default: host memory.",
+        Flag("KV tier", _REAL_ENGINES, needs=("kv_tier=shared",), metavar="DIR"),
+    )
     kv_tier_gb_s: Number | None = setting(
         None,
         f"Each GPU's bandwidth to a shared tier. Default: {SHARED_TIER_GB_S:g}.",

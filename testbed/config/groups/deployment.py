@@ -22,6 +22,7 @@ from testbed.config.fields import (
 DEFAULT_MODEL = "meta-llama/Llama-3.1-8B"
 # The key of a price that holds for any GPU.
 ANY_GPU = "any"
+LAYOUT_SETTINGS = ("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel")
 # One engine on simulated GPUs.
 _OF_AN_ENGINE = (*PRICED, "serve")
 
@@ -53,23 +54,28 @@ class DeploymentSettings(Group):
         Flag("Deployment", (*MEASURED, "calibrate", "serve")),
     )
     tensor_parallel_size: Count = setting(
-        1, "GPUs that share each layer.", Flag("Deployment", _OF_AN_ENGINE, ("-tp",), (1, 8)), ge=1, le=64
+        1, "GPUs that share each layer.", Flag("Deployment", ENGINES, ("-tp",), (1, 8)), ge=1, le=64
     )
     pipeline_parallel_size: Count = setting(
-        1, "Stages that share out the layers.", Flag("Deployment", _OF_AN_ENGINE, ("-pp",), (1, 4)), ge=1, le=64
+        1, "Stages that share out the layers.", Flag("Deployment", ENGINES, ("-pp",), (1, 4)), ge=1, le=64
     )
     replicas: Count = setting(
         1,
         "Engines behind the router.",
-        Flag("Deployment", (*PRICED, "real"), ("--data-parallel-size", "-dp")),
+        Flag("Deployment", (*PRICED, "real", "serve"), ("--data-parallel-size", "-dp")),
         ge=1,
         le=4096,
     )
     enable_expert_parallel: bool | None = setting(
-        None, "Share out the experts over all GPUs, so that replicas step together.", Flag("Deployment", PRICED)
+        None, "Share out the experts over all GPUs, so that replicas step together.", Flag("Deployment", ENGINES)
     )
     expert_parallel_size: Count | None = setting(
         None, "Share out the experts over only this many GPUs.", Flag("Deployment", PRICED, ("-ep",)), ge=1, le=4096
+    )
+    distributed_executor_backend: Literal["mp", "ray"] = setting(
+        "mp",
+        "Where an engine's workers run: as processes on this machine, or on the cluster at --ray-address.",
+        Flag("Deployment", (*MEASURED, "serve")),
     )
     gpus_per_node: Count = setting(
         8, "GPUs joined by the fast interconnect.", Flag("Deployment", _OF_AN_ENGINE), ge=1, le=4096

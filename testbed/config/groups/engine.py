@@ -111,12 +111,12 @@ class EngineSettings(Group):
     )
     chunking: PolicyName = setting("budget", "How prompts are split.", Flag("Policy", ENGINES))
     eviction: PolicyName = setting("lru", "Which cached blocks go first.", Flag("Policy", ENGINES))
-    router: PolicyName = setting("least-loaded", "Which replica gets a request.", Flag("Policy", STUDIES))
+    router: PolicyName = setting("least-loaded", "Which replica gets a request.", Flag("Policy", (*STUDIES, "serve")))
     policy_param: Pairs | None = setting(
         None, "A policy's parameter, as in scheduler.ageing_s=5. Repeatable.", Flag("Policy", ENGINES, metavar="PAIRS")
     )
     router_delay: Delay = setting(
-        "0s", "How old the state is that routers see.", Flag("Policy", STUDIES, metavar="TIME")
+        "0s", "How old the state is that routers see.", Flag("Policy", (*STUDIES, "serve"), metavar="TIME")
     )
     preemption_mode: Literal["recompute", "swap"] = setting(
         "recompute", "What becomes of a preempted request's KV.", Flag("Policy", ENGINES)

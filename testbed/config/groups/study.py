@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from testbed.config.fields import (
+    MEASURED,
     SIMULATED,
     SINGLE_RUNS,
     STUDIES,
@@ -82,7 +83,7 @@ class StudySettings(Group):
     ray_address: str | None = setting(
         None,
         "Run on this Ray cluster, which must be up: HOST:PORT or auto.",
-        Flag("Simulator", SIMULATED, metavar="ADDRESS"),
+        Flag("Workers", (*SIMULATED, *MEASURED, "serve"), metavar="ADDRESS"),
         min_length=1,
     )
     repeats: Count = setting(

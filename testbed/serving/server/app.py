@@ -5,7 +5,8 @@ import gc
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -15,11 +16,12 @@ from starlette.exceptions import HTTPException
 from testbed.config.groups.cluster import SERVER_QUEUE
 from testbed.config.settings import Settings
 from testbed.errors import InputError
+from testbed.serving.server import scaling
 from testbed.serving.server.calls import Question
 from testbed.serving.server.desk import Desk
 from testbed.serving.server.errors import ApiError
+from testbed.serving.server.fleet import Fleet
 from testbed.serving.server.guards import Doorman, read_body
-from testbed.serving.server.link import CoreLink
 from testbed.serving.server.messages import CommandName, Ready
 from testbed.serving.server.metrics import Metrics
 from testbed.serving.server.questions import Reader
@@ -31,14 +33,14 @@ Read = TypeVar("Read")
 
 
 class Api:
-    def __init__(self, settings: Settings, link: CoreLink, ready: Ready, tokenizer: Any) -> None:
+    def __init__(self, settings: Settings, fleet: Fleet, ready: Ready, tokenizer: Any) -> None:
         self._settings, self._ready, self._tokenizer = settings, ready, tokenizer
         self.model_name = settings.served_model_name or settings.model
         self._created = int(time.time())
-        self._metrics = Metrics(self.model_name, ready.config, settings.gpu_memory_utilization)
+        self._metrics = Metrics(self.model_name, ready.config.max_model_len, settings.gpu_memory_utilization)
         self._reader = Reader(tokenizer, ready, self.model_name, settings)
         self._threads = ThreadPoolExecutor(2)
-        self.desk = Desk(link, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE, ready.config.max_num_seqs)
+        self.desk = Desk(fleet, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE)
 
     def app(self) -> FastAPI:
         # Its pages of documentation would load scripts from elsewhere.
@@ -56,6 +58,9 @@ class Api:
             "/sleep": ("POST", self._sleep),
             "/wake_up": ("POST", self._wake_up),
             "/is_sleeping": ("GET", self._is_sleeping),
+            "/replicas": ("GET", partial(scaling.list_replicas, self.desk)),
+            "/replicas/add": ("POST", partial(scaling.add_replica, self.desk)),
+            "/replicas/drain": ("POST", partial(scaling.drain_replica, self.desk)),
         }
         for path, (method, route) in routes.items():
             app.add_route(path, route, [method])
@@ -66,10 +71,10 @@ class Api:
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        self.desk.start()
+        self.desk.fleet.listen()
         # A full collection over all that is imported would stall every stream.
         gc.freeze()
-        with self._threads:
+        with self._threads, closing(self.desk.fleet):
             yield
 
     async def _read(self, request: Request, read: Callable[[bytes], Read]) -> Read:

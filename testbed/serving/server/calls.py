@@ -25,6 +25,7 @@ class Question:
     final_usage: bool
     running_usage: bool
     adapter: str = ""
+    gives_token_ids: bool = False
     # From `grammar_text`, and the field that asked for it.
     grammar: str | None = None
     grammar_field: str | None = None
@@ -44,6 +45,7 @@ class Choice:
         self._written = 0
         # Of the tokens that are not written yet: where each begins in the text, and its candidates.
         self._logprobs: list[tuple[int, list[Candidate]]] = []
+        self.unwritten_ids: list[int] = []
         self.tokens = self.cached_tokens = self.preemptions = 0
         self.admitted_ns = self.first_token_ns = self.last_token_ns = 0
         self.finish_reason: str | None = None
@@ -64,6 +66,7 @@ class Choice:
         stop = None
         for at, token_id in enumerate(piece.token_ids):
             self.tokens += 1
+            self.unwritten_ids.append(token_id)
             if piece.logprobs:
                 self._logprobs.append((len(text.text), piece.logprobs[at]))
             if not (silent and at == len(piece.token_ids) - 1):
@@ -88,7 +91,7 @@ class Call:
     """Nothing waits for its reader. One that is slow gets several steps' tokens in one chunk."""
 
     def __init__(self, question: Question, arrival_ns: int, tokenizer: Any) -> None:
-        self.question, self.arrival_ns = question, arrival_ns
+        self.question, self.arrival_ns, self._tokenizer = question, arrival_ns, tokenizer
         each = [prompt for prompt in question.prompts for _ in range(question.params.n)]
         self.choices = [Choice(self, index, prompt, tokenizer) for index, prompt in enumerate(each)]
         # The id of each prompt's order.
@@ -96,6 +99,16 @@ class Call:
         self._changed: dict[Choice, None] = {}
         self._error: ApiError | None = None
         self._news = asyncio.Event()
+
+    def start_over(self, prompt: int) -> list[Choice]:
+        """Gives one prompt new choices, unless its stream has begun."""
+        question, places = self.question, range(prompt * self.question.params.n, (prompt + 1) * self.question.params.n)
+        if question.stream and any(self.choices[index].tokens for index in places):
+            return []
+        for index in places:
+            self._changed.pop(self.choices[index], None)
+            self.choices[index] = Choice(self, index, question.prompts[prompt], self._tokenizer)
+        return self.choices[places.start : places.stop]
 
     def changed(self, choice: Choice) -> None:
         self._changed[choice] = None

@@ -2,38 +2,37 @@
 
 import gc
 import heapq
-import multiprocessing
+import pickle
 import signal
 import socket
+import sys
 import time
 import traceback
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import msgspec
 import zmq
 
 from testbed.config.units import NS_PER_MS
-from testbed.errors import InputError, PolicyError
-from testbed.policy.plan import Plan
+from testbed.errors import EngineError, InputError, PolicyError
 from testbed.policy.request import Request
-from testbed.policy.scheduler import Scheduler
+from testbed.results.steps import step_figures
 from testbed.serving.answers import Family, requests_for
-from testbed.serving.outputs import Logprob
 from testbed.serving.params import SamplingParams
+from testbed.serving.server.engines import Answer, ServedEngine, WeightedEngine
 from testbed.serving.server.messages import (
     Cancel,
-    CommandName,
+    Command,
     Failed,
     FromCore,
+    NewRun,
     Order,
     Piece,
-    Ready,
     Refused,
     Reply,
     Report,
@@ -42,61 +41,6 @@ from testbed.serving.server.messages import (
 )
 
 _LAST_WORD_MS = 2000
-
-
-class Answer(Protocol):
-    request: Request
-    # The prompt, and then the output.
-    token_ids: list[int]
-    logprobs: list[dict[int, Logprob]]
-    stop_reason: int | str | None
-
-
-class ServedEngine(Protocol):
-    """The real engine or a simulated one. The commands come only while it has no work."""
-
-    ready: Ready
-
-    @property
-    def scheduler(self) -> Scheduler: ...
-
-    @property
-    def tally(self) -> Counter[str]:
-        """Has the running totals of `draft_totals`. It may be replaced while there is no work."""
-
-    def front_end_ns(self, prompt_tokens: int) -> int:
-        """How long after its arrival an order is to reach the scheduler, at the soonest."""
-
-    def add(self, family: Family, params: SamplingParams, now_ns: int) -> Sequence[Answer]: ...
-
-    def abort(self, request: Request, now_ns: int) -> None: ...
-
-    def step(self) -> tuple[Plan, int, Iterable[Request]]:
-        """Returns once a step has ended: its plan, its end, and at least the requests that got tokens from it."""
-
-    def reset_prefix_cache(self) -> None: ...
-
-    def sleep(self) -> None: ...
-
-    def wake_up(self) -> None: ...
-
-
-class WeightedEngine(ServedEngine, Protocol):
-    """One that computes. The front end sends no other a grammar, or an order that pools."""
-
-    def compile(self, grammar: str) -> Future[Any]:
-        """Returns at once. The future's error is an `InputError`."""
-
-    def add(
-        self, family: Family, params: SamplingParams, now_ns: int, grammar: Any = None, pools: bool = False
-    ) -> Sequence[Answer]:
-        """`grammar` is what `compile` gave."""
-
-    def fault(self, answer: Any) -> str | None:
-        """Why an answer could not keep to its grammar, if it could not."""
-
-    def embedding(self, answer: Any) -> bytes:
-        """In float32, of an answer that pools and has ended."""
 
 
 @dataclass(slots=True)
@@ -110,8 +54,18 @@ class _Open:
     pools: bool
 
 
-def run_core(make_engine: Callable[[], ServedEngine], orders_address: str, reports_address: str) -> None:
-    """A signal to the whole process group must not end it while the front end drains. It ends with its parent."""
+@dataclass(slots=True)
+class _Preparing:
+    family: Family
+    grammar: Future[Any] | None
+    kv: Future[Any] | None
+
+
+def run_core(orders_address: str, reports_address: str) -> None:
+    """A signal to the whole process group must not end it while the front end drains.
+
+    Its input is a pipe from its parent, which gives the function that makes the engine. It ends when that closes.
+    """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     with zmq.Context() as context, context.socket(zmq.PULL) as orders, context.socket(zmq.PUSH) as reports:
@@ -120,12 +74,14 @@ def run_core(make_engine: Callable[[], ServedEngine], orders_address: str, repor
         reports.connect(reports_address)
         encode = msgspec.msgpack.Encoder().encode
         try:
-            Core(make_engine(), orders, lambda message: reports.send(encode(message))).run()
+            Core(pickle.load(sys.stdin.buffer)(), orders, lambda message: reports.send(encode(message))).run()
         except (InputError, PolicyError) as error:
-            reports.send(encode(Failed(str(error), isinstance(error, InputError))))
+            reports.send(encode(Failed(str(error), "input" if isinstance(error, InputError) else "policy")))
+        except EngineError as error:
+            reports.send(encode(Failed(str(error))))
         except Exception as error:
             traceback.print_exc()
-            reports.send(encode(Failed(repr(error), False)))
+            reports.send(encode(Failed(repr(error))))
 
 
 class Core:
@@ -139,39 +95,49 @@ class Core:
         # Orders that are not yet due at the scheduler, and when they are.
         self._held: dict[int, Order] = {}
         self._due: list[tuple[int, int]] = []
-        # Those of them that wait for a grammar. Whichever thread has compiled one rings the bell.
-        self._compiling: dict[int, Future[Any]] = {}
+        self._orders_read = 0
+        # Those of them that wait for a grammar or for KV. Whichever thread has got one rings the bell.
+        self._preparing: dict[int, _Preparing] = {}
+        # By order: requests that have ended, and keep their blocks for another replica.
+        self._keepers: dict[int, Request] = {}
+        self._is_stalled = self._records_steps = False
         self._bell, self._ringer = socket.socketpair()
         for end in (self._bell, self._ringer):
             end.setblocking(False)
-        self._command: CommandName | None = None
+        self._command: Command | NewRun | None = None
         self._draft_totals = draft_totals(engine.ready.config)
         # The tally that was last reported, and what it then held.
         self._tally, self._reported = engine.tally, engine.tally.copy()
 
     def run(self) -> None:
-        parent, poller = multiprocessing.parent_process(), zmq.Poller()
-        assert parent
-        poller.register(self._orders, zmq.POLLIN)
-        poller.register(parent.sentinel, zmq.POLLIN)
-        poller.register(self._bell.fileno(), zmq.POLLIN)
+        parent, poller, alarms = sys.stdin.fileno(), zmq.Poller(), self._engine.alarms
+        for source in (self._orders, parent, self._bell.fileno(), *alarms):
+            poller.register(source, zmq.POLLIN)
         # A full collection over all that is imported would stall a step.
         gc.freeze()
         self._send(self._engine.ready)
-        while parent.sentinel not in (ready := dict(poller.poll(self._patience_ms()))):
+        while parent not in (ready := dict(poller.poll(self._patience_ms()))):
+            if not ready.keys().isdisjoint(alarms):
+                self._weighted.check()
             self._read()
-            if self._compiling or self._bell.fileno() in ready:
-                self._add_compiled()
+            if self._preparing or self._bell.fileno() in ready:
+                self._add_prepared()
             if self._engine.scheduler.has_work:
-                plan, end_ns, receivers = self._engine.step()
-                self._report(self._pieces(receivers), end_ns, plan.tokens, len(plan.preempted))
+                self._step()
             else:
-                self._report([], time.monotonic_ns(), 0, 0)
+                self._report([], time.monotonic_ns(), 0, 0, [])
             if self._command:
                 self._obey(self._command)
 
+    def _step(self) -> None:
+        began_ns = time.monotonic_ns()
+        plan, end_ns, receivers = self._engine.step()
+        self._is_stalled = not plan.tokens
+        figures = [began_ns, *step_figures(plan)] if self._records_steps and plan.tokens else []
+        self._report(self._pieces(receivers), end_ns, plan.tokens, len(plan.preempted), figures)
+
     def _patience_ms(self) -> int | None:
-        if self._engine.scheduler.has_work:
+        if self._engine.scheduler.has_work and not self._is_stalled:
             return 0
         return max(0, (self._due[0][0] - time.monotonic_ns()) // NS_PER_MS + 1) if self._due else None
 
@@ -180,45 +146,61 @@ class Core:
             message = self._decode(self._orders.recv())
             if isinstance(message, Order):
                 self._held[message.id] = message
+                self._orders_read += 1
                 due_ns = message.arrival_ns + self._engine.front_end_ns(len(message.token_ids))
                 heapq.heappush(self._due, (due_ns, message.id))
             elif isinstance(message, Cancel):
                 self._cancel(message)
             else:
-                self._command = message.name
+                self._command = message
         now_ns = time.monotonic_ns()
         while self._due and self._due[0][0] <= now_ns:
             due_ns, number = heapq.heappop(self._due)
-            if (order := self._held.get(number)) and order.grammar:
-                self._compiling[number] = self._weighted.compile(order.grammar)
-                self._compiling[number].add_done_callback(self._ring)
+            if (order := self._held.get(number)) and (order.grammar or order.kv_from):
+                self._prepare(order)
             elif order:
-                self._add(self._held.pop(number), due_ns)
+                self._add(self._held.pop(number), self._family(order), due_ns)
+
+    def _family(self, order: Order) -> Family:
+        params, ready = SamplingParams(**order.params), self._engine.ready
+        family = requests_for(
+            order.token_ids, params, order.cache_salt, order.priority, ready.config, self._ids, order.adapter
+        )
+        for request, _ in family:
+            order.describe(request)
+            request.keeps_blocks = order.hands_over and bool(ready.kv_address)
+        return family
+
+    def _prepare(self, order: Order) -> None:
+        family = self._family(order)
+        grammar = self._weighted.compile(order.grammar) if order.grammar else None
+        kv = self._weighted.pull(family[0][0], order.kv_from) if order.kv_from else None
+        self._preparing[order.id] = _Preparing(family, grammar, kv)
+        for future in filter(None, (grammar, kv)):
+            future.add_done_callback(self._ring)
 
     def _ring(self, _: object) -> None:
         with suppress(BlockingIOError):
             self._ringer.send(b".")
 
-    def _add_compiled(self) -> None:
+    def _add_prepared(self) -> None:
         with suppress(BlockingIOError):
             self._bell.recv(4096)
-        for number in [number for number, future in self._compiling.items() if future.done()]:
-            order, future = self._held.pop(number), self._compiling.pop(number)
-            if isinstance(error := future.exception(), InputError):
-                self._send(Refused(number, str(error)))
-            else:
-                self._add(order, time.monotonic_ns(), future.result())
+        for number, own in list(self._preparing.items()):
+            if all(future.done() for future in (own.grammar, own.kv) if future):
+                del self._preparing[number]
+                order = self._held.pop(number)
+                if own.grammar and isinstance(error := own.grammar.exception(), InputError):
+                    self._send(Refused(number, str(error)))
+                else:
+                    results = (future.result() if future else None for future in (own.grammar, own.kv))
+                    self._add(order, own.family, time.monotonic_ns(), *results)
 
-    def _add(self, order: Order, due_ns: int, grammar: Any = None) -> None:
-        params, config = SamplingParams(**order.params), self._engine.ready.config
-        family = requests_for(
-            order.token_ids, params, order.cache_salt, order.priority, config, self._ids, order.adapter
-        )
-        for request, _ in family:
-            request.tenant = order.tenant
+    def _add(self, order: Order, family: Family, due_ns: int, grammar: Any = None, kv: Any = None) -> None:
+        params = SamplingParams(**order.params)
         self._families[order.id] = [request for request, _ in family]
-        if order.grammar or order.pools:
-            answers = self._weighted.add(family, params, due_ns, grammar, order.pools)
+        if order.grammar or order.pools or kv:
+            answers = self._weighted.add(family, params, due_ns, grammar, order.pools, kv)
         else:
             answers = self._engine.add(family, params, due_ns)
         for index, answer in enumerate(answers):
@@ -228,7 +210,9 @@ class Core:
 
     def _cancel(self, cancel: Cancel) -> None:
         self._held.pop(cancel.order, None)
-        self._compiling.pop(cancel.order, None)
+        self._preparing.pop(cancel.order, None)
+        if keeper := self._keepers.pop(cancel.order, None):
+            self._weighted.let_go(keeper)
         for index, request in enumerate(self._families.get(cancel.order, ())):
             if cancel.index in (None, index) and request in self._open:
                 if not request.finish_reason:
@@ -259,13 +243,16 @@ class Core:
             if own.pools:
                 pieces[-1].token_ids, pieces[-1].embedding = [], self._weighted.embedding(answer)
             if reason:
+                if request.keeps_blocks:
+                    self._keepers[own.order] = request
                 self._close(request)
         return pieces
 
-    def _report(self, pieces: list[Piece], time_ns: int, tokens: int, preempted: int) -> None:
+    def _report(self, pieces: list[Piece], time_ns: int, tokens: int, preempted: int, step: list[int]) -> None:
         scheduler = self._engine.scheduler
         load = len(scheduler.running), scheduler.num_waiting, scheduler.kv_usage
-        self._send(Report(pieces, time_ns, tokens, preempted, *load, self._new_drafts() if self._draft_totals else []))
+        drafts, orders = self._new_drafts() if self._draft_totals else [], self._orders_read - len(self._held)
+        self._send(Report(pieces, time_ns, tokens, preempted, *load, drafts, orders, step))
 
     def _new_drafts(self) -> list[int]:
         tally = self._engine.tally
@@ -273,19 +260,26 @@ class Core:
         self._tally, self._reported = tally, tally.copy()
         return [new[name] for name in self._draft_totals]
 
-    def _obey(self, name: CommandName) -> None:
-        """Sleep waits for the open requests, since the front end takes no more."""
-        refusal = None
-        if name == "reset_prefix_cache" and (self._open or self._held):
-            refusal = "Requests are open, and they hold blocks. Try again when they have ended."
-        elif self._engine.scheduler.has_work or self._held:
+    def _obey(self, command: Command | NewRun) -> None:
+        """All but a reset wait for the open requests, since the front end takes no more."""
+        reply, is_busy = Reply(None), self._held or self._keepers
+        if command == Command("reset_prefix_cache") and (self._open or is_busy):
+            reply.refusal = "Requests are open, and they hold blocks. Try again when they have ended."
+        elif self._engine.scheduler.has_work or is_busy:
             return
+        elif isinstance(command, NewRun):
+            reply.tally, self._records_steps = dict(self._engine.tally), True
+            self._weighted.new_run(command.seed, command.limits)
         else:
             gc.unfreeze()
             try:
-                getattr(self._engine, name)()
+                getattr(self._engine, command.name)()
             except InputError as error:
-                refusal = str(error)
+                reply.refusal = str(error)
             gc.freeze()
         self._command = None
-        self._send(Reply(refusal))
+        self._send(reply)
+
+
+if __name__ == "__main__":
+    run_core(*sys.argv[1:])

@@ -1,55 +1,53 @@
-"""The front end's account of what is open: it places orders with the core, and hands each report's pieces out."""
+"""The front end's account of what is open: it places orders with the cores, and hands each report's pieces out."""
 
 import asyncio
-import logging
 from itertools import count
 from typing import Any
 
 from testbed.serving.server.calls import Call, Choice, Question
+from testbed.serving.server.courier import Courier, Sender
 from testbed.serving.server.errors import ApiError
-from testbed.serving.server.link import CoreLink
-from testbed.serving.server.messages import (
-    Cancel,
-    Command,
-    CommandName,
-    Failed,
-    FromCore,
-    Order,
-    Refused,
-    Reply,
-    Report,
-)
+from testbed.serving.server.fleet import Fleet, Replica
+from testbed.serving.server.messages import Command, CommandName, Failed, FromCore, Order, Ready, Refused, Reply, Report
 from testbed.serving.server.metrics import Metrics
 
-_log = logging.getLogger(__name__)
 
-
-class Desk:
-    def __init__(self, link: CoreLink, tokenizer: Any, metrics: Metrics, max_queue: int, max_num_seqs: int) -> None:
-        self._link, self._tokenizer, self._metrics, self._max_queue = link, tokenizer, metrics, max_queue
+class Desk(Sender):
+    def __init__(self, fleet: Fleet, tokenizer: Any, metrics: Metrics, max_queue: int) -> None:
+        self.fleet, self._tokenizer, self._metrics, self._max_queue = fleet, tokenizer, metrics, max_queue
+        self.courier = Courier(fleet, self)
         self._ids = count()
         # By the order's id, and the answer's index in it.
         self._open: dict[tuple[int, int], Choice] = {}
-        self._max_num_seqs, self._waiting = max_num_seqs, 0
+        self._calls: dict[int, Call] = {}
         self._one_command = asyncio.Lock()
-        self._reply: asyncio.Future[str | None] | None = None
+        self._replies: dict[Replica, asyncio.Future[str | None]] = {}
         self.asleep = False
-        self.death: str | None = None
+        for replica in fleet.serving():
+            self.hear(replica, replica.ready)
 
-    def start(self) -> None:
-        self._link.listen(self._hear)
+    @property
+    def death(self) -> str | None:
+        """Why it cannot serve, if it cannot."""
+        for side in self.fleet.sides:
+            if not any(self.fleet.serving(side.role)):
+                failure = next(filter(None, (own.failure for own in self.fleet.replicas.values())), None)
+                return f"The engine core has died: {failure.message}" if failure else "No replica is serving."
+        return None
 
     def check_alive(self) -> None:
-        if self.death:
-            raise ApiError(503, self.death)
+        if death := self.death:
+            raise ApiError(503, death)
 
     def check_room(self, answers: int = 1) -> None:
-        """Raises `ApiError` unless it can take a request now. The core's count of its queue is a step old."""
+        """Raises `ApiError` unless it can take a request now. A core's count of its queue is a step old."""
         self.check_alive()
         if self.asleep:
             raise ApiError(503, "The engine is asleep. POST /wake_up wakes it.")
-        waiting = max(self._waiting + 1, len(self._open) + answers - self._max_num_seqs)
-        if self._open and waiting > self._max_queue:
+        every = list(self.fleet.serving())
+        shortest = max(min(own.load.waiting for own in self.fleet.serving(side.role)) for side in self.fleet.sides)
+        beyond = len(self._open) + answers - sum(own.ready.config.max_num_seqs for own in every)
+        if self._open and max(shortest + 1, beyond / len(every)) > self._max_queue:
             self._metrics.turned_away.inc()
             raise ApiError(429, f"The queue is full, at {self._max_queue:,} requests. Try again later.")
 
@@ -59,21 +57,25 @@ class Desk:
         call, params = Call(question, arrival_ns, self._tokenizer), question.params
         arguments = vars(params) | {"stop": (), "logit_bias": dict(params.logit_bias)}
         choices = iter(call.choices)
-        for prompt in question.prompts:
-            call.orders.append(order := next(self._ids))
-            self._open |= {(order, index): next(choices) for index in range(params.n)}
-            terms = prompt.cache_salt, question.priority, question.tenant, question.adapter
-            task = question.grammar, bool(question.embedding_format)
-            self._link.send(Order(order, arrival_ns, prompt.token_ids, arguments, *terms, *task))
+        try:
+            for prompt in question.prompts:
+                call.orders.append(order := next(self._ids))
+                self._calls[order] = call
+                self._open |= {(order, index): next(choices) for index in range(params.n)}
+                terms = prompt.cache_salt, question.priority, question.tenant, question.adapter
+                task = question.grammar, bool(question.embedding_format)
+                self.courier.place(Order(order, arrival_ns, prompt.token_ids, arguments, *terms, *task))
+        except BaseException:
+            self.close(call)
+            raise
         return call
 
     def close(self, call: Call) -> None:
         """Cancels whatever of it has not ended."""
         for order in call.orders:
-            left = [self._open.pop((order, index), None) for index in range(call.question.params.n)]
-            if unfinished := sum(map(bool, left)):
-                self._link.send(Cancel(order, None))
-                self._metrics.endings["abort"].inc(unfinished)
+            if order in self._calls:
+                self._give_up(order, self.courier.cancel(order), "abort")
+                del self._calls[order]
         # They refer to it, and so would wait for a garbage collection.
         call.choices = []
 
@@ -85,54 +87,69 @@ class Desk:
         """Raises `ApiError`. A sleeping engine has no cache, and one that is awake needs no waking."""
         async with self._one_command:
             self.check_alive()
-            if self.asleep != (name == "wake_up"):
-                return
+            if any(own.state in ("starting", "draining") for own in self.fleet.replicas.values()):
+                raise ApiError(409, "A replica is starting or draining. Try again when it has.")
             self.asleep |= name == "sleep"
-            self._reply = asyncio.get_running_loop().create_future()
-            self._link.send(Command(name))
-            refusal = await self._reply
-            self.check_alive()
-            if refusal:
-                raise ApiError(409, refusal)
-            self.asleep = name == "sleep"
-            self._metrics.set_asleep(self.asleep)
+            for replica in [own for own in self.fleet.serving() if own.asleep == (name == "wake_up")]:
+                # A decode replica may seem idle while its next order is still at the prefill side.
+                while name == "sleep" and len(self.fleet.sides) > 1 and self._open:
+                    await asyncio.sleep(0.05)
+                if replica.state != "serving":
+                    continue
+                self._replies[replica] = reply = asyncio.get_running_loop().create_future()
+                replica.link.send(Command(name))
+                refusal = await reply
+                self.check_alive()
+                if refusal:
+                    raise ApiError(409, refusal)
+                replica.asleep = name == "sleep"
+                self._metrics.of(replica.id).set_asleep(replica.asleep)
+            self.asleep &= name != "wake_up"
+            self.fleet.reset_routers(self.fleet.sides[0].settings.seed)
 
-    def _hear(self, message: FromCore) -> None:
+    def hear(self, replica: Replica, message: FromCore) -> None:
         if isinstance(message, Report):
-            self._hand_out(message)
-            return
-        if isinstance(message, Refused):
-            self._refuse(message)
-            return
-        if isinstance(message, Failed) and not self.death:
-            self.death = f"The engine core has died: {message.message}"
-            _log.error(self.death)
-            self.fail_all(ApiError(500, self.death))
-            self._metrics.endings["error"].inc(len(self._open))
-            self._metrics.observe_load(Report([], 0, 0, 0, 0, 0, 0))
-            self._open.clear()
-        if self._reply and not self._reply.done():
-            self._reply.set_result(message.refusal if isinstance(message, Reply) else None)
+            self._hand_out(replica, message)
+        elif isinstance(message, Ready):
+            self._metrics.add_engine(replica.id, message.config)
+        elif isinstance(message, Refused):
+            if call := self._calls.get(message.order):
+                call.fail(ApiError(400, message.message, call.question.grammar_field))
+                self._give_up(message.order, replica, "error")
+        else:
+            if isinstance(message, Failed):
+                self._metrics.observe_death(replica.id)
+            if (reply := self._replies.pop(replica, None)) and not reply.done():
+                reply.set_result(message.refusal if isinstance(message, Reply) else "The replica has died.")
 
-    def _refuse(self, refused: Refused) -> None:
-        """The core has dropped the order. The call's others are cancelled when it is closed."""
-        for key in [key for key in self._open if key[0] == refused.order]:
-            call = self._open.pop(key).call
-            call.fail(ApiError(400, refused.message, call.question.grammar_field))
-            self._metrics.endings["error"].inc()
+    def start_over(self, order: int) -> bool:
+        call = self._calls[order]
+        if not (fresh := call.start_over(call.orders.index(order))):
+            return False
+        self._open |= {(order, index): choice for index, choice in enumerate(fresh)}
+        return True
 
-    def _hand_out(self, report: Report) -> None:
-        self._waiting = report.waiting
-        self._metrics.observe_load(report)
+    def lose(self, order: int, replica: Replica | None, why: str) -> None:
+        self._calls[order].fail(ApiError(500, why))
+        self._give_up(order, replica, "error")
+
+    def _give_up(self, order: int, replica: Replica | None, reason: str) -> None:
+        left = [self._open.pop((order, index), None) for index in range(self._calls[order].question.params.n)]
+        if replica:
+            self._metrics.of(replica.id).endings[reason].inc(sum(map(bool, left)))
+
+    def _hand_out(self, replica: Replica, report: Report) -> None:
+        metrics = self._metrics.of(replica.id)
+        metrics.observe_load(report)
         for piece in report.pieces:
             if not (choice := self._open.get(key := (piece.order, piece.index))):
                 continue
             tokens, last_ns = choice.tokens, choice.last_token_ns
             choice.take(piece, report.time_ns)
             choice.call.changed(choice)
-            self._metrics.observe_tokens(choice, choice.tokens - tokens, last_ns, first_answer=not piece.index)
+            metrics.observe_tokens(choice, choice.tokens - tokens, last_ns, first_answer=not piece.index)
             if choice.finish_reason:
                 del self._open[key]
-                self._metrics.observe_end(choice)
+                metrics.observe_end(choice)
                 if not piece.finish_reason:
-                    self._link.send(Cancel(*key))
+                    self.courier.cancel(*key)

@@ -5,6 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from testbed.config.engine import EngineConfig
+from testbed.errors import EngineError, InputError, PolicyError
+from testbed.policy.request import NEVER, Limits, Request
 
 CommandName = Literal["reset_prefix_cache", "sleep", "wake_up"]
 # A token's id, its log-probability, and its rank.
@@ -13,6 +15,15 @@ Candidate = tuple[int, float, int]
 
 class _Message(Struct, tag=True, array_like=True):
     pass
+
+
+class Traits(Struct, array_like=True):
+    """What a workload says of a request, and no client can."""
+
+    limits: Limits
+    session: int
+    predicted_tokens: int
+    stop_length: int
 
 
 class Order(_Message):
@@ -30,6 +41,18 @@ class Order(_Message):
     grammar: str | None
     # Whether it is for an embedding.
     pools: bool
+    traits: Traits | None = None
+    # For a prefill replica: another will want the prompt's KV. It is kept for a `Cancel`, unless it goes to a store.
+    hands_over: bool = False
+    # For that other: the first one's `kv_address`.
+    kv_from: str | None = None
+
+    def describe(self, request: Request) -> None:
+        request.tenant = self.tenant
+        if traits := self.traits:
+            request.limits, request.session = traits.limits, traits.session
+            request.predicted_tokens = request.predicted_tokens if self.hands_over else traits.predicted_tokens
+            request.stop_length = NEVER if self.hands_over else traits.stop_length
 
 
 class Cancel(_Message):
@@ -44,6 +67,13 @@ class Command(_Message):
     name: CommandName
 
 
+class NewRun(_Message):
+    """Empties an idle engine, and starts its policies afresh. It gets a `Reply`."""
+
+    seed: int
+    limits: Limits
+
+
 class Ready(_Message):
     config: EngineConfig
     vocab_size: int
@@ -52,13 +82,20 @@ class Ready(_Message):
     folder: str | None
     reads_priority: bool
     warnings: list[str]
+    kv_address: str | None = None
+    # For a stored run.
+    facts: dict[str, Any] = {}
 
 
 class Failed(_Message):
     """The core's last word."""
 
     message: str
-    bad_input: bool
+    cause: Literal["input", "policy", "engine"] = "engine"
+
+    def error(self) -> Exception:
+        kind = {"input": InputError, "policy": PolicyError}.get(self.cause)
+        return kind(self.message) if kind else EngineError(f"The engine core has died: {self.message}")
 
 
 class Refused(_Message):
@@ -70,6 +107,8 @@ class Refused(_Message):
 
 class Reply(_Message):
     refusal: str | None
+    # To a `NewRun`: that of the run before.
+    tally: dict[str, int] = {}
 
 
 class Piece(Struct, array_like=True, gc=False):
@@ -102,6 +141,10 @@ class Report(_Message):
     kv_usage: float
     # Under speculation, what the step added to each of `draft_totals`.
     drafts: list[int] = []
+    # How many orders it has passed to its scheduler, or dropped.
+    orders: int = 0
+    # Since a `NewRun`: when the step began, and the `step_figures` of its plan.
+    step: list[int] = []
 
 
 def draft_totals(config: EngineConfig) -> list[str]:
@@ -110,5 +153,5 @@ def draft_totals(config: EngineConfig) -> list[str]:
     return ["drafted_at_0", "draft_tokens", "accepted_tokens", *positions] if positions else []
 
 
-ToCore = Order | Cancel | Command
+ToCore = Order | Cancel | Command | NewRun
 FromCore = Ready | Failed | Refused | Reply | Report

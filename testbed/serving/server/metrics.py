@@ -1,6 +1,6 @@
 """`/metrics`, with the names, labels and buckets of vLLM's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
@@ -18,13 +18,55 @@ _STEP_TOKENS = (1, *(1 << power for power in range(3, 15)))
 
 
 class Metrics:
-    def __init__(self, model_name: str, config: EngineConfig, memory_share: float) -> None:
+    def __init__(self, model_name: str, longest: int, memory_share: float) -> None:
         self._registry = registry = CollectorRegistry()
-        self._labels = {"engine": "0", "model_name": model_name}
-        self._config = config
+        self.model_name, self.memory_share = model_name, memory_share
+        self.token_buckets = [size for power in range(9) for n in (1, 2, 5) if (size := n * 10**power) <= longest]
+        self._families: dict[str, Any] = {}
+        self._engines: dict[int, EngineMetrics] = {}
+        self.of = self._engines.__getitem__
         ProcessCollector(registry=registry)
-        one, tokens = self._one, [n * 10**power for power in range(9) for n in (1, 2, 5)]
-        tokens = [size for size in tokens if size <= config.max_model_len]
+        why = {"model_name": model_name, "reason": "max_num_queued_reqs"}
+        self.turned_away = Counter(
+            "vllm:admission_rejections", "Requests that met a full queue.", why, registry=registry
+        ).labels(**why)
+        self._http = Counter("http_requests", "HTTP requests.", ["handler", "method", "status"], registry=registry)
+        self._http_s = Histogram(
+            "http_request_duration_seconds",
+            "Their times.",
+            ["handler", "method"],
+            registry=registry,
+            buckets=(0.1, 0.5, 1),
+        )
+
+    def page(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def add_engine(self, number: int, config: EngineConfig) -> None:
+        """One that restarts counts on."""
+        self._engines[number] = EngineMetrics(self, number, config)
+
+    def observe_death(self, number: int) -> None:
+        if engine := self._engines.get(number):
+            engine.observe_load(Report([], 0, 0, 0, 0, 0, 0))
+
+    def observe_http(self, handler: str, method: str, status: int, seconds: float) -> None:
+        self._http.labels(handler, method, f"{status // 100}xx").inc()
+        self._http_s.labels(handler, method).observe(seconds)
+
+    def family(self, kind: Any, name: str, text: str, labels: Iterable[str], **options: Any) -> Any:
+        if name not in self._families:
+            self._families[name] = kind(f"vllm:{name}", text, list(labels), registry=self._registry, **options)
+        return self._families[name]
+
+
+class EngineMetrics:
+    """Those that have an `engine` label."""
+
+    def __init__(self, page: Metrics, number: int, config: EngineConfig) -> None:
+        self._family, self._config = page.family, config
+        self._labels = {"engine": str(number), "model_name": page.model_name}
+        one, tokens = self._one, page.token_buckets
 
         def histogram(name: str, text: str, buckets: Sequence[float]) -> Any:
             return one(Histogram, name, text, buckets=buckets)
@@ -61,38 +103,19 @@ class Metrics:
         self._sleep = self._each(Gauge, "engine_sleep_state", "1 for the engine's state.", "sleep_state", states)
         self.set_asleep(False)
         self._drafts = self._draft_counters() if config.draft_tokens else []
-        why = {"model_name": model_name, "reason": "max_num_queued_reqs"}
-        self.turned_away = Counter(
-            "vllm:admission_rejections", "Requests that met a full queue.", why, registry=registry
-        ).labels(**why)
         cache = {
-            "engine": 0,
+            "engine": number,
             "block_size": config.block_size,
             # vLLM counts the block that it keeps for itself.
             "num_gpu_blocks": config.num_blocks + 1,
             "enable_prefix_caching": config.enable_prefix_caching,
-            "gpu_memory_utilization": memory_share,
+            "gpu_memory_utilization": page.memory_share,
         }
-        Gauge("vllm:cache_config_info", "The KV pool.", cache, registry=registry).labels(**cache).set(1)
-        self._http = Counter("http_requests", "HTTP requests.", ["handler", "method", "status"], registry=registry)
-        self._http_s = Histogram(
-            "http_request_duration_seconds",
-            "Their times.",
-            ["handler", "method"],
-            registry=registry,
-            buckets=(0.1, 0.5, 1),
-        )
-
-    def page(self) -> bytes:
-        return generate_latest(self._registry)
+        page.family(Gauge, "cache_config_info", "The KV pool.", cache).labels(**cache).set(1)
 
     def set_asleep(self, asleep: bool) -> None:
         self._sleep["awake"].set(not asleep)
         self._sleep["weights_offloaded"].set(asleep)
-
-    def observe_http(self, handler: str, method: str, status: int, seconds: float) -> None:
-        self._http.labels(handler, method, f"{status // 100}xx").inc()
-        self._http_s.labels(handler, method).observe(seconds)
 
     def observe_load(self, report: Report) -> None:
         self._running.set(report.running)
@@ -144,8 +167,8 @@ class Metrics:
         ]
 
     def _one(self, kind: Any, name: str, text: str, **options: Any) -> Any:
-        return kind(f"vllm:{name}", text, self._labels, registry=self._registry, **options).labels(**self._labels)
+        return self._family(kind, name, text, self._labels, **options).labels(**self._labels)
 
     def _each(self, kind: Any, name: str, text: str, label: str, values: Sequence[str]) -> dict[str, Any]:
-        metric = kind(f"vllm:{name}", text, [*self._labels, label], registry=self._registry)
+        metric = self._family(kind, name, text, [*self._labels, label])
         return {value: metric.labels(**self._labels, **{label: value}) for value in values}

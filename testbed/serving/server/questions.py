@@ -43,6 +43,7 @@ class _Terms(Struct):
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
     # The tenant, for policies that go by it.
     user: Annotated[str, Meta(max_length=256)] = ""
+    return_token_ids: bool = False
 
 
 class _Text(Struct):
@@ -91,7 +92,7 @@ class Reader:
         if self._simulated:
             raise ApiError(400, f"An embedding {_NEEDS_WEIGHTS}")
         terms, given = take(body, _Terms), take(body, _Input)
-        refuse_the_rest(body | {"stream": terms.stream or None})
+        refuse_the_rest(body | {"stream": terms.stream or None, "return_token_ids": terms.return_token_ids or None})
         prompts = self._encode_each(given.input, given.add_special_tokens, 1, "input")
         question = self._question(prompts, PROMPT_ONLY, terms, adapter, "input")
         return replace(question, embedding_format=given.encoding_format)
@@ -195,7 +196,9 @@ class Reader:
                 raise ApiError(400, str(error), "logit_bias" if "logit_bias" in str(error) else field) from None
         prompts = [replace(prompt, text=None, cache_salt=terms.cache_salt) for prompt in prompts]
         usage = options.include_usage, options.continuous_usage_stats
-        return Question(prompts, params, terms.priority, terms.user, terms.stream, *usage, adapter)
+        return Question(
+            prompts, params, terms.priority, terms.user, terms.stream, *usage, adapter, terms.return_token_ids
+        )
 
 
 def _take_sampling(body: Json) -> Json:

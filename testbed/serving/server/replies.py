@@ -88,12 +88,13 @@ class Completion(Response):
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
     def _choice(self, choice: Choice) -> Json:
-        text, logprobs = choice.unwritten()
+        (text, logprobs), token_ids, choice.unwritten_ids = choice.unwritten(), choice.unwritten_ids, []
         return {
             "index": choice.index,
             "logprobs": self._logprobs(logprobs) if logprobs else None,
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_reason,
+            **({"token_ids": token_ids} if self._question.gives_token_ids else {}),
             **self._content(choice, text),
         }
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from testbed.config import launch
+from testbed.config.groups.deployment import LAYOUT_SETTINGS
 from testbed.config.groups.server import ServerSettings
 from testbed.config.settings import definitions, flag_name, parse_settings, refuse_changed
 from testbed.cost.formats import FORMAT_SETTINGS
@@ -36,12 +37,17 @@ def check_backend(space: Space, goal: Goal, values: Mapping[str, Any]) -> None:
         if "cost" in goal.objectives and space.is_default and not Simulated(settings).usd_per_hour:
             raise InputError("--objective cost needs a --gpu-price for this device.")
         return
-    of_real = {name for name, _, _ in definitions("real")} | {*OF_THE_SEARCH} - {"ray_address"}
-    # Real replicas share one device, so their goodput is not a fleet's.
-    allowed = of_real - {"replicas", "router", "router_delay"}
+    of_real = {name for name, _, _ in definitions("real")} | {*OF_THE_SEARCH}
+    # A real fleet may share one device, and then its goodput says nothing.
+    of_fleets = {name for name, _, flag in definitions() if flag.group == "Pools"} | {
+        "replicas",
+        "router",
+        "router_delay",
+    }
+    allowed = of_real - of_fleets - {"ray_address"}
     if settings.backend == "hybrid":
-        # The search runs on one profile, which has the formats built in.
-        allowed = allowed - {*FORMAT_SETTINGS} | {"profile", "ray_address"}
+        # The search runs on one profile, which has the formats and the layout built in.
+        allowed = allowed - {*FORMAT_SETTINGS, *LAYOUT_SETTINGS, "kv_tier"} | {"profile", "ray_address"}
     if settings.launch:
         allowed = allowed - {"policy_param"} | {*launch.PASSED, *ServerSettings.model_fields}
     for name in (*filter(settings.changed, values), *(dimension.axis[0] for dimension in space.dimensions)):

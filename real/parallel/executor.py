@@ -1,0 +1,87 @@
+"""The executor of an engine on several devices: it sends each step to the other ranks, and runs it on its own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from testbed.policy.request import Parked
+from testbed.real.executor import Arrival, Computed, Executor, Step
+from testbed.real.models.shard import Shard
+from testbed.real.parallel import messages
+from testbed.real.parallel.crew import Crew
+from testbed.real.transfers import as_bytes, from_bytes
+from testbed.real.worker import Worker
+
+
+class ParallelExecutor(Executor):
+    def __init__(self, worker: Worker, crew: Crew, shard: Shard) -> None:
+        self._worker, self._crew = worker, crew
+        self._shards = [replace(shard, rank=rank) for rank in range(len(crew) + 1)]
+        self.input_size = worker.input_size
+        self._numbers: WeakKeyDictionary[Parked, int] = WeakKeyDictionary()
+        self._next_numbers = count()
+        self._unfinished = 0
+
+    def padded_size(self, decodes: int) -> int | None:
+        return self._worker.padded_size(decodes)
+
+    def submit(self, step: Step) -> Callable[[], Computed]:
+        told = self._as_message(step)
+        if step.arrivals:
+            encoded = []
+            for shard in self._shards[1:]:
+                told.arrivals = [(ids, as_bytes(shard.of_kv(kv))) for ids, kv in step.arrivals]
+                encoded.append(messages.encode(told))
+            step = step._replace(arrivals=[Arrival(ids, self._shards[0].of_kv(kv)) for ids, kv in step.arrivals])
+        else:
+            encoded = [messages.encode(told)] * len(self._crew)
+        self._unfinished += 1
+        self._crew.tell(encoded)
+
+        def compute() -> Computed:
+            with self._crew.in_step():
+                computed = self._worker.compute(step)
+            self._unfinished -= 1
+            return computed
+
+        return compute
+
+    def read_blocks(self, block_ids: Sequence[int]) -> Tensor:
+        own, replies = self._crew.together(messages.Read(list(block_ids)), lambda: self._worker.read_blocks(block_ids))
+        sizes = self._shards[0].whole
+        whole = own.new_empty(len(own), sizes.num_layers, 2, sizes.num_kv_heads, *own.shape[-2:])
+        self._shards[0].of_kv(whole).copy_(own)
+        for shard, reply in zip(self._shards[1:], replies, strict=True):
+            (share := shard.of_kv(whole)).copy_(from_bytes(reply.kv, own.dtype, share.shape[1:]))
+        return whole
+
+    def check(self) -> None:
+        self._crew.check()
+
+    def forget_steps(self) -> None:
+        if self._unfinished:
+            self._crew.fail("The engine was reset in a step that its workers had begun. Start another.")
+
+    def _as_message(self, step: Step) -> messages.Compute:
+        copies = [
+            (
+                self._numbers.setdefault(own.parked, next(self._next_numbers)),
+                own.outward,
+                own.first_block,
+                own.block_ids,
+            )
+            for own in step.copies
+        ]
+        changes = step.table_changes
+        return messages.Compute(
+            shape=step.shape,
+            inputs=as_bytes(step.inputs),
+            table_changes=changes and (bytearray(changes[0].data), bytearray(changes[1].data)),
+            copies=copies,
+            parked=list(self._numbers.values()) if copies else [],
+            arrivals=[],
+            **{name: getattr(step, name) for name in messages.AS_THEY_ARE},
+        )

@@ -1,0 +1,87 @@
+"""What an engine and its other ranks tell each other, as msgpack. Nothing is pickled."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from testbed.config.engine import EngineConfig
+from testbed.real.lora.slots import AdapterUse
+
+# The fields of a `Step` that need no converting.
+AS_THEY_ARE = ("padded", "max_query_len", "max_seq_len", "samples", "drafts_at", "forks", "adapters")
+
+
+class _Message(Struct, tag=True, array_like=True):
+    """All but `Compute` get a `Done`."""
+
+
+class Load(_Message):
+    rank: int
+    settings: dict[str, Any]
+    device: str
+    threads: int
+
+
+class Join(_Message):
+    """Where the ranks meet."""
+
+    host: str
+    port: int
+
+
+class Fit(_Message):
+    budget: int
+    seqs: int
+    drafts: int
+
+
+class Build(_Message):
+    config: EngineConfig
+
+
+class Vacate(_Message):
+    pass
+
+
+class Read(_Message):
+    block_ids: list[int]
+
+
+class Compute(_Message):
+    """A `Step`, with its arrays as bytes."""
+
+    shape: tuple[int, int]
+    inputs: bytearray
+    padded: bool
+    max_query_len: int
+    max_seq_len: int
+    table_changes: tuple[bytearray, bytearray] | None
+    samples: int
+    drafts_at: list[int]
+    # Each has a number for the request that is swapped, its direction, its first block, and the blocks' ids.
+    copies: list[tuple[int, bool, int, list[int]]]
+    # With any copies, the numbers of all that may yet be swapped in.
+    parked: list[int]
+    # This rank's share.
+    arrivals: list[tuple[list[int], bytearray]]
+    forks: list[tuple[int, int]]
+    adapters: AdapterUse | None
+
+
+class Done(_Message):
+    blocks: int = 0
+    kv: bytearray = bytearray()
+
+
+class Failed(_Message):
+    """A rank's last word."""
+
+    message: str
+    bad_input: bool
+
+
+ToRank = Load | Join | Fit | Build | Vacate | Read | Compute
+encode = msgspec.msgpack.encode
+decode_order = msgspec.msgpack.Decoder(ToRank).decode
+decode_reply = msgspec.msgpack.Decoder(Done | Failed).decode

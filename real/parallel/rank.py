@@ -1,0 +1,104 @@
+"""The process of any rank but 0. It does as it is told, and ends the moment its connection does."""
+
+import os
+import queue
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import numpy as np
+import torch
+from torch import distributed
+
+from testbed.config.settings import Settings
+from testbed.errors import InputError
+from testbed.policy.plan import Copy
+from testbed.policy.request import Parked
+from testbed.real.device import Device
+from testbed.real.executor import Arrival, Step
+from testbed.real.inputs import Shape
+from testbed.real.models.loader import find_model
+from testbed.real.models.shard import Shard
+from testbed.real.parallel import messages
+from testbed.real.parallel.mesh import LOOPBACK, TIMEOUT
+from testbed.real.resident import Resident
+from testbed.real.transfers import as_bytes, from_bytes
+
+
+class Rank:
+    def __init__(self, connection: Connection, host: str) -> None:
+        """`host` is its own address."""
+        self._connection, self._host = connection, host
+        self._orders: queue.SimpleQueue[messages.ToRank] = queue.SimpleQueue()
+        self._parked: dict[int, Parked] = {}
+
+    def run(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        try:
+            while True:
+                if isinstance(order := self._orders.get(), messages.Compute):
+                    self._worker.compute(self._step(order))
+                else:
+                    self._connection.send_bytes(messages.encode(self._obey(order) or messages.Done()))
+        except Exception as error:
+            bad_input = isinstance(error, InputError)
+            text = str(error) if bad_input else "".join(traceback.format_exception(error))
+            with suppress(OSError):
+                self._connection.send_bytes(messages.encode(messages.Failed(text, bad_input)))
+        finally:
+            os._exit(1)
+
+    def _listen(self) -> None:
+        """It never waits for a step, so the engine can always write, and blocks can be read while one is stalled."""
+        try:
+            while True:
+                if isinstance(order := messages.decode_order(self._connection.recv_bytes()), messages.Read):
+                    kv = as_bytes(self._worker.read_blocks(order.block_ids))
+                    self._connection.send_bytes(messages.encode(messages.Done(kv=kv)))
+                else:
+                    self._orders.put(order)
+        finally:
+            os._exit(0)
+
+    def _obey(self, order: messages.ToRank) -> messages.Done | None:
+        match order:
+            case messages.Load(rank, values, device, threads):
+                torch.set_num_threads(threads)
+                config, folder = find_model(settings := Settings(**values))
+                self._resident = Resident(settings, Device.named(device), Shard.of(config, settings, rank), folder)
+            case messages.Join(host, port):
+                assert self._resident.mesh
+                self._resident.mesh.join(distributed.TCPStore(host, port, timeout=TIMEOUT), self._host)
+            case messages.Fit(budget, seqs, drafts):
+                return messages.Done(self._resident.blocks_that_fit(budget, seqs, drafts))
+            case messages.Build(config):
+                self._worker = self._resident.new_worker(config)
+            case messages.Vacate():
+                del self._worker
+                self._resident.vacate_device()
+        return None
+
+    def _step(self, told: messages.Compute) -> Step:
+        if told.copies:
+            self._parked = {number: self._parked.get(number) or Parked(0) for number in told.parked}
+        copies = [Copy(self._parked[number], outward, 0, first, ids) for number, outward, first, ids in told.copies]
+        kv, changes = self._worker.kv, told.table_changes
+        arrivals = [Arrival(ids, from_bytes(data, kv.dtype, kv[:, :, 0].shape)) for ids, data in told.arrivals]
+        inputs = torch.frombuffer(told.inputs, dtype=torch.int32)
+        return Step(
+            shape=Shape(*told.shape),
+            inputs=inputs.pin_memory() if kv.is_cuda else inputs,
+            table_changes=changes and (np.frombuffer(changes[0], np.int64), np.frombuffer(changes[1], np.int32)),
+            copies=copies,
+            arrivals=arrivals,
+            **{name: getattr(told, name) for name in messages.AS_THEY_ARE},
+        )
+
+
+if __name__ == "__main__":
+    # An engine core ignores it, and that is inherited.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    Rank(Connection(int(sys.argv[1])), LOOPBACK).run()

@@ -1,0 +1,105 @@
+"""One device's part in a step: its KV pool, its copy of the block tables, and the forward pass."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from testbed.config.engine import EngineConfig
+from testbed.real.batch import table_shape
+from testbed.real.block_copies import copy_blocks
+from testbed.real.executor import Computed, Executor, Step
+from testbed.real.graphs import Graphs
+from testbed.real.inputs import Inputs, Shape, views_of
+from testbed.real.lora.slots import AdapterSlots
+from testbed.real.models.decoder import Model
+from testbed.real.transfers import upload
+
+
+class Worker(Executor):
+    """By itself, it is the executor of an engine on one device."""
+
+    @torch.inference_mode()
+    def __init__(
+        self, model: Model, config: EngineConfig, graph_sizes: Sequence[int] = (), adapters: AdapterSlots | None = None
+    ) -> None:
+        self._model, self._config, self._device, self._adapters = model, config, model.device, adapters
+        self.kv = model.allocate_kv(config.num_blocks, config.block_size)
+        rows, width = table_shape(config)
+        tokens = min(config.max_num_batched_tokens, rows * config.max_model_len)
+        self.input_size = Shape(max([tokens, *graph_sizes]), max([rows, *graph_sizes])).size
+        # Each row's last sample, and then the inputs, which begin with the ids that the host knows.
+        self._ids = torch.zeros(rows + self.input_size, dtype=torch.int32, device=model.device)
+        self._on_device = views_of(self._ids[rows:], Tensor.detach)
+        self._tables = torch.zeros(rows, width, dtype=torch.int32, device=model.device)
+        self._flat_tables = self._tables.view(-1)
+        self._logits = model.allocate_logits(min(tokens, rows * (1 + config.draft_tokens)) * model.config.has_head)
+        self._graphs = Graphs(graph_sizes, self._blank, self._forward_padded) if graph_sizes else None
+
+    def padded_size(self, decodes: int) -> int | None:
+        return self._graphs.size_for(decodes) if self._graphs else None
+
+    def submit(self, step: Step) -> Callable[[], Computed]:
+        return partial(self.compute, step)
+
+    @torch.inference_mode()
+    def compute(self, step: Step) -> Computed:
+        if step.copies or step.arrivals or step.forks:
+            self._move_blocks(step)
+        buffer, inputs = self._on_device(step.shape)
+        buffer.copy_(step.inputs, non_blocking=True)
+        if step.table_changes is not None:
+            places, blocks = (upload(own, self._device) for own in step.table_changes)
+            self._flat_tables.index_copy_(0, places, blocks)
+        if self._graphs and step.padded:
+            states = self._graphs.replay(step.shape.tokens)
+        else:
+            model = self._adapters.model_for(step.adapters) if self._adapters and step.adapters else self._model
+            states = self._forward(model, inputs, step.max_query_len, step.max_seq_len)
+        hidden, logits = states, self._logits[: step.samples + len(step.drafts_at)]
+        if len(logits):
+            if step.samples < len(states):
+                places = inputs.sample_at[: step.samples]
+                if step.drafts_at:
+                    places = torch.cat([places, upload(np.array(step.drafts_at, np.int32), self._device)])
+                hidden = states.index_select(0, places)
+            logits = self._model.logits(hidden, logits)
+        return Computed(states, hidden, logits, partial(self._keep, inputs))
+
+    @torch.inference_mode()
+    def read_blocks(self, block_ids: Sequence[int]) -> Tensor:
+        """Layer by layer, since a long prompt's KV would not fit beside the pool a second time."""
+        ids = upload(np.array(block_ids, np.int64), self._device)
+        return torch.stack([layer.transpose(0, 1).index_select(0, ids).cpu() for layer in self.kv], dim=1)
+
+    def check(self) -> None:
+        """It has no peer to lose."""
+
+    def forget_steps(self) -> None:
+        """Nothing else has begun them."""
+
+    def _keep(self, inputs: Inputs, tokens: Tensor) -> None:
+        self._ids.index_copy_(0, inputs.sample_rows[: len(tokens)].long(), tokens.int())
+
+    def _move_blocks(self, step: Step) -> None:
+        layers = self.kv.unbind()
+        copy_blocks(step.copies, (), layers, "model")
+        for block_ids, kv in step.arrivals:
+            ids = upload(np.array(block_ids, np.int64), self._device)
+            for layer, blocks in zip(layers, kv.unbind(1), strict=True):
+                layer.transpose(0, 1).index_copy_(0, ids, blocks.to(self._device))
+        copy_blocks((), step.forks, layers, "model")
+
+    def _forward(self, model: Model, inputs: Inputs, max_query_len: int, max_seq_len: int) -> Tensor:
+        batch = inputs.attention(self._tables, max_query_len, max_seq_len)
+        return model.forward(self._ids.index_select(0, inputs.sources), inputs.positions, self.kv, batch)
+
+    def _forward_padded(self, size: int) -> Tensor:
+        return self._forward(self._model, self._on_device(Shape(size, size))[1], 1, self._config.max_model_len)
+
+    def _blank(self, size: int) -> None:
+        values = np.zeros(Shape(size, size).size, np.int32)
+        Inputs.over(values, Shape(size, size)).pad(0)
+        self._on_device(Shape(size, size))[0].copy_(upload(values, self._device))

@@ -1,0 +1,82 @@
+"""Several real engines, each in a process of its own, behind `testbed real`."""
+
+from contextlib import closing
+
+import pytest
+
+from testbed import InputError, benchmark, simulate
+from testbed.config.settings import parse_settings
+from testbed.policy.built_in import BUILT_IN
+from testbed.studies.real_fleet import MeasuredFleet
+from testbed.studies.runs import perform
+from testbed.workload.source import LoadSource
+
+SHARED = {"input_len": 80, "output_len": 3, "shared_prefix_len": 48, "num_prefixes": 4, "num_prompts": 24}
+
+
+@pytest.fixture(scope="module")
+def both(tiny):
+    """Gives a measured run and a simulated one. The processes are started only once."""
+    fleet = {"model": tiny, "replicas": 2, "num_blocks": 200, "out": None}
+    with closing(MeasuredFleet(parse_settings("real", fleet))) as backend:
+
+        def runs(**load):
+            settings = parse_settings("real", fleet | load)
+            backend.fleet.sides[0].settings.__dict__.update(router=settings.router, router_delay=settings.router_delay)
+            measured = perform(backend, LoadSource(settings), settings, settings.request_rate[0]).stored(None)
+            return measured, simulate(step_time="1ms", **fleet | load)
+
+        yield runs
+
+
+@pytest.mark.parametrize("router", BUILT_IN["router"])
+@pytest.mark.parametrize("pace", [{"max_concurrency": 1}, {"router_delay": "1min"}], ids=["single", "stale"])
+def test_every_router_makes_the_simulators_choices(both, router, pace):
+    real, simulated = both(router=router, request_rate="inf", **SHARED | pace)
+    for column in ("replica", "cached_tokens", "output_tokens"):
+        assert real.requests[column].tolist() == simulated.requests[column].tolist(), column
+    assert any("share this CPU" in warning for warning in real.summary["warnings"])
+
+
+def test_a_burst_is_shared_out_before_any_report_is_in(both):
+    assert 8 <= both(request_rate="inf", **SHARED)[0].requests.replica.sum() <= 16
+
+
+def test_prefix_aware_routing_on_live_reports_gets_the_simulators_hits(both):
+    load = SHARED | {"num_prefixes": 30, "input_len": 200, "shared_prefix_len": 160, "num_prompts": 150}
+    (real, simulated), (rotating, _) = (
+        both(router=own, request_rate=60, **load) for own in ("prefix-aware", "round-robin")
+    )
+    assert real.summary["cached_tokens"] == pytest.approx(simulated.summary["cached_tokens"], rel=0.1)
+    assert real.summary["cached_tokens"] > 1.2 * rotating.summary["cached_tokens"]
+
+
+def test_a_conversation_hits_its_history_if_the_router_keeps_it_on_its_replica(both):
+    load = {"turns": 3, "input_len": 64, "turn_len": 16, "output_len": 4, "think_time": "0s", "num_prompts": 9}
+    assert both(router="session", max_concurrency=1, request_rate="inf", **load)[0].summary["cached_tokens"] == 3 * (
+        64 + 80
+    )
+
+
+@pytest.mark.parametrize("connector", [{}, {"kv_connector": "store", "kv_tier": "shared"}], ids=["direct", "store"])
+def test_the_decode_side_computes_only_each_prompts_last_block(tiny, connector):
+    """The prefill pool holds two prompts, so with the direct connector it must wait for them to be taken."""
+    sides = {"prefill_replicas": 1, "decode_replicas": 1, "prefill_config": "num_blocks=16"}
+    run = benchmark(model=tiny, input_len=100, output_len=5, num_prompts=12, request_rate="inf", **sides | connector)
+    assert (run.summary["completed"], run.summary["total_output_tokens"], run.summary["cached_tokens"]) == (12, 60, 0)
+    assert run.steps.groupby("replica").prefill_tokens.sum().tolist() == [12 * 100, 12 * 4]
+    assert run.summary["tier_tokens" if connector else "transferred_tokens"] == 12 * 96
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"decode_config": "gpu=a100"}, "gpu is only for the simulator"),
+        ({"decode_config": "block_size=32"}, "--block-size must be the same"),
+        ({"kv_connector": "store"}, "needs --kv-tier shared"),
+        ({"kv_link_gb_s": 5}, "does not apply"),
+    ],
+)
+def test_sides_that_cannot_work_together_are_refused(tiny, settings, words):
+    with pytest.raises(InputError, match=words):
+        benchmark(model=tiny, prefill_replicas=1, decode_replicas=1, **settings)
