@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import time
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -102,7 +103,8 @@ class FolderStore(_Store):
 
     def _touch(self, name: bytes) -> bool:
         try:
-            os.utime(self._path(name))
+            # The kernel's own clock would give a whole request one time.
+            os.utime(self._path(name), ns=(time.time_ns(),) * 2)
         except OSError:
             return False
         return True

@@ -158,7 +158,7 @@ def _sizes(hf: Any, family: str, generation: dict[str, Any]) -> ModelConfig:
         experts=_experts(hf, family),
     )
     for name, size in vars(config).items():
-        if type(size) is int and size < 1:
+        if type(size) is int and size < 1 and name != "first_layer":
             raise ValueError(f"{name} is {size}.")
     if window < 0 or len(kinds) != config.num_layers:
         raise ValueError("sliding_window must be positive, and layer_types must name each layer.")

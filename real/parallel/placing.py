@@ -70,7 +70,8 @@ def place_on_ray(address: str, count: int, first: Device, stack: ExitStack) -> P
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     host, resource = ray.util.get_node_ip_address(), "GPU" if first.is_gpu else "CPU"
-    bundles: list[dict[str, float]] = [{resource: 1, f"node:{host}": 0.001}, *({resource: 1} for _ in range(count - 1))]
+    bundles = [{resource: 1.0} for _ in range(count)]
+    bundles[0][f"node:{host}"] = 0.001
     group = ray.util.placement_group(bundles, strategy="PACK")
     stack.callback(lambda: ray.is_initialized() and ray.util.remove_placement_group(group))
     if not group.wait(_PLACING_S):

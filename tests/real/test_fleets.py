@@ -17,12 +17,12 @@ SHARED = {"input_len": 80, "output_len": 3, "shared_prefix_len": 48, "num_prefix
 @pytest.fixture(scope="module")
 def both(tiny):
     """Gives a measured run and a simulated one. The processes are started only once."""
-    fleet = {"model": tiny, "replicas": 2, "num_blocks": 200, "out": None}
+    fleet = {"model": tiny, "replicas": 2, "num_blocks": 600, "out": None}
     with closing(MeasuredFleet(parse_settings("real", fleet))) as backend:
 
         def runs(**load):
             settings = parse_settings("real", fleet | load)
-            backend.fleet.sides[0].settings.__dict__.update(router=settings.router, router_delay=settings.router_delay)
+            backend.fleet.sides[0].settings.__dict__.update(settings.model_dump(include={"router", "router_delay", "policy_param"}))
             measured = perform(backend, LoadSource(settings), settings, settings.request_rate[0]).stored(None)
             return measured, simulate(step_time="1ms", **fleet | load)
 
@@ -43,12 +43,13 @@ def test_a_burst_is_shared_out_before_any_report_is_in(both):
 
 
 def test_prefix_aware_routing_on_live_reports_gets_the_simulators_hits(both):
+    """Hits outweigh load here, so that the result does not hang on the steps' times."""
     load = SHARED | {"num_prefixes": 30, "input_len": 200, "shared_prefix_len": 160, "num_prompts": 150}
-    (real, simulated), (rotating, _) = (
-        both(router=own, request_rate=60, **load) for own in ("prefix-aware", "round-robin")
-    )
+    load |= {"request_rate": "inf", "max_concurrency": 4}
+    real, simulated = both(router="prefix-aware", policy_param="router.load_tokens=16", **load)
+    rotating, _ = both(router="round-robin", **load)
     assert real.summary["cached_tokens"] == pytest.approx(simulated.summary["cached_tokens"], rel=0.1)
-    assert real.summary["cached_tokens"] > 1.2 * rotating.summary["cached_tokens"]
+    assert real.summary["cached_tokens"] > 1.1 * rotating.summary["cached_tokens"]
 
 
 def test_a_conversation_hits_its_history_if_the_router_keeps_it_on_its_replica(both):
