@@ -45,6 +45,7 @@ def compare(url: str, profile: Path) -> None:
         for load, *own in zip(loads, before, after, strict=True)
     ]
     print_table(["Requests/s", *FIGURES], rows)
+    print("Measured before and after:", [[round(run[key], 1) for key in FIGURES] for run in before + after])
 
 
 def main(python: str) -> None:

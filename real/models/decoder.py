@@ -12,7 +12,7 @@ from testbed.kernels.interface import AttentionBatch, Backend, Layers, Rotation
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_FORMATS
 from testbed.real.models.config import ModelConfig
 from testbed.real.models.experts import mix_experts
-from testbed.real.models.weights import Weights
+from testbed.real.models.weights import Weights, large_tensor
 
 FeedForward = Callable[[Tensor, Tensor, Layers], Tensor]
 # With fewer tokens, a compiled function's guards take longer than its kernels.
@@ -80,7 +80,7 @@ class Model:
         """
         config = self.config
         shape = (config.num_layers, 2, num_blocks, config.num_kv_heads, block_size, config.head_dim)
-        return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
+        return large_tensor(shape, self.kv_dtype, self.device)
 
     def allocate_logits(self, rows: int) -> Tensor:
         return torch.empty(rows, self.config.vocab_size, dtype=torch.float32, device=self.device)

@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable
 from contextlib import suppress
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -127,10 +128,14 @@ def arrange(
 
 
 def _empty(count: int, like: Tensor) -> Tensor:
-    """On a CPU, in huge pages where there are any, since every step reads all of it."""
-    if not like.is_cpu:
-        return like.new_empty(count, *like.shape)
-    memory = mmap.mmap(-1, count * like.nbytes, flags=mmap.MAP_PRIVATE)
+    return large_tensor((count, *like.shape), like.dtype, like.device)
+
+
+def large_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Uninitialised. On a CPU it is in huge pages where there are any, which spares page faults and TLB misses."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=like.dtype).view(count, *like.shape)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
