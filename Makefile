@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint gpu-check
 
@@ -30,6 +31,7 @@ $(BIN)/python:
 	@touch $@
 
 # The torch release is the one that the tests are run with. The package itself takes any from 2.11.
+# Few of these packages' modules are ever imported, so those are compiled then.
 .venv/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable '.[real,dev]'
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable '.[real,dev]'
 	@touch $@ .venv/.base

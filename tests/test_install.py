@@ -20,22 +20,19 @@ def call(*command, **options):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_commands_run_from_an_install_outside_the_checkout(tmp_path, source):
-    copy, target = tmp_path / "copy", tmp_path / "installed"
+def test_the_commands_run_from_an_install_outside_the_checkout(tmp_path):
+    copy, target, from_git = tmp_path / "copy", tmp_path / "installed", tmp_path / "from_git"
     for name in call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).exists():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, copy / name, follow_symlinks=False)
-    if source == "wheel":
-        call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, copy)
-        package = next(tmp_path.glob("*.whl"))
-    else:
-        for step in ("init", "add -A", "-c user.name=test -c user.email=test@localhost commit -m copy"):
-            call("git", *step.split(), cwd=copy)
-        package = f"git+{copy.as_uri()}"
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
-    call(*pip, "--target", target, package)
+    for step in ("init", "add -A", "-c user.name=test -c user.email=test@localhost commit -m copy"):
+        call("git", *step.split(), cwd=copy)
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, copy)
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
+    call(*pip, "--target", target, next(tmp_path.glob("*.whl")))
+    call(*pip, "--target", from_git, f"git+{copy.as_uri()}")
+    call("diff", "--recursive", target / "testbed", from_git / "testbed")
     shutil.rmtree(copy)
     assert {path.name for path in target.iterdir() if "dist-info" not in path.name} == {"bin", "testbed"}
 

@@ -66,7 +66,7 @@ def test_flags_win_over_the_config_file(capsys, tmp_path):
         ("sim --config bad.csv", "name: value"),
         ("sim --out bad.csv", "--out bad.csv"),
         ("real", "--model is needed"),
-        ("real --model x -tp 2", "--tensor-parallel-size does not apply"),
+        ("real --model x --gpu h100", "--gpu does not apply"),
         ("tune", "--slo is needed"),
         ("validate scheduler bad.csv", "bad.csv, line 1"),
         ("dashboard nowhere", "not a folder"),

@@ -96,7 +96,10 @@ def test_each_catalog_model_of_our_families_has_the_sizes_that_the_simulator_giv
     settings = Settings(model=name, load_format="dummy")
     model, simulated = load_model(settings, torch.device("meta"))[0], Deployment.of(settings)
     matrices = [own.weight for own in model.weights.layers if isinstance(own, Matrix)]
-    assert sum(map(torch.numel, matrices)) == sum(own.inputs * own.outputs * own.count for own in simulated.matrices)
+    expected = sum(own.inputs * own.outputs * own.count for own in simulated.matrices)
+    if experts := simulated.model.experts:
+        expected += 3 * experts.layers * experts.count * experts.intermediate * simulated.model.hidden
+    assert sum(map(torch.numel, matrices)) == expected
     assert (model.kv_bytes_per_token, max(model.config.windows)) == (
         simulated.kv_bytes_per_token,
         simulated.model.window,

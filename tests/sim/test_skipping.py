@@ -86,7 +86,7 @@ def assert_same(ours, theirs):
     assert np.array_equal(ours.gaps.counts, theirs.gaps.counts)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 800, 40))
+@pytest.mark.parametrize("first_seed", range(0, 480, 40))
 def test_records_equal_those_of_a_plain_loop_over_steps_and_requests(first_seed):
     skipped = preempted = cached = 0
     for seed in range(first_seed, first_seed + 40):

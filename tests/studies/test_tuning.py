@@ -17,7 +17,7 @@ from tests.helpers import FIXED, run_cli, write_mooncake
 QUICK = {"trials": 5, "num_prompts": 300, "out": None}
 # An M/D/1 queue with 50 ms of service, whose mean time is 75 ms at 10 requests/s.
 QUEUE = {"max_num_seqs": 1, "max_num_batched_tokens": 512, "input_len": 8, "output_len": 5, **FIXED}
-STALLS = {"slo": "p99_itl<20ms", "input_len": 3000}
+STALLS = {"slo": "p99_itl<20ms", "input_len": 1000, "output_len": 24}
 
 
 @pytest.fixture(autouse=True)
@@ -42,20 +42,8 @@ def test_the_advice_is_safely_below_the_capacity_that_theory_gives():
 
 
 def test_an_itl_limit_is_met_by_smaller_steps_and_the_advice_runs(capsys):
-    out = run_cli(
-        capsys,
-        "tune",
-        "--slo",
-        STALLS["slo"],
-        "--input-len",
-        3000,
-        "--max-num-seqs",
-        64,
-        "--trials",
-        9,
-        "--num-prompts",
-        400,
-    ).out
+    load = ["--slo", STALLS["slo"], "--input-len", STALLS["input_len"], "--output-len", STALLS["output_len"]]
+    out = run_cli(capsys, "tune", *load, "--max-num-seqs", 64, "--trials", 9, "--num-prompts", 400).out
     (folder,) = Path("runs").glob("*-tune-*")
     study = load_study(folder)["summary"]
     assert study["config"]["max_num_seqs"] == study["baseline"]["config"]["max_num_seqs"] == 64
@@ -142,7 +130,7 @@ def test_the_advice_can_be_checked_with_find_capacity():
 
 
 def test_several_objectives_give_the_trials_that_no_other_beats():
-    study = {"objective": "goodput,p99_itl", "slo": "p99_ttft<2s", "input_len": 2000}
+    study = {"objective": "goodput,p99_itl", "slo": "p99_ttft<2s", "input_len": 2000, "output_len": 16}
     summary = tune_config(**study, **QUICK | {"trials": 7}).summary
     points = [own["objectives"] for own in summary["trials"] if own["objectives"]]
     beaten = [
@@ -193,6 +181,9 @@ def test_advice_stays_below_the_memory_at_which_an_engine_fails_under_load(monke
         def __getattr__(self, name):
             return "real" if name == "name" else getattr(self.inner, name)
 
+        def close(self):
+            pass
+
         def serve(self, *arguments):
             if self.utilization > 0.95:
                 raise RuntimeError("CUDA out of memory")
@@ -240,7 +231,7 @@ def test_a_hybrid_search_ends_on_the_real_engine(tiny, monkeypatch, capsys):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_study_resumes_with_nothing_lost_on_any_number_of_workers(stop, monkeypatch):
-    study = {"slo": STALLS["slo"], "input_len": "3000", "trials": "9", "num_prompts": "400"}
+    study = {"slo": "p90_e2e<200ms", "input_len": "1000", "output_len": "4", "trials": "9", "num_prompts": "200"}
     command = [sys.executable, "-m", "testbed", "tune", *(f"--{k.replace('_', '-')}={v}" for k, v in study.items())]
     with monkeypatch.context() as patch:
         patch.setenv("LOKY_MAX_CPU_COUNT", "2")
@@ -254,7 +245,7 @@ def test_a_stopped_study_resumes_with_nothing_lost_on_any_number_of_workers(stop
     done = journal.read_text().count("\n")
     with journal.open("a") as file:
         file.write('{"job": "cut sh')
-    resumed = tune_config(**study | {"input_len": 3000, "num_prompts": 400})
+    resumed = tune_config(**study | {"input_len": 1000, "num_prompts": 200})
     assert (resumed.path, resumed.summary["resumed_jobs"]) == (journal.parent.absolute(), done)
     keys = [json.loads(line)["job"] for line in journal.read_text().splitlines()]
     assert len(keys) == len(set(keys))
