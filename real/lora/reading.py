@@ -100,8 +100,11 @@ def _read(place: str, shapes: dict[str, tuple[int, int]], layers: int) -> Adapte
         (outputs, inputs), rank = shapes[part], len(shrink)
         if (shrink.shape, expand.shape) != ((rank, inputs), (outputs, rank)):
             raise CheckpointError(f"{module} does not fit --model, where it is {outputs} by {inputs}.")
+        if not (shrink.is_floating_point() and expand.is_floating_point()):
+            raise CheckpointError(f"{module} is stored as integers, and quantised adapters are not supported.")
+        shrink, expand = shrink.float(), expand.float() * _scale(config, module, rank)
         # Other requests in the step multiply these by zero, which must give zero.
-        if not (expand := expand.float() * _scale(config, module, rank)).isfinite().all() & shrink.isfinite().all():
+        if not expand.isfinite().all() & shrink.isfinite().all():
             raise CheckpointError(f"{module} holds values that are not finite.")
         found.setdefault(part, {})[int(layer)] = Update(shrink, expand)
     if not found:
@@ -110,12 +113,17 @@ def _read(place: str, shapes: dict[str, tuple[int, int]], layers: int) -> Adapte
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:
+    def of_this_module(exceptions: str, usual: str) -> float:
+        patterns = (config.get(exceptions) or {}).items()
+        return float(next((own for key, own in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), config[usual]))
+
     try:
-        patterns = (config.get("alpha_pattern") or {}).items()
-        alpha = next((own for key, own in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), config["lora_alpha"])
-        return float(alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        alpha, stated_rank = of_this_module("alpha_pattern", "lora_alpha"), of_this_module("rank_pattern", "r")
     except (KeyError, TypeError, ValueError, AttributeError, re.error):
-        raise CheckpointError("adapter_config.json has no valid lora_alpha or alpha_pattern.") from None
+        raise CheckpointError("adapter_config.json has no valid lora_alpha, r, or patterns for them.") from None
+    if stated_rank != rank:
+        raise CheckpointError(f"{module} has rank {rank}, but adapter_config.json gives {stated_rank:g}.")
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
 def _stacked(by_layer: dict[int, Update], layers: int, outputs: int, inputs: int) -> Update:

@@ -27,7 +27,7 @@ class Medusa(Proposer):
         """Published configurations misstate the number of heads, so the tensors decide. Raises `CheckpointError`."""
         self._model, hidden = model, model.config.hidden_size
         inner, last = _ORIGINAL if stored.has("0.0.linear.weight") or stored.has("0.0.weight") else _CONVERTED
-        if stored.config.get("truncated_vocab_size", model.config.vocab_size) < model.config.vocab_size:
+        if stored.config.get("truncated_vocab_size") not in (None, model.config.vocab_size):
             raise CheckpointError("heads with a truncated_vocab_size are not supported.")
         depth = int(stored.is_random)
         while stored.has(inner.format(head=0, layer=depth) + ".weight"):

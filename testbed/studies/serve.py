@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from testbed.config.groups.deployment import LAYOUT_SETTINGS
 from testbed.config.pools import real_pools_of
 from testbed.config.settings import Settings, refuse_changed
 from testbed.cost.catalog import hub_id
-from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE, price, with_profile_defaults
+from testbed.cost.pricing import price, with_profile_defaults
 from testbed.errors import InputError
 from testbed.policy.dispatch import seed_for
 from testbed.policy.registry import Choices
@@ -26,12 +25,7 @@ from testbed.serving.tokenizer import find_tokenizer, load_tokenizer, stand_in_t
 from testbed.serving.words import WORDS
 from testbed.studies.real_fleet import real_fleet
 
-_OF_THE_SIMULATOR = (
-    *(name for name in FIXED_BY_DEVICE_PROFILE if name not in ("enforce_eager", *LAYOUT_SETTINGS)),
-    "profile",
-    "step_time",
-    "output_len",
-)
+_OF_THE_SIMULATOR = ("gpu", "gpus_per_node", "network_gb_s", "profile", "step_time", "output_len")
 _OF_THE_REAL_ENGINE = (
     *("device", "load_format", "attention_backend", "distributed_executor_backend", "ray_address"),
     *("prefill_replicas", "kv_tier", "enable_expert_parallel"),

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from testbed import LLM, InputError, benchmark
 from tests.real.oracle import greedy_tokens
 from tests.real.test_llm import GREEDY, PROMPTS, TIGHT, generate
+from tests.serving.servers import running
 
 KINDS = {
     "all-linear": {"r": 8, "lora_alpha": 4, "target_modules": "all-linear"},
@@ -61,6 +62,15 @@ def test_a_mixed_batch_equals_pefts_output_adapter_by_adapter(tiny, adapters, ex
         assert [answer.token_ids for answer in answers] == expected
 
 
+def test_the_server_applies_adapters_to_a_quantised_model_as_the_library_does(tiny, adapters):
+    llm = LLM(tiny, lora_modules=adapters, quantization="int8", kv_cache_dtype="fp8")
+    offline = [generate(llm, GREEDY, PROMPTS[:1], lora_request=[name])[0].token_ids for name in ("all-linear", None)]
+    flags = "--lora-modules", f"own={adapters['all-linear']}", "--quantization", "int8", "--kv-cache-dtype", "fp8"
+    with running(tiny, *flags) as server:
+        assert [server.greedy(PROMPTS[0], 20, model=name) for name in ("own", str(tiny))] == offline
+    assert offline[0] != offline[1]
+
+
 def test_a_workload_shares_a_prefix_only_under_one_adapter(tiny, adapters):
     load = {"input_len": 40, "shared_prefix_len": 32, "output_len": 2, "num_prompts": 30, "max_concurrency": 1}
     run = benchmark(model=tiny, lora_modules=adapters | {"made-up": 4}, max_loras=2, **load)
@@ -74,6 +84,7 @@ def test_a_workload_shares_a_prefix_only_under_one_adapter(tiny, adapters):
         ({"peft_type": "IA3"}, "only LORA"),
         ({"init_lora_weights": "pissa"}, "changes the base model"),
         ({"lora_alpha": "much"}, "no valid lora_alpha"),
+        ({"r": 16}, "has rank 8, but adapter_config.json gives 16"),
         ({}, "rank is 8, above --max-lora-rank"),
         (None, "corrupt"),
     ],

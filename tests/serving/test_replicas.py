@@ -51,6 +51,7 @@ def test_sides_of_different_layouts_give_transformers_tokens_and_a_killed_worker
             assert "Worker 1 has died" in read_all(stream)
             assert time.monotonic() - began_s < 10
             assert server.call("/health", method="GET").status == 503
+            assert server.call("/replicas/drain?id=1").status == 409
             cores += [own["pid"] for own in server.replicas()]
             server.process.terminate()
             server.process.wait()

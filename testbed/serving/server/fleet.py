@@ -155,8 +155,8 @@ class Fleet:
 
     def drain(self, replica: Replica) -> None:
         """It gets no more orders, and is to be retired once it has none. Raises `InputError`."""
-        if list(self.serving(replica.side.role)) == [replica]:
-            raise InputError(f"Replica {replica.id} is the last of its kind that serves. Add another first.")
+        if all(own is replica for own in self.serving(replica.side.role)):
+            raise InputError(f"No other replica of the kind of {replica.id} serves. Add another first, or wait for it.")
         replica.state = "draining"
 
     def retire(self, replica: Replica) -> None:
