@@ -1,10 +1,10 @@
 """`--prompt-text`: the tokens that a workload's prompts are cut from."""
 
-import codecs
 from pathlib import Path
 
 import numpy as np
 
+from testbed.config.files import decode
 from testbed.errors import InputError
 from testbed.serving.tokenizer import load_tokenizer
 from testbed.workload.workload import Column
@@ -22,8 +22,7 @@ def read_prompt_text(path: str, model_folder: Path | None) -> Column:
         with Path(path).open("rb") as file:
             if len(content := file.read(_MOST_MB * 10**6 + 1)) > _MOST_MB * 10**6:
                 raise InputError(f"it is over {_MOST_MB} MB. Take a part of it.")
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+        text = decode(content).replace("\r\n", "\n")
         tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if len(tokens) < _FEWEST_TOKENS:
             raise InputError(f"it has {len(tokens)} tokens, and needs {_FEWEST_TOKENS:,} at least.")

@@ -35,7 +35,7 @@ class Resident:
         self._peaks: Peaks | None = None
         self._slots_bytes = 0
         self._stowage: Stowage | None = None
-        self.mesh = Mesh(shard, device.torch_device) if shard.parts * shard.stages > 1 else None
+        self.mesh = Mesh(shard, device.torch_device) if settings.devices_per_replica > 1 else None
         with device.blaming_memory(SMALLER_MODEL):
             weights, ops = load_weights(settings, shard, folder, device.torch_device)
         options = weights, ops, settings.enforce_eager, settings.kv_cache_dtype
@@ -59,7 +59,7 @@ class Resident:
         step_bytes = self._peaks.bytes_for(budget) + draft_logits_bytes + self._slots_bytes if self._peaks else 0
         pool_bytes = device.pool_bytes(settings.gpu_memory_utilization, step_bytes)
         if not device.is_gpu:
-            pool_bytes //= self._shard.parts * self._shard.stages
+            pool_bytes //= settings.devices_per_replica
         return pool_bytes // (settings.block_size * model.kv_bytes_per_token + more_block_bytes)
 
     def new_worker(self, config: EngineConfig) -> Worker:

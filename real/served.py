@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 def _seated(settings: Settings, seat: Seat) -> tuple[Settings, list[str]]:
     """Takes its share of this machine's devices, or of its cores. Raises `InputError`."""
-    own = settings.tensor_parallel_size * settings.pipeline_parallel_size
+    own = settings.devices_per_replica
     if seat.devices == own or settings.distributed_executor_backend == "ray":
         return settings, []
     if not (device := Device.named(settings.device, select=False)).is_gpu:

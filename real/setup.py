@@ -39,7 +39,7 @@ class Setup:
         self._shard = Shard.of(config, settings)
         with ExitStack() as stack:
             self.crew = None
-            if self._shard.parts * self._shard.stages > 1:
+            if settings.devices_per_replica > 1:
                 self.crew = stack.enter_context(Crew(settings, self._device))
                 self._device = self.crew.device
             self._load()
@@ -95,7 +95,7 @@ class Setup:
         if self.crew and self.resident.mesh:
             self.crew.join(self.resident.mesh)
         self.hardware: dict[str, Any] = (
-            device.describe() | self.model.describe() | {"count": self._shard.parts * self._shard.stages}
+            device.describe() | self.model.describe() | {"count": settings.devices_per_replica}
         )
 
     def _resolve(self, chunk_by_default: bool) -> None:

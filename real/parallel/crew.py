@@ -39,7 +39,7 @@ class Crew:
 
     def __enter__(self) -> Self:
         settings = self._settings
-        count = settings.tensor_parallel_size * settings.pipeline_parallel_size
+        count = settings.devices_per_replica
         with ExitStack() as stack:
             # Readable once it has failed.
             self.alarm, self._ringer = map(stack.enter_context, socket.socketpair())

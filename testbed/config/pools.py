@@ -9,6 +9,8 @@ from testbed.config.settings import Settings, definitions, flag_name
 from testbed.errors import InputError
 
 MOST_REAL_REPLICAS = 64
+# `testbed serve` takes these only with --simulate.
+OF_A_SIMULATED_SERVER = ("gpu", "gpus_per_node", "network_gb_s", "profile", "step_time")
 Role = Literal["combined", "prefill", "decode"]
 _OF_A_FLEET = ("router", "router_delay", *(name for name, _, flag in definitions() if flag.group == "Autoscaling"))
 _OF_A_REPLICA = tuple(
@@ -57,13 +59,11 @@ def pools_of(settings: Settings) -> list[Pool]:
 
 def real_pools_of(settings: Settings) -> list[Pool]:
     """Those of `testbed real` or `testbed serve`. Raises `InputError`."""
-    pools, offered = (
-        pools_of(settings),
-        {name for own in ("real", "serve") for name, _, _ in definitions(own)} - {"gpu"},
-    )
+    pools = pools_of(settings)
+    offered = {name for own in ("real", "serve") for name, _, _ in definitions(own)} - {*OF_A_SIMULATED_SERVER}
     for pool in pools:
         for name in sorted(set(filter(pool.settings.changed, _OF_A_REPLICA + _OF_A_FLEET))):
-            if pool.flag and (name not in offered or name in ("profile", "step_time", "gpus_per_node", "network_gb_s")):
+            if pool.flag and name not in offered:
                 raise InputError(f"{pool.flag}: {name} is only for the simulator. Leave it out.")
         check_layout(pool.settings)
     for name in ("block_size", "quantization", "lora_modules"):
@@ -78,10 +78,9 @@ def real_pools_of(settings: Settings) -> list[Pool]:
 
 def check_layout(settings: Settings) -> None:
     """Of a real engine. Raises `InputError`."""
-    workers = settings.tensor_parallel_size * settings.pipeline_parallel_size
     if settings.distributed_executor_backend != "ray" and settings.ray_address and settings.backend != "hybrid":
         raise InputError("--ray-address does nothing without --distributed-executor-backend ray. Add that.")
-    if settings.distributed_executor_backend == "ray" and workers == 1:
+    if settings.distributed_executor_backend == "ray" and settings.devices_per_replica == 1:
         raise InputError("--distributed-executor-backend ray places the workers of -tp or -pp, and there are none.")
     if settings.enable_expert_parallel and (settings.replicas > 1 or settings.tensor_parallel_size == 1):
         raise InputError(

@@ -65,7 +65,7 @@ class MeasuredFleet:
             )
             self._facts = next(fleet.serving(fleet.sides[-1].role)).ready.facts
             self.kv_bytes_per_token = self._facts["kv_bytes_per_token"]
-            self.hardware = self._facts["hardware"] | {"count": sum(own.side.devices_each for own in fleet.serving())}
+            self.hardware = self._facts["hardware"] | {"count": sum(own.devices for own in fleet.serving())}
             self.close = stack.pop_all().close
 
     def serve(self, client: Client, seed: int, progress: Progress | None) -> Served:

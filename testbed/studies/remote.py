@@ -54,7 +54,7 @@ class Remote:
         device = f"the launched {kind}" if settings.launch else f"the {kind} at {root}"
         self.hardware: dict[str, Any] = {
             "device": device,
-            "count": settings.tensor_parallel_size * settings.pipeline_parallel_size,
+            "count": settings.devices_per_replica,
         }
         self.warnings = (
             server.warnings

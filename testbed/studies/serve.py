@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from testbed.config.pools import real_pools_of
+from testbed.config.pools import OF_A_SIMULATED_SERVER, real_pools_of
 from testbed.config.settings import Settings, refuse_changed
 from testbed.cost.catalog import hub_id
 from testbed.cost.pricing import price, with_profile_defaults
@@ -25,7 +25,7 @@ from testbed.serving.tokenizer import find_tokenizer, load_tokenizer, stand_in_t
 from testbed.serving.words import WORDS
 from testbed.studies.real_fleet import real_fleet
 
-_OF_THE_SIMULATOR = ("gpu", "gpus_per_node", "network_gb_s", "profile", "step_time", "output_len")
+_OF_THE_SIMULATOR = (*OF_A_SIMULATED_SERVER, "output_len")
 _OF_THE_REAL_ENGINE = (
     *("device", "load_format", "attention_backend", "distributed_executor_backend", "ray_address"),
     *("prefill_replicas", "kv_tier", "enable_expert_parallel"),

@@ -107,3 +107,7 @@ class DeploymentSettings(Group):
         "Dollars for a GPU-hour: one number, or 'h100=2.5 a100=1.4'. Default: those in `testbed catalog`.",
         Flag("Deployment", SIMULATED, metavar="USD"),
     )
+
+    @property
+    def devices_per_replica(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size

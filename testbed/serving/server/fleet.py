@@ -36,10 +36,6 @@ class Side(NamedTuple):
     # It is called in the core's process.
     make_engine: Callable[[Seat], ServedEngine]
 
-    @property
-    def devices_each(self) -> int:
-        return self.settings.tensor_parallel_size * self.settings.pipeline_parallel_size
-
 
 @dataclass(eq=False)
 class Replica:
@@ -57,6 +53,10 @@ class Replica:
     load: Report = field(init=False)
     orders: int = 0
     failure: Failed | None = None
+
+    @property
+    def devices(self) -> int:
+        return self.side.settings.devices_per_replica
 
     @property
     def waiting(self) -> int:
@@ -165,14 +165,14 @@ class Fleet:
 
     def _enrol(self, side: Side) -> Replica:
         """On the first free run of devices."""
-        taken = {own.first_device + at for own in self.replicas.values() for at in range(own.side.devices_each)}
-        first = next(own for own in count() if taken.isdisjoint(range(own, own + side.devices_each)))
+        taken = {own.first_device + at for own in self.replicas.values() for at in range(own.devices)}
+        first = next(own for own in count() if taken.isdisjoint(range(own, own + side.settings.devices_per_replica)))
         replica = Replica(next(self._ids), side, first)
         return self.replicas.setdefault(replica.id, replica)
 
     def _start(self, replica: Replica) -> None:
         replica.state, replica.asleep, replica.load, replica.orders = "starting", False, _NO_LOAD, 0
-        seat = Seat(replica.id, replica.first_device, sum(own.side.devices_each for own in self.replicas.values()))
+        seat = Seat(replica.id, replica.first_device, sum(own.devices for own in self.replicas.values()))
         replica.link = CoreLink(partial(replica.side.make_engine, seat), partial(self._note, replica))
         if self._listens:
             replica.link.listen()

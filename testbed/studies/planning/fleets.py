@@ -197,7 +197,7 @@ def fleet_settings(values: Json, fleet: Json, prefill: int, replicas: int) -> Se
     if not prefill:
         return settings.but(replicas=replicas)
     # Every prefill GPU brings its own network card.
-    link_gb_s = KV_LINK_GB_S * prefill * settings.tensor_parallel_size * settings.pipeline_parallel_size
+    link_gb_s = KV_LINK_GB_S * prefill * settings.devices_per_replica
     sides = {"prefill_replicas": prefill, "decode_replicas": replicas, "prefill_config": fleet["prefill_tuned"] or None}
     return settings.but(**sides, kv_link_gb_s=None if settings.step_time else link_gb_s).but(**fleet.get("link", {}))
 
