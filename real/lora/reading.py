@@ -113,12 +113,13 @@ def _read(place: str, shapes: dict[str, tuple[int, int]], layers: int) -> Adapte
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:
-    def of_this_module(exceptions: str, usual: str) -> float:
+    def of_this_module(exceptions: str, usual: float) -> float:
         patterns = (config.get(exceptions) or {}).items()
-        return float(next((own for key, own in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), config[usual]))
+        return float(next((own for key, own in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), usual))
 
     try:
-        alpha, stated_rank = of_this_module("alpha_pattern", "lora_alpha"), of_this_module("rank_pattern", "r")
+        alpha = of_this_module("alpha_pattern", config["lora_alpha"])
+        stated_rank = of_this_module("rank_pattern", config.get("r", rank))
     except (KeyError, TypeError, ValueError, AttributeError, re.error):
         raise CheckpointError("adapter_config.json has no valid lora_alpha, r, or patterns for them.") from None
     if stated_rank != rank:
