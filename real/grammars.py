@@ -10,6 +10,7 @@ import re
 import socket
 import subprocess
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -154,8 +155,11 @@ class _Trials:
 
     def verdict(self, text: str) -> dict[str, Any]:
         """The arguments of `Vocabulary.compile`. Raises `InputError`."""
+        began_s = time.monotonic()
         log, _, last = (answer := self.send(json.dumps([text, COMPILING_S, COMPILING_BYTES]).encode())).rpartition("\n")
-        if "Fatal Python error" in answer:
+        # Out of memory, it may die without a word, as it does when its time is up. It has one thread.
+        is_early = time.monotonic() - began_s < COMPILING_S
+        if "Fatal Python error" in answer or (is_early and not last.endswith("}")):
             raise InputError("The schema or grammar is too large or too deep: the compiler crashed on it. Simplify it.")
         if not last.endswith("}"):
             raise InputError(f"The schema or grammar takes over {COMPILING_S} s to compile. Simplify it.")
