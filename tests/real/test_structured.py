@@ -160,9 +160,9 @@ def test_the_compiler_is_stopped_at_its_limits_and_survives_them(llm, compiled, 
     with pytest.raises(InputError, match=r"takes over 0\.2 s"):
         compiled(slow)
     monkeypatch.undo()
-    monkeypatch.setattr(compiling, "COMPILING_BYTES", 0)
-    with pytest.raises(InputError, match=r"MiB|crashed"):
-        compiled(in_turn(slow))
+    monkeypatch.setattr(compiling, "COMPILING_BYTES", 4 << 20)
+    with pytest.raises(InputError, match=r"4 MiB|crashed"):
+        compiled(literal("ab" * 100_000))
     monkeypatch.undo()
     chain = "".join(f"A{n}: A{n + 1}\n" for n in range(15_000))
     with pytest.raises(InputError, match="crashed"):

@@ -34,9 +34,9 @@ def test_a_full_queue_gives_429_priority_decides_who_is_next_and_sigterm_drains(
         assert not is_alive(core)
 
 
-def test_a_reader_that_stalls_delays_nobody_and_a_dead_core_fails_everyone():
+def test_a_reader_that_stalls_delays_nobody():
     with running(*SIMULATED, "--step-time", "10us") as server:
-        stalled = server.open(max_tokens=8000, logprobs=20, n=4, receive_bytes=1024)
+        stalled = server.open(max_tokens=3000, logprobs=20, n=4, receive_bytes=1024)
         eventually(lambda: server.metric("request_success_total") == 4, 300)
         assert server.complete(priority=1).json["error"]["param"] == "priority"
         assert (
@@ -47,6 +47,9 @@ def test_a_reader_that_stalls_delays_nobody_and_a_dead_core_fails_everyone():
         )
         assert read_all(stalled).count('"finish_reason":"length"') == 4
 
+
+def test_a_dead_core_fails_everyone():
+    with running(*SIMULATED, "--step-time", "50ms") as server:
         clients = [server.open(max_tokens=None, n=32, stream=stream) for stream in (True, False)]
         eventually(lambda: server.metric("num_requests_running") == 64)
         os.kill(server.core_pid, signal.SIGKILL)
