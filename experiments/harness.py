@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from statistics import mean
 from typing import Any, NamedTuple
 
 TESTBED = (sys.executable, "-m", "testbed")
@@ -65,13 +64,6 @@ def vllm_environment(python: str) -> dict[str, str]:
 
 def flags(**settings: Any) -> list[str]:
     return [word for name, value in settings.items() for word in ("--" + name.replace("_", "-"), str(value))]
-
-
-def errors_and_spreads(predicted: dict[str, Any], runs: Sequence[dict[str, Any]], keys: Sequence[str]) -> Iterator[str]:
-    """For each figure, the error against the mean of the runs, and in brackets the spread between those."""
-    for key in keys:
-        values = [run[key] for run in runs]
-        yield f"{predicted[key] / mean(values) - 1:+.1%} ({(max(values) - min(values)) / mean(values):.0%})"
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

@@ -61,7 +61,7 @@ def _scenes(config: EngineConfig, rng: np.random.Generator) -> Iterator[tuple[Sc
 
 
 def survey_steps(engine: Engine, seed: int, progress: Callable[[int], None] | None = None) -> tuple[StepLog, int]:
-    """Returns the steps, and the longest context in them. `progress` hears the seconds passed."""
+    """Returns the steps, and the longest context in them. `progress` hears the seconds passed, less its own."""
     log, rng, longest = StepLog(), np.random.default_rng(seed), 0
     start_s = time.perf_counter()
     for scene, piece in (own for _ in range(_MOST_ROUNDS) for own in _scenes(engine.config, rng)):
@@ -72,7 +72,8 @@ def survey_steps(engine: Engine, seed: int, progress: Callable[[int], None] | No
             break
         longest = max(longest, *(prompt + answer for _, prompt, answer in scene))
         if progress:
-            progress(round(time.perf_counter() - start_s))
+            progress(round(passed_s := time.perf_counter() - start_s))
+            start_s = time.perf_counter() - passed_s
     return log, longest
 
 

@@ -118,7 +118,9 @@ class Survey:
         settings = self._settings.but(max_concurrency=concurrency)
         self.measurements.append(Measurement(name, settings, partial(seen.first, len(seen)), measured))
         if self._report:
-            self._report("Seconds", round(self._seconds - self._left_s()), round(self._seconds))
+            # The time that the reporter takes does not count.
+            self._report("Seconds", round(passed_s := time.monotonic() - self._began_s), round(self._seconds))
+            self._began_s = time.monotonic() - passed_s
         return int(requests["finish_ns"].max()) / NS_PER_S
 
 

@@ -23,7 +23,7 @@ from testbed.real.matching import GrammarConstraint
 from testbed.real.pooling import embedding_of
 from testbed.serving.params import PROMPT_ONLY
 from testbed.serving.reasoning import Thinking
-from testbed.serving.structured import grammar_text, in_turn, json_of, literal
+from testbed.serving.structured import grammar_text, json_of, literal
 from testbed.serving.tool_calls import CallSplitter
 from testbed.serving.tools import STYLES, Toolbox
 from tests.real.test_gpu_path import META, as_on_a_gpu
