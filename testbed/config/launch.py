@@ -16,7 +16,7 @@ PASSED = tuple(
     for name, _, flag in definitions("serve")
     if flag.group in ("Deployment", "Engine", "Policy")
     and "tune" in flag.commands
-    and name not in ("model", "policy_param", "replicas", "router", "router_delay")
+    and name not in ("model", "preset", "policy_param", "replicas", "router", "router_delay")
 )
 
 

@@ -16,7 +16,8 @@ _OF_A_FLEET = ("router", "router_delay", *(name for name, _, flag in definitions
 _OF_A_REPLICA = tuple(
     name
     for name, _, flag in definitions("sim")
-    if flag.group in ("Deployment", "Engine", "Policy", "Simulator") and name not in ("model", "dtype", *_OF_A_FLEET)
+    if flag.group in ("Deployment", "Engine", "Policy", "Simulator")
+    and name not in ("model", "dtype", "preset", *_OF_A_FLEET)
 )
 
 

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from testbed.config.fields import MEASURED, Flag
 from testbed.config.groups.cluster import ClusterSettings
 from testbed.config.groups.deployment import DeploymentSettings
-from testbed.config.groups.engine import EngineSettings
+from testbed.config.groups.engine import PRESETS, EngineSettings
 from testbed.config.groups.load import LoadSettings
 from testbed.config.groups.server import ServerSettings
 from testbed.config.groups.study import StudySettings
@@ -19,7 +19,8 @@ from testbed.errors import InputError, choices_hint
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "replicas")
 # Other commands have a use for these only with a trace or a URL.
 _OF_ANY_SERVER = {"tokenizer", "served_model_name", "api_key"}
-_UNSTORED = ("out", "api_key")
+# A preset is stored as the settings that it gave.
+_UNSTORED = ("out", "api_key", "preset")
 
 
 # Pydantic lists the fields of the last base first.
@@ -112,7 +113,8 @@ def parse_settings(command: str, values: Mapping[str, Any], allow_idle: bool = F
             raise InputError(f"{flag_name(name)} does not apply to {user}. Leave it out, of any --config file too.")
     if command in MEASURED and "model" not in values and not values.get("url"):
         raise InputError("--model is needed: a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
-    settings = _validated(values)
+    preset = PRESETS.get(str(values.get("preset")), {})
+    settings = _validated({name: own for name, own in preset.items() if name in offered} | values)
     if not allow_idle:
         _refuse_idle(settings, values.keys() - _OF_ANY_SERVER if command == "serve" else values)
     return settings

@@ -32,6 +32,7 @@ from testbed.policy.schedulers.priority import Priority
 from testbed.policy.schedulers.reserve import ReserveMaximum
 from testbed.policy.schedulers.sjf import ShortestJobFirst
 from testbed.policy.schedulers.static import StaticBatching
+from testbed.policy.schedulers.triage import Triage
 
 PROTOCOLS: Mapping[str, type[Any]] = {
     "scheduler": SchedulerPolicy,
@@ -50,6 +51,7 @@ BUILT_IN: Mapping[str, Mapping[str, type[Any]]] = {
         "reserve": ReserveMaximum,
         "sjf": ShortestJobFirst,
         "deadline": LeastSlack,
+        "triage": Triage,
         "fair": FairShare,
         "longest-prefix": LongestPrefix,
     },

@@ -67,8 +67,17 @@ class Workload:
         return self.arrival_ns + paused_ns - np.maximum.accumulate(np.where(self.openers, paused_ns, 0))
 
     def first(self, count: int) -> "Workload":
+        return self._rows(slice(count))
+
+    def between(self, start: int, end: int) -> "Workload":
+        """The conversations that begin in those rows, with the first at time 0."""
+        starts = np.append(np.flatnonzero(self.openers), len(self))
+        own = self._rows(slice(*starts[np.searchsorted(starts, [start, end])].tolist()))
+        return replace(own, arrival_ns=own.arrival_ns - own.arrival_ns[:1])
+
+    def _rows(self, rows: slice) -> "Workload":
         columns: dict[str, Any] = {
-            name: value[:count] for name, value in vars(self).items() if isinstance(value, np.ndarray | list)
+            name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray | list)
         }
         return replace(self, **columns)
 

@@ -1,5 +1,7 @@
 """Each scheduler, preemption and chunking policy shows the behaviour that it exists for."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 
@@ -122,3 +124,43 @@ def test_adaptive_chunks_advance_under_a_limit_that_no_step_meets():
     run = simulate(chunking="adaptive", slo="p99_itl<1ms", request_rate=20, num_prompts=20, out=None)
     assert run.summary["completed"] == 20
     assert run.steps.prefill_tokens[run.steps.decode_tokens > 0].max() <= 17
+
+
+def one_after_another(lengths, **parameters):
+    """A step takes 10 ms and 10 tokens, so a prompt's length is its time in ms."""
+    workload = workload_of([(0, own, 1) for own in lengths])
+    config = engine_config(max_num_batched_tokens=10, max_num_seqs=1)
+    given = {f"scheduler.{name}": own for name, own in ({"ttft_s": 0.2, "slowdown": 1} | parameters).items()}
+    return times_ms(
+        serve(workload, config, cost=MillisecondTokens(), scheduler="triage", policy_param=given), "first_token"
+    )
+
+
+class MillisecondTokens(GrowingSteps):
+    def step_ns(self, plan):
+        return plan.tokens * MS
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_triage_leaves_the_fewest_requests_late_and_otherwise_keeps_their_order(seed):
+    lengths = (10 * np.random.default_rng(seed).integers(1, 12, 6)).tolist()
+    fewest = min((np.cumsum(own) > 200).sum() for own in permutations(lengths))
+    assert sum(own > 200 for own in one_after_another(lengths)) == fewest
+    assert one_after_another(lengths, ttft_s=1) == np.cumsum(lengths).tolist()
+
+
+def test_triage_puts_a_request_off_only_as_far_as_its_patience():
+    workload = workload_of([(0, 20, 1), (0, 300, 1), *((20 * at, 20, 1) for at in range(100))])
+    config = engine_config(max_num_batched_tokens=10, max_num_seqs=1)
+    for patience in (2, 5):
+        given = {"scheduler.ttft_s": 0.2, "scheduler.patience": patience}
+        records = serve(workload, config, cost=MillisecondTokens(), scheduler="triage", policy_param=given)
+        assert times_ms(records, "admitted")[1] == pytest.approx(200 * (patience - 1), abs=40)
+
+
+def test_a_preset_fills_in_policies_and_is_stored_as_them():
+    run = simulate(preset="slo", chunking="budget", replicas=2, num_prompts=5)
+    assert [run.config[own] for own in ("scheduler", "chunking", "router")] == ["triage", "budget", "prefix-aware"]
+    assert simulate(config=run.path).config == run.config
+    plain = simulate(num_prompts=5)
+    assert simulate(config=plain.path, preset="slo").config["scheduler"] == "triage"

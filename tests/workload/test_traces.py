@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from testbed import simulate
+from testbed import InputError, simulate
 from testbed.config.settings import Settings
 from testbed.workload.traces import read_trace
 from tests.helpers import FIXED, reference_data, run_cli, write_mooncake
@@ -57,3 +57,15 @@ def test_the_flags_that_a_message_names_mend_it(capsys, tmp_path):
         arguments += [flag, value]
     (figures,) = run_cli(capsys, *arguments).json
     assert (figures["duration"], figures["total_input_tokens"]) == (3, 40)
+
+
+def test_the_parts_of_a_trace_make_up_the_whole_and_keep_conversations_together():
+    whole = simulate(turns=3, num_prompts=9, input_len="10-99", output_len=2, request_rate=3, step_time="10ms")
+    path = whole.path
+    first, second = (simulate(trace=path, trace_part=own, **FIXED).requests for own in ("0:0.5", "0.5:1"))
+    assert (len(first), len(second)) == (6, 3)
+    assert sorted([*first.input_tokens, *second.input_tokens]) == sorted(whole.requests.input_tokens)
+    assert second.due_ns.min() == 0
+    for part, words in (("0.5", "two shares"), ("1:0", "the lower first"), ("0.99:1", "holds no request")):
+        with pytest.raises(InputError, match=words):
+            simulate(trace=path, trace_part=part)

@@ -21,6 +21,8 @@ from testbed.config.spreads import MAX_TOKENS
 
 _WITH_ADAPTERS = (*STUDIES, "llm", "serve")
 
+PRESETS = {"slo": {"scheduler": "triage", "chunking": "adaptive", "router": "prefix-aware"}}
+
 
 class EngineSettings(Group):
     max_num_batched_tokens: Count | None = setting(
@@ -101,6 +103,11 @@ class EngineSettings(Group):
         None, "vLLM's switch, which --lora-modules implies.", Flag("Engine", _WITH_ADAPTERS, needs=("lora_modules",))
     )
 
+    preset: Literal["none", "slo"] = setting(
+        "none",
+        "Policies for those that are not given. slo holds --slo at the highest rate.",
+        Flag("Policy", ENGINES),
+    )
     scheduler: PolicyName = setting(
         "fcfs",
         "Who is admitted next. Each kind of policy takes a name from `testbed policies`, or FILE.py:Class.",

@@ -1,5 +1,6 @@
 """The traffic: what is asked, by whom, and when."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, field_validator
@@ -35,6 +36,19 @@ MAX_REQUESTS = 20_000_000
 CONTENT = ("input_len", "output_len", "shared_prefix_len", "num_prefixes", "turns", "turn_len", "think_time")
 _LENGTHS = Flag("Load", LOADS, metavar="LENGTH")
 _OF_A_TRACE = Flag("Trace", LOADS, needs=("trace",))
+
+
+def shares_of(part: str) -> tuple[float, float]:
+    """Raises `ValueError`."""
+    match = re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*:\s*([0-9]*\.?[0-9]+)\s*", part[:40])
+    if not match or not float(match[1]) < float(match[2]) <= 1:
+        raise ValueError("write two shares from 0 to 1, the lower first, as in '0:0.5'")
+    return float(match[1]), float(match[2])
+
+
+def _part(value: object) -> str:
+    shares_of(str(value))
+    return str(value)
 
 
 class LoadSettings(Group):
@@ -168,6 +182,11 @@ class LoadSettings(Group):
         None,
         "Which column is which, as in 'time=ts input=n_in output=n_out'.",
         Flag("Trace", LOADS, needs=("trace",), metavar="PAIRS"),
+    )
+    trace_part: Annotated[str, BeforeValidator(_part)] | None = setting(
+        None,
+        "Only some of its requests, as shares of their number: 0.5:1 is the second half.",
+        Flag("Trace", LOADS, needs=("trace",), metavar="FROM:TO"),
     )
     trace_time_unit: Literal["s", "ms", "us", "ns"] | None = setting(None, "Of times that are numbers.", _OF_A_TRACE)
     trace_date_order: Literal["dmy", "mdy"] | None = setting(None, "Of dates such as 03/04/2025.", _OF_A_TRACE)

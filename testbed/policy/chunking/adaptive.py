@@ -1,6 +1,7 @@
 """Chunks sized by time, not by a fixed count of tokens."""
 
-from bisect import bisect_right
+from collections.abc import Callable
+from itertools import count
 from typing import Annotated
 
 from pydantic import Field
@@ -12,12 +13,16 @@ from testbed.policy.request import Request
 from testbed.policy.view import SchedulerView
 
 _LIMIT_WITHOUT_SLO_NS = 50_000_000
+# A step this near the target is full.
+_NEAR = 0.99
+_INTERPOLATIONS = 4
 
 
 class AdaptiveChunking(ChunkingPolicy):
     """The largest chunk whose predicted step is within `limit_s`: by default the ITL or TPOT SLO, or else 50 ms.
 
-    It aims `margin` below that. One prompt always gets `min_tokens`, so prompts advance under any limit.
+    It aims `margin` below that, to within 1%. No piece but a prompt's last is under `min_tokens`, and one prompt
+    always gets so many, so prompts advance under any limit.
     """
 
     skips_steps = True
@@ -41,7 +46,23 @@ class AdaptiveChunking(ChunkingPolicy):
             return self._step_ns(batch.plus(start, tokens))
 
         # With nobody decoding, a long step stalls nobody.
-        if not batch.decodes or step_ns(most) <= self._target_ns:
+        if not batch.decodes:
             return most
-        fitting = bisect_right(range(1, most), self._target_ns, key=step_ns)
-        return fitting if batch.prefills else min(most, max(fitting, self._min_tokens))
+        least = min(most, self._min_tokens)
+        if (least_ns := step_ns(least)) > self._target_ns:
+            return 0 if batch.prefills else least
+        if (most_ns := step_ns(most)) <= self._target_ns:
+            return most
+        return self._filling(step_ns, least, least_ns, most, most_ns)
+
+    def _filling(self, step_ns: Callable[[int], int], low: int, low_ns: int, high: int, high_ns: int) -> int:
+        """Time is nearly linear in tokens, so a guess or two take the place of a dozen halvings."""
+        guesses = count()
+        while high - low > 1 and low_ns < _NEAR * self._target_ns:
+            share = ((1 + _NEAR) / 2 * self._target_ns - low_ns) / (high_ns - low_ns)
+            tokens = low + max(1, int((high - low) * (share if next(guesses) < _INTERPOLATIONS else 0.5)))
+            if (time_ns := step_ns(tokens)) <= self._target_ns:
+                low, low_ns = tokens, time_ns
+            else:
+                high, high_ns = tokens, time_ns
+        return low

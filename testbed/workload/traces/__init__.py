@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from testbed.config.files import trace_digest
+from testbed.config.groups.load import shares_of
 from testbed.config.settings import Settings
 from testbed.config.tables import as_text, read_bytes
 from testbed.workload.trace import Trace
@@ -33,6 +34,12 @@ def read_trace(settings: Settings) -> Trace:
     reading = Reading(Path(settings.trace or ""), settings)
     trace, stored = _read(reading)
     reading.refuse_idle_flags(trace.format)
+    if part := settings.trace_part:
+        trace = trace._replace(
+            workload=trace.workload.between(*(round(own * len(trace.workload)) for own in shares_of(part)))
+        )
+        if not len(trace.workload):
+            raise reading.fault(f"--trace-part {part} of it holds no request")
     # `trace_digest` goes by this name, whatever the file holds. Any other file need not be read twice.
     digest = trace_digest(reading.path) if reading.path.name == runs.INFO else hashlib.sha256(stored).hexdigest()
     return trace._replace(workload=replace(trace.workload, sha256=digest), warnings=tuple(reading.warnings))
