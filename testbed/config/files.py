@@ -15,10 +15,12 @@ from testbed.config.groups.server import ServerSettings
 from testbed.config.settings import Settings, canonical
 from testbed.errors import InputError
 
+_DEEPEST, _MOST_REPEATED = 100, 100_000
 # What a stored run's settings give up when another is named beside them.
 _REPLACES = {
     "trace": (*CONTENT, "workload", "num_prompts"),
     "workload": (*CONTENT, "trace"),
+    "preset": ("scheduler", "chunking", "router", "policy_param"),
     "duration": ("num_prompts",),
     "num_prompts": ("duration",),
 }
@@ -62,11 +64,27 @@ def read_mapping(path: Path, flag: str) -> dict[Any, Any]:
         raise InputError(f"{flag} {path}, line {line}: not valid YAML: {error.problem}.") from error
     except InputError:
         raise
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    # A value that does not fit its tag, as in `!!bool x`, gives any of these.
+    except (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError) as error:
         raise InputError(f"{flag} {path}: not valid YAML: {error}") from error
     if not isinstance(content, dict):
         raise InputError(f"{flag} {path}: it should hold one `name: value` pair a line.")
+    if _is_endless(content, len(text) + _MOST_REPEATED):
+        raise InputError(f"{flag} {path}: it is nested too deeply, or its aliases repeat without end. Write it out.")
     return content
+
+
+def _is_endless(content: Any, most_values: int) -> bool:
+    """With aliases, a few lines of YAML can hold themselves, or a billion values."""
+    level = [content]
+    for _ in range(_DEEPEST):
+        parts = [
+            own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list | tuple)
+        ]
+        if (most_values := most_values - sum(map(len, parts))) < 0:
+            return True
+        level = [item for own in parts for item in own]
+    return bool(level)
 
 
 def read_stored(file: Path, kind: str, newest: int) -> dict[str, Any]:

@@ -87,3 +87,44 @@ def test_metrics_pages():
     )
     assert (values["running"], values["waiting"], values["kv_usage"]) == (7, 2, pytest.approx(0.3))
     assert math.isnan(values["total_preemptions"])
+
+
+KEYS = st.sampled_from(
+    [
+        "choices",
+        "delta",
+        "text",
+        "content",
+        "role",
+        "finish_reason",
+        "usage",
+        "prompt_tokens",
+        "completion_tokens",
+        "prompt_tokens_details",
+        "error",
+    ]
+)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda own: st.lists(own, max_size=2) | st.dictionaries(KEYS, own, max_size=3),
+    max_leaves=8,
+)
+CHUNKS = JSON | st.fixed_dictionaries(
+    {"choices": st.lists(st.dictionaries(KEYS, JSON)), "usage": st.dictionaries(KEYS, JSON)}
+)
+PIECES = st.sampled_from(
+    [b"data:", b"event: error", b"error:", b"\n", b"\r", b"\n\n", b"[DONE]", b"[" * 9999, b"\xef\xbb\xbf"]
+)
+
+
+@given(st.lists(PIECES | st.binary(max_size=8) | CHUNKS.map(lambda own: b"data: %s\n\n" % json.dumps(own).encode())))
+def test_any_stream_gives_ordered_times_or_an_error_that_quotes_it(pieces):
+    parser, exchange = EventParser(), Exchange(0)
+    try:
+        for now, piece in enumerate(pieces):
+            if any(exchange.take(kind, data, now) for kind, data in parser.feed(piece)):
+                break
+    except ValueError as error:
+        assert str(error).startswith("an event is not a completion chunk")
+    assert exchange.token_times_ns() == sorted(exchange.token_times_ns())
+    assert exchange.fault.isprintable()
