@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint reference gpu-check
 
 demo: .venv/.base
 	$(BIN)/testbed sim --request-rate 5,10,15,20,25,30,40,60,80 --num-prompts 3000 --slo 'p99_e2e<500ms'
@@ -16,6 +16,9 @@ test: .venv/.dev
 # It installs nothing, so that it needs no network. PYTHON must have the `real` extra's packages, and a CUDA torch.
 gpu-check:
 	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) experiments/gpu_check.py
+
+reference: .venv/.base
+	$(BIN)/python docs/reference.py > docs/reference.md
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

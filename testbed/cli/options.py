@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 from click.core import ParameterSource
+from pydantic.fields import FieldInfo
 
 from testbed.cli.output import only_json
 from testbed.config.fields import ONE_VALUE, SINGLE_RUNS, Flag, listed, pairs
@@ -24,7 +25,7 @@ class SettingsCommand(click.Command):
             offered = name in flag.commands
             if any(flag_name(setting) in param.opts for param in params):
                 continue
-            option = _option(setting, field.annotation, field.default, field.description or "", flag)
+            option = option_for(setting, field, flag)
             option.hidden = not offered
             self._groups.setdefault(flag.group, []).append(option)
         self._groups["Output"] += [
@@ -80,9 +81,9 @@ def _with_grid(given: dict[str, Any], grid: tuple[str, ...]) -> dict[str, Any]:
     return given | axes
 
 
-def _option(name: str, kind: Any, default: Any, help_text: str, definition: Flag) -> click.Option:
+def option_for(name: str, field: FieldInfo, definition: Flag) -> click.Option:
     """Values stay text here, so that flags, YAML and Python are all checked in one place."""
-    flag = flag_name(name)
+    flag, kind, default, help_text = flag_name(name), field.annotation, field.default, field.description or ""
     kinds = {getattr(option, "__origin__", option) for option in (kind, *get_args(kind))}
     if default not in (None, ()):
         help_text += f" Default: {('on' if default else 'off') if isinstance(default, bool) else default}."
