@@ -1,0 +1,35 @@
+"""Reserving the longest length wastes most of the KV memory, and paging almost none."""
+
+import numpy as np
+from common import SEEDS, Estimate, curves, only_simulated, per_seed, report, run
+
+only_simulated()
+# A running request holds 400 tokens on average.
+LOAD = {"input_len": "100-500", "output_len": "100-300", "max_model_len": 2048, "num_prompts": 3000}
+DEPLOYMENTS = {
+    "Llama-2-7B, A100": ("meta-llama/Llama-2-7b-hf", "a100"),
+    "Llama-3.1-8B, H100": ("meta-llama/Llama-3.1-8B", "h100"),
+}
+rows = []
+for name, (model, gpu) in DEPLOYMENTS.items():
+    for own in run(model=model, gpu=gpu, scheduler=["reserve", "fcfs"], seed=list(SEEDS), **LOAD):
+        decoding = own.steps.query("prefill_tokens == 0 and decode_tokens == running")
+        waste = 1 - np.average(decoding.decode_context / (16 * decoding.used_blocks), weights=decoding.decode_context)
+        figures = {"Waste": 100 * waste, "Output tokens/s": own.summary["output_throughput"]}
+        rows.append({"seed": own.config["seed"], "Deployment": name, "Scheduler": own.config["scheduler"], **figures})
+
+
+def waste_under(scheduler: str) -> Estimate:
+    return per_seed(rows, lambda own: own[own.Scheduler == scheduler].Waste.mean())
+
+
+def gain(name: str) -> Estimate:
+    return per_seed(rows, lambda own: np.divide(*own[own.Deployment == name]["Output tokens/s"][::-1]))
+
+
+report(
+    curves(rows, "Scheduler", "Output tokens/s", "Deployment"),
+    ("Wasted by reserving 2,048 tokens, %", "About 80", waste_under("reserve")),
+    ("Wasted by paging, %", "About 2", waste_under("fcfs")),
+    *((f"Gain in throughput, {name}", "2 to 4", gain(name)) for name in DEPLOYMENTS),
+)

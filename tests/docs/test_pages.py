@@ -1,0 +1,125 @@
+"""The manual's commands and programs run, shrunk and with a tiny model, and its links and reference are current."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from testbed import benchmark
+from tests.helpers import ROOT, run_cli
+from tests.real.tiny import make_tiny_llama
+from tests.serving.servers import running
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODELS = r"HuggingFaceTB/SmolLM2-135M-Instruct|Qwen/Qwen3-0.6B|\bMODEL\b"
+ONE_LAYOUT = "--gpu h100 -tp 1 -pp 1 --quantization none --serving combined"
+# For the commands that each pattern is the first to match: flags that take the place of their own.
+SHRUNK = {
+    "real .*--duration": "--duration 1s --turns 2 --think-time 1ms --output-len 4",
+    "--duration": "--duration 3s",
+    "--trace": "",
+    "--find-capacity": "--num-prompts 30 --max-num-seqs 4",
+    "^sim": "--num-prompts 60",
+    "^real latency": "--num-iters 2 --num-iters-warmup 0",
+    "^real": "--num-prompts 3",
+    "^tune": "--num-prompts 100 --trials 1 --max-num-seqs 4",
+    "^plan": f"{ONE_LAYOUT} --step-time 1ms --output-len 4 --max-num-seqs 1 --max-num-batched-tokens 2048",
+}
+# These would take long, or go on for ever. Other tests run them, so here they stop once their input has been checked.
+CUT_SHORT = {
+    "^serve": "testbed.studies.serve.listen",
+    "^dashboard": "testbed.dashboards.server.serve",
+    "--launch": "testbed.studies.tuning.tuner.Tuner.run",
+    "^calibrate": "testbed.studies.server_survey.Survey.run",
+    "^real .*--prefill-replicas": "testbed.studies.real_fleet.MeasuredFleet",
+}
+
+
+def blocks(language):
+    """`test_own_policies.py` follows the page on policies from top to bottom."""
+    for page in PAGES:
+        if page.name != "your-own-policy.md":
+            yield from re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands():
+    lines = (line for block in blocks("sh") for line in re.sub(r"\\?\n +", " ", block).splitlines())
+    return list(
+        dict.fromkeys(shlex.join(shlex.split(own, comments=True)) for own in lines if own.startswith("testbed "))
+    )
+
+
+def matching(table, text):
+    return next((own for pattern, own in table.items() if re.search(pattern, text)), "")
+
+
+class StartingError(Exception):
+    pass
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_tiny_llama(tmp_path_factory.mktemp("model"), max_position_embeddings=2048)
+
+
+@pytest.fixture(scope="module")
+def url():
+    with running("--simulate", "--step-time", "1ms") as server:
+        yield server.url
+
+
+@pytest.fixture(autouse=True)
+def files(monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    shutil.copytree(ROOT / "tests/released/format_1", "runs")
+    shutil.copy(ROOT / "README.md", ".")
+    Path("study.yaml").write_text("gpu: a100\nrequest_rate: 5\nslo: p99_ttft<300ms\n")
+    for name, columns in (("requests.csv", "time_ms,isl,osl"), ("gateway.csv", "ts,n_in,n_out")):
+        Path(name).write_text(f"{columns}\n0,100,10\n250,300,20\n900,50,5\n")
+
+
+@pytest.mark.parametrize("command", commands())
+def test_a_command_runs(command, capsys, monkeypatch, model, url):
+    def stop(*_):
+        raise StartingError
+
+    text = re.sub(MODELS, str(model), command).replace("http://127.0.0.1:8000", url).removeprefix("testbed ")
+    words = shlex.split(f"{text} {matching(SHRUNK, text)}")
+    if "RUN" in text:
+        drafts = "method=ngram num_speculative_tokens=4 prompt_lookup_max=1"
+        benchmark(model=model, speculative_config=drafts, input_len=400, num_prompts=2).path.rename("runs/RUN")
+    if target := matching(CUT_SHORT, text):
+        monkeypatch.setattr(target, stop)
+        monkeypatch.setattr(shutil, "which", str)
+        with pytest.raises(StartingError):
+            run_cli(capsys, *words)
+    else:
+        done = run_cli(capsys, *words)
+        assert (done.code, bool(done.out)) == (0, True), done.err
+
+
+@pytest.mark.parametrize("program", list(blocks("python")), ids=lambda own: own.splitlines()[0])
+def test_a_program_runs(program, capsys, model):
+    exec(re.sub(MODELS, str(model), program), {})
+    assert capsys.readouterr().out
+
+
+def test_the_reference_is_current():
+    lines = runpy.run_path(ROOT / "docs/reference.py")["lines"]()
+    assert (ROOT / "docs/reference.md").read_text() == "\n".join(lines) + "\n", "Run `make reference`."
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda own: own.name)
+def test_links_and_scripts_exist(page):
+    text = page.read_text()
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in titles]
+    assert [own for own in re.findall(r"\b(?:experiments|tests)/[\w/]+\.py", text) if not (ROOT / own).exists()] == []
+    assert page.parent == ROOT or f"docs/{page.name}" in PAGES[0].read_text()
