@@ -64,6 +64,8 @@ class Gateway:
         rate, self._counts_tokens = settings.rate_limit, settings.rate_limit_unit == "tokens"
         self._bucket = TokenBucket(rate, settings.rate_limit_burst or max(1, rate)) if rate else None
         self._answered = 0
+        # When the latest request was sent, and when it is through the front end.
+        self._latest = 0, 0
         self._send_ns: int | None = None
 
     @property
@@ -104,7 +106,10 @@ class Gateway:
         if self._timeout_ns:
             self._timeline.at(now_ns + self._timeout_ns, partial(self.end, attempt, TIMED_OUT))
         if front_end_ns := self.front_end_ns(attempt.prompt_tokens):
-            self._timeline.at(now_ns + front_end_ns, partial(self._arrive, attempt))
+            # Requests sent together keep their order, or a burst would be served shortest first under any policy.
+            sent_ns, arrives_ns = self._latest
+            self._latest = now_ns, max(now_ns + front_end_ns, arrives_ns if sent_ns == now_ns else 0)
+            self._timeline.at(self._latest[1], partial(self._arrive, attempt))
         else:
             self._arrive(attempt, now_ns)
 

@@ -121,3 +121,9 @@ def test_synthetic_prompts_share_nothing_unless_asked_and_a_sweep_starts_each_ru
     assert simulate(**FIXED, num_prompts=10).summary["cached_tokens"] == 0
     runs = simulate(**FIXED, num_prompts=10, shared_prefix_len=70, request_rate=[1, 2])
     assert [run.summary["cached_tokens"] for run in runs] == [9 * 64, 9 * 64]
+
+
+def test_a_burst_is_served_in_the_order_that_it_was_sent_and_not_shortest_first():
+    requests = simulate(input_len="100-8000", output_len=2, num_prompts=50, out=None).requests
+    assert requests.admitted_ns.is_monotonic_increasing
+    assert not requests.input_tokens.is_monotonic_increasing
