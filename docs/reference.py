@@ -6,7 +6,7 @@ import click
 
 from testbed.cli.main import cli
 from testbed.cli.options import option_for
-from testbed.config.settings import Settings, definitions, flag_name
+from testbed.config.settings import OF_ANY_SERVER, Settings, definitions, flag_name
 
 _HEAD = """# Reference
 
@@ -47,9 +47,9 @@ def lines() -> Iterator[str]:
             if flag.group == group:
                 option = option_for(name, field, flag)
                 needs = " or ".join(f"`{flag_name(need).replace('=', ' ')}`" for need in flag.needs)
-                yield _row(
-                    _spelled(option), f"{option.help}{f' Needs {needs}.' * bool(needs)}", ", ".join(flag.commands)
-                )
+                needs += ", except in `serve`" * (name in OF_ANY_SERVER)
+                meaning = f"{option.help}{f' Needs {needs}.' * bool(needs)}"
+                yield _row(_spelled(option), meaning, ", ".join(dict.fromkeys(flag.commands)))
 
 
 if __name__ == "__main__":

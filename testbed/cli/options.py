@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import click
 from click.core import ParameterSource
@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from testbed.cli.output import only_json
 from testbed.config.fields import ONE_VALUE, SINGLE_RUNS, Flag, listed, pairs
-from testbed.config.files import load_values
+from testbed.config.layers import load_values
 from testbed.config.settings import Settings, canonical, definitions, flag_name
 from testbed.errors import InputError
 
@@ -90,7 +90,8 @@ def option_for(name: str, field: FieldInfo, definition: Flag) -> click.Option:
     if bool in kinds:
         return click.Option([f"{flag}/--no-{flag[2:]}", name], default=None, help=help_text)
     metavar = definition.metavar or ("N" if int in kinds else "X" if float in kinds else "NAME")
-    if choices := next((get_args(one) for one in (kind, *get_args(kind)) if get_origin(one) is Literal), None):
+    bare = [get_args(one)[0] if get_origin(one) is Annotated else one for one in (kind, *get_args(kind))]
+    if choices := next((get_args(one) for one in bare if get_origin(one) is Literal), None):
         help_text = f"{help_text} One of {', '.join(choices)}."
     return click.Option(
         [flag, *definition.aliases, name],

@@ -1,29 +1,16 @@
-"""Small files: settings in YAML or in the `run.json` of a run to repeat, and what is stored as text."""
+"""Reading and writing small files: text, YAML, and the JSON of what is stored."""
 
 import hashlib
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.util import decode_source
 from pathlib import Path
 from typing import Any, TextIO
 
-from testbed.config.fields import SEARCHES, SIMULATED
-from testbed.config.groups.load import CONTENT
-from testbed.config.groups.server import ServerSettings
-from testbed.config.settings import Settings, canonical
 from testbed.errors import InputError
 
 _DEEPEST, _MOST_REPEATED = 100, 100_000
-# What a stored run's settings give up when another is named beside them.
-_REPLACES = {
-    "trace": (*CONTENT, "workload", "num_prompts"),
-    "workload": (*CONTENT, "trace"),
-    "preset": ("scheduler", "chunking", "router", "policy_param"),
-    "duration": ("num_prompts",),
-    "num_prompts": ("duration",),
-}
 
 
 def read_text(path: Path, flag: str) -> str:
@@ -117,26 +104,6 @@ def writing(path: Path) -> Iterator[TextIO]:
             draft.unlink()
 
 
-def load_values(command: str, config: str | Path | None, overrides: dict[str, Any]) -> dict[str, Any]:
-    """The values in the file `config`, if there is one, with `overrides` on top."""
-    values: dict[str, Any] = {}
-    overrides = canonical(overrides)
-    if config is not None:
-        path = Path(config).expanduser()
-        content = read_mapping(path / "run.json" if path.is_dir() else path, "--config")
-        is_run = "format_version" in content and isinstance(content.get("config"), dict)
-        values = _chosen_in(content, overrides) if is_run else canonical(content)
-        # A search chooses its own runs, whatever those were that the file came from.
-        finds_capacity = overrides.get("find_capacity") is True
-        unwanted = ["request_rate"] * finds_capacity
-        if is_run and (finds_capacity or command in SEARCHES):
-            unwanted += ["trim"] + ["num_prompts"] * ("trace" not in values)
-        if is_run and command in SIMULATED:
-            unwanted += [*ServerSettings.model_fields, "num_warmups"]
-        values = {name: value for name, value in values.items() if name not in unwanted}
-    return values | overrides
-
-
 def trace_digest(path: Path) -> str | None:
     """Of a trace's file, or of a stored run's table of requests. None if there is no such file."""
     if path.is_dir() or path.name == "run.json":
@@ -148,37 +115,3 @@ def trace_digest(path: Path) -> str | None:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError:
         return None
-
-
-def _chosen_in(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """A stored run's settings, less the defaults, so that another command or load can take them over."""
-    defaults = Settings().as_config("sim") | Settings().as_config("real") | {"model": None}
-    values = {name: value for name, value in canonical(run["config"]).items() if value != defaults.get(name)}
-    for name in overrides:
-        values = {key: value for key, value in values.items() if key != name and key not in _REPLACES.get(name, ())}
-    if "trace" in values and trace_digest(Path(str(values["trace"]))) not in (None, run.get("trace_sha256")):
-        raise InputError(
-            f"--config: {values['trace']} has changed since that run. To use it as it is now, name it with --trace."
-        )
-    pools = run["pools"] if isinstance(run.get("pools"), list) else []
-    for owner in (run, *pools):
-        policies = owner.get("policies") if isinstance(owner, dict) else None
-        for kind, policy in policies.items() if isinstance(policies, dict) else ():
-            if isinstance(policy, dict):
-                _check_source(kind, policy, values)
-    return values
-
-
-def _check_source(kind: str, policy: dict[str, Any], values: dict[str, Any]) -> None:
-    """`values` name the policy's file in full, wherever they still use it."""
-    pools = values["pool"] if isinstance(values.get("pool"), list) else []
-    for own in (values, values.get("prefill_config"), values.get("decode_config"), *pools):
-        named = str(own.get(kind, "")) if isinstance(own, dict) else ""
-        file = Path(named.rpartition(":")[0])
-        if file.suffix != ".py" or Path(named).name != Path(str(policy.get("name"))).name:
-            continue
-        if not (file.is_file() and decode_source(file.read_bytes()) == policy.get("source")):
-            raise InputError(
-                f"--config: {file} has changed or gone since that run, whose run.json holds its source. "
-                "To use it as it is now, name it again with a flag."
-            )

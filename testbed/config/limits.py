@@ -4,13 +4,16 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from testbed.config.engine import EngineConfig, KVGroups
+from testbed.config.groups.engine import PRESETS
 from testbed.config.settings import Settings, flag_name
+from testbed.config.slo import parse_slos
 from testbed.config.speculation import Speculation
 from testbed.config.spreads import MAX_TOKENS
 from testbed.errors import InputError
 
 GIB = 1 << 30
 _ONE_GROUP = KVGroups()
+_PRESET_LIMITS = (("scheduler", "ttft_s", ("ttft",), "1 s"), ("chunking", "limit_s", ("itl", "tpot"), "50 ms"))
 
 
 def default_batch_limits(device_name: str, memory_bytes: float) -> tuple[int, int]:
@@ -35,6 +38,7 @@ def resolve_limits(
 ) -> EngineConfig:
     """`blocks_that_fit` takes a token budget and a number of sequences. Notices go to `warnings`."""
     chunked = _chunking(settings, chunk_by_default, warnings)
+    warnings += _assumed_limits(settings)
     budget = settings.max_num_batched_tokens or max(defaults[0], settings.max_num_seqs or 0)
     seqs = settings.max_num_seqs or min(defaults[1], budget)
     if seqs > budget:
@@ -109,10 +113,25 @@ def adapter_slots(settings: Settings) -> int:
     return min(settings.max_loras, len(settings.lora_modules or ()))
 
 
+def _assumed_limits(settings: Settings) -> list[str]:
+    """Warns where a preset's policies have no limit to go by. Tenants may bring their own."""
+    if settings.preset == "none" or settings.tenant:
+        return []
+    known = {*(slo.metric for slo in parse_slos(settings.slo)), *(settings.policy_param or ())}
+    return [
+        f"--preset {settings.preset} has no {metrics[0].upper()} limit to go by, so it aims at {assumed}. "
+        f"Give one in an SLO, or as --policy-param {kind}.{parameter}=SECONDS."
+        for kind, parameter, metrics, assumed in _PRESET_LIMITS
+        if getattr(settings, kind) == PRESETS[settings.preset][kind] and not known & {f"{kind}.{parameter}", *metrics}
+    ]
+
+
 def _chunking(settings: Settings, by_default: bool, warnings: list[str]) -> bool:
     splitters = [flag_name(name) for name in ("long_prefill_token_threshold", "chunking") if settings.changed(name)]
     if not splitters:
         return by_default if settings.enable_chunked_prefill is None else settings.enable_chunked_prefill
+    if PRESETS.get(settings.preset, {}).get("chunking") == settings.chunking:
+        splitters = [f"--preset {settings.preset}"]
     if settings.enable_chunked_prefill is False:
         raise InputError(f"{splitters[0]} splits prompts, which --no-enable-chunked-prefill forbids.")
     if settings.enable_chunked_prefill is None and not by_default:

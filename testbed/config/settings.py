@@ -18,7 +18,7 @@ from testbed.errors import InputError, choices_hint
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "replicas")
 # Other commands have a use for these only with a trace or a URL.
-_OF_ANY_SERVER = {"tokenizer", "served_model_name", "api_key"}
+OF_ANY_SERVER = {"tokenizer", "served_model_name", "api_key"}
 # A preset is stored as the settings that it gave.
 _UNSTORED = ("out", "api_key", "preset")
 
@@ -33,6 +33,10 @@ class Settings(StudySettings, LoadSettings, ServerSettings, ClusterSettings, Eng
 
     def changed(self, name: str) -> bool:
         return bool(getattr(self, name) != Settings.model_fields[name].default)
+
+    @property
+    def is_one_replica(self) -> bool:
+        return self.replicas == 1 and not (self.pool or self.prefill_replicas) and self.autoscale == "none"
 
     def overridden(
         self, overrides: Mapping[str, Any], allowed: Collection[str], flag: str, allow_idle: bool = False
@@ -113,11 +117,22 @@ def parse_settings(command: str, values: Mapping[str, Any], allow_idle: bool = F
             raise InputError(f"{flag_name(name)} does not apply to {user}. Leave it out, of any --config file too.")
     if command in MEASURED and "model" not in values and not values.get("url"):
         raise InputError("--model is needed: a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
-    preset = PRESETS.get(str(values.get("preset")), {})
-    settings = _validated({name: own for name, own in preset.items() if name in offered} | values)
+    settings = _validated(values)
+    settings = settings.but(**_from_preset(settings, command, values.keys()))
     if not allow_idle:
-        _refuse_idle(settings, values.keys() - _OF_ANY_SERVER if command == "serve" else values)
+        _refuse_idle(settings, values.keys() - OF_ANY_SERVER if command == "serve" else values)
     return settings
+
+
+def _from_preset(settings: Settings, command: str, given: Collection[str]) -> dict[str, str]:
+    """The policies that the preset fills in. Raises `InputError` if it is left with none."""
+    # A plan chooses the number of replicas, and a server's can grow.
+    routes = command in ("plan", "serve") or not settings.is_one_replica
+    kinds = {kind: name for kind, name in PRESETS.get(settings.preset, {}).items() if routes or kind != "router"}
+    if kinds and all(kind in given and getattr(settings, kind) != kinds[kind] for kind in kinds):
+        others = " and ".join(map(flag_name, kinds))
+        raise InputError(f"--preset {settings.preset} does nothing beside {others}. Leave it out, or one of those.")
+    return {kind: name for kind, name in kinds.items() if kind not in given}
 
 
 def idle_settings(settings: Settings) -> dict[str, Flag]:

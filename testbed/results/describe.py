@@ -48,6 +48,7 @@ def describe_load(run: Run) -> str:
     parts = [f"{sent:,} request{'s' * (sent > 1)}"]
     if config["trace"]:
         parts[0] += f" from {PurePath(config['trace']).name}"
+        parts += [f"part {config['trace_part']}"] if config.get("trace_part") else []
     else:
         parts += _content(config)
         if summary["request_rate"] is not None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from testbed.config.fields import ONE_VALUE
-from testbed.config.files import load_values
+from testbed.config.layers import load_values
 from testbed.studies.answer import Answer
 from testbed.studies.grid import arms_of
 from testbed.studies.study import run_study

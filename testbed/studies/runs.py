@@ -137,13 +137,12 @@ def _idle_policies(backend: Backend, settings: Settings, workload: Workload) -> 
         for kind, choice in backend.choices.items()
         if (column := choice.trait("reads")) in _READS and getattr(workload, column) is None and settings.changed(kind)
     ]
-    alone = settings.replicas == 1 and not (settings.pool or settings.prefill_replicas) and settings.autoscale == "none"
     predicts = any(
         choice.source or choice.values.get("by") == "predicted" or choice.name == "deadline"
         for choice in backend.choices.values()
     )
     causes = {
-        "with one replica": ["router", "router_delay"] * alone,
+        "with one replica": ["router", "router_delay"] * settings.is_one_replica,
         "without prefix caching": ["eviction"] * (not settings.enable_prefix_caching and not settings.pool),
         "since no policy reads predicted lengths": ["prediction_error"] * (not predicts and not settings.pool),
     }

@@ -121,5 +121,7 @@ def test_links_and_scripts_exist(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in titles]
-    assert [own for own in re.findall(r"\b(?:experiments|tests)/[\w/]+\.py", text) if not (ROOT / own).exists()] == []
+    for path in re.findall(r"(?<![\w/])(?:experiments|tests|testbed|real|kernels)/[\w/]+\.(?:py|json)\b", text):
+        assert (ROOT / path).exists() or (ROOT / "testbed" / path).exists(), path
+    assert text.startswith("# ")
     assert page.parent == ROOT or f"docs/{page.name}" in PAGES[0].read_text()

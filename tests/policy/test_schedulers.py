@@ -156,11 +156,3 @@ def test_triage_puts_a_request_off_only_as_far_as_its_patience():
         given = {"scheduler.ttft_s": 0.2, "scheduler.patience": patience}
         records = serve(workload, config, cost=MillisecondTokens(), scheduler="triage", policy_param=given)
         assert times_ms(records, "admitted")[1] == pytest.approx(200 * (patience - 1), abs=40)
-
-
-def test_a_preset_fills_in_policies_and_is_stored_as_them():
-    run = simulate(preset="slo", chunking="budget", replicas=2, num_prompts=5)
-    assert [run.config[own] for own in ("scheduler", "chunking", "router")] == ["triage", "budget", "prefix-aware"]
-    assert simulate(config=run.path).config == run.config
-    plain = simulate(num_prompts=5)
-    assert simulate(config=plain.path, preset="slo").config["scheduler"] == "triage"

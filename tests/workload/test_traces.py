@@ -4,6 +4,7 @@ import pytest
 
 from testbed import InputError, simulate
 from testbed.config.settings import Settings
+from testbed.results.describe import describe_load
 from testbed.workload.traces import read_trace
 from tests.helpers import FIXED, reference_data, run_cli, write_mooncake
 
@@ -66,6 +67,9 @@ def test_the_parts_of_a_trace_make_up_the_whole_and_keep_conversations_together(
     assert (len(first), len(second)) == (6, 3)
     assert sorted([*first.input_tokens, *second.input_tokens]) == sorted(whole.requests.input_tokens)
     assert second.due_ns.min() == 0
+    part = simulate(trace=path, trace_part="0.5:1", **FIXED)
+    assert "part 0.5:1" in describe_load(part)
+    assert len(simulate(config=part.path, trace=path).requests) == 9
     for part, words in (("0.5", "two shares"), ("1:0", "the lower first"), ("0.99:1", "holds no request")):
         with pytest.raises(InputError, match=words):
             simulate(trace=path, trace_part=part)

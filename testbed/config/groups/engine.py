@@ -105,7 +105,7 @@ class EngineSettings(Group):
 
     preset: Literal["none", "slo"] = setting(
         "none",
-        "Policies for those that are not given. slo holds --slo at the highest rate.",
+        "Policies for those that are not given. slo schedules for the TTFT and ITL limits.",
         Flag("Policy", ENGINES),
     )
     scheduler: PolicyName = setting(

@@ -1,4 +1,4 @@
-"""Misses the TTFT limit with as few requests as it can, and by no more than a set factor."""
+"""Misses the TTFT limit with as few requests as it can, by giving the longest prompts a later deadline."""
 
 import heapq
 from typing import Annotated

@@ -49,7 +49,7 @@ def check_backend(space: Space, goal: Goal, values: Mapping[str, Any]) -> None:
         # The search runs on one profile, which has the formats and the layout built in.
         allowed = allowed - {*FORMAT_SETTINGS, *LAYOUT_SETTINGS, "kv_tier"} | {"profile", "ray_address"}
     if settings.launch:
-        allowed = allowed - {"policy_param"} | {*launch.PASSED, *ServerSettings.model_fields}
+        allowed = allowed - {"policy_param", "preset"} | {*launch.PASSED, *ServerSettings.model_fields}
     for name in (*filter(settings.changed, values), *(dimension.axis[0] for dimension in space.dimensions)):
         if name not in allowed:
             where = "--launch" if settings.launch else f"--backend {settings.backend}"

@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import pytest
+
+from testbed import InputError, simulate, tune_config
+
+SLO = "p99_ttft<1s,p99_itl<50ms"
+
+
+def policies(run):
+    return [run.config[own] for own in ("scheduler", "chunking", "router")]
+
+
+def warned(**settings):
+    return [own for own in simulate(preset="slo", num_prompts=5, **settings).summary["warnings"] if "--" in own]
+
+
+def test_it_fills_in_policies_and_is_stored_as_them():
+    run = simulate(preset="slo", chunking="budget", replicas=2, num_prompts=5)
+    assert policies(run) == ["triage", "budget", "prefix-aware"]
+    assert simulate(config=run.path).config == run.config
+    assert policies(simulate(config=run.path, preset="none")) == policies(run)
+    assert policies(simulate(config=run.path, preset="slo")) == ["triage", "adaptive", "prefix-aware"]
+
+
+def test_the_flag_replaces_a_files_policies_and_their_parameters():
+    Path("study.yaml").write_text(
+        "scheduler: sjf\nchunking: adaptive\npolicy_param: {scheduler.ageing_s: 5, chunking.margin: 0.2}\n"
+    )
+    run = simulate(config="study.yaml", preset="slo", num_prompts=5)
+    assert policies(run) == ["triage", "adaptive", "least-loaded"]
+    assert list(run.config["policy_param"]) == ["chunking.margin"]
+
+
+def test_it_says_which_limits_it_assumes():
+    assert not [own for own in warned(slo=SLO) if "--preset" in own or "--router" in own]
+    first, second = [own for own in warned(slo="p99_e2e<1s") if "--preset" in own]
+    assert "scheduler.ttft_s" in first
+    assert "chunking.limit_s" in second
+    assert [own for own in warned(policy_param="scheduler.ttft_s=2") if "--preset" in own] == [second]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"scheduler": "sjf", "chunking": "budget"}, "--preset slo does nothing beside --scheduler and --chunking"),
+        ({"enable_chunked_prefill": False}, "--preset slo splits prompts"),
+    ],
+)
+def test_it_is_refused_where_it_cannot_act(settings, cause):
+    with pytest.raises(InputError, match=cause):
+        simulate(preset="slo", **settings)
+
+
+def test_a_launched_server_cannot_be_given_it():
+    with pytest.raises(InputError, match="--preset does not apply to --launch"):
+        tune_config(preset="slo", slo=SLO, launch="testbed serve --simulate")
