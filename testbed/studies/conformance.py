@@ -35,6 +35,7 @@ _CLUSTERS: list[dict[str, Any]] = [
     {"replicas": 3},
     {"replicas": 3, "mtbf": "2s", "cold_start": "200ms", "retries": 1},
 ]
+_RERUNS = 30
 _COST = MeasuredSteps(
     StepTimes(tokens=[(1, 4e6), (256, 60e6)], sampled=[(1, 1e5)], context_token_ns=2e3, prefill_pair_ns=100)
 )
@@ -64,9 +65,11 @@ def check_policy(*, cases: int = CASES, **settings: Any) -> list[str]:
     for case in _cases(cases):
         try:
             ours = _run(case, choices)
-            if _differ(ours, _run(case, choices)):
+            skipping_matters = _differ(ours, _run(case, choices, single_steps=True))
+            # Two runs of a random policy can agree by chance, so skipping is blamed only after many.
+            if any(_differ(ours, _run(case, choices)) for _ in range(_RERUNS if skipping_matters else 1)):
                 raise PolicyError(f"{labels}: one seed gave two results. Take random numbers from context.seed.")
-            if _differ(ours, _run(case, choices, single_steps=True)):
+            if skipping_matters:
                 raise PolicyError(f"{labels}: skipping steps changed the result. Remove `skips_steps = True`.")
         except PolicyError as error:
             raise PolicyError(f"{error} This was case {case.seed}: {case.config}") from error
