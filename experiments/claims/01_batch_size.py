@@ -12,15 +12,20 @@ for size in SIZES:
         rows.append({"seed": own.config["seed"], "Requests": size, "Step, ms": full.duration_ns.median() / 1e6})
 
 
-def ridge(own: Table) -> float:
-    """The batch at which the time for arithmetic, taken from the last slope, equals a lone request's step."""
-    times = own.set_index("Requests")["Step, ms"]
-    return times[1] * (SIZES[-1] - SIZES[-3]) / (times[SIZES[-1]] - times[SIZES[-3]])
+def lone_ms(own: Table) -> float:
+    return own["Step, ms"].iloc[0]
+
+
+def further_ms(own: Table) -> float:
+    """What one more request adds to a large batch."""
+    return (own["Step, ms"].iloc[-1] - own["Step, ms"].iloc[-3]) / (SIZES[-1] - SIZES[-3])
 
 
 flat = 8 if REAL else 64
 report(
     curves(rows, "Requests", "Step, ms", log_x=True),
     (f"A step of {flat} over a step of 1", "About 1", per_seed(rows, lambda own: own.iloc[3, 2] / own.iloc[0, 2])),
-    ("The ridge, in requests", "295 on an H100", per_seed(rows, ridge)),
+    ("The ridge, in requests", "295 on an H100", per_seed(rows, lambda own: lone_ms(own) / further_ms(own))),
+    ("A lone step, ms", "4.5 at its peak bandwidth", per_seed(rows, lone_ms)),
+    ("Each further request, ms", "0.015 at its peak FLOP/s", per_seed(rows, further_ms)),
 )

@@ -5,16 +5,19 @@ from common import SEEDS, Estimate, curves, only_simulated, per_seed, report, ru
 
 only_simulated()
 # A running request holds 400 tokens on average.
-LOAD = {"input_len": "100-500", "output_len": "100-300", "max_model_len": 2048, "num_prompts": 3000}
+LOAD = {"input_len": "100-500", "output_len": "100-300", "max_model_len": 2048, "num_prompts": 1500}
 DEPLOYMENTS = {
-    "Llama-2-7B, A100": ("meta-llama/Llama-2-7b-hf", "a100"),
+    "Llama-2-7B, RTX 4090": ("meta-llama/Llama-2-7b-hf", "rtx_4090"),
+    "Llama-2-7B, A100 80GB": ("meta-llama/Llama-2-7b-hf", "a100"),
     "Llama-3.1-8B, H100": ("meta-llama/Llama-3.1-8B", "h100"),
 }
 rows = []
 for name, (model, gpu) in DEPLOYMENTS.items():
     for own in run(model=model, gpu=gpu, scheduler=["reserve", "fcfs"], seed=list(SEEDS), **LOAD):
         decoding = own.steps.query("prefill_tokens == 0 and decode_tokens == running")
-        waste = 1 - np.average(decoding.decode_context / (16 * decoding.used_blocks), weights=decoding.decode_context)
+        # A row's context is that of its first step, and its blocks are those of its last.
+        held = decoding.decode_context + (decoding.steps - 1) * decoding.running
+        waste = 1 - held.sum() / (16 * decoding.used_blocks.sum())
         figures = {"Waste": 100 * waste, "Output tokens/s": own.summary["output_throughput"]}
         rows.append({"seed": own.config["seed"], "Deployment": name, "Scheduler": own.config["scheduler"], **figures})
 

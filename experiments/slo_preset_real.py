@@ -1,0 +1,66 @@
+"""Sets `--preset slo` against vLLM's policy on the real engine, at one load that both find hard.
+
+    python experiments/slo_preset_real.py AzureLLMInferenceTrace_code.csv
+
+The requests have the lengths of the trace's second half, shrunk to suit a CPU. The two sides take turns.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+from harness import print_table
+from scipy import stats
+
+import testbed
+
+MODEL, COUNT, SEEDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 120, range(6)
+BUDGETS = (384, 256, 192, 128, 96, 64, 48, 32)
+# On an H100, a limit of 50 ms is about so many lone steps.
+STEPS_IN_A_GAP = 8
+
+
+def shrunk(trace: str, path: Path) -> Path:
+    requests = testbed.simulate(trace=trace, trace_part="0.5:1", out=None).requests.sample(COUNT, random_state=0)
+    lengths = {"input_tokens": 1 + requests.input_tokens // 12, "output_tokens": 2 + requests.output_tokens // 4}
+    pd.DataFrame(lengths).to_csv(path, index=False)
+    return path
+
+
+def main(trace: Path) -> None:
+    load = {"model": MODEL, "trace": trace, "out": None}
+    idle = testbed.benchmark(**load, max_concurrency=1).summary
+    ttft_ms, itl_ms = round(3 * idle["p99_ttft_ms"]), round(STEPS_IN_A_GAP * idle["median_itl_ms"])
+    load["slo"] = f"p99_ttft<{ttft_ms}ms,p99_itl<{itl_ms}ms"
+    for budget in BUDGETS:
+        full = testbed.benchmark(**load, max_num_batched_tokens=budget, max_concurrency=8).summary
+        if full["p99_itl_ms"] <= itl_ms:
+            break
+    load |= {"request_rate": round(0.9 * full["request_throughput"], 1), "burstiness": 0.5}
+    print(f"Under {load['slo']} at {load['request_rate']} requests/s. vLLM's largest budget within it is {budget}.")
+
+    sides = {"vLLM": {"max_num_batched_tokens": budget}, "`--preset slo`": {"preset": "slo"}}
+    rows = {name: [] for name in sides}
+    for seed in SEEDS:
+        for name in list(sides)[:: (-1) ** seed]:
+            run = testbed.benchmark(**load, **sides[name], seed=seed)
+            times = run.requests.ttft_ms
+            rows[name].append([100 * (times > ttft_ms).mean(), times.max(), run.summary["p99_itl_ms"]])
+    theirs, ours = map(pd.DataFrame, rows.values())
+    reach = stats.t.ppf(0.975, len(SEEDS) - 1) * (ours - theirs).sem()
+    print_table(
+        ["", "Over the TTFT limit, %", "Worst TTFT, ms", "p99 ITL, ms"],
+        [
+            *(
+                [name, *(f"{own:,.0f}" for own in side.mean())]
+                for name, side in zip(sides, (theirs, ours), strict=True)
+            ),
+            ["Change", *(f"{own:+,.0f} ± {far:,.0f}" for own, far in zip((ours - theirs).mean(), reach, strict=True))],
+        ],
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(shrunk(sys.argv[1], Path(folder, "lengths.csv")))
