@@ -8,6 +8,7 @@ The requests have the lengths of the trace's second half, shrunk to suit a CPU. 
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from harness import print_table
@@ -16,7 +17,7 @@ from scipy import stats
 import testbed
 
 MODEL, COUNT, SEEDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 120, range(6)
-BUDGETS = (384, 256, 192, 128, 96, 64, 48, 32)
+BUDGETS, MARGINS = (128, 96, 64, 48, 32), (0.05, 0.15, 0.25, 0.35, 0.45)
 # On an H100, a limit of 50 ms is about so many lone steps.
 STEPS_IN_A_GAP = 8
 
@@ -28,35 +29,40 @@ def shrunk(trace: str, path: Path) -> Path:
     return path
 
 
+def boldest(candidates: list[dict[str, Any]], load: dict[str, Any], itl_ms: int) -> tuple[dict[str, Any], float]:
+    """The first settings that hold the ITL limit when the engine is full, and their requests/s."""
+    for settings in candidates:
+        full = testbed.benchmark(**load, **settings, max_concurrency=8).summary
+        if full["p99_itl_ms"] <= itl_ms:
+            return settings, full["request_throughput"]
+    sys.exit(f"None of these holds a p99 ITL of {itl_ms} ms: {candidates}")
+
+
 def main(trace: Path) -> None:
     load = {"model": MODEL, "trace": trace, "out": None}
     idle = testbed.benchmark(**load, max_concurrency=1).summary
     ttft_ms, itl_ms = round(3 * idle["p99_ttft_ms"]), round(STEPS_IN_A_GAP * idle["median_itl_ms"])
     load["slo"] = f"p99_ttft<{ttft_ms}ms,p99_itl<{itl_ms}ms"
-    for budget in BUDGETS:
-        full = testbed.benchmark(**load, max_num_batched_tokens=budget, max_concurrency=8).summary
-        if full["p99_itl_ms"] <= itl_ms:
-            break
-    load |= {"request_rate": round(0.9 * full["request_throughput"], 1), "burstiness": 0.5}
-    print(f"Under {load['slo']} at {load['request_rate']} requests/s. vLLM's largest budget within it is {budget}.")
+    theirs, most = boldest([{"max_num_batched_tokens": own} for own in BUDGETS], load, itl_ms)
+    ours, _ = boldest([{"preset": "slo", "policy_param": {"chunking.margin": own}} for own in MARGINS], load, itl_ms)
+    load |= {"request_rate": round(0.9 * most, 1), "burstiness": 0.5}
+    print(f"Under {load['slo']} at {load['request_rate']} requests/s: {theirs} against {ours}", flush=True)
 
-    sides = {"vLLM": {"max_num_batched_tokens": budget}, "`--preset slo`": {"preset": "slo"}}
+    sides = {"vLLM": theirs, "`--preset slo`": ours}
     rows = {name: [] for name in sides}
     for seed in SEEDS:
         for name in list(sides)[:: (-1) ** seed]:
             run = testbed.benchmark(**load, **sides[name], seed=seed)
             times = run.requests.ttft_ms
             rows[name].append([100 * (times > ttft_ms).mean(), times.max(), run.summary["p99_itl_ms"]])
-    theirs, ours = map(pd.DataFrame, rows.values())
-    reach = stats.t.ppf(0.975, len(SEEDS) - 1) * (ours - theirs).sem()
+    tables = list(map(pd.DataFrame, rows.values()))
+    change = tables[1] - tables[0]
+    reach = stats.t.ppf(0.975, len(SEEDS) - 1) * change.sem()
     print_table(
         ["", "Over the TTFT limit, %", "Worst TTFT, ms", "p99 ITL, ms"],
         [
-            *(
-                [name, *(f"{own:,.0f}" for own in side.mean())]
-                for name, side in zip(sides, (theirs, ours), strict=True)
-            ),
-            ["Change", *(f"{own:+,.0f} ± {far:,.0f}" for own, far in zip((ours - theirs).mean(), reach, strict=True))],
+            *([name, *(f"{own:,.0f}" for own in side.mean())] for name, side in zip(sides, tables, strict=True)),
+            ["Change", *(f"{own:+,.0f} ± {far:,.0f}" for own, far in zip(change.mean(), reach, strict=True))],
         ],
     )
 

@@ -53,9 +53,8 @@ class Engine:
         return facts | {"drafts": self._setup.draft_facts, "work": asdict(work) if work and not self.crew else None}
 
     def context(self, seed: int, limits: Limits) -> PolicyContext:
-        return PolicyContext(
-            self.config, Predictor(self._step_times.step_ns, self.config.kv_groups.window), seed, limits
-        )
+        predictor = Predictor(self._step_times.step_ns, self.config.kv_groups.window, self._step_times.overrun)
+        return PolicyContext(self.config, predictor, seed, limits)
 
     def reset(self, seed: int | None = None, limits: Limits = NO_LIMITS, policies: Policies | None = None) -> None:
         """Drops every request, empties the prefix cache, and starts the policies afresh.

@@ -9,6 +9,8 @@ from testbed.policy.plan import Plan
 _MEMORY = 0.998
 # Typical sizes of the terms, which keep the equations well conditioned.
 _SCALES = np.array([1.0, 100.0, 10.0, 1e4, 1e5])
+# A hiccup of the machine can at most halve the steps that a policy plans.
+_MOST_OVERRUN = 2.0
 
 
 class LearnedSteps:
@@ -23,13 +25,29 @@ class LearnedSteps:
         self._targets = np.zeros(len(_SCALES))
         self._recent: deque[tuple[int, ...]] = deque(maxlen=round(8 / (1 - _MEMORY)))
         self._weights: np.ndarray | None = None
+        self._mixed: deque[tuple[int, ...]] = deque(maxlen=200)
+        self._overrun: float | None = 1.0
 
     def observe(self, plan: Plan, duration_ns: int) -> None:
         """Steps are only noted until a prediction is asked for, which under most policies is never."""
         self._recent.append((*_terms(plan), duration_ns))
         self._weights = None
+        if plan.decodes and plan.prefills:
+            self._mixed.append(self._recent[-1])
+            self._overrun = None
 
     def step_ns(self, plan: Plan) -> int:
+        return round(float(_terms(plan) / _SCALES @ self._fitted()) * 1e6)
+
+    def overrun(self) -> float:
+        """The factor on their predictions within which 9 in 10 of the last steps that stalled decodes ended."""
+        if self._overrun is None:
+            steps = np.array(self._mixed, dtype=float)
+            ratios = steps[:, -1] / np.maximum(1, steps[:, :-1] / _SCALES @ self._fitted() * 1e6)
+            self._overrun = float(np.clip(np.sort(ratios)[len(ratios) * 9 // 10], 1, _MOST_OVERRUN))
+        return self._overrun
+
+    def _fitted(self) -> np.ndarray:
         if self._weights is None:
             from scipy.optimize import nnls
 
@@ -44,7 +62,7 @@ class LearnedSteps:
             ridge = np.eye(len(_SCALES)) * 1e-9 * (1 + self._products.trace())
             root = np.linalg.cholesky(self._products + ridge)
             self._weights = nnls(root.T, np.linalg.solve(root, self._targets), maxiter=1000)[0]
-        return round(float(_terms(plan) / _SCALES @ self._weights) * 1e6)
+        return self._weights
 
 
 def _terms(plan: Plan) -> tuple[int, ...]:

@@ -35,9 +35,16 @@ class Batch(NamedTuple):
 class Predictor:
     """The cost model in the simulator, and in the real engine a fit to the steps that it has taken."""
 
-    def __init__(self, plan_ns: Callable[[Plan], int], window: int = 0) -> None:
+    def __init__(
+        self, plan_ns: Callable[[Plan], int], window: int = 0, overrun: Callable[[], float] = lambda: 1.0
+    ) -> None:
         self._plan_ns = plan_ns
         self._window = window
+        self._overrun = overrun
+
+    def overrun(self) -> float:
+        """The factor by which a step may well outlast its prediction: 1 in the simulator, where none does."""
+        return self._overrun()
 
     def step_ns(self, batch: Batch) -> int:
         return self._plan_ns(batch.as_plan(self._window))

@@ -21,8 +21,8 @@ _INTERPOLATIONS = 4
 class AdaptiveChunking(ChunkingPolicy):
     """The largest chunk whose predicted step is within `limit_s`: by default the ITL or TPOT SLO, or else 50 ms.
 
-    It aims `margin` below that, to within 1%. No piece but a prompt's last is under `min_tokens`, and one prompt
-    always gets so many, so prompts advance under any limit.
+    It aims `margin` below that, to within 1%, and allows for how far real steps overrun. No piece but a prompt's
+    last is under `min_tokens`, and one prompt always gets so many, so prompts advance under any limit.
     """
 
     skips_steps = True
@@ -37,17 +37,19 @@ class AdaptiveChunking(ChunkingPolicy):
         limit_ns = limit_s * NS_PER_S if limit_s else context.limits.itl_ns or _LIMIT_WITHOUT_SLO_NS
         self._target_ns = limit_ns * (1 - margin)
         self._min_tokens = min_tokens
-        self._step_ns = context.predictor.step_ns
+        self._predictor = context.predictor
 
     def chunk(self, request: Request, remaining: int, view: SchedulerView) -> int:
         batch, start, most = view.planned(), request.length - remaining, min(remaining, view.budget)
 
-        def step_ns(tokens: int) -> int:
-            return self._step_ns(batch.plus(start, tokens))
-
         # With nobody decoding, a long step stalls nobody.
         if not batch.decodes:
             return most
+        overrun = self._predictor.overrun()
+
+        def step_ns(tokens: int) -> int:
+            return round(overrun * self._predictor.step_ns(batch.plus(start, tokens)))
+
         least = min(most, self._min_tokens)
         if (least_ns := step_ns(least)) > self._target_ns:
             return 0 if batch.prefills else least
