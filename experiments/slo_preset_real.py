@@ -1,4 +1,4 @@
-"""Sets `--preset slo` against vLLM's policy on the real engine, at one load that both find hard.
+"""Sets `--preset slo` against vLLM's policy on the real engine, just under and just over its throughput.
 
     python experiments/slo_preset_real.py AzureLLMInferenceTrace_code.csv
 
@@ -18,6 +18,7 @@ import testbed
 
 MODEL, COUNT, SEEDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 120, range(6)
 BUDGETS, MARGINS = (128, 96, 64, 48, 32), (0.05, 0.15, 0.25, 0.35, 0.45)
+SHARES = (0.9, 1.1)
 # On an H100, a limit of 50 ms is about so many lone steps.
 STEPS_IN_A_GAP = 8
 
@@ -45,10 +46,15 @@ def main(trace: Path) -> None:
     load["slo"] = f"p99_ttft<{ttft_ms}ms,p99_itl<{itl_ms}ms"
     theirs, most = boldest([{"max_num_batched_tokens": own} for own in BUDGETS], load, itl_ms)
     ours, _ = boldest([{"preset": "slo", "policy_param": {"chunking.margin": own}} for own in MARGINS], load, itl_ms)
-    load |= {"request_rate": round(0.9 * most, 1), "burstiness": 0.5}
-    print(f"Under {load['slo']} at {load['request_rate']} requests/s: {theirs} against {ours}", flush=True)
+    print(f"Under {load['slo']}: {theirs} against {ours}")
+    for share in SHARES:
+        print(f"\nAt {share:.0%} of vLLM's {most:.1f} requests/s:", flush=True)
+        compare(
+            {"vLLM": theirs, "`--preset slo`": ours}, load | {"request_rate": share * most, "burstiness": 0.5}, ttft_ms
+        )
 
-    sides = {"vLLM": theirs, "`--preset slo`": ours}
+
+def compare(sides: dict[str, dict[str, Any]], load: dict[str, Any], ttft_ms: int) -> None:
     rows = {name: [] for name in sides}
     for seed in SEEDS:
         for name in list(sides)[:: (-1) ** seed]:

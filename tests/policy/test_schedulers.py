@@ -1,12 +1,16 @@
 """Each scheduler, preemption and chunking policy shows the behaviour that it exists for."""
 
 from itertools import permutations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from testbed import simulate
-from testbed.policy.request import Limits
+from testbed.policy.chunking.adaptive import AdaptiveChunking
+from testbed.policy.context import PolicyContext
+from testbed.policy.predictor import Batch, Predictor
+from testbed.policy.request import Limits, Request
 from tests.helpers import MS, GrowingSteps, engine_config, serve, times_ms, workload_of
 
 ONE_AT_A_TIME = engine_config(max_num_seqs=1)
@@ -124,6 +128,13 @@ def test_adaptive_chunks_advance_under_a_limit_that_no_step_meets():
     run = simulate(chunking="adaptive", slo="p99_itl<1ms", request_rate=20, num_prompts=20, out=None)
     assert run.summary["completed"] == 20
     assert run.steps.prefill_tokens[run.steps.decode_tokens > 0].max() <= 17
+
+
+@pytest.mark.parametrize(("overrun", "tokens"), [(1, 99), (2, 49)])
+def test_adaptive_chunks_allow_for_steps_that_overrun(overrun, tokens):
+    context = PolicyContext(engine_config(), Predictor(lambda plan: plan.tokens * MS, overrun=lambda: overrun))
+    view = SimpleNamespace(planned=lambda: Batch(1, 10), budget=1000)
+    assert AdaptiveChunking(context, limit_s=0.1, margin=0).chunk(Request(0, 500, 1), 500, view) in (tokens - 1, tokens)
 
 
 def one_after_another(lengths, **parameters):
