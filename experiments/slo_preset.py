@@ -62,7 +62,7 @@ def main(trace: str, replicas: int) -> None:
     results = {"vLLM, tuned": baseline}
     results |= {name: at_capacity(second, slo + no_starving(baseline), own) for name, own in rivals.items()}
     if replicas == 1:
-        # No order of service has a lower worst wait than that of arrival, so none can do better than this.
+        # No order of service has a lower worst wait than that of arrival, so this is about the most that any can reach.
         results["Tuned vLLM, with no limit on p99 TTFT"] = at_capacity(second, slo[1:] + no_starving(baseline), vllm)
     keys = ("p99_ttft_ms", "max_ttft_ms", "p99_itl_ms", "max_itl_ms")
     print(f"On the second half, under {' and '.join(slo)}:")

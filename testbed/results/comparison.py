@@ -38,9 +38,11 @@ def setup_of(run: Run) -> dict[str, Any]:
             if policy["source"]
         }
     )
-    return (
+    setup = (
         run.config | run.info["engine"] | {"device": run.info["hardware"]["device"], "policy_source": sources or None}
     )
+    # A server at a URL resolves no limits, and would seem to have a slot for an adapter.
+    return setup if run.config.get("lora_modules") else setup | {"max_loras": 0}
 
 
 def compare(a: Run, b: Run) -> dict[str, Any]:
