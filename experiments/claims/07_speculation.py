@@ -33,7 +33,7 @@ def break_even(own: Table) -> float:
 
 
 report(
-    curves(rows, X, Y, log_x=True).add_hline(1, line_dash="dot"),
+    curves(rows, X, Y, log_x=True).add_hline(1, line_dash="dot", line_width=1, opacity=1),
     ("Tokens a round, over (1 - a^5) / (1 - a)", "1", estimate(yields)),
     ("Gain for one request", "2 to 3 at a = 0.8", per_seed(rows, lambda own: own[Y].iloc[0])),
     (f"Gain for {SIZES[-1]}", "Under 1", per_seed(rows, lambda own: own[Y].iloc[-1])),
