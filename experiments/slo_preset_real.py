@@ -12,9 +12,9 @@ from typing import Any
 
 import pandas as pd
 from harness import print_table
-from scipy import stats
 
 import testbed
+from testbed.results.intervals import t_interval
 
 MODEL, COUNT, SEEDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 120, range(6)
 BUDGETS, MARGINS = (128, 96, 64, 48, 32), (0.05, 0.15, 0.25, 0.35, 0.45)
@@ -62,13 +62,12 @@ def compare(sides: dict[str, dict[str, Any]], load: dict[str, Any], ttft_ms: int
             times = run.requests.ttft_ms
             rows[name].append([100 * (times > ttft_ms).mean(), times.max(), run.summary["p99_itl_ms"]])
     tables = list(map(pd.DataFrame, rows.values()))
-    change = tables[1] - tables[0]
-    reach = stats.t.ppf(0.975, len(SEEDS) - 1) * change.sem()
+    changes = [t_interval(list(own)) for _, own in (tables[1] - tables[0]).items()]
     print_table(
         ["", "Over the TTFT limit, %", "Worst TTFT, ms", "p99 ITL, ms"],
         [
             *([name, *(f"{own:,.0f}" for own in side.mean())] for name, side in zip(sides, tables, strict=True)),
-            ["Change", *(f"{own:+,.0f} ± {far:,.0f}" for own, far in zip(change.mean(), reach, strict=True))],
+            ["Change", *(f"{mean:+,.0f} ± {high - mean:,.0f}" for mean, _, high in changes)],
         ],
     )
 
