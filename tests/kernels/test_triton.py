@@ -1,7 +1,6 @@
 """The Triton kernels: their values on a GPU, or else under the interpreter, and their builds for GPUs."""
 
 from collections import Counter
-from itertools import cycle, product
 
 import pytest
 import torch
@@ -44,12 +43,10 @@ def compiler():
         yield process
 
 
-# The interpreter is slow, so there the cases take the types in turn.
-@pytest.mark.parametrize(
-    ("name", "dtype"), list(product(CASES, DTYPES) if HAS_GPU else zip(CASES, cycle(DTYPES))), ids=str
-)
-def test_matches_reference(runner, name, dtype):
-    runner.submit(check_against_reference, "triton", CASES[name], dtype, DEVICE).result()
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_matches_reference(runner, case, dtype):
+    runner.submit(check_against_reference, "triton", case, dtype, DEVICE).result()
 
 
 def test_reaches_blocks_past_32_bit_offsets(runner):
@@ -62,11 +59,8 @@ def test_dense_operations_match_the_reference(runner, tokens, width, dtype):
     runner.submit(check_dense, "triton", tokens, width, dtype, DEVICE).result()
 
 
-# The widest heads, which need the most registers and memory, on every GPU, and each other shape on one.
-@pytest.mark.parametrize(
-    ("head_dim", "window", "capability"),
-    [(64, 0, 100), (128, 0, 90), (128, 512, 80), *product([256], [0], [80, 90, 100])],
-)
+@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize(("head_dim", "window"), [(64, 0), (128, 0), (128, 512), (256, 0)])
 def test_every_launch_compiles_without_spills_and_within_shared_memory(compiler, head_dim, window, capability):
     cases = [Case(8, 2, head_dim, 16, lengths, window=window) for lengths in STEPS]
 

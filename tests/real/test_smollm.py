@@ -14,7 +14,6 @@ STORY = (
 )
 TEXTS = [STORY + "One night", STORY + "His daughter asked him why", "def fibonacci(n):", "The capital of France is"]
 COUNT = 32
-ALL_THREE = {"num_blocks": 14, "block_size": 8, "max_model_len": 96, "max_num_batched_tokens": 24}
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +21,11 @@ def expected():
     return greedy_tokens(MODEL, AutoTokenizer.from_pretrained(MODEL)(TEXTS).input_ids, COUNT)
 
 
+@pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
 @pytest.mark.parametrize(
     ("settings", "hits", "preempts"),
     [
-        ({"enable_prefix_caching": False, "async_scheduling": False}, False, False),
+        ({"enable_prefix_caching": False}, False, False),
         (
             {"max_num_batched_tokens": 16, "long_prefill_token_threshold": 7, "enable_prefix_caching": False},
             False,
@@ -33,13 +33,12 @@ def expected():
         ),
         ({"num_blocks": 8, "max_model_len": 128, "enable_prefix_caching": False}, False, True),
         ({}, True, False),
-        (ALL_THREE | {"async_scheduling": False}, True, True),
-        (ALL_THREE, True, True),
+        ({"num_blocks": 14, "block_size": 8, "max_model_len": 96, "max_num_batched_tokens": 24}, True, True),
     ],
-    ids=["plain-sync", "chunked", "preempted", "prefix-hits", "all-three-sync", "all-three"],
+    ids=["plain", "chunked", "preempted", "prefix-hits", "all-three"],
 )
-def test_greedy_output_equals_transformers(expected, settings, hits, preempts):
-    llm = LLM(MODEL, dtype="float32", **{"async_scheduling": True} | settings)
+def test_greedy_output_equals_transformers(expected, settings, hits, preempts, overlap):
+    llm = LLM(MODEL, dtype="float32", async_scheduling=overlap, **settings)
     outputs = llm.generate(TEXTS, SamplingParams(temperature=0, max_tokens=COUNT, ignore_eos=True))
     assert [output.outputs[0].token_ids for output in outputs] == expected
     assert any(output.num_cached_tokens for output in outputs) == hits
