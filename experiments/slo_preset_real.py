@@ -1,8 +1,9 @@
-"""Sets `--preset slo` against vLLM's policy on the real engine, just under and just over its throughput.
+"""Sets `--preset slo` against vLLM's policy on the real engine, in the burst that limits the Azure code trace.
 
-    python experiments/slo_preset_real.py AzureLLMInferenceTrace_code.csv
+    python experiments/slo_preset_real.py AzureLLMInferenceTrace_code.csv [cuda]
 
-The requests have the lengths of the trace's second half, shrunk to suit a CPU. The two sides take turns.
+On a GPU it is the simulated study as it stands, on random weights. On a CPU the model and the lengths are smaller, and
+the limits and the rate are scaled to the machine. The two sides take turns.
 """
 
 import sys
@@ -16,57 +17,70 @@ from harness import print_table
 import testbed
 from testbed.results.intervals import t_interval
 
-MODEL, COUNT, SEEDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 120, range(6)
+Values = dict[str, Any]
+# From `slo_preset.py`: the tuned baseline, the limits, and a fifth more than the baseline's capacity.
+BASELINE, TTFT_MS, ITL_MS, RATE = {"max_num_batched_tokens": 1536}, 703, 50, 1.2 * 1.16
+# The second half begins with its worst burst.
+COUNT = 150
 BUDGETS, MARGINS = (128, 96, 64, 48, 32), (0.05, 0.15, 0.25, 0.35, 0.45)
-SHARES = (0.9, 1.1)
 # On an H100, a limit of 50 ms is about so many lone steps.
 STEPS_IN_A_GAP = 8
 
 
-def shrunk(trace: str, path: Path) -> Path:
-    requests = testbed.simulate(trace=trace, trace_part="0.5:1", out=None).requests.sample(COUNT, random_state=0)
-    lengths = {"input_tokens": 1 + requests.input_tokens // 12, "output_tokens": 2 + requests.output_tokens // 4}
-    pd.DataFrame(lengths).to_csv(path, index=False)
-    return path
+def burst_of(trace: str) -> pd.DataFrame:
+    requests = testbed.simulate(trace=trace, trace_part="0.5:1", request_rate=RATE, out=None).requests[:COUNT]
+    return requests[["input_tokens", "output_tokens"]].assign(arrival_s=requests.due_ns / 1e9)
 
 
-def boldest(candidates: list[dict[str, Any]], load: dict[str, Any], itl_ms: int) -> tuple[dict[str, Any], float]:
+def boldest(candidates: list[Values], load: Values, itl_ms: int) -> tuple[Values, float]:
     """The first settings that hold the ITL limit when the engine is full, and their requests/s."""
     for settings in candidates:
-        full = testbed.benchmark(**load, **settings, max_concurrency=8).summary
+        full = testbed.benchmark(**load, **settings, request_rate="inf", max_concurrency=8).summary
         if full["p99_itl_ms"] <= itl_ms:
             return settings, full["request_throughput"]
     sys.exit(f"None of these holds a p99 ITL of {itl_ms} ms: {candidates}")
 
 
-def main(trace: Path) -> None:
-    load = {"model": MODEL, "trace": trace, "out": None}
-    idle = testbed.benchmark(**load, max_concurrency=1).summary
+def on_a_gpu(burst: pd.DataFrame, path: Path, device: str) -> None:
+    burst.to_csv(path, index=False)
+    load = {"model": "meta-llama/Llama-3.1-8B", "load_format": "dummy", "device": device, "trace": path, "out": None}
+    compare(BASELINE, {"preset": "slo"}, load, TTFT_MS, ITL_MS, rounds=2)
+
+
+def on_a_cpu(burst: pd.DataFrame, path: Path) -> None:
+    burst.to_csv(path, index=False)
+    simulated = testbed.simulate(trace=path, **BASELINE, request_rate="inf", out=None).summary["request_throughput"]
+    burst = burst.assign(input_tokens=1 + burst.input_tokens // 12, output_tokens=2 + burst.output_tokens // 4)
+    burst.to_csv(path, index=False)
+    load = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "device": "cpu", "trace": path, "out": None}
+    idle = testbed.benchmark(**load, request_rate="inf", max_concurrency=1).summary
     ttft_ms, itl_ms = round(3 * idle["p99_ttft_ms"]), round(STEPS_IN_A_GAP * idle["median_itl_ms"])
-    load["slo"] = f"p99_ttft<{ttft_ms}ms,p99_itl<{itl_ms}ms"
-    theirs, most = boldest([{"max_num_batched_tokens": own} for own in BUDGETS], load, itl_ms)
-    ours, _ = boldest([{"preset": "slo", "policy_param": {"chunking.margin": own}} for own in MARGINS], load, itl_ms)
-    print(f"Under {load['slo']}: {theirs} against {ours}")
-    for share in SHARES:
-        print(f"\nAt {share:.0%} of vLLM's {most:.1f} requests/s:", flush=True)
-        compare(
-            {"vLLM": theirs, "`--preset slo`": ours}, load | {"request_rate": share * most, "burstiness": 0.5}, ttft_ms
-        )
+    theirs, measured = boldest([{"max_num_batched_tokens": own} for own in BUDGETS], load, itl_ms)
+    presets = [{"preset": "slo", "policy_param": {"chunking.margin": own}} for own in MARGINS]
+    ours, _ = boldest(presets, load | {"slo": f"p99_ttft<{ttft_ms}ms,p99_itl<{itl_ms}ms"}, itl_ms)
+    burst.assign(arrival_s=burst.arrival_s * simulated / measured).to_csv(path, index=False)
+    compare(theirs, ours, load, ttft_ms, itl_ms, rounds=6)
 
 
-def compare(sides: dict[str, dict[str, Any]], load: dict[str, Any], ttft_ms: int) -> None:
-    rows = {name: [] for name in sides}
-    for seed in SEEDS:
-        for name in list(sides)[:: (-1) ** seed]:
-            run = testbed.benchmark(**load, **sides[name], seed=seed)
-            times = run.requests.ttft_ms
-            rows[name].append([100 * (times > ttft_ms).mean(), times.max(), run.summary["p99_itl_ms"]])
-    tables = list(map(pd.DataFrame, rows.values()))
+def compare(theirs: Values, ours: Values, load: Values, ttft_ms: int, itl_ms: int, rounds: int) -> None:
+    def figures(settings: Values, slo: list[str]) -> list[float]:
+        run = testbed.benchmark(**load, **settings, slo=slo)
+        times = run.requests.ttft_ms
+        print(f"{settings} under {slo}: {(times > ttft_ms).sum()} late", flush=True)
+        return [(times > ttft_ms).sum(), times.max(), run.summary["p99_itl_ms"], run.requests.max_gap_ns.max() / 1e6]
+
+    slo, turns = [f"p99_ttft<{ttft_ms}ms", f"p99_itl<{itl_ms}ms"], []
+    for _ in range(rounds):
+        baseline = figures(theirs, slo)
+        turns.append((baseline, figures(ours, [*slo, f"max_ttft<{2 * baseline[1]:.0f}ms"])))
+    tables = [pd.DataFrame(own) for own in zip(*turns, strict=True)]
     changes = [t_interval(list(own)) for _, own in (tables[1] - tables[0]).items()]
+    means = [[f"{own:,.0f}" for own in side.mean()] for side in tables]
     print_table(
-        ["", "Over the TTFT limit, %", "Worst TTFT, ms", "p99 ITL, ms"],
+        ["", f"Late, of {COUNT}", "Worst TTFT, ms", "p99 ITL, ms", "Worst gap, ms"],
         [
-            *([name, *(f"{own:,.0f}" for own in side.mean())] for name, side in zip(sides, tables, strict=True)),
+            ["vLLM", *means[0]],
+            ["The preset", *means[1]],
             ["Change", *(f"{mean:+,.0f} ± {high - mean:,.0f}" for mean, _, high in changes)],
         ],
     )
@@ -74,4 +88,5 @@ def compare(sides: dict[str, dict[str, Any]], load: dict[str, Any], ttft_ms: int
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(shrunk(sys.argv[1], Path(folder, "lengths.csv")))
+        given = burst_of(sys.argv[1]), Path(folder, "burst.csv")
+        on_a_gpu(*given, sys.argv[2]) if sys.argv[2:] not in ([], ["cpu"]) else on_a_cpu(*given)

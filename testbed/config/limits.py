@@ -6,14 +6,18 @@ from collections.abc import Callable
 from testbed.config.engine import EngineConfig, KVGroups
 from testbed.config.groups.engine import PRESETS
 from testbed.config.settings import Settings, flag_name
-from testbed.config.slo import parse_slos
+from testbed.config.slo import ASSUMED_ITL_NS, ASSUMED_TTFT_NS, parse_slos
 from testbed.config.speculation import Speculation
 from testbed.config.spreads import MAX_TOKENS
+from testbed.config.units import NS_PER_MS
 from testbed.errors import InputError
 
 GIB = 1 << 30
 _ONE_GROUP = KVGroups()
-_PRESET_LIMITS = (("scheduler", "ttft_s", ("ttft",), "1 s"), ("chunking", "limit_s", ("itl", "tpot"), "50 ms"))
+_PRESET_LIMITS = (
+    ("scheduler", "ttft_s", ("ttft",), ASSUMED_TTFT_NS),
+    ("chunking", "limit_s", ("itl", "tpot"), ASSUMED_ITL_NS),
+)
 
 
 def default_batch_limits(device_name: str, memory_bytes: float) -> tuple[int, int]:
@@ -119,9 +123,9 @@ def _assumed_limits(settings: Settings) -> list[str]:
         return []
     known = {*(slo.metric for slo in parse_slos(settings.slo)), *(settings.policy_param or ())}
     return [
-        f"--preset {settings.preset} has no {metrics[0].upper()} limit to go by, so it aims at {assumed}. "
+        f"--preset {settings.preset} has no {metrics[0].upper()} limit to go by, so it aims at {ns // NS_PER_MS:,} ms. "
         f"Give one in an SLO, or as --policy-param {kind}.{parameter}=SECONDS."
-        for kind, parameter, metrics, assumed in _PRESET_LIMITS
+        for kind, parameter, metrics, ns in _PRESET_LIMITS
         if getattr(settings, kind) == PRESETS[settings.preset][kind] and not known & {f"{kind}.{parameter}", *metrics}
     ]
 

@@ -128,7 +128,8 @@ def _from_preset(settings: Settings, command: str, given: Collection[str]) -> di
     """The policies that the preset fills in. Raises `InputError` if it is left with none."""
     # A plan chooses the number of replicas, and a server's can grow.
     routes = command in ("plan", "serve") or not settings.is_one_replica
-    kinds = {kind: name for kind, name in PRESETS.get(settings.preset, {}).items() if routes or kind != "router"}
+    acts = {"router": routes, "eviction": settings.enable_prefix_caching}
+    kinds = {kind: name for kind, name in PRESETS.get(settings.preset, {}).items() if acts.get(kind, True)}
     if kinds and all(kind in given and getattr(settings, kind) != kinds[kind] for kind in kinds):
         others = " and ".join(map(flag_name, kinds))
         raise InputError(f"--preset {settings.preset} does nothing beside {others}. Leave it out, or one of those.")

@@ -9,6 +9,8 @@ from testbed.config.units import NS_PER_MS, parse_duration_ns
 from testbed.errors import InputError
 
 METRICS = ("ttft", "itl", "tpot", "e2e")
+# What a policy that needs a limit goes by when it has none.
+ASSUMED_TTFT_NS, ASSUMED_ITL_NS = 1000 * NS_PER_MS, 50 * NS_PER_MS
 _SLO = re.compile(r"([^_<:]*)_([^<:]*)(?:<=?|:)(.*)", re.DOTALL)
 _PERCENTILE = re.compile(r"p([0-9]{1,2}(?:\.[0-9]{1,6})?)")
 

@@ -10,6 +10,7 @@ from testbed.policy.eviction.base import EvictionPolicy
 from testbed.policy.eviction.lfu import LeastFrequentlyUsed
 from testbed.policy.eviction.lru import LeastRecentlyUsed
 from testbed.policy.eviction.oracle import FarthestNextUse
+from testbed.policy.eviction.proven import ProvenStayLonger
 from testbed.policy.eviction.s3_fifo import S3Fifo
 from testbed.policy.preemption.base import PreemptionPolicy
 from testbed.policy.preemption.latest import Latest
@@ -19,6 +20,7 @@ from testbed.policy.routers.base import Router
 from testbed.policy.routers.least_loaded import LeastLoaded
 from testbed.policy.routers.power_of_two import PowerOfTwo
 from testbed.policy.routers.prefix_aware import PrefixAware
+from testbed.policy.routers.prefix_backlog import PrefixBacklog
 from testbed.policy.routers.round_robin import RoundRobin
 from testbed.policy.routers.session import SessionAffinity
 from testbed.policy.schedulers.base import SchedulerPolicy
@@ -57,12 +59,19 @@ BUILT_IN: Mapping[str, Mapping[str, type[Any]]] = {
     },
     "preemption": {"latest": Latest, "lowest-priority": LowestPriority, "least-work": LeastWork},
     "chunking": {"budget": BudgetChunking, "adaptive": AdaptiveChunking},
-    "eviction": {"lru": LeastRecentlyUsed, "lfu": LeastFrequentlyUsed, "s3-fifo": S3Fifo, "oracle": FarthestNextUse},
+    "eviction": {
+        "lru": LeastRecentlyUsed,
+        "lfu": LeastFrequentlyUsed,
+        "s3-fifo": S3Fifo,
+        "proven": ProvenStayLonger,
+        "oracle": FarthestNextUse,
+    },
     "router": {
         "least-loaded": LeastLoaded,
         "round-robin": RoundRobin,
         "power-of-two": PowerOfTwo,
         "session": SessionAffinity,
         "prefix-aware": PrefixAware,
+        "prefix-backlog": PrefixBacklog,
     },
 }

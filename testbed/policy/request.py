@@ -24,6 +24,8 @@ class Limits(NamedTuple):
     ttft_ns: int | None = None
     itl_ns: int | None = None
     e2e_ns: int | None = None
+    # That of `max_ttft` alone.
+    max_ttft_ns: int | None = None
 
 
 NO_LIMITS = Limits()

@@ -199,4 +199,5 @@ def _limits(slos: Sequence[Slo]) -> Limits:
     def tightest(*metrics: str) -> int | None:
         return min((slo.limit_ns for slo in slos if slo.metric in metrics), default=None)
 
-    return Limits(tightest("ttft"), tightest("itl", "tpot"), tightest("e2e"))
+    max_ttft_ns = min((slo.limit_ns for slo in slos if (slo.statistic, slo.metric) == ("max", "ttft")), default=None)
+    return Limits(tightest("ttft"), tightest("itl", "tpot"), tightest("e2e"), max_ttft_ns)

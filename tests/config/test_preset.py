@@ -17,10 +17,10 @@ def warned(**settings):
 
 def test_it_fills_in_policies_and_is_stored_as_them():
     run = simulate(preset="slo", chunking="budget", replicas=2, num_prompts=5)
-    assert policies(run) == ["triage", "budget", "prefix-aware"]
+    assert policies(run) == ["triage", "budget", "prefix-backlog"]
     assert simulate(config=run.path).config == run.config
     assert policies(simulate(config=run.path, preset="none")) == policies(run)
-    assert policies(simulate(config=run.path, preset="slo")) == ["triage", "adaptive", "prefix-aware"]
+    assert policies(simulate(config=run.path, preset="slo")) == ["triage", "adaptive", "prefix-backlog"]
 
 
 def test_the_flag_replaces_a_files_policies_and_their_parameters():
@@ -30,6 +30,24 @@ def test_the_flag_replaces_a_files_policies_and_their_parameters():
     run = simulate(config="study.yaml", preset="slo", num_prompts=5)
     assert policies(run) == ["triage", "adaptive", "least-loaded"]
     assert list(run.config["policy_param"]) == ["chunking.margin"]
+
+
+def test_it_picks_an_eviction_policy_only_where_there_is_a_cache():
+    runs = (simulate(preset="slo", num_prompts=5, enable_prefix_caching=own) for own in (True, False))
+    assert [run.config["eviction"] for run in runs] == ["proven", "lru"]
+
+
+def test_the_worst_wait_is_kept_near_a_limit_on_the_maximum():
+    burst = {
+        "preset": "slo",
+        "request_rate": 19,
+        "num_prompts": 600,
+        "input_len": "lognormal:2000:1:8000",
+        "output_len": 8,
+    }
+    for most_ms in (1700, 2200):
+        run = simulate(**burst, slo=f"p99_ttft<500ms,p99_itl<50ms,max_ttft<{most_ms}ms")
+        assert 0.85 * most_ms < run.requests.ttft_ms.max() <= most_ms
 
 
 def test_it_says_which_limits_it_assumes():
@@ -43,7 +61,10 @@ def test_it_says_which_limits_it_assumes():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"scheduler": "sjf", "chunking": "budget"}, "--preset slo does nothing beside --scheduler and --chunking"),
+        (
+            {"scheduler": "sjf", "chunking": "budget", "eviction": "lru"},
+            "--preset slo does nothing beside --scheduler and",
+        ),
         ({"enable_chunked_prefill": False}, "--preset slo splits prompts"),
     ],
 )

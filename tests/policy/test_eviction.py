@@ -35,6 +35,17 @@ def test_s3_fifo_forgets_old_popularity_and_lfu_does_not():
     assert not any(hits(names, "lfu", 8)[-12:])
 
 
+def test_a_prompt_that_came_back_too_late_outstays_lru_the_next_time_but_not_for_ever():
+    def third_is_hit(eviction, gap):
+        return hits(["chat", *range(15), "chat", *range(100, 100 + gap), "chat"], eviction, 10)[-1]
+
+    assert [third_is_hit("lru", 20), third_is_hit("proven", 20), third_is_hit("proven", 50)] == [False, True, False]
+
+
+def test_proven_forgets_evicted_keys():
+    assert not hits(["chat", *range(90), "chat", *range(100, 120), "chat"], "proven", 10)[-1]
+
+
 def random_tree(rng, count, depth):
     """Prompts as paths of blocks, each with one token more."""
     return [tuple(rng.randrange(2) for _ in range(rng.randint(1, depth))) for _ in range(count)]

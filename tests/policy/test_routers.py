@@ -56,6 +56,29 @@ def test_prefix_aware_follows_the_cache_until_the_load_outweighs_it():
     assert np.bincount(records.requests["replica"]).tolist() == [6, 6]
 
 
+def test_prefix_backlog_weighs_what_waits_by_its_tokens():
+    workload, config = workload_of([(0, 900, 1), *[(0, 30, 1)] * 3]), engine_config(max_num_batched_tokens=16)
+    by_tokens, by_count = (
+        serve(workload, config, replicas=2, router="prefix-backlog", policy_param={"router.backlog_weight": own})
+        for own in (1, 0)
+    )
+    assert (by_tokens.requests["replica"].tolist(), by_count.requests["replica"].tolist()) == (
+        [0, 1, 1, 1],
+        [0, 1, 0, 1],
+    )
+
+
+@pytest.mark.parametrize(("router", "returns"), [("prefix-aware", False), ("prefix-backlog", True)])
+def test_only_prefix_backlog_remembers_more_than_a_pool(router, returns):
+    names = [name for first in range(0, 8, 2) for name in (first, first + 1)]
+    rows = [(100 * (name // 2), 65, 1) for name in names]
+    workload = workload_of([*rows, (1000, 65, 1)], prefixes=[[(64, name)] for name in (*names, 1)])
+    replicas = serve(workload, engine_config(num_blocks=8, max_model_len=96), replicas=2, router=router).requests[
+        "replica"
+    ]
+    assert (replicas[-1] == replicas[1]) == returns
+
+
 def test_prefix_aware_on_the_mooncake_trace():
     trace = reference_data("traces/mooncake_conversation_trace.jsonl")
     blind, aware = (

@@ -137,14 +137,12 @@ def test_adaptive_chunks_allow_for_steps_that_overrun(overrun, tokens):
     assert AdaptiveChunking(context, limit_s=0.1, margin=0).chunk(Request(0, 500, 1), 500, view) in (tokens - 1, tokens)
 
 
+EXACT = {"ttft_s": 0.2, "slowdown": 1, "lag": 0}
+
+
 def one_after_another(lengths, **parameters):
     """A step takes 10 ms and 10 tokens, so a prompt's length is its time in ms."""
-    workload = workload_of([(0, own, 1) for own in lengths])
-    config = engine_config(max_num_batched_tokens=10, max_num_seqs=1)
-    given = {f"scheduler.{name}": own for name, own in ({"ttft_s": 0.2, "slowdown": 1} | parameters).items()}
-    return times_ms(
-        serve(workload, config, cost=MillisecondTokens(), scheduler="triage", policy_param=given), "first_token"
-    )
+    return times_ms(under_triage(workload_of([(0, own, 1) for own in lengths]), **parameters), "first_token")
 
 
 class MillisecondTokens(GrowingSteps):
@@ -156,14 +154,42 @@ class MillisecondTokens(GrowingSteps):
 def test_triage_leaves_the_fewest_requests_late_and_otherwise_keeps_their_order(seed):
     lengths = (10 * np.random.default_rng(seed).integers(1, 12, 6)).tolist()
     fewest = min((np.cumsum(own) > 200).sum() for own in permutations(lengths))
-    assert sum(own > 200 for own in one_after_another(lengths)) == fewest
+    assert sum(own > 200 for own in one_after_another(lengths, patience=10)) == fewest
     assert one_after_another(lengths, ttft_s=1) == np.cumsum(lengths).tolist()
 
 
 def test_triage_puts_a_request_off_only_as_far_as_its_patience():
     workload = workload_of([(0, 20, 1), (0, 300, 1), *((20 * at, 20, 1) for at in range(100))])
-    config = engine_config(max_num_batched_tokens=10, max_num_seqs=1)
     for patience in (2, 5):
-        given = {"scheduler.ttft_s": 0.2, "scheduler.patience": patience}
-        records = serve(workload, config, cost=MillisecondTokens(), scheduler="triage", policy_param=given)
-        assert times_ms(records, "admitted")[1] == pytest.approx(200 * (patience - 1), abs=40)
+        records = under_triage(workload, patience=patience)
+        assert times_ms(records, "first_token")[1] == pytest.approx(200 * patience, abs=40)
+
+
+def under_triage(workload, config=None, **parameters):
+    config = config or engine_config(max_num_batched_tokens=10, max_num_seqs=1)
+    given = {f"scheduler.{name}": own for name, own in (EXACT | parameters).items()}
+    return serve(workload, config, cost=MillisecondTokens(), scheduler="triage", policy_param=given)
+
+
+@pytest.mark.parametrize("most_ms", [700, 1200])
+def test_triage_waits_as_long_as_a_limit_on_the_maximum_allows_and_no_longer(most_ms):
+    rows = [(0, 20, 1), (0, 300, 1), *((20 * at, 20, 1) for at in range(100))]
+    records = under_triage(workload_of(rows, limits=(Limits(max_ttft_ns=most_ms * MS),)))
+    assert 0.9 * most_ms < times_ms(records, "first_token")[1] <= most_ms
+
+
+def test_triage_allows_for_the_steps_before_a_token_comes_out():
+    assert one_after_another([120, 70]) == [120, 190]
+    assert one_after_another([120, 70], lag=2) == [190, 70]
+
+
+def test_triage_serves_a_cached_prompt_before_others_evict_it():
+    rows = [(0, 81, 1), (100, 60, 1), (110, 80, 1), (120, 81, 1)]
+    workload = workload_of(rows, prefixes=[[(80, "chat")], [], [], [(80, "chat")]])
+    config = engine_config(max_num_batched_tokens=10, max_num_seqs=1, num_blocks=10, max_model_len=96)
+    in_order = serve(workload, config, cost=MillisecondTokens())
+    assert (
+        in_order.requests["cached_tokens"][3]
+        < under_triage(workload, config, ttft_s=1).requests["cached_tokens"][3]
+        == 80
+    )

@@ -21,7 +21,7 @@ from testbed.config.spreads import MAX_TOKENS
 
 _WITH_ADAPTERS = (*STUDIES, "llm", "serve")
 
-PRESETS = {"slo": {"scheduler": "triage", "chunking": "adaptive", "router": "prefix-aware"}}
+PRESETS = {"slo": {"scheduler": "triage", "chunking": "adaptive", "eviction": "proven", "router": "prefix-backlog"}}
 
 
 class EngineSettings(Group):

@@ -6,13 +6,13 @@ from typing import Annotated
 
 from pydantic import Field
 
+from testbed.config.slo import ASSUMED_ITL_NS
 from testbed.config.units import NS_PER_S
 from testbed.policy.chunking.base import ChunkingPolicy
 from testbed.policy.context import PolicyContext, Search
 from testbed.policy.request import Request
 from testbed.policy.view import SchedulerView
 
-_LIMIT_WITHOUT_SLO_NS = 50_000_000
 # A step this near the target is full.
 _NEAR = 0.99
 _INTERPOLATIONS = 4
@@ -34,7 +34,7 @@ class AdaptiveChunking(ChunkingPolicy):
         margin: Annotated[float, Field(ge=0, lt=1), Search(0, 0.5)] = 0.05,
         min_tokens: Annotated[int, Field(ge=1), Search(1, 512, log=True)] = 16,
     ) -> None:
-        limit_ns = limit_s * NS_PER_S if limit_s else context.limits.itl_ns or _LIMIT_WITHOUT_SLO_NS
+        limit_ns = limit_s * NS_PER_S if limit_s else context.limits.itl_ns or ASSUMED_ITL_NS
         self._target_ns = limit_ns * (1 - margin)
         self._min_tokens = min_tokens
         self._predictor = context.predictor

@@ -1,33 +1,15 @@
 """S3-FIFO (Yang et al., SOSP 2023), over runs of blocks."""
 
-from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated
 
 from pydantic import Field
 
 from testbed.policy.context import PolicyContext, Search
 from testbed.policy.eviction.base import CachedRun, EvictionPolicy
+from testbed.policy.eviction.block_queue import BlockQueue
 
-Item = TypeVar("Item")
 _MOST_CREDIT = 3
-
-
-class _Queue(Generic[Item]):
-    def __init__(self) -> None:
-        self.sizes: OrderedDict[Item, int] = OrderedDict()
-        self.blocks = 0
-
-    def push(self, item: Item, size: int) -> None:
-        self.drop(item)
-        self.sizes[item] = size
-        self.blocks += size
-
-    def drop(self, item: Item) -> None:
-        self.blocks -= self.sizes.pop(item, 0)
-
-    def first(self) -> Item:
-        return next(iter(self.sizes))
 
 
 class S3Fifo(EvictionPolicy):
@@ -38,7 +20,8 @@ class S3Fifo(EvictionPolicy):
     ) -> None:
         self._small_blocks = small_share * context.config.num_blocks
         self._ghost_blocks = context.config.num_blocks
-        self._small, self._main, self._ghosts = _Queue[CachedRun](), _Queue[CachedRun](), _Queue[Hashable]()
+        self._small, self._main = BlockQueue[CachedRun](), BlockQueue[CachedRun]()
+        self._ghosts = BlockQueue[Hashable]()
         # For each run seen, the hits that have already bought it another round.
         self._spent: dict[CachedRun, int] = {}
 
@@ -67,8 +50,7 @@ class S3Fifo(EvictionPolicy):
     def evicted(self, run: CachedRun) -> None:
         if run in self._small.sizes:
             self._ghosts.push((run.key, run.start), self._small.sizes[run])
-            while self._ghosts.blocks > self._ghost_blocks:
-                self._ghosts.drop(self._ghosts.first())
+            self._ghosts.trim(self._ghost_blocks)
         self._small.drop(run)
         self._main.drop(run)
         del self._spent[run]

@@ -11,6 +11,12 @@ from testbed.policy.request import Request
 from testbed.policy.routers.base import ReplicaView, Router
 
 
+def picture_of(view: ReplicaView, pools: float = 1) -> PrefixStore:
+    """An empty store for the prompts sent to a replica, as large as so many of its pools."""
+    config = view.config
+    return PrefixStore(int(pools * config.num_blocks) // max(1, config.kv_groups.full), config.block_size)
+
+
 class PrefixAware(Router):
     """The most cached tokens, less `load_tokens` for each unit of the replica's `least-loaded` score.
 
@@ -35,7 +41,5 @@ class PrefixAware(Router):
     def _memory(self, view: ReplicaView) -> PrefixStore:
         known = self._sent.get(view.id)
         if known is None or known[0] is not view:
-            config = view.config
-            blocks = config.num_blocks // max(1, config.kv_groups.full)
-            known = self._sent[view.id] = view, PrefixStore(blocks, config.block_size)
+            known = self._sent[view.id] = view, picture_of(view)
         return known[1]

@@ -1,0 +1,27 @@
+"""A first-in, first-out queue that counts the blocks of its items."""
+
+from collections import OrderedDict
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class BlockQueue(Generic[Item]):
+    def __init__(self) -> None:
+        self.sizes: OrderedDict[Item, int] = OrderedDict()
+        self.blocks = 0
+
+    def push(self, item: Item, size: int) -> None:
+        self.drop(item)
+        self.sizes[item] = size
+        self.blocks += size
+
+    def drop(self, item: Item) -> None:
+        self.blocks -= self.sizes.pop(item, 0)
+
+    def first(self) -> Item:
+        return next(iter(self.sizes))
+
+    def trim(self, most_blocks: float) -> None:
+        while self.blocks > most_blocks:
+            self.drop(self.first())

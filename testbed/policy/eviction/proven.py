@@ -1,0 +1,40 @@
+"""Recency, with a longer stay for what has been asked for twice."""
+
+from collections.abc import Hashable
+from typing import Annotated
+
+from pydantic import Field
+
+from testbed.policy.context import PolicyContext, Search
+from testbed.policy.eviction.base import CachedRun, RankedEviction
+from testbed.policy.eviction.block_queue import BlockQueue
+
+
+class ProvenStayLonger(RankedEviction):
+    """As `lru`, but blocks that were hit, or computed again after their eviction, stay `stay` pools of releases longer.
+
+    A conversation that has come back once is likelier to come back again, but often after LRU would have dropped it.
+    The keys of the last `memory` pools of evicted blocks are remembered.
+    """
+
+    def __init__(
+        self,
+        context: PolicyContext,
+        stay: Annotated[float, Field(ge=0, le=1e6), Search(0.25, 8, log=True)] = 2.0,
+        memory: Annotated[float, Field(ge=0, le=1e3), Search(1, 16, log=True)] = 6.0,
+    ) -> None:
+        self._stay_blocks, self._ghost_blocks = stay * context.config.num_blocks, memory * context.config.num_blocks
+        self._ghosts = BlockQueue[Hashable]()
+        self._released_blocks = 0
+        self._sizes: dict[CachedRun, int] = {}
+
+    def rank(self, run: CachedRun) -> float:
+        self._sizes[run] = run.end - run.start
+        self._released_blocks += run.end - run.start
+        is_proven = run.hits or (run.key, run.start) in self._ghosts.sizes
+        return self._released_blocks + (self._stay_blocks if is_proven else 0)
+
+    def evicted(self, run: CachedRun) -> None:
+        super().evicted(run)
+        self._ghosts.push((run.key, run.start), self._sizes.pop(run))
+        self._ghosts.trim(self._ghost_blocks)
