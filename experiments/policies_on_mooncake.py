@@ -28,9 +28,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace")
     study = {"trace": parser.parse_args().trace, "out": None}
-    routers = ["round-robin", "least-loaded", "power-of-two", "prefix-aware"]
+    routers = ["round-robin", "least-loaded", "power-of-two", "prefix-aware", "prefix-backlog"]
     show("Router, 8 replicas", "router", testbed.simulate(replicas=8, router=routers, **study), True)
-    alone = {"request_rate": "inf", "max_concurrency": 1, "eviction": ["lru", "lfu", "s3-fifo", "oracle"]}
+    alone = {"request_rate": "inf", "max_concurrency": 1, "eviction": ["lru", "lfu", "s3-fifo", "proven", "oracle"]}
     show("Eviction, one request at a time", "eviction", testbed.simulate(**alone, **study), False)
 
 

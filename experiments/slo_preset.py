@@ -71,8 +71,8 @@ def main(trace: str, replicas: int) -> None:
         [
             [
                 name,
-                f"{own['rate']:.3g}",
-                f"{own['rate'] / baseline['rate'] - 1:+.0%}",
+                f"{own['rate']:.4g}",
+                f"{own['rate'] / baseline['rate'] - 1:+.1%}",
                 *(f"{own[key]:,.0f}" for key in keys),
                 own["capacity"]["binds"],
             ]
