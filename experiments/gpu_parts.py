@@ -66,9 +66,10 @@ def random(*shape: int, dtype: torch.dtype = ACTIVATIONS) -> torch.Tensor:
 
 
 def copy_bytes_per_s() -> float:
-    """Read and written."""
+    """Read and written. In a graph `copy_` is slower than a kernel that does the same, so the faster counts."""
     source, target = random(2, (1 << 29) // SHRINK)
-    return 2 * source.nbytes / seconds(lambda: target.copy_(source))
+    copies = partial(target.copy_, source), partial(torch.neg, source, out=target)
+    return 2 * source.nbytes / min(map(seconds, copies))
 
 
 def kernels() -> None:

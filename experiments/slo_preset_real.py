@@ -21,7 +21,7 @@ Values = dict[str, Any]
 # From `slo_preset.py`: the tuned baseline, the limits, and a fifth more than the baseline's capacity.
 BASELINE, TTFT_MS, ITL_MS, RATE = {"max_num_batched_tokens": 1536}, 703, 50, 1.2 * 1.16
 # The second half begins with its worst burst.
-COUNT = 150
+COUNT = 116
 BUDGETS, MARGINS = (128, 96, 64, 48, 32), (0.05, 0.15, 0.25, 0.35, 0.45)
 # On an H100, a limit of 50 ms is about so many lone steps.
 STEPS_IN_A_GAP = 8
@@ -66,8 +66,9 @@ def compare(theirs: Values, ours: Values, load: Values, ttft_ms: int, itl_ms: in
     def figures(settings: Values, slo: list[str]) -> list[float]:
         run = testbed.benchmark(**load, **settings, slo=slo)
         times = run.requests.ttft_ms
-        print(f"{settings} under {slo}: {(times > ttft_ms).sum()} late", flush=True)
-        return [(times > ttft_ms).sum(), times.max(), run.summary["p99_itl_ms"], run.requests.max_gap_ns.max() / 1e6]
+        row = [(times > ttft_ms).sum(), times.max(), run.summary["p99_itl_ms"], run.requests.max_gap_ns.max() / 1e6]
+        print(f"{settings} under {slo}:", *(f"{own:,.0f}" for own in row), flush=True)
+        return row
 
     slo, turns = [f"p99_ttft<{ttft_ms}ms", f"p99_itl<{itl_ms}ms"], []
     for _ in range(rounds):

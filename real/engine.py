@@ -26,6 +26,8 @@ from testbed.real.setup import Setup
 from testbed.real.tracing import Tracer
 
 _WARM_UP_PROMPTS = (1, 40, 300)
+# A GPU's short steps wait for the host, and so say nothing of what a token costs.
+_LONG_WARM_UP_PROMPTS = (1000, 2000, 6000)
 
 
 class Engine:
@@ -147,10 +149,11 @@ class Engine:
 
         The second round gives the policies' predictor its first step times.
         """
+        lengths = _WARM_UP_PROMPTS + _LONG_WARM_UP_PROMPTS * (self.model.device.type == "cuda")
         for _ in range(2):
             self._step_times = LearnedSteps()
             self.reset(policies=Policies())
-            for index, length in enumerate(_WARM_UP_PROMPTS):
+            for index, length in enumerate(lengths):
                 token_ids = [index] * min(length, self.config.max_model_len - 1)
                 request = Request(index, len(token_ids), 3 + index, TokenKeys(token_ids))
                 self.add(Generation(request, token_ids, FIXED_LENGTH), 0)

@@ -64,6 +64,6 @@ def check_fp8_cache(backend_name, kv_dtype, dtype, cases, device="cpu"):
         read = backend.paged_attention(
             query, *caches, AttentionBatch(torch.cat([zero, zero + 1]), zero + 1, zero[None], zero, zero, 1, 1)
         )
-        expected = head.float().clamp(every[0], every[-1]).to(fp8).float()
+        expected = head.float().clamp(every[0].item(), every[-1].item()).to(fp8).float()
         assert torch.equal(caches.view(fp8).float().view(2, 256), expected.expand(2, 256))
         assert torch.equal(read.flatten().float(), expected)
