@@ -1,7 +1,8 @@
 """Attention for a tile of many rows. A *row* is one query head of one token, and the rows lie along the lanes.
 
 So the softmax needs no sum across lanes, and keys and values are read as they are stored. They are gathered
-into float32 a tile at a time, which leaves two small dense products, whatever the dtype and the block size.
+a tile at a time, which leaves two small dense products, whatever the block size. Those are in float32, unless
+the cache is bfloat16 and the processor multiplies pairs of that.
 """
 
 import math
@@ -13,7 +14,7 @@ from numba import njit
 from testbed.kernels.cpu import simd
 from testbed.kernels.cpu.compiling import helper
 from testbed.kernels.cpu.emit import LANES
-from testbed.kernels.cpu.tiles import multiply_strided
+from testbed.kernels.cpu.tiles import multiplies_pairs, multiply_strided
 
 TILE_ROWS = 192
 TILE_KEYS = 64
@@ -72,15 +73,72 @@ def _gather(
 
 
 @helper
+def _gather_pairs(
+    s: Scratch, caches: tuple[np.ndarray, np.ndarray], table: np.ndarray, kv_head: int, first_key: int, num_keys: int
+) -> None:
+    """A key's pairs are neighbouring dimensions, as they are stored. A value is paired with the next one."""
+    (key_cache, value_cache), (_, num_kv_heads, block_size, head_dim) = caches, caches[0].shape
+    block, offset = divmod(first_key, block_size)
+    before = 0
+    for key in range(num_keys):
+        source = ((table[block] * num_kv_heads + kv_head) * block_size + offset) * head_dim
+        for dim in range(0, head_dim, LANES):
+            simd.copy_shorts(s.keys, (key * head_dim + dim) // 2, key_cache, source + dim)
+            if key % 2 or key == num_keys - 1:
+                first = simd.load(value_cache, (before if key % 2 else source) + dim)
+                simd.store(
+                    s.values, key // 2 * head_dim + dim, simd.paired(first, simd.load(value_cache, source + dim))
+                )
+        before, offset = source, offset + 1
+        if offset == block_size:
+            block, offset = block + 1, 0
+
+
+@helper
+def _pair_up(vectors: np.ndarray, first: int, count: int) -> None:
+    """Makes half as many of so many vectors, in place. An odd one is paired with zeros."""
+    for pair in range((count + 1) // 2):
+        at = first + 2 * pair * LANES
+        second = simd.load(vectors, at + LANES) if 2 * pair + 1 < count else simd.splat(0.0)
+        simd.store(vectors, first + pair * LANES, simd.paired(simd.load(vectors, at), second))
+
+
+@helper
+def _score(s: Scratch, row: int, num_keys: int, cache: np.ndarray, is_paired: bool) -> None:
+    head_dim = cache.shape[3]
+    s.scores[: num_keys * LANES] = 0.0
+    if is_paired:
+        multiply_strided(
+            s.scores, 0, num_keys, s.keys, head_dim // 2, 1, s.queries, row * head_dim, head_dim // 2, cache
+        )
+    else:
+        multiply_strided(s.scores, 0, num_keys, s.keys, head_dim, 1, s.queries, row * head_dim, head_dim, s.keys)
+
+
+@helper
+def _mix(s: Scratch, row: int, num_keys: int, cache: np.ndarray, is_paired: bool) -> None:
+    head_dim = cache.shape[3]
+    if is_paired:
+        _pair_up(s.scores, 0, num_keys)
+        multiply_strided(
+            s.mixed, row * head_dim, head_dim, s.values, 1, head_dim, s.scores, 0, (num_keys + 1) // 2, cache
+        )
+    else:
+        multiply_strided(s.mixed, row * head_dim, head_dim, s.values, 1, head_dim, s.scores, 0, num_keys, s.values)
+
+
+@helper
 def _softmax_step(s: Scratch, row: int, num_keys: int, head_dim: int) -> None:
     """Turns a strip's scores into weights, and scales what it has summed so far to the new peaks."""
-    peak = before = simd.load(s.peak, row)
+    scale, before = simd.splat(math.log2(math.e) / math.sqrt(head_dim)), simd.load(s.peak, row)
+    most = simd.splat(-math.inf)
     for key in range(num_keys):
-        peak = simd.maximum(peak, simd.load(s.scores, key * LANES))
+        most = simd.maximum(most, simd.load(s.scores, key * LANES))
+    peak = simd.maximum(before, simd.multiply(most, scale))
     decay = simd.exp2(simd.subtract(before, peak))
     total = simd.multiply(simd.load(s.total, row), decay)
     for key in range(num_keys):
-        weights = simd.exp2(simd.subtract(simd.load(s.scores, key * LANES), peak))
+        weights = simd.exp2(simd.subtract(simd.multiply(simd.load(s.scores, key * LANES), scale), peak))
         simd.store(s.scores, key * LANES, weights)
         total = simd.add(total, weights)
     for at in range(row * head_dim, (row + LANES) * head_dim, LANES):
@@ -104,20 +162,26 @@ def attend_prompt(
     """`query` and `output` hold just the tile's tokens, the first at `first_position`. Each sees `reach` keys."""
     num_tokens, num_heads, head_dim = query.shape
     group = num_heads // key_cache.shape[1]
-    num_rows, scale_log2 = num_tokens * group, np.float32(math.log2(math.e) / math.sqrt(head_dim))
+    num_rows = num_tokens * group
     # The last strip is filled up with copies of the last row.
     for row in range(-(-num_rows // LANES) * LANES):
         token, member = divmod(min(row, num_rows - 1), group)
         source, first = query[token, kv_head * group + member], np.uintp(row // LANES * LANES * head_dim + row % LANES)
         for dim in range(head_dim):
-            s.queries[first + np.uintp(dim * LANES)] = source[dim] * scale_log2
+            s.queries[first + np.uintp(dim * LANES)] = source[dim]
         s.peak[row], s.total[row], s.positions[row] = NO_PEAK, 0.0, token
     s.mixed[: -(-num_rows // LANES) * LANES * head_dim] = 0.0
+    is_paired = multiplies_pairs(key_cache) and head_dim % LANES == 0
+    for row in range(0, num_rows if is_paired else 0, LANES):
+        _pair_up(s.queries, row * head_dim, head_dim)
 
     for first_key in range(max(0, first_position - reach + 1), first_position + num_tokens, TILE_KEYS):
         gathered = min(TILE_KEYS, first_position + num_tokens - first_key)
-        _gather(s.keys, key_cache, table, kv_head, first_key, gathered)
-        _gather(s.values, value_cache, table, kv_head, first_key, gathered)
+        if is_paired:
+            _gather_pairs(s, (key_cache, value_cache), table, kv_head, first_key, gathered)
+        else:
+            _gather(s.keys, key_cache, table, kv_head, first_key, gathered)
+            _gather(s.values, value_cache, table, kv_head, first_key, gathered)
         for row in range(0, num_rows, LANES):
             # From here on a position counts from the tile's first token.
             start, earliest, latest = (
@@ -128,15 +192,14 @@ def attend_prompt(
             num_keys = min(gathered, latest + 1 - start)
             if num_keys <= 0:
                 continue
-            s.scores[: num_keys * LANES] = 0.0
-            multiply_strided(s.scores, 0, num_keys, s.keys, head_dim, 1, s.queries, row * head_dim, head_dim)
+            _score(s, row, num_keys, key_cache, is_paired)
             if start + num_keys - 1 > earliest or start <= latest - reach:
                 positions = simd.load(s.positions, row)
                 for key in range(num_keys):
                     seen = simd.within(positions, start + key, start + key + reach, simd.load(s.scores, key * LANES))
                     simd.store(s.scores, key * LANES, seen)
             _softmax_step(s, row, num_keys, head_dim)
-            multiply_strided(s.mixed, row * head_dim, head_dim, s.values, 1, head_dim, s.scores, 0, num_keys)
+            _mix(s, row, num_keys, value_cache, is_paired)
 
     for row in range(num_rows):
         target, first = (

@@ -10,7 +10,7 @@ from testbed.kernels.cpu.attend_prompt import TILE_ROWS, attend_prompt, new_scra
 from testbed.kernels.cpu.attend_token import PLACES, attend_token
 from testbed.kernels.cpu.compiling import as_array, kernel
 from testbed.kernels.cpu.emit import LANES
-from testbed.kernels.cpu.threads import match_torch_threads
+from testbed.kernels.cpu.threads import match_torch_threads, next_job
 from testbed.kernels.interface import AttentionBatch
 
 
@@ -31,17 +31,19 @@ def attention_kernel(
     _, num_heads, head_dim = query.shape
     num_kv_heads = key_cache.shape[1]
     tile_tokens = TILE_ROWS // (num_heads // num_kv_heads)
-    for thread in prange(num_threads):
+    taken = np.zeros(1, np.intp)
+    for _ in prange(num_threads):
         scratch, places = new_scratch(head_dim), np.empty(PLACES, np.intp)
-        # Neighbouring jobs cost about the same, so dealing them out in turn balances the threads.
-        job = -1
-        for seq in range(len(seq_lens)):
+        job, mine = -1, next_job(taken)
+        # The tiles that see the most keys come first, so that none is left running alone at the end.
+        for seq in range(len(seq_lens) - 1, -1, -1):
             seq_end, table, reach = query_start[seq + 1], block_tables[table_rows[seq]], window or seq_lens[seq]
-            for start in range(query_start[seq], seq_end, tile_tokens):
-                end, position = min(start + tile_tokens, seq_end), seq_lens[seq] - (seq_end - start)
+            for end in range(seq_end, query_start[seq], -tile_tokens):
+                start = max(end - tile_tokens, query_start[seq])
+                position = seq_lens[seq] - (seq_end - start)
                 for head in range(num_kv_heads):
                     job += 1
-                    if job % num_threads != thread:
+                    if job != mine:
                         continue
                     own, asking = output[start:end], query[start:end]
                     if not seq_lens[seq]:
@@ -52,6 +54,7 @@ def attention_kernel(
                         )
                     else:
                         attend_prompt(scratch, own, asking, key_cache, value_cache, table, head, position, reach)
+                    mine = next_job(taken)
 
 
 def batch_arrays(batch: AttentionBatch) -> tuple[np.ndarray, ...]:

@@ -79,8 +79,10 @@ def _rotate_and_store_row(
 
 
 @kernel(parallel=True)
-def add_rms_norm_kernel(out: np.ndarray, x: np.ndarray, residual: np.ndarray, weight: np.ndarray, eps: float) -> None:
-    if len(x) < _WORTH_THREADS:
+def add_rms_norm_kernel(
+    out: np.ndarray, x: np.ndarray, residual: np.ndarray, weight: np.ndarray, eps: float, threads: int
+) -> None:
+    if len(x) < _WORTH_THREADS or threads == 1:
         for token in range(len(x)):
             _add_rms_norm_row(out[token], x[token], residual[token], weight, eps)
     else:
@@ -89,8 +91,8 @@ def add_rms_norm_kernel(out: np.ndarray, x: np.ndarray, residual: np.ndarray, we
 
 
 @kernel(parallel=True)
-def silu_and_multiply_kernel(out: np.ndarray, gate_up: np.ndarray) -> None:
-    if len(out) < _WORTH_THREADS:
+def silu_and_multiply_kernel(out: np.ndarray, gate_up: np.ndarray, threads: int) -> None:
+    if len(out) < _WORTH_THREADS or threads == 1:
         for token in range(len(out)):
             _silu_and_multiply_row(out[token], gate_up[token])
     else:
@@ -110,8 +112,9 @@ def rotate_and_store_kernel(
     key_cache: np.ndarray,
     value_cache: np.ndarray,
     slots: np.ndarray,
+    threads: int,
 ) -> None:
-    if len(qkv) < _WORTH_THREADS:
+    if len(qkv) < _WORTH_THREADS or threads == 1:
         for at in range(len(qkv)):
             _rotate_and_store_row(
                 query[at], qkv[at], cos[at], sin[at], query_norm, key_norm, eps, key_cache, value_cache, slots[at]
@@ -124,23 +127,22 @@ def rotate_and_store_kernel(
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    match_torch_threads()
-    add_rms_norm_kernel((out := torch.empty_like(x)).numpy(), x.numpy(), residual.numpy(), weight.numpy(), eps)
+    out = torch.empty_like(x)
+    add_rms_norm_kernel(out.numpy(), x.numpy(), residual.numpy(), weight.numpy(), eps, match_torch_threads())
     return out
 
 
 def silu_and_multiply(gate_up: Tensor) -> Tensor:
-    match_torch_threads()
-    silu_and_multiply_kernel((out := gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)).numpy(), gate_up.numpy())
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    silu_and_multiply_kernel(out.numpy(), gate_up.numpy(), match_torch_threads())
     return out
 
 
 def rotate_and_store(
     qkv: Tensor, rotation: Rotation, norms: HeadNorms | None, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> Tensor:
-    match_torch_threads()
     query = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * key_cache.shape[1], qkv.shape[2])
     weights = (norms.query.numpy(), norms.key.numpy(), norms.eps) if norms else (NO_BIAS, NO_BIAS, 0.0)
     turns, caches = (own.numpy() for own in rotation), (as_array(key_cache), as_array(value_cache))
-    rotate_and_store_kernel(query.numpy(), qkv.numpy(), *turns, *weights, *caches, slots.numpy())
+    rotate_and_store_kernel(query.numpy(), qkv.numpy(), *turns, *weights, *caches, slots.numpy(), match_torch_threads())
     return query

@@ -143,10 +143,10 @@ def from_float32(b: ir.IRBuilder, x: ir.Value, dtype: Any) -> ir.Value:
     return b.trunc(b.select(is_nan, ints(0x7E00), b.or_(half, sign)), shorts)
 
 
-def prefetch(b: ir.IRBuilder, place: ir.Value, size_bytes: int) -> None:
-    """Into the second cache, a line at a time. Any address is harmless."""
+def prefetch(b: ir.IRBuilder, place: ir.Value, size_bytes: int, once: bool = False) -> None:
+    """Into the second cache, unless it is read only `once` and should push nothing out. Any address is harmless."""
     place = b.bitcast(place, cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [place.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
     for offset in range(0, size_bytes, 64):
-        b.call(function, [b.gep(place, [I32(offset)]), I32(0), I32(2), I32(1)])
+        b.call(function, [b.gep(place, [I32(offset)]), I32(0), I32(0 if once else 2), I32(1)])

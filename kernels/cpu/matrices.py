@@ -15,11 +15,12 @@ from testbed.kernels.cpu import codes, simd
 from testbed.kernels.cpu.compiling import as_array, helper, kernel
 from testbed.kernels.cpu.emit import FEATURES, LANES, Intrinsic
 from testbed.kernels.cpu.threads import match_torch_threads
-from testbed.kernels.cpu.tiles import HAS_PAIRED_PRODUCT, MOST_PANELS, MOST_ROWS, multiply_tile
+from testbed.kernels.cpu.tiles import MOST_PANELS, MOST_ROWS, is_paired_for, multiply_tile
 from testbed.kernels.interface import Matrix
 
 # This much of the input stays in a core's own cache while all panels pass by.
 _BLOCK_BYTES = 400_000
+_LEAST_TILES = 4
 # With a single tile to a panel, the weights are fetched this many ahead.
 _NEAR = 2048
 # oneDNN can use matrix units, which from this many rows on repays unpacking the weights for it.
@@ -65,7 +66,7 @@ def _as_rounded_pairs(block: np.ndarray) -> np.ndarray:
 @intrinsic
 def _pairs(_: Any, block: Any, scales: Any) -> Intrinsic:
     """Neighbouring inputs as one number, in the type that is multiplied with weights that have these scales."""
-    is_paired = HAS_PAIRED_PRODUCT and scales.dtype == types.uint16
+    is_paired = is_paired_for(scales)
     convert, result = (_as_rounded_pairs, types.uint32[:, ::1]) if is_paired else (_as_pairs, types.uint64[:, ::1])
     return result(block, scales), lambda context, b, _, given: context.compile_internal(
         b, convert, result(block), given[:1]
@@ -155,24 +156,30 @@ def _multiply_panels(
                 _store(out[start:end], totals[(panel - low) * rows * LANES :], bias, panel * LANES)
 
 
+@njit(no_cpython_wrapper=True, error_model="numpy")
+def _multiply_share(
+    out: np.ndarray, x: np.ndarray, weights: np.ndarray, scales: np.ndarray, bias: np.ndarray, share: int, shares: int
+) -> None:
+    """A share is a run of the pairs of a block of rows and a panel, so it reads its weights in order."""
+    rows, panels, sums = len(x), len(weights), np.empty(2 * MOST_ROWS * LANES, np.float32)
+    blocks = -(-rows // (max(_LEAST_TILES, _BLOCK_BYTES // (4 * x.shape[1] * MOST_ROWS)) * MOST_ROWS))
+    first_job, end_job = share * blocks * panels // shares, (share + 1) * blocks * panels // shares
+    for block in range(first_job // panels, -(-end_job // panels)):
+        start, end = block * rows // blocks, (block + 1) * rows // blocks
+        operand = _tiled(_pairs(x[start:end], scales))
+        low, high = max(0, first_job - block * panels), min(panels, end_job - block * panels)
+        _multiply_panels(out[start:end], operand, weights, scales, bias, low, high - low, sums)
+
+
 @kernel(parallel=True)
 def linear_kernel(
-    out: np.ndarray, x: np.ndarray, weights: np.ndarray, scales: np.ndarray, bias: np.ndarray, num_threads: int
+    out: np.ndarray, x: np.ndarray, weights: np.ndarray, scales: np.ndarray, bias: np.ndarray, threads: int
 ) -> None:
-    """Each thread takes a run of the pairs of a block of rows and a panel, so it reads its weights in order."""
-    rows, panels = len(x), len(weights)
-    block_rows = max(4, _BLOCK_BYTES // (4 * x.shape[1] * MOST_ROWS)) * MOST_ROWS
-    blocks = -(-rows // block_rows)
-    for thread in prange(num_threads):
-        sums = np.empty(2 * MOST_ROWS * LANES, np.float32)
-        signed: Any = np.intp(thread)
-        first_job = signed * blocks * panels // num_threads
-        end_job = (signed + 1) * blocks * panels // num_threads
-        for block in range(first_job // panels, -(-end_job // panels)):
-            start, end = block * rows // blocks, (block + 1) * rows // blocks
-            operand = _tiled(_pairs(x[start:end], scales))
-            low, high = max(0, first_job - block * panels), min(panels, end_job - block * panels)
-            _multiply_panels(out[start:end], operand, weights, scales, bias, low, high - low, sums)
+    if threads == 1:
+        _multiply_share(out, x, weights, scales, bias, threads - 1, threads)
+    else:
+        for thread in prange(threads):
+            _multiply_share(out, x, weights, scales, bias, np.intp(thread), threads)
 
 
 def scales_of(matrix: Matrix) -> np.ndarray:

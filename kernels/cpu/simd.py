@@ -123,6 +123,17 @@ def narrow(_: Any, target: Any, target_index: Any, source: Any, source_index: An
 
 
 @intrinsic
+def copy_shorts(_: Any, target: Any, target_index: Any, source: Any, source_index: Any) -> Intrinsic:
+    """LANES elements of `source`, bit for bit."""
+
+    def build(b: ir.IRBuilder, to: ir.Value, to_at: ir.Value, data: ir.Value, at: ir.Value) -> None:
+        stored = b.load(emit.address(b, data, at), align=1)
+        b.store(stored, b.bitcast(b.gep(to, [to_at]), stored.type.as_pointer()), align=1)
+
+    return emit.lower(types.void(target, types.intp, source, types.intp), build)
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Intrinsic:
     """A vector's worth."""
 
@@ -174,6 +185,17 @@ def store_sums(_: Any, array: Any, index: Any, stride: Any, x0: Any, x1: Any, x2
             b.store(b.extract_element(sums, emit.I32(lane)), b.gep(data, [b.add(at, b.mul(step, step.type(lane)))]))
 
     return emit.lower(types.void(array, types.intp, types.intp, *[_VECTOR] * 4), build)
+
+
+@intrinsic
+def paired(_: Any, first: Any, second: Any) -> Intrinsic:
+    """Each lane holds both, rounded to bfloat16 with ties away from zero. That is what a paired product takes."""
+
+    def build(b: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
+        low, high = (b.add(b.bitcast(own, emit.INTS), emit.INTS(1 << 15)) for own in vectors)
+        return b.bitcast(b.or_(b.lshr(low, emit.INTS(16)), b.and_(high, emit.INTS(-1 << 16))), emit.FLOATS)
+
+    return emit.lower(_VECTOR(_VECTOR, _VECTOR), build)
 
 
 @helper

@@ -4,8 +4,14 @@ Two pools that each spin while they wait would take the cores from one another a
 uses OpenMP, Numba's OpenMP layer binds to the runtime that torch has loaded, so there is only one pool.
 """
 
+from typing import Any
+
 import numba
 import torch
+from numba import types
+from numba.extending import intrinsic
+
+from testbed.kernels.cpu.emit import Intrinsic, lower
 
 
 def _start_numba() -> None:
@@ -21,6 +27,12 @@ def match_torch_threads() -> int:
     num_threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     numba.set_num_threads(num_threads)
     return num_threads
+
+
+@intrinsic
+def next_job(_: Any, counter: Any) -> Intrinsic:
+    """Gives each number to one thread. A core that is shared, or slower, then takes fewer jobs."""
+    return lower(types.intp(counter), lambda b, count: b.atomic_rmw("add", count, count.type.pointee(1), "monotonic"))
 
 
 _start_numba()

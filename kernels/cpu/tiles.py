@@ -18,18 +18,23 @@ from testbed.kernels.cpu.emit import FEATURES, FLOATS, I32, INTS, LANES, Intrins
 
 MOST_ROWS = 12 if LANES == 32 else 6
 """Their sums take three quarters of the registers."""
-MOST_PANELS = 5
-"""A core reads memory faster from several places at once, so a tile of few rows takes several panels."""
+# Only AMD's processors have SSE4a.
+_IS_AMD = "+sse4a" in FEATURES
+MOST_PANELS = 1 if _IS_AMD else 5
+"""Intel's cores read memory faster from several places at once, so there a tile of few rows takes several panels."""
 SHAPES = [
     (rows, panels)
     for panels in range(1, MOST_PANELS + 1)
     for rows in range(1, MOST_ROWS // panels + 1)
     if panels == 1 or rows <= 2
 ]
-HAS_PAIRED_PRODUCT = "+avx512bf16" in FEATURES
 _STRIDED_ROWS = (8 if LANES == 32 else 4, 1)
 
 binding.initialize_native_asmparser()
+
+
+def is_paired_for(array: types.Array) -> bool:
+    return "+avx512bf16" in FEATURES and array.dtype == types.uint16
 
 
 def _instruction(b: ir.IRBuilder, name: str, sums: ir.Value, weights: ir.Value, factor: ir.Value) -> ir.Value:
@@ -68,6 +73,10 @@ def _multiply_add(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, factor: ir
     )
 
 
+def _add_paired(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, factor: ir.Value) -> ir.Value:
+    return _instruction(b, "vdpbf16ps", sums, weights, factor)
+
+
 def _weights(b: ir.IRBuilder, place: ir.Value, dtype: Any, second: bool) -> ir.Value:
     """Those of one of a pair of inputs, in float32."""
     if dtype in codes.DTYPES:
@@ -86,7 +95,7 @@ def _add_pair(
         is_plain = dtype == types.uint16
         both = b.load(b.bitcast(place, FLOATS.as_pointer()), align=2) if is_plain else codes.pairs(b, place, dtype)
         for row, total in enumerate(totals):
-            b.store(_instruction(b, "vdpbf16ps", b.load(total), both, _factor(b, column, row)), total)
+            b.store(_add_paired(b, b.load(total), both, _factor(b, column, row)), total)
     for second in () if is_paired else (False, True):
         own = _weights(b, place, dtype, second)
         for row, total in enumerate(totals):
@@ -127,7 +136,8 @@ def multiply_tile(
         with cgutils.for_range(b, high, start=low) as loop:
             column = b.bitcast(b.gep(inputs, [b.mul(loop.index, whole(count))]), emit.F32.as_pointer())
             for start in starts if len(starts) == 1 or weights.dtype in codes.DTYPES else ():
-                emit.prefetch(b, b.gep(start, [b.add(distance, b.mul(loop.index, step))]), width * item_bytes)
+                later = b.gep(start, [b.add(distance, b.mul(loop.index, step))])
+                emit.prefetch(b, later, width * item_bytes, once=_IS_AMD and count <= 2)
             for start, of_panel in zip(starts, totals, strict=True):
                 place = b.gep(start, [b.mul(loop.index, whole(width))])
                 _add_pair(b, of_panel, place, column, weights.dtype, is_paired)
@@ -150,6 +160,12 @@ def multiply_tile(
 
 
 @intrinsic
+def multiplies_pairs(_: Any, like: Any) -> Intrinsic:
+    """Whether that is how this processor multiplies in the type of `like`. It is a constant."""
+    return emit.lower(types.boolean(like), lambda b, data: cgutils.bool_t(is_paired_for(like)))
+
+
+@intrinsic
 def multiply_strided(
     _: Any,
     sums: Any,
@@ -161,13 +177,18 @@ def multiply_strided(
     panel: Any,
     panel_at: Any,
     depth: Any,
+    like: Any,
 ) -> Intrinsic:
-    """`sums[row] += x[row * row_step + k * depth_step] * panel[k]` for each k, in float32 and with LANES to a row."""
+    """`sums[row] += x[row * row_step + k * depth_step] * panel[k]` for each k, with LANES to a row.
+
+    All are float32, but where `multiplies_pairs(like)` each of `x` and `panel` holds two bfloat16.
+    """
+    add = _add_paired if is_paired_for(like) else _multiply_add
 
     def build(
         b: ir.IRBuilder, out: ir.Value, out_at: ir.Value, count: ir.Value, data: ir.Value, *rest: ir.Value
     ) -> None:
-        row_stride, k_stride, matrix, matrix_at, k_count = rest
+        row_stride, k_stride, matrix, matrix_at, k_count, _ = rest
         whole, done = count.type, count.type(0)
         for size in _STRIDED_ROWS:
             end = b.sub(count, b.srem(b.sub(count, done), whole(size)))
@@ -180,9 +201,10 @@ def multiply_strided(
                     column = b.gep(data, [b.mul(loop.index, k_stride)])
                     for row, total in zip(own, totals, strict=True):
                         factor = _factor(b, b.gep(column, [b.mul(row, row_stride)]), 0)
-                        b.store(_multiply_add(b, b.load(total), shared, factor), total)
+                        b.store(add(b, b.load(total), shared, factor), total)
                 for place, total in zip(places, totals, strict=True):
                     b.store(b.load(total), place, align=4)
             done = end
 
-    return emit.lower(types.void(sums, *[types.intp] * 2, x, *[types.intp] * 2, panel, *[types.intp] * 2), build)
+    two = [types.intp] * 2
+    return emit.lower(types.void(sums, *two, x, *two, panel, *two, like), build)

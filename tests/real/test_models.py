@@ -1,5 +1,6 @@
 """Our forward pass against transformers'."""
 
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -114,6 +115,18 @@ def check_mixed_batches(model, folder):
 
     for tokens, pieces in zip([long, short], zip(*steps, strict=True), strict=True):
         assert_close(torch.cat(pieces), expected_logits(folder, tokens))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_step_long_enough_to_be_shared_out_by_tokens_gives_transformers_logits(folder, threads, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    model, prompts = load(folder), [random_tokens(count, seed=count) for count in (120, 91)]
+
+    both = step(model, poisoned_kv(model), [(tokens, 0, range(at, 64, 2)) for at, tokens in enumerate(prompts)])
+
+    for tokens, logits in zip(prompts, both, strict=True):
+        assert_close(logits, expected_logits(folder, tokens))
 
 
 def test_a_sequence_reads_blocks_that_a_later_one_fills_in_the_same_batch(folder):
