@@ -21,7 +21,8 @@ sys.path.append(str(Path(__file__).parent.parent))
 from tests.real.tiny import make_tiny_llama
 
 DEVICE = sys.argv[2]
-ENGINE = {"num_blocks": 40, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
+ENGINE = {"device": DEVICE, "num_blocks": 40, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
+REFERENCE = {"device": "cpu", "attention_backend": "reference"}
 PROMPTS = ["the north wind and the sun " * count for count in (1, 2, 3)] + ["an inn on the river"]
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
@@ -31,8 +32,8 @@ def tokens(llm: LLM, **options: Any) -> list[list[int]]:
 
 
 def checks(model: Path) -> dict[str, Callable[[], bool]]:
-    def engine(device: str = DEVICE, **settings: Any) -> LLM:
-        return LLM(model, device=device, **ENGINE, **settings)
+    def engine(**settings: Any) -> LLM:
+        return LLM(model, **ENGINE | settings)
 
     def drafts(method: str) -> bool:
         config = {"prompt_lookup_max": 1} if method == "ngram" else {"model": model}
@@ -46,7 +47,7 @@ def checks(model: Path) -> dict[str, Callable[[], bool]]:
         save_file(factors, model / "adapter_model.safetensors")
         (model / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": 4}))
         given = {"lora_modules": {"a": model, "b": 8}, "max_loras": 2}
-        ours, theirs = (tokens(engine(own, **given), lora_request=["a", "b", None, "a"]) for own in (DEVICE, "cpu"))
+        ours, theirs = (tokens(engine(**own, **given), lora_request=["a", "b", None, "a"]) for own in ({}, REFERENCE))
         return ours == theirs != tokens(plain)
 
     def grammars() -> bool:
@@ -55,7 +56,7 @@ def checks(model: Path) -> dict[str, Callable[[], bool]]:
         return all(re.fullmatch(pattern, output.outputs[0].text) for output in outputs)
 
     def embeddings() -> bool:
-        ours, theirs = ([own.outputs.embedding for own in llm.embed(PROMPTS)] for llm in (plain, engine("cpu")))
+        ours, theirs = ([own.outputs.embedding for own in llm.embed(PROMPTS)] for llm in (plain, engine(**REFERENCE)))
         return torch.allclose(torch.tensor(ours), torch.tensor(theirs), atol=1e-3)
 
     plain = engine()
