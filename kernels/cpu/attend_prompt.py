@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from testbed.kernels.cpu import simd
+from testbed.kernels.cpu import pairing, simd
 from testbed.kernels.cpu.compiling import helper
 from testbed.kernels.cpu.emit import LANES
-from testbed.kernels.cpu.tiles import multiplies_pairs, multiply_strided
+from testbed.kernels.cpu.tiles import multiply_strided
+from testbed.kernels.cpu.transposing import transpose
 
 TILE_ROWS = 192
 TILE_KEYS = 64
@@ -56,6 +57,15 @@ def new_scratch(head_dim: int) -> Scratch:
 
 
 @helper
+def _copy(target: np.ndarray, source: np.ndarray, factor: float) -> None:
+    in_vectors = len(source) - len(source) % LANES
+    for at in range(0, in_vectors, LANES):
+        simd.store(target, at, simd.multiply(simd.load(source, at), simd.splat(factor)))
+    for at in range(in_vectors, len(source)):
+        target[at] = source[at] * factor
+
+
+@helper
 def _gather(
     target: np.ndarray, cache: np.ndarray, table: np.ndarray, kv_head: int, first_key: int, num_keys: int
 ) -> None:
@@ -82,13 +92,12 @@ def _gather_pairs(
     before = 0
     for key in range(num_keys):
         source = ((table[block] * num_kv_heads + kv_head) * block_size + offset) * head_dim
-        for dim in range(0, head_dim, LANES):
-            simd.copy_shorts(s.keys, (key * head_dim + dim) // 2, key_cache, source + dim)
-            if key % 2 or key == num_keys - 1:
-                first = simd.load(value_cache, (before if key % 2 else source) + dim)
-                simd.store(
-                    s.values, key // 2 * head_dim + dim, simd.paired(first, simd.load(value_cache, source + dim))
-                )
+        for dim in range(0, head_dim, 2 * LANES):
+            simd.store(s.keys, (key * head_dim + dim) // 2, pairing.along(key_cache, source + dim))
+        # One without a partner is paired with itself.
+        for dim in range(0, head_dim if key % 2 or key == num_keys - 1 else 0, LANES):
+            both = pairing.across(value_cache, (before if key % 2 else source) + dim, source + dim)
+            simd.store(s.values, key // 2 * head_dim + dim, both)
         before, offset = source, offset + 1
         if offset == block_size:
             block, offset = block + 1, 0
@@ -163,17 +172,17 @@ def attend_prompt(
     num_tokens, num_heads, head_dim = query.shape
     group = num_heads // key_cache.shape[1]
     num_rows = num_tokens * group
-    # The last strip is filled up with copies of the last row.
-    for row in range(-(-num_rows // LANES) * LANES):
-        token, member = divmod(min(row, num_rows - 1), group)
-        source, first = query[token, kv_head * group + member], np.uintp(row // LANES * LANES * head_dim + row % LANES)
-        for dim in range(head_dim):
-            s.queries[first + np.uintp(dim * LANES)] = source[dim]
-        s.peak[row], s.total[row], s.positions[row] = NO_PEAK, 0.0, token
-    s.mixed[: -(-num_rows // LANES) * LANES * head_dim] = 0.0
-    is_paired = multiplies_pairs(key_cache) and head_dim % LANES == 0
-    for row in range(0, num_rows if is_paired else 0, LANES):
-        _pair_up(s.queries, row * head_dim, head_dim)
+    is_paired = pairing.per_lane(key_cache) == 2 and head_dim % (2 * LANES) == 0
+    # Rows pass through `keys` on their way in and out. The last strip is filled up with copies of the last row.
+    for row in range(0, num_rows, LANES):
+        for lane in range(LANES):
+            token, member = divmod(min(row + lane, num_rows - 1), group)
+            _copy(s.keys[lane * head_dim :], query[token, kv_head * group + member], np.float32(1))
+            s.peak[row + lane], s.total[row + lane], s.positions[row + lane] = NO_PEAK, 0.0, token
+        transpose(s.queries[row * head_dim :], s.keys, LANES, head_dim)
+        s.mixed[row * head_dim : (row + LANES) * head_dim] = 0.0
+        if is_paired:
+            _pair_up(s.queries, row * head_dim, head_dim)
 
     for first_key in range(max(0, first_position - reach + 1), first_position + num_tokens, TILE_KEYS):
         gathered = min(TILE_KEYS, first_position + num_tokens - first_key)
@@ -201,11 +210,9 @@ def attend_prompt(
             _softmax_step(s, row, num_keys, head_dim)
             _mix(s, row, num_keys, value_cache, is_paired)
 
-    for row in range(num_rows):
-        target, first = (
-            output[row // group, kv_head * group + row % group],
-            np.uintp(row // LANES * LANES * head_dim + row % LANES),
-        )
-        share = np.float32(1) / s.total[row]
-        for dim in range(head_dim):
-            target[dim] = s.mixed[first + np.uintp(dim * LANES)] * share
+    for row in range(0, num_rows, LANES):
+        transpose(s.keys, s.mixed[row * head_dim :], head_dim, LANES)
+        for lane in range(min(LANES, num_rows - row)):
+            token, member = divmod(row + lane, group)
+            sums = s.keys[lane * head_dim : (lane + 1) * head_dim]
+            _copy(output[token, kv_head * group + member], sums, np.float32(1) / s.total[row + lane])

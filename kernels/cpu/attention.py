@@ -10,6 +10,7 @@ from testbed.kernels.cpu.attend_prompt import TILE_ROWS, attend_prompt, new_scra
 from testbed.kernels.cpu.attend_token import PLACES, attend_token
 from testbed.kernels.cpu.compiling import as_array, kernel
 from testbed.kernels.cpu.emit import LANES
+from testbed.kernels.cpu.pairing import per_lane
 from testbed.kernels.cpu.threads import match_torch_threads, next_job
 from testbed.kernels.interface import AttentionBatch
 
@@ -48,7 +49,7 @@ def attention_kernel(
                     own, asking = output[start:end], query[start:end]
                     if not seq_lens[seq]:
                         own.fill(0)
-                    elif end - start == 1 and head_dim % LANES == 0:
+                    elif end - start == 1 and head_dim % (per_lane(key_cache) * LANES) == 0:
                         attend_token(
                             scratch, places, own[0], asking[0], key_cache, value_cache, table, head, position, reach
                         )

@@ -20,6 +20,8 @@ STORAGE_DTYPES = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, to
 _FP8 = {types.uint8: (3, 7, 448.0), types.int8: (2, 15, 57344.0)}
 
 E4M3_SHRINKAGE = 256.0
+# LLVM's localities for a prefetch. What is read once pushes nothing else out.
+READ_ONCE, SECOND_CACHE, FIRST_CACHE = 0, 2, 3
 
 F32, I32, I16, I8 = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(8)
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -143,10 +145,10 @@ def from_float32(b: ir.IRBuilder, x: ir.Value, dtype: Any) -> ir.Value:
     return b.trunc(b.select(is_nan, ints(0x7E00), b.or_(half, sign)), shorts)
 
 
-def prefetch(b: ir.IRBuilder, place: ir.Value, size_bytes: int, once: bool = False) -> None:
-    """Into the second cache, unless it is read only `once` and should push nothing out. Any address is harmless."""
+def prefetch(b: ir.IRBuilder, place: ir.Value, size_bytes: int, locality: int) -> None:
+    """A line at a time. Any address is harmless."""
     place = b.bitcast(place, cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [place.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
     for offset in range(0, size_bytes, 64):
-        b.call(function, [b.gep(place, [I32(offset)]), I32(0), I32(0 if once else 2), I32(1)])
+        b.call(function, [b.gep(place, [I32(offset)]), I32(0), I32(locality), I32(1)])

@@ -16,6 +16,7 @@ from testbed.kernels.cpu.compiling import as_array, helper, kernel
 from testbed.kernels.cpu.emit import FEATURES, LANES, Intrinsic
 from testbed.kernels.cpu.threads import match_torch_threads
 from testbed.kernels.cpu.tiles import MOST_PANELS, MOST_ROWS, is_paired_for, multiply_tile
+from testbed.kernels.cpu.transposing import SIDE, transpose
 from testbed.kernels.interface import Matrix
 
 # This much of the input stays in a core's own cache while all panels pass by.
@@ -76,15 +77,13 @@ def _pairs(_: Any, block: Any, scales: Any) -> Intrinsic:
 @njit(no_cpython_wrapper=True, error_model="numpy")
 def _tiled(pairs: np.ndarray) -> np.ndarray:
     """Each tile of rows transposed, so that the inner loop reads straight on."""
-    (rows, depth), tiled = pairs.shape, np.empty(pairs.size, pairs.dtype)
+    (rows, depth), flat, tiled = pairs.shape, pairs.reshape(-1), np.empty(pairs.size + SIDE, pairs.dtype)
+    if rows == 1:
+        return flat
     tiles = -(-rows // MOST_ROWS)
     for tile in range(tiles):
         start, end = tile * rows // tiles, (tile + 1) * rows // tiles
-        for row in range(start, end):
-            source, at = pairs[row], np.uintp(start * depth + row - start)
-            for pair in range(depth):
-                tiled[at] = source[pair]
-                at += np.uintp(end - start)
+        transpose(tiled[start * depth :], flat[start * depth :], end - start, depth)
     return tiled
 
 

@@ -25,7 +25,7 @@ class _VectorType(types.Type):
     """Numba's name for LANES floats."""
 
 
-_VECTOR = _VectorType("float32_vector")
+VECTOR = _VectorType("float32_vector")
 register_model(_VectorType)(lambda manager, type_: models.PrimitiveModel(manager, type_, emit.FLOATS))
 
 
@@ -36,7 +36,7 @@ def load(_: Any, array: Any, index: Any) -> Intrinsic:
     def build(b: ir.IRBuilder, data: ir.Value, at: ir.Value) -> ir.Value:
         return emit.to_float32(b, b.load(emit.address(b, data, at), align=1), array.dtype)
 
-    return emit.lower(_VECTOR(array, types.intp), build)
+    return emit.lower(VECTOR(array, types.intp), build)
 
 
 @intrinsic
@@ -44,60 +44,60 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Intrinsic:
     def build(b: ir.IRBuilder, data: ir.Value, at: ir.Value, x: ir.Value) -> None:
         b.store(x, emit.address(b, data, at), align=4)
 
-    return emit.lower(types.void(array, types.intp, _VECTOR), build)
+    return emit.lower(types.void(array, types.intp, VECTOR), build)
 
 
 @intrinsic
 def splat(_: Any, scalar: Any) -> Intrinsic:
-    return emit.lower(_VECTOR(types.float32), emit.splat)
+    return emit.lower(VECTOR(types.float32), emit.splat)
 
 
 @intrinsic
 def broadcast(_: Any, array: Any, index: Any) -> Intrinsic:
     """`splat(array[index])`, less the test for a negative index, which is too dear for an inner loop."""
-    return emit.lower(_VECTOR(array, types.intp), lambda b, data, at: emit.splat(b, b.load(b.gep(data, [at]))))
+    return emit.lower(VECTOR(array, types.intp), lambda b, data, at: emit.splat(b, b.load(b.gep(data, [at]))))
 
 
 @intrinsic
 def add(_: Any, x: Any, y: Any) -> Intrinsic:
-    return emit.lower(_VECTOR(_VECTOR, _VECTOR), ir.IRBuilder.fadd)
+    return emit.lower(VECTOR(VECTOR, VECTOR), ir.IRBuilder.fadd)
 
 
 @intrinsic
 def subtract(_: Any, x: Any, y: Any) -> Intrinsic:
-    return emit.lower(_VECTOR(_VECTOR, _VECTOR), ir.IRBuilder.fsub)
+    return emit.lower(VECTOR(VECTOR, VECTOR), ir.IRBuilder.fsub)
 
 
 @intrinsic
 def multiply(_: Any, x: Any, y: Any) -> Intrinsic:
-    return emit.lower(_VECTOR(_VECTOR, _VECTOR), ir.IRBuilder.fmul)
+    return emit.lower(VECTOR(VECTOR, VECTOR), ir.IRBuilder.fmul)
 
 
 @intrinsic
 def multiply_add(_: Any, x: Any, y: Any, z: Any) -> Intrinsic:
-    return emit.lower(_VECTOR(_VECTOR, _VECTOR, _VECTOR), emit.fma)
+    return emit.lower(VECTOR(VECTOR, VECTOR, VECTOR), emit.fma)
 
 
 @intrinsic
 def maximum(_: Any, x: Any, y: Any) -> Intrinsic:
-    return emit.lower(_VECTOR(_VECTOR, _VECTOR), emit.maximum)
+    return emit.lower(VECTOR(VECTOR, VECTOR), emit.maximum)
 
 
 @intrinsic
 def sum_of_lanes(_: Any, vector: Any) -> Intrinsic:
-    return emit.lower(types.float32(_VECTOR), lambda b, x: emit.fold(b, x, ir.IRBuilder.fadd))
+    return emit.lower(types.float32(VECTOR), lambda b, x: emit.fold(b, x, ir.IRBuilder.fadd))
 
 
 @intrinsic
 def max_of_lanes(_: Any, vector: Any) -> Intrinsic:
-    return emit.lower(types.float32(_VECTOR), lambda b, x: emit.fold(b, x, emit.maximum))
+    return emit.lower(types.float32(VECTOR), lambda b, x: emit.fold(b, x, emit.maximum))
 
 
 @intrinsic
 def exp2(_: Any, vector: Any) -> Intrinsic:
     """2 ** x for x <= 0, to float32's precision, and exactly 0 from -127 down."""
 
-    return emit.lower(_VECTOR(_VECTOR), emit.exp2)
+    return emit.lower(VECTOR(VECTOR), emit.exp2)
 
 
 @intrinsic(prefer_literal=True)
@@ -123,22 +123,11 @@ def narrow(_: Any, target: Any, target_index: Any, source: Any, source_index: An
 
 
 @intrinsic
-def copy_shorts(_: Any, target: Any, target_index: Any, source: Any, source_index: Any) -> Intrinsic:
-    """LANES elements of `source`, bit for bit."""
-
-    def build(b: ir.IRBuilder, to: ir.Value, to_at: ir.Value, data: ir.Value, at: ir.Value) -> None:
-        stored = b.load(emit.address(b, data, at), align=1)
-        b.store(stored, b.bitcast(b.gep(to, [to_at]), stored.type.as_pointer()), align=1)
-
-    return emit.lower(types.void(target, types.intp, source, types.intp), build)
-
-
-@intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Intrinsic:
     """A vector's worth."""
 
     def build(b: ir.IRBuilder, data: ir.Value, at: ir.Value) -> None:
-        emit.prefetch(b, b.gep(data, [at]), emit.LANES * array.dtype.bitwidth // 8)
+        emit.prefetch(b, b.gep(data, [at]), emit.LANES * array.dtype.bitwidth // 8, emit.FIRST_CACHE)
 
     return emit.lower(types.void(array, types.intp), build)
 
@@ -150,7 +139,7 @@ def silu(_: Any, vector: Any) -> Intrinsic:
         small = emit.exp2(b, b.fmul(b.select(is_negative, x, b.fneg(x)), emit.FLOATS(math.log2(math.e))))
         return b.fdiv(b.fmul(x, b.select(is_negative, small, one)), b.fadd(one, small))
 
-    return emit.lower(_VECTOR(_VECTOR), build)
+    return emit.lower(VECTOR(VECTOR), build)
 
 
 @intrinsic
@@ -161,7 +150,7 @@ def within(_: Any, positions: Any, low: Any, end: Any, scores: Any) -> Intrinsic
         inside = b.and_(b.fcmp_ordered(">=", at, emit.splat(b, first)), b.fcmp_ordered("<", at, emit.splat(b, last)))
         return b.select(inside, x, emit.FLOATS(-math.inf))
 
-    return emit.lower(_VECTOR(_VECTOR, types.float32, types.float32, _VECTOR), build)
+    return emit.lower(VECTOR(VECTOR, types.float32, types.float32, VECTOR), build)
 
 
 @intrinsic
@@ -184,7 +173,7 @@ def store_sums(_: Any, array: Any, index: Any, stride: Any, x0: Any, x1: Any, x2
         for lane in range(4):
             b.store(b.extract_element(sums, emit.I32(lane)), b.gep(data, [b.add(at, b.mul(step, step.type(lane)))]))
 
-    return emit.lower(types.void(array, types.intp, types.intp, *[_VECTOR] * 4), build)
+    return emit.lower(types.void(array, types.intp, types.intp, *[VECTOR] * 4), build)
 
 
 @intrinsic
@@ -195,7 +184,7 @@ def paired(_: Any, first: Any, second: Any) -> Intrinsic:
         low, high = (b.add(b.bitcast(own, emit.INTS), emit.INTS(1 << 15)) for own in vectors)
         return b.bitcast(b.or_(b.lshr(low, emit.INTS(16)), b.and_(high, emit.INTS(-1 << 16))), emit.FLOATS)
 
-    return emit.lower(_VECTOR(_VECTOR, _VECTOR), build)
+    return emit.lower(VECTOR(VECTOR, VECTOR), build)
 
 
 @helper

@@ -73,7 +73,7 @@ def _multiply_add(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, factor: ir
     )
 
 
-def _add_paired(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, factor: ir.Value) -> ir.Value:
+def add_paired(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, factor: ir.Value) -> ir.Value:
     return _instruction(b, "vdpbf16ps", sums, weights, factor)
 
 
@@ -95,7 +95,7 @@ def _add_pair(
         is_plain = dtype == types.uint16
         both = b.load(b.bitcast(place, FLOATS.as_pointer()), align=2) if is_plain else codes.pairs(b, place, dtype)
         for row, total in enumerate(totals):
-            b.store(_add_paired(b, b.load(total), both, _factor(b, column, row)), total)
+            b.store(add_paired(b, b.load(total), both, _factor(b, column, row)), total)
     for second in () if is_paired else (False, True):
         own = _weights(b, place, dtype, second)
         for row, total in enumerate(totals):
@@ -137,7 +137,9 @@ def multiply_tile(
             column = b.bitcast(b.gep(inputs, [b.mul(loop.index, whole(count))]), emit.F32.as_pointer())
             for start in starts if len(starts) == 1 or weights.dtype in codes.DTYPES else ():
                 later = b.gep(start, [b.add(distance, b.mul(loop.index, step))])
-                emit.prefetch(b, later, width * item_bytes, once=_IS_AMD and count <= 2)
+                emit.prefetch(
+                    b, later, width * item_bytes, emit.READ_ONCE if _IS_AMD and count <= 2 else emit.SECOND_CACHE
+                )
             for start, of_panel in zip(starts, totals, strict=True):
                 place = b.gep(start, [b.mul(loop.index, whole(width))])
                 _add_pair(b, of_panel, place, column, weights.dtype, is_paired)
@@ -160,12 +162,6 @@ def multiply_tile(
 
 
 @intrinsic
-def multiplies_pairs(_: Any, like: Any) -> Intrinsic:
-    """Whether that is how this processor multiplies in the type of `like`. It is a constant."""
-    return emit.lower(types.boolean(like), lambda b, data: cgutils.bool_t(is_paired_for(like)))
-
-
-@intrinsic
 def multiply_strided(
     _: Any,
     sums: Any,
@@ -181,9 +177,9 @@ def multiply_strided(
 ) -> Intrinsic:
     """`sums[row] += x[row * row_step + k * depth_step] * panel[k]` for each k, with LANES to a row.
 
-    All are float32, but where `multiplies_pairs(like)` each of `x` and `panel` holds two bfloat16.
+    All are float32, but `x` and `panel` are factors for a cache `like` that, as `pairing.py` has them.
     """
-    add = _add_paired if is_paired_for(like) else _multiply_add
+    add = add_paired if is_paired_for(like) else _multiply_add
 
     def build(
         b: ir.IRBuilder, out: ir.Value, out_at: ir.Value, count: ir.Value, data: ir.Value, *rest: ir.Value
