@@ -51,7 +51,7 @@ class Triage(SchedulerPolicy):
         context: PolicyContext,
         patience: Annotated[float | None, Field(ge=1, le=1e6), Search(1.2, 4, log=True)] = None,
         slowdown: Annotated[float, Field(gt=0, le=1e3), Search(0.8, 1.6, log=True)] = 1.05,
-        headroom: Annotated[float, Field(ge=0, lt=1), Search(0, 0.2)] = 0.03,
+        headroom: Annotated[float, Field(ge=0, lt=1), Search(0, 0.2)] = 0.06,
         ttft_s: Annotated[float | None, Field(gt=0, le=1e9)] = None,
         lag: Annotated[float, Field(ge=0, le=1e3), Search(0, 4)] = 2.0,
     ) -> None:
