@@ -1,15 +1,12 @@
-"""FP8 on every GPU, whether or not it has the type. A uint8 holds E4M3 and an int8 E5M2. Others are only cast."""
+"""FP8 by integer arithmetic, which every GPU has. A uint8 holds E4M3 and an int8 E5M2. Other types are only cast."""
 
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
 
 
 @triton.jit
 def widened(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if stored.dtype == tl.uint8 and cuda_capability_geq(8, 9):
-        values = stored.to(tl.float8e4nv, bitcast=True).to(dtype)
-    elif stored.dtype == tl.uint8:
+    if stored.dtype == tl.uint8:
         # With a zero before its exponent, E4M3 is a float16 that is 256 times too small, subnormals included.
         bits = stored.to(tl.uint16)
         half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True)
