@@ -33,11 +33,11 @@ def burst_of(trace: str) -> pd.DataFrame:
 
 
 def boldest(candidates: list[Values], load: Values, itl_ms: int) -> tuple[Values, float]:
-    """The first settings that hold the ITL limit when the engine is full, and their requests/s."""
+    """The first settings that hold the ITL limit under `load`, and their requests/s."""
     for settings in candidates:
-        full = testbed.benchmark(**load, **settings, request_rate="inf", max_concurrency=8).summary
-        if full["p99_itl_ms"] <= itl_ms:
-            return settings, full["request_throughput"]
+        summary = testbed.benchmark(**load, **settings).summary
+        if summary["p99_itl_ms"] <= itl_ms:
+            return settings, summary["request_throughput"]
     sys.exit(f"None of these holds a p99 ITL of {itl_ms} ms: {candidates}")
 
 
@@ -55,10 +55,11 @@ def on_a_cpu(burst: pd.DataFrame, path: Path) -> None:
     load = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "device": "cpu", "trace": path, "out": None}
     idle = testbed.benchmark(**load, request_rate="inf", max_concurrency=1).summary
     ttft_ms, itl_ms = round(3 * idle["p99_ttft_ms"]), round(STEPS_IN_A_GAP * idle["median_itl_ms"])
-    theirs, measured = boldest([{"max_num_batched_tokens": own} for own in BUDGETS], load, itl_ms)
+    full = load | {"request_rate": "inf", "max_concurrency": 8}
+    theirs, measured = boldest([{"max_num_batched_tokens": own} for own in BUDGETS], full, itl_ms)
+    burst.assign(arrival_s=burst.arrival_s * simulated / measured).to_csv(path, index=False)
     presets = [{"preset": "slo", "policy_param": {"chunking.margin": own}} for own in MARGINS]
     ours, _ = boldest(presets, load | {"slo": f"p99_ttft<{ttft_ms}ms,p99_itl<{itl_ms}ms"}, itl_ms)
-    burst.assign(arrival_s=burst.arrival_s * simulated / measured).to_csv(path, index=False)
     compare(theirs, ours, load, ttft_ms, itl_ms, rounds=6)
 
 
