@@ -77,10 +77,10 @@ def _pairs(_: Any, block: Any, scales: Any) -> Intrinsic:
 @njit(no_cpython_wrapper=True, error_model="numpy")
 def _tiled(pairs: np.ndarray) -> np.ndarray:
     """Each tile of rows transposed, so that the inner loop reads straight on."""
-    (rows, depth), flat, tiled = pairs.shape, pairs.reshape(-1), np.empty(pairs.size + SIDE, pairs.dtype)
+    (rows, depth), flat = pairs.shape, pairs.reshape(-1)
     if rows == 1:
         return flat
-    tiles = -(-rows // MOST_ROWS)
+    tiles, tiled = -(-rows // MOST_ROWS), np.empty(pairs.size + SIDE, pairs.dtype)
     for tile in range(tiles):
         start, end = tile * rows // tiles, (tile + 1) * rows // tiles
         transpose(tiled[start * depth :], flat[start * depth :], end - start, depth)
