@@ -167,5 +167,10 @@ class FusedLayers(Protocol):
     def takes(self, tokens: int) -> bool:
         """Whether that is the faster way for so many."""
 
-    def run(self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch) -> Tensor:
-        """Changes `residual`, and returns what the last layer has yet to add to it."""
+    def run(
+        self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """What the last layer has yet to add to the residual stream, and that stream. It overwrites those given.
+
+        They are of the tokens at the places `wanted`, or with None of all.
+        """

@@ -40,7 +40,7 @@ class Step(NamedTuple):
 
 
 class Computed(NamedTuple):
-    # Final states: of every token, and of those that have logits.
+    # Final states: of every token if the engine speculates, and of those that have logits.
     states: Tensor
     hidden: Tensor
     # Of the samples, and then of the drafts.

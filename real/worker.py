@@ -53,18 +53,17 @@ class Worker(Executor):
         if step.table_changes is not None:
             places, blocks = (upload(own, self._device) for own in step.table_changes)
             self._flat_tables.index_copy_(0, places, blocks)
+        picks = self._places_with_logits(step, inputs)
         if self._graphs and step.padded:
             states = self._graphs.replay(step.shape.tokens)
         else:
             model = self._adapters.model_for(step.adapters) if self._adapters and step.adapters else self._model
-            states = self._forward(model, inputs, step.max_query_len, step.max_seq_len)
+            # Only speculation reads the states of the other tokens.
+            wanted, picks = (None, picks) if self._config.draft_tokens else (picks, None)
+            states = self._forward(model, inputs, step.max_query_len, step.max_seq_len, wanted)
         hidden, logits = states, self._logits[: step.samples + len(step.drafts_at)]
         if len(logits):
-            if step.samples < len(states):
-                places = inputs.sample_at[: step.samples]
-                if step.drafts_at:
-                    places = torch.cat([places, upload(np.array(step.drafts_at, np.int32), self._device)])
-                hidden = states.index_select(0, places)
+            hidden = states if picks is None else states.index_select(0, picks)
             logits = self._model.logits(hidden, logits)
         return Computed(states, hidden, logits, partial(self._keep, inputs))
 
@@ -80,6 +79,15 @@ class Worker(Executor):
     def forget_steps(self) -> None:
         """Nothing else has begun them."""
 
+    def _places_with_logits(self, step: Step, inputs: Inputs) -> Tensor | None:
+        """None if those are all."""
+        if step.samples == step.shape.tokens:
+            return None
+        places = inputs.sample_at[: step.samples]
+        return (
+            torch.cat([places, upload(np.array(step.drafts_at, np.int32), self._device)]) if step.drafts_at else places
+        )
+
     def _keep(self, inputs: Inputs, tokens: Tensor) -> None:
         self._ids.index_copy_(0, inputs.sample_rows[: len(tokens)].long(), tokens.int())
 
@@ -92,9 +100,11 @@ class Worker(Executor):
                 layer.transpose(0, 1).index_copy_(0, ids, blocks.to(self._device))
         copy_blocks((), step.forks, layers, "model")
 
-    def _forward(self, model: Model, inputs: Inputs, max_query_len: int, max_seq_len: int) -> Tensor:
+    def _forward(
+        self, model: Model, inputs: Inputs, max_query_len: int, max_seq_len: int, wanted: Tensor | None = None
+    ) -> Tensor:
         batch = inputs.attention(self._tables, max_query_len, max_seq_len)
-        return model.forward(self._ids.index_select(0, inputs.sources), inputs.positions, self.kv, batch)
+        return model.forward(self._ids.index_select(0, inputs.sources), inputs.positions, self.kv, batch, wanted)
 
     def _forward_padded(self, size: int) -> Tensor:
         return self._forward(self._model, self._on_device(Shape(size, size))[1], 1, self._config.max_model_len)

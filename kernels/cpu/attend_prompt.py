@@ -105,55 +105,51 @@ def _gather_pairs(
 
 @helper
 def _pair_up(vectors: np.ndarray, first: int, count: int) -> None:
-    """Makes half as many of so many vectors, in place. An odd one is paired with zeros."""
-    for pair in range((count + 1) // 2):
+    """Makes half as many of an even number of vectors, in place."""
+    for pair in range(count // 2):
         at = first + 2 * pair * LANES
-        second = simd.load(vectors, at + LANES) if 2 * pair + 1 < count else simd.splat(0.0)
-        simd.store(vectors, first + pair * LANES, simd.paired(simd.load(vectors, at), second))
+        simd.store(vectors, first + pair * LANES, simd.paired(simd.load(vectors, at), simd.load(vectors, at + LANES)))
 
 
 @helper
 def _score(s: Scratch, row: int, num_keys: int, cache: np.ndarray, is_paired: bool) -> None:
     head_dim = cache.shape[3]
-    s.scores[: num_keys * LANES] = 0.0
     if is_paired:
-        multiply_strided(
-            s.scores, 0, num_keys, s.keys, head_dim // 2, 1, s.queries, row * head_dim, head_dim // 2, cache
-        )
+        pairs = head_dim // 2
+        multiply_strided(s.scores, 0, None, num_keys, s.keys, pairs, 1, s.queries, row * head_dim, pairs, cache)
     else:
-        multiply_strided(s.scores, 0, num_keys, s.keys, head_dim, 1, s.queries, row * head_dim, head_dim, s.keys)
+        multiply_strided(s.scores, 0, None, num_keys, s.keys, head_dim, 1, s.queries, row * head_dim, head_dim, s.keys)
 
 
 @helper
-def _mix(s: Scratch, row: int, num_keys: int, cache: np.ndarray, is_paired: bool) -> None:
-    head_dim = cache.shape[3]
-    if is_paired:
-        _pair_up(s.scores, 0, num_keys)
-        multiply_strided(
-            s.mixed, row * head_dim, head_dim, s.values, 1, head_dim, s.scores, 0, (num_keys + 1) // 2, cache
-        )
-    else:
-        multiply_strided(s.mixed, row * head_dim, head_dim, s.values, 1, head_dim, s.scores, 0, num_keys, s.values)
-
-
-@helper
-def _softmax_step(s: Scratch, row: int, num_keys: int, head_dim: int) -> None:
-    """Turns a strip's scores into weights, and scales what it has summed so far to the new peaks."""
-    scale, before = simd.splat(math.log2(math.e) / math.sqrt(head_dim)), simd.load(s.peak, row)
-    most = simd.splat(-math.inf)
-    for key in range(num_keys):
-        most = simd.maximum(most, simd.load(s.scores, key * LANES))
-    peak = simd.maximum(before, simd.multiply(most, scale))
-    decay = simd.exp2(simd.subtract(before, peak))
+def _weigh_and_mix(s: Scratch, row: int, num_keys: int, cache: np.ndarray, is_paired: bool) -> None:
+    """Turns a strip's scores into weights, and adds their values to what it has summed, scaled to the new peaks."""
+    head_dim, pairs = cache.shape[3], (num_keys + 1) // 2
+    scale, before = math.log2(math.e) / math.sqrt(head_dim), simd.load(s.peak, row)
+    most = other = simd.splat(-math.inf)
+    if num_keys % 2:
+        simd.store(s.scores, num_keys * LANES, most)
+    for at in range(0, 2 * pairs * LANES, 2 * LANES):
+        most, other = simd.maximum(most, simd.load(s.scores, at)), simd.maximum(other, simd.load(s.scores, at + LANES))
+    peak = simd.maximum(before, simd.multiply(simd.maximum(most, other), simd.splat(scale)))
+    decay, shift = simd.exp2(simd.subtract(before, peak)), simd.subtract(simd.splat(0.0), peak)
     total = simd.multiply(simd.load(s.total, row), decay)
-    for key in range(num_keys):
-        weights = simd.exp2(simd.subtract(simd.multiply(simd.load(s.scores, key * LANES), scale), peak))
-        simd.store(s.scores, key * LANES, weights)
-        total = simd.add(total, weights)
-    for at in range(row * head_dim, (row + LANES) * head_dim, LANES):
-        simd.store(s.mixed, at, simd.multiply(simd.load(s.mixed, at), decay))
+    for at in range(0, 2 * pairs * LANES, 2 * LANES):
+        first = pairing.exp2(simd.multiply_add(simd.load(s.scores, at), simd.splat(scale), shift), cache)
+        second = pairing.exp2(simd.multiply_add(simd.load(s.scores, at + LANES), simd.splat(scale), shift), cache)
+        total = simd.add(total, simd.add(first, second))
+        if is_paired:
+            simd.store(s.scores, at // 2, simd.paired(first, second))
+        else:
+            simd.store(s.scores, at, first)
+            simd.store(s.scores, at + LANES, second)
     simd.store(s.peak, row, peak)
     simd.store(s.total, row, total)
+    if is_paired:
+        multiply_strided(s.mixed, row * head_dim, decay, head_dim, s.values, 1, head_dim, s.scores, 0, pairs, cache)
+    else:
+        at = row * head_dim
+        multiply_strided(s.mixed, at, decay, head_dim, s.values, 1, head_dim, s.scores, 0, num_keys, s.values)
 
 
 @helper
@@ -207,8 +203,7 @@ def attend_prompt(
                 for key in range(num_keys):
                     seen = simd.within(positions, start + key, start + key + reach, simd.load(s.scores, key * LANES))
                     simd.store(s.scores, key * LANES, seen)
-            _softmax_step(s, row, num_keys, head_dim)
-            _mix(s, row, num_keys, value_cache, is_paired)
+            _weigh_and_mix(s, row, num_keys, value_cache, is_paired)
 
     for row in range(0, num_rows, LANES):
         transpose(s.keys, s.mixed[row * head_dim :], head_dim, LANES)

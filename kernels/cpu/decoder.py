@@ -74,17 +74,31 @@ def _up_to_attention(
 
 @kernel(parallel=True)
 def decoder_kernel(
-    tokens: Several, w: Arrays, kv: np.ndarray, batch: Several, blocks: int, scratch: np.ndarray, threads: int
+    tokens: Several,
+    w: Arrays,
+    kv: np.ndarray,
+    batch: Several,
+    phases: tuple[int, int],
+    blocks: int,
+    scratch: np.ndarray,
+    threads: int,
 ) -> None:
     """`tokens` are x, the residual, queries, attention's results, cosines, sines and slots.
 
+    It runs a range of `phases`. The odd ones are the layers' attention, and the even ones all that lies between.
     With one block of tokens, all threads share each kernel. With more, each thread has a row of `scratch`.
     """
     # A parallel loop takes no tuples of tuples.
     (norms, weights, scales, biases, windows, intermediate, eps), count = w, len(tokens[0])
     query, mixed, (query_start, seq_lens, tables, table_rows) = tokens[2], tokens[3], batch
-    for at in range(len(kv) + 1):
-        if blocks == 1:
+    for phase in range(phases[0], phases[1]):
+        at = phase // 2
+        if phase % 2:
+            keys, values = kv[at, 0], kv[at, 1]
+            attention_kernel(
+                mixed, query, keys, values, query_start, seq_lens, tables, table_rows, windows[at], threads
+            )
+        elif blocks == 1:
             own = norms, weights, scales, biases, intermediate, eps
             _up_to_attention(tokens, np.intp(0), count, own, at, kv, scratch[0], threads)
         else:
@@ -96,11 +110,14 @@ def decoder_kernel(
                     start, end = block * count // blocks, (block + 1) * count // blocks
                     _up_to_attention(tokens, start, end, same, at, kv, scratch[thread], np.intp(1))
                     block = next_job(taken)
-        if at < len(kv):
-            keys, values = kv[at, 0], kv[at, 1]
-            attention_kernel(
-                mixed, query, keys, values, query_start, seq_lens, tables, table_rows, windows[at], threads
-            )
+
+
+def _as_decodes(batch: Several, places: np.ndarray) -> Several:
+    """A batch in which the token at each of the places is a sequence by itself."""
+    query_start, seq_lens, tables, table_rows = batch
+    seqs = np.searchsorted(query_start, places, "right") - 1
+    lengths = seq_lens[seqs] - (query_start[seqs + 1] - 1 - places)
+    return np.arange(len(places) + 1, dtype=np.int32), lengths, tables, table_rows[seqs]
 
 
 class Decoder:
@@ -109,7 +126,7 @@ class Decoder:
         self._num_heads, self._dtype = num_heads, layers.qkv.weight.dtype
         self._width = layers.out.outputs + max(3 * layers.gate_up.outputs // 2, layers.qkv.outputs)
         # Kept from step to step, since fresh memory costs a page fault for every 1,024 values.
-        self._scratch = np.empty(0, np.float32)
+        self._attended = self._scratch = np.empty(0, np.float32)
         matrices = layers.qkv, layers.out, layers.gate_up, layers.down
 
         def array(vectors: Tensor | None) -> np.ndarray:
@@ -128,17 +145,32 @@ class Decoder:
     def takes(self, tokens: int) -> bool:
         return not leaves_to_torch(tokens, self._dtype)
 
-    def run(self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch) -> Tensor:
-        threads = match_torch_threads()
-        blocks = max(1, len(x) // (_BLOCK_ROWS * threads) * threads)
-        heads, spaces = (
-            (2, len(x), self._num_heads, kv.shape[-1]),
-            (min(blocks, threads), -(-len(x) // blocks) * self._width),
-        )
-        split, end = prod(heads), prod(heads) + prod(spaces)
-        if len(self._scratch) < end:
-            self._scratch = torch.empty(end).numpy()
-        attended, scratch = self._scratch[:split].reshape(heads), self._scratch[split:end].reshape(spaces)
+    def run(
+        self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        heads = 2, len(x), self._num_heads, kv.shape[-1]
+        self._attended = _at_least(self._attended, prod(heads))
+        attended = self._attended[: prod(heads)].reshape(heads)
         tokens = (x.numpy(), residual.numpy(), *attended, *(own.numpy() for own in (*rotation, batch.slots)))
-        decoder_kernel(tokens, self._arrays, as_array(kv), batch_arrays(batch), blocks, scratch, threads)
-        return x
+        cache, seqs, last_attention, end = as_array(kv), batch_arrays(batch), 2 * len(kv) - 1, 2 * len(kv) + 1
+        if wanted is None:
+            self._run_phases(tokens, cache, seqs, (0, end))
+            return x, residual
+        # Of the last layer, the other tokens need only their keys and values.
+        self._run_phases(tokens, cache, seqs, (0, last_attention))
+        tokens = tuple(own[wanted.numpy()] for own in tokens)
+        if len(wanted):
+            self._run_phases(tokens, cache, _as_decodes(seqs, wanted.numpy()), (last_attention, end))
+        return torch.from_numpy(tokens[0]), torch.from_numpy(tokens[1])
+
+    def _run_phases(self, tokens: Several, kv: np.ndarray, batch: Several, phases: tuple[int, int]) -> None:
+        count, threads = len(tokens[0]), match_torch_threads()
+        blocks = max(1, count // (_BLOCK_ROWS * threads) * threads)
+        spaces = min(blocks, threads), -(-count // blocks) * self._width
+        self._scratch = _at_least(self._scratch, prod(spaces))
+        scratch = self._scratch[: prod(spaces)].reshape(spaces)
+        decoder_kernel(tokens, self._arrays, kv, batch, phases, blocks, scratch, threads)
+
+
+def _at_least(memory: np.ndarray, size: int) -> np.ndarray:
+    return memory if len(memory) >= size else torch.empty(size).numpy()

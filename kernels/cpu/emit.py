@@ -99,14 +99,14 @@ def to_float32(b: ir.IRBuilder, stored: ir.Value, dtype: Any) -> ir.Value:
     return b.bitcast(b.or_(b.bitcast(rebiased, ints), b.or_(sign, not_finite)), floats)
 
 
-def exp2(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+def exp2(b: ir.IRBuilder, x: ir.Value, degree: int = 7) -> ir.Value:
     x = maximum(b, FLOATS(-127.0), x)
     # Floats of this size are whole numbers, so adding it rounds x and leaves x + 127 in the low bits.
     shifter = FLOATS(2.0**23 + 127)
     shifted = b.fadd(x, shifter)
     whole_power = b.bitcast(b.shl(b.bitcast(shifted, INTS), INTS(23)), FLOATS)
     fraction = b.fsub(x, b.fsub(shifted, shifter))
-    series, *lower_terms = (FLOATS(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))
+    series, *lower_terms = (FLOATS(math.log(2) ** n / math.factorial(n)) for n in range(degree, -1, -1))
     for term in lower_terms:
         series = fma(b, series, fraction, term)
     return b.fmul(series, whole_power)

@@ -57,6 +57,14 @@ def store(_: Any, array: Any, start: Any, index: Any, vector: Any, like: Any) ->
 
 
 @intrinsic
+def exp2(_: Any, vector: Any, like: Any) -> Intrinsic:
+    """`simd.exp2`. Where the result will be rounded to bfloat16, it is only some thirty times finer than that."""
+    return emit.lower(
+        VECTOR(VECTOR, like), lambda b, x, _: emit.exp2(b, x, 4) if is_paired_for(like) else emit.exp2(b, x)
+    )
+
+
+@intrinsic
 def multiply_add(_: Any, x: Any, y: Any, sums: Any, like: Any) -> Intrinsic:
     def build(b: ir.IRBuilder, first: ir.Value, second: ir.Value, total: ir.Value, _: ir.Value) -> ir.Value:
         return add_paired(b, total, first, second) if is_paired_for(like) else emit.fma(b, first, second, total)

@@ -166,6 +166,7 @@ def multiply_strided(
     _: Any,
     sums: Any,
     sums_at: Any,
+    kept: Any,
     rows: Any,
     x: Any,
     row_step: Any,
@@ -177,21 +178,23 @@ def multiply_strided(
 ) -> Intrinsic:
     """`sums[row] += x[row * row_step + k * depth_step] * panel[k]` for each k, with LANES to a row.
 
+    The sums are first multiplied by the vector `kept`, or with None start from zero.
     All are float32, but `x` and `panel` are factors for a cache `like` that, as `pairing.py` has them.
     """
     add = add_paired if is_paired_for(like) else _multiply_add
 
     def build(
-        b: ir.IRBuilder, out: ir.Value, out_at: ir.Value, count: ir.Value, data: ir.Value, *rest: ir.Value
+        b: ir.IRBuilder, out: ir.Value, out_at: ir.Value, share: ir.Value, count: ir.Value, *rest: ir.Value
     ) -> None:
-        row_stride, k_stride, matrix, matrix_at, k_count, _ = rest
+        data, row_stride, k_stride, matrix, matrix_at, k_count, _ = rest
         whole, done = count.type, count.type(0)
         for size in _STRIDED_ROWS:
             end = b.sub(count, b.srem(b.sub(count, done), whole(size)))
             with cgutils.for_range_slice(b, done, end, whole(size)) as (first, _):
                 own = [b.add(first, whole(row)) for row in range(size)]
                 places = [emit.address(b, out, b.add(out_at, b.mul(row, whole(LANES)))) for row in own]
-                totals = [cgutils.alloca_once_value(b, b.load(place, align=4)) for place in places]
+                starts = (FLOATS(0.0) if kept == types.none else b.fmul(b.load(at, align=4), share) for at in places)
+                totals = [cgutils.alloca_once_value(b, start) for start in starts]
                 with cgutils.for_range(b, k_count) as loop:
                     shared = b.load(emit.address(b, matrix, b.add(matrix_at, b.mul(loop.index, whole(LANES)))), align=4)
                     column = b.gep(data, [b.mul(loop.index, k_stride)])
@@ -203,4 +206,4 @@ def multiply_strided(
             done = end
 
     two = [types.intp] * 2
-    return emit.lower(types.void(sums, *two, x, *two, panel, *two, like), build)
+    return emit.lower(types.void(sums, types.intp, kept, types.intp, x, *two, panel, *two, like), build)

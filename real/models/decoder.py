@@ -85,10 +85,11 @@ class Model:
     def allocate_logits(self, rows: int) -> Tensor:
         return torch.empty(rows, self.config.vocab_size, dtype=torch.float32, device=self.device)
 
-    def forward(self, token_ids: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch) -> Tensor:
-        """Writes the T tokens' keys and values to `kv`, and returns their final states, `[T, hidden_size]`."""
-        x, residual = self._through_layers(self.ops.embed(token_ids, self.weights.embedding), positions, kv, batch)
-        return self.ops.add_rms_norm(x, residual, self.weights.norm, self.config.rms_norm_eps)
+    def forward(
+        self, token_ids: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None = None
+    ) -> Tensor:
+        """Writes the tokens' keys and values to `kv`, and returns the final states of all, or of those `wanted`."""
+        return self._final_states(self.ops.embed(token_ids, self.weights.embedding), positions, kv, batch, wanted)
 
     def logits(self, hidden_rows: Tensor, out: Tensor | None = None) -> Tensor:
         """float32 `[n, vocab_size]`. A call of its own, since few of a batch's rows are ever sampled from."""
@@ -104,11 +105,21 @@ class Model:
         query = ops.rotate_and_store(qkv, rotation, layer.head_norms, keys, values, batch.slots)
         return ops.paged_attention(query, keys, values, batch, layer.windows[0]).flatten(1)
 
-    def _through_layers(self, x: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch) -> tuple[Tensor, Tensor]:
+    def _final_states(
+        self, x: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None
+    ) -> Tensor:
+        x, residual = self._through_layers(x, positions, kv, batch, wanted)
+        return self.ops.add_rms_norm(x, residual, self.weights.norm, self.config.rms_norm_eps) if len(x) else x
+
+    def _through_layers(
+        self, x: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """What the last layer has yet to add to the residual stream, and that stream."""
-        residual = torch.zeros_like(x)
-        run = self._fused.run if self._fused and self._fused.takes(len(x)) else self._each_layer
-        return run(x, residual, self.rotation(positions), kv, batch), residual
+        residual, rotation = torch.zeros_like(x), self.rotation(positions)
+        if self._fused and self._fused.takes(len(x)):
+            return self._fused.run(x, residual, rotation, kv, batch, wanted)
+        x = self._each_layer(x, residual, rotation, kv, batch)
+        return (x, residual) if wanted is None else (x.index_select(0, wanted), residual.index_select(0, wanted))
 
     def _each_layer(self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch) -> Tensor:
         ops, rest = self.ops, self.compiled_feed_forward

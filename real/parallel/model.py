@@ -20,7 +20,9 @@ class ShardedModel(Model):
         super().__init__(config, weights, ops, eager or shard.parts > 1, kv_cache_dtype)
         self.whole, self._mesh, self._merge = shard.whole, mesh, mesh.sum
 
-    def forward(self, token_ids: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch) -> Tensor:
+    def forward(
+        self, token_ids: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None = None
+    ) -> Tensor:
         """Only the last stage gives final states."""
         mesh, norm = self._mesh, self.weights.norm
         if self.config.has_embedding:
@@ -28,9 +30,9 @@ class ShardedModel(Model):
             x = self._embed(mesh.share(token_ids) if self.config.has_head else token_ids)
         else:
             x = mesh.take_over(norm.new_empty(len(token_ids), self.config.hidden_size))
-        x, residual = self._through_layers(x, positions, kv, batch)
         if self.config.has_head:
-            return self.ops.add_rms_norm(x, residual, norm, self.config.rms_norm_eps)
+            return self._final_states(x, positions, kv, batch, wanted)
+        x, residual = self._through_layers(x, positions, kv, batch)
         mesh.hand_on(residual.add_(x))
         return residual
 

@@ -43,8 +43,8 @@ def load(folder, dtype="float32", **settings):
     return load_model(Settings(model=str(folder), dtype=dtype, **settings), DEVICE)[0]
 
 
-def step(model, kv, chunks):
-    """Logits for each (tokens, number already computed, block table), all in one batch."""
+def step(model, kv, chunks, wanted=None):
+    """Logits for each (tokens, number already computed, block table), all in one batch, or for the `wanted` places."""
     positions = [range(done, len(tokens)) for tokens, done, _ in chunks]
     tables = [table for _, _, table in chunks]
     widest = max(map(len, tables))
@@ -68,7 +68,11 @@ def step(model, kv, chunks):
         max_seq_len=max(own.stop for own in positions),
     )
     token_ids = tensor([token for tokens, done, _ in chunks for token in tokens[done:]])
-    hidden = model.forward(token_ids, tensor([p for own in positions for p in own]), kv, batch)
+    inputs = token_ids, tensor([p for own in positions for p in own]), kv, batch
+    if wanted is not None:
+        states = model.forward(*inputs, tensor(wanted))
+        return model.logits(states).cpu() if wanted else states
+    hidden = model.forward(*inputs)
     return model.logits(hidden).cpu().split([len(own) for own in positions])
 
 
@@ -127,6 +131,18 @@ def test_a_step_long_enough_to_be_shared_out_by_tokens_gives_transformers_logits
 
     for tokens, logits in zip(prompts, both, strict=True):
         assert_close(logits, expected_logits(folder, tokens))
+
+
+@pytest.mark.parametrize("settings", [{}, {"enforce_eager": True}])
+def test_tokens_whose_states_are_not_wanted_still_leave_their_keys_and_values(tmp_path, settings):
+    folder = make_tiny_llama(tmp_path / "whole", **VARIANTS["mistral"])
+    model, long, short = load(folder, **settings), random_tokens(90, seed=1), random_tokens(12, seed=2)
+    kv, long_table = poisoned_kv(model), range(63, 17, -2)
+
+    assert not len(step(model, kv, [(long[:70], 0, long_table)], wanted=[]))
+    logits = step(model, kv, [(long, 70, long_table), (short, 0, [2, 40, 8])], wanted=[31, 19, 20, 3])
+
+    assert_close(logits, torch.cat([expected_logits(folder, own) for own in (long, short)])[[101, 89, 90, 73]])
 
 
 def test_a_sequence_reads_blocks_that_a_later_one_fills_in_the_same_batch(folder):
