@@ -45,7 +45,7 @@ class Graphs:
 
     def replay(self, size: int) -> Tensor:
         self._replays[size]()
-        return self._hidden
+        return self._hidden[:size]
 
     def _into_buffer(self, forward: Callable[[int], Tensor], size: int) -> None:
         self._hidden[:size] = forward(size)
