@@ -28,6 +28,7 @@ from testbed.real.models.quantizing import (
 )
 from testbed.real.models.shard import Shard
 from testbed.real.models.weights import Weights, arrange, random_source
+from testbed.serving.hub import download
 from testbed.serving.tokenizer import TOKENIZER_FILES
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -122,7 +123,7 @@ def _download(repo_id: str, check: Callable[[ModelConfig], object]) -> Path:
     try:
         # The config comes alone and first, so that an unsupported model costs no gigabytes.
         check(read_config(Path(huggingface_hub.hf_hub_download(repo_id, "config.json")).parent))
-        return Path(huggingface_hub.snapshot_download(repo_id, allow_patterns=_NEEDED_FILES, tqdm_class=_LateBar))
+        return download(repo_id, _NEEDED_FILES, tqdm_class=_LateBar)
     except hub_errors.GatedRepoError as error:
         raise CheckpointError(
             f"this model is gated. Ask for access at huggingface.co/{repo_id}, then run `hf auth login`."

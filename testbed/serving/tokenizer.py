@@ -6,6 +6,7 @@ from string import ascii_lowercase
 from typing import Any
 
 from testbed.errors import InputError
+from testbed.serving.hub import download
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
@@ -38,16 +39,14 @@ def load_tokenizer(folder: Path) -> Any:
 
 def find_tokenizer(name: str) -> Any:
     """That of a folder, a file in one, or a hub id, of which no weights are fetched. None if it cannot be had."""
-    from huggingface_hub import snapshot_download
-
     if (path := Path(name)).exists():
         return load_tokenizer(path if path.is_dir() else path.parent)
     try:
-        folder = snapshot_download(name, allow_patterns=["config.json", *TOKENIZER_FILES])
+        folder = download(name, ["config.json", *TOKENIZER_FILES])
     # The hub client raises the errors of whichever HTTP library it is built on.
     except Exception:
         return None
-    return load_tokenizer(Path(folder))
+    return load_tokenizer(folder)
 
 
 def stand_in_tokenizer(vocab_size: int) -> Any:

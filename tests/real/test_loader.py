@@ -53,11 +53,16 @@ def hub(monkeypatch, tmp_path):
                 shutil.copy(path, cache)
         return str(cache)
 
+    def model_info(repo_id, **_):
+        files = [{"rfilename": path.name} for path in (tmp_path / repo_id.removeprefix("org/")).iterdir()]
+        return huggingface_hub.ModelInfo(id=repo_id, sha="0" * 40, siblings=files)
+
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     monkeypatch.setattr(
         huggingface_hub,
         "hf_hub_download",
-        lambda repo_id, name: f"{snapshot_download(repo_id, [name])}/{name}",
+        lambda repo_id, name, **_: f"{snapshot_download(repo_id, [name])}/{name}",
     )
     return cache
 
@@ -193,12 +198,21 @@ def test_integer_weights_are_refused(folder):
 
 
 @pytest.mark.parametrize("repo", ["llama", "sharded"])
-def test_a_download_takes_only_the_needed_files(hub, sharded, tmp_path, repo):
+@pytest.mark.parametrize("tree", ["served", "refused", "refused in silence"])
+def test_a_download_takes_all_the_needed_files_and_no_others(hub, sharded, tmp_path, monkeypatch, repo, tree):
+    if tree != "served":
+        answer = hub_errors.LocalEntryNotFoundError("404") if tree == "refused" else str(hub)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=[answer]))
     needed = {path.name for path in (tmp_path / repo).iterdir()}
     for extra in ("pytorch_model.bin", "consolidated.safetensors", "model.onnx"):
         (tmp_path / repo / extra).touch()
     assert locate(f"org/{repo}") == hub
     assert {path.name for path in hub.iterdir()} == needed
+
+
+def test_a_cached_model_needs_no_hub(hub, folder, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "model_info", mock.Mock(side_effect=hub_errors.OfflineModeIsEnabled()))
+    assert locate("org/llama") == hub
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, folder):
