@@ -54,7 +54,8 @@ def main(trace: str, replicas: int) -> None:
     slo += no_starving(best)
     # Adaptive chunks take the place of the three limits that are searched by default.
     preset = {"preset": "slo", "max_num_batched_tokens": 8192, "max_num_seqs": 1024, "long_prefill_token_threshold": 0}
-    search = ["scheduler.lag", "scheduler.slowdown", *["router.backlog_weight=0.01:0.1"] * (replicas > 1)]
+    search = ["scheduler.lag", "scheduler.slowdown", "chunking.margin=0:0.1"]
+    search += ["router.backlog_weight=0.01:0.1"] * (replicas > 1)
     ours = tuned(first, slo, search=search, **preset)
 
     baseline = at_capacity(second, slo := limits(second), vllm)

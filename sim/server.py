@@ -52,7 +52,9 @@ class Owner(Protocol):
     on_crash: Callable[[ReplicaLog, Attempt, int], None]
     on_admit: Callable[[Attempt, int], None] | None
 
-    def report(self, view: ReplicaView, running: int, waiting: int, kv_usage: float, now_ns: int) -> None: ...
+    def report(
+        self, view: ReplicaView, running: int, waiting: int, kv_usage: float, backlog: int, now_ns: int
+    ) -> None: ...
 
     def regroup(self, now_ns: int) -> None: ...
 
@@ -229,7 +231,7 @@ class Server:
             scheduler, view, running, waiting = last
             if waiting != scheduler.num_waiting or running != len(scheduler.running):
                 last[2], last[3] = running, waiting = len(scheduler.running), scheduler.num_waiting
-                self._owner.report(view, running, waiting, scheduler.kv_usage, now_ns)
+                self._owner.report(view, running, waiting, scheduler.kv_usage, scheduler.backlog, now_ns)
                 if self._busy != (running + waiting > 0):
                     self._set_busy(not self._busy, now_ns)
         if self.then and not self._open:

@@ -16,18 +16,18 @@ class Dispatcher:
         self._router = router
         self._guard = router if isinstance(router, Guard) else None
         self._delay_ns = delay_ns
-        self._reports: deque[tuple[int, ReplicaView, int, int, float]] = deque()
+        self._reports: deque[tuple[int, ReplicaView, int, int, float, int]] = deque()
 
-    def report(self, view: ReplicaView, running: int, waiting: int, kv_usage: float, now_ns: int) -> None:
+    def report(self, view: ReplicaView, running: int, waiting: int, kv_usage: float, backlog: int, now_ns: int) -> None:
         if self._delay_ns:
-            self._reports.append((now_ns + self._delay_ns, view, running, waiting, kv_usage))
+            self._reports.append((now_ns + self._delay_ns, view, running, waiting, kv_usage, backlog))
         else:
-            view.report(running, waiting, kv_usage)
+            view.report(running, waiting, kv_usage, backlog)
 
     def route(self, request: Request, views: Sequence[ReplicaView], now_ns: int) -> ReplicaView:
         while self._reports and self._reports[0][0] <= now_ns:
-            _, view, running, waiting, kv_usage = self._reports.popleft()
-            view.report(running, waiting, kv_usage)
+            _, view, running, waiting, kv_usage, backlog = self._reports.popleft()
+            view.report(running, waiting, kv_usage, backlog)
         if self._guard:
             self._guard.where = partial("request {}".format, request.id)
         return self._router.route(request, views) if self._guard or len(views) > 1 else views[0]

@@ -16,7 +16,7 @@ from testbed.policy.view import SchedulerView
 
 _request_state = attrgetter(*(own.name for own in fields(Request) if own.name not in ("tables", "token_steps")))
 _run_state = attrgetter("key", "start", "end", "holders", "hits")
-_replica_state = attrgetter("id", "running", "waiting", "kv_usage", "load")
+_replica_state = attrgetter("id", "running", "waiting", "kv_usage", "load", "backlog")
 _scheduler_state = attrgetter("config", "step", "now_ns", "budget", "num_waiting")
 
 

@@ -4,7 +4,6 @@ from collections import Counter, deque
 from operator import attrgetter
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.adapters import AdapterGate
 from testbed.policy.blocks import BlockPool
 from testbed.policy.cohort import Cohort
 from testbed.policy.forks import copy_on_write, forked_tokens
@@ -18,6 +17,7 @@ from testbed.policy.registry import Policies
 from testbed.policy.request import FinishReason, Request
 from testbed.policy.speculation import draft_count, settle_drafts
 from testbed.policy.view import SchedulerView
+from testbed.policy.waiting import Waiting
 from testbed.policy.windows import WindowedKVCache
 
 _batch_order = attrgetter("admission_order")
@@ -59,8 +59,8 @@ class Scheduler(SchedulerView):
             physical or config.kv_groups.windowed or config.kv_groups.full > 1
         )
         self._policies = policies
-        self._gate = AdapterGate(policies.scheduler, config.max_loras) if config.max_loras else None
-        self._queue = self._gate or policies.scheduler
+        self._waiting = Waiting(policies.scheduler, config.max_loras)
+        self._gate, self._queue = self._waiting.gate, self._waiting.queue
         self._offload = Offload(config, tier, Counter() if tally is None else tally)
         self._gathers = self._queue.skips_steps and policies.chunking.skips_steps and not config.draft_tokens
         # The running list is the cohort and then `_loose`, less those that only await their last token.
@@ -82,6 +82,10 @@ class Scheduler(SchedulerView):
     def load(self) -> tuple[int, int, int, int]:
         """Requests running, requests waiting, blocks held, and preemptions so far."""
         return len(self.running), self.num_waiting, self.config.num_blocks - self.pool.free, self._preemptions
+
+    @property
+    def backlog(self) -> int:
+        return self._waiting.backlog(self, self._loose)
 
     @property
     def has_work(self) -> bool:
@@ -312,7 +316,7 @@ class Scheduler(SchedulerView):
                 break
             tokens = min(tokens, self.budget)
 
-            self._queue.remove(request)
+            self._waiting.remove(request)
             self.num_waiting -= 1
             self.running[request] = None
             self._loose.append(request)
@@ -366,7 +370,7 @@ class Scheduler(SchedulerView):
         return cap if 0 < cap < tokens and len(self.running) + self.num_waiting > 1 else tokens
 
     def _enqueue(self, request: Request) -> None:
-        self._queue.add(request)
+        self._waiting.add(request)
         self.num_waiting += 1
         self._admission_blocked = False
 
@@ -381,7 +385,7 @@ class Scheduler(SchedulerView):
         request.finish_reason, request.finish_ns = reason, now_ns
         self._admission_blocked = False
         if request not in self.running:
-            self._queue.remove(request)
+            self._waiting.remove(request)
             self.num_waiting -= 1
             self._offload.forget(request)
             return

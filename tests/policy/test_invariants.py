@@ -155,6 +155,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert len(self.scheduler.running) <= self.config.max_num_seqs
         assert 0 <= self.scheduler._offload.swap_free <= self.config.swap_blocks
         assert len(self.scheduler.running) + self.scheduler.num_waiting == len(self.live())
+        begun = sum(own.uncomputed for own in self.scheduler.running if own.uncomputed > 1)
+        waiting = [own.length for own in self.live() if own not in self.scheduler.running]
+        assert begun + len(waiting) <= self.scheduler.backlog <= begun + sum(waiting)
 
     def teardown(self):
         if not hasattr(self, "scheduler"):

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 from testbed import simulate
-from testbed.policy import ReplicaView
+from testbed.policy import ReplicaView, Request
+from testbed.policy.keys import PrefixKeys
 from testbed.policy.routers.least_loaded import LeastLoaded
-from tests.helpers import engine_config, reference_data, serve, workload_of
+from testbed.policy.scheduler import Scheduler
+from tests.helpers import engine_config, policies_named, reference_data, serve, workload_of
 
 UNEVEN = workload_of([(0, 8, 50), (1, 8, 2), (2, 8, 50), (40, 8, 2)])
 
@@ -66,6 +68,19 @@ def test_prefix_backlog_weighs_what_waits_by_its_tokens():
         [0, 1, 1, 1],
         [0, 1, 0, 1],
     )
+
+
+def test_a_replica_reports_the_prompt_tokens_that_it_has_yet_to_compute():
+    config = engine_config(max_num_batched_tokens=100)
+    scheduler = Scheduler(config, policies_named(config))
+    scheduler.add(Request(0, 250, 5, PrefixKeys([(64, "system")])), 0)
+    assert scheduler.backlog == 250
+    scheduler.schedule(0)
+    assert scheduler.backlog == 150
+    scheduler.add(second := Request(1, 90, 5, PrefixKeys([(64, "system")])), 0)
+    assert scheduler.backlog == 150 + 90 - 64
+    scheduler.abort(second, 0)
+    assert scheduler.backlog == 150
 
 
 @pytest.mark.parametrize(("router", "returns"), [("prefix-aware", False), ("prefix-backlog", True)])

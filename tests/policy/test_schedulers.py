@@ -193,3 +193,24 @@ def test_triage_serves_a_cached_prompt_before_others_evict_it():
         < under_triage(workload, config, ttft_s=1).requests["cached_tokens"][3]
         == 80
     )
+
+
+def test_triage_plans_by_what_is_cached_when_it_chooses_and_not_at_arrival():
+    # The second is 150 ms of work when it comes, and 22 once the first has ended. The third must be the one put off.
+    rows = [(0, 130, 1), (1, 150, 1), (2, 60, 1)]
+    workload = workload_of(rows, prefixes=[[(128, "chat")], [(128, "chat")], []])
+    assert [own <= 200 for own in times_ms(under_triage(workload), "first_token")] == [True, True, False]
+
+
+@pytest.mark.parametrize(("ttft_s", "served"), [(1, [0, 1, 3, 2]), (0.2, [0, 1, 2, 3])])
+def test_triage_moves_a_cached_prompt_up_only_if_that_makes_nobody_late(ttft_s, served):
+    rows = [(0, 70, 1), (100, 100, 1), (101, 90, 1), (190, 124, 1)]
+    workload = workload_of(rows, prefixes=[[(64, "chat")], [], [], [(64, "chat")]])
+    assert order(under_triage(workload, ttft_s=ttft_s)) == served
+
+
+def test_triage_begins_a_prompt_only_once_the_one_before_has_all_its_tokens():
+    workload = workload_of([(0, 50, 1), (0, 50, 1)])
+    config = engine_config(max_num_batched_tokens=40, long_prefill_token_threshold=20)
+    assert times_ms(serve(workload, config, cost=MillisecondTokens()), "admitted") == [0, 0]
+    assert times_ms(under_triage(workload, config, ttft_s=1), "admitted") == [0, 40]

@@ -24,9 +24,11 @@ class ReplicaView:
     kv_usage: float = 0.0
     # vLLM's score, in which waiting requests weigh more once the pool is half full.
     load: float = 0
+    # The prompt tokens that it has yet to compute, less what was cached of each prompt when it joined the queue.
+    backlog: int = 0
 
-    def report(self, running: int, waiting: int, kv_usage: float) -> None:
-        self.running, self.waiting, self.kv_usage = running, waiting, kv_usage
+    def report(self, running: int, waiting: int, kv_usage: float, backlog: int = 0) -> None:
+        self.running, self.waiting, self.kv_usage, self.backlog = running, waiting, kv_usage, backlog
         self.load = running + waiting
         if waiting and kv_usage > 0.5:
             self.load += 6 * waiting * (kv_usage - 0.5)

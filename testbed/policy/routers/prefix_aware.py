@@ -11,17 +11,14 @@ from testbed.policy.request import Request
 from testbed.policy.routers.base import ReplicaView, Router
 
 
-def picture_of(view: ReplicaView, pools: float = 1) -> PrefixStore:
-    """An empty store for the prompts sent to a replica, as large as so many of its pools."""
-    config = view.config
-    return PrefixStore(int(pools * config.num_blocks) // max(1, config.kv_groups.full), config.block_size)
-
-
 class PrefixAware(Router):
     """The most cached tokens, less `load_tokens` for each unit of the replica's `least-loaded` score.
 
     Like a real gateway it cannot see the caches, and goes by the prompts that it has sent to each.
     """
+
+    # How many of a replica's pools of prompts it remembers.
+    _pools: float = 1
 
     def __init__(
         self, load_tokens: Annotated[float, Field(gt=0, le=1e12), Search(16, 65_536, log=True)] = 1024
@@ -31,15 +28,18 @@ class PrefixAware(Router):
 
     def route(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
         def cost(view: ReplicaView) -> float:
-            cached = self._memory(view).cached_tokens(request.keys, request.prompt_tokens - 1)
-            return self._load_tokens * view.load - cached
+            return self._burden(view) - self._memory(view).cached_tokens(request.keys, request.prompt_tokens - 1)
 
         best = min(replicas, key=cost)
         self._memory(best).store(request.keys, request.prompt_tokens)
         return best
 
+    def _burden(self, view: ReplicaView) -> float:
+        return self._load_tokens * view.load
+
     def _memory(self, view: ReplicaView) -> PrefixStore:
         known = self._sent.get(view.id)
         if known is None or known[0] is not view:
-            known = self._sent[view.id] = view, picture_of(view)
+            blocks = int(self._pools * view.config.num_blocks) // max(1, view.config.kv_groups.full)
+            known = self._sent[view.id] = view, PrefixStore(blocks, view.config.block_size)
         return known[1]

@@ -1,7 +1,8 @@
 """Misses the TTFT limit with as few requests as it can, by giving the longest prompts a later deadline."""
 
 import heapq
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import Field
@@ -22,16 +23,20 @@ _HORIZON = 128
 # Beside a piece of this size the weights are read anyway, so decodes add only their own time.
 _PIECE_TOKENS = 512
 _LEAST_SHARE_FOR_PROMPTS = 0.25
+# A prompt that is overtaken keeps this share of its time in hand, since predictions err.
+_SPARE = 0.1
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, order=True)
 class _Case:
-    # The queue is served in this order. It is the deadline, or earlier for a prompt that is partly cached.
-    turn_ns: float
     due_ns: float
+    arrival_order: int
+    request: Request = field(compare=False)
     work_ns: float
-    # It cannot be put off: it has been already, or was preempted.
-    is_firm: bool
+    # Its deadline if it is put off.
+    later_ns: float
+    # How much sooner than at its deadline it should be served, if others have the time.
+    lead_ns: float
 
 
 class Triage(SchedulerPolicy):
@@ -39,7 +44,8 @@ class Triage(SchedulerPolicy):
 
     This is Moore and Hodgson's rule, which leaves the fewest jobs late. Without `patience` they get the `max_ttft` SLO,
     or else twice the limit. `ttft_s` takes the place of the SLO, and with neither the limit is 1 s.
-    A prompt moves up by the share of it that is cached, so that it is served before that is evicted.
+    It begins a prompt only once the one before has all its tokens, and then plans afresh by what is cached.
+    A prompt moves up by the share of it that is cached, to be served before that is evicted, if none is late for it.
     Prompts are taken to need `slowdown` times their predicted time, and `lag` steps more for a token to come out.
     A share `headroom` of the pool is left for running requests to grow into, since a preemption is a long gap.
     """
@@ -51,7 +57,7 @@ class Triage(SchedulerPolicy):
         context: PolicyContext,
         patience: Annotated[float | None, Field(ge=1, le=1e6), Search(1.2, 4, log=True)] = None,
         slowdown: Annotated[float, Field(gt=0, le=1e3), Search(0.8, 1.6, log=True)] = 1.05,
-        headroom: Annotated[float, Field(ge=0, lt=1), Search(0, 0.2)] = 0.06,
+        headroom: Annotated[float, Field(ge=0, lt=1), Search(0, 0.2)] = 0.02,
         ttft_s: Annotated[float | None, Field(gt=0, le=1e9)] = None,
         lag: Annotated[float, Field(ge=0, le=1e3), Search(0, 4)] = 2.0,
     ) -> None:
@@ -59,53 +65,42 @@ class Triage(SchedulerPolicy):
         self._most_usage = 1 - headroom
         self._pool_tokens = context.config.num_blocks * context.config.block_size
         self._ttft_ns, self._itl_ns = ttft_s and ttft_s * NS_PER_S, context.limits.itl_ns or ASSUMED_ITL_NS
-        self._new: dict[Request, None] = {}
-        self._cases: dict[Request, _Case] = {}
-        # The plan stands until the queue changes, so no answer depends on when it is asked for.
+        self._due_ns: dict[Request, float] = {}
+        # The choice stands until the queue changes, so no answer depends on when it is asked for.
         self._first: Request | None = None
 
     def add(self, request: Request) -> None:
-        self._new[request] = self._first = None
+        self._due_ns[request] = request.arrival_ns + self._limits_ns(request)[0]
+        self._first = None
 
     def remove(self, request: Request) -> None:
-        del (self._new if request in self._new else self._cases)[request]
+        del self._due_ns[request]
         self._first = None
 
     def next(self, view: SchedulerView) -> Request | None:
-        if not self._first:
-            self._cases |= {request: self._case_of(request, view) for request in self._new}
-            self._new.clear()
-            if len(self._cases) > 1:
-                self._put_off_the_longest(view)
-            self._first = min(self._cases, key=self._turn_ns)
+        if _is_amid_a_prompt(view):
+            return None
+        self._first = self._first or self._choose(view)
         is_tight = view.running and view.kv_usage + self._first.length / self._pool_tokens > self._most_usage
         return None if is_tight else self._first
 
-    def _case_of(self, request: Request, view: SchedulerView) -> _Case:
-        cached = view.cached_tokens(request)
-        # One that was preempted is in the middle of its answer.
-        allowed_ns = 0 if request.preemptions else self._limit_ns(request)
-        due_ns, work_ns = request.arrival_ns + allowed_ns, self._prompt_ns(request, cached)
-        return _Case(due_ns - allowed_ns * cached / request.length, due_ns, work_ns, bool(request.preemptions))
-
-    def _put_off_the_longest(self, view: SchedulerView) -> None:
+    def _choose(self, view: SchedulerView) -> Request:
+        front = heapq.nsmallest(_HORIZON, self._due_ns, key=self._due_ns.__getitem__)
+        if len(front) == 1:
+            return front[0]
         step_ns, pace = self._under_load(view)
-        begun = (own for own in view.running if not own.output_tokens and own.computed < own.prompt_tokens)
-        end_ns = view.now_ns + self._lag * step_ns + pace * sum(self._prompt_ns(own, own.computed) for own in begun)
-        longest: list[tuple[float, int, Request]] = []
-        for request in heapq.nsmallest(_HORIZON, self._cases, key=self._turn_ns):
-            case = self._cases[request]
-            end_ns += pace * case.work_ns
-            if not case.is_firm:
-                heapq.heappush(longest, (-case.work_ns, request.arrival_order, request))
-            while longest and end_ns > case.due_ns:
-                victim = heapq.heappop(longest)[2]
-                put_off = self._cases[victim]
-                end_ns -= pace * put_off.work_ns
-                put_off.is_firm = True
-                put_off.turn_ns = put_off.due_ns = victim.arrival_ns + self._later_limit_ns(victim)
-                if victim is request:
-                    break
+        start_ns = view.now_ns + self._lag * step_ns
+        cases = [self._case_of(request, view.cached_tokens(request), pace) for request in front]
+        _put_off_the_longest(cases, start_ns)
+        return _first_of(sorted(cases), start_ns)
+
+    def _case_of(self, request: Request, cached: int, pace: float) -> _Case:
+        limit_ns, later_ns = self._limits_ns(request)
+        work_ns = pace * self._slowdown * self._step_ns(Batch().plus(cached, request.length - cached))
+        lead_ns = limit_ns * cached / request.length
+        return _Case(
+            self._due_ns[request], request.arrival_order, request, work_ns, request.arrival_ns + later_ns, lead_ns
+        )
 
     def _under_load(self, view: SchedulerView) -> tuple[float, float]:
         """How long a full step takes, and by what factor its decodes slow prompts down."""
@@ -114,17 +109,49 @@ class Triage(SchedulerPolicy):
         decodes_ns = self._step_ns(decodes.plus(0, _PIECE_TOKENS)) - self._step_ns(Batch().plus(0, _PIECE_TOKENS))
         return step_ns, 1 / max(_LEAST_SHARE_FOR_PROMPTS, 1 - decodes_ns / step_ns)
 
-    def _turn_ns(self, request: Request) -> float:
-        return self._cases[request].turn_ns
-
-    def _prompt_ns(self, request: Request, start: int) -> float:
-        return self._slowdown * self._step_ns(Batch().plus(start, request.length - start))
-
-    def _limit_ns(self, request: Request) -> float:
-        return self._ttft_ns or request.limits.ttft_ns or ASSUMED_TTFT_NS
-
-    def _later_limit_ns(self, request: Request) -> float:
-        limit_ns = self._limit_ns(request)
+    def _limits_ns(self, request: Request) -> tuple[float, float]:
+        """How long it may wait, and how long if it is put off. One that was preempted may be amid its answer."""
+        if request.preemptions:
+            return 0, 0
+        limit_ns = self._ttft_ns or request.limits.ttft_ns or ASSUMED_TTFT_NS
         if self._patience is None and request.limits.max_ttft_ns:
-            return max(limit_ns, _SHARE_OF_MAXIMUM * request.limits.max_ttft_ns)
-        return (self._patience or _PATIENCE_WITHOUT_SLO) * limit_ns
+            return limit_ns, max(limit_ns, _SHARE_OF_MAXIMUM * request.limits.max_ttft_ns)
+        return limit_ns, (self._patience or _PATIENCE_WITHOUT_SLO) * limit_ns
+
+
+def _is_amid_a_prompt(view: SchedulerView) -> bool:
+    """Whether this step leaves a part of the latest prompt for later."""
+    latest = next(reversed(view.running), None)
+    if latest is None or latest.computed >= latest.prompt_tokens:
+        return False
+    pieces = view.planned().prefills
+    return not pieces or sum(pieces[-1]) < latest.prompt_tokens
+
+
+def _put_off_the_longest(cases: list[_Case], start_ns: float) -> None:
+    """Goes through them by deadline. While one would end late, the longest up to it gets its later deadline."""
+    for case in cases:
+        if start_ns + case.work_ns > case.due_ns:
+            case.due_ns = case.later_ns
+    ahead, end_ns = sorted(cases), start_ns
+    longest: list[tuple[float, int, _Case]] = []
+    while ahead:
+        case = heapq.heappop(ahead)
+        due_ns, end_ns = case.due_ns, end_ns + case.work_ns
+        heapq.heappush(longest, (-case.work_ns, case.arrival_order, case))
+        while longest and end_ns > due_ns == case.due_ns:
+            if (victim := heapq.heappop(longest)[2]).later_ns > due_ns:
+                end_ns -= victim.work_ns
+                victim.due_ns = victim.later_ns
+                heapq.heappush(ahead, victim)
+
+
+def _first_of(by_deadline: list[_Case], start_ns: float) -> Request:
+    """Of those that could go first and make none late, the one whose turn is soonest."""
+    free, end_ns, slack_ns = [], start_ns, math.inf
+    for case in by_deadline:
+        if case.work_ns <= slack_ns:
+            free.append(case)
+        end_ns += case.work_ns
+        slack_ns = min(slack_ns, (1 - _SPARE) * (case.due_ns - start_ns) - (end_ns - start_ns))
+    return min(free, key=lambda case: case.due_ns - case.lead_ns).request

@@ -252,7 +252,7 @@ class Core:
         scheduler = self._engine.scheduler
         load = len(scheduler.running), scheduler.num_waiting, scheduler.kv_usage
         drafts, orders = self._new_drafts() if self._draft_totals else [], self._orders_read - len(self._held)
-        self._send(Report(pieces, time_ns, tokens, preempted, *load, drafts, orders, step))
+        self._send(Report(pieces, time_ns, tokens, preempted, *load, drafts, orders, step, scheduler.backlog))
 
     def _new_drafts(self) -> list[int]:
         tally = self._engine.tally

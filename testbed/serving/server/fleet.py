@@ -49,9 +49,9 @@ class Replica:
     link: CoreLink = field(init=False)
     ready: Ready = field(init=False)
     view: ReplicaView = field(init=False)
-    # Its last report, and the orders that it has been sent.
+    # Its last report, and the prompt tokens of each order that had not reached its scheduler by then.
     load: Report = field(init=False)
-    orders: int = 0
+    on_the_way: list[int] = field(default_factory=list)
     failure: Failed | None = None
 
     @property
@@ -60,8 +60,18 @@ class Replica:
 
     @property
     def waiting(self) -> int:
-        """With those that are still on their way to its scheduler."""
-        return self.load.waiting + self.orders - self.load.orders
+        return self.load.waiting + len(self.on_the_way)
+
+    @property
+    def backlog(self) -> int:
+        return self.load.backlog + sum(self.on_the_way)
+
+    def take_report(self, report: Report) -> None:
+        del self.on_the_way[: report.orders - self.load.orders]
+        self.load = report
+
+    def forget_load(self) -> None:
+        self.load, self.on_the_way = _NO_LOAD, []
 
 
 class Fleet:
@@ -139,7 +149,7 @@ class Fleet:
         if not (views := [own.view for own in self.serving(role)]):
             return None
         replica = self.replicas[self._dispatchers[role].route(request, views, time.monotonic_ns()).id]
-        replica.orders += 1
+        replica.on_the_way.append(request.prompt_tokens)
         replica.link.send(order)
         self._tell_router(replica)
         return replica
@@ -171,7 +181,8 @@ class Fleet:
         return self.replicas.setdefault(replica.id, replica)
 
     def _start(self, replica: Replica) -> None:
-        replica.state, replica.asleep, replica.load, replica.orders = "starting", False, _NO_LOAD, 0
+        replica.state, replica.asleep = "starting", False
+        replica.forget_load()
         seat = Seat(replica.id, replica.first_device, sum(own.devices for own in self.replicas.values()))
         replica.link = CoreLink(partial(replica.side.make_engine, seat), partial(self._note, replica))
         if self._listens:
@@ -179,7 +190,7 @@ class Fleet:
 
     def _note(self, replica: Replica, message: FromCore) -> None:
         if isinstance(message, Report):
-            replica.load = message
+            replica.take_report(message)
             self._tell_router(replica)
         elif isinstance(message, Ready):
             replica.state, replica.ready, replica.failure = "serving", message, None
@@ -191,7 +202,7 @@ class Fleet:
     def _bury(self, replica: Replica, failure: Failed) -> None:
         """A lone core is left dead, for whatever watches the server. So is one that could not start."""
         state, replica.state, replica.failure = replica.state, "dead", failure
-        replica.load, replica.orders = _NO_LOAD, 0
+        replica.forget_load()
         restarts = self._has_begun and state == "serving" and len(self.replicas) > 1
         if self._listens:
             _log.error(
@@ -207,5 +218,5 @@ class Fleet:
 
     def _tell_router(self, replica: Replica) -> None:
         if dispatcher := self._dispatchers.get(replica.side.role):
-            load = replica.load
-            dispatcher.report(replica.view, load.running, replica.waiting, load.kv_usage, time.monotonic_ns())
+            load = replica.load.running, replica.waiting, replica.load.kv_usage, replica.backlog
+            dispatcher.report(replica.view, *load, time.monotonic_ns())

@@ -145,6 +145,8 @@ class Report(_Message):
     orders: int = 0
     # Since a `NewRun`: when the step began, and the `step_figures` of its plan.
     step: list[int] = []
+    # The prompt tokens that it has yet to compute.
+    backlog: int = 0
 
 
 def draft_totals(config: EngineConfig) -> list[str]:
