@@ -84,7 +84,7 @@ class Server:
         self._timeline.bells[self.id] = self._ring
         # The moment of its one alarm: the next at which a request may be admitted, be preempted or end.
         self._alarm = -1
-        # For each rank, its scheduler, its view, and the running and waiting counts that it last reported.
+        # For each rank, its scheduler, its view, and its last report: running, waiting, backlog and KV use.
         self._reported: list[list[Any]] = []
         # The time that it has had requests, less the present time if it has any now.
         self._busy_ns = 0
@@ -134,7 +134,7 @@ class Server:
         kind = Lockstep if blueprint.lockstep > 1 else partial(Replica, skip=world.skip)
         self.engine = kind(schedulers, self.logs, blueprint.cost, self._finished, self._acceptance)
         self.views = [ReplicaView(log.replica, blueprint.config, blueprint.device) for log in self.logs]
-        self._reported = [[*each, 0, 0] for each in zip(schedulers, self.views, strict=True)]
+        self._reported = [[*each, 0, 0, 0, 0.0] for each in zip(schedulers, self.views, strict=True)]
         self.enter(State.SERVING, now_ns)
 
     def drain(self, then: Callable[[int], None], now_ns: int) -> None:
@@ -228,12 +228,16 @@ class Server:
     def _report(self, now_ns: int) -> None:
         self._heard_of_ends = False
         for last in self._reported:
-            scheduler, view, running, waiting = last
+            scheduler, view, running, waiting, backlog, kv_usage = last
             if waiting != scheduler.num_waiting or running != len(scheduler.running):
-                last[2], last[3] = running, waiting = len(scheduler.running), scheduler.num_waiting
-                self._owner.report(view, running, waiting, scheduler.kv_usage, scheduler.backlog, now_ns)
+                running, waiting, kv_usage = len(scheduler.running), scheduler.num_waiting, scheduler.kv_usage
+                last[2:] = running, waiting, (backlog := scheduler.backlog), kv_usage
+                self._owner.report(view, running, waiting, kv_usage, backlog, now_ns)
                 if self._busy != (running + waiting > 0):
                     self._set_busy(not self._busy, now_ns)
+            elif backlog and backlog != (left := scheduler.backlog):
+                last[4] = left
+                self._owner.report(view, running, waiting, kv_usage, left, now_ns)
         if self.then and not self._open:
             self.then(now_ns)
 

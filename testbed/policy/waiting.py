@@ -33,6 +33,8 @@ class Waiting:
         while self._new:
             request, _ = self._new.popitem()
             known = max(view.cached_tokens(request), request.parked.tokens if request.parked else 0)
+            if request.fork_of and not request.preemptions:
+                known = request.prompt_tokens
             self._uncached[request] = uncached = max(1, request.length - known)
             self._tokens += uncached
         tokens = self._tokens

@@ -209,8 +209,25 @@ def test_triage_moves_a_cached_prompt_up_only_if_that_makes_nobody_late(ttft_s, 
     assert order(under_triage(workload, ttft_s=ttft_s)) == served
 
 
-def test_triage_begins_a_prompt_only_once_the_one_before_has_all_its_tokens():
-    workload = workload_of([(0, 50, 1), (0, 50, 1)])
-    config = engine_config(max_num_batched_tokens=40, long_prefill_token_threshold=20)
-    assert times_ms(serve(workload, config, cost=MillisecondTokens()), "admitted") == [0, 0]
-    assert times_ms(under_triage(workload, config, ttft_s=1), "admitted") == [0, 40]
+def test_triage_begins_one_prompt_at_a_time_unless_chunks_are_capped():
+    class Halves:
+        def chunk(self, request, remaining, view):
+            return min(remaining, 20)
+
+    workload, config = workload_of([(0, 50, 1), (0, 50, 1)]), engine_config(max_num_batched_tokens=40)
+    halved = serve(workload, config, cost=MillisecondTokens(), scheduler="triage", chunking=Halves)
+    assert times_ms(halved, "admitted") == [0, 40]
+    capped = engine_config(max_num_batched_tokens=40, long_prefill_token_threshold=20)
+    assert times_ms(under_triage(workload, capped, ttft_s=1), "admitted") == [0, 0]
+
+
+def test_triage_sees_a_newcomer_behind_any_number_that_are_put_off():
+    workload = workload_of([*[(0, 30, 1)] * 300, (1000, 10, 1)])
+    assert times_ms(under_triage(workload, patience=100), "first_token")[-1] <= 1200
+
+
+@pytest.mark.parametrize(("parameters", "waits"), [({}, True), ({"growth": 16}, False), ({"headroom": 0.01}, False)])
+def test_triage_leaves_running_requests_room_to_grow(parameters, waits):
+    workload, config = workload_of([(0, 790, 5), (0, 760, 5)]), engine_config(num_blocks=100)
+    admitted_ms = times_ms(under_triage(workload, config, ttft_s=10, **parameters), "admitted")
+    assert (admitted_ms[1] > 0) == waits

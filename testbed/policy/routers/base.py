@@ -11,7 +11,7 @@ from testbed.policy.request import Request
 
 @dataclass(slots=True, eq=False)
 class ReplicaView:
-    """A replica's last report. It sends one when its counts change, which takes `--router-delay` to arrive.
+    """A replica's last report. It sends one when its counts or backlog change, which takes `--router-delay` to come.
 
     A replica that restarts keeps its id, and gets a new view.
     """

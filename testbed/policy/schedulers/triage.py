@@ -18,7 +18,7 @@ from testbed.policy.view import SchedulerView
 _PATIENCE_WITHOUT_SLO = 2
 # One miss breaks a limit on the maximum, so the aim is just short of it.
 _SHARE_OF_MAXIMUM = 0.97
-# Only so many at the front of the queue are planned for. Past that, overload is beyond saving.
+# Only so many, whose deadlines come next, are planned for.
 _HORIZON = 128
 # Beside a piece of this size the weights are read anyway, so decodes add only their own time.
 _PIECE_TOKENS = 512
@@ -44,10 +44,10 @@ class Triage(SchedulerPolicy):
 
     This is Moore and Hodgson's rule, which leaves the fewest jobs late. Without `patience` they get the `max_ttft` SLO,
     or else twice the limit. `ttft_s` takes the place of the SLO, and with neither the limit is 1 s.
-    It begins a prompt only once the one before has all its tokens, and then plans afresh by what is cached.
+    It plans afresh for each prompt, by what is cached. Unless chunks are capped, it begins one only as the last ends.
     A prompt moves up by the share of it that is cached, to be served before that is evicted, if none is late for it.
     Prompts are taken to need `slowdown` times their predicted time, and `lag` steps more for a token to come out.
-    A share `headroom` of the pool is left for running requests to grow into, since a preemption is a long gap.
+    Since a preemption is a long gap, each running request is left `growth` tokens, up to `headroom` of the pool.
     """
 
     skips_steps = True
@@ -57,50 +57,60 @@ class Triage(SchedulerPolicy):
         context: PolicyContext,
         patience: Annotated[float | None, Field(ge=1, le=1e6), Search(1.2, 4, log=True)] = None,
         slowdown: Annotated[float, Field(gt=0, le=1e3), Search(0.8, 1.6, log=True)] = 1.05,
-        headroom: Annotated[float, Field(ge=0, lt=1), Search(0, 0.2)] = 0.02,
+        headroom: Annotated[float, Field(ge=0, lt=1), Search(0, 0.2)] = 0.06,
         ttft_s: Annotated[float | None, Field(gt=0, le=1e9)] = None,
         lag: Annotated[float, Field(ge=0, le=1e3), Search(0, 4)] = 2.0,
+        growth: Annotated[float, Field(ge=0, le=1e9), Search(32, 2048, log=True)] = 256,
     ) -> None:
         self._step_ns, self._patience, self._slowdown, self._lag = context.predictor.step_ns, patience, slowdown, lag
-        self._most_usage = 1 - headroom
+        self._headroom, self._growth = headroom, growth
+        self._shares_steps = bool(context.config.long_prefill_token_threshold)
         self._pool_tokens = context.config.num_blocks * context.config.block_size
         self._ttft_ns, self._itl_ns = ttft_s and ttft_s * NS_PER_S, context.limits.itl_ns or ASSUMED_ITL_NS
-        self._due_ns: dict[Request, float] = {}
+        # Each one's deadline, and that if it is put off.
+        self._deadlines_ns: dict[Request, tuple[float, float]] = {}
         # The choice stands until the queue changes, so no answer depends on when it is asked for.
         self._first: Request | None = None
 
     def add(self, request: Request) -> None:
-        self._due_ns[request] = request.arrival_ns + self._limits_ns(request)[0]
+        limit_ns, later_ns = self._limits_ns(request)
+        self._deadlines_ns[request] = request.arrival_ns + limit_ns, request.arrival_ns + later_ns
         self._first = None
 
     def remove(self, request: Request) -> None:
-        del self._due_ns[request]
+        del self._deadlines_ns[request]
         self._first = None
 
     def next(self, view: SchedulerView) -> Request | None:
-        if _is_amid_a_prompt(view):
+        if not self._shares_steps and _is_amid_a_prompt(view):
             return None
         self._first = self._first or self._choose(view)
-        is_tight = view.running and view.kv_usage + self._first.length / self._pool_tokens > self._most_usage
+        headroom = min(self._headroom, self._growth * len(view.running) / self._pool_tokens)
+        is_tight = view.running and view.kv_usage + self._first.length / self._pool_tokens > 1 - headroom
         return None if is_tight else self._first
 
     def _choose(self, view: SchedulerView) -> Request:
-        front = heapq.nsmallest(_HORIZON, self._due_ns, key=self._due_ns.__getitem__)
+        now_ns, deadlines_ns = view.now_ns, self._deadlines_ns
+        next_ns = {own: due_ns if due_ns > now_ns else later_ns for own, (due_ns, later_ns) in deadlines_ns.items()}
+        front = heapq.nsmallest(_HORIZON, next_ns, key=next_ns.__getitem__)
         if len(front) == 1:
             return front[0]
         step_ns, pace = self._under_load(view)
-        start_ns = view.now_ns + self._lag * step_ns
+        start_ns = now_ns + self._lag * step_ns
+        if self._shares_steps:
+            begun = (own for own in view.running if own.computed < own.prompt_tokens)
+            start_ns += pace * sum(self._prompt_ns(own, own.computed) for own in begun)
         cases = [self._case_of(request, view.cached_tokens(request), pace) for request in front]
         _put_off_the_longest(cases, start_ns)
         return _first_of(sorted(cases), start_ns)
 
     def _case_of(self, request: Request, cached: int, pace: float) -> _Case:
-        limit_ns, later_ns = self._limits_ns(request)
-        work_ns = pace * self._slowdown * self._step_ns(Batch().plus(cached, request.length - cached))
-        lead_ns = limit_ns * cached / request.length
-        return _Case(
-            self._due_ns[request], request.arrival_order, request, work_ns, request.arrival_ns + later_ns, lead_ns
-        )
+        due_ns, later_ns = self._deadlines_ns[request]
+        lead_ns = (due_ns - request.arrival_ns) * cached / request.length
+        return _Case(due_ns, request.arrival_order, request, pace * self._prompt_ns(request, cached), later_ns, lead_ns)
+
+    def _prompt_ns(self, request: Request, start: int) -> float:
+        return self._slowdown * self._step_ns(Batch().plus(start, request.length - start))
 
     def _under_load(self, view: SchedulerView) -> tuple[float, float]:
         """How long a full step takes, and by what factor its decodes slow prompts down."""
