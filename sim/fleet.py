@@ -34,7 +34,7 @@ class Fleet:
         self.servers: list[Server] = []
         self._world = world
         self._dispatcher = Dispatcher(plan.router, delay_ns(plan.settings.router_delay))
-        self.report = self._dispatcher.report
+        self.report, self.reads_backlog = self._dispatcher.report, self._dispatcher.reads_backlog
         self._places: dict[ReplicaView, tuple[Server, int]] = {}
         self._least_model_len = min(blueprint.config.max_model_len for blueprint in plan.blueprints)
         self._views: list[ReplicaView] | None = None

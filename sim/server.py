@@ -51,6 +51,7 @@ class Owner(Protocol):
     on_finish: Callable[[ReplicaLog, Attempt], None]
     on_crash: Callable[[ReplicaLog, Attempt, int], None]
     on_admit: Callable[[Attempt, int], None] | None
+    reads_backlog: bool
 
     def report(
         self, view: ReplicaView, running: int, waiting: int, kv_usage: float, backlog: int, now_ns: int
@@ -231,7 +232,8 @@ class Server:
             scheduler, view, running, waiting, backlog, kv_usage = last
             if waiting != scheduler.num_waiting or running != len(scheduler.running):
                 running, waiting, kv_usage = len(scheduler.running), scheduler.num_waiting, scheduler.kv_usage
-                last[2:] = running, waiting, (backlog := scheduler.backlog), kv_usage
+                backlog = scheduler.backlog if self._owner.reads_backlog else 0
+                last[2:] = running, waiting, backlog, kv_usage
                 self._owner.report(view, running, waiting, kv_usage, backlog, now_ns)
                 if self._busy != (running + waiting > 0):
                     self._set_busy(not self._busy, now_ns)

@@ -87,10 +87,16 @@ def test_a_replica_reports_the_prompt_tokens_that_it_has_yet_to_compute():
     assert scheduler.backlog == 150 + 1
 
 
-def test_the_router_hears_of_a_long_prompts_progress():
+class LeastBacklog:
+    def route(self, request, replicas):
+        return min(replicas, key=lambda view: view.backlog)
+
+
+@pytest.mark.parametrize("router", ["prefix-backlog", LeastBacklog])
+def test_the_router_hears_of_a_long_prompts_progress(router):
     # At 500 ms the first has about 100 tokens left, and the second about 300.
     workload, config = workload_of([(0, 900, 1), (450, 400, 1), (500, 30, 1)]), engine_config(max_num_batched_tokens=16)
-    assert serve(workload, config, replicas=2, router="prefix-backlog").requests["replica"].tolist() == [0, 1, 0]
+    assert serve(workload, config, replicas=2, router=router).requests["replica"].tolist() == [0, 1, 0]
 
 
 @pytest.mark.parametrize(("router", "returns"), [("prefix-aware", False), ("prefix-backlog", True)])

@@ -16,6 +16,8 @@ class PrefixBacklog(PrefixAware):
     It remembers `memory` pools of prompts for each replica, since `--eviction proven` keeps some for that long.
     """
 
+    reads = "backlog"
+
     def __init__(
         self,
         backlog_weight: Annotated[float, Field(ge=0, le=1e6), Search(0.005, 0.5, log=True)] = 0.03,
