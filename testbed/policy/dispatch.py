@@ -15,7 +15,7 @@ class Dispatcher:
     def __init__(self, router: Router, delay_ns: int) -> None:
         self._router = router
         self._guard = router if isinstance(router, Guard) else None
-        # A user's router may. For the others the simulator saves the time of counting it.
+        # A user's router may read a replica's backlog. Where none does, the simulator does not count it.
         self.reads_backlog = bool(self._guard) or getattr(router, "reads", None) == "backlog"
         self._delay_ns = delay_ns
         self._reports: deque[tuple[int, ReplicaView, int, int, float, int]] = deque()

@@ -12,7 +12,7 @@ class Waiting:
     def __init__(self, policy: SchedulerPolicy, max_loras: int) -> None:
         self.gate = AdapterGate(policy, max_loras) if max_loras else None
         self.queue = self.gate or policy
-        # A prompt is looked up in the cache once, at the first report after it joins. A lone replica makes none.
+        # A prompt is looked up in the cache once, at the first report after it joins.
         self._new: dict[Request, None] = {}
         self._uncached: dict[Request, int] = {}
         self._tokens = 0

@@ -149,11 +149,16 @@ def _put_off_the_longest(cases: list[_Case], start_ns: float) -> None:
         case = heapq.heappop(ahead)
         due_ns, end_ns = case.due_ns, end_ns + case.work_ns
         heapq.heappush(longest, (-case.work_ns, case.arrival_order, case))
-        while longest and end_ns > due_ns == case.due_ns:
-            if (victim := heapq.heappop(longest)[2]).later_ns > due_ns:
-                end_ns -= victim.work_ns
-                victim.due_ns = victim.later_ns
-                heapq.heappush(ahead, victim)
+        while longest and end_ns > due_ns:
+            victim = heapq.heappop(longest)[2]
+            # It makes no room if it would still come first.
+            if victim.later_ns <= due_ns:
+                continue
+            end_ns -= victim.work_ns
+            victim.due_ns = victim.later_ns
+            heapq.heappush(ahead, victim)
+            if victim is case:
+                break
 
 
 def _first_of(by_deadline: list[_Case], start_ns: float) -> Request:
