@@ -222,6 +222,7 @@ def test_a_hybrid_search_ends_on_the_real_engine(tiny, monkeypatch, capsys):
     ]
     out = run_cli(capsys, "tune", "--backend", "hybrid", "--slo", "p50_ttft<2s", *flags).out
     summary = load_study(next(Path("runs").glob("*-tune-*")))["summary"]
+    assert summary["feasible"], summary["reason"]
     assert load_run(summary["run_dir"]).backend == "real"
     for own in summary["finalists"]:
         assert [load_run(own[side]["run_dir"]).backend for side in ("predicted", "measured")] == ["sim", "real"]

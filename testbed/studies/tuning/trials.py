@@ -16,12 +16,16 @@ Json = dict[str, Any]
 AnyJob = TypeVar("AnyJob", bound="Job | Check")
 # Near capacity a latency grows with about this power of the rate. It only orders trials that were pruned.
 _STEEPNESS = 4
-_MOST_BACK_OFFS = 8
+_MOST_TRIES = 8
+# An engine that falls behind keeps up with some lower rate, whereas a limit may be missed at every rate.
+_MOST_TRIES_IF_OVERLOADED = 16
 # A measured run is seldom long enough to be clear, and a machine's speed drifts. So advice must hold on a machine
 # that is slower by this share: runs on this many seeds must be that far within every limit, and the advice is
 # that far below their rate.
 _MEASURED_SEEDS = 3
 _MEASURED_SLACK = 0.2
+# One stall of the machine can fail the run at the advised rate, though higher rates have held.
+_LAST_RUN_TRIES = 4
 
 
 class Job(NamedTuple):
@@ -125,18 +129,18 @@ def check_rate(job: Check, probe: Probe) -> Json:
     rate, effort = job.rate, job.effort
     several = job.backend == "real" and job.final
     probes = [probe, *(probe.reseeded(n) for n in range(1, _MEASURED_SEEDS) if several)]
-    for _ in range(_MOST_BACK_OFFS):
+    for tries in range(1, _MOST_TRIES_IF_OVERLOADED + 1):
         for last in probes:
             point = judge(last, rate, effort)
             slack = -max(own for name, own in point.pressures.items() if name != KEEPING_UP)
             safe = point.holds and (point.clear if job.backend == "sim" else slack >= _MEASURED_SLACK)
             if not (safe if job.back_off else point.holds):
                 break
-        if safe or not job.back_off:
+        if safe or not job.back_off or (tries >= _MOST_TRIES and not point.overloaded):
             break
-        rate = float(f"{rate * (1 - job.back_off):.3g}")
+        rate = _lowered(rate, job.back_off)
     if several and safe and job.back_off:
-        point = judge(last := probe, float(f"{rate * (1 - _MEASURED_SLACK):.3g}"), effort)
+        point = _last_run(job, last := probe, _lowered(rate, _MEASURED_SLACK))
     probe.sent = sum(own.sent for own in probes)
     run = last.last.stored(job.settings.out)
     return {
@@ -151,6 +155,18 @@ def check_rate(job: Check, probe: Probe) -> Json:
         "reason": None if point.holds else why_infeasible(point),
         "run": {"info": run.info, "run_dir": run.summary["run_dir"]},
     }
+
+
+def _last_run(job: Check, probe: Probe, rate: float) -> Point:
+    for _ in range(_LAST_RUN_TRIES):
+        if (point := judge(probe, rate, job.effort)).holds:
+            break
+        rate = _lowered(rate, job.back_off)
+    return point
+
+
+def _lowered(rate: float, share: float) -> float:
+    return float(f"{rate * (1 - share):.3g}")
 
 
 def tightest_of(point: Point) -> Json | None:
