@@ -63,10 +63,10 @@ def test_a_mixed_batch_equals_pefts_output_adapter_by_adapter(tiny, adapters, ex
 
 
 def test_the_server_applies_adapters_to_a_quantised_model_as_the_library_does(tiny, adapters):
-    llm = LLM(tiny, lora_modules=adapters, quantization="int8", kv_cache_dtype="fp8")
+    llm = LLM(tiny, lora_modules=adapters, dtype="bfloat16", quantization="int8", kv_cache_dtype="fp8")
     offline = [generate(llm, GREEDY, PROMPTS[:1], lora_request=[name])[0].token_ids for name in ("all-linear", None)]
     flags = "--lora-modules", f"own={adapters['all-linear']}", "--quantization", "int8", "--kv-cache-dtype", "fp8"
-    with running(tiny, *flags) as server:
+    with running(tiny, "--dtype", "bfloat16", *flags) as server:
         assert [server.greedy(PROMPTS[0], 20, model=name) for name in ("own", str(tiny))] == offline
     assert offline[0] != offline[1]
 

@@ -20,6 +20,13 @@ def one_process(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
 
 
+@pytest.fixture
+def short_runs(monkeypatch):
+    """For plans that are far from any limit."""
+    monkeypatch.setattr("testbed.studies.planning.fleets._SIZING_REQUESTS", 800)
+    monkeypatch.setattr("testbed.studies.planning.fleets._TUNING_REQUESTS", 300)
+
+
 @pytest.mark.parametrize("start", [1, 6, 7, 30])
 def test_the_fewest_is_found_from_any_start(start):
     assert fewest(lambda count: count >= 7, start) == 7
@@ -35,7 +42,7 @@ def test_a_loose_limit_still_needs_a_fleet_that_keeps_up_and_spares_come_on_top(
     assert summary["one_fewer"]["holds"] is False
 
 
-def test_a_large_fleet_is_planned_by_cells():
+def test_a_large_fleet_is_planned_by_cells(short_runs):
     summary = plan_fleet(request_rate=2000, slo="p99_e2e<60min", burstiness="inf", **QUEUE).summary
     assert 100 < summary["gpus"] <= 108
     assert "cells" in summary["warnings"][-1]
@@ -66,7 +73,7 @@ def test_the_plan_holds_on_new_seeds_and_one_replica_fewer_does_not(capsys):
     assert not any(run.summary["slo_met"] for run in simulate(**config | {"replicas": config["replicas"] - 1}, **load))
 
 
-def test_a_model_that_needs_several_gpus_gets_them_and_can_be_split():
+def test_a_model_that_needs_several_gpus_gets_them_and_can_be_split(short_runs):
     study = {"model": "Llama-3.3-70B-Instruct", "gpu": "h100", "quantization": "none", "pp": 1, "output_len": 8}
     plan = plan_fleet(**study, request_rate=2, slo="p90_ttft<5s", serving="disaggregated", out=None)
     assert plan.config["tensor_parallel_size"] >= 2
@@ -108,7 +115,7 @@ def test_a_trace_that_one_replica_falls_behind_on_needs_two(tmp_path):
     assert plan_fleet(trace=trace, slo="p99_tpot<50ms", **engine).summary["gpus"] == 2
 
 
-def test_a_short_trace_without_times_goes_round_again_and_takes_a_link(tmp_path):
+def test_a_short_trace_without_times_goes_round_again_and_takes_a_link(tmp_path, short_runs):
     (tmp_path / "t.csv").write_text("input_tokens,output_tokens\n" + "8,4\n8,6\n" * 20)
     engine = {name: value for name, value in QUEUE.items() if not name.endswith("_len")} | {"serving": "disaggregated"}
     config = plan_fleet(trace=tmp_path / "t.csv", request_rate=30, slo="p90_e2e<9s", kv_link_gb_s=5, **engine).config

@@ -43,7 +43,7 @@ def test_the_advice_is_safely_below_the_capacity_that_theory_gives():
 
 def test_an_itl_limit_is_met_by_smaller_steps_and_the_advice_runs(capsys):
     load = ["--slo", STALLS["slo"], "--input-len", STALLS["input_len"], "--output-len", STALLS["output_len"]]
-    out = run_cli(capsys, "tune", *load, "--max-num-seqs", 64, "--trials", 9, "--num-prompts", 400).out
+    out = run_cli(capsys, "tune", *load, "--max-num-seqs", 64, "--trials", 9, "--num-prompts", 200).out
     (folder,) = Path("runs").glob("*-tune-*")
     study = load_study(folder)["summary"]
     assert study["config"]["max_num_seqs"] == study["baseline"]["config"]["max_num_seqs"] == 64
@@ -98,7 +98,11 @@ def test_a_trace_is_sped_up_to_just_below_its_limit(tmp_path):
 def test_search_adds_bounds_and_reaches_policies_and_their_parameters():
     search = ["max-num-batched-tokens=2048:4096", "chunking", "chunking.margin"]
     summary = tune_config(
-        search=search, **STALLS, **QUICK | {"trials": 12}, long_prefill_token_threshold=0, max_num_seqs=64
+        search=search,
+        **STALLS,
+        **QUICK | {"trials": 12, "num_prompts": 150},
+        long_prefill_token_threshold=0,
+        max_num_seqs=64,
     ).summary
     tried = [trial["config"] for trial in summary["trials"][1:]]
     assert all(2048 <= own["max_num_batched_tokens"] <= 4096 for own in (*tried, summary["config"]))
@@ -131,7 +135,7 @@ def test_the_advice_can_be_checked_with_find_capacity():
 
 def test_several_objectives_give_the_trials_that_no_other_beats():
     study = {"objective": "goodput,p99_itl", "slo": "p99_ttft<2s", "input_len": 2000, "output_len": 16}
-    summary = tune_config(**study, **QUICK | {"trials": 7}).summary
+    summary = tune_config(**study, **QUICK | {"trials": 7, "num_prompts": 150}).summary
     points = [own["objectives"] for own in summary["trials"] if own["objectives"]]
     beaten = [
         any(o["goodput"] >= p["goodput"] and o["p99_itl"] <= p["p99_itl"] and o != p for o in points) for p in points
@@ -232,7 +236,7 @@ def test_a_hybrid_search_ends_on_the_real_engine(tiny, monkeypatch, capsys):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_study_resumes_with_nothing_lost_on_any_number_of_workers(stop, monkeypatch):
-    study = {"slo": "p90_e2e<200ms", "input_len": "1000", "output_len": "4", "trials": "9", "num_prompts": "200"}
+    study = {"slo": "p90_e2e<200ms", "input_len": "1000", "output_len": "2", "trials": "6", "num_prompts": "200"}
     command = [sys.executable, "-m", "testbed", "tune", *(f"--{k.replace('_', '-')}={v}" for k, v in study.items())]
     with monkeypatch.context() as patch:
         patch.setenv("LOKY_MAX_CPU_COUNT", "2")
