@@ -25,7 +25,7 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 # The interpreter's tl.dot is wrong in bfloat16.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if HAS_GPU else [])]
-# The interpreter is slow. It runs every case in float16, whose tiles are bfloat16's, and a case of each path in float32.
+# The interpreter is slow. It runs every case in float16, whose tiles are bfloat16's, and one of each path in float32.
 IN_FLOAT32 = CASES if HAS_GPU else ("mixed", "decodes", "head-256", "scores-that-overflow-exp", "split-window")
 CHECKS = [(name, dtype) for name in CASES for dtype in DTYPES if dtype != torch.float32 or name in IN_FLOAT32]
 SMALLEST_AMPERE_SHARED_BYTES = 99 * 1024
