@@ -9,7 +9,7 @@ from testbed.results.intervals import t_interval
 from testbed.studies.capacity import Effort
 from testbed.studies.journal import Journal
 from testbed.studies.tuning.goal import Goal
-from testbed.studies.tuning.trials import Check, Job, check_rate, try_settings
+from testbed.studies.tuning.trials import Check, Job, check_rate, lowered, try_settings
 
 Json = dict[str, Any]
 # Standard deviations of one run's capacity between the estimate and the advice.
@@ -78,7 +78,7 @@ class Capacities:
             margin = _MARGIN_WITHOUT_CHANCE
         elif len(rates) > 1:
             margin = max(margin, min(_MOST_MARGIN, _DEVIATIONS * statistics.stdev(rates) / statistics.fmean(rates)))
-        return float(f"{statistics.fmean(rates) * (1 - margin):.3g}")
+        return lowered(statistics.fmean(rates), margin)
 
     def gain_over(self, other: "Capacities", goal: Goal) -> Json:
         """As a share, from the seeds' pairs."""

@@ -138,9 +138,9 @@ def check_rate(job: Check, probe: Probe) -> Json:
                 break
         if safe or not job.back_off or (tries >= _MOST_TRIES and not point.overloaded):
             break
-        rate = _lowered(rate, job.back_off)
+        rate = lowered(rate, job.back_off)
     if several and safe and job.back_off:
-        point = _last_run(job, last := probe, _lowered(rate, _MEASURED_SLACK))
+        point = _last_run(job, last := probe, lowered(rate, _MEASURED_SLACK))
     probe.sent = sum(own.sent for own in probes)
     run = last.last.stored(job.settings.out)
     return {
@@ -161,11 +161,11 @@ def _last_run(job: Check, probe: Probe, rate: float) -> Point:
     for _ in range(_LAST_RUN_TRIES):
         if (point := judge(probe, rate, job.effort)).holds:
             break
-        rate = _lowered(rate, job.back_off)
+        rate = lowered(rate, job.back_off)
     return point
 
 
-def _lowered(rate: float, share: float) -> float:
+def lowered(rate: float, share: float) -> float:
     return float(f"{rate * (1 - share):.3g}")
 
 
