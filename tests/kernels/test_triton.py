@@ -25,9 +25,6 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 # The interpreter's tl.dot is wrong in bfloat16.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if HAS_GPU else [])]
-# The interpreter is slow. It runs every case in float16, whose tiles are bfloat16's, and one of each path in float32.
-IN_FLOAT32 = CASES if HAS_GPU else ("mixed", "decodes", "head-256", "scores-that-overflow-exp", "split-window")
-CHECKS = [(name, dtype) for name in CASES for dtype in DTYPES if dtype != torch.float32 or name in IN_FLOAT32]
 SMALLEST_AMPERE_SHARED_BYTES = 99 * 1024
 HOPPER_SHARED_BYTES = 227 * 1024
 STEPS = [((1, 40), (1, 9)), ((1, 900), (1, 9)), ((40, 40), (1, 9))]
@@ -46,9 +43,10 @@ def compiler():
         yield process
 
 
-@pytest.mark.parametrize(("name", "dtype"), CHECKS, ids=str)
-def test_matches_reference(runner, name, dtype):
-    runner.submit(check_against_reference, "triton", CASES[name], dtype, DEVICE).result()
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_matches_reference(runner, case, dtype):
+    runner.submit(check_against_reference, "triton", case, dtype, DEVICE).result()
 
 
 def test_reaches_blocks_past_32_bit_offsets(runner):

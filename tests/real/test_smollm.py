@@ -48,7 +48,7 @@ def test_greedy_output_equals_transformers(expected, settings, hits, preempts, o
 @pytest.mark.parametrize("layout", ["-tp 3", "-pp 2", "--prefill-replicas 1 --decode-replicas 1"])
 def test_a_layout_gives_the_same_tokens(expected, layout):
     with running(MODEL, "--dtype", "float32", *layout.split()) as server:
-        assert server.greedy(TEXTS[1], 12) == expected[1][:12]
+        assert server.greedy(TEXTS[1], COUNT) == expected[1]
 
 
 def test_chat_uses_the_template_and_ends_at_the_end_of_the_turn():

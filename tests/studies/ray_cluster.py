@@ -17,7 +17,7 @@ from ray.cluster_utils import Cluster
 import testbed
 
 NODE = {"num_cpus": 1, "object_store_memory": 100 << 20}
-STUDY = {"slo": "p99_itl<20ms", "input_len": 1000, "output_len": 8, "trials": 6, "num_prompts": 200}
+STUDY = {"slo": "p99_itl<20ms", "input_len": 1000, "output_len": 24, "trials": 9, "num_prompts": 200}
 SWEEP = {"request_rate": [5, 10], "repeats": 2, "num_prompts": 100}
 # Notes where it runs. On the second node, once told to, it stalls until that node is killed.
 POLICY = """

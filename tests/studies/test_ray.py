@@ -58,7 +58,7 @@ def test_a_study_on_two_nodes_survives_losing_one_and_gives_the_local_result(tmp
     results = in_a_cluster(tmp_path, "tuning")
     assert results["alive"] == [False, True]
     assert results["ray"] == results["local"]
-    assert len(results["ray"]["trials"]) == 6
+    assert len(results["ray"]["trials"]) == 9
 
 
 def test_an_address_where_nothing_listens_is_refused_at_once():
