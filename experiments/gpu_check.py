@@ -13,39 +13,49 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
-# In seconds. A part also ends when all together have had `ALL_S`.
-PARTS = {
-    "kernels": 70,
-    "graphs": 60,
-    "kernel_speed": 40,
-    "load": 120,
-    "calibration": 185,
-    "quantization": 70,
-    "features": 70,
-    "layouts": 150,
-}
+# Limits in seconds. A part also ends when all together have had `ALL_S`.
+# These time nothing, so they run side by side. The others then have the GPU to themselves, one by one.
+CHECKS = {"kernels": 150, "graphs": 150, "features": 150, "layouts": 150}
+PARTS = CHECKS | {"kernel_speed": 40, "load": 120, "quantization": 70, "calibration": 185}
 ALL_S = 475
 
 
-def run_part(name: str, arguments: list[str], limit_s: float) -> tuple[str, str]:
-    """The verdict, and what the part printed. If it failed, the end of its errors comes too."""
-    script = Path(__file__).with_name(f"gpu_{name}.py" if name in ("features", "layouts") else "gpu_parts.py")
-    command = [sys.executable, "-u", str(script), name, *arguments]
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-        environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-        with subprocess.Popen(command, stdout=out, stderr=errors, env=environment, start_new_session=True) as process:
-            try:
-                verdict = "failed" if process.wait(limit_s) else "passed"
-            except subprocess.TimeoutExpired:
-                verdict = "timed out"
-            finally:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-        out.seek(0)
-        errors.seek(0)
-        return verdict, out.read() + f"\n```\n{errors.read()[-3000:]}\n```\n" * (verdict != "passed")
+class Part:
+    def __init__(self, name: str, arguments: list[str], end_s: float, stack: ExitStack) -> None:
+        """Starts it. It is killed when the stack closes."""
+        script = Path(__file__).with_name(f"gpu_{name}.py" if name in ("features", "layouts") else "gpu_parts.py")
+        self.name, self._began_s = name, time.monotonic()
+        self._end_s = min(end_s, self._began_s + PARTS[name])
+        self._out = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        self._errors = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", str(script), name, *arguments],
+            stdout=self._out,
+            stderr=self._errors,
+            env=os.environ | {"HF_HUB_OFFLINE": "1"},
+            start_new_session=True,
+        )
+        stack.callback(self._kill)
+
+    def wait(self) -> tuple[str, str]:
+        """The verdict, and its section of the report. If it failed, the end of its errors comes too."""
+        try:
+            verdict = "failed" if self._process.wait(max(0, self._end_s - time.monotonic())) else "passed"
+        except subprocess.TimeoutExpired:
+            verdict = "timed out"
+        self._kill()
+        self._out.seek(0)
+        self._errors.seek(0)
+        text = self._out.read() + f"\n```\n{self._errors.read()[-3000:]}\n```\n" * (verdict != "passed")
+        return verdict, f"\n## {self.name}: {verdict} within {time.monotonic() - self._began_s:.0f} s\n\n{text}"
+
+    def _kill(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
 
 
 def main() -> None:
@@ -56,16 +66,19 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     given, verdicts = parser.parse_args(), []
     report = f"# testbed on {given.device}, with {given.model} on random weights\n"
-    arguments, end_s = (
-        [given.device, given.model, str(given.out.with_suffix(".profile.json"))],
-        time.monotonic() + ALL_S,
+    arguments, began_s = [given.device, given.model, str(given.out.with_suffix(".profile.json"))], time.monotonic()
+    for names in ([own for own in given.only if own in CHECKS], *([own] for own in given.only if own not in CHECKS)):
+        with ExitStack() as stack:
+            for part in [Part(name, arguments, began_s + ALL_S, stack) for name in names]:
+                verdict, section = part.wait()
+                verdicts.append(verdict)
+                print(section, flush=True)
+                given.out.write_text(report := report + section, encoding="utf-8")
+    print(
+        ending
+        := f"\n{verdicts.count('passed')} of {len(verdicts)} parts passed, in {time.monotonic() - began_s:.0f} s."
     )
-    for name in given.only:
-        began_s = time.monotonic()
-        verdict, text = run_part(name, arguments, max(0, min(PARTS[name], end_s - began_s)))
-        verdicts.append(verdict)
-        print(section := f"\n## {name}: {verdict} in {time.monotonic() - began_s:.0f} s\n\n{text}", flush=True)
-        given.out.write_text(report := report + section, encoding="utf-8")
+    given.out.write_text(f"{report}{ending}\n", encoding="utf-8")
     sys.exit(set(verdicts) != {"passed"})
 
 

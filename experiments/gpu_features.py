@@ -1,4 +1,4 @@
-"""The `features` part of `gpu_check.py`: drafts, adapters, grammars and embeddings, beside the plain engine or a CPU.
+"""The `features` part of `gpu_check.py`: drafts, adapters, grammars and more, beside the plain engine or a CPU.
 
 It makes a small random model of its own, in float32, so that tokens can be compared and a grammar has a tokenizer.
 """
@@ -59,9 +59,20 @@ def checks(model: Path) -> dict[str, Callable[[], bool]]:
         ours, theirs = ([own.outputs.embedding for own in llm.embed(PROMPTS)] for llm in (plain, engine(**REFERENCE)))
         return torch.allclose(torch.tensor(ours), torch.tensor(theirs), atol=1e-3)
 
+    def quantized(name: str) -> bool:
+        return tokens(engine(quantization=name)) == tokens(engine(quantization=name, **REFERENCE))
+
+    def sleep() -> bool:
+        before = tokens(plain)
+        plain._engine.sleep()
+        plain._engine.wake_up()
+        return tokens(plain) == before
+
     plain = engine()
+    formats = {f"A model in {own}": lambda own=own: quantized(own) for own in ("int8", "fp8", "w4a16")}
     proposers = {f"Drafts by {own}": lambda own=own: drafts(own) for own in ("ngram", "draft_model", "medusa", "eagle")}
-    return proposers | {"Adapters": adapters, "Grammars": grammars, "Embeddings": embeddings}
+    others = {"Adapters": adapters, "Grammars": grammars, "Embeddings": embeddings, "Sleep and waking": sleep}
+    return proposers | formats | others
 
 
 def verdict(check: Callable[[], bool]) -> str:

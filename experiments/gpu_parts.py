@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from harness import print_table
+from step_overhead import DECODES, overheads_us
 from torch.nn.functional import scaled_dot_product_attention
 
 import testbed
@@ -59,6 +60,10 @@ def seconds(work: Callable[[], object], calls: int = 10) -> float:
         getattr(torch, DEVICE.type).synchronize()
         times.append((time.perf_counter() - began_s) / calls)
     return median(times)
+
+
+def _verdict(is_met: bool) -> str:
+    return "met" if is_met else "missed"
 
 
 def random(*shape: int, dtype: torch.dtype = ACTIVATIONS) -> torch.Tensor:
@@ -148,7 +153,7 @@ def kernel_speed() -> None:
 
     def moved(name: str, size_bytes: int, ours_s: float, theirs_s: float | None = None, aim: float = 0) -> None:
         share = size_bytes / ours_s / bandwidth
-        verdict = f" (aim {aim:.0%}: {'met' if share >= aim else 'missed'})" * bool(aim)
+        verdict = f" (aim {aim:.0%}: {_verdict(share >= aim)})" * bool(aim)
         rows.append(
             [
                 name,
@@ -248,7 +253,11 @@ def load() -> None:
     ratio = (step_s := _lone_step_s(backend)) / (read_bytes / bandwidth)
     print(
         f"A step of one request takes {1e3 * step_s:.2f} ms, {ratio:.2f} times the reading of the weights "
-        f"(aim 1.25: {'met' if ratio <= 1.25 else 'missed'})."
+        f"(aim 1.25: {_verdict(ratio <= 1.25)})."
+    )
+    host_us = median(overheads_us(backend.engine, FIXED_LENGTH, DECODES // SHRINK))
+    print(
+        f"At {DECODES // SHRINK} decodes the host takes {host_us:.0f} µs a step (aim 500: {_verdict(host_us <= 500)})."
     )
     print(
         f"The pool has {backend.config.num_blocks:,} blocks. "

@@ -30,4 +30,4 @@ def test_the_measuring_parts_run(tiny):
 
 def test_the_features_agree_with_the_plain_engine():
     code, _, report = verdicts("--device", "cpu", "--only", "features")
-    assert (code, report.count("| yes |")) == (0, 7), report
+    assert (code, report.count("| yes |")) == (0, 11), report
