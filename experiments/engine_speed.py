@@ -7,17 +7,14 @@ llama-cpp-python, compiled for this processor, and gguf.
 """
 
 import argparse
-import json
 import random
 import re
-import subprocess
 import sys
-import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from harness import PEER_ENVIRONMENT, THREADS, print_table, vllm_environment
+from harness import PEER_ENVIRONMENT, THREADS, Helper, print_table, vllm_environment
 
 from testbed.real.models.loader import locate
 
@@ -26,26 +23,16 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOADS = {"Decode": (1, 32, 128), "Prefill": (1, 1024, 1), "Batch": (32, 256, 64)}
 
 
-class Peer:
+class Peer(Helper):
     def __init__(self, name: str, python: str, folder: Path, stack: ExitStack) -> None:
-        environment = vllm_environment(python) if name == "vllm" else PEER_ENVIRONMENT
-        self._name, self._log = name, stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        command, began_s = [python, Path(__file__).with_name("engine_peers.py"), name, folder], time.perf_counter()
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._process = stack.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes))
-        self.seconds([[5] * 32], 1)
+        environment, began_s = vllm_environment(python) if name == "vllm" else PEER_ENVIRONMENT, time.perf_counter()
+        super().__init__(python, "engine_peers.py", name, folder, environment=environment, stack=stack)
+        self.ask([[5] * 32], 1)
         self.start_s = time.perf_counter() - began_s
-        self.seconds([[5] * 32], 8)
-
-    def seconds(self, prompts: list[list[int]], count: int) -> float | None:
-        print(json.dumps([prompts, count]), file=self._process.stdin, flush=True)
-        if not (line := self._process.stdout.readline()):
-            self._log.seek(0)
-            raise SystemExit(f"{self._name} failed:\n{self._log.read()[-3000:]}")
-        return json.loads(line)
+        self.ask([[5] * 32], 8)
 
     def peak_mb(self) -> float:
-        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._process.pid}/status").read_text())[1]) / 1e3
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1e3
 
 
 def main() -> None:
@@ -70,7 +57,7 @@ def main() -> None:
             for load, (requests, length, count) in LOADS.items():
                 prompts = [[rng.randrange(100, 40_000) for _ in range(length)] for _ in range(requests)]
                 for name, peer in peers.items():
-                    if seconds := peer.seconds(prompts, count):
+                    if seconds := peer.ask(prompts, count):
                         rates[name][load].append(requests * (count if count > 1 else length) / seconds)
                 print(load, {name: round(own[load][-1]) for name, own in rates.items() if own[load]}, file=sys.stderr)
 

@@ -1,12 +1,13 @@
 """What the experiments share: timing whole processes, starting servers, and printing tables for the docs."""
 
+import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,6 +61,25 @@ def vllm_environment(python: str) -> dict[str, str]:
     tcmalloc = Path("/usr/lib").glob("*/libtcmalloc_minimal.so.4")
     preloads = [*tcmalloc, *Path(python).parent.parent.glob("lib/libiomp5.so")]
     return PEER_ENVIRONMENT | _OF_VLLM | {"LD_PRELOAD": ":".join(map(str, preloads))}
+
+
+class Helper:
+    """A script of this folder, which answers each line of JSON with one. It ends when the stack closes."""
+
+    def __init__(
+        self, python: str, script: str, *arguments: Any, environment: dict[str, str], stack: ExitStack
+    ) -> None:
+        self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        command = [python, Path(__file__).with_name(script), *arguments]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        self.process = stack.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes))
+
+    def ask(self, *question: Any) -> Any:
+        print(json.dumps(question), file=self.process.stdin, flush=True)
+        if not (line := self.process.stdout.readline()):
+            self._log.seek(0)
+            raise SystemExit(f"{' '.join(map(str, self.process.args))} failed:\n{self._log.read()[-3000:]}")
+        return json.loads(line)
 
 
 def flags(**settings: Any) -> list[str]:

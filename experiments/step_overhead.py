@@ -1,13 +1,15 @@
 """The host's time in a step of 256 decodes: scheduling, preparing inputs and bookkeeping.
 
-    python experiments/step_overhead.py
+    python experiments/step_overhead.py [--vllm PYTHON] [--rounds 3]
 
 It is a whole turn of the engine, less the time within the model and the sampler. The contexts differ in length,
 the prefix cache is on, and the end-of-sequence token is watched for. Beside a GPU the host computes nothing, which a
 stand-in for the model imitates. When the CPU runs the model too, each turn starts with cold caches.
-`make gpu-check` takes the same measure beside a real GPU, less the wait for it.
+`make gpu-check` takes the same measure beside a real GPU, less the wait for it. With `--vllm`, vLLM's scheduler takes
+turns with the engine on the same requests.
 """
 
+import argparse
 import random
 import time
 from collections.abc import Callable
@@ -17,7 +19,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from harness import print_table
+from harness import Helper, print_table, vllm_environment
 
 from testbed import SamplingParams
 from testbed.config.settings import Settings
@@ -25,13 +27,20 @@ from testbed.policy.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.real.engine import Engine
 from testbed.real.generation import Generation
+from testbed.real.models.loader import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DECODES, STEPS = 256, 48
+# The first steps take the prompts, and are not counted.
+DECODES, FIRST_STEPS, STEPS = 256, 4, 48
+
+
+def prompts_for(decodes: int, vocab_size: int) -> list[list[int]]:
+    rng = random.Random(0)
+    return [[rng.randrange(100, vocab_size) for _ in range(1 + index % 16)] for index in range(decodes)]
 
 
 def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES) -> list[float]:
-    rng, computing_ns = random.Random(0), [0]
+    computing_ns = [0]
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -43,15 +52,14 @@ def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES)
         return call
 
     engine.reset()
-    for index in range(decodes):
-        tokens = [rng.randrange(100, engine.model.config.vocab_size) for _ in range(1 + index % 16)]
+    for index, tokens in enumerate(prompts_for(decodes, engine.model.config.vocab_size)):
         engine.add(Generation(Request(index, len(tokens), 2 * STEPS, TokenKeys(tokens)), tokens, params), 0)
     own = (engine.model, "forward"), (engine.model, "logits"), (engine.runner.sampler, "sample")
     overheads = []
-    with ExitStack() as stack:
+    with engine.serving(), ExitStack() as stack:
         for owner, name in (*own, (torch.cuda.CUDAGraph, "replay"), (torch.cuda.Event, "synchronize")):
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
-        for _ in range(4 + STEPS):
+        for _ in range(FIRST_STEPS + STEPS):
             computing_ns[0], began_ns = 0, time.perf_counter_ns()
             plan = engine.step(began_ns, time.perf_counter_ns)[0]
             overheads.append((time.perf_counter_ns() - began_ns - computing_ns[0]) / 1e3)
@@ -59,18 +67,35 @@ def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES)
     return overheads[-STEPS:]
 
 
-def on_the_cpu(computes: bool) -> list[float]:
+def cpu_engine(computes: bool) -> Engine:
     engine = Engine(Settings(model=MODEL, load_format="dummy", device="cpu"))
     if not computes:
         states, samples = torch.zeros(engine.config.max_num_batched_tokens, 1), torch.arange(100, 100 + DECODES)
         engine.model.forward, engine.model.logits = lambda ids, *_: states[: len(ids)], lambda _, out: out
         engine.runner.sampler.sample = lambda logits, _: [samples[: len(logits)]]
-    return overheads_us(engine, SamplingParams(temperature=0))
+    return engine
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--vllm", metavar="PYTHON")
+    parser.add_argument("--rounds", type=int, default=3)
+    given, rows = parser.parse_args(), []
+    with ExitStack() as stack:
+        if given.vllm:
+            environment = vllm_environment(given.vllm)
+            peer = Helper(given.vllm, "vllm_scheduler.py", locate(MODEL), environment=environment, stack=stack)
+        for name, computes in (("A stand-in", False), ("On this CPU", True)):
+            engine, ours, theirs = cpu_engine(computes), [], []
+            for _ in range(given.rounds):
+                if given.vllm:
+                    prompts = prompts_for(DECODES, engine.model.config.vocab_size)
+                    theirs += peer.ask(prompts, FIRST_STEPS + STEPS, computes)[FIRST_STEPS:]
+                ours += overheads_us(engine, SamplingParams(temperature=0))
+            beside = f"{median(theirs):,.0f} ({median(ours) / median(theirs):.2f})" if theirs else ""
+            rows.append([name, f"{median(ours):,.0f}", f"{mean(ours):,.0f}", beside])
+    print_table(["The model", "Median, µs", "Mean, µs", "Median of vLLM's scheduler, and ours as a share"], rows)
 
 
 if __name__ == "__main__":
-    results = {"A stand-in": on_the_cpu(False), "On this CPU": on_the_cpu(True)}
-    print_table(
-        ["The model", "Median, µs", "Mean, µs"],
-        [[name, f"{median(own):.0f}", f"{mean(own):.0f}"] for name, own in results.items()],
-    )
+    main()
