@@ -17,7 +17,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 # A value on the edge between two FP8 neighbours may fall to either.
 _FP8_TOLERANCE = 0.1
 # A size for each tiling of a product, and outputs that end within a tile.
-_PRODUCT_ROWS, _PRODUCT_OUTPUTS = (3, 12, 40, 150), 208
+_PRODUCT_ROWS, _PRODUCT_OUTPUTS = (3, 40, 150), 208
 
 
 def _copied(value: Any, device: torch.device) -> Any:
@@ -35,13 +35,13 @@ def _agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
 
 
 @torch.inference_mode()
-def product_is_wrong(ops: Backend, like: Tensor, name: str | None, inputs: int, group: int, biased: bool) -> bool:
-    """With weights that are quantised to `name`, if there is one, in a model whose others are `like` that one."""
+def product_is_wrong(ops: Backend, like: Tensor, name: str, inputs: int, group: int, biased: bool) -> bool:
+    """With weights that are quantised to `name`, in a model whose other weights are `like` that one."""
     generator, dtype = torch.Generator().manual_seed(0), ops.activation_dtype(like.dtype)
     weight = (torch.randn(_PRODUCT_OUTPUTS, inputs, generator=generator) * inputs**-0.5).to(like.dtype)
-    codes, scales = joined([quantize(weight, name, group)]) if name else (weight, None)
+    codes, scales = joined([quantize(weight, name, group)])
     bias = torch.randn(_PRODUCT_OUTPUTS, generator=generator).to(dtype) if biased else None
-    plain = Matrix(codes if name else weight.to(dtype), bias, _PRODUCT_OUTPUTS, scales)
+    plain = Matrix(codes, bias, _PRODUCT_OUTPUTS, scales)
     own = _copied(plain._replace(weight=ops.pack(codes)), like.device)
     batches = (torch.randn(rows, inputs, generator=generator).to(dtype) for rows in _PRODUCT_ROWS)
     return not all(_agree(ops.linear(x.to(like.device), own), reference.linear(x, plain), like.dtype) for x in batches)

@@ -1,8 +1,7 @@
-"""Triton kernels for GPUs. Matrix products are left to torch, but for quantised weights, experts and few rows."""
+"""Triton kernels for GPUs. Matrix products are left to torch, but for quantised weights and experts."""
 
-from testbed.kernels.reference import activation_dtype, embed
+from testbed.kernels.reference import activation_dtype, embed, pack
 from testbed.kernels.triton.attention import paged_attention
-from testbed.kernels.triton.codes import pack
 from testbed.kernels.triton.dense import add_rms_norm, silu_and_multiply
 from testbed.kernels.triton.experts import grouped_linear
 from testbed.kernels.triton.products import linear, project

@@ -16,13 +16,15 @@ import triton
 import triton.language as tl
 from testbed.kernels.interface import AttentionBatch
 from testbed.kernels.triton.fp8 import widened
-from testbed.kernels.triton.launch import HOPPER, admit_next, architecture, await_earlier, launch
+from testbed.kernels.triton.launch import launch
+from triton.language.target_info import current_target
 
 _MIN_DOT_SIZE = 16
 # About four for each multiprocessor of a large GPU.
 _PROGRAMS_WANTED = 512
 _MOST_SPLITS = 64
 _MOST_REGISTERS = 255
+_HOPPER = 90
 _LEAST_KEYS_A_SPLIT = tl.constexpr(128)
 # A peak before any score. It is finite, so that a row that sees none of a tile's keys gives zeros, and not NaN.
 _NO_PEAK = tl.constexpr(-1e30)
@@ -73,15 +75,11 @@ def attention_kernel(
     TILE_KEYS: tl.constexpr,
     ONLY_DECODES: tl.constexpr,
     SPLITS: tl.constexpr,
-    MASK_ALL: tl.constexpr,
-    ARCH: tl.constexpr,
 ) -> None:
     """One program takes one tile of rows, for one KV head, through its share of the keys that they may see.
 
     With `SPLITS`, the output is `[T, heads, splits, HEAD_DIM]`, and `log_totals` gets each part's weight.
     """
-    admit_next(ARCH)
-    await_earlier(ARCH)
     # The tiles that see the most keys start first, so that none is left running alone at the end.
     tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     if ONLY_DECODES:
@@ -116,38 +114,31 @@ def attention_kernel(
     peak = tl.full([TILE_ROWS], _NO_PEAK, tl.float32)
     total = tl.zeros([TILE_ROWS], tl.float32)
     mixed = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
-    # Every row of a prompt's tile sees all the keys before the first row's, so most need no mask.
-    edge_key = start_key
-    if not MASK_ALL:
-        edge_key = (seq_len - query_len + first_row // GROUP) // TILE_KEYS * TILE_KEYS
-    for MASKED in tl.static_range(1 if MASK_ALL else 0, 2):
-        for first_key in range(edge_key if MASKED else start_key, end_key if MASKED else edge_key, TILE_KEYS):
-            positions = first_key + tl.arange(0, TILE_KEYS)
-            # Unwritten slots are never loaded, since a weight of zero would not cancel a NaN.
-            is_key = positions < end_key if MASKED else tl.full([TILE_KEYS], True, tl.int1)
-            blocks = tl.load(table + positions // BLOCK_SIZE, is_key, other=0).to(tl.int64)
-            cache_rows = (blocks * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + positions % BLOCK_SIZE
-            offsets, is_written = cache_rows[:, None] * HEAD_DIM + dims, is_key[:, None] & (dims < HEAD_DIM)
-            keys = widened(tl.load(key_cache + offsets, is_written, other=0), queries.dtype, ARCH)
-            values = widened(tl.load(value_cache + offsets, is_written, other=0), queries.dtype, ARCH)
+    for first_key in range(start_key, end_key, TILE_KEYS):
+        positions = first_key + tl.arange(0, TILE_KEYS)
+        blocks = tl.load(table + positions // BLOCK_SIZE, positions < end_key, other=0).to(tl.int64)
+        cache_rows = (blocks * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + positions % BLOCK_SIZE
+        offsets = cache_rows[:, None] * HEAD_DIM + dims
+        # Unwritten slots are never loaded, since a weight of zero would not cancel a NaN.
+        is_written = (positions < end_key)[:, None] & (dims < HEAD_DIM)
+        keys = widened(tl.load(key_cache + offsets, is_written, other=0), queries.dtype)
+        values = widened(tl.load(value_cache + offsets, is_written, other=0), queries.dtype)
 
-            # "ieee" keeps float32 from being rounded to TF32. It does not affect 16-bit inputs.
-            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-            if MASKED:
-                is_seen = positions[None, :] <= row_positions
-                if WINDOW:
-                    is_seen &= positions[None, :] > row_positions - WINDOW
-                scores = tl.where(is_seen, scores * scale_log2, float("-inf"))
-            factor = 1.0 if MASKED else scale_log2
-            new_peak = tl.maximum(peak, tl.max(scores, axis=1) * factor)
-            decay = tl.exp2(peak - new_peak)
-            weights = tl.exp2(scores * factor - new_peak[:, None])
-            total = total * decay + tl.sum(weights, axis=1)
-            mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
-            peak = new_peak
+        # "ieee" keeps float32 from being rounded to TF32. It does not affect 16-bit inputs.
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale_log2
+        is_seen = positions[None, :] <= row_positions
+        if WINDOW:
+            is_seen &= positions[None, :] > row_positions - WINDOW
+        scores = tl.where(is_seen, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+        decay = tl.exp2(peak - new_peak)
+        weights = tl.exp2(scores - new_peak[:, None])
+        total = total * decay + tl.sum(weights, axis=1)
+        mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
+        peak = new_peak
 
-    # The peak's own weight is about 1, so a smaller total is that of no keys.
-    total = tl.maximum(total, 0.5)
+    # The peak's own weight is 1, so a smaller total is that of no keys.
+    total = tl.maximum(total, 1.0)
     if SPLITS:
         heads = heads * tl.num_programs(2) + tl.program_id(2)
         tl.store(log_totals + heads, peak + tl.log2(total), is_row)
@@ -163,11 +154,8 @@ def merge_kernel(
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
-    ARCH: tl.constexpr,
 ) -> None:
     """One program takes one head of one token."""
-    admit_next(ARCH)
-    await_earlier(ARCH)
     head, splits, dims = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED_DIM)
     at, is_split = head * num_splits + splits, splits < num_splits
     logs = tl.load(log_totals + at, is_split, other=float("-inf"))
@@ -183,21 +171,18 @@ class _Tiling(NamedTuple):
     keys: int
     num_warps: int
     num_stages: int
-    # A second loop, for the keys that need no mask, takes registers.
-    masks_all: bool = True
 
 
-def _choose_tiling(only_decodes: bool, head_dim: int, value_bytes: int, is_fp8: bool, arch: int) -> _Tiling:
+def _choose_tiling(only_decodes: bool, head_dim: int, value_bytes: int, is_fp8: bool) -> _Tiling:
     """Small tiles for decodes and large for prefills. But for Hopper's, all fit the 99 KiB of the smaller cards."""
     head_bytes = head_dim * value_bytes
     if only_decodes:
         return _Tiling(_MIN_DOT_SIZE, keys=max(_MIN_DOT_SIZE, min(64, 16_384 // head_bytes)), num_warps=4, num_stages=3)
     # Wider heads leave fewer registers for the scores, and so does widening FP8.
     if head_bytes <= 256 and value_bytes == 2:
-        if arch == HOPPER.value and not is_fp8:
-            # Reading the block table takes stages too, so keys are only fetched ahead with five.
-            return _Tiling(rows=128, keys=64, num_warps=8, num_stages=5, masks_all=False)
-        return _Tiling(rows=128, keys=32 if is_fp8 else 64, num_warps=8, num_stages=2)
+        # Reading the block table takes stages too, so keys are only fetched ahead with five.
+        stages = 5 if not is_fp8 and getattr(current_target(), "arch", None) == _HOPPER else 2
+        return _Tiling(rows=128, keys=32 if is_fp8 else 64, num_warps=8, num_stages=stages)
     return _Tiling(rows=64 if head_bytes <= 512 else 32, keys=16, num_warps=8, num_stages=2)
 
 
@@ -210,7 +195,7 @@ def paged_attention(
     only_decodes = batch.max_query_len == 1 and group <= _MIN_DOT_SIZE
     dims = {"HEAD_DIM": head_dim, "PADDED_DIM": max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))}
     is_fp8 = key_cache.element_size() == 1
-    tiling = _choose_tiling(only_decodes, dims["PADDED_DIM"], query.element_size(), is_fp8, architecture(query.device))
+    tiling = _choose_tiling(only_decodes, dims["PADDED_DIM"], query.element_size(), is_fp8)
     tiles, splits = num_tokens * group // tiling.rows + num_seqs, 1
     if only_decodes:
         worth = triton.cdiv(min(batch.max_seq_len, window or batch.max_seq_len), _LEAST_KEYS_A_SPLIT.value)
@@ -234,11 +219,10 @@ def paged_attention(
         TILE_KEYS=tiling.keys,
         ONLY_DECODES=only_decodes,
         SPLITS=splits > 1,
-        MASK_ALL=tiling.masks_all or window > 0,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
-        # Left to itself, the assembler spills a few registers to fit more programs on a multiprocessor.
-        maxnreg=_MOST_REGISTERS if is_fp8 or not tiling.masks_all else None,
+        # Left to itself, the assembler spills a few of FP8's registers to fit more programs on a multiprocessor.
+        maxnreg=_MOST_REGISTERS if is_fp8 else None,
         **dims,
     )
     if splits > 1:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from testbed.kernels.triton.launch import admit_next, await_earlier, launch
+from testbed.kernels.triton.launch import launch
 
 _SILU_COLUMNS = 1024
 
@@ -19,11 +19,8 @@ def add_rms_norm_kernel(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
-    ARCH: tl.constexpr,
 ) -> None:
     """One program takes one token."""
-    admit_next(ARCH)
-    await_earlier(ARCH)
     columns = tl.arange(0, PADDED_WIDTH)
     at, is_real = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     total = tl.load(x + at, is_real, other=0.0).to(tl.float32) + tl.load(residual + at, is_real, other=0.0)
@@ -35,11 +32,7 @@ def add_rms_norm_kernel(
 
 
 @triton.jit
-def silu_and_multiply_kernel(
-    output: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ARCH: tl.constexpr
-) -> None:
-    admit_next(ARCH)
-    await_earlier(ARCH)
+def silu_and_multiply_kernel(output: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     is_real = columns < WIDTH

@@ -6,7 +6,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from testbed.kernels.interface import Matrix
-from testbed.kernels.triton.launch import admit_next, await_earlier, launch
+from testbed.kernels.triton.launch import launch
 
 
 @triton.jit
@@ -22,11 +22,8 @@ def grouped_linear_kernel(
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
-    ARCH: tl.constexpr,
 ) -> None:
     """One program takes one tile of the output, within one group. It finds that group by counting their tiles."""
-    admit_next(ARCH)
-    await_earlier(ARCH)
     across = tl.cdiv(OUTPUTS, TILE_OUTPUTS)
     tile, groups = tl.program_id(0) // across, tl.arange(0, PADDED_GROUPS)
     sizes = tl.load(starts + groups + 1, groups < GROUPS, other=0) - tl.load(starts + groups, groups < GROUPS, other=0)

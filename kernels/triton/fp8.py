@@ -1,30 +1,21 @@
-"""FP8 on every GPU, whether or not it has the type. A uint8 holds E4M3 and an int8 E5M2. Others are only cast."""
+"""FP8 by integer arithmetic, which every GPU has. A uint8 holds E4M3 and an int8 E5M2. Other types are only cast."""
 
 import triton
 import triton.language as tl
 
-# The compiler would use the direct conversion, which a GPU does at an eighth of the rate of its arithmetic.
-_HALVES_TO_BFLOATS = tl.constexpr(
-    "{.reg .b16 a, b; .reg .f32 c, d; mov.b32 {a, b}, $1; "
-    "cvt.f32.f16 c, a; cvt.f32.f16 d, b; cvt.rn.bf16x2.f32 $0, d, c;}"
-)
-
 
 @triton.jit
-def widened(stored: tl.tensor, dtype: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    if stored.dtype == tl.uint8 and ARCH >= 89:
-        values = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    elif stored.dtype == tl.uint8:
+def widened(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if stored.dtype == tl.uint8:
         # With a zero before its exponent, E4M3 is a float16 that is 256 times too small, subnormals included.
         bits = stored.to(tl.uint16)
-        values = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True) * 256.0
+        half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True)
+        values = (half * 256.0).to(dtype)
     elif stored.dtype == tl.int8:
-        values = (stored.to(tl.int16) << 8).to(tl.float16, bitcast=True)
+        values = (stored.to(tl.int16) << 8).to(tl.float16, bitcast=True).to(dtype)
     else:
-        values = stored
-    if ARCH > 0 and values.dtype == tl.float16 and dtype == tl.bfloat16:
-        values = tl.inline_asm_elementwise(_HALVES_TO_BFLOATS, "=r,r", [values], tl.bfloat16, True, 2)
-    return values.to(dtype)
+        values = stored.to(dtype)
+    return values
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from testbed.kernels.interface import HeadNorms, Rotation
 from testbed.kernels.triton.fp8 import store_narrowed
-from testbed.kernels.triton.launch import admit_next, await_earlier, launch
+from testbed.kernels.triton.launch import launch
 
 
 @triton.jit
@@ -53,11 +53,8 @@ def rotate_and_store_kernel(
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     NORMS: tl.constexpr,
-    ARCH: tl.constexpr,
 ) -> None:
     """One program takes one KV head of one token, with the query heads that share it."""
-    admit_next(ARCH)
-    await_earlier(ARCH)
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     dims, members = tl.arange(0, PADDED_HALF)[None, :], tl.arange(0, PADDED_GROUP)[:, None]
     is_dim = dims < HALF

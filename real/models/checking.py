@@ -25,16 +25,14 @@ def check_kernels(model: Model, block_size: int, device_name: str) -> None:
 
 def _wrong_products(model: Model, like: torch.Tensor) -> list[str]:
     config, layer, name = model.config, model.layers[0], model.quantization
-    matrices = [(config.hidden_size, layer.qkv), (config.num_heads * config.head_dim, layer.out)]
-    if not config.experts:
-        matrices += (config.hidden_size, layer.gate_up), (config.intermediate_size, layer.down)
+    if config.experts:
+        is_off = grouped_product_is_wrong(model.ops, like, config.hidden_size, config.intermediate_size)
+        return ["the experts' products"] * is_off
+    widths = config.hidden_size, config.num_heads * config.head_dim, config.hidden_size, config.intermediate_size
     shapes = {
-        (inputs, inputs // (1 if matrix.scales is None else len(matrix.scales)), matrix.bias is not None)
-        for inputs, matrix in matrices
+        (inputs, inputs // len(matrix.scales), matrix.bias is not None)
+        for inputs, matrix in zip(widths, (layer.qkv, layer.out, layer.gate_up, layer.down), strict=True)
+        if matrix.scales is not None
     }
-    wrong = []
-    if any(product_is_wrong(model.ops, like, name, *own) for own in shapes):
-        wrong.append(f"the products with {name} weights" if name else "the products")
-    if config.experts and grouped_product_is_wrong(model.ops, like, config.hidden_size, config.intermediate_size):
-        wrong.append("the experts' products")
-    return wrong
+    is_wrong = name and any(product_is_wrong(model.ops, like, name, *own) for own in shapes)
+    return [f"the products with {name} weights"] if is_wrong else []

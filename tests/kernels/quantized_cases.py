@@ -46,17 +46,6 @@ def check_quantized_products(backend_name, name, dtype, shapes, device="cpu"):
             torch.testing.assert_close(backend.embed(ids.to(device), matrix).cpu(), weights[ids].to(wide))
 
 
-def check_few_plain_rows(rows, outputs, inputs, dtype, device):
-    """Only Hopper's products take this kernel by themselves."""
-    from testbed.kernels.triton import few_rows
-
-    x, weight, bias = (random(*shape, dtype=dtype) for shape in ((rows, inputs), (outputs, inputs), (outputs,)))
-    for own in (None, bias.to(device)):
-        actual = few_rows.linear(x.to(device), Matrix(weight.to(device), own, outputs))
-        exact, tolerance = x.double() @ weight.double().T + (own is not None) * bias, TOLERANCE[dtype]
-        torch.testing.assert_close(actual.cpu().double(), exact, atol=tolerance, rtol=tolerance)
-
-
 def check_fp8_cache(backend_name, kv_dtype, dtype, cases, device="cpu"):
     backend, reference = (select_backend(torch.device(device), own) for own in (backend_name, "reference"))
     for case in cases:

@@ -1,6 +1,5 @@
 """The Triton kernels: their values on a GPU, or else under the interpreter, and their builds for GPUs."""
 
-import re
 from collections import Counter
 
 import pytest
@@ -16,7 +15,7 @@ from tests.kernels.cases import (
     grouped_product_differs,
     process_with,
 )
-from tests.kernels.quantized_cases import check_few_plain_rows, check_fp8_cache, check_quantized_products
+from tests.kernels.quantized_cases import check_fp8_cache, check_quantized_products
 
 pytest.importorskip("triton")
 
@@ -76,15 +75,7 @@ def test_every_launch_compiles_without_spills_and_within_shared_memory(compiler,
 def test_quantized_products_match_exact_ones(runner, name, dtype):
     # Each tiling, with tiles that end early in every direction, and more tiles of rows than run together.
     shapes = [(1, 70, 288, None), (17, 33, 256, 64), (3, 40, 192, 96), (140, 40, 32, 32)]
-    # Those of few rows, where warps run out of inputs at the first turn, at a later one, or never.
-    shapes += [(1, 70, 192, None), (8, 33, 1152, 128), (9, 17, 1024, 64), (16, 40, 1280, 256)]
     runner.submit(check_quantized_products, "triton", name, dtype, shapes, DEVICE).result()
-
-
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize("shape", [(1, 70, 576), (7, 16, 2048), (16, 33, 1088)], ids=str)
-def test_plain_products_of_few_rows_match_exact_ones(runner, shape, dtype):
-    runner.submit(check_few_plain_rows, *shape, dtype, DEVICE).result()
 
 
 @pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
@@ -95,10 +86,9 @@ def test_an_fp8_cache_matches_the_reference(runner, name):
 
 @pytest.mark.parametrize(("capability", "turn"), [(80, 0), (90, 1), (100, 2)])
 def test_quantized_launches_compile_without_spills_and_within_shared_memory(compiler, capability, turn):
-    """Each format and each tiling on each GPU. For many rows, in pairs that differ from one GPU to the next."""
-    formats = [("int8", None), ("fp8", None), ("w4a16", 128)]
-    products = [(*own, rows) for own, rows in zip(formats, (17, 64, 512, 17, 64)[turn:], strict=False)]
-    products += [(*own, rows) for own in (*formats, (None, None)) for rows in (1, 16)]
+    """Each format and each tiling on each GPU, in pairs that differ from one GPU to the next."""
+    rows = (1, 64, 512, 1, 64)[turn:]
+    products = list(zip(("int8", "fp8", "w4a16"), (None, None, 128), rows, strict=False))
     kv_dtypes = (torch.uint8, torch.int8, torch.uint8)[turn % 2 :]
     cases = [(Case(8, 2, 128, 16, lengths), own) for lengths, own in zip(STEPS[::2], kv_dtypes, strict=False)]
 
@@ -106,7 +96,6 @@ def test_quantized_launches_compile_without_spills_and_within_shared_memory(comp
 
     assert Counter(build.name for build in builds) == {
         "quantized_linear_kernel": 3,
-        "few_rows_kernel": 8 if capability == 90 else 6,
         "attention_kernel": 2,
         "rotate_and_store_kernel": 2,
     }
@@ -130,12 +119,7 @@ def assert_fit(builds, capability):
         assert (build.name, build.spilled_bytes) == (build.name, 0)
         assert build.shared_bytes <= (SMALLEST_AMPERE_SHARED_BYTES if capability == 80 else HOPPER_SHARED_BYTES)
         assert f".target sm_{capability}" in build.ptx
-        assert (
-            build.name not in ("attention_kernel", "quantized_linear_kernel", "few_rows_kernel") or "mma" in build.ptx
-        )
-        # On Hopper it is launched while the kernel before it still runs.
-        first = re.search(r"griddepcontrol.wait|(ld|st)\.global|cp\.async\.c", build.ptx)[0]
-        assert (build.name, first == "griddepcontrol.wait", build.overlaps) == (build.name, *[capability == 90] * 2)
+        assert build.name not in ("attention_kernel", "quantized_linear_kernel") or "mma" in build.ptx
 
 
 def test_float32_is_not_rounded_to_tf32(compiler):

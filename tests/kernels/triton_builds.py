@@ -14,7 +14,6 @@ from triton.backends.compiler import GPUTarget
 
 from testbed.kernels import triton as backend
 from testbed.kernels.interface import Matrix
-from testbed.kernels.triton.launch import architecture
 from tests.kernels.cases import dense, make_inputs, store
 from tests.kernels.quantized_cases import quantized_matrix
 
@@ -38,16 +37,13 @@ def only_compiling(capability):
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
     )
-    architecture.cache_clear()
     builds = []
 
     def compile_only(kernel, grid):
         def launch(*args, **kwargs):
             built = kernel.warmup(*args, grid=grid, **kwargs)
             sizes = {"shared_bytes": built.metadata.shared, "spilled_bytes": spilled_bytes(built.asm["cubin"])}
-            builds.append(
-                SimpleNamespace(name=built.name, ptx=built.asm["ptx"], overlaps=built.metadata.launch_pdl, **sizes)
-            )
+            builds.append(SimpleNamespace(name=built.name, ptx=built.asm["ptx"], **sizes))
 
         return launch
 
@@ -65,12 +61,10 @@ def build_launches(cases, dtype, capability):
 
 
 def build_quantized_launches(products, cases, capability):
-    """In bfloat16. Each product is a format or None, a group size and rows. Each case has its cache's type."""
+    """In bfloat16. Each product is a format, a group size and rows, and each case comes with its cache's type."""
     with only_compiling(capability) as builds:
         for name, group, rows in products:
-            matrix = Matrix(torch.empty(64, 4096, dtype=torch.bfloat16), None, 64)
-            if name:
-                matrix, _ = quantized_matrix(backend, name, 64, 4096, group, torch.bfloat16)
+            matrix, _ = quantized_matrix(backend, name, 64, 4096, group, torch.bfloat16)
             backend.linear(torch.empty(rows, 4096, dtype=torch.bfloat16), matrix)
         for case, kv_dtype in cases:
             (inputs := make_inputs(case, torch.bfloat16)).attend(backend, kv_dtype)

@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_leaves
 
 from testbed import SamplingParams
 from testbed.config.settings import Settings
-from testbed.errors import InputError
 from testbed.kernels import cpu, reference
 from testbed.kernels.check import wrong_kernels
 from testbed.policy.keys import TokenKeys
@@ -22,7 +21,6 @@ from testbed.real.engine import Engine
 from testbed.real.generation import FIXED_LENGTH, Generation
 from testbed.real.graphs import bucket_sizes
 from testbed.real.memory import profile_memory
-from testbed.real.models.checking import check_kernels
 from testbed.real.models.decoder import Model
 from testbed.real.models.weights import arrange, random_source
 from testbed.real.stowing import Stowage
@@ -193,14 +191,6 @@ def test_the_profiling_pass_covers_the_largest_real_step(tiny, on_meta):
     profiled_bytes = profile_memory(engine.model, 400, 6, 4, peak_of).bytes_for(400)
     add_all(engine, 2, [SamplingParams(top_p=0.5, logprobs=5)] * 6, [[index] * 66 for index in range(6)])
     assert profiled_bytes / 3 < peak_of(lambda: engine.step(0, lambda: 0)) <= profiled_bytes
-
-
-def test_the_start_up_check_refuses_wrong_products(tiny):
-    model = as_on_a_gpu(tiny).model
-    check_kernels(model, 16, "CPU")
-    model.ops = SimpleNamespace(**vars(cpu) | {"linear": lambda x, matrix: cpu.linear(x.flip(0), matrix)})
-    with pytest.raises(InputError, match="the products differ from the reference"):
-        check_kernels(model, 16, "CPU")
 
 
 def test_the_start_up_check_names_a_kernel_that_is_wrong():
