@@ -12,6 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from probes import stream_for_answers
+
 # Takes prompts and the length of their answers, and says whether it could run them.
 Generate = Callable[[list[list[int]], int], bool]
 THREADS = len(os.sched_getaffinity(0))
@@ -110,9 +112,7 @@ def llama_cpp(folder: str) -> Generate:
 
 
 if __name__ == "__main__":
-    # Engines print to standard output, which is kept for the answers.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    answers = stream_for_answers()
     engine = {own.__name__: own for own in (testbed, vllm, transformers, llama_cpp)}[sys.argv[1]](sys.argv[2])
     for line in sys.stdin:
         began_s = time.perf_counter()

@@ -74,10 +74,8 @@ def main() -> None:
                 verdicts.append(verdict)
                 print(section, flush=True)
                 given.out.write_text(report := report + section, encoding="utf-8")
-    print(
-        ending
-        := f"\n{verdicts.count('passed')} of {len(verdicts)} parts passed, in {time.monotonic() - began_s:.0f} s."
-    )
+    ending = f"\n{verdicts.count('passed')} of {len(verdicts)} parts passed, in {time.monotonic() - began_s:.0f} s."
+    print(ending)
     given.out.write_text(f"{report}{ending}\n", encoding="utf-8")
     sys.exit(set(verdicts) != {"passed"})
 

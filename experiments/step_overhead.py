@@ -12,14 +12,13 @@ turns with the engine on the same requests.
 import argparse
 import random
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from statistics import mean, median
-from typing import Any
 from unittest import mock
 
 import torch
 from harness import Helper, print_table, vllm_environment
+from probes import timed
 
 from testbed import SamplingParams
 from testbed.config.settings import Settings
@@ -42,15 +41,6 @@ def prompts_for(decodes: int, vocab_size: int) -> list[list[int]]:
 def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES) -> list[float]:
     computing_ns = [0]
 
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            began_ns = time.perf_counter_ns()
-            result = function(*arguments)
-            computing_ns[0] += time.perf_counter_ns() - began_ns
-            return result
-
-        return call
-
     engine.reset()
     for index, tokens in enumerate(prompts_for(decodes, engine.model.config.vocab_size)):
         engine.add(Generation(Request(index, len(tokens), 2 * STEPS, TokenKeys(tokens)), tokens, params), 0)
@@ -58,7 +48,7 @@ def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES)
     overheads = []
     with engine.serving(), ExitStack() as stack:
         for owner, name in (*own, (torch.cuda.CUDAGraph, "replay"), (torch.cuda.Event, "synchronize")):
-            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), computing_ns)))
         for _ in range(FIRST_STEPS + STEPS):
             computing_ns[0], began_ns = 0, time.perf_counter_ns()
             plan = engine.step(began_ns, time.perf_counter_ns)[0]

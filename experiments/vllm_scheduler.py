@@ -4,31 +4,18 @@ Each line of JSON on standard input has the prompts, the steps, and whether the 
 """
 
 import json
-import os
 import sys
-import time
-from collections.abc import Callable
-from typing import Any
+
+from probes import stream_for_answers, timed
 
 if __name__ == "__main__":
-    # vLLM prints to standard output, which is kept for the answers.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    answers = stream_for_answers()
     from vllm import LLM, SamplingParams
     from vllm.v1.outputs import ModelRunnerOutput
 
     settings = {"load_format": "dummy", "enforce_eager": True, "distributed_executor_backend": "uni"}
     engine = LLM(sys.argv[1], max_num_seqs=256, max_num_batched_tokens=4096, max_model_len=2048, **settings).llm_engine
     scheduler, spent_ns = engine.engine_core.engine_core.scheduler, [0]
-
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            began_ns = time.perf_counter_ns()
-            result = function(*arguments)
-            spent_ns[-1] += time.perf_counter_ns() - began_ns
-            return result
-
-        return call
 
     def stand_in() -> None:
         plan = scheduler.schedule()
@@ -37,7 +24,8 @@ if __name__ == "__main__":
             plan, ModelRunnerOutput(list(places), places, [[100 + n] for n in places.values()])
         )
 
-    scheduler.schedule, scheduler.update_from_output = timed(scheduler.schedule), timed(scheduler.update_from_output)
+    scheduler.schedule = timed(scheduler.schedule, spent_ns)
+    scheduler.update_from_output = timed(scheduler.update_from_output, spent_ns)
     for turn, line in enumerate(sys.stdin):
         prompts, steps, computes = json.loads(line)
         params = SamplingParams(temperature=0, max_tokens=2 * steps, ignore_eos=computes, detokenize=False)
