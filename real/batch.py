@@ -1,17 +1,19 @@
-"""The running requests, each in a row of arrays that last from step to step and change only where they must."""
+"""Turns plans into inputs. Each running request has a row, of the block tables and of the sampler's settings."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.plan import Plan
+from testbed.policy.plan import Chunk, CohortChanges, Plan
 from testbed.policy.request import Request
+from testbed.real.decodes import Decodes
 from testbed.real.generation import Generation
 from testbed.real.inputs import Inputs
 
-Changes = tuple[np.ndarray, np.ndarray]
+Changes = tuple[list[int], list[int]]
 
 
 class Staged(NamedTuple):
@@ -20,7 +22,7 @@ class Staged(NamedTuple):
     max_query_len: int
     max_seq_len: int
     # New entries of the block tables: their flat indices, and their blocks.
-    table_changes: Changes | None
+    table_changes: Changes
     # Of the sequences that sample: the rows, their generations, and the lengths before the sample.
     rows: np.ndarray
     generations: list[Generation]
@@ -36,34 +38,28 @@ def table_shape(config: EngineConfig) -> tuple[int, int]:
 
 
 class PersistentBatch:
-    """The decode cohort is staged by array operations. Only other chunks, and new blocks, take a turn of a loop."""
+    """Only chunks outside the decode cohort, and changes to that, take a turn of a loop."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._block_size = config.block_size
-        self.num_rows, self.width = table_shape(config)
-        self.generations = np.empty(self.num_rows, dtype=object)
-        self._tables = np.zeros((self.num_rows, self.width), np.int32)
-        # Of each row: the tokens planned, and the entries of its table that are set.
-        self._computed = np.zeros(self.num_rows, np.int32)
-        self._blocks = np.zeros(self.num_rows, np.int32)
-        self._counting = np.arange(self.num_rows + 1, dtype=np.int32)
+        self.num_rows, self._width = table_shape(config)
+        # Of each row: the flat index of the first entry of its table that is not set.
+        self._table_ends = [0] * self.num_rows
+        self._offsets = np.arange(config.block_size)
         self.clear()
 
     def clear(self) -> None:
         self._row_of: dict[Request, int] = {}
         self._free = list(range(self.num_rows - 1, -1, -1))
-        self.generations[:] = None
-        # Rows whose requests have an output, and have not sampled there yet.
-        self._resumed: set[int] = set()
-        self._cohort: Sequence[Request] = ()
-        self._cohort_rows = np.zeros(0, np.intp)
-        self._cohort_generations: list[Generation] = []
+        # By row.
+        self.generations: dict[int, Generation] = {}
+        self._decodes = Decodes(self.num_rows, self._block_size)
 
     def vacate(self, request: Request) -> None:
         """Steps run in order, so its row may be given away while one of its steps is still in flight."""
         if (row := self._row_of.pop(request, None)) is not None:
             self._free.append(row)
-            self.generations[row] = None
+            del self.generations[row]
 
     def seat(self, plan: Plan, generations: Mapping[Request, Generation], running: Collection[Request]) -> list[int]:
         """Gives rows to the requests that the plan admits, and returns those. The preempted lose theirs when needed."""
@@ -74,100 +70,84 @@ class PersistentBatch:
             if request not in self._row_of:
                 self._row_of[request] = self._free.pop()
             row = self._row_of[request]
-            self.generations[row], self._blocks[row] = generations[request], 0
-            if request.preemptions:
-                self._resumed.add(row)
+            self.generations[row], self._table_ends[row] = generations[request], row * self._width
         return [self._row_of[chunk.request] for chunk in plan.admitted]
 
     def stage(self, plan: Plan, inputs: Inputs) -> Staged:
-        """Fills the inputs, less any padding."""
-        if plan.cohort is not self._cohort:
-            self._cohort = plan.cohort
-            self._cohort_rows = np.fromiter(map(self._row_of.__getitem__, plan.cohort), np.intp, len(plan.cohort))
-            self._cohort_generations = self.generations[self._cohort_rows].tolist()
-        return self._stage_any(plan, inputs) if plan.chunks or self._resumed else self._stage_cohort(inputs)
+        """Fills the inputs, less any padding. It must be given every plan, in order."""
+        if plan.cohort_changes:
+            staged = self._stage_cohort(plan.cohort_changes, inputs)
+        else:
+            inputs.query_start[0] = 0
+            staged = Staged(0, 0, ([], []), inputs.sample_rows[:0], [], inputs.seq_lens[:0])
+        return self._stage_chunks(plan.chunks, staged, inputs) if plan.chunks else staged
 
     def spell_out(self, inputs: Inputs, tokens: int) -> None:
         """Gives every id from the host, for devices that never see the samples. None of them may be pending."""
         at = np.flatnonzero(inputs.sources[:tokens] < self.num_rows)
-        wanted = zip(self.generations[inputs.sources[at]].tolist(), inputs.positions[at].tolist(), strict=True)
-        inputs.known_ids[at] = [generation.token_ids[position] for generation, position in wanted]
+        wanted = zip(inputs.sources[at].tolist(), inputs.positions[at].tolist(), strict=True)
+        inputs.known_ids[at] = [self.generations[row].token_ids[position] for row, position in wanted]
         inputs.sources[at] = self.num_rows + at
 
-    def _stage_cohort(self, inputs: Inputs) -> Staged:
-        """Most steps are of this kind: the last one's requests, each one token further on."""
-        rows, seqs = self._cohort_rows, len(self._cohort)
-        inputs.table_rows[:seqs] = inputs.sources[:seqs] = inputs.sample_rows[:seqs] = rows
-        inputs.query_start[: seqs + 1], inputs.sample_at[:seqs] = self._counting[: seqs + 1], self._counting[:seqs]
-        positions = inputs.positions[:seqs] = self._computed[rows]
-        ends = inputs.seq_lens[:seqs] = self._computed[rows] = positions + 1
-        blocks, offsets = np.divmod(positions, self._block_size)
-        changes = self._extend_tables(self._cohort, rows, blocks + 1)
-        inputs.slots[:seqs] = self._tables[rows, blocks] * self._block_size + offsets
-        return Staged(1, int(ends.max()), changes, rows, self._cohort_generations, ends)
+    def _stage_cohort(self, changes: CohortChanges, inputs: Inputs) -> Staged:
+        decodes, row_of, table_ends, places = self._decodes, self._row_of, self._table_ends, []
+        if changes.left or changes.joined:
+            joined = [(row := row_of[own], self.generations[row], position) for own, position in changes.joined]
+            decodes.regroup(changes.left, joined)
+        decodes.stage(changes, inputs)
+        for request in changes.growing:
+            places.append(table_ends[row := row_of[request]])
+            table_ends[row] += 1
+        samplers = decodes.rows, decodes.generations, inputs.seq_lens[: len(decodes.generations)]
+        return Staged(1, decodes.longest, (places, changes.new_blocks.copy()), *samplers)
 
-    def _stage_any(self, plan: Plan, inputs: Inputs) -> Staged:
-        requests = [*plan.cohort, *(chunk.request for chunk in plan.chunks)]
-        seqs, tokens, decodes = len(requests), plan.tokens, len(plan.cohort)
-        rows = inputs.table_rows[:seqs]
-        rows[:decodes], rows[decodes:] = self._cohort_rows, [self._row_of[chunk.request] for chunk in plan.chunks]
-        starts, counts, samples = self._computed[rows], np.ones(seqs, np.int32), np.ones(seqs, bool)
-        inputs.sources[:decodes], at = rows[:decodes], decodes
-        if self._resumed:
-            for index in np.flatnonzero(np.isin(rows[:decodes], list(self._resumed))).tolist():
-                inputs.known_ids[index] = self.generations[rows[index]].token_ids[starts[index]]
-                inputs.sources[index] = self.num_rows + index
-        drafts, drafts_at = np.zeros(seqs, np.int32), list[int]()
-        for index, chunk in enumerate(plan.chunks, decodes):
-            starts[index], counts[index], samples[index] = chunk.start, chunk.tokens, chunk.samples
-            end = at + chunk.tokens
-            if known := self.generations[rows[index]].token_ids[chunk.start : chunk.start + chunk.tokens]:
-                if chunk.drafts:
-                    known += self.generations[rows[index]].drafts[: chunk.drafts]
-                    drafts[index] = chunk.drafts
-                    drafts_at += range(at + 1, end)
-                inputs.known_ids[at:end] = known
-                inputs.sources[at:end] = np.arange(self.num_rows + at, self.num_rows + end)
-            else:
-                inputs.sources[at] = rows[index]
-            at = end
-        ends = inputs.seq_lens[:seqs] = self._computed[rows] = starts + counts
-        changes = self._extend_tables(requests, rows, (ends - 1) // self._block_size + 1)
+    def _stage_chunks(self, chunks: list[Chunk], cohort: Staged, inputs: Inputs) -> Staged:
+        """Puts them after the cohort."""
+        first, rows = len(cohort.generations), [self._row_of[chunk.request] for chunk in chunks]
+        ends = [chunk.start + chunk.tokens for chunk in chunks]
+        bounds = list(accumulate((chunk.tokens for chunk in chunks), initial=first))
+        seqs = first + len(chunks)
+        inputs.table_rows[first:seqs], inputs.seq_lens[first:seqs] = rows, ends
+        inputs.query_start[first : seqs + 1] = bounds
+        self._stage_tokens(chunks, rows, bounds, inputs)
 
-        query_start = inputs.query_start[: seqs + 1]
-        query_start[0] = 0
-        np.cumsum(counts, out=query_start[1:])
-        positions, owners = starts, rows
-        if tokens > seqs:
-            positions, owners = (
-                np.arange(tokens) + np.repeat(starts - query_start[:-1], counts),
-                np.repeat(rows, counts),
-            )
-        inputs.positions[:tokens] = positions
-        blocks, offsets = np.divmod(positions, self._block_size)
-        inputs.slots[:tokens] = self._tables[owners, blocks] * self._block_size + offsets
-        sampling = rows[samples]
-        if self._resumed:
-            self._resumed.difference_update(sampling.tolist())
-        inputs.sample_at[: len(sampling)] = (query_start[1:] - 1 - drafts)[samples]
-        inputs.sample_rows[: len(sampling)] = sampling
-        samplers = sampling, self.generations[sampling].tolist(), (ends - drafts)[samples]
-        return Staged(int(counts.max()), int(ends.max()), changes, *samplers, rows[drafts > 0].tolist(), drafts_at)
+        (places, blocks), generations = cohort.table_changes, cohort.generations.copy()
+        sample_at, sample_rows, lengths, draft_rows, drafts_at = [], [], [], [], list[int]()
+        for chunk, row, end, after in zip(chunks, rows, ends, bounds[1:], strict=True):
+            had, needed = self._table_ends[row] - row * self._width, -(-end // self._block_size)
+            if needed > had:
+                places += range(row * self._width + had, row * self._width + needed)
+                blocks += chunk.request.tables[0].block_ids[had:needed]
+                self._table_ends[row] += needed - had
+            if chunk.samples:
+                generations.append(self.generations[row])
+                sample_at.append(after - 1 - chunk.drafts)
+                sample_rows.append(row)
+                lengths.append(end - chunk.drafts)
+            if chunk.drafts:
+                draft_rows.append(row)
+                drafts_at += range(after - chunk.drafts, after)
+        samples, all_lengths = len(generations), inputs.seq_lens[: len(generations)].copy()
+        inputs.sample_at[first:samples], inputs.sample_rows[first:samples] = sample_at, sample_rows
+        all_lengths[first:] = lengths
+        most_tokens, longest = max(chunk.tokens for chunk in chunks), max(cohort.max_seq_len, *ends)
+        samplers = inputs.sample_rows[:samples].copy(), generations, all_lengths
+        return Staged(most_tokens, longest, (places, blocks), *samplers, draft_rows, drafts_at)
 
-    def _extend_tables(self, requests: Sequence[Request], rows: np.ndarray, needed: np.ndarray) -> Changes | None:
-        had = self._blocks[rows]
-        (growing,) = (needed > had).nonzero()
-        if not len(growing):
-            return None
-        starts, ends = had[growing], needed[growing]
-        places: list[int] = []
-        blocks: list[int] = []
-        for index, row, start, end in zip(
-            growing.tolist(), rows[growing].tolist(), starts.tolist(), ends.tolist(), strict=True
-        ):
-            places += range(row * self.width + start, row * self.width + end)
-            blocks += requests[index].tables[0].block_ids[start:end]
-        changes = np.array(places, np.int64), np.array(blocks, np.int32)
-        self._tables.put(*changes)
-        self._blocks[rows] = needed
-        return changes
+    def _stage_tokens(self, chunks: list[Chunk], rows: list[int], bounds: list[int], inputs: Inputs) -> None:
+        """Each token's id, position and slot. A chunk's tokens lie between two `bounds`."""
+        size, ids, written = self._block_size, list[int](), list[int]()
+        # What to add to a token's place in the batch for its source, its position, and its place in `written`.
+        shifts, counts = list[int](), []
+        for chunk, row, at in zip(chunks, rows, bounds, strict=False):
+            generation, start, end = self.generations[row], chunk.start, chunk.start + chunk.tokens
+            known = generation.token_ids[start:end]
+            ids += known or [0]
+            ids += generation.drafts[: chunk.drafts]
+            shifts += self.num_rows if known else row - at, start - at, len(written) * size + start % size - at
+            counts.append(chunk.tokens)
+            written += chunk.request.tables[0].block_ids[start // size : (end - 1) // size + 1]
+        own = slice(bounds[0], bounds[-1])
+        shifted = np.array(shifts).reshape(-1, 3).T.repeat(counts, axis=1) + np.arange(own.start, own.stop)
+        inputs.known_ids[own], inputs.sources[own], inputs.positions[own] = ids, shifted[0], shifted[1]
+        inputs.slots[own] = (np.array(written)[:, None] * size + self._offsets).take(shifted[2])

@@ -73,9 +73,8 @@ class Engine:
         self._generations: dict[Request, Generation] = {}
         # Further answers to a request's prompt, which wait until that is computed.
         self._forks: dict[Request, Sequence[Generation]] = {}
-        self._in_flight: deque[Started] = deque()
-        # Steps before this one may have been planned with requests that have since ended.
-        self._clean_from = 0
+        # Each with the requests that have ended since it was planned.
+        self._in_flight: deque[tuple[Started, set[Generation]]] = deque()
 
     def add(self, generation: Generation, now_ns: int, forks: Sequence[Generation] = ()) -> bool:
         """Returns False if the request is rejected, and then its forks are dropped."""
@@ -112,18 +111,19 @@ class Engine:
                 if self._speculator:
                     self._speculator.draft(plan, self._generations)
                 arrivals = self.exchange.take_arrivals() if self.exchange else ()
-                self._in_flight.append(self.runner.start(plan, self._generations, scheduler.running, arrivals))
+                started = self.runner.start(plan, self._generations, scheduler.running, arrivals)
+                self._in_flight.append((started, set()))
                 for chunk in plan.chunks if self._forks else ():
                     if chunk.samples:
                         self._add_forks(chunk.request)
         if not self._in_flight:
             return Plan(scheduler.step), now_ns, []
-        plan, (generations, draws, wait) = scheduler.in_flight[0], self._in_flight.popleft()
+        plan, ((generations, draws, wait), ended) = scheduler.in_flight[0], self._in_flight.popleft()
         with span("wait for the step"):
             sampled = wait()
             self.runner.executor.check()
         with span("complete"):
-            stopped = self._ledger.enter(generations, draws.settings, sampled, plan.step < self._clean_from)
+            stopped = self._ledger.enter(generations, draws.settings, sampled, ended)
             outcome = Outcome(stopped)
             if self._speculator:
                 outcome = self._speculator.verify(plan, self.runner, self._ledger, stopped, self.tally)
@@ -181,8 +181,9 @@ class Engine:
             self.add(fork, parent.arrival_ns)
 
     def _forget(self, request: Request) -> None:
-        del self._generations[request]
+        generation = self._generations.pop(request)
+        for _, ended in self._in_flight if request.pending else ():
+            ended.add(generation)
         self.runner.vacate(request)
         if self.exchange and request not in self.scheduler.held:
             self.exchange.forget(request)
-        self._clean_from = self.scheduler.step

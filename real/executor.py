@@ -28,7 +28,7 @@ class Step(NamedTuple):
     padded: bool
     max_query_len: int
     max_seq_len: int
-    table_changes: Changes | None
+    table_changes: Changes
     # How many sequences sample, and where the drafts lie that need logits besides.
     samples: int
     drafts_at: Sequence[int]
@@ -59,7 +59,10 @@ class Executor(Protocol):
         """That of the graph for so many, if there is one."""
 
     def submit(self, step: Step) -> Callable[[], Computed]:
-        """Other processes start at once, and this one when the function is called. Each must be, and in order."""
+        """Other processes start at once, and this one when the function is called.
+
+        Each must be, in order, and in torch's inference mode.
+        """
 
     def read_blocks(self, block_ids: Sequence[int]) -> Tensor:
         """As in an `Arrival`. Their steps must have ended, and then any thread may call it."""

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from operator import attrgetter, not_
 
 import numpy as np
 import torch
@@ -19,7 +18,6 @@ from testbed.serving.params import SamplingParams
 FIXED_LENGTH = SamplingParams(temperature=0, ignore_eos=True)
 # When a new token needs a closer look.
 _NEVER, _IF_EOS, _ALWAYS = range(3)
-_has_ended = attrgetter("request.finish_reason")
 
 
 @dataclass(eq=False, slots=True)
@@ -76,37 +74,40 @@ class Ledger:
     """Hands a step's samples to their requests. Only a token that may end one takes a turn of a loop."""
 
     def __init__(self, vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        self._eos_token_ids = eos_token_ids
+        self._eos_token_ids = frozenset(eos_token_ids)
         self._is_eos = np.isin(np.arange(vocab_size), list(eos_token_ids))
         # The last step's requests, which are often the next one's too, and their lists of tokens.
         self._generations: list[Generation] = []
         self._outputs: list[list[int]] = []
+        self._only_eos_stops = True
 
     def enter(
-        self, generations: list[Generation], settings: np.ndarray, sampled: Sequence[np.ndarray], some_ended: bool
+        self, generations: list[Generation], settings: np.ndarray, sampled: Sequence[np.ndarray], ended: set[Generation]
     ) -> list[Request]:
         """Returns the requests that stop. `settings` and `sampled` are the sampler's.
 
-        `some_ended` says whether any request has ended since this step was planned.
+        Those that have `ended` since this step was planned get nothing.
         """
         if not sampled:
             return []
         tokens, *logprobs = sampled
         if generations is not self._generations:
             self._generations, self._outputs = generations, [own.token_ids for own in generations]
-        watched = settings["watch"] + self._is_eos[tokens] >= _ALWAYS
-        outputs, ids = self._outputs, tokens.tolist()
+            self._only_eos_stops = not (settings["watch"] == _ALWAYS).any()
+        ids = tokens.tolist()
         if logprobs:
             asking = compress(generations, (settings["logprobs"] >= 0).tolist())
             for generation, *own in zip(asking, *(own.tolist() for own in logprobs), strict=True):
-                if not _has_ended(generation):
+                if generation not in ended:
                     generation.logprobs.append(_logprobs(generation.params.logprobs or 0, *own))
-        if some_ended:
-            live = list(map(not_, map(_has_ended, generations)))
-            outputs, ids, watched = list(compress(outputs, live)), list(compress(ids, live)), watched & live
-        deque(map(list.append, outputs, ids), maxlen=0)
+        deque(map(list.append, self._outputs, ids), maxlen=0)
+        for generation in ended.intersection(generations) if ended else ():
+            generation.token_ids.pop()
+        if self._only_eos_stops and self._eos_token_ids.isdisjoint(ids):
+            return []
+        watched = settings["watch"] + self._is_eos[tokens] >= _ALWAYS
         closer = map(generations.__getitem__, watched.nonzero()[0].tolist())
-        return [own.request for own in closer if own.stops(self._eos_token_ids)]
+        return [own.request for own in closer if own not in ended and own.stops(self._eos_token_ids)]
 
 
 def _logprobs(wanted: int, ids: list[int], values: list[float], rank: int) -> dict[int, Logprob]:

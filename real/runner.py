@@ -56,6 +56,8 @@ class Runner:
         self.sampler = Sampler(model.device, batch.num_rows, model.config.vocab_size, model.config.eos_token_ids)
         buffers = (host_buffer(executor.input_size, model.device) for _ in range(config.max_plans_in_flight))
         self._staging = cycle([views_of(buffer, Tensor.numpy) for buffer in buffers])
+        # Making one for each step would take longer than entering it does.
+        self._inference_mode = torch.inference_mode()
         self._scores: Scores | None = None
         # The sampling of the last step, if it has been put off.
         self._put_off: Callable[[], Wait] | None = None
@@ -113,21 +115,22 @@ class Runner:
         return Started(staged.generations, draws, launch() if self.runs_ahead else lambda: launch()())
 
     def _launch(self, compute: Callable[[], Computed], staged: Staged, draws: Draws) -> Wait:
-        computed, count = compute(), len(staged.rows)
-        if self._config.draft_tokens:
-            self._scores = Scores(computed.states, computed.logits[count:], np.array(staged.draft_rows, np.intp))
-        if not count:
-            return download([], self._device)
-        if not (draws.constrained and self.runs_ahead):
-            return self._sample(computed, draws)
+        with self._inference_mode:
+            computed, count = compute(), len(staged.rows)
+            if self._config.draft_tokens:
+                self._scores = Scores(computed.states, computed.logits[count:], np.array(staged.draft_rows, np.intp))
+                computed = computed._replace(logits=computed.logits[:count])
+            if not count:
+                return download([], self._device)
+            if not (draws.constrained and self.runs_ahead):
+                return self._sample(computed, draws)
         # A grammar needs the step before this one. That has ended once the next is started or this is waited for.
-        self._put_off = sample = cache(partial(self._sample, computed, draws))
+        self._put_off = sample = cache(torch.inference_mode()(partial(self._sample, computed, draws)))
         return lambda: sample()()
 
-    @torch.inference_mode()
     def _sample(self, computed: Computed, draws: Draws) -> Wait:
         _, hidden, logits, keep = computed
-        sampled = self.sampler.sample(logits[: len(draws.rows)] if len(draws.rows) < len(logits) else logits, draws)
+        sampled = self.sampler.sample(logits, draws)
         keep(sampled[0])
         if not draws.pooling:
             return download(sampled, self._device)

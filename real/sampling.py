@@ -55,6 +55,8 @@ class Sampler:
     def reset(self, seed: int) -> None:
         self._shared = self._generator(seed)
         self._histories: list[tuple[int, np.ndarray, np.ndarray]] = []
+        # The last draws that needed nothing but the likeliest tokens, until a row changes hands.
+        self._plain: Draws | None = None
 
     def seat(self, row: int, generation: Generation) -> None:
         """The request must have no token pending."""
@@ -63,6 +65,7 @@ class Sampler:
             generation.generator = self._generator(params.seed + generation.index)
         penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
         random, biased, penalised = not params.is_greedy, bool(params.logit_bias), penalties != (0, 0, 1)
+        self._plain = None
         self._special.pop(row, None)
         if special := generation.constraint is not None or generation.pools:
             self._special[row] = generation
@@ -89,10 +92,13 @@ class Sampler:
             self._histories.append((row, known[:prompt], known[prompt:]))
 
     def draws(self, rows: np.ndarray, lengths: np.ndarray) -> Draws:
-        """`lengths` count the tokens that are still pending."""
+        """`lengths` count the tokens that are still pending. `rows` must never be changed."""
+        if self._plain and self._plain.rows is rows:
+            return self._plain
         settings = self._settings.take(rows)
         if settings["plain"].all():
-            return Draws(rows, settings, [], {}, [])
+            self._plain = Draws(rows, settings, [], {}, [])
+            return self._plain
         biases = [(at, *self._extras[rows[at]][:2]) for at in np.flatnonzero(settings["biased"]).tolist()]
         for at in np.flatnonzero(lengths < settings["floor"]).tolist():
             stopping = self._extras[rows[at]][2]

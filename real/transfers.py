@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_HOST = torch.device("cpu")
+
 
 def host_buffer(size: int, device: torch.device) -> Tensor:
     """A GPU copies from pinned memory by itself, so it must not be written again until that step has ended."""
@@ -20,6 +22,8 @@ def upload(values: np.ndarray, device: torch.device) -> Tensor:
 
 def download(tensors: Sequence[Tensor], device: torch.device) -> Callable[[], list[np.ndarray]]:
     """Starts the copies. The function waits for them, and so for all earlier work, but for nothing queued later."""
+    if device == _HOST:
+        return lambda: [tensor.numpy() for tensor in tensors]
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 

@@ -1,7 +1,7 @@
 """One device's part in a step: its KV pool, its copy of the block tables, and the forward pass."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ from testbed.config.engine import EngineConfig
 from testbed.real.batch import table_shape
 from testbed.real.block_copies import copy_blocks
 from testbed.real.executor import Computed, Executor, Step
+from testbed.real.feed import Feed, HostFeed
 from testbed.real.graphs import Graphs
-from testbed.real.inputs import Inputs, Shape, views_of
+from testbed.real.inputs import Inputs, Shape
 from testbed.real.lora.slots import AdapterSlots
 from testbed.real.models.decoder import Model
 from testbed.real.transfers import upload
@@ -30,12 +31,11 @@ class Worker(Executor):
         rows, width = table_shape(config)
         tokens = min(config.max_num_batched_tokens, rows * config.max_model_len)
         self.input_size = Shape(max([tokens, *graph_sizes]), max([rows, *graph_sizes])).size
-        # Each row's last sample, and then the inputs, which begin with the ids that the host knows.
-        self._ids = torch.zeros(rows + self.input_size, dtype=torch.int32, device=model.device)
-        self._on_device = views_of(self._ids[rows:], Tensor.detach)
-        self._tables = torch.zeros(rows, width, dtype=torch.int32, device=model.device)
-        self._flat_tables = self._tables.view(-1)
-        self._logits = model.allocate_logits(min(tokens, rows * (1 + config.draft_tokens)) * model.config.has_head)
+        # A graph records only what torch does.
+        feed = HostFeed if model.device.type == "cpu" and not graph_sizes else Feed
+        self._feed = feed((rows, width), self.input_size, model.device)
+        logits = model.allocate_logits(min(tokens, rows * (1 + config.draft_tokens)) * model.config.has_head)
+        self._logits = lru_cache(64)(lambda count: logits[:count])
         self._graphs = Graphs(graph_sizes, self._blank, self._forward_padded) if graph_sizes else None
 
     def padded_size(self, decodes: int) -> int | None:
@@ -44,28 +44,25 @@ class Worker(Executor):
     def submit(self, step: Step) -> Callable[[], Computed]:
         return partial(self.compute, step)
 
-    @torch.inference_mode()
     def compute(self, step: Step) -> Computed:
+        """The caller must be in torch's inference mode."""
         if step.copies or step.arrivals or step.forks:
             self._move_blocks(step)
-        buffer, inputs = self._on_device(step.shape)
-        buffer.copy_(step.inputs, non_blocking=True)
-        if step.table_changes is not None:
-            places, blocks = (upload(own, self._device) for own in step.table_changes)
-            self._flat_tables.index_copy_(0, places, blocks)
-        picks = self._places_with_logits(step, inputs)
+        self._feed.load(step.shape, step.inputs, step.table_changes)
+        picks = self._places_with_logits(step)
         if self._graphs and step.padded:
             states = self._graphs.replay(step.shape.tokens)
         else:
             model = self._adapters.model_for(step.adapters) if self._adapters and step.adapters else self._model
             # Only speculation reads the states of the other tokens.
             wanted, picks = (None, picks) if self._config.draft_tokens else (picks, None)
-            states = self._forward(model, inputs, step.max_query_len, step.max_seq_len, wanted)
-        hidden, logits = states, self._logits[: step.samples + len(step.drafts_at)]
-        if len(logits):
+            states = self._forward(model, step.shape, step.max_query_len, step.max_seq_len, wanted)
+        count = (step.samples + len(step.drafts_at)) * self._model.config.has_head
+        hidden, logits = states, self._logits(count)
+        if count:
             hidden = states if picks is None else states.index_select(0, picks)
             logits = self._model.logits(hidden, logits)
-        return Computed(states, hidden, logits, partial(self._keep, inputs))
+        return Computed(states, hidden, logits, partial(self._feed.keep, step.shape))
 
     @torch.inference_mode()
     def read_blocks(self, block_ids: Sequence[int]) -> Tensor:
@@ -79,17 +76,14 @@ class Worker(Executor):
     def forget_steps(self) -> None:
         """Nothing else has begun them."""
 
-    def _places_with_logits(self, step: Step, inputs: Inputs) -> Tensor | None:
+    def _places_with_logits(self, step: Step) -> Tensor | None:
         """None if those are all."""
         if step.samples == step.shape.tokens:
             return None
-        places = inputs.sample_at[: step.samples]
+        places = self._feed.inputs(step.shape).sample_at[: step.samples]
         return (
             torch.cat([places, upload(np.array(step.drafts_at, np.int32), self._device)]) if step.drafts_at else places
         )
-
-    def _keep(self, inputs: Inputs, tokens: Tensor) -> None:
-        self._ids.index_copy_(0, inputs.sample_rows[: len(tokens)].long(), tokens.int())
 
     def _move_blocks(self, step: Step) -> None:
         layers = self.kv.unbind()
@@ -101,15 +95,16 @@ class Worker(Executor):
         copy_blocks((), step.forks, layers, "model")
 
     def _forward(
-        self, model: Model, inputs: Inputs, max_query_len: int, max_seq_len: int, wanted: Tensor | None = None
+        self, model: Model, shape: Shape, max_query_len: int, max_seq_len: int, wanted: Tensor | None = None
     ) -> Tensor:
-        batch = inputs.attention(self._tables, max_query_len, max_seq_len)
-        return model.forward(self._ids.index_select(0, inputs.sources), inputs.positions, self.kv, batch, wanted)
+        inputs = self._feed.inputs(shape)
+        batch = inputs.attention(self._feed.tables, max_query_len, max_seq_len)
+        return model.forward(self._feed.token_ids(shape), inputs.positions, self.kv, batch, wanted)
 
     def _forward_padded(self, size: int) -> Tensor:
-        return self._forward(self._model, self._on_device(Shape(size, size))[1], 1, self._config.max_model_len)
+        return self._forward(self._model, Shape(size, size), 1, self._config.max_model_len)
 
     def _blank(self, size: int) -> None:
         values = np.zeros(Shape(size, size).size, np.int32)
         Inputs.over(values, Shape(size, size)).pad(0)
-        self._on_device(Shape(size, size))[0].copy_(upload(values, self._device))
+        self._feed.load(Shape(size, size), upload(values, self._device), ([], []))

@@ -75,11 +75,9 @@ class ParallelExecutor(Executor):
             )
             for own in step.copies
         ]
-        changes = step.table_changes
         return messages.Compute(
             shape=step.shape,
             inputs=as_bytes(step.inputs),
-            table_changes=changes and (bytearray(changes[0].data), bytearray(changes[1].data)),
             copies=copies,
             parked=list(self._numbers.values()) if copies else [],
             arrivals=[],

@@ -9,7 +9,7 @@ from testbed.config.engine import EngineConfig
 from testbed.real.lora.slots import AdapterUse
 
 # The fields of a `Step` that need no converting.
-AS_THEY_ARE = ("padded", "max_query_len", "max_seq_len", "samples", "drafts_at", "forks", "adapters")
+AS_THEY_ARE = ("padded", "max_query_len", "max_seq_len", "table_changes", "samples", "drafts_at", "forks", "adapters")
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -56,7 +56,7 @@ class Compute(_Message):
     padded: bool
     max_query_len: int
     max_seq_len: int
-    table_changes: tuple[bytearray, bytearray] | None
+    table_changes: tuple[list[int], list[int]]
     samples: int
     drafts_at: list[int]
     # Each has a number for the request that is swapped, its direction, its first block, and the blocks' ids.

@@ -9,7 +9,6 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-import numpy as np
 import torch
 from torch import distributed
 
@@ -40,7 +39,8 @@ class Rank:
         try:
             while True:
                 if isinstance(order := self._orders.get(), messages.Compute):
-                    self._worker.compute(self._step(order))
+                    with torch.inference_mode():
+                        self._worker.compute(self._step(order))
                 else:
                     self._connection.send_bytes(messages.encode(self._obey(order) or messages.Done()))
         except Exception as error:
@@ -85,13 +85,12 @@ class Rank:
         if told.copies:
             self._parked = {number: self._parked.get(number) or Parked(0) for number in told.parked}
         copies = [Copy(self._parked[number], outward, 0, first, ids) for number, outward, first, ids in told.copies]
-        kv, changes = self._worker.kv, told.table_changes
+        kv = self._worker.kv
         arrivals = [Arrival(ids, from_bytes(data, kv.dtype, kv[:, :, 0].shape)) for ids, data in told.arrivals]
         inputs = torch.frombuffer(told.inputs, dtype=torch.int32)
         return Step(
             shape=Shape(*told.shape),
             inputs=inputs.pin_memory() if kv.is_cuda else inputs,
-            table_changes=changes and (np.frombuffer(changes[0], np.int64), np.frombuffer(changes[1], np.int32)),
             copies=copies,
             arrivals=arrivals,
             **{name: getattr(told, name) for name in messages.AS_THEY_ARE},

@@ -64,7 +64,7 @@ class Speculator:
             draws = runner.sampler.draws(rows[going], np.array([len(own.token_ids) for own in generations]))
             own_logits = logits.index_select(0, upload(first_logits[going] + at, logits.device))
             sampled = download(runner.sampler.sample(own_logits, draws), logits.device)()
-            stopped += ledger.enter(generations, draws.settings, sampled, False)
+            stopped += ledger.enter(generations, draws.settings, sampled, set())
         count_drafts(tally, plan, accepted, self._most)
         self._proposer.after(self._parts, self._cache, states)
         return Outcome(set(stopped), accepted)

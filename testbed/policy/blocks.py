@@ -76,7 +76,11 @@ class BlockPool:
         while self._blank < count:
             self._evict(count - self._blank)
         self._blank -= count
-        return [self._blank_ids.pop() for _ in range(count)] if self.physical else []
+        if not self.physical:
+            return []
+        ids = self._blank_ids[self._blank :]
+        del self._blank_ids[self._blank :]
+        return ids[::-1]
 
     def grow(self, table: BlockTable, count: int) -> None:
         table.block_ids += self.take(count)

@@ -10,7 +10,7 @@ from collections import deque
 
 from testbed.config.engine import EngineConfig
 from testbed.policy.kv_cache import KVCache
-from testbed.policy.plan import Chunk, Plan, Stretch
+from testbed.policy.plan import Chunk, CohortChanges, Plan, Stretch
 from testbed.policy.request import Request
 from testbed.policy.windows import WindowedKVCache, WindowLedger
 
@@ -30,8 +30,11 @@ class Cohort:
         self._windows = WindowLedger(kv) if isinstance(kv, WindowedKVCache) else None
         # Each member, with its first step in the cohort.
         self.members: dict[Request, int] = {}
-        # Plans share this list for as long as the members stay the same, which tells a runner that they have.
+        # Plans share this list for as long as the members stay the same.
         self._listed: list[Request] = []
+        # Since it was last served, if the pool is physical. Each that joined has its position.
+        self._left: list[Request] = []
+        self._joined: dict[Request, int] = {}
         # The step after the last one that it took part in.
         self._next_step = 0
         # The sum of `computed` over members, less `_next_step` for each.
@@ -66,6 +69,8 @@ class Cohort:
     def join(self, request: Request, step: int) -> None:
         self.members[request] = self._next_step = step
         self._listed = []
+        if self._pool.physical:
+            self._joined[request] = request.computed
         self._computed_offset += request.computed - step
         self._phases[(step - request.computed) % self._pool.block_size][request] = None
         tokens_left = min(request.final_length, request.stop_length) - request.length - request.pending
@@ -86,7 +91,7 @@ class Cohort:
         """Puts the members in a plan. The blocks that they need, less those taken for them, must be free."""
         step, windows = self._next_step, self._windows
         if self._pool.physical:
-            self._advance_physically()
+            plan.cohort_changes = self._advance_physically()
             plan.cohort = self._listed = self._listed or list(self.members)
         elif blocks := len(self._phases[step % len(self._phases)]) * self._full_groups - blocks_taken:
             self._pool.take(blocks)
@@ -124,11 +129,13 @@ class Cohort:
         self._pool.take(blocks * self._full_groups)
         self._next_step += steps
 
-    def _advance_physically(self) -> None:
+    def _advance_physically(self) -> CohortChanges:
         """One step with real tokens: a block needs an id, and its key must be known at once to others."""
         pool, step = self._pool, self._next_step
-        growing = self._phases[step % pool.block_size]
-        for request, block_id in zip(growing, pool.take(len(growing)), strict=True):
+        growing = list(self._phases[step % pool.block_size])
+        changes = CohortChanges(self._left, list(self._joined.items()), growing, pool.take(len(growing)))
+        self._left, self._joined = [], {}
+        for request, block_id in zip(growing, changes.new_blocks, strict=True):
             table = request.tables[0]
             table.block_ids.append(block_id)
             table.size += 1
@@ -138,6 +145,7 @@ class Cohort:
             for request in self._phases[filled_at % pool.block_size]:
                 length = request.computed + filled_at - self.members[request]
                 pool.register(request.tables[0], request.keys, length // pool.block_size)
+        return changes
 
     def retire(self, plan: Plan) -> None:
         """Deals with the members for which `plan`, the newest in flight, samples the last token."""
@@ -170,6 +178,8 @@ class Cohort:
     def leave(self, request: Request) -> None:
         """Brings a member up to date, as if it had been stepped by itself."""
         first_step, self._listed = self.members.pop(request), []
+        if self._pool.physical and self._joined.pop(request, None) is None:
+            self._left.append(request)
         if not self.members:
             # Entries of those who left early are dropped as steps pass them, which now stops.
             self._ends.clear()

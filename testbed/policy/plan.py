@@ -38,6 +38,17 @@ class Copy(NamedTuple):
     block_ids: list[int]
 
 
+class CohortChanges(NamedTuple):
+    """How a step's decode cohort differs from that of the last step that had one. A request may leave and join."""
+
+    left: list[Request]
+    # Each with the position that it computes.
+    joined: list[tuple[Request, int]]
+    # The members that start a block, and those blocks.
+    growing: list[Request]
+    new_blocks: list[int]
+
+
 class Stretch(NamedTuple):
     """Up to `turns` turns that only decode the same requests. The rest is as in the first turn's `Plan`."""
 
@@ -56,6 +67,7 @@ class Plan:
         "admitted",
         "chunks",
         "cohort",
+        "cohort_changes",
         "cohort_size",
         "copies",
         "decode_context",
@@ -104,6 +116,7 @@ class Plan:
         self.cohort_size = 0
         # Its members are listed only for a pool that backs real memory.
         self.cohort: Sequence[Request] = ()
+        self.cohort_changes: CohortChanges | None = None
         self.chunks: list[Chunk] = []
         # Requests that get a token from this step other than through the cohort.
         self.receivers: list[Request] = []

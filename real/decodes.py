@@ -1,0 +1,58 @@
+"""The inputs of the scheduler's decode cohort, kept from step to step and changed only where they must."""
+
+import numpy as np
+
+from testbed.policy.plan import CohortChanges
+from testbed.policy.request import Request
+from testbed.real.generation import Generation
+from testbed.real.inputs import Inputs
+
+
+class Decodes:
+    """They lead the batch. The last takes the place of one that leaves, so their order is not the cohort's."""
+
+    def __init__(self, num_rows: int, block_size: int) -> None:
+        self._num_rows, self._block_size = num_rows, block_size
+        self._place_of: dict[Request, int] = {}
+        # By place, as in their last step: the row, and then all that a step adds one to.
+        self._state = np.zeros((4, num_rows), np.int32)
+        self._moving, self._slots = self._state[1:], self._state[3].data
+        self._counting = np.arange(num_rows + 1, dtype=np.int32)
+        # Steps in flight hold these two, so they are replaced and never changed.
+        self.rows: np.ndarray = self._state[0, :0]
+        self.generations: list[Generation] = []
+        self.longest = 0
+
+    def regroup(self, left: list[Request], joined: list[tuple[int, Generation, int]]) -> None:
+        """Each that joins comes with its row, and the position that it computes next."""
+        generations, state = self.generations.copy(), self._state
+        for request in left:
+            place, last = self._place_of.pop(request), generations.pop()
+            if last.request is not request:
+                generations[place], self._place_of[last.request] = last, place
+                state[:, place] = state[:, len(generations)]
+        for row, generation, position in joined:
+            block, offset = divmod(position - 1, self._block_size)
+            slot = generation.request.tables[0].block_ids[block] * self._block_size + offset
+            place = self._place_of[generation.request] = len(generations)
+            state[:, place] = row, position - 1, position, slot
+            generations.append(generation)
+        self.generations, self.rows = generations, state[0, : len(generations)].copy()
+        self.longest = int(state[2, : len(generations)].max())
+
+    def stage(self, changes: CohortChanges, inputs: Inputs) -> None:
+        """Moves each on by one token."""
+        self._moving += 1
+        self.longest += 1
+        for request, block in zip(changes.growing, changes.new_blocks, strict=True):
+            self._slots[self._place_of[request]] = block * self._block_size
+        count, state = len(self.generations), self._state
+        inputs.table_rows[:count] = inputs.sources[:count] = inputs.sample_rows[:count] = self.rows
+        inputs.positions[:count], inputs.seq_lens[:count] = state[1, :count], state[2, :count]
+        inputs.slots[:count] = state[3, :count]
+        inputs.query_start[: count + 1], inputs.sample_at[:count] = self._counting[: count + 1], self._counting[:count]
+        for request, position in changes.joined:
+            place = self._place_of[request]
+            # One that was preempted may never have sampled in its present row.
+            if position < len(known := self.generations[place].token_ids):
+                inputs.known_ids[place], inputs.sources[place] = known[position], self._num_rows + place

@@ -1,0 +1,76 @@
+"""Inputs that are kept from step to step, checked by a model whose next token is a checksum of all that it can read."""
+
+import random
+import zlib
+
+import pytest
+import torch
+
+from testbed import SamplingParams
+from testbed.config.settings import Settings
+from testbed.policy.keys import TokenKeys
+from testbed.policy.request import FinishReason, Request
+from testbed.real.engine import Engine
+from testbed.real.generation import Generation
+from tests.real.test_gpu_path import as_on_a_gpu
+
+BLOCK_SIZE, TOKENS, STOP = 4, 23, 7
+
+
+def next_token(context):
+    return zlib.crc32(bytes(context)) % TOKENS
+
+
+def with_checksums(engine):
+    cache = {}
+
+    def forward(token_ids, positions, kv, batch, wanted=None):
+        cache.update(zip(batch.slots.tolist(), zip(positions.tolist(), token_ids.tolist(), strict=True), strict=True))
+        states, starts = torch.zeros(len(token_ids), 1, dtype=torch.int64), batch.query_start.tolist()
+        for at, (row, length) in enumerate(zip(batch.table_rows.tolist(), batch.seq_lens.tolist(), strict=True)):
+            table = batch.block_tables[row].tolist()
+            read = [cache[table[own // BLOCK_SIZE] * BLOCK_SIZE + own % BLOCK_SIZE] for own in range(length)]
+            assert [position for position, _ in read] == list(range(length))
+            assert length <= batch.max_seq_len
+            assert starts[at + 1] - starts[at] <= batch.max_query_len
+            states[starts[at + 1] - 1] = next_token(token for _, token in read)
+        return states if wanted is None else states[wanted]
+
+    engine.model.forward = forward
+    engine.model.logits = lambda states, out: out.zero_().scatter_(1, states.long(), 1)
+    return engine
+
+
+def expected(prompt, count, stops):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in stops:
+            break
+    return tokens
+
+
+@pytest.mark.parametrize("on_a_gpu", [False, True])
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_requests_that_come_go_and_are_preempted_read_their_own_context(tiny, on_a_gpu, async_scheduling):
+    settings = {"block_size": BLOCK_SIZE, "num_blocks": 30, "max_model_len": 60, "async_scheduling": async_scheduling}
+    settings |= {"max_num_batched_tokens": 10, "max_num_seqs": 8}
+    engine = as_on_a_gpu(tiny, **settings) if on_a_gpu else Engine(Settings(model=str(tiny), device="cpu", **settings))
+    rng, wanted, aborted = random.Random(0), {}, {}
+    with_checksums(engine)
+    while len(wanted) < 300 or engine.scheduler.has_work:
+        if len(wanted) < 300 and engine.scheduler.num_waiting < 2:
+            tokens, count = [rng.randrange(2) for _ in range(rng.randint(1, 20))], rng.randint(1, 40)
+            params = SamplingParams(temperature=0, ignore_eos=rng.random() < 0.5, stop_token_ids=[STOP] * (count % 2))
+            stops = {*params.stop_token_ids, *(() if params.ignore_eos else engine.model.config.eos_token_ids)}
+            generation = Generation(Request(len(wanted), len(tokens), count, TokenKeys(tokens)), tokens, params)
+            wanted[generation] = expected(tokens, count, stops)
+            engine.add(generation, 0)
+        if rng.random() < 0.05 and (live := [own for own in wanted if not own.request.finish_reason]):
+            engine.abort((victim := rng.choice(live)).request, 0)
+            aborted[victim] = len(victim.token_ids)
+        if engine.scheduler.has_work:
+            engine.step(0, lambda: 0)
+    assert [own.token_ids for own in wanted] == [tokens[: aborted.get(own)] for own, tokens in wanted.items()]
+    assert {own.request.finish_reason for own in wanted} == set(FinishReason) - {FinishReason.REJECTED}
+    assert sum(own.request.preemptions for own in wanted) > 10
