@@ -255,9 +255,12 @@ def load() -> None:
         f"A step of one request takes {1e3 * step_s:.2f} ms, {ratio:.2f} times the reading of the weights "
         f"(aim 1.25: {_verdict(ratio <= 1.25)})."
     )
-    host_us = median(overheads_us(backend.engine, FIXED_LENGTH, DECODES // SHRINK))
+    host_us, turnover_us = (
+        median(overheads_us(backend.engine, FIXED_LENGTH, DECODES // SHRINK, turnover)) for turnover in (False, True)
+    )
     print(
-        f"At {DECODES // SHRINK} decodes the host takes {host_us:.0f} µs a step (aim 500: {_verdict(host_us <= 500)})."
+        f"At {DECODES // SHRINK} decodes the host takes {host_us:.0f} µs a step (aim 500: {_verdict(host_us <= 500)}), "
+        f"and {turnover_us:.0f} if one request ends and another starts in each."
     )
     print(
         f"The pool has {backend.config.num_blocks:,} blocks. "

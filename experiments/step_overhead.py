@@ -5,6 +5,7 @@
 It is a whole turn of the engine, less the time within the model and the sampler. The contexts differ in length,
 the prefix cache is on, and the end-of-sequence token is watched for. Beside a GPU the host computes nothing, which a
 stand-in for the model imitates. When the CPU runs the model too, each turn starts with cold caches.
+With turnover, one request ends and another is admitted in every step.
 `make gpu-check` takes the same measure beside a real GPU, less the wait for it. With `--vllm`, vLLM's scheduler takes
 turns with the engine on the same requests.
 """
@@ -13,6 +14,7 @@ import argparse
 import random
 import time
 from contextlib import ExitStack
+from itertools import chain, islice, product, repeat
 from statistics import mean, median
 from unittest import mock
 
@@ -33,17 +35,24 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DECODES, FIRST_STEPS, STEPS = 256, 4, 48
 
 
-def prompts_for(decodes: int, vocab_size: int) -> list[list[int]]:
-    rng = random.Random(0)
-    return [[rng.randrange(100, vocab_size) for _ in range(1 + index % 16)] for index in range(decodes)]
+def requests_for(decodes: int, vocab_size: int, turnover: bool) -> list[tuple[list[int], int]]:
+    """Each prompt, and the length of its answer. Those after the first `decodes` take the places of those that end."""
+    rng, count = random.Random(0), decodes + turnover * (FIRST_STEPS + STEPS)
+    prompts = [[rng.randrange(100, vocab_size) for _ in range(1 + index % 16)] for index in range(count)]
+    lengths = chain(range(2, 2 + decodes), repeat(decodes - 1)) if turnover else repeat(2 * STEPS)
+    return list(zip(prompts, lengths, strict=False))
 
 
-def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES) -> list[float]:
+def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES, turnover: bool = False) -> list[float]:
     computing_ns = [0]
 
     engine.reset()
-    for index, tokens in enumerate(prompts_for(decodes, engine.model.config.vocab_size)):
-        engine.add(Generation(Request(index, len(tokens), 2 * STEPS, TokenKeys(tokens)), tokens, params), 0)
+    waiting = (
+        Generation(Request(index, len(tokens), length, TokenKeys(tokens)), tokens, params)
+        for index, (tokens, length) in enumerate(requests_for(decodes, engine.model.config.vocab_size, turnover))
+    )
+    for generation in islice(waiting, decodes):
+        engine.add(generation, 0)
     own = (engine.model, "forward"), (engine.model, "logits"), (engine.runner.sampler, "sample")
     overheads = []
     with engine.serving(), ExitStack() as stack:
@@ -51,9 +60,12 @@ def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES)
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), computing_ns)))
         for _ in range(FIRST_STEPS + STEPS):
             computing_ns[0], began_ns = 0, time.perf_counter_ns()
-            plan = engine.step(began_ns, time.perf_counter_ns)[0]
+            plan, _, finished = engine.step(began_ns, time.perf_counter_ns)
             overheads.append((time.perf_counter_ns() - began_ns - computing_ns[0]) / 1e3)
-    assert plan.decodes == decodes
+            for generation in islice(waiting, len(finished)):
+                engine.add(generation, 0)
+    # Under async scheduling, the place of one that ends is empty for a step.
+    assert (plan.cohort_size + len(plan.chunks), len(plan.admitted)) == (decodes - turnover, turnover)
     return overheads[-STEPS:]
 
 
@@ -75,14 +87,15 @@ def main() -> None:
         if given.vllm:
             environment = vllm_environment(given.vllm)
             peer = Helper(given.vllm, "vllm_scheduler.py", locate(MODEL), environment=environment, stack=stack)
-        for name, computes in (("A stand-in", False), ("On this CPU", True)):
+        for computes, turnover in product((False, True), repeat=2):
             engine, ours, theirs = cpu_engine(computes), [], []
             for _ in range(given.rounds):
                 if given.vllm:
-                    prompts = prompts_for(DECODES, engine.model.config.vocab_size)
-                    theirs += peer.ask(prompts, FIRST_STEPS + STEPS, computes)[FIRST_STEPS:]
-                ours += overheads_us(engine, SamplingParams(temperature=0))
+                    requests = requests_for(DECODES, engine.model.config.vocab_size, turnover)
+                    theirs += peer.ask(requests, DECODES, FIRST_STEPS + STEPS, computes)[FIRST_STEPS:]
+                ours += overheads_us(engine, SamplingParams(temperature=0), turnover=turnover)
             beside = f"{median(theirs):,.0f} ({median(ours) / median(theirs):.2f})" if theirs else ""
+            name = ("On this CPU" if computes else "A stand-in") + ", with turnover" * turnover
             rows.append([name, f"{median(ours):,.0f}", f"{mean(ours):,.0f}", beside])
     print_table(["The model", "Median, µs", "Mean, µs", "Median of vLLM's scheduler, and ours as a share"], rows)
 

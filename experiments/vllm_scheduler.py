@@ -1,6 +1,7 @@
 """The peer of `step_overhead.py`, in vLLM's environment. It times the scheduler alone, and no preparing of inputs.
 
-Each line of JSON on standard input has the prompts, the steps, and whether the model runs. It gets each step's µs.
+Each line of JSON on standard input has the requests, how many run at once, the steps, and whether the model runs.
+It gets each step's µs.
 """
 
 import json
@@ -27,13 +28,16 @@ if __name__ == "__main__":
     scheduler.schedule = timed(scheduler.schedule, spent_ns)
     scheduler.update_from_output = timed(scheduler.update_from_output, spent_ns)
     for turn, line in enumerate(sys.stdin):
-        prompts, steps, computes = json.loads(line)
-        params = SamplingParams(temperature=0, max_tokens=2 * steps, ignore_eos=computes, detokenize=False)
-        names = [engine.add_request(f"{turn}-{n}", {"prompt_token_ids": own}, params) for n, own in enumerate(prompts)]
+        (requests, at_once, steps, computes), names = json.loads(line), []
         for _ in range(steps):
+            for prompt, length in requests[len(names) :][: at_once - len(scheduler.requests)]:
+                params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=computes, detokenize=False)
+                names.append(engine.add_request(f"{turn}-{len(names)}", {"prompt_token_ids": prompt}, params))
             spent_ns.append(0)
             engine.step() if computes else stand_in()
-        assert len(scheduler.running) == len(prompts)
+        # Under async scheduling, the last few that ended have not been replaced yet.
+        assert len(scheduler.running) >= at_once - 2 * (len(requests) > at_once)
+        assert len(names) >= len(requests) - 4
         print(json.dumps([own / 1e3 for own in spent_ns[-steps:]]), file=answers, flush=True)
         engine.abort_request(names, internal=True)
         while engine.engine_core.engine_core.batch_queue:

@@ -41,10 +41,11 @@ def with_checksums(engine):
     return engine
 
 
-def expected(prompt, count, stops):
+def expected(prompt, count, stops, never_repeats):
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(next_token(tokens))
+        barred = tokens[len(prompt) :] if never_repeats else []
+        tokens.append(next(own for own in (next_token(tokens), *range(count)) if own not in barred))
         if tokens[-1] in stops:
             break
     return tokens
@@ -52,19 +53,25 @@ def expected(prompt, count, stops):
 
 @pytest.mark.parametrize("on_a_gpu", [False, True])
 @pytest.mark.parametrize("async_scheduling", [False, True])
-def test_requests_that_come_go_and_are_preempted_read_their_own_context(tiny, on_a_gpu, async_scheduling):
+@pytest.mark.parametrize("caching", [False, True])
+def test_requests_that_come_and_go_read_their_own_context(tiny, on_a_gpu, async_scheduling, caching):
     settings = {"block_size": BLOCK_SIZE, "num_blocks": 30, "max_model_len": 60, "async_scheduling": async_scheduling}
-    settings |= {"max_num_batched_tokens": 10, "max_num_seqs": 8}
+    settings |= {"max_num_batched_tokens": 10, "max_num_seqs": 8, "enable_prefix_caching": caching}
+    if not caching:
+        # Then one that was preempted may lose its row, and be left with one token to compute in another.
+        settings |= {"long_prefill_token_threshold": 2, "scheduler": "priority", "max_num_seqs": 4, "num_blocks": 16}
     engine = as_on_a_gpu(tiny, **settings) if on_a_gpu else Engine(Settings(model=str(tiny), device="cpu", **settings))
     rng, wanted, aborted = random.Random(0), {}, {}
     with_checksums(engine)
-    while len(wanted) < 300 or engine.scheduler.has_work:
-        if len(wanted) < 300 and engine.scheduler.num_waiting < 2:
+    while len(wanted) < 120 or engine.scheduler.has_work:
+        if len(wanted) < 120 and engine.scheduler.num_waiting < 2:
             tokens, count = [rng.randrange(2) for _ in range(rng.randint(1, 20))], rng.randint(1, 40)
-            params = SamplingParams(temperature=0, ignore_eos=rng.random() < 0.5, stop_token_ids=[STOP] * (count % 2))
+            ending = {"ignore_eos": rng.random() < 0.5, "stop_token_ids": rng.choice([[], [STOP]])}
+            params = SamplingParams(temperature=0, presence_penalty=rng.choice([0, 0, 0, 2]), **ending)
             stops = {*params.stop_token_ids, *(() if params.ignore_eos else engine.model.config.eos_token_ids)}
-            generation = Generation(Request(len(wanted), len(tokens), count, TokenKeys(tokens)), tokens, params)
-            wanted[generation] = expected(tokens, count, stops)
+            request = Request(len(wanted), len(tokens), count, TokenKeys(tokens), priority=-len(wanted))
+            generation = Generation(request, tokens, params)
+            wanted[generation] = expected(tokens, count, stops, params.presence_penalty)
             engine.add(generation, 0)
         if rng.random() < 0.05 and (live := [own for own in wanted if not own.request.finish_reason]):
             engine.abort((victim := rng.choice(live)).request, 0)
