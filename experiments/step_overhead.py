@@ -65,7 +65,9 @@ def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES,
             for generation in islice(waiting, len(finished)):
                 engine.add(generation, 0)
     # Under async scheduling, the place of one that ends is empty for a step.
-    assert (plan.cohort_size + len(plan.chunks), len(plan.admitted)) == (decodes - turnover, turnover)
+    places = 1 + engine.config.runs_ahead
+    assert len(plan.admitted) == turnover
+    assert plan.decodes - sum(chunk.tokens == 1 for chunk in plan.admitted) == decodes - turnover * places
     return overheads[-STEPS:]
 
 

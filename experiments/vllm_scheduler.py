@@ -35,7 +35,7 @@ if __name__ == "__main__":
                 names.append(engine.add_request(f"{turn}-{len(names)}", {"prompt_token_ids": prompt}, params))
             spent_ns.append(0)
             engine.step() if computes else stand_in()
-        # Under async scheduling, the last few that ended have not been replaced yet.
+        # Under async scheduling, two places are empty with turnover. Nobody is replaced in the first steps.
         assert len(scheduler.running) >= at_once - 2 * (len(requests) > at_once)
         assert len(names) >= len(requests) - 4
         print(json.dumps([own / 1e3 for own in spent_ns[-steps:]]), file=answers, flush=True)

@@ -75,6 +75,8 @@ class PersistentBatch:
 
     def stage(self, plan: Plan, inputs: Inputs) -> Staged:
         """Fills the inputs, less any padding. It must be given every plan, in order."""
+        if not plan.cohort_changes or plan.cohort_changes.is_new:
+            self._decodes.clear()
         if plan.cohort_changes:
             staged = self._stage_cohort(plan.cohort_changes, inputs)
         else:
@@ -137,17 +139,22 @@ class PersistentBatch:
     def _stage_tokens(self, chunks: list[Chunk], rows: list[int], bounds: list[int], inputs: Inputs) -> None:
         """Each token's id, position and slot. A chunk's tokens lie between two `bounds`."""
         size, ids, written = self._block_size, list[int](), list[int]()
-        # What to add to a token's place in the batch for its source, its position, and its place in `written`.
-        shifts, counts = list[int](), []
+        # Of each chunk: what to add to a token's place for its source, its position, and its slot among `written`'s.
+        shifts, counts = [], []
         for chunk, row, at in zip(chunks, rows, bounds, strict=False):
             generation, start, end = self.generations[row], chunk.start, chunk.start + chunk.tokens
-            known = generation.token_ids[start:end]
-            ids += known or [0]
-            ids += generation.drafts[: chunk.drafts]
-            shifts += self.num_rows if known else row - at, start - at, len(written) * size + start % size - at
+            if known := generation.token_ids[start:end]:
+                ids += known
+                ids += generation.drafts[: chunk.drafts]
+                to_source = self.num_rows
+            else:
+                # Its one token is still pending, and will be its row's last sample.
+                ids.append(0)
+                to_source = row - at
+            shifts.append((to_source, start - at, len(written) * size + start % size - at))
             counts.append(chunk.tokens)
             written += chunk.request.tables[0].block_ids[start // size : (end - 1) // size + 1]
         own = slice(bounds[0], bounds[-1])
-        shifted = np.array(shifts).reshape(-1, 3).T.repeat(counts, axis=1) + np.arange(own.start, own.stop)
-        inputs.known_ids[own], inputs.sources[own], inputs.positions[own] = ids, shifted[0], shifted[1]
-        inputs.slots[own] = (np.array(written)[:, None] * size + self._offsets).take(shifted[2])
+        sources, positions, slots = np.array(shifts).T.repeat(counts, axis=1) + np.arange(own.start, own.stop)
+        inputs.known_ids[own], inputs.sources[own], inputs.positions[own] = ids, sources, positions
+        inputs.slots[own] = (np.array(written)[:, None] * size + self._offsets).take(slots)

@@ -13,13 +13,17 @@ class Decodes:
 
     def __init__(self, num_rows: int, block_size: int) -> None:
         self._num_rows, self._block_size = num_rows, block_size
-        self._place_of: dict[Request, int] = {}
-        # By place, as in their last step: the row, and then all that a step adds one to.
+        # A column for each place, as in its last step. A step adds one to all but the row.
         self._state = np.zeros((4, num_rows), np.int32)
-        self._moving, self._slots = self._state[1:], self._state[3].data
+        self._rows, self._positions, self._lengths, self._slots = self._state
+        self._moving = self._state[1:]
         self._counting = np.arange(num_rows + 1, dtype=np.int32)
+        self.clear()
+
+    def clear(self) -> None:
+        self._place_of: dict[Request, int] = {}
         # Steps in flight hold these two, so they are replaced and never changed.
-        self.rows: np.ndarray = self._state[0, :0]
+        self.rows: np.ndarray = self._rows[:0]
         self.generations: list[Generation] = []
         self.longest = 0
 
@@ -37,19 +41,20 @@ class Decodes:
             place = self._place_of[generation.request] = len(generations)
             state[:, place] = row, position - 1, position, slot
             generations.append(generation)
-        self.generations, self.rows = generations, state[0, : len(generations)].copy()
-        self.longest = int(state[2, : len(generations)].max())
+        self.generations, self.rows = generations, self._rows[: len(generations)].copy()
+        self.longest = int(self._lengths[: len(generations)].max())
 
     def stage(self, changes: CohortChanges, inputs: Inputs) -> None:
         """Moves each on by one token."""
         self._moving += 1
         self.longest += 1
+        # A memoryview sets single values faster than NumPy does.
+        count, slots = len(self.generations), self._slots.data
         for request, block in zip(changes.growing, changes.new_blocks, strict=True):
-            self._slots[self._place_of[request]] = block * self._block_size
-        count, state = len(self.generations), self._state
+            slots[self._place_of[request]] = block * self._block_size
         inputs.table_rows[:count] = inputs.sources[:count] = inputs.sample_rows[:count] = self.rows
-        inputs.positions[:count], inputs.seq_lens[:count] = state[1, :count], state[2, :count]
-        inputs.slots[:count] = state[3, :count]
+        inputs.positions[:count], inputs.seq_lens[:count] = self._positions[:count], self._lengths[:count]
+        inputs.slots[:count] = self._slots[:count]
         inputs.query_start[: count + 1], inputs.sample_at[:count] = self._counting[: count + 1], self._counting[:count]
         for request, position in changes.joined:
             place = self._place_of[request]

@@ -181,6 +181,7 @@ class Engine:
             self.add(fork, parent.arrival_ns)
 
     def _forget(self, request: Request) -> None:
+        """The scheduler must have ended it, since only then is `pending` up to date."""
         generation = self._generations.pop(request)
         for _, ended in self._in_flight if request.pending else ():
             ended.add(generation)

@@ -100,6 +100,7 @@ class Ledger:
             for generation, *own in zip(asking, *(own.tolist() for own in logprobs), strict=True):
                 if generation not in ended:
                     generation.logprobs.append(_logprobs(generation.params.logprobs or 0, *own))
+        # It is quicker to give all their tokens and take a few back than to leave those out.
         deque(map(list.append, self._outputs, ids), maxlen=0)
         for generation in ended.intersection(generations) if ended else ():
             generation.token_ids.pop()

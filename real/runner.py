@@ -56,7 +56,7 @@ class Runner:
         self.sampler = Sampler(model.device, batch.num_rows, model.config.vocab_size, model.config.eos_token_ids)
         buffers = (host_buffer(executor.input_size, model.device) for _ in range(config.max_plans_in_flight))
         self._staging = cycle([views_of(buffer, Tensor.numpy) for buffer in buffers])
-        # Making one for each step would take longer than entering it does.
+        # Making one for each step would take longer than entering it does. It cannot be nested in itself.
         self._inference_mode = torch.inference_mode()
         self._scores: Scores | None = None
         # The sampling of the last step, if it has been put off.

@@ -55,7 +55,7 @@ class Sampler:
     def reset(self, seed: int) -> None:
         self._shared = self._generator(seed)
         self._histories: list[tuple[int, np.ndarray, np.ndarray]] = []
-        # The last draws that needed nothing but the likeliest tokens, until a row changes hands.
+        # The last draws that needed only the likeliest tokens. They serve the same `rows` until anybody is seated.
         self._plain: Draws | None = None
 
     def seat(self, row: int, generation: Generation) -> None:

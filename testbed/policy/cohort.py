@@ -133,7 +133,10 @@ class Cohort:
         """One step with real tokens: a block needs an id, and its key must be known at once to others."""
         pool, step = self._pool, self._next_step
         growing = list(self._phases[step % pool.block_size])
-        changes = CohortChanges(self._left, list(self._joined.items()), growing, pool.take(len(growing)))
+        is_new = len(self._joined) == len(self.members)
+        changes = CohortChanges(
+            is_new, [] if is_new else self._left, list(self._joined.items()), growing, pool.take(len(growing))
+        )
         self._left, self._joined = [], {}
         for request, block_id in zip(growing, changes.new_blocks, strict=True):
             table = request.tables[0]
@@ -165,7 +168,7 @@ class Cohort:
         return [Chunk(member, member.computed + step - first, 1, True) for member, first in self.members.items()]
 
     def part_of(self, plan: Plan) -> list[Chunk]:
-        """The same in batch order, with those that this plan retired."""
+        """The same in order of admission, with those that this plan retired."""
         loose = {chunk.request for chunk in plan.chunks}
         retired = [Chunk(own, own.computed - 1, 1, True) for own in plan.receivers if own not in loose]
         return sorted(self.chunks() + retired, key=lambda chunk: chunk.request.admission_order)
@@ -183,6 +186,7 @@ class Cohort:
         if not self.members:
             # Entries of those who left early are dropped as steps pass them, which now stops.
             self._ends.clear()
+            self._left.clear()
         elif len(self._ends) > 2 * len(self.members) + _MOST_STALE_ENDS:
             self._ends[:] = sorted(entry for entry in self._ends if entry[2] in self.members)
         block_size = self._pool.block_size

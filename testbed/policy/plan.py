@@ -41,6 +41,8 @@ class Copy(NamedTuple):
 class CohortChanges(NamedTuple):
     """How a step's decode cohort differs from that of the last step that had one. A request may leave and join."""
 
+    # Whether all its members have joined since then. If so, `left` names nobody.
+    is_new: bool
     left: list[Request]
     # Each with the position that it computes.
     joined: list[tuple[Request, int]]
@@ -114,7 +116,7 @@ class Plan:
 
         # The scheduler's own notes. The batch is the decode cohort followed by `chunks`.
         self.cohort_size = 0
-        # Its members are listed only for a pool that backs real memory.
+        # Its members are listed only for a pool that backs real memory. A runner may put them in another order.
         self.cohort: Sequence[Request] = ()
         self.cohort_changes: CohortChanges | None = None
         self.chunks: list[Chunk] = []

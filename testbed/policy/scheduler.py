@@ -153,7 +153,7 @@ class Scheduler(SchedulerView):
         return None
 
     def batch(self, plan: Plan) -> list[Chunk]:
-        """Every chunk of the plan that `schedule` has just returned, in batch order."""
+        """Every chunk of the plan that `schedule` has just returned, the cohort's first."""
         return self._cohort.part_of(plan) + plan.chunks if plan.cohort_size else plan.chunks
 
     def complete(self, plan: Plan, outcome: Outcome, now_ns: int) -> list[Request]:

@@ -1,5 +1,6 @@
 """Inputs that are kept from step to step, checked by a model whose next token is a checksum of all that it can read."""
 
+import gc
 import random
 import zlib
 
@@ -11,7 +12,7 @@ from testbed.config.settings import Settings
 from testbed.policy.keys import TokenKeys
 from testbed.policy.request import FinishReason, Request
 from testbed.real.engine import Engine
-from testbed.real.generation import Generation
+from testbed.real.generation import FIXED_LENGTH, Generation
 from tests.real.test_gpu_path import as_on_a_gpu
 
 BLOCK_SIZE, TOKENS, STOP = 4, 23, 7
@@ -81,3 +82,15 @@ def test_requests_that_come_and_go_read_their_own_context(tiny, on_a_gpu, async_
     assert [own.token_ids for own in wanted] == [tokens[: aborted.get(own)] for own, tokens in wanted.items()]
     assert {own.request.finish_reason for own in wanted} == set(FinishReason) - {FinishReason.REJECTED}
     assert sum(own.request.preemptions for own in wanted) > 10
+
+
+def test_decodes_that_have_ended_are_not_kept_while_only_prompts_follow(tiny):
+    engine = Engine(Settings(model=str(tiny), device="cpu"))
+    for answers in ([9] * 20, [1], [1]):
+        for index, count in enumerate(answers):
+            tokens = [5] * 3
+            engine.add(Generation(Request(index, 3, count, TokenKeys(tokens), tenant="kept"), tokens, FIXED_LENGTH), 0)
+        while engine.scheduler.has_work:
+            engine.step(0, lambda: 0)
+    gc.collect()
+    assert [own.max_tokens for own in gc.get_objects() if type(own) is Request and own.tenant == "kept"] == [1]
