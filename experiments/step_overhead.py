@@ -33,6 +33,8 @@ from testbed.real.models.loader import locate
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The first steps take the prompts, and are not counted.
 DECODES, FIRST_STEPS, STEPS = 256, 4, 48
+# A round with the stand-in is so short that one disturbance of the machine would cover a few.
+MORE_STAND_IN_ROUNDS = 30
 
 
 def requests_for(decodes: int, vocab_size: int, turnover: bool) -> list[tuple[list[int], int]]:
@@ -91,7 +93,7 @@ def main() -> None:
             peer = Helper(given.vllm, "vllm_scheduler.py", locate(MODEL), environment=environment, stack=stack)
         for computes, turnover in product((False, True), repeat=2):
             engine, ours, theirs = cpu_engine(computes), [], []
-            for _ in range(given.rounds):
+            for _ in range(given.rounds * (1 if computes else MORE_STAND_IN_ROUNDS)):
                 if given.vllm:
                     requests = requests_for(DECODES, engine.model.config.vocab_size, turnover)
                     theirs += peer.ask(requests, DECODES, FIRST_STEPS + STEPS, computes)[FIRST_STEPS:]
