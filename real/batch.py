@@ -80,7 +80,6 @@ class PersistentBatch:
         if plan.cohort_changes:
             staged = self._stage_cohort(plan.cohort_changes, inputs)
         else:
-            inputs.query_start[0] = 0
             staged = Staged(0, 0, ([], []), inputs.sample_rows[:0], [], inputs.seq_lens[:0])
         return self._stage_chunks(plan.chunks, staged, inputs) if plan.chunks else staged
 

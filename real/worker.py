@@ -31,7 +31,7 @@ class Worker(Executor):
         rows, width = table_shape(config)
         tokens = min(config.max_num_batched_tokens, rows * config.max_model_len)
         self.input_size = Shape(max([tokens, *graph_sizes]), max([rows, *graph_sizes])).size
-        # A graph records only what torch does.
+        # Padded steps on a CPU rehearse a GPU's, and so take its feed.
         feed = HostFeed if model.device.type == "cpu" and not graph_sizes else Feed
         self._feed = feed((rows, width), self.input_size, model.device)
         logits = model.allocate_logits(min(tokens, rows * (1 + config.draft_tokens)) * model.config.has_head)
