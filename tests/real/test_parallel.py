@@ -1,5 +1,6 @@
 """Engines whose workers are real processes, against transformers or one process."""
 
+import gc
 import os
 import signal
 import threading
@@ -33,9 +34,15 @@ LAYOUTS = {
 }
 
 
+def children_in_use():
+    """The processes of earlier tests' engines end when those are collected, which must not be in the midst of this."""
+    gc.collect()
+    return children_of(os.getpid())
+
+
 @pytest.mark.parametrize(("config", "layout"), LAYOUTS.values(), ids=LAYOUTS)
 def test_a_layout_gives_transformers_tokens_under_chunking_and_preemption(tmp_path, config, layout):
-    before, threads = children_of(os.getpid()), torch.get_num_threads()
+    before, threads = children_in_use(), torch.get_num_threads()
     llm = LLM(folder := make_tiny_llama(tmp_path, **config), **TIGHT | layout)
     assert len(children_of(os.getpid()) - before) == 1
     assert generated(llm, PROMPTS, 12) == greedy_tokens(folder, PROMPTS, 12)
@@ -45,7 +52,7 @@ def test_a_layout_gives_transformers_tokens_under_chunking_and_preemption(tmp_pa
 
 
 def test_both_together_do_all_that_one_process_does_and_a_killed_worker_ends_it(tmp_path):
-    folder, before = make_tiny_llama(tmp_path, **AWKWARD), children_of(os.getpid())
+    folder, before = make_tiny_llama(tmp_path, **AWKWARD), children_in_use()
     settings = TIGHT | {"lora_modules": {"a": 4}, "preemption_mode": "swap", "kv_tier": "host", "kv_tier_gib": 1}
     llm = LLM(folder, tp=2, pp=2, **settings)
     workers, alone = children_of(os.getpid()) - before, LLM(folder, **settings)
