@@ -15,7 +15,7 @@ from torch import Tensor
 NO_SLOT = -1
 
 
-@dataclass(frozen=True)
+@dataclass
 class AttentionBatch:
     """Where the T new tokens of S sequences lie, in the flattened batch and in the cache. All are int32.
 

@@ -16,7 +16,8 @@ class Decodes:
         # A column for each place, as in its last step. A step adds one to all but the row.
         self._state = np.zeros((4, num_rows), np.int32)
         self._rows, self._positions, self._lengths, self._slots = self._state
-        self._moving = self._state[1:]
+        self._stride = np.ones_like(self._state)
+        self._stride[0] = 0
         self._counting = np.arange(num_rows + 1, dtype=np.int32)
         self.clear()
 
@@ -46,7 +47,7 @@ class Decodes:
 
     def stage(self, changes: CohortChanges, inputs: Inputs) -> None:
         """Moves each on by one token."""
-        self._moving += 1
+        self._state += self._stride
         self.longest += 1
         # A memoryview sets single values faster than NumPy does.
         count, slots = len(self.generations), self._slots.data

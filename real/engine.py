@@ -4,9 +4,11 @@ import gc
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any
+
+import torch
 
 from testbed.config.pools import Role, check_layout
 from testbed.config.settings import Settings
@@ -28,6 +30,7 @@ from testbed.real.tracing import Tracer
 _WARM_UP_PROMPTS = (1, 40, 300)
 # A GPU's short steps wait for the host, and so say nothing of what a token costs.
 _LONG_WARM_UP_PROMPTS = (1000, 2000, 6000)
+_NOBODY_STOPPED = Outcome()
 
 
 class Engine:
@@ -124,7 +127,7 @@ class Engine:
             self.runner.executor.check()
         with span("complete"):
             stopped = self._ledger.enter(generations, draws.settings, sampled, ended)
-            outcome = Outcome(stopped)
+            outcome = Outcome(stopped) if stopped else _NOBODY_STOPPED
             if self._speculator:
                 outcome = self._speculator.verify(plan, self.runner, self._ledger, stopped, self.tally)
             self._step_times.observe(plan, time.perf_counter_ns() - began_ns)
@@ -136,10 +139,13 @@ class Engine:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Goes around a run of steps. A full garbage collection over torch's objects would stall one for 100 ms."""
+        """Goes around a run of steps. A full garbage collection over torch's objects would stall one for 100 ms.
+
+        Inference mode is entered once for them all, unless there is a user's policy, which may want gradients.
+        """
         gc.freeze()
         try:
-            with self._tracer.recording():
+            with self._tracer.recording(), torch.inference_mode() if self.choices.are_built_in else nullcontext():
                 yield
         finally:
             gc.unfreeze()

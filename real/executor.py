@@ -9,6 +9,7 @@ from testbed.policy.plan import Copy
 from testbed.real.batch import Changes
 from testbed.real.inputs import Shape
 from testbed.real.lora.slots import AdapterUse
+from testbed.real.transfers import Values
 
 
 class Arrival(NamedTuple):
@@ -24,7 +25,7 @@ class Step(NamedTuple):
 
     shape: Shape
     # The buffer of its `Inputs`, on the host.
-    inputs: Tensor
+    inputs: Values
     padded: bool
     max_query_len: int
     max_seq_len: int
@@ -46,7 +47,7 @@ class Computed(NamedTuple):
     # Of the samples, and then of the drafts.
     logits: Tensor
     # Takes the sampled tokens, as their rows' next inputs.
-    keep: Callable[[Tensor], object]
+    keep: Callable[[Values], object]
 
 
 class Executor(Protocol):

@@ -1,12 +1,14 @@
 """What a device keeps for its forward passes to read: a step's inputs, the block tables and each row's last sample."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from testbed.real.batch import Changes
 from testbed.real.inputs import Inputs, Shape, views_of
-from testbed.real.transfers import upload
+from testbed.real.transfers import Values, as_array, upload
 
 
 class Feed:
@@ -23,8 +25,8 @@ class Feed:
     def inputs(self, shape: Shape) -> Inputs:
         return self._views(shape)[1]
 
-    def load(self, shape: Shape, inputs: Tensor, changes: Changes) -> None:
-        self._views(shape)[0].copy_(inputs, non_blocking=True)
+    def load(self, shape: Shape, inputs: Values, changes: Changes) -> None:
+        self._views(shape)[0].copy_(torch.as_tensor(inputs), non_blocking=True)
         if changes[0]:
             arrays = np.array(changes[0], np.int64), np.array(changes[1], np.int32)
             places, blocks = (upload(own, self.tables.device) for own in arrays)
@@ -33,9 +35,10 @@ class Feed:
     def token_ids(self, shape: Shape) -> Tensor:
         return self._ids.index_select(0, self.inputs(shape).sources)
 
-    def keep(self, shape: Shape, tokens: Tensor) -> None:
+    def keep(self, shape: Shape, tokens: Values) -> None:
         """Takes the sampled tokens, as their rows' next inputs."""
-        self._ids.index_copy_(0, self.inputs(shape).sample_rows[: len(tokens)].long(), tokens.int())
+        rows = self.inputs(shape).sample_rows[: len(tokens)]
+        self._ids.index_copy_(0, rows.long(), torch.as_tensor(tokens).int())
 
 
 class HostFeed(Feed):
@@ -45,15 +48,18 @@ class HostFeed(Feed):
         super().__init__(table_shape, input_size, device)
         self._id_array, self._entries = self._ids.numpy(), self._flat_tables.numpy().data
         self._arrays = views_of(self._ids[self._rows :], Tensor.numpy)
+        tokens = torch.zeros(input_size, dtype=torch.int32)
+        self._token_array, self._tokens = tokens.numpy(), lru_cache(64)(lambda count: tokens[:count])
 
-    def load(self, shape: Shape, inputs: Tensor, changes: Changes) -> None:
-        self._id_array[self._rows : self._rows + shape.size] = inputs.numpy()
+    def load(self, shape: Shape, inputs: Values, changes: Changes) -> None:
+        self._id_array[self._rows : self._rows + shape.size] = as_array(inputs)
         for place, block in zip(*changes, strict=True):
             self._entries[place] = block
 
     def token_ids(self, shape: Shape) -> Tensor:
-        return torch.from_numpy(self._id_array.take(self._arrays(shape)[1].sources))
+        """The next call overwrites them."""
+        self._token_array[: shape.tokens] = self._id_array.take(self._arrays(shape)[1].sources)
+        return self._tokens(shape.tokens)
 
-    def keep(self, shape: Shape, tokens: Tensor) -> None:
-        sampled = tokens.numpy()
-        self._id_array.put(self._arrays(shape)[1].sample_rows[: len(sampled)], sampled)
+    def keep(self, shape: Shape, tokens: Values) -> None:
+        self._id_array.put(self._arrays(shape)[1].sample_rows[: len(tokens)], as_array(tokens))

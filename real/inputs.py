@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
 
 from testbed.kernels.interface import NO_SLOT, AttentionBatch
+from testbed.real.transfers import Values
+
+Buffer = TypeVar("Buffer", bound=Values)
 
 
 class Shape(NamedTuple):
@@ -40,7 +43,7 @@ class Inputs(NamedTuple):
     sample_rows: Any
 
     @classmethod
-    def over(cls, buffer: np.ndarray | Tensor, shape: Shape) -> Self:
+    def over(cls, buffer: Values, shape: Shape) -> Self:
         sizes = (*[shape.tokens] * 4, shape.seqs + 1, *[shape.seqs] * 4)
         return cls(*(buffer[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)))
 
@@ -56,6 +59,6 @@ class Inputs(NamedTuple):
         return AttentionBatch(*places, max_query_len, max_seq_len)
 
 
-def views_of(buffer: Tensor, kind: Callable[[Tensor], np.ndarray | Tensor]) -> Callable[[Shape], tuple[Tensor, Inputs]]:
+def views_of(buffer: Buffer, kind: Callable[[Buffer], Values]) -> Callable[[Shape], tuple[Buffer, Inputs]]:
     """Gives the part of a buffer that a shape takes, and the inputs in it. Most steps have the last one's shape."""
-    return lru_cache(64)(lambda shape: (buffer[: shape.size], Inputs.over(kind(buffer), shape)))
+    return lru_cache(64)(lambda shape: (cast(Buffer, buffer[: shape.size]), Inputs.over(kind(buffer), shape)))

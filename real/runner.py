@@ -22,7 +22,7 @@ from testbed.real.inputs import Shape, views_of
 from testbed.real.lora.slots import AdapterUse
 from testbed.real.models.decoder import Model
 from testbed.real.sampling import Draws, Sampler
-from testbed.real.transfers import download, host_buffer, upload
+from testbed.real.transfers import as_array, download, host_buffer, upload
 
 Wait = Callable[[], list[np.ndarray]]
 
@@ -55,8 +55,8 @@ class Runner:
         self._batch = batch = PersistentBatch(config)
         self.sampler = Sampler(model.device, batch.num_rows, model.config.vocab_size, model.config.eos_token_ids)
         buffers = (host_buffer(executor.input_size, model.device) for _ in range(config.max_plans_in_flight))
-        self._staging = cycle([views_of(buffer, Tensor.numpy) for buffer in buffers])
-        # Making one for each step would take longer than entering it does. It cannot be nested in itself.
+        self._staging = cycle([views_of(buffer, as_array) for buffer in buffers])
+        # For steps that are not in it already. Making one for each would take longer than entering it does.
         self._inference_mode = torch.inference_mode()
         self._scores: Scores | None = None
         # The sampling of the last step, if it has been put off.
@@ -115,15 +115,17 @@ class Runner:
         return Started(staged.generations, draws, launch() if self.runs_ahead else lambda: launch()())
 
     def _launch(self, compute: Callable[[], Computed], staged: Staged, draws: Draws) -> Wait:
-        with self._inference_mode:
-            computed, count = compute(), len(staged.rows)
-            if self._config.draft_tokens:
-                self._scores = Scores(computed.states, computed.logits[count:], np.array(staged.draft_rows, np.intp))
-                computed = computed._replace(logits=computed.logits[:count])
-            if not count:
-                return download([], self._device)
-            if not (draws.constrained and self.runs_ahead):
-                return self._sample(computed, draws)
+        if not torch.is_inference_mode_enabled():
+            with self._inference_mode:
+                return self._launch(compute, staged, draws)
+        computed, count = compute(), len(staged.rows)
+        if self._config.draft_tokens:
+            self._scores = Scores(computed.states, computed.logits[count:], np.array(staged.draft_rows, np.intp))
+            computed = computed._replace(logits=computed.logits[:count])
+        if not count:
+            return download([], self._device)
+        if not (draws.constrained and self.runs_ahead):
+            return self._sample(computed, draws)
         # A grammar needs the step before this one. That has ended once the next is started or this is waited for.
         self._put_off = sample = cache(torch.inference_mode()(partial(self._sample, computed, draws)))
         return lambda: sample()()

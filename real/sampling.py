@@ -9,7 +9,7 @@ from torch import Tensor
 
 from testbed.real.constraints import Constraint, mask_logits
 from testbed.real.generation import Generation
-from testbed.real.transfers import upload
+from testbed.real.transfers import Values, upload
 
 _FLOAT32 = torch.finfo(torch.float32)
 _SETTINGS = np.dtype(
@@ -117,7 +117,7 @@ class Sampler:
             pooling=[(at, each) for at, each in special if each.pools],
         )
 
-    def sample(self, logits: Tensor, draws: Draws) -> list[Tensor]:
+    def sample(self, logits: Tensor, draws: Draws) -> list[Values]:
         """Takes float32 `[n, vocab_size]`, which it may change, and gives the tokens.
 
         If any rows want them, then come for those, from the model's own distribution: the ids and the log-probabilities
@@ -125,7 +125,7 @@ class Sampler:
         """
         settings = draws.settings
         if settings["plain"].all():
-            return [argmax(logits)]
+            return [_likeliest(logits)]
         wants = self._index(settings["logprobs"] >= 0)
         logprobs = None if wants is None else logits.index_select(0, wants).log_softmax(dim=-1)
         if draws.biases:
@@ -222,5 +222,9 @@ class Sampler:
 
 
 def argmax(values: Tensor) -> Tensor:
-    """NumPy's is vectorised on a CPU, and torch's is not."""
-    return torch.from_numpy(values.numpy().argmax(axis=-1)) if values.is_cpu else values.argmax(dim=-1)
+    return torch.as_tensor(_likeliest(values))
+
+
+def _likeliest(values: Tensor) -> Values:
+    """NumPy's argmax is vectorised on a CPU, and torch's is not."""
+    return values.numpy().argmax(axis=-1) if values.is_cpu else values.argmax(dim=-1)

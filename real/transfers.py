@@ -6,11 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# On a CPU it may be an array. A forward pass leaves the caches cold, and to wrap and unwrap one then takes long.
+Values = Tensor | np.ndarray
+
 _HOST = torch.device("cpu")
 
 
-def host_buffer(size: int, device: torch.device) -> Tensor:
+def as_array(values: Values) -> np.ndarray:
+    """Of those on the host."""
+    return values if isinstance(values, np.ndarray) else values.numpy()
+
+
+def host_buffer(size: int, device: torch.device) -> Values:
     """A GPU copies from pinned memory by itself, so it must not be written again until that step has ended."""
+    if device == _HOST:
+        return np.zeros(size, np.int32)
     return torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
 
 
@@ -20,11 +30,11 @@ def upload(values: np.ndarray, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def download(tensors: Sequence[Tensor], device: torch.device) -> Callable[[], list[np.ndarray]]:
+def download(results: Sequence[Values], device: torch.device) -> Callable[[], list[np.ndarray]]:
     """Starts the copies. The function waits for them, and so for all earlier work, but for nothing queued later."""
     if device == _HOST:
-        return lambda: [tensor.numpy() for tensor in tensors]
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        return lambda: list(map(as_array, results))
+    copies = [torch.as_tensor(own).to("cpu", non_blocking=True) for own in results]
     done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def wait() -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from testbed.real.executor import Arrival, Computed, Executor, Step
 from testbed.real.models.shard import Shard
 from testbed.real.parallel import messages
 from testbed.real.parallel.crew import Crew
-from testbed.real.transfers import as_bytes, from_bytes
+from testbed.real.transfers import as_array, as_bytes, from_bytes
 from testbed.real.worker import Worker
 
 
@@ -77,7 +77,7 @@ class ParallelExecutor(Executor):
         ]
         return messages.Compute(
             shape=step.shape,
-            inputs=as_bytes(step.inputs),
+            inputs=bytearray(as_array(step.inputs).data),
             copies=copies,
             parked=list(self._numbers.values()) if copies else [],
             arrivals=[],

@@ -66,6 +66,8 @@ class LearnedSteps:
 
 
 def _terms(plan: Plan) -> tuple[int, ...]:
-    sampled = plan.decodes + sum(chunk.samples for chunk in plan.prefills)
-    pairs = sum(chunk.pairs for chunk in plan.prefills)
+    sampled, pairs = plan.decodes, 0
+    for chunk in plan.prefills:
+        sampled += chunk.samples
+        pairs += chunk.pairs
     return 1, plan.tokens, sampled, plan.decode_context, pairs

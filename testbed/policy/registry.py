@@ -151,9 +151,13 @@ class Choices(dict[str, Choice]):
         return choices
 
     @property
+    def are_built_in(self) -> bool:
+        return all(own.name in BUILT_IN[kind] for kind, own in self.items())
+
+    @property
     def read_priority(self) -> bool:
         """A user's policy may."""
-        return any(own.name not in BUILT_IN[kind] or own.trait("reads") == "priority" for kind, own in self.items())
+        return not self.are_built_in or any(own.trait("reads") == "priority" for own in self.values())
 
     def takes(self, key: str) -> bool:
         """Whether `KIND.NAME` is a parameter of the chosen policy of that kind."""

@@ -36,6 +36,18 @@ def generate(llm, params, prompts=PROMPTS, **options):
     return [output.outputs[0] for output in llm.generate([{"prompt_token_ids": p} for p in prompts], params, **options)]
 
 
+def test_a_users_policy_may_take_gradients(tiny, expected, tmp_path):
+    (file := tmp_path / "learner.py").write_text(
+        "import torch\n"
+        "class Learner:\n"
+        "    def chunk(self, request, remaining, view):\n"
+        "        weight = torch.ones(1, requires_grad=True)\n"
+        "        (weight * remaining).sum().backward()\n"
+        "        return int(weight.grad)\n"
+    )
+    assert [own.token_ids for own in generate(LLM(tiny, chunking=f"{file}:Learner"), GREEDY)] == expected
+
+
 ENGINE_POLICIES = [
     (kind, name) for kind, named in BUILT_IN.items() for name in named if kind != "router" and name != "oracle"
 ]

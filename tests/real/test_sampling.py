@@ -33,7 +33,8 @@ def sampler_of(params, seed=0, history=(0,), prompt_tokens=1):
     sampler.reset(seed)
     for row, own in zip(rows, params, strict=True):
         sampler.seat(row, Generation(Request(0, prompt_tokens, 1), list(history), own))
-    return lambda logits: sampler.sample(logits.clone(), sampler.draws(rows, np.full(len(rows), len(history))))[0]
+    lengths = np.full(len(rows), len(history))
+    return lambda logits: torch.as_tensor(sampler.sample(logits.clone(), sampler.draws(rows, lengths))[0])
 
 
 def random_logits(num_rows, seed=0):
