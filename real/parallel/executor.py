@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import count
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from testbed.policy.request import Parked
@@ -12,7 +13,7 @@ from testbed.real.executor import Arrival, Computed, Executor, Step
 from testbed.real.models.shard import Shard
 from testbed.real.parallel import messages
 from testbed.real.parallel.crew import Crew
-from testbed.real.transfers import as_array, as_bytes, from_bytes
+from testbed.real.transfers import as_bytes, from_bytes
 from testbed.real.worker import Worker
 
 
@@ -77,7 +78,7 @@ class ParallelExecutor(Executor):
         ]
         return messages.Compute(
             shape=step.shape,
-            inputs=bytearray(as_array(step.inputs).data),
+            inputs=as_bytes(torch.as_tensor(step.inputs)),
             copies=copies,
             parked=list(self._numbers.values()) if copies else [],
             arrivals=[],
