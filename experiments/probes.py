@@ -13,6 +13,12 @@ def stream_for_answers() -> TextIO:
     return answers
 
 
+def pause(seconds: float) -> None:
+    """Even a sleep of no time would give up the core."""
+    if seconds:
+        time.sleep(seconds)
+
+
 def timed(function: Callable[..., Any], spent_ns: list[int]) -> Callable[..., Any]:
     """Each call adds its time to the last of `spent_ns`."""
 

@@ -3,9 +3,9 @@
     python experiments/step_overhead.py [--vllm PYTHON] [--rounds 3]
 
 It is a whole turn of the engine, less the time within the model and the sampler. The contexts differ in length,
-the prefix cache is on, and the end-of-sequence token is watched for. Beside a GPU the host computes nothing, which a
-stand-in for the model imitates. When the CPU runs the model too, each turn starts with cold caches.
-With turnover, one request ends and another is admitted in every step.
+the prefix cache is on, and the end-of-sequence token is watched for. The model is a stand-in that answers at once,
+one that pauses as a GPU would, or the real one on the CPU. With turnover, one request ends and another is admitted in
+every step. A piece of the standard library shows how much a pause alone slows Python on this machine.
 `make gpu-check` takes the same measure beside a real GPU, less the wait for it. With `--vllm`, vLLM's scheduler takes
 turns with the engine on the same requests.
 """
@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 from harness import Helper, print_table, vllm_environment
-from probes import timed
+from probes import pause, timed
 
 from testbed import SamplingParams
 from testbed.config.settings import Settings
@@ -33,8 +33,11 @@ from testbed.real.models.loader import locate
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The first steps take the prompts, and are not counted.
 DECODES, FIRST_STEPS, STEPS = 256, 4, 48
-# A round with the stand-in is so short that one disturbance of the machine would cover a few.
-MORE_STAND_IN_ROUNDS = 30
+# Roughly a step of an 8B model on an H100.
+PAUSE_S = 0.01
+# Each with its pause, which the real one lacks, and how many rounds it takes for each that is asked for.
+# Those of a stand-in are so short that one disturbance of the machine would cover a few.
+MODELS = {"A stand-in": (0, 30), "A stand-in that pauses": (PAUSE_S, 10), "On this CPU": (None, 1)}
 
 
 def requests_for(decodes: int, vocab_size: int, turnover: bool) -> list[tuple[list[int], int]]:
@@ -73,13 +76,27 @@ def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES,
     return overheads[-STEPS:]
 
 
-def cpu_engine(computes: bool) -> Engine:
+def cpu_engine(pause_s: float | None) -> Engine:
     engine = Engine(Settings(model=MODEL, load_format="dummy", device="cpu"))
-    if not computes:
+    if pause_s is not None:
         states, samples = torch.zeros(engine.config.max_num_batched_tokens, 1), torch.arange(100, 100 + DECODES)
-        engine.model.forward, engine.model.logits = lambda ids, *_: states[: len(ids)], lambda _, out: out
+
+        def forward(ids: torch.Tensor, *_: object) -> torch.Tensor:
+            pause(pause_s)
+            return states[: len(ids)]
+
+        engine.model.forward, engine.model.logits = forward, lambda _, out: out
         engine.runner.sampler.sample = lambda logits, _: [samples[: len(logits)]]
     return engine
+
+
+def standard_library_us(pause_s: float) -> float:
+    spent_ns, parse = [], lambda: argparse.ArgumentParser().parse_args([])
+    for _ in range(500):
+        pause(pause_s)
+        spent_ns.append(0)
+        timed(parse, spent_ns)()
+    return median(spent_ns) / 1e3
 
 
 def main() -> None:
@@ -91,17 +108,17 @@ def main() -> None:
         if given.vllm:
             environment = vllm_environment(given.vllm)
             peer = Helper(given.vllm, "vllm_scheduler.py", locate(MODEL), environment=environment, stack=stack)
-        for computes, turnover in product((False, True), repeat=2):
-            engine, ours, theirs = cpu_engine(computes), [], []
-            for _ in range(given.rounds * (1 if computes else MORE_STAND_IN_ROUNDS)):
+        for (model, (pause_s, rounds)), turnover in product(MODELS.items(), (False, True)):
+            engine, ours, theirs = cpu_engine(pause_s), [], []
+            for _ in range(given.rounds * rounds):
                 if given.vllm:
                     requests = requests_for(DECODES, engine.model.config.vocab_size, turnover)
-                    theirs += peer.ask(requests, DECODES, FIRST_STEPS + STEPS, computes)[FIRST_STEPS:]
+                    theirs += peer.ask(requests, DECODES, FIRST_STEPS + STEPS, pause_s)[FIRST_STEPS:]
                 ours += overheads_us(engine, SamplingParams(temperature=0), turnover=turnover)
             beside = f"{median(theirs):,.0f} ({median(ours) / median(theirs):.2f})" if theirs else ""
-            name = ("On this CPU" if computes else "A stand-in") + ", with turnover" * turnover
-            rows.append([name, f"{median(ours):,.0f}", f"{mean(ours):,.0f}", beside])
+            rows.append([model + ", with turnover" * turnover, f"{median(ours):,.0f}", f"{mean(ours):,.0f}", beside])
     print_table(["The model", "Median, µs", "Mean, µs", "Median of vLLM's scheduler, and ours as a share"], rows)
+    print(f"argparse takes {standard_library_us(0):.0f} µs, and {standard_library_us(PAUSE_S):.0f} after a pause.")
 
 
 if __name__ == "__main__":

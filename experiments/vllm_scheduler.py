@@ -1,13 +1,13 @@
 """The peer of `step_overhead.py`, in vLLM's environment. It times the scheduler alone, and no preparing of inputs.
 
-Each line of JSON on standard input has the requests, how many run at once, the steps, and whether the model runs.
-It gets each step's µs.
+Each line of JSON on standard input has the requests, how many run at once, the steps, and a stand-in's pause.
+With null for that, the model runs. It gets each step's µs.
 """
 
 import json
 import sys
 
-from probes import stream_for_answers, timed
+from probes import pause, stream_for_answers, timed
 
 if __name__ == "__main__":
     answers = stream_for_answers()
@@ -18,8 +18,9 @@ if __name__ == "__main__":
     engine = LLM(sys.argv[1], max_num_seqs=256, max_num_batched_tokens=4096, max_model_len=2048, **settings).llm_engine
     scheduler, spent_ns = engine.engine_core.engine_core.scheduler, [0]
 
-    def stand_in() -> None:
+    def stand_in(pause_s: float) -> None:
         plan = scheduler.schedule()
+        pause(pause_s)
         places = {name: place for place, name in enumerate(plan.num_scheduled_tokens)}
         scheduler.update_from_output(
             plan, ModelRunnerOutput(list(places), places, [[100 + n] for n in places.values()])
@@ -28,13 +29,14 @@ if __name__ == "__main__":
     scheduler.schedule = timed(scheduler.schedule, spent_ns)
     scheduler.update_from_output = timed(scheduler.update_from_output, spent_ns)
     for turn, line in enumerate(sys.stdin):
-        (requests, at_once, steps, computes), names = json.loads(line), []
+        (requests, at_once, steps, pause_s), names = json.loads(line), []
+        computes = pause_s is None
         for _ in range(steps):
             for prompt, length in requests[len(names) :][: at_once - len(scheduler.requests)]:
                 params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=computes, detokenize=False)
                 names.append(engine.add_request(f"{turn}-{len(names)}", {"prompt_token_ids": prompt}, params))
             spent_ns.append(0)
-            engine.step() if computes else stand_in()
+            engine.step() if computes else stand_in(pause_s)
         # Under async scheduling, two places are empty with turnover. Nobody is replaced in the first steps.
         assert len(scheduler.running) >= at_once - 2 * (len(requests) > at_once)
         assert len(names) >= len(requests) - 4
