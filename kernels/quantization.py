@@ -56,7 +56,7 @@ def quantize(weight: Tensor, name: str, group: int | None = None) -> Quantized:
         scales = _best_scales(groups, weight.dtype)
         return Quantized(eight_to_a_word(_nibbles(groups, scales).flatten(1)), scales[..., 0])
     most = 127 if name == "int8" else torch.finfo(torch.float8_e4m3fn).max
-    scales = _as_scales(groups.abs().amax(2, keepdim=True) / most, weight.dtype)
+    scales = _scales(groups.abs().amax(2, keepdim=True), most, weight.dtype)
     steps = (groups / scales).clamp_(-most, most).flatten(1)
     return Quantized(steps.round_().to(torch.int8) if name == "int8" else to_cache(steps, torch.uint8), scales[..., 0])
 
@@ -67,8 +67,9 @@ def eight_to_a_word(steps: Tensor) -> Tensor:
     return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int32)
 
 
-def _as_scales(wanted: Tensor, dtype: torch.dtype) -> Tensor:
-    scales = wanted.to(dtype)
+def _scales(peaks: Tensor, code: float, dtype: torch.dtype) -> Tensor:
+    """CUDA divides by a plain number through its reciprocal, and that last bit would decide ties unlike a CPU."""
+    scales = (peaks / peaks.new_full((1,), code)).to(dtype)
     return scales.masked_fill_(scales == 0, 1)
 
 
@@ -80,7 +81,7 @@ def _best_scales(groups: Tensor, dtype: torch.dtype) -> Tensor:
     """Of a few for each group, that with the least squared error."""
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     peaks = torch.where(high > -low, high, low)
-    candidates = [_as_scales(peaks / code, dtype) for code in _PEAK_CODES]
+    candidates = [_scales(peaks, code, dtype) for code in _PEAK_CODES]
     errors = [_nibbles(groups, own).mul_(own).sub_(groups).norm(dim=2, keepdim=True) for own in candidates]
     return torch.cat(candidates, dim=2).gather(2, torch.cat(errors, dim=2).argmin(2, keepdim=True))
 

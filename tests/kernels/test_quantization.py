@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numba
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from testbed.errors import InputError
 from testbed.kernels import cpu, reference
@@ -25,6 +26,24 @@ def test_rounding_loses_what_the_format_must_whatever_a_rows_size(name, groups, 
     lost = (dequantize(*joined([quantize(weight[:9], name), quantize(weight[9:], name)])) - weight).norm(dim=1)
     assert (lost <= 1.3 * error * weight.float().norm(dim=1)).all()
     assert (lost / weight.float().norm(dim=1)).nanmean() < error
+
+
+class CudasDivision(TorchFunctionMode):
+    """It divides by a Python number through the reciprocal, which may differ in the last bit."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function.__name__ in ("div", "__truediv__") and isinstance(arguments[1], int | float):
+            return arguments[0] * (1 / arguments[1])
+        return function(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("name", WEIGHT_DTYPES)
+def test_a_gpus_division_gives_the_same_codes_and_scales(name):
+    weight = random(64, 256)
+    with CudasDivision():
+        on_a_gpu, sevenths = quantize(weight, name), weight / 7
+    assert not torch.equal(sevenths, weight / 7)
+    assert all(map(torch.equal, on_a_gpu, quantize(weight, name)))
 
 
 def test_a_width_that_has_no_groups_is_refused():
