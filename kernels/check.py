@@ -11,7 +11,10 @@ from testbed.kernels.interface import NO_SLOT, AttentionBatch, Backend, HeadNorm
 from testbed.kernels.quantization import CACHE_FLOATS, from_cache, joined, quantize, to_cache
 
 # Each sequence's new tokens and context: a mixed batch, decodes long enough to be split, and short ones with padding.
-_BATCHES = (((37, 37), (1, 130), (20, 85)), ((1, 300), (1, 17)), ((1, 100), (1, 17), (1, 0)))
+# The longest chunk goes twice round the deepest pipeline of key tiles.
+_BATCHES = (((37, 37), (1, 130), (20, 85), (70, 710)), ((1, 300), (1, 17)), ((1, 100), (1, 17), (1, 0)))
+# A context that passes a longer window would take the reference too long.
+_LONGEST_WINDOW = 8192
 # Of a row's error, as a share of its length.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 # A value on the edge between two FP8 neighbours may fall to either.
@@ -70,6 +73,7 @@ def wrong_kernels(
     window: int,
     norms: bool,
     kv_dtype: torch.dtype | None = None,
+    intermediate: int | None = None,
 ) -> list[str]:
     """The names of those that disagree. `heads` are query heads, KV heads and their size, and `like` is a weight."""
     (num_heads, num_kv_heads, head_dim), wrong = heads, []
@@ -93,8 +97,9 @@ def wrong_kernels(
         return torch.as_tensor(values).int()
 
     compare("add_rms_norm", random(5, hidden), random(5, hidden), random(hidden), 1e-5)
-    compare("silu_and_multiply", random(5, 2 * hidden))
-    for lengths in _BATCHES:
+    compare("silu_and_multiply", random(5, 2 * (intermediate or hidden)))
+    past_window = [((new, new + window * 9 // 8),) for new in (1, 3) if 0 < window <= _LONGEST_WINDOW]
+    for lengths in (*_BATCHES, *past_window):
         (new, contexts), seqs = zip(*lengths, strict=True), len(lengths)
         tokens, width = sum(new), -(-max(contexts) // block_size)
         tables = torch.randperm(seqs * width, generator=generator).view(seqs, width)

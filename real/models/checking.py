@@ -11,11 +11,11 @@ def check_kernels(model: Model, block_size: int, device_name: str) -> None:
     """Raises `InputError`."""
     config = model.config
     heads = config.num_heads, config.num_kv_heads, config.head_dim
-    sizes = config.hidden_size, heads, block_size, max(config.windows), config.head_norms
+    sizes = config.hidden_size, heads, block_size, max(config.windows), config.head_norms, model.kv_dtype
     mend = "Pass --attention-backend reference to do without them."
     like = torch.empty(0, dtype=model.dtype, device=model.device)
     try:
-        wrong = wrong_kernels(model.ops, like, *sizes, model.kv_dtype) + _wrong_products(model, like)
+        wrong = wrong_kernels(model.ops, like, *sizes, config.intermediate_size) + _wrong_products(model, like)
     # Triton fails with the errors of whichever tool it lacks.
     except Exception as error:
         raise InputError(f"The Triton kernels cannot run on this {device_name}: {error} {mend}") from error

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from testbed import SamplingParams
 from testbed.config.settings import Settings
+from testbed.errors import InputError
 from testbed.kernels import cpu, reference
 from testbed.kernels.check import wrong_kernels
 from testbed.policy.keys import TokenKeys
@@ -21,6 +22,7 @@ from testbed.real.engine import Engine
 from testbed.real.generation import FIXED_LENGTH, Generation
 from testbed.real.graphs import bucket_sizes
 from testbed.real.memory import profile_memory
+from testbed.real.models.checking import check_kernels
 from testbed.real.models.decoder import Model
 from testbed.real.models.weights import arrange, random_source
 from testbed.real.stowing import Stowage
@@ -193,10 +195,30 @@ def test_the_profiling_pass_covers_the_largest_real_step(tiny, on_meta):
     assert profiled_bytes / 3 < peak_of(lambda: engine.step(0, lambda: 0)) <= profiled_bytes
 
 
-def test_the_start_up_check_names_a_kernel_that_is_wrong():
-    sizes = torch.zeros(1, dtype=torch.bfloat16), 64, (4, 2, 16), 16, 40, True
-    no_window = SimpleNamespace(**vars(cpu) | {"paged_attention": lambda *given: cpu.paged_attention(*given[:4])})
-    assert (wrong_kernels(cpu, *sizes), wrong_kernels(no_window, *sizes)) == ([], ["paged_attention"])
+@pytest.mark.parametrize(
+    ("window", "used"),
+    [
+        pytest.param(40, lambda batch: 0, id="no window"),
+        pytest.param(4096, lambda batch: 4096 * (batch.max_query_len == 1), id="no long window in prefills"),
+        pytest.param(4096, lambda batch: 4096 * (batch.max_query_len > 1), id="no long window in decodes"),
+        pytest.param(0, lambda batch: 640 * (batch.max_query_len > 1), id="only ten tiles of keys in prefills"),
+    ],
+)
+def test_the_start_up_check_names_attention_that_is_wrong(window, used):
+    sizes = torch.zeros(1, dtype=torch.bfloat16), 64, (4, 2, 16), 16, window, True
+    wrong = {"paged_attention": lambda *given: cpu.paged_attention(*given[:4], used(given[3]))}
+    assert wrong_kernels(cpu, *sizes) == []
+    assert wrong_kernels(SimpleNamespace(**vars(cpu) | wrong), *sizes) == ["paged_attention"]
+
+
+def test_the_start_up_check_takes_silu_at_the_models_own_width(tiny):
+    model = as_on_a_gpu(tiny, attention_backend="reference").model
+    check_kernels(model, 16, "card")
+    width = 2 * model.config.intermediate_size
+    wrong = {"silu_and_multiply": lambda x: reference.silu_and_multiply(x) * (x.shape[1] != width)}
+    model.ops = SimpleNamespace(**vars(reference) | wrong)
+    with pytest.raises(InputError, match="silu_and_multiply differ"):
+        check_kernels(model, 16, "card")
 
 
 @pytest.mark.parametrize("compiled_s", [1, 3])
