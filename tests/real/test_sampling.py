@@ -27,6 +27,13 @@ SETTINGS = [
 ]
 
 
+@pytest.fixture(autouse=True, params=["as it is", "without NumPy"])
+def _either_branch(request, monkeypatch):
+    """The sampler takes shortcuts on a CPU, which would leave a GPU's branches untested."""
+    if request.param == "without NumPy":
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+
+
 def sampler_of(params, seed=0, history=(0,), prompt_tokens=1):
     """A function from logits to tokens, with a request in each row."""
     sampler, rows = Sampler(DEVICE, len(params), VOCAB_SIZE, ()), np.arange(len(params))[::-1]
