@@ -28,6 +28,7 @@ from testbed.policy.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.real.engine import Engine
 from testbed.real.generation import Generation
+from testbed.real.graphs import Graphs
 from testbed.real.models.loader import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,7 +62,7 @@ def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES,
     own = (engine.model, "forward"), (engine.model, "logits"), (engine.runner.sampler, "sample")
     overheads = []
     with engine.serving(), ExitStack() as stack:
-        for owner, name in (*own, (torch.cuda.CUDAGraph, "replay"), (torch.cuda.Event, "synchronize")):
+        for owner, name in (*own, (Graphs, "replay"), (torch.cuda.Event, "synchronize")):
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), computing_ns)))
         for _ in range(FIRST_STEPS + STEPS):
             computing_ns[0], began_ns = 0, time.perf_counter_ns()
