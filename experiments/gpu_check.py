@@ -66,6 +66,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     given, verdicts = parser.parse_args(), []
     report = f"# testbed on {given.device}, with {given.model} on random weights\n"
+    given.out.write_text(report, encoding="utf-8")
+    # The parts are in sessions of their own, and would keep the GPU.
+    for ending_signal in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending_signal, lambda *_: sys.exit(1))
     arguments, began_s = [given.device, given.model, str(given.out.with_suffix(".profile.json"))], time.monotonic()
     for names in ([own for own in given.only if own in CHECKS], *([own] for own in given.only if own not in CHECKS)):
         with ExitStack() as stack:

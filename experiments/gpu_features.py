@@ -27,8 +27,12 @@ PROMPTS = ["the north wind and the sun " * count for count in (1, 2, 3)] + ["an 
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
 
-def tokens(llm: LLM, **options: Any) -> list[list[int]]:
-    return [output.outputs[0].token_ids for output in llm.generate(PROMPTS, GREEDY, **options)]
+def tokens(llm: LLM, params: SamplingParams = GREEDY, **options: Any) -> list[list[int]]:
+    return [output.outputs[0].token_ids for output in llm.generate(PROMPTS, params, **options)]
+
+
+def drawn(**settings: Any) -> SamplingParams:
+    return SamplingParams(max_tokens=24, ignore_eos=True, **settings)
 
 
 def checks(model: Path) -> dict[str, Callable[[], bool]]:
@@ -40,6 +44,21 @@ def checks(model: Path) -> dict[str, Callable[[], bool]]:
         dummy = {"load_format": "dummy", "async_scheduling": False}
         drafting = engine(speculative_config=config | {"method": method, "num_speculative_tokens": 3}, **dummy)
         return tokens(drafting) == tokens(engine(**dummy)) and drafting._engine.tally["draft_tokens"] > 0
+
+    def preemption(mode: str) -> bool:
+        outputs = engine(num_blocks=8, preemption_mode=mode).generate(PROMPTS, drawn(n=3, top_k=1))
+        answers = [[own.token_ids for own in output.outputs] for output in outputs]
+        return answers == [[own] * 3 for own in tokens(plain)] and any(own.num_preemptions for own in outputs)
+
+    def sampling() -> bool:
+        """Each filter at its tightest leaves only the likeliest token."""
+        greedy, seeded = tokens(plain), tokens(plain, drawn(seed=1))
+        penalized = drawn(temperature=0, repetition_penalty=1.5, frequency_penalty=1, presence_penalty=1)
+        return (
+            all(tokens(plain, drawn(**own)) == greedy for own in ({"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}))
+            and tokens(plain, drawn(seed=1)) == seeded != greedy
+            and tokens(plain, penalized) == tokens(engine(**REFERENCE), penalized) != greedy
+        )
 
     def adapters() -> bool:
         module = "base_model.model.model.layers.0.mlp.down_proj"
@@ -72,7 +91,8 @@ def checks(model: Path) -> dict[str, Callable[[], bool]]:
     formats = {f"A model in {own}": lambda own=own: quantized(own) for own in ("int8", "fp8", "w4a16")}
     proposers = {f"Drafts by {own}": lambda own=own: drafts(own) for own in ("ngram", "draft_model", "medusa", "eagle")}
     others = {"Adapters": adapters, "Grammars": grammars, "Embeddings": embeddings, "Sleep and waking": sleep}
-    return proposers | formats | others
+    modes = {f"Forks, preempted by {own}": lambda own=own: preemption(own) for own in ("recompute", "swap")}
+    return {"Sampling": sampling} | modes | proposers | formats | others
 
 
 def verdict(check: Callable[[], bool]) -> str:
@@ -85,6 +105,6 @@ def verdict(check: Callable[[], bool]) -> str:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        rows = [[name, verdict(check)] for name, check in checks(make_tiny_llama(folder, head_dim=64)).items()]
-    print_table(["Feature", "Agrees"], rows)
+        named = checks(make_tiny_llama(folder, head_dim=64))
+        rows = print_table(["Feature", "Agrees"], ([name, verdict(check)] for name, check in named.items()))
     sys.exit(any(agrees != "yes" for _, agrees in rows))

@@ -60,6 +60,6 @@ if __name__ == "__main__":
             for name, (needs, has_experts, layout) in LAYOUTS.items()
             if needs <= DEVICES
         }
-        rows = [[name, futures[name].result() if name in futures else "too few GPUs"] for name in LAYOUTS]
-    print_table(["Layout", "Agrees"], rows)
+        coming = ([name, futures[name].result() if name in futures else "too few GPUs"] for name in LAYOUTS)
+        rows = print_table(["Layout", "Agrees"], coming)
     sys.exit(any(agrees.startswith("no") for _, agrees in rows))

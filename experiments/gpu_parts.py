@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -87,10 +87,12 @@ def kernels() -> None:
         (torch.float16, (28, 4, 128), 16, 40, False),
         (torch.float32, (4, 4, 80), 5, 0, True),
     ]
-    wrong = [wrong_kernels(OPS, random(1, dtype=dtype), HIDDEN, *sizes) for dtype, *sizes in shapes]
-    rows = [[*shape, ", ".join(names) or "none"] for shape, names in zip(shapes, wrong, strict=True)]
-    print_table(["Type", "Heads", "Block", "Window", "Head norms", "Kernels that differ from the reference"], rows)
-    sys.exit(any(wrong))
+    wrong = (wrong_kernels(OPS, random(1, dtype=dtype), HIDDEN, *sizes) for dtype, *sizes in shapes)
+    rows = print_table(
+        ["Type", "Heads", "Block", "Window", "Head norms", "Kernels that differ from the reference"],
+        ([*shape, ", ".join(names) or "none"] for shape, names in zip(shapes, wrong, strict=True)),
+    )
+    sys.exit(any(row[-1] != "none" for row in rows))
 
 
 def graphs() -> None:
@@ -142,30 +144,28 @@ def _attention(seqs: int, new: int, context: int) -> tuple[float, float]:
 
 
 def kernel_speed() -> None:
-    size, tokens, bandwidth = 8192 // SHRINK, 8192 // SHRINK, copy_bytes_per_s()
+    size, bandwidth = 8192 // SHRINK, copy_bytes_per_s()
     square = Matrix(OPS.pack(random(size, size, dtype=torch.bfloat16)), None, size)
     arithmetic = 2 * size**3 / seconds(partial(OPS.linear, random(size, size), square))
     print(
         f"Measured ceilings: a copy moves {bandwidth / 1e9:,.0f} GB/s, "
         f"and a product does {arithmetic / 1e12:,.3g} TFLOP/s."
     )
-    rows = []
+    print_table(["Kernel", "Rate", "Of the ceiling", "Speed over SDPA's"], _kernel_rates(bandwidth, arithmetic))
 
-    def moved(name: str, size_bytes: int, ours_s: float, theirs_s: float | None = None, aim: float = 0) -> None:
+
+def _kernel_rates(bandwidth: float, arithmetic: float) -> Iterator[list[str]]:
+    tokens = 8192 // SHRINK
+
+    def moved(name: str, size_bytes: int, ours_s: float, theirs_s: float | None = None, aim: float = 0) -> list[str]:
         share = size_bytes / ours_s / bandwidth
         verdict = f" (aim {aim:.0%}: {_verdict(share >= aim)})" * bool(aim)
-        rows.append(
-            [
-                name,
-                f"{size_bytes / ours_s / 1e9:,.0f} GB/s",
-                f"{share:.0%}{verdict}",
-                theirs_s and f"{theirs_s / ours_s:.2f}",
-            ]
-        )
+        gain = f"{theirs_s / ours_s:.2f}" if theirs_s else ""
+        return [name, f"{size_bytes / ours_s / 1e9:,.0f} GB/s", f"{share:.0%}{verdict}", gain]
 
     # Each reads more than any cache holds.
     for seqs, context in ((1, 131_072 // SHRINK), (8, 8192 // SHRINK), (64, 2048 // SHRINK), (256, 1024 // SHRINK)):
-        moved(
+        yield moved(
             f"Decode attention, {seqs} x {context:,}",
             4 * seqs * context * KV_HEADS * HEAD_DIM,
             *_attention(seqs, 1, context),
@@ -173,37 +173,38 @@ def kernel_speed() -> None:
         )
     for seqs, length in ((8, 1024 // SHRINK), (1, 8192 // SHRINK)):
         flops, (ours_s, theirs_s) = 2 * seqs * length**2 * HEADS * HEAD_DIM, _attention(seqs, length, length)
-        rows.append(
-            [
-                f"Prefill attention, {seqs} x {length:,}",
-                f"{flops / ours_s / 1e12:,.3g} TFLOP/s",
-                f"{flops / ours_s / arithmetic:.0%}",
-                f"{theirs_s / ours_s:.2f}",
-            ]
-        )
+        yield [
+            f"Prefill attention, {seqs} x {length:,}",
+            f"{flops / ours_s / 1e12:,.3g} TFLOP/s",
+            f"{flops / ours_s / arithmetic:.0%}",
+            f"{theirs_s / ours_s:.2f}",
+        ]
     (x, residual), gate_up, qkv = (
         random(2, tokens, HIDDEN),
         random(tokens, 7 * HIDDEN),
         random(tokens, HEADS + 2 * KV_HEADS, HEAD_DIM),
     )
-    moved("Add and RMSNorm", 4 * x.nbytes, seconds(partial(OPS.add_rms_norm, x, residual, random(HIDDEN), 1e-5)))
-    moved("SiLU and multiply", gate_up.nbytes * 3 // 2, seconds(partial(OPS.silu_and_multiply, gate_up)))
+    yield moved("Add and RMSNorm", 4 * x.nbytes, seconds(partial(OPS.add_rms_norm, x, residual, random(HIDDEN), 1e-5)))
+    yield moved("SiLU and multiply", gate_up.nbytes * 3 // 2, seconds(partial(OPS.silu_and_multiply, gate_up)))
     turn, slots = (
         Rotation(*random(2, tokens, HEAD_DIM // 2, dtype=torch.float32)),
         torch.randperm(tokens, device=DEVICE).int(),
     )
     caches = random(2, tokens // BLOCK, KV_HEADS, BLOCK, HEAD_DIM, dtype=torch.bfloat16)
-    moved("RoPE and KV write", 2 * qkv.nbytes, seconds(partial(OPS.rotate_and_store, qkv, turn, None, *caches, slots)))
-    print_table(
-        ["Kernel", "Rate", "Of the ceiling", "Speed over SDPA's"], [[cell or "" for cell in row] for row in rows]
-    )
+    rotation_s = seconds(partial(OPS.rotate_and_store, qkv, turn, None, *caches, slots))
+    yield moved("RoPE and KV write", 2 * qkv.nbytes, rotation_s)
 
 
 def quantization() -> None:
-    like, rows = random(1, dtype=torch.bfloat16), []
+    rows = print_table(["Format", "Agrees with the reference", "Speed over bfloat16's"], _formats())
+    sys.exit(any(agrees == "no" for _, agrees, _ in rows))
 
-    def row(name: str, wrong: object, gains: dict[str, float]) -> None:
-        rows.append([name, "no" if wrong else "yes", ", ".join(f"{own:.2f} at {size}" for size, own in gains.items())])
+
+def _formats() -> Iterator[list[str]]:
+    like = random(1, dtype=torch.bfloat16)
+
+    def row(name: str, wrong: object, gains: dict[str, float]) -> list[str]:
+        return [name, "no" if wrong else "yes", ", ".join(f"{own:.2f} at {size}" for size, own in gains.items())]
 
     # Even in 4 bits it is larger than any cache.
     weight = random(14 * HIDDEN // SHRINK, HIDDEN, dtype=torch.bfloat16)
@@ -217,16 +218,14 @@ def quantization() -> None:
         codes, scales = joined([quantize(weight, name)])
         own_s = product_s(Matrix(OPS.pack(codes), None, len(weight), scales))
         wrong = product_is_wrong(OPS, like, name, HIDDEN, HIDDEN // len(scales), False)
-        row(f"{name} weights", wrong, {size: plain_s[size] / own_s[size] for size in batches})
+        yield row(f"{name} weights", wrong, {size: plain_s[size] / own_s[size] for size in batches})
     caches, batch = _scattered(64, 1, context := 2048 // SHRINK)
     attend = partial(OPS.paged_attention, random(64, HEADS, HEAD_DIM))
     wide_s = seconds(partial(attend, *caches, batch))
     for name in ("fp8_e4m3", "fp8_e5m2"):
         narrow_s = seconds(partial(attend, *to_cache(caches, CACHE_DTYPES[name]), batch))
         wrong = wrong_kernels(OPS, like, HIDDEN, (HEADS, KV_HEADS, HEAD_DIM), BLOCK, 0, False, CACHE_DTYPES[name])
-        row(f"{name} KV", wrong, {f"64 decodes over {context:,}": wide_s / narrow_s})
-    print_table(["Format", "Agrees with the reference", "Speed over bfloat16's"], rows)
-    sys.exit(any(agrees == "no" for _, agrees, _ in rows))
+        yield row(f"{name} KV", wrong, {f"64 decodes over {context:,}": wide_s / narrow_s})
 
 
 def _lone_step_s(backend: Measured) -> float:
@@ -267,13 +266,15 @@ def load() -> None:
         f"torch.compile is {'used' if model.compiled_feed_forward else 'not used'}.",
         *backend.warnings,
     )
-    rows, keys = [], ("completed", "output_throughput", "mean_ttft_ms", "p99_ttft_ms", "mean_tpot_ms", "p99_itl_ms")
-    for rate in (5, 15):
+    keys = "completed", "output_throughput", "mean_ttft_ms", "p99_ttft_ms", "mean_tpot_ms", "p99_itl_ms"
+
+    def row(rate: int) -> list[object]:
         own = settings.but(num_prompts=15 * rate // SHRINK)
         summary = perform(backend, LoadSource(own), own, rate).summary
-        rows.append([rate, *(f"{summary[key]:,.1f}" for key in keys)])
         assert summary["completed"] == own.num_prompts
-    print_table(["Poisson requests/s", *keys], rows)
+        return [rate, *(f"{summary[key]:,.1f}" for key in keys)]
+
+    print_table(["Poisson requests/s", *keys], map(row, (5, 15)))
 
 
 def calibration() -> None:

@@ -6,8 +6,9 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,7 +87,11 @@ def flags(**settings: Any) -> list[str]:
     return [word for name, value in settings.items() for word in ("--" + name.replace("_", "-"), str(value))]
 
 
-def print_table(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[Sequence[Any]]:
+    """Prints each row as it comes, so that a script that is cut off leaves those it had. Returns them."""
     print()
-    for row in (headers, ["---"] * len(headers), *rows):
+    printed = []
+    for row in chain([headers, ["---"] * len(headers)], rows):
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+        printed.append(row)
+    return printed[2:]

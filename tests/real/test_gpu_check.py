@@ -1,11 +1,16 @@
 """`make gpu-check`, rehearsed on the CPU."""
 
+import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import ROOT
+from tests.serving.servers import children_of
 
 
 def verdicts(*arguments):
@@ -30,4 +35,21 @@ def test_the_measuring_parts_run(tiny):
 
 def test_the_features_agree_with_the_plain_engine():
     code, _, report = verdicts("--device", "cpu", "--only", "features")
-    assert (code, report.count("| yes |")) == (0, 11), report
+    assert (code, report.count("| yes |")) == (0, 14), report
+
+
+def test_being_terminated_ends_the_running_part_and_replaces_an_older_report():
+    report = Path("gpu-check.md")
+    report.write_text("8 of 8 parts passed")
+    arguments = ["--device", "cpu", "--only", "kernel_speed"]
+    with subprocess.Popen([sys.executable, ROOT / "experiments/gpu_check.py", *arguments]) as check:
+        while not (parts := children_of(check.pid)):
+            assert check.poll() is None
+            time.sleep(0.1)
+        # By now it waits for the part, which takes longer than this to import torch.
+        time.sleep(0.5)
+        check.terminate()
+    assert check.returncode == 1
+    with pytest.raises(ProcessLookupError):
+        os.kill(parts.pop(), 0)
+    assert "passed" not in report.read_text()
