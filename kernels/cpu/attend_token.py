@@ -14,6 +14,8 @@ from testbed.kernels.cpu.emit import LANES
 
 _HEADS = 4
 PLACES = 2 * TILE_KEYS
+# Nothing else fetches the keys of a first tile, and mixing is over too soon to fetch all of a later one's.
+_KEYS_AHEAD = 16
 
 
 @helper
@@ -23,12 +25,13 @@ def _locate(
     """Where in the cache the keys of this tile and the next begin. Past the end, the last one stands in."""
     _, num_kv_heads, block_size, head_dim = cache.shape
     block, offset = divmod(first_key, block_size)
-    count = min(PLACES, end_key - first_key)
-    for key in range(count):
-        places[key] = ((table[block] * num_kv_heads + kv_head) * block_size + offset) * head_dim
-        offset += 1
-        if offset == block_size:
-            block, offset = block + 1, 0
+    key, count = 0, min(PLACES, end_key - first_key)
+    while key < count:
+        start = ((table[block] * num_kv_heads + kv_head) * block_size + offset) * head_dim
+        run = min(block_size - offset, count - key)
+        for at in range(run):
+            places[np.uintp(key + at)] = start + at * head_dim
+        key, block, offset = key + run, block + 1, 0
     places[count:] = places[count - 1]
 
 
@@ -38,9 +41,10 @@ def _score(s: Scratch, places: np.ndarray, key_cache: np.ndarray, value_cache: n
     for key in range(num_keys):
         sum0 = sum1 = sum2 = sum3 = simd.splat(0.0)
         for lane in range(0, head_dim // span, LANES):
-            place = places[key] + span * lane
+            place, later = places[np.uintp(key)] + span * lane, places[np.uintp(key + _KEYS_AHEAD)] + span * lane
             for at in range(span):
                 simd.prefetch(value_cache, place + at * LANES)
+                simd.prefetch(key_cache, later + at * LANES)
             shared = pairing.along(key_cache, place)
             sum0 = pairing.multiply_add(shared, simd.load(queries, lane), sum0, key_cache)
             sum1 = pairing.multiply_add(shared, simd.load(queries, head_dim + lane), sum1, key_cache)
