@@ -24,15 +24,17 @@ DEVICE = sys.argv[2]
 ENGINE = {"device": DEVICE, "num_blocks": 40, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
 REFERENCE = {"device": "cpu", "attention_backend": "reference"}
 PROMPTS = ["the north wind and the sun " * count for count in (1, 2, 3)] + ["an inn on the river"]
-GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
-
-
-def tokens(llm: LLM, params: SamplingParams = GREEDY, **options: Any) -> list[list[int]]:
-    return [output.outputs[0].token_ids for output in llm.generate(PROMPTS, params, **options)]
 
 
 def drawn(**settings: Any) -> SamplingParams:
     return SamplingParams(max_tokens=24, ignore_eos=True, **settings)
+
+
+GREEDY = drawn(temperature=0)
+
+
+def tokens(llm: LLM, params: SamplingParams = GREEDY, **options: Any) -> list[list[int]]:
+    return [output.outputs[0].token_ids for output in llm.generate(PROMPTS, params, **options)]
 
 
 def checks(model: Path) -> dict[str, Callable[[], bool]]:
