@@ -16,11 +16,11 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-# Limits in seconds. A part also ends when all together have had `ALL_S`.
+# Limits in seconds. The last part has all that the others leave, which is 95 if they all hang.
+ALL_S = 475
 # These time nothing, so they run side by side. The others then have the GPU to themselves, one by one.
 CHECKS = {"kernels": 150, "graphs": 150, "features": 150, "layouts": 150}
-PARTS = CHECKS | {"kernel_speed": 40, "load": 120, "quantization": 70, "calibration": 185}
-ALL_S = 475
+PARTS = CHECKS | {"kernel_speed": 40, "load": 120, "quantization": 70, "calibration": ALL_S}
 
 
 class Part:

@@ -27,6 +27,15 @@ def test_a_part_that_fails_is_reported_and_the_others_still_run():
     assert "no-such-model: it is no file" in report
 
 
+def test_a_part_that_outlasts_its_limit_is_ended_and_the_next_still_runs():
+    script = "import gpu_check; gpu_check.PARTS['graphs'] = 0; gpu_check.main()"
+    command = [sys.executable, "-c", script, "--device", "cpu", "--only", "graphs", "kernels"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT / "experiments")}, capture_output=True)
+    assert done.returncode == 1
+    parts = re.findall(r"## (.+) within", Path("gpu-check.md").read_text())
+    assert parts == ["graphs: timed out", "kernels: passed"]
+
+
 def test_the_measuring_parts_run(tiny):
     code, _, report = verdicts("--device", "cpu", "--model", tiny, "--only", "graphs", "load")
     assert code == 0, report
