@@ -3,7 +3,7 @@
 import gc
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any
@@ -167,6 +167,21 @@ class Engine:
             while self.scheduler.has_work:
                 self.step(0, lambda: 0)
         self.reset()
+
+    def page_in(self, lengths: Iterable[int]) -> None:
+        """Comes straight after `reset`, and before requests of these whole lengths are timed.
+
+        A CPU's pool gets a page when that is first written, which an engine that has run for a while no longer pays.
+        """
+        if self.model.device.type != "cpu":
+            return
+        config = self.config
+        needs = sorted(-(-(length + config.draft_tokens) // config.block_size) for length in lengths)
+        # Blocks are handed out from the first on, and without a prefix cache those just released come before them.
+        blocks = sum(needs if config.enable_prefix_caching else needs[-config.max_num_seqs :])
+        self.runner.executor.page_in(blocks)
+        if self._speculator:
+            self._speculator.page_in(blocks)
 
     def sleep(self) -> None:
         """Gives up the KV pool, and a GPU's weights go to the host. Nothing but `wake_up` may follow."""

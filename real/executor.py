@@ -68,6 +68,9 @@ class Executor(Protocol):
     def read_blocks(self, block_ids: Sequence[int]) -> Tensor:
         """As in an `Arrival`. Their steps must have ended, and then any thread may call it."""
 
+    def page_in(self, blocks: int) -> None:
+        """Writes zeros to the first so many. No request may hold any."""
+
     def check(self) -> None:
         """Comes after waiting for a step. A GPU whose peer has gone gives results all the same."""
 

@@ -35,6 +35,7 @@ class LoadRun:
         self._engine, self._client, self._params, self._constrain = engine, client, params, constrain
         self._prompts = TokenPrompts(client.workload, engine.model.config.vocab_size, engine.config, seed, text)
         engine.reset(seed, client.workload.tightest_limits())
+        engine.page_in((client.workload.input_tokens + client.workload.output_tokens).tolist())
         self._log = ReplicaLog()
         self._aborts: list[tuple[int, int, Request]] = []
         self._done = 0

@@ -66,6 +66,7 @@ def survey_steps(engine: Engine, seed: int, progress: Callable[[int], None] | No
     start_s = time.perf_counter()
     for scene, piece in (own for _ in range(_MOST_ROUNDS) for own in _scenes(engine.config, rng)):
         engine.reset(policies=Policies(chunking=_Pieces(piece)))
+        engine.page_in(prompt + answer for _, prompt, answer in scene)
         time.sleep(_PAUSE_S)
         _play(engine, scene, rng, log, round((start_s + SURVEY_S) * 1e9))
         if time.perf_counter() - start_s > SURVEY_S:

@@ -70,6 +70,10 @@ class Worker(Executor):
         ids = upload(np.array(block_ids, np.int64), self._device)
         return torch.stack([layer.transpose(0, 1).index_select(0, ids).cpu() for layer in self.kv], dim=1)
 
+    @torch.inference_mode()
+    def page_in(self, blocks: int) -> None:
+        self.kv[:, :, :blocks] = 0
+
     def check(self) -> None:
         """It has no peer to lose."""
 

@@ -59,6 +59,9 @@ class ParallelExecutor(Executor):
             (share := shard.of_kv(whole)).copy_(from_bytes(reply.kv, own.dtype, share.shape[1:]))
         return whole
 
+    def page_in(self, blocks: int) -> None:
+        self._crew.together(messages.PageIn(blocks), lambda: self._worker.page_in(blocks))
+
     def check(self) -> None:
         self._crew.check()
 

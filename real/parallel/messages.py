@@ -40,6 +40,10 @@ class Build(_Message):
     config: EngineConfig
 
 
+class PageIn(_Message):
+    blocks: int
+
+
 class Vacate(_Message):
     pass
 
@@ -81,7 +85,7 @@ class Failed(_Message):
     bad_input: bool
 
 
-ToRank = Load | Join | Fit | Build | Vacate | Read | Compute
+ToRank = Load | Join | Fit | Build | PageIn | Vacate | Read | Compute
 encode = msgspec.msgpack.encode
 decode_order = msgspec.msgpack.Decoder(ToRank).decode
 decode_reply = msgspec.msgpack.Decoder(Done | Failed).decode

@@ -76,6 +76,8 @@ class Rank:
                 return messages.Done(self._resident.blocks_that_fit(budget, seqs, drafts))
             case messages.Build(config):
                 self._worker = self._resident.new_worker(config)
+            case messages.PageIn(blocks):
+                self._worker.page_in(blocks)
             case messages.Vacate():
                 del self._worker
                 self._resident.vacate_device()

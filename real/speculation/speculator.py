@@ -35,6 +35,11 @@ class Speculator:
         self._parts: list[Part] = []
 
     @torch.inference_mode()
+    def page_in(self, blocks: int) -> None:
+        for layer in self._layers:
+            layer[:, :blocks] = 0
+
+    @torch.inference_mode()
     def draft(self, plan: Plan, generations: Mapping[Request, Generation]) -> None:
         """Comes before the runner starts the plan."""
         self._parts = list(_parts(plan, generations))

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 from testbed import SamplingParams, benchmark, load_run
 from testbed.config.settings import Settings
@@ -110,6 +111,36 @@ def test_each_run_of_a_sweep_starts_with_a_cold_cache(tiny):
     load = {"num_prompts": 5, "input_len": 40, "shared_prefix_len": 20, "output_len": 2}
     runs = benchmark(model=tiny, request_rate=[100, float("inf")], max_concurrency=2, **load)
     assert [run.summary["cached_tokens"] for run in runs] == [4 * 16, 4 * 16]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"enable_prefix_caching": False, "max_num_seqs": 3},
+        {"speculative_config": {"method": "draft_model", "num_speculative_tokens": 3}},
+    ],
+    ids=["cached", "uncached", "drafting"],
+)
+def test_no_block_is_first_written_while_the_clock_runs(tiny, settings):
+    if drafts := settings.get("speculative_config"):
+        settings = {"speculative_config": drafts | {"model": str(tiny)}}
+    engine = Engine(Settings(model=str(tiny), block_size=4, num_blocks=400, **settings))
+    pools = [engine.runner.executor.kv, *(engine._speculator._cache if drafts else ())]
+    with torch.inference_mode():
+        for pool in pools:
+            pool.fill_(torch.nan)
+
+    def written():
+        return [pool.isfinite().flatten(3).any(3).tolist() for pool in pools]
+
+    inputs, outputs = np.random.default_rng(0).integers(1, 40, (2, 12))
+    run = LoadRun(engine, Client(Workload(np.zeros(12, np.int64), inputs, outputs)), 0)
+    before = written()
+    run.run()
+    assert written() == before
+    # The rest of the pool still takes no memory.
+    assert np.mean(before) < 0.5
 
 
 def test_a_prompt_that_can_never_fit_is_rejected(tiny):
