@@ -7,6 +7,7 @@ from testbed.cost.adapters import AdapterCost
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
 from testbed.cost.graphs import graph_sizes
+from testbed.cost.weights import weight_bytes
 from testbed.errors import InputError
 
 _CUDA_CONTEXT_BYTES = 0.35 * GIB
@@ -30,21 +31,6 @@ class Memory:
     @property
     def kv_cache(self) -> float:
         return max(0, self.usable - self.weights - self.activations - self.cuda_context - self.cuda_graphs)
-
-
-def weight_bytes(deployment: Deployment, stage: int) -> float:
-    model = deployment.model
-    layers = sum(m.outputs * m.inputs * m.count * m.format.weight_bytes for m in deployment.matrices)
-    if experts := model.experts:
-        held = experts.layers * -(-experts.count // deployment.ep)
-        layers += held * deployment.expert_parameters * deployment.expert_format.weight_bytes
-    tables = (stage == 0) + (stage == deployment.pp - 1)
-    if model.tied_embeddings:
-        tables = min(tables, 1)
-    head = deployment.head
-    return (
-        layers * deployment.stage_layers[stage] / model.layers + tables * head.outputs * head.inputs * ACTIVATION_BYTES
-    )
 
 
 def plan_memory(deployment: Deployment, budget: int, seqs: int) -> Memory:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from testbed.cost.constants import Constants, shipped_constants
 from testbed.cost.deployment import Deployment
-from testbed.cost.memory import weight_bytes
 from testbed.cost.profile import ConstantsProfile, DeviceProfile, Profile, StepTimes
+from testbed.cost.weights import weight_bytes
 from testbed.errors import InputError
 from testbed.studies.fitting import NOISE, SIMULATIONS_WORTH_A_WORKER, Fit, Values, try_predict
 from testbed.studies.measurements import Measurement, replay

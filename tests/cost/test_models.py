@@ -7,8 +7,8 @@ import pytest
 from testbed.config.settings import Settings
 from testbed.cost.deployment import Deployment
 from testbed.cost.families import FAMILIES
-from testbed.cost.memory import weight_bytes
 from testbed.cost.models import read_model
+from testbed.cost.weights import weight_bytes
 from testbed.errors import InputError
 
 LLAMA = {
