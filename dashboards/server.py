@@ -1,16 +1,15 @@
 """Serves the dashboard."""
 
-import ipaddress
 import logging
 import signal
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import flask
 from werkzeug.serving import make_server
 
 from testbed.dashboards.app import make_app
 from testbed.dashboards.jobs import Jobs
+from testbed.serving.origins import foreign_request_error, loopback_names
 from testbed.serving.sockets import listen
 
 
@@ -20,8 +19,8 @@ def serve(folder: Path, host: str, port: int) -> None:
     listener, url = listen(host, port)
     address, port = listener.getsockname()[:2]
     app = make_app(folder, jobs := Jobs()).server
-    if ipaddress.ip_address(address).is_loopback:
-        app.before_request(lambda: _refuse_other_names({"localhost", "127.0.0.1", "::1", address, host.lower()}))
+    names = loopback_names(address, host)
+    app.before_request(lambda: _refuse_foreign(names))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with listener:
         server = make_server(host, port, app, threaded=True, fd=listener.fileno())
@@ -32,8 +31,7 @@ def serve(folder: Path, host: str, port: int) -> None:
             jobs.cancel(*jobs)
 
 
-def _refuse_other_names(ours: set[str]) -> tuple[str, int] | None:
-    """A web site can point its own name at this machine, and would then be let to read our pages."""
-    if urlsplit(f"//{flask.request.host}").hostname in ours:
-        return None
-    return "This dashboard answers only to localhost. For any other name, start it with --host.", 403
+def _refuse_foreign(names: frozenset[str] | None) -> tuple[str, int] | None:
+    headers = flask.request.headers
+    error = foreign_request_error(names, headers.get("Host"), headers.get("Origin"))
+    return (error, 403) if error else None

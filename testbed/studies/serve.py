@@ -59,7 +59,7 @@ def serve(settings: Settings) -> bool:
         api = Api(settings, fleet, ready, _or_stand_in(tokenizer, ready.vocab_size))
         for warning in ready.warnings:
             _warn(warning)
-        server = DrainingServer(api.app(), api.desk, settings.shutdown_timeout)
+        server = DrainingServer(api.app(listener.getsockname()[0]), api.desk, settings.shutdown_timeout)
         kind = "Simulating" if settings.simulate else "Serving"
         replicas = f"{len(fleet.replicas)} replicas of " * (len(fleet.replicas) > 1)
         print(f"{kind} {replicas}{api.model_name} on {ready.device} at {url} (Ctrl-C stops it)", flush=True)

@@ -49,7 +49,7 @@ class Running:
         if receive_bytes:
             client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_bytes)
         client.connect(("127.0.0.1", self.port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\n{headers}\r\n"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}\r\n"
         client.sendall(head.encode() + body)
         return client
 
@@ -73,7 +73,7 @@ class Running:
 
 
 @contextmanager
-def running(*arguments, key=None):
+def running(*arguments, key=None, control_routes=True):
     command = [
         sys.executable,
         "-m",
@@ -84,6 +84,8 @@ def running(*arguments, key=None):
         "0",
         *["--api-key", key] * bool(key),
     ]
+    if control_routes:
+        command.append("--enable-control-routes")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=OFFLINE) as process:
         try:
             yield Running(process, re.search(r"http://\S+", process.stdout.readline())[0], key)

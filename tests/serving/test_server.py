@@ -193,6 +193,20 @@ def test_the_key_guards_all_but_health_and_metrics(server):
     assert [server.call(path, method="GET", headers={}).status for path in ("/health", "/metrics")] == [200, 200]
 
 
+def test_a_foreign_origin_or_host_is_refused_on_every_route(simulated):
+    def statuses(**headers):
+        routes = ("/health", "/metrics", "/v1/models", "/is_sleeping")
+        return {simulated.call(path, method="GET", headers=simulated.headers | headers).status for path in routes}
+
+    for origin in ("http://other.invalid", f"http://localhost.invalid:{simulated.port}", "null", "http://localhost:1"):
+        assert statuses(Origin=origin) == {403}
+    for host in ("other.invalid", f"127.0.0.1.invalid:{simulated.port}", "[", "localhost:x"):
+        assert statuses(Host=host) == {403}
+    assert statuses(Origin=f"http://localhost:{simulated.port}") == {200}
+    # A tunnel has a port of its own.
+    assert statuses(Host="[::1]:9000", Origin="http://[::1]:9000") == {200}
+
+
 BAD = [
     ({"prompt": ""}, "prompt"),
     ({"prompt": []}, "prompt"),

@@ -79,8 +79,15 @@ def test_it_keeps_the_simulators_pace_and_hits_and_its_core_ends_with_it():
     eventually(lambda: not is_alive(core))
 
 
-def test_a_burst_that_fits_is_no_queue_and_requests_that_outlast_the_drain_get_an_error():
-    with running(*SIMULATED, "--step-time", "20ms", "--max-queue", 2, "--shutdown-timeout", 0.2) as server:
+def test_control_routes_are_off_a_burst_that_fits_is_no_queue_and_requests_that_outlast_the_drain_get_an_error():
+    flags = ("--step-time", "20ms", "--max-queue", 2, "--shutdown-timeout", 0.2)
+    with running(*SIMULATED, *flags, control_routes=False) as server:
+        posts = ("/reset_prefix_cache", "/sleep", "/wake_up", "/replicas/add", "/replicas/drain?id=0")
+        refusals = [
+            *map(server.call, posts),
+            *(server.call(path, method="GET") for path in ("/replicas", "/is_sleeping")),
+        ]
+        assert all(reply.status == 404 and "--enable-control-routes" in reply.text for reply in refusals)
         clients = [server.open(max_tokens=100_000, stream=bool(number)) for number in range(10)]
         eventually(lambda: server.metric("num_requests_running") == 10)
         assert server.complete(["a"] * 16, n=64).status == 429

@@ -38,6 +38,9 @@ class ServerSettings(Group):
     host: str = setting("127.0.0.1", "Address to listen on.", _SERVED, min_length=1)
     port: Count = setting(8000, "Port to listen on; 0 takes a free one.", _SERVED, ge=0, le=65_535)
     simulate: bool = setting(False, "Serve filler text with no weights, at the pace of the cost model.", _SERVED)
+    enable_control_routes: bool = setting(
+        False, "Let clients reset the prefix cache, put the engine to sleep, and list, add or drain replicas.", _SERVED
+    )
     shutdown_timeout: Number = setting(
         60.0, "Seconds that open requests get to finish after SIGTERM or Ctrl-C.", _SERVED, gt=0, le=1e6
     )

@@ -16,12 +16,13 @@ from starlette.exceptions import HTTPException
 from testbed.config.groups.cluster import SERVER_QUEUE
 from testbed.config.settings import Settings
 from testbed.errors import InputError
+from testbed.serving.origins import loopback_names
 from testbed.serving.server import scaling
 from testbed.serving.server.calls import Question
 from testbed.serving.server.desk import Desk
 from testbed.serving.server.errors import ApiError
 from testbed.serving.server.fleet import Fleet
-from testbed.serving.server.guards import Doorman, read_body
+from testbed.serving.server.guards import Doorman, LoopbackGuard, read_body
 from testbed.serving.server.messages import CommandName, Ready
 from testbed.serving.server.metrics import Metrics
 from testbed.serving.server.questions import Reader
@@ -42,7 +43,8 @@ class Api:
         self._threads = ThreadPoolExecutor(2)
         self.desk = Desk(fleet, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE)
 
-    def app(self) -> FastAPI:
+    def app(self, address: str) -> FastAPI:
+        """`address` is the one that it listens on."""
         # Its pages of documentation would load scripts from elsewhere.
         app = FastAPI(openapi_url=None, lifespan=self._lifespan, redirect_slashes=False)
         routes: dict[str, tuple[str, Callable[[Request], Any]]] = {
@@ -54,6 +56,8 @@ class Api:
             "/detokenize": ("POST", self._detokenize),
             "/health": ("GET", self._health),
             "/metrics": ("GET", self._scrape),
+        }
+        control_routes: dict[str, tuple[str, Callable[[Request], Any]]] = {
             "/reset_prefix_cache": ("POST", self._reset_prefix_cache),
             "/sleep": ("POST", self._sleep),
             "/wake_up": ("POST", self._wake_up),
@@ -62,11 +66,14 @@ class Api:
             "/replicas/add": ("POST", partial(scaling.add_replica, self.desk)),
             "/replicas/drain": ("POST", partial(scaling.drain_replica, self.desk)),
         }
+        for path, (method, route) in control_routes.items():
+            routes[path] = method, route if self._settings.enable_control_routes else _turned_off
         for path, (method, route) in routes.items():
             app.add_route(path, route, [method])
         for kind in (ApiError, InputError, HTTPException, Exception):
             app.add_exception_handler(kind, _as_json)
         app.add_middleware(Doorman, self._settings.key, routes, self._metrics)
+        app.add_middleware(LoopbackGuard, loopback_names(address, self._settings.host))
         return app
 
     @asynccontextmanager
@@ -144,6 +151,10 @@ class Api:
                 raise ApiError(400, f"{key}={value} is not supported. {mend}", key)
         await self.desk.command(name)
         return json_response({"success": True})
+
+
+async def _turned_off(request: Request) -> Response:
+    raise ApiError(404, f"{request.url.path} is off. Start the server with --enable-control-routes.")
 
 
 async def _as_json(request: Request, error: Exception) -> Response:

@@ -5,6 +5,7 @@ from typing import Any
 _TYPES = {
     400: "BadRequestError",
     401: "AuthenticationError",
+    403: "PermissionDeniedError",
     404: "NotFoundError",
     409: "ConflictError",
     429: "RateLimitError",

@@ -1,13 +1,15 @@
-"""What every request passes before its route: the key, the count, and the limit on its body."""
+"""What every request passes before its route: its origin, the key, the count, and the limit on its body."""
 
 import hmac
 import time
 from collections.abc import Awaitable, Collection
 
 from fastapi import Request
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from testbed.serving.origins import foreign_request_error
 from testbed.serving.server.errors import ApiError
 from testbed.serving.server.metrics import Metrics
 from testbed.serving.server.replies import json_response
@@ -15,6 +17,22 @@ from testbed.serving.server.replies import json_response
 MOST_BODY_BYTES = 8 << 20
 # Probes and scrapers carry no key. These neither compute nor change anything, and are not counted.
 _OPEN_PATHS = ("/health", "/metrics")
+
+
+class LoopbackGuard:
+    """Refuses a foreign `Host` or `Origin`, on every route. `names` is from `loopback_names`."""
+
+    def __init__(self, app: ASGIApp, names: frozenset[str] | None) -> None:
+        self._app = app
+        self._names = names
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            headers = Headers(scope=scope)
+            if error := foreign_request_error(self._names, headers.get("host"), headers.get("origin")):
+                await json_response(ApiError(403, error).body(), 403)(scope, receive, send)
+                return
+        await self._app(scope, receive, send)
 
 
 class Doorman:
