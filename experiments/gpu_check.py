@@ -15,6 +15,9 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TextIO
+
+from testbed.config.files import unused_path
 
 # Limits in seconds. The last part has all that the others leave, which is 95 if they all hang.
 ALL_S = 475
@@ -58,29 +61,39 @@ class Part:
             self._process.wait()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, default=Path("gpu-check.md"))
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--model", default="meta-llama/Llama-3.1-8B", help="It gets random weights.")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    given, verdicts = parser.parse_args(), []
-    report = f"# testbed on {given.device}, with {given.model} on random weights\n"
-    given.out.write_text(report, encoding="utf-8")
-    # The parts are in sessions of their own, and would keep the GPU.
-    for ending_signal in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending_signal, lambda *_: sys.exit(1))
-    arguments, began_s = [given.device, given.model, str(given.out.with_suffix(".profile.json"))], time.monotonic()
-    for names in ([own for own in given.only if own in CHECKS], *([own] for own in given.only if own not in CHECKS)):
+def run_parts(chosen: list[str], arguments: list[str], report: TextIO) -> list[str]:
+    """Runs the chosen parts, adds their sections to the report, and returns their verdicts."""
+    verdicts, began_s = [], time.monotonic()
+    for names in ([own for own in chosen if own in CHECKS], *([own] for own in chosen if own not in CHECKS)):
         with ExitStack() as stack:
             for part in [Part(name, arguments, began_s + ALL_S, stack) for name in names]:
                 verdict, section = part.wait()
                 verdicts.append(verdict)
                 print(section, flush=True)
-                given.out.write_text(report := report + section, encoding="utf-8")
+                report.write(section)
     ending = f"\n{verdicts.count('passed')} of {len(verdicts)} parts passed, in {time.monotonic() - began_s:.0f} s."
     print(ending)
-    given.out.write_text(f"{report}{ending}\n", encoding="utf-8")
+    report.write(f"{ending}\n")
+    return verdicts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, help="Default: gpu-check.md, or gpu-check-2.md if that exists.")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--model", default="meta-llama/Llama-3.1-8B", help="It gets random weights.")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    given = parser.parse_args()
+    out = given.out or unused_path(Path("gpu-check.md"))
+    # The parts are in sessions of their own, and would keep the GPU.
+    for ending_signal in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending_signal, lambda *_: sys.exit(1))
+    # Each section is written as it comes, so that a check that is cut short leaves what it found.
+    with out.open("w", encoding="utf-8", buffering=1) as report:
+        print(f"Writing {out}", flush=True)
+        report.write(f"# testbed on {given.device}, with {given.model} on random weights\n")
+        profile = out.with_suffix(".profile.json") if out.is_file() else Path("gpu-check.profile.json")
+        verdicts = run_parts(given.only, [given.device, given.model, str(unused_path(profile))], report)
     sys.exit(set(verdicts) != {"passed"})
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from testbed.config.files import staging, unused_path
 from testbed.errors import InputError
 
 _NOTHING = nullcontext()
@@ -29,15 +30,13 @@ class Tracer:
         if not (path := self._path):
             yield
             return
-        number = 1
-        while path.exists():
-            path = self._path.with_stem(f"{self._path.stem}-{(number := number + 1)}")
         with torch.profiler.profile(acc_events=False) as profile:
             self._is_on = True
             try:
                 yield
             finally:
                 self._is_on = False
-        profile.export_chrome_trace(str(path))
-        if not path.exists():
-            raise InputError(f"--torch-profile: cannot write {path}.")
+        if path.is_file() and path.stat().st_size:
+            path = unused_path(path)
+        with staging(path, "--torch-profile") as draft:
+            profile.export_chrome_trace(str(draft))

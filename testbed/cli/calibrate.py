@@ -8,6 +8,7 @@ import click
 
 from testbed.cli.options import SettingsCommand
 from testbed.cli.output import print_json, progress_bar
+from testbed.config.files import unused_path
 from testbed.config.settings import parse_settings
 from testbed.errors import InputError
 
@@ -45,6 +46,8 @@ def calibrate(
     settings, path = parse_settings("calibrate", values), _profile_path(target)
     with progress_bar() as report:
         profile, warnings = calibration.calibrate(settings, [*sources, *more_sources], report)
+    if path.is_dir():
+        path = unused_path(path / f"profile-{datetime.now():%Y%m%d-%H%M%S}.json")
     write_profile(profile, path)
     if not profile.held_out:
         warnings.append("There was too little data to leave any out, so this profile's error is unknown.")
@@ -73,9 +76,10 @@ def _profile_path(target: Path | None) -> Path:
 
     path = (target or Path()).expanduser().absolute()
     if path.is_dir():
-        path /= f"profile-{datetime.now():%Y%m%d-%H%M%S}.json"
-    prepare(path.parent)
-    if path.exists() and path.stat().st_size:
+        prepare(path)
+    elif not path.exists():
+        prepare(path.parent)
+    elif path.is_file() and path.stat().st_size:
         try:
             read_profile(path)
         except InputError:

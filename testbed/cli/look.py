@@ -1,12 +1,16 @@
 """The commands that look at what is stored."""
 
+import os
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from testbed.cli.output import print_json
-from testbed.config.files import writing
+from testbed.config.files import unused_path, writing
 from testbed.errors import InputError
+from testbed.results.text import printable
 
 _STORED = ("run.json", "study.json", "jobs.jsonl", "config.yaml", "profile.json")
 
@@ -43,17 +47,35 @@ def dashboard(folder: Path | None, host: str, port: int) -> None:
 
 @click.command()
 @click.argument("paths", metavar="RUN_OR_STUDY...", type=Path, nargs=-1, required=True)
-@click.option("--out", type=Path, metavar="FILE", help="Where to write it. Default: report.html, or trace.json.")
+@click.option("--out", type=Path, metavar="FILE", help="Where to write it. Default: a new report.html, or trace.json.")
 @click.option("--perfetto", is_flag=True, help="Write one run's steps as a trace for Perfetto instead.")
 def report(paths: tuple[Path, ...], out: Path | None, perfetto: bool) -> None:
     """Write stored runs and studies, or folders of them, as one HTML file that needs no network."""
-    out = out or Path("trace.json" if perfetto else "report.html")
-    if out.is_dir() or (out.exists() and (out.name in _STORED or out.suffix == ".parquet")):
-        raise InputError(f"--out {out} is {'a folder' if out.is_dir() else 'a stored result'}. Name a new file.")
+    out = out.expanduser() if out else unused_path(Path("trace.json" if perfetto else "report.html"))
+    _refuse_to_replace_results(out)
+    # With `--out /dev/stdout`, our own line must not end up in the file.
+    is_piped = _is_standard_output(out)
     remarks = _write_trace(paths, out) if perfetto else _write_report(paths, out)
     for remark in remarks:
-        click.echo(f"Warning: {remark}", err=True)
-    click.echo(f"Wrote {click.format_filename(out)}")
+        click.echo(f"Warning: {printable(remark)}", err=True)
+    click.echo(f"Wrote {printable(str(out))}", err=is_piped)
+
+
+def _refuse_to_replace_results(out: Path) -> None:
+    target = Path(os.path.realpath(out))
+    # A path that cannot be looked at gets its message when it is written.
+    with suppress(OSError):
+        if target.is_dir():
+            raise InputError(f"--out {out} is a folder. Name a new file.")
+        if target.is_file() and (target.name in _STORED or target.suffix == ".parquet"):
+            raise InputError(f"--out {out} is a stored result. Name a new file.")
+
+
+def _is_standard_output(path: Path) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
+    except OSError:
+        return False
 
 
 def _write_report(paths: tuple[Path, ...], out: Path) -> list[str]:

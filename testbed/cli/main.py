@@ -16,9 +16,20 @@ from testbed.cli.policies import policies
 from testbed.cli.serve import serve
 from testbed.config.settings import parse_settings
 from testbed.errors import EngineError, InputError, PolicyError
+from testbed.results.text import printable
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Click quotes stray arguments as they are, and a shell's wildcard can bring in any file's name."""
+        try:
+            return super().invoke(ctx)
+        except click.ClickException as error:
+            error.message = printable(error.message, keep="\n")
+            raise
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(testbed.__version__, prog_name="testbed")
 def cli() -> None:
     """Find the configuration and policy that serve your LLM traffic best within your latency limits."""
@@ -169,5 +180,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         cli(arguments, prog_name="testbed")
     except (InputError, PolicyError, EngineError) as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo(printable(f"Error: {error}", keep="\n"), err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -9,7 +9,7 @@ from testbed.cli.terminal import say, show_facts, show_table, show_warnings
 from testbed.results.account import facts_of, latency_sheet, part_sheets, trust_lines, verdict_text
 from testbed.results.describe import describe_deployment, describe_engine, describe_load
 from testbed.results.run import Run
-from testbed.results.text import number, percent
+from testbed.results.text import number, percent, printable
 
 
 def show_heading(run: Run) -> None:
@@ -66,7 +66,7 @@ def _show_one(run: Run) -> None:
     show_table(*latency_sheet(run.summary))
     show_facts(facts_of(run))
     for verdict in run.summary["slos"]:
-        say(f" {'SLO':<12} {verdict_text(verdict)}", "green" if verdict["met"] else "red")
+        say(f" {'SLO':<12} {printable(verdict_text(verdict))}", "green" if verdict["met"] else "red")
     for sheet in (sheets := part_sheets(run.summary)):
         show_table(*sheet)
     if not sheets:

@@ -1,10 +1,12 @@
-"""The look of tables and messages. Nothing printed here is read as markup, so users' text stays text."""
+"""The look of tables and messages. Users' text stays text: markup is off, and control characters are spelled out."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from testbed.results.text import printable
 
 
 def console() -> Console:
@@ -15,11 +17,13 @@ def console() -> Console:
 
 
 def say(text: str = "", style: str | None = None) -> None:
-    console().print(text, style=style, soft_wrap=True)
+    console().print(printable(text, keep="\n"), style=style, soft_wrap=True)
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
     """A table too wide for the terminal is cut into several, each with the text columns, since no cell may wrap."""
+    headers = [printable(header, keep="\n") for header in headers]
+    rows = [list(map(printable, row)) for row in rows]
     out, columns = console(), list(zip(headers, *rows, strict=True))
     widths = [2 + max(len(line) for cell in column for line in cell.splitlines() or [""]) for column in columns]
     parts: list[list[int]] = [[]]
@@ -44,16 +48,16 @@ def show_list(rows: Iterable[tuple[str, str]]) -> None:
     table = Table(box=None, show_header=False, width=min(console().width, 120))
     table.add_column(width=16, no_wrap=True)
     table.add_column(ratio=1)
-    for row in rows:
-        table.add_row(*row)
+    for name, text in rows:
+        table.add_row(printable(name), printable(text, keep="\n"))
     console().print(table, "")
 
 
 def show_facts(facts: Mapping[str, str]) -> None:
     for title, text in facts.items():
-        say(f" {title:<12} {text}")
+        say(f" {title:<12} {printable(text)}")
 
 
 def show_warnings(warnings: Iterable[str]) -> None:
     for warning in dict.fromkeys(warnings):
-        say(f"Warning: {warning}", "yellow")
+        say(f"Warning: {printable(warning)}", "yellow")

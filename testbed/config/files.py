@@ -3,6 +3,9 @@
 import hashlib
 import json
 import os
+import shutil
+import stat
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -89,19 +92,54 @@ def read_stored(file: Path, kind: str, newest: int) -> dict[str, Any]:
     return info
 
 
+def unused_path(path: Path) -> Path:
+    """Returns `path` if nothing has that name, and otherwise the first free one with -2, -3 and so on after its stem.
+
+    Every file whose name the user did not give goes through this, so that it replaces nothing.
+    """
+    candidate, number = path, 1
+    while os.path.lexists(candidate):
+        number += 1
+        candidate = path.with_stem(f"{path.stem}-{number}")
+    return candidate
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[TextIO]:
-    """A text file that appears whole or not at all. Raises `InputError`."""
-    draft = path.parent / f".{path.name}.{os.getpid()}"
+    """Opens a text file whose content reaches `path` only once it is complete. Raises `InputError`."""
+    with staging(path, "--out") as draft, draft.open("w", encoding="utf-8", errors="replace") as file:
+        yield file
+
+
+@contextmanager
+def staging(path: Path, flag: str) -> Iterator[Path]:
+    """Gives a temporary path to write, and afterwards delivers its content to `path`. Raises `InputError`.
+
+    A plain file is replaced atomically and keeps its permissions. A link, FIFO or device is written through.
+    """
     try:
-        with draft.open("w", encoding="utf-8", errors="replace") as file:
-            yield file
-        draft.replace(path)
+        renames = _can_rename_over(path)
+        with tempfile.TemporaryDirectory(prefix=".testbed-", dir=path.parent if renames else None) as folder:
+            draft = Path(folder, path.name)
+            yield draft
+            if renames:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(path, draft)
+                draft.replace(path)
+            else:
+                with draft.open("rb") as source, path.open("wb") as target:
+                    shutil.copyfileobj(source, target)
     except OSError as error:
-        raise InputError(f"--out: cannot write {path}: {error.strerror}.") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+        raise InputError(f"{flag}: cannot write {path}: {error.strerror}.") from error
+
+
+def _can_rename_over(path: Path) -> bool:
+    """A rename would cut a link, remove a FIFO or a device, and ignore that a file is read-only."""
+    if not os.path.lexists(path):
+        return True
+    status = path.lstat()
+    is_plain_file = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+    return is_plain_file and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
 
 
 def trace_digest(path: Path) -> str | None:

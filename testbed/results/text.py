@@ -1,9 +1,12 @@
 """Figures as people read them, on a terminal and in a page."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 METRIC_TITLES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "End to end"}
+# Control characters, line separators, marks that reverse the direction of text, and a file name's invalid bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Rounded(str):
@@ -23,6 +26,11 @@ class Sheet(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     text_columns: int = 1
+
+
+def printable(text: str, keep: str = "") -> str:
+    r"""Spells out the characters that a terminal would act on, as in `\x1b`, except for those in `keep`."""
+    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
 
 
 def number(value: float | None) -> str:

@@ -48,7 +48,7 @@ def test_a_report_that_cannot_be_made_says_why_and_writes_nothing(stored, capsys
 
 
 def slices_of(capsys, run):
-    assert run_cli(capsys, "report", "--perfetto", run.path).code == 0
+    assert run_cli(capsys, "report", "--perfetto", run.path, "--out", "trace.json").code == 0
     return [event for event in json.loads(Path("trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
 
 

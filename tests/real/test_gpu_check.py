@@ -47,7 +47,7 @@ def test_the_features_agree_with_the_plain_engine():
     assert (code, report.count("| yes |")) == (0, 14), report
 
 
-def test_being_terminated_ends_the_running_part_and_replaces_an_older_report():
+def test_being_terminated_ends_the_running_part_and_keeps_an_older_report():
     report = Path("gpu-check.md")
     report.write_text("8 of 8 parts passed")
     arguments = ["--device", "cpu", "--only", "kernel_speed"]
@@ -61,4 +61,5 @@ def test_being_terminated_ends_the_running_part_and_replaces_an_older_report():
     assert check.returncode == 1
     with pytest.raises(ProcessLookupError):
         os.kill(parts.pop(), 0)
-    assert "passed" not in report.read_text()
+    assert report.read_text() == "8 of 8 parts passed"
+    assert "passed" not in Path("gpu-check-2.md").read_text()
