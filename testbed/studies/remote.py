@@ -34,7 +34,7 @@ class Remote:
         root, endpoint = split_url(self._url)
         if endpoint and settings.endpoint not in (None, endpoint):
             raise InputError(f"--url ends in another API than --endpoint {settings.endpoint}. Leave one out.")
-        self._connection = Connection(root, endpoint or settings.endpoint or "completions", settings.key)
+        self._connection = Connection(root, endpoint or settings.endpoint or "completions", settings.client_key)
         self._timeout_ns = delay_ns(settings.timeout or CLIENT_TIMEOUT)
         self._launched = Launched(launch.filled(settings, port), self._connection) if settings.launch else None
         allow_many_connections()

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from testbed.config.fields import REMOTE, Count, Duration, Flag, Group, Number, Pairs, setting
 
-KEY_VARIABLES = ("TESTBED_API_KEY", "VLLM_API_KEY")
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 _SERVED = Flag("Server", ("serve",))
 _OF_A_SERVER = ("url", "launch")
 
@@ -88,11 +88,17 @@ class ServerSettings(Group):
     )
     api_key: Annotated[str, BeforeValidator(_key)] | None = setting(
         None,
-        f"The key that requests carry. It is never stored. Default: ${' or $'.join(KEY_VARIABLES)}.",
+        "The key that requests carry. It is never stored. Default: $TESTBED_API_KEY; for `serve`, else $VLLM_API_KEY.",
         Flag("Server", (*REMOTE, "serve"), needs=_OF_A_SERVER, metavar="KEY"),
         repr=False,
     )
 
     @property
+    def client_key(self) -> str | None:
+        """The key to send to a server. vLLM's variable is another program's secret, so it is never sent."""
+        return self.api_key or os.environ.get("TESTBED_API_KEY", "").strip() or None
+
+    @property
     def key(self) -> str | None:
-        return self.api_key or next(filter(None, (os.environ.get(name, "").strip() for name in KEY_VARIABLES)), None)
+        """The key that guards `testbed serve`, which stands in for vLLM."""
+        return self.client_key or os.environ.get(VLLM_KEY_VARIABLE, "").strip() or None

@@ -28,12 +28,12 @@ class Connection:
     """Use it with `async with`."""
 
     def __init__(self, root: str, endpoint: str, key: str | None) -> None:
-        self.root, self.endpoint, self._key = root, endpoint, key
+        self.root, self.endpoint, self.key = root, endpoint, key
 
     async def __aenter__(self) -> Self:
         # Compressed, a stream would come in bursts.
         headers = {"Content-Type": "application/json", "Accept": "*/*", "Accept-Encoding": "identity"}
-        headers |= {"User-Agent": "testbed"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        headers |= {"User-Agent": "testbed"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
         self._streams = Streams(self.root + PATHS[self.endpoint], headers)
         self._session = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(), headers=headers, cookie_jar=aiohttp.DummyCookieJar()
@@ -69,7 +69,7 @@ class Connection:
 
     def without_key(self, text: str) -> str:
         """A server may quote the key in its error."""
-        return (text.replace(self._key, "[key]") if self._key else text)[:_LONGEST_FAULT].rstrip(".")
+        return (text.replace(self.key, "[key]") if self.key else text)[:_LONGEST_FAULT].rstrip(".")
 
 
 async def _body(response: aiohttp.ClientResponse) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from testbed.config.groups.server import VLLM_KEY_VARIABLE
 from testbed.errors import InputError
 from testbed.serving.remote.connection import Connection
 from testbed.serving.remote.exchange import error_message
@@ -32,6 +34,11 @@ class Launched:
         self._command, self._connection = command, connection
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._guardian: subprocess.Popen[bytes] | None = None
+        self._environment = dict(os.environ)
+        if self._environment.get(VLLM_KEY_VARIABLE):
+            # vLLM would demand the user's key, which is never sent. So it stays guarded, by a key that may be.
+            connection.key = connection.key or secrets.token_hex(16)
+            self._environment[VLLM_KEY_VARIABLE] = connection.key
 
     async def start(self, timeout_s: float) -> None:
         """Returns once it lists its models. Raises `InputError`."""
@@ -44,6 +51,7 @@ class Launched:
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
+                env=self._environment,
                 start_new_session=True,
             )
             deadline_s = time.monotonic() + timeout_s

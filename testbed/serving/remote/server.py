@@ -16,6 +16,7 @@ from testbed.serving.words import WORDS
 
 _LISTING_S = 15
 _FEW_WORDS = 8
+_KEY_HINT = " Give its key with --api-key or TESTBED_API_KEY."
 # Fields that not every server takes, and what it costs to give one up.
 _OPTIONAL: dict[str, tuple[Any, str]] = {
     "ignore_eos": (True, "answers may be shorter than the load says"),
@@ -73,7 +74,7 @@ async def meet(
         if (few := await ask(_FEW_WORDS)).status not in (400, 422):
             break
     if few.fault:
-        mend = {401: " Check --api-key.", 403: " Check --api-key.", 404: " Check the URL, --model and --endpoint."}
+        mend = {401: _KEY_HINT, 403: _KEY_HINT, 404: " Check the URL, --model and --endpoint."}
         raise InputError(f"--url {connection.root}{PATHS[server.endpoint]}: {few.fault}.{mend.get(few.status, '')}")
     server.takes_priority = not (await ask(_FEW_WORDS, priority=1)).fault
     if few.input_tokens and (many := (await ask(len(WORDS))).input_tokens) and many > few.input_tokens:
@@ -95,7 +96,7 @@ async def _listed(connection: Connection, model: str | None, name: str | None) -
     if not status:
         raise InputError(f"--url {connection.root}: {cause}. Check that the server is up.")
     if status in (401, 403):
-        raise InputError(f"--url {connection.root}: status {status}: {cause}. Check --api-key.")
+        raise InputError(f"--url {connection.root}: status {status}: {cause}.{_KEY_HINT}")
     try:
         listed = {str(entry["id"]): entry for entry in json.loads(body)["data"]} if status == 200 else {}
     except (ValueError, LookupError, TypeError, RecursionError):
