@@ -17,6 +17,7 @@ from typing import Any, Literal
 from testbed.config.fields import listed
 from testbed.dashboards.form import arguments
 from testbed.errors import InputError
+from testbed.serving.scratch import scratch_folder
 from testbed.workload.presets import PRESETS
 
 # A job's runs are in a folder of its name below this one.
@@ -76,7 +77,7 @@ class Job:
 
     def _simulate(self, values: dict[str, str], out: Path | None) -> Iterator[dict[str, Any]]:
         # In an empty folder no name can stand for a file.
-        with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile("w+", errors="replace") as errors:
+        with scratch_folder("what-if") as empty, tempfile.TemporaryFile("w+", errors="replace") as errors:
             line = [sys.executable, "-m", "testbed", "sim", *arguments(values), "--json", "--out", str(out or empty)]
             with self._lock:
                 if self.state != "running":

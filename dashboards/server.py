@@ -1,7 +1,6 @@
 """Serves the dashboard."""
 
 import logging
-import signal
 from pathlib import Path
 
 import flask
@@ -21,7 +20,6 @@ def serve(folder: Path, host: str, port: int) -> None:
     app = make_app(folder, jobs := Jobs()).server
     names = loopback_names(address, host)
     app.before_request(lambda: _refuse_foreign(names))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with listener:
         server = make_server(host, port, app, threaded=True, fd=listener.fileno())
         print(f"Dashboard at {url} (Ctrl-C stops it)", flush=True)

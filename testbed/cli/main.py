@@ -14,6 +14,7 @@ from testbed.cli.options import SettingsCommand
 from testbed.cli.output import print_json, progress_bar
 from testbed.cli.policies import policies
 from testbed.cli.serve import serve
+from testbed.cli.signals import termination_as_ctrl_c
 from testbed.config.settings import parse_settings
 from testbed.errors import EngineError, InputError, PolicyError
 from testbed.results.text import printable
@@ -176,6 +177,7 @@ def catalog() -> None:
     show_catalog()
 
 
+@termination_as_ctrl_c()
 def main(arguments: list[str] | None = None) -> None:
     try:
         cli(arguments, prog_name="testbed")

@@ -1,6 +1,5 @@
 """Real engines in processes of their own, behind a router: for a server, and as a back end."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
@@ -12,6 +11,7 @@ from testbed.config.pools import Role, real_pools_of
 from testbed.config.settings import Settings
 from testbed.policy.registry import Choices
 from testbed.results.records import Period
+from testbed.serving.scratch import scratch_folder
 from testbed.serving.server.engines import Seat, ServedEngine
 from testbed.serving.server.fleet import Fleet, Side
 from testbed.serving.server.fleet_load import FleetLoad
@@ -29,9 +29,7 @@ def real_fleet(settings: Settings) -> Iterator[Fleet]:
     with ExitStack() as stack:
         if settings.kv_tier == "shared" and not settings.kv_tier_dir:
             where = _HOST_MEMORY if _HOST_MEMORY.is_dir() else None
-            settings = settings.but(
-                kv_tier_dir=stack.enter_context(tempfile.TemporaryDirectory("", "testbed-kv-", where))
-            )
+            settings = settings.but(kv_tier_dir=str(stack.enter_context(scratch_folder("kv", where))))
         sides = [
             Side(own.role, own.settings, partial(_engine, own.settings, own.role)) for own in real_pools_of(settings)
         ]

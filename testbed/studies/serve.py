@@ -1,7 +1,6 @@
 """`testbed serve`: joins the front end to the real engine or a simulated one, and serves until it is told to stop."""
 
 import os
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -38,7 +37,6 @@ def serve(settings: Settings) -> bool:
     settings = _resolved(settings)
     listener, url = listen(settings.host, settings.port)
     allow_many_connections()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # transformers would import torch for nothing, which takes seconds and hundreds of megabytes. The core has its own.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -66,7 +66,7 @@ def run_core(orders_address: str, reports_address: str) -> None:
 
     Its input is a pipe from its parent, which gives the function that makes the engine. It ends when that closes.
     """
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     with zmq.Context() as context, context.socket(zmq.PULL) as orders, context.socket(zmq.PUSH) as reports:
         reports.sndhwm, reports.linger = 0, _LAST_WORD_MS

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -15,6 +14,7 @@ import zmq
 from testbed.config.units import NS_PER_MS
 from testbed.errors import InputError
 from testbed.serving.processes import python_command, python_environment
+from testbed.serving.scratch import scratch_folder
 from testbed.serving.server.engines import ServedEngine
 from testbed.serving.server.messages import Failed, FromCore, Ready, Report, ToCore
 
@@ -36,9 +36,9 @@ class CoreLink:
         self._decode = msgspec.msgpack.Decoder(FromCore).decode
         with ExitStack() as stack:
             # Only this user can enter the folder, and it goes once the sockets are joined.
-            self._folder = tempfile.TemporaryDirectory(prefix="testbed-")
-            addresses = [f"ipc://{self._folder.name}/{name}" for name in ("in", "out")]
-            stack.enter_context(self._folder)
+            self._until_connected = stack.enter_context(ExitStack())
+            folder = self._until_connected.enter_context(scratch_folder("ipc"))
+            addresses = [f"ipc://{folder}/{name}" for name in ("in", "out")]
             context = stack.enter_context(zmq.Context())
             self._orders, self.reports = (stack.enter_context(context.socket(own)) for own in (zmq.PUSH, zmq.PULL))
             for socket, address in zip((self._orders, self.reports), addresses, strict=True):
@@ -46,7 +46,7 @@ class CoreLink:
                 try:
                     socket.bind(address)
                 except zmq.ZMQError as error:
-                    raise InputError(f"Cannot make a socket in {self._folder.name}: {error}. Change TMPDIR.") from None
+                    raise InputError(f"Cannot make a socket in {folder}: {error}. Change TMPDIR.") from None
             # Readable once the process has ended. Its input, which tells it what to run, closes when we have.
             self.sentinel, theirs = os.pipe()
             stack.callback(os.close, self.sentinel)
@@ -87,7 +87,7 @@ class CoreLink:
         message: FromCore = self._decode(self.reports.recv())
         if isinstance(message, Ready):
             self._orders.poll(_CONNECTING_MS, zmq.POLLOUT)
-            self._folder.cleanup()
+            self._until_connected.close()
         elif isinstance(message, Failed):
             self.close()
         self._hear(message)

@@ -1,7 +1,6 @@
 """One tuning study from start to end: search, trim what does not matter, confirm, and advise."""
 
 import json
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from testbed.config.settings import Settings, canonical
 from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
+from testbed.serving.scratch import scratch_folder
 from testbed.studies.advice import advised_config, launch_command, vllm_command
 from testbed.studies.answer import Answer
 from testbed.studies.journal import open_journal
@@ -67,10 +67,10 @@ class Tuner:
         with (
             workers(at_once, settings.ray_address) as pool,
             open_journal("tune", self._values, settings, pool) as journal,
-            tempfile.TemporaryDirectory() as scratch,
+            scratch_folder("tune") as scratch,
         ):
             self._journal = journal
-            self._run_search(journal.folder or Path(scratch))
+            self._run_search(journal.folder or scratch)
             summary, run_info = self._advise()
             runs_here = summary["feasible"] and not settings.launch
             summary |= {

@@ -1,0 +1,37 @@
+"""Makes SIGTERM and SIGHUP act as Ctrl-C, so that every command stores and cleans up what it would then."""
+
+import math
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+# `timeout` and a closing terminal each signal twice, and the second signal must not cut the clean-up short.
+_REPEAT_WINDOW_S = 5
+
+
+@contextmanager
+def termination_as_ctrl_c() -> Iterator[None]:
+    """Hands both signals to whatever handles Ctrl-C at that moment. One that is ignored, as by `nohup`, stays so."""
+    last_s = -math.inf
+
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        nonlocal last_s
+        if time.monotonic() - last_s < _REPEAT_WINDOW_S:
+            return
+        last_s = time.monotonic()
+        handler = signal.getsignal(signal.SIGINT)
+        # A shell starts its background jobs with SIGINT ignored.
+        if not callable(handler):
+            raise KeyboardInterrupt
+        handler(signal.SIGINT, frame)
+
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
