@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from testbed.config.limits import GIB, default_batch_limits
+from testbed.config.engines.vllm import Vllm
+from testbed.config.units import GIB
 from testbed.errors import InputError
 
 # The host's memory is not ours alone, and a prefix cache fills whatever it is given. This is vLLM's size too.
@@ -49,7 +50,7 @@ class Device:
 
     @property
     def default_limits(self) -> tuple[int, int]:
-        return default_batch_limits(self.name, self.memory_bytes if self.is_gpu else 0)
+        return Vllm().batch_limits(self.name, self.memory_bytes if self.is_gpu else 0)
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from testbed.config.engine import EngineConfig
-from testbed.config.limits import GIB, adapter_slots
+from testbed.config.engines.defaults import real_block_size, real_memory_utilization
+from testbed.config.limits import adapter_slots
 from testbed.config.settings import Settings
+from testbed.config.units import GIB
 from testbed.errors import InputError
 from testbed.real.device import Device
 from testbed.real.graphs import bucket_sizes
@@ -44,7 +46,7 @@ class Resident:
         self.adapters = load_adapters(settings, self.model)
         on_triton = device.is_gpu and settings.attention_backend != "reference"
         if on_triton:
-            check_kernels(self.model, settings.block_size, device.name)
+            check_kernels(self.model, real_block_size(settings), device.name)
         # The reference back end reads lengths on the host, which a graph cannot.
         self.has_graphs = on_triton and not settings.enforce_eager and shard.stages == 1
 
@@ -53,14 +55,14 @@ class Resident:
         device, settings, model = self._device, self._settings, self.model
         if device.is_gpu and self._peaks is None:
             with device.blaming_memory("lower --max-num-batched-tokens or --max-num-seqs"):
-                self._peaks = profile_memory(model, budget, seqs, settings.block_size, device.peak_bytes)
+                self._peaks = profile_memory(model, budget, seqs, real_block_size(settings), device.peak_bytes)
                 self._slots_bytes = device.peak_bytes(self._new_slots)
         draft_logits_bytes = 4 * min(budget, seqs * drafts) * model.config.vocab_size
         step_bytes = self._peaks.bytes_for(budget) + draft_logits_bytes + self._slots_bytes if self._peaks else 0
-        pool_bytes = device.pool_bytes(settings.gpu_memory_utilization, step_bytes)
+        pool_bytes = device.pool_bytes(real_memory_utilization(settings), step_bytes)
         if not device.is_gpu:
             pool_bytes //= settings.devices_per_replica
-        return pool_bytes // (settings.block_size * model.kv_bytes_per_token + more_block_bytes)
+        return pool_bytes // (real_block_size(settings) * model.kv_bytes_per_token + more_block_bytes)
 
     def new_worker(self, config: EngineConfig) -> Worker:
         device = self._device

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from testbed.config.engines.defaults import real_memory_utilization
 from testbed.config.pools import Role
 from testbed.config.settings import Settings
 from testbed.errors import InputError
@@ -60,6 +61,7 @@ class ServedModel:
         self._direct = engine.exchange.direct if engine.exchange else None
         self.ready = Ready(
             config=engine.config,
+            gpu_memory_utilization=real_memory_utilization(settings),
             vocab_size=engine.model.config.vocab_size,
             device=engine.hardware["device"],
             folder=str(engine.folder) if engine.folder else None,

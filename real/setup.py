@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from testbed.config.engine import KVGroups
+from testbed.config.engines.defaults import TESTBED_DEFAULTS, real_block_size
 from testbed.config.limits import resolve_limits
 from testbed.config.settings import Settings
 from testbed.config.speculation import Speculation, refusal
@@ -82,7 +83,7 @@ class Setup:
             raise refusal(f"{method} needs the model on one device. Use ngram or draft_model.")
         if self._exchanges_kv and method in ("draft_model", "eagle"):
             raise refusal(f"{method} has KV of its own, which is neither transferred nor stored. Use ngram or medusa.")
-        if settings.async_scheduling:
+        if TESTBED_DEFAULTS.overridden_by(settings).async_scheduling:
             self.warnings.append("Speculation turned async scheduling off: a step must know which drafts were kept.")
 
     def _load(self) -> None:
@@ -91,7 +92,9 @@ class Setup:
         self.model = self.resident.model
         with device.blaming_memory(SMALLER_MODEL):
             self._proposer = load_proposer(speculation, settings, self.model) if speculation else None
-        self._draft_block_bytes = size_of(self._proposer.allocate(1, settings.block_size)) if self._proposer else 0
+        self._draft_block_bytes = (
+            size_of(self._proposer.allocate(1, real_block_size(settings))) if self._proposer else 0
+        )
         if self.crew and self.resident.mesh:
             self.crew.join(self.resident.mesh)
         self.hardware: dict[str, Any] = (
@@ -103,10 +106,11 @@ class Setup:
         self.config = config = resolve_limits(
             settings,
             model_limit=model.config.max_position_embeddings,
-            defaults=self._device.default_limits,
+            engine_defaults=TESTBED_DEFAULTS,
+            batch_limits=self._device.default_limits,
             chunk_by_default=chunk_by_default,
             blocks_that_fit=self._blocks_that_fit,
-            block_bytes=settings.block_size * model.kv_bytes_per_token + self._draft_block_bytes,
+            block_bytes=real_block_size(settings) * model.kv_bytes_per_token + self._draft_block_bytes,
             warnings=self.warnings,
             kv_groups=self._kv_groups(),
         )

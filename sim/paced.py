@@ -61,7 +61,15 @@ class PacedEngine:
         self._chance, self._lengths = random.Random(settings.seed), generator(settings.seed, Stream.OUTPUT)
         self._spread = parse_lengths(str(settings.output_len or DEFAULT_OUTPUT_LEN))
         device = f"{pricing.hardware['count']} x {pricing.hardware['device']}".removeprefix("1 x ")
-        self.ready = Ready(pricing.config, vocab_size, device, None, choices.read_priority, pricing.warnings)
+        self.ready = Ready(
+            pricing.config,
+            pricing.gpu_memory_utilization,
+            vocab_size,
+            device,
+            None,
+            choices.read_priority,
+            pricing.warnings,
+        )
         self._pipeline = Pipeline(self._cost, pricing.config.pipeline_parallel_size)
         self._answers: dict[Request, Filler] = {}
         # Of each step in flight: when it ends, and who samples.

@@ -27,7 +27,7 @@ CASE_FILES = [ROOT / "tests/data/scheduler" / name for name in ("cases.jsonl.gz"
 MS = 1_000_000
 ENGINE_KINDS = ("scheduler", "preemption", "chunking", "eviction")
 TEN_MS = FixedStep(10 * MS)
-FIXED = {"step_time": "10ms", "async_scheduling": False, "out": None}
+FIXED = {"step_time": "10ms", "async_scheduling": False, "block_size": 16, "out": None}
 
 
 class GrowingSteps(StepCost):

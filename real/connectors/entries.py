@@ -28,8 +28,8 @@ NAME_BYTES, _CHECK_BYTES = 32, 4
 class Entries:
     def __init__(self, settings: Settings, setup: Setup) -> None:
         whole, self._dtype = setup.model.whole, setup.model.kv_dtype
-        self._block_size = settings.block_size
-        self._shape = whole.num_layers, 2, whole.num_kv_heads, settings.block_size, whole.head_dim
+        self._block_size = setup.config.block_size
+        self._shape = whole.num_layers, 2, whole.num_kv_heads, setup.config.block_size, whole.head_dim
         self.size = NAME_BYTES + _CHECK_BYTES + prod(self._shape) * self._dtype.itemsize
         self._identity = _identity(settings, setup)
 
@@ -55,7 +55,13 @@ def _check(values: bytearray) -> bytes:
 def _identity(settings: Settings, setup: Setup) -> bytes:
     """It reads all the weights, since a model's name says nothing of a fine-tuning."""
     model, is_random = setup.model, settings.load_format == "dummy"
-    facts = replace(model.whole, eos_token_ids=()), model.dtype, model.quantization, model.kv_dtype, settings.block_size
+    facts = (
+        replace(model.whole, eos_token_ids=()),
+        model.dtype,
+        model.quantization,
+        model.kv_dtype,
+        setup.config.block_size,
+    )
     digest = hashlib.sha256(repr((FORMAT_VERSION, *facts, settings.seed if is_random else None)).encode())
     for path in weight_files(setup.folder) if setup.folder and not is_random else ():
         with path.open("rb") as file:

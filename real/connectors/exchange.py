@@ -8,9 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from testbed.config.limits import GIB
 from testbed.config.pools import Role
 from testbed.config.settings import Settings
+from testbed.config.units import GIB
 from testbed.policy.offload import Tier
 from testbed.policy.request import Request
 from testbed.policy.scheduler import Scheduler
@@ -30,7 +30,7 @@ class Exchange(Tier):
 
     def __init__(self, settings: Settings, role: Role, setup: Setup) -> None:
         """Raises `InputError`."""
-        self._block_size, self._entries = settings.block_size, Entries(settings, setup)
+        self._block_size, self._entries = setup.config.block_size, Entries(settings, setup)
         is_direct = role != "combined" and settings.kv_connector == "direct"
         self.direct = Direct(self._entries.size, role == "prefill") if is_direct else None
         store = None if settings.kv_tier == "none" else _store(settings, self._entries.size, setup.warnings)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from testbed.cli.terminal import say, show_table
-from testbed.config.limits import GIB
+from testbed.config.units import GIB
 from testbed.results.text import number, percent
 
 _MEMORY = {

@@ -4,15 +4,15 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from testbed.config.engine import EngineConfig, KVGroups
+from testbed.config.engines.defaults import EngineDefaults
 from testbed.config.groups.engine import PRESETS
 from testbed.config.settings import Settings, flag_name
 from testbed.config.slo import ASSUMED_ITL_NS, ASSUMED_TTFT_NS, parse_slos
 from testbed.config.speculation import Speculation
 from testbed.config.spreads import MAX_TOKENS
-from testbed.config.units import NS_PER_MS
+from testbed.config.units import GIB, NS_PER_MS
 from testbed.errors import InputError
 
-GIB = 1 << 30
 _ONE_GROUP = KVGroups()
 _PRESET_LIMITS = (
     ("scheduler", "ttft_s", ("ttft",), ASSUMED_TTFT_NS),
@@ -20,20 +20,12 @@ _PRESET_LIMITS = (
 )
 
 
-def default_batch_limits(device_name: str, memory_bytes: float) -> tuple[int, int]:
-    """The `max_num_batched_tokens` and `max_num_seqs` with which vLLM's server starts on a GPU."""
-    if memory_bytes >= 160 * GIB:
-        return 16_384, 1024
-    if memory_bytes >= 70 * GIB and "a100" not in device_name.lower():
-        return 8192, 1024
-    return 2048, 256
-
-
 def resolve_limits(
     settings: Settings,
     *,
     model_limit: int | None,
-    defaults: tuple[int, int],
+    engine_defaults: EngineDefaults,
+    batch_limits: tuple[int, int],
     chunk_by_default: bool,
     blocks_that_fit: Callable[[int, int], int],
     block_bytes: float,
@@ -41,10 +33,11 @@ def resolve_limits(
     kv_groups: KVGroups = _ONE_GROUP,
 ) -> EngineConfig:
     """`blocks_that_fit` takes a token budget and a number of sequences. Notices go to `warnings`."""
+    in_effect = engine_defaults.overridden_by(settings)
     chunked = _chunking(settings, chunk_by_default, warnings)
     warnings += _assumed_limits(settings)
-    budget = settings.max_num_batched_tokens or max(defaults[0], settings.max_num_seqs or 0)
-    seqs = settings.max_num_seqs or min(defaults[1], budget)
+    budget = settings.max_num_batched_tokens or max(batch_limits[0], settings.max_num_seqs or 0)
+    seqs = settings.max_num_seqs or min(batch_limits[1], budget)
     if seqs > budget:
         warnings.append(
             f"--max-num-seqs {seqs} is above the token budget of {budget}, which vLLM would refuse. "
@@ -59,7 +52,7 @@ def resolve_limits(
 
     def pool_tokens(budget: int) -> int:
         """The longest request that the pool holds."""
-        return kv_groups.longest_request(pool_blocks(budget), budget, settings.block_size, MAX_TOKENS)
+        return kv_groups.longest_request(pool_blocks(budget), budget, in_effect.block_size, MAX_TOKENS)
 
     longest = length or model_limit or MAX_TOKENS
     if not chunked and budget < longest:
@@ -82,27 +75,27 @@ def resolve_limits(
     if pool < 2:
         raise InputError(
             f"No memory is left for the KV cache beside {budget} tokens and {seqs} sequences a step. Lower "
-            "--max-num-batched-tokens or --max-num-seqs, or raise --gpu-memory-utilization."
+            "--max-num-batched-tokens or --max-num-seqs, or give the model more memory."
         )
     if length and length > pool:
         raise InputError(
             f"--max-model-len {length} is above the {pool} tokens that the KV pool holds. "
-            "Lower it, or enlarge the pool with --gpu-memory-utilization or --num-blocks."
+            "Lower it, or enlarge the pool: see --gpu-memory-utilization, --num-blocks and --tensor-parallel-size."
         )
     if pool < longest:
         warnings.append(f"The KV pool holds only {pool} tokens, so that is --max-model-len.")
-    if settings.num_blocks and settings.gpu_memory_utilization != Settings().gpu_memory_utilization:
+    if settings.num_blocks and settings.gpu_memory_utilization:
         warnings.append("--num-blocks sizes the KV pool, in place of --gpu-memory-utilization.")
     return EngineConfig(
         max_num_batched_tokens=budget,
         max_num_seqs=seqs,
         max_model_len=min(longest, pool),
         num_blocks=pool_blocks(budget),
-        block_size=settings.block_size,
+        block_size=in_effect.block_size,
         long_prefill_token_threshold=settings.long_prefill_token_threshold,
         enable_prefix_caching=settings.enable_prefix_caching,
         enable_chunked_prefill=chunked,
-        async_scheduling=settings.async_scheduling,
+        async_scheduling=in_effect.async_scheduling,
         pipeline_parallel_size=settings.pipeline_parallel_size,
         kv_groups=kv_groups,
         swap_blocks=int(settings.swap_space * GIB // block_bytes) if settings.preemption_mode == "swap" else 0,

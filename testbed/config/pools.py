@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from testbed.config.engines.defaults import real_block_size
 from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.settings import Settings, definitions, flag_name
 from testbed.errors import InputError
 
 MOST_REAL_REPLICAS = 64
 # `testbed serve` takes these only with --simulate.
-OF_A_SIMULATED_SERVER = ("gpu", "gpus_per_node", "network_gb_s", "profile", "step_time")
+OF_A_SIMULATED_SERVER = ("gpu", "engine_version", "gpus_per_node", "network_gb_s", "profile", "step_time")
 Role = Literal["combined", "prefill", "decode"]
 _OF_A_FLEET = ("router", "router_delay", *(name for name, _, flag in definitions() if flag.group == "Autoscaling"))
 _OF_A_REPLICA = tuple(
@@ -67,8 +68,9 @@ def real_pools_of(settings: Settings) -> list[Pool]:
             if pool.flag and name not in offered:
                 raise InputError(f"{pool.flag}: {name} is only for the simulator. Leave it out.")
         check_layout(pool.settings)
+    first, last = (pool.settings.but(block_size=real_block_size(pool.settings)) for pool in (pools[0], pools[-1]))
     for name in ("block_size", "quantization", "lora_modules"):
-        if getattr(pools[0].settings, name) != getattr(pools[-1].settings, name):
+        if getattr(first, name) != getattr(last, name):
             raise InputError(f"{flag_name(name)} must be the same for prefill and decode, or their KV is not.")
     if settings.kv_connector == "store" and settings.kv_tier != "shared":
         raise InputError("--kv-connector store needs --kv-tier shared. Add that, or leave it out.")

@@ -1,8 +1,9 @@
-"""Durations. All times are kept as whole nanoseconds, so that sums of them are exact."""
+"""Units, and durations. All times are kept as whole nanoseconds, so that sums of them are exact."""
 
 import re
 from decimal import Decimal
 
+GIB = 1 << 30
 NS_PER_MS = 1_000_000
 NS_PER_S = 1_000_000_000
 # Clocks are stored in 64 bits, which hold 292 years.

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from testbed.config.engine import KVGroups
+from testbed.config.engines.defaults import EngineDefaults
+from testbed.config.engines.vllm import Vllm
 from testbed.config.settings import Settings
 from testbed.cost.formats import ACTIVATION_BYTES, Format, checkpoint_format, weight_format
 from testbed.cost.gpus import Gpu, find_gpu
@@ -60,6 +62,18 @@ class Deployment:
         model = f"{self.model.family} of {self.model.layers} layers by {self.model.hidden}"
         formats = f"{self.expert_format.name} weights" + " and FP8 KV" * self.fp8_kv
         return f"{model}, with {formats}, on {self.gpu.name} at TP {self.tp}, PP {self.pp} and EP {self.ep}"
+
+    @property
+    def vllm(self) -> Vllm:
+        return Vllm.of(self.settings)
+
+    @cached_property
+    def engine_settings(self) -> EngineDefaults:
+        """The user's values, or else those of the vLLM release."""
+        return self.vllm.defaults(self.settings).overridden_by(self.settings)
+
+    def graph_sizes(self, budget: int, seqs: int) -> list[int]:
+        return [] if self.settings.enforce_eager else self.vllm.graph_sizes(budget, seqs, self.gpu.is_sm100)
 
     @property
     def lockstep(self) -> int:
@@ -122,7 +136,7 @@ class Deployment:
 
     @property
     def block_bytes(self) -> float:
-        return self.kv_bytes_per_token * self.settings.block_size * self._group_layers / self.model.layers
+        return self.kv_bytes_per_token * self.engine_settings.block_size * self._group_layers / self.model.layers
 
     @cached_property
     def matrices(self) -> list[Matrix]:

@@ -1,4 +1,4 @@
-"""GPUs, by their datasheets."""
+"""GPUs, by their datasheets and the memory that CUDA reports."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from testbed.config.fields import Number
 from testbed.config.files import read_mapping
-from testbed.config.limits import GIB
+from testbed.config.units import GIB
 from testbed.errors import InputError, choices_hint
 
 
@@ -19,6 +19,7 @@ class Gpu:
     # Of the known GPU whose kernel curves it has.
     key: str
     name: str
+    # As CUDA reports it, which is less than the nominal size.
     memory_gib: float
     bandwidth_gb_s: float
     bf16_tflops: float
@@ -33,19 +34,24 @@ class Gpu:
     def memory_bytes(self) -> float:
         return self.memory_gib * GIB
 
+    @property
+    def is_sm100(self) -> bool:
+        """Whether it is a B200-class GPU, for which vLLM has defaults of its own."""
+        return self.key == "b200_sxm"
+
 
 GPUS = {
     gpu.key: gpu
     for gpu in (
-        Gpu("a100_sxm_40gb", "A100 SXM 40GB", 40, 1555, 312, None, None, 624, 300),
-        Gpu("a100_sxm_80gb", "A100 SXM 80GB", 80, 2039, 312, None, None, 624, 300),
-        Gpu("b200_sxm", "B200 SXM 180GB", 180, 7700, 2250, 4500, 9000, 4500, 900),
-        Gpu("h100_sxm", "H100 SXM 80GB", 80, 3350, 989, 1978, None, 1978, 450),
-        Gpu("h200_sxm", "H200 SXM 141GB", 141, 4800, 989, 1978, None, 1978, 450),
-        Gpu("l40s", "L40S", 45, 864, 362.1, 733, None, 733, 32),
+        Gpu("a100_sxm_40gb", "A100 SXM 40GB", 39.5, 1555, 312, None, None, 624, 300),
+        Gpu("a100_sxm_80gb", "A100 SXM 80GB", 79.25, 2039, 312, None, None, 624, 300),
+        Gpu("b200_sxm", "B200 SXM 180GB", 178.35, 7700, 2250, 4500, 9000, 4500, 900),
+        Gpu("h100_sxm", "H100 SXM 80GB", 79.2, 3350, 989, 1978, None, 1978, 450),
+        Gpu("h200_sxm", "H200 SXM 141GB", 139.8, 4800, 989, 1978, None, 1978, 450),
+        Gpu("l40s", "L40S", 44.4, 864, 362.1, 733, None, 733, 32),
         Gpu("rtx_4090", "GeForce RTX 4090", 23.5, 1008, 165.2, 330.3, None, 660.6, 32),
         Gpu(
-            "rtx_pro_6000_server", "RTX PRO 6000 Blackwell Server Edition", 95.6, 1597, 467.8, 935.6, 1871.2, 935.6, 64
+            "rtx_pro_6000_server", "RTX PRO 6000 Blackwell Server Edition", 94.97, 1597, 467.8, 935.6, 1871.2, 935.6, 64
         ),
     )
 }
@@ -58,6 +64,10 @@ SHORT_NAMES = {
     "h200": "h200_sxm",
     "rtx_pro_6000": "rtx_pro_6000_server",
 }
+
+
+# CUDA reports 98.7 to 99.3% of the nominal memory of each data-centre GPU above.
+_REPORTED_MEMORY_SHARE = 0.99
 
 
 class _GpuFile(BaseModel):
@@ -110,4 +120,5 @@ def _read_gpu(path: Path) -> Gpu:
     nearest = known_gpu(spec.like, f"--gpu {path}: like") if spec.like else min(GPUS.values(), key=distance)
     peaks = (spec.bf16_tflops, spec.fp8_tflops, spec.fp4_tflops, spec.int8_tops)
     name = spec.name or path.stem
-    return Gpu(nearest.key, name, spec.mem_gib, spec.mem_bandwidth_gb_s, *peaks, spec.interconnect_gb_s, True)
+    memory_gib = spec.mem_gib * _REPORTED_MEMORY_SHARE
+    return Gpu(nearest.key, name, memory_gib, spec.mem_bandwidth_gb_s, *peaks, spec.interconnect_gb_s, True)

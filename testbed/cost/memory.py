@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from testbed.config.limits import GIB, adapter_slots
+from testbed.config.limits import adapter_slots
+from testbed.config.units import GIB
 from testbed.cost.adapters import AdapterCost
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
-from testbed.cost.graphs import graph_sizes
 from testbed.cost.weights import weight_bytes
 from testbed.errors import InputError
 
@@ -15,6 +15,9 @@ _COMMUNICATION_BYTES = 1.0 * GIB
 # vLLM sizes its pool after a trial step that samples for every sequence: float32 logits, and four more copies.
 _SAMPLING_BYTES_PER_LOGIT = 20
 _GRAPH_BYTES_PER_LAYER = 100_000
+# A pool that is sized after warm-up leaves free the larger of these bytes and this share of the peak activations.
+_MARGIN_BYTES = 1.0 * GIB
+_MARGIN_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -44,23 +47,35 @@ def plan_memory(deployment: Deployment, budget: int, seqs: int) -> Memory:
     forward = budget * (4 * model.hidden + max(widths)) * ACTIVATION_BYTES
     sampling = min(seqs, budget) * model.vocab * _SAMPLING_BYTES_PER_LOGIT
     context = _CUDA_CONTEXT_BYTES + _COMMUNICATION_BYTES * (deployment.tp * deployment.pp * deployment.lockstep > 1)
-    graphs = len(graph_sizes(settings.enforce_eager, budget, seqs))
+    graphs = len(deployment.graph_sizes(budget, seqs))
     slots_bytes = adapter_slots(settings) * max(AdapterCost.of(deployment).sizes_bytes.values(), default=0)
-    stages = [
-        Memory(
-            usable=gpu.memory_bytes * settings.gpu_memory_utilization,
+    stages = []
+    for stage, layers in enumerate(deployment.stage_layers):
+        activations = max(forward, sampling if stage == deployment.pp - 1 else 0)
+        memory = Memory(
+            usable=_usable_bytes(deployment, activations),
             weights=weight_bytes(deployment, stage) + slots_bytes * layers / model.layers,
-            activations=max(forward, sampling if stage == deployment.pp - 1 else 0),
+            activations=activations,
             cuda_context=context,
             cuda_graphs=graphs * layers * _GRAPH_BYTES_PER_LAYER,
         )
-        for stage, layers in enumerate(deployment.stage_layers)
-    ]
+        stages.append(memory)
     heaviest = max(stages, key=lambda memory: memory.weights)
-    if heaviest.weights + context >= heaviest.usable:
+    # Without activations, since a smaller batch would make room for those.
+    offered = _usable_bytes(deployment, 0) - context
+    if heaviest.weights >= offered:
         raise InputError(
             f"--model {model.name} does not fit: its weights take {heaviest.weights / GIB:.1f} GiB on each GPU, and "
-            f"{gpu.name} offers {(heaviest.usable - context) / GIB:.1f} GiB at --gpu-memory-utilization "
-            f"{settings.gpu_memory_utilization}. Raise --tensor-parallel-size, or use --quantization or a larger --gpu."
+            f"{gpu.name} offers {offered / GIB:.1f} GiB at --gpu-memory-utilization "
+            f"{deployment.engine_settings.gpu_memory_utilization:g}. Raise --tensor-parallel-size, or use "
+            "--quantization or a larger --gpu."
         )
     return min(zip(stages, deployment.stage_layers, strict=True), key=lambda each: each[0].kv_cache / each[1])[0]
+
+
+def _usable_bytes(deployment: Deployment, peak_activation_bytes: float) -> float:
+    total = deployment.gpu.memory_bytes
+    requested = total * deployment.engine_settings.gpu_memory_utilization
+    if not deployment.vllm.measures_pool(deployment.settings):
+        return requested
+    return min(requested, total - max(_MARGIN_BYTES, _MARGIN_SHARE * peak_activation_bytes))

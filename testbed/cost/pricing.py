@@ -5,7 +5,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from testbed.config.engine import EngineConfig
-from testbed.config.limits import default_batch_limits, resolve_limits
+from testbed.config.limits import resolve_limits
 from testbed.config.settings import Settings, flag_name
 from testbed.config.units import parse_duration_ns
 from testbed.cost.constants import Constants, shipped_constants
@@ -37,6 +37,7 @@ FIXED_BY_DEVICE_PROFILE = (
 @dataclass(frozen=True)
 class Pricing:
     config: EngineConfig
+    gpu_memory_utilization: float
     cost: StepCost
     kv_bytes_per_token: int
     hardware: dict[str, Any]
@@ -72,7 +73,8 @@ def price(settings: Settings, profile: Profile | None, chunk_by_default: bool) -
     config = resolve_limits(
         settings,
         model_limit=deployment.model.max_len,
-        defaults=default_batch_limits(gpu.name, gpu.memory_bytes),
+        engine_defaults=deployment.engine_settings,
+        batch_limits=deployment.vllm.batch_limits(gpu.name, gpu.memory_bytes),
         chunk_by_default=chunk_by_default,
         blocks_that_fit=blocks_that_fit,
         block_bytes=deployment.block_bytes,
@@ -91,16 +93,16 @@ def price(settings: Settings, profile: Profile | None, chunk_by_default: bool) -
     else:
         cost = Roofline(deployment, config, Constants(**profile.constants) if profile else shipped_constants())
     hardware = {"device": gpu.name, "count": deployment.tp * deployment.pp * settings.replicas}
-    return Pricing(config, cost, deployment.kv_bytes_per_token, hardware, warnings, profile, deployment)
+    utilization = deployment.engine_settings.gpu_memory_utilization
+    return Pricing(config, utilization, cost, deployment.kv_bytes_per_token, hardware, warnings, profile, deployment)
 
 
 def with_profile_defaults(settings: Settings) -> Settings:
-    """A device profile is of one model and one way of scheduling, so those take the place of the defaults."""
-    if settings.profile and (unset := {"model", "async_scheduling"} - settings.model_fields_set):
+    """Returns the settings with a device profile's model, unless they name one."""
+    if settings.profile and "model" not in settings.model_fields_set:
         profile = read_profile(Path(settings.profile))
-        if isinstance(profile, DeviceProfile):
-            own = {name: getattr(profile, name) for name in unset}
-            return settings.but(**{name: value for name, value in own.items() if value != getattr(settings, name)})
+        if isinstance(profile, DeviceProfile) and profile.model != settings.model:
+            return settings.but(model=profile.model)
     return settings
 
 
@@ -114,19 +116,26 @@ def _on_profiled_device(settings: Settings, profile: DeviceProfile, chunk_by_def
         raise InputError(f"{measured}, not of --model {settings.model}. Calibrate for that model.")
     if settings.dtype not in ("auto", profile.dtype):
         raise InputError(f"{measured}, not in --dtype {settings.dtype}. Calibrate with that type.")
-    pool_tokens = profile.pool_tokens * (settings.gpu_memory_utilization / defaults.gpu_memory_utilization)
+    if settings.profile and settings.changed("engine_version"):
+        raise InputError(f"{measured}, with that engine's defaults, so --engine-version cannot apply. Leave it out.")
+    in_effect = profile.engine_defaults.overridden_by(settings)
+    pool_tokens = profile.pool_tokens * (in_effect.gpu_memory_utilization / profile.gpu_memory_utilization)
     warnings: list[str] = []
     config = resolve_limits(
         settings,
         model_limit=profile.model_limit,
-        defaults=(profile.max_num_batched_tokens, profile.max_num_seqs),
+        engine_defaults=in_effect,
+        batch_limits=(profile.max_num_batched_tokens, profile.max_num_seqs),
         chunk_by_default=chunk_by_default,
-        blocks_that_fit=lambda budget, seqs: int(pool_tokens // settings.block_size),
-        block_bytes=profile.kv_bytes_per_token * settings.block_size,
+        blocks_that_fit=lambda budget, seqs: int(pool_tokens // in_effect.block_size),
+        block_bytes=profile.kv_bytes_per_token * in_effect.block_size,
         warnings=warnings,
     )
     hardware = {"device": profile.device, "count": settings.replicas}
-    return Pricing(config, MeasuredSteps(profile.times), profile.kv_bytes_per_token, hardware, warnings, profile)
+    cost = MeasuredSteps(profile.times)
+    return Pricing(
+        config, in_effect.gpu_memory_utilization, cost, profile.kv_bytes_per_token, hardware, warnings, profile
+    )
 
 
 def _model_name(model: str) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter, ValidationError, model_validator
 
+from testbed.config.engines.defaults import TESTBED_DEFAULTS, EngineDefaults
 from testbed.config.files import read_mapping, writing
 from testbed.cost.constants import Constants
 from testbed.errors import InputError
@@ -73,12 +74,18 @@ class DeviceProfile(_Profile):
     device: str
     times: StepTimes
     kv_bytes_per_token: PositiveInt
-    async_scheduling: bool = True
     # The engine's defaults, and its pool at the default memory utilisation.
+    async_scheduling: bool = TESTBED_DEFAULTS.async_scheduling
+    block_size: PositiveInt = TESTBED_DEFAULTS.block_size
+    gpu_memory_utilization: float = Field(default=TESTBED_DEFAULTS.gpu_memory_utilization, gt=0, le=1)
     max_num_batched_tokens: PositiveInt
     max_num_seqs: PositiveInt
     model_limit: PositiveInt | None
     pool_tokens: PositiveInt
+
+    @property
+    def engine_defaults(self) -> EngineDefaults:
+        return EngineDefaults(self.block_size, self.gpu_memory_utilization, self.async_scheduling)
 
 
 Profile = ConstantsProfile | DeviceProfile

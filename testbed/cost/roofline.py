@@ -8,7 +8,6 @@ from testbed.config.engine import EngineConfig
 from testbed.cost.constants import Constants
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
-from testbed.cost.graphs import graph_sizes
 from testbed.cost.operators import Attention, Operators, Part
 from testbed.cost.step_cost import StepCost
 from testbed.policy.plan import Plan, Stretch
@@ -28,9 +27,7 @@ class Roofline(StepCost):
         self._overlaps = config.async_scheduling
         self._operators = Operators(deployment, constants)
         self._attention = Attention(deployment, constants)
-        self._graphs = graph_sizes(
-            deployment.settings.enforce_eager, config.max_num_batched_tokens, config.max_num_seqs
-        )
+        self._graphs = deployment.graph_sizes(config.max_num_batched_tokens, config.max_num_seqs)
         # Few distinct batches come up, and each comes up often.
         self._dense_ns = cache(self._dense_ns)  # type: ignore[method-assign]
         self._sampling_ns = cache(self._sampling_ns)  # type: ignore[method-assign]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from testbed.config.engines.defaults import TESTBED_DEFAULTS
 from testbed.config.settings import Settings, definitions, flag_name
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import FORMAT_SETTINGS
@@ -107,7 +108,7 @@ def _from_server(settings: Settings, report: Reporter | None) -> tuple[Profile, 
         _refuse(settings, FIXED_BY_DEVICE_PROFILE, "a server whose --gpu is not given")
     remote = Remote(settings)
     told = {name: value for name, value in remote.limits.items() if name not in settings.model_fields_set}
-    if "block_size" in settings.model_fields_set and "num_blocks" in told:
+    if settings.block_size and "num_blocks" in told:
         told["num_blocks"] = told["num_blocks"] * remote.limits["block_size"] // settings.block_size
     settings = settings.but(model=remote.server.model, **told)
     try:
@@ -154,7 +155,8 @@ def _device_profile(
     """`facts` has a run's `config`, `engine` and `hardware`."""
     times, held_out = fit_steps(steps)
     config, engine = facts["config"], facts["engine"]
-    share = Settings().gpu_memory_utilization / config["gpu_memory_utilization"]
+    default_utilization = TESTBED_DEFAULTS.gpu_memory_utilization
+    share = default_utilization / (config["gpu_memory_utilization"] or default_utilization)
     formats = "".join(
         f", with {flag_name(name)} {own}" for name in FORMAT_SETTINGS if (own := facts["hardware"].get(name))
     )

@@ -88,13 +88,14 @@ def fit_server(
         "model": settings.model,
         "dtype": settings.dtype,
         "device": device,
-        "async_scheduling": settings.async_scheduling,
+        **asdict(deployment.engine_settings),
         "kv_bytes_per_token": deployment.kv_bytes_per_token,
         "max_num_batched_tokens": settings.max_num_batched_tokens or 2048,
         "max_num_seqs": seqs,
         "model_limit": settings.max_model_len or model.max_len,
         # Unless its size is given, the pool is taken never to fill.
-        "pool_tokens": (settings.num_blocks or 0) * settings.block_size or seqs * (model.max_len or longest),
+        "pool_tokens": (settings.num_blocks or 0) * deployment.engine_settings.block_size
+        or seqs * (model.max_len or longest),
     }
     priors = {name: (guess, 1.0) for name, guess in guesses.items()}
     priors |= {f"up_to_{size}": (1.0, 1.0) for size in _BENDS if bends}
@@ -104,7 +105,7 @@ def fit_server(
 def fit_live_server(measurements: Sequence[Measurement], report: Reporter | None, device: str) -> DeviceProfile:
     """A server does not tell whether it plans a step ahead, which costs a new request a step's wait. Both are tried."""
     given = measurements[0].settings
-    ways = [given.async_scheduling] if "async_scheduling" in given.model_fields_set else [True, False]
+    ways = [given.async_scheduling] if given.async_scheduling is not None else [True, False]
     readings = ([replace(own, settings=own.settings.but(async_scheduling=way)) for own in measurements] for way in ways)
     profiles = [fit_server(each, report, device, bends=True) for each in readings]
     return min(profiles, key=lambda own: sum(error["median"] + error["p90"] for error in own.held_out.values()))

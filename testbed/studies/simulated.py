@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any
 
 from testbed.config.groups.cluster import KV_LINK_GB_S
-from testbed.config.limits import GIB
 from testbed.config.pools import Pool, check_tier, pools_of
 from testbed.config.settings import Settings, refuse_changed
-from testbed.config.units import NS_PER_MS, NS_PER_S
+from testbed.config.units import GIB, NS_PER_MS, NS_PER_S
 from testbed.cost.prices import hourly_price
 from testbed.cost.pricing import Pricing, price
 from testbed.cost.profile import Profile
@@ -67,7 +66,7 @@ class PricedPool:
         )
 
     def new_tier(self) -> PrefixStore:
-        block_size = self.settings.block_size
+        block_size = self.pricing.config.block_size
         return PrefixStore(int(self.settings.kv_tier_gib * GIB // (block_size * self.pricing.kv_bytes(1))), block_size)
 
     def as_json(self) -> dict[str, Any]:

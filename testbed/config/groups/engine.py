@@ -1,10 +1,13 @@
 """One engine's limits, and its policies."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
 
 from testbed.config.fields import (
     ENGINES,
     MEASURED,
+    PRICED,
     STUDIES,
     Adapters,
     Count,
@@ -18,6 +21,7 @@ from testbed.config.fields import (
     setting,
 )
 from testbed.config.spreads import MAX_TOKENS
+from testbed.config.versions import NEWEST_VLLM, known_version, version_text
 
 _WITH_ADAPTERS = (*STUDIES, "llm", "serve")
 
@@ -25,6 +29,11 @@ PRESETS = {"slo": {"scheduler": "triage", "chunking": "adaptive", "eviction": "p
 
 
 class EngineSettings(Group):
+    engine_version: Annotated[str, BeforeValidator(known_version)] = setting(
+        version_text(NEWEST_VLLM),
+        "The vLLM release whose defaults, memory rule and flags apply.",
+        Flag("Engine", (*PRICED, "serve"), metavar="VERSION"),
+    )
     max_num_batched_tokens: Count | None = setting(
         None,
         "Token budget of one step. Default: vLLM's for the device.",
@@ -53,10 +62,17 @@ class EngineSettings(Group):
         ge=2,
         le=MAX_TOKENS,
     )
-    block_size: Count = setting(16, "Tokens in a KV block.", Flag("Engine", ENGINES, search=(8, 128)), ge=1, le=4096)
-    gpu_memory_utilization: Number = setting(
-        0.9,
-        "Share of the GPU's memory to use. On a CPU, the KV pool's share of 4 GiB.",
+    block_size: Count | None = setting(
+        None,
+        "Tokens in a KV block. Default: vLLM's in a simulation, which is 64, and 16 on the real engine.",
+        Flag("Engine", ENGINES, search=(16, 128)),
+        ge=1,
+        le=4096,
+    )
+    gpu_memory_utilization: Number | None = setting(
+        None,
+        "Share of the GPU's memory to use. On a CPU, the KV pool's share of 4 GiB. "
+        "Default: vLLM's in a simulation, which is 1, and 0.9 on the real engine.",
         Flag("Engine", ENGINES, search=(0.7, 0.95)),
         gt=0,
         le=1,
@@ -70,7 +86,11 @@ class EngineSettings(Group):
         "Split prompts over steps. Default: on, except under prefill-first, orca and static.",
         Flag("Engine", ENGINES),
     )
-    async_scheduling: bool = setting(True, "Plan the next step while this one runs.", Flag("Engine", ENGINES))
+    async_scheduling: bool | None = setting(
+        None,
+        "Plan the next step while this one runs. Default: on, except in vLLM before 0.14.",
+        Flag("Engine", ENGINES),
+    )
     enforce_eager: bool = setting(
         False, "Launch kernels one by one: no CUDA graphs, and nothing compiled whole.", Flag("Engine", ENGINES)
     )

@@ -38,7 +38,7 @@ class Api:
         self._settings, self._ready, self._tokenizer = settings, ready, tokenizer
         self.model_name = settings.served_model_name or settings.model
         self._created = int(time.time())
-        self._metrics = Metrics(self.model_name, ready.config.max_model_len, settings.gpu_memory_utilization)
+        self._metrics = Metrics(self.model_name, ready.config.max_model_len, ready.gpu_memory_utilization)
         self._reader = Reader(tokenizer, ready, self.model_name, settings)
         self._threads = ThreadPoolExecutor(2)
         self.desk = Desk(fleet, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE)

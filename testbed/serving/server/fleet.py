@@ -108,7 +108,13 @@ class Fleet:
         config = replace(main.config, max_model_len=min(own.config.max_model_len for own in every))
         warnings = list(dict.fromkeys(warning for own in every for warning in own.warnings))
         return Ready(
-            config, main.vocab_size, main.device, main.folder, any(own.reads_priority for own in every), warnings
+            config,
+            main.gpu_memory_utilization,
+            main.vocab_size,
+            main.device,
+            main.folder,
+            any(own.reads_priority for own in every),
+            warnings,
         )
 
     def wait(self, timeout_ms: int | None) -> None:

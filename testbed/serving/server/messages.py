@@ -76,6 +76,7 @@ class NewRun(_Message):
 
 class Ready(_Message):
     config: EngineConfig
+    gpu_memory_utilization: float
     vocab_size: int
     device: str
     # Where the model's tokenizer may be.

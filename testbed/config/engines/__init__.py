@@ -1,0 +1,1 @@
+"""What each engine does where the user gives no setting."""

@@ -1,0 +1,30 @@
+"""The settings whose defaults depend on the engine, and the defaults of testbed's own."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+from testbed.config.settings import Settings
+
+
+@dataclass(frozen=True)
+class EngineDefaults:
+    block_size: int
+    gpu_memory_utilization: float
+    async_scheduling: bool
+
+    def overridden_by(self, settings: Settings) -> Self:
+        """Returns the values in effect: the user's where there is one, and otherwise these."""
+        given = {field.name: getattr(settings, field.name) for field in fields(self)}
+        return replace(self, **{name: value for name, value in given.items() if value is not None})
+
+
+# The real engine sizes its pool from a trial step, before it captures graphs, so it leaves a tenth of the memory free.
+TESTBED_DEFAULTS = EngineDefaults(block_size=16, gpu_memory_utilization=0.9, async_scheduling=True)
+
+
+def real_block_size(settings: Settings) -> int:
+    return TESTBED_DEFAULTS.overridden_by(settings).block_size
+
+
+def real_memory_utilization(settings: Settings) -> float:
+    return TESTBED_DEFAULTS.overridden_by(settings).gpu_memory_utilization
