@@ -9,6 +9,7 @@ from testbed.config.files import read_mapping, trace_digest
 from testbed.config.groups.engine import PRESETS
 from testbed.config.groups.load import CONTENT
 from testbed.config.groups.server import ServerSettings
+from testbed.config.replays import settings_of_replay
 from testbed.config.settings import Settings, canonical
 from testbed.errors import InputError
 
@@ -25,6 +26,7 @@ def load_values(command: str, config: str | Path | None, overrides: dict[str, An
     """The values in the file `config`, if there is one, with `overrides` on top."""
     values: dict[str, Any] = {}
     overrides = canonical(overrides)
+    is_run = False
     if config is not None:
         path = Path(config).expanduser()
         content = read_mapping(path / "run.json" if path.is_dir() else path, "--config")
@@ -39,7 +41,11 @@ def load_values(command: str, config: str | Path | None, overrides: dict[str, An
         if is_run and command in SIMULATED:
             unwanted += [*ServerSettings.model_fields, "num_warmups"]
         values = {name: value for name, value in values.items() if name not in unwanted}
-    return values | overrides
+    values |= overrides
+    # A stored run's own settings already hold what it took from its trace.
+    if is_run and "trace" not in overrides:
+        return values
+    return settings_of_replay(command, values) | values
 
 
 def _yielding_to_preset(values: dict[str, Any], preset: Any) -> dict[str, Any]:

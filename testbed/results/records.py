@@ -71,8 +71,8 @@ class Period(NamedTuple):
 class Asked:
     """What the workload says of the requests sent."""
 
-    # `due_ns` and `sent_ns`, and any of `wanted_tokens`, `tenant`, `priority`, `session` and `pause_ns`. A client
-    # on a real network adds `released_ns`, when a request was free to leave.
+    # `due_ns` and `sent_ns`, and any of `wanted_tokens`, `max_tokens`, `tenant`, `priority`, `session`, `pause_ns`
+    # and `adapter`. A client on a real network adds `released_ns`, when a request was free to leave.
     columns: Table
     # The study's. They hold for every request whose tenant has none of its own.
     slos: Sequence[Slo] = ()
@@ -83,6 +83,8 @@ class Asked:
     trim: bool = False
     # Columns of the requests that cannot be seen from outside a server, and are stored as null.
     unknown: Sequence[str] = ()
+    # By the index in the `adapter` column.
+    adapter_names: Sequence[str] = ()
 
     @cached_property
     def classes(self) -> list[Sequence[Slo]]:

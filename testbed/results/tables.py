@@ -66,6 +66,10 @@ def _asked_columns(asked: Asked, requests: Table, rows: slice) -> dict[str, pa.A
         columns[column] = _array(values, values >= 0)
     names = [name for name, _ in asked.tenants]
     columns["tenant"] = _labels(names, requests["tenant"]) if names else pa.nulls(count, pa.string())
+    if "max_tokens" in requests:
+        columns["max_tokens"] = _array(requests["max_tokens"])
+    if "adapter" in requests:
+        columns["adapter"] = _labels(asked.adapter_names, requests["adapter"])
     prefixes = asked.prefixes[: len(asked.columns["due_ns"])][rows] if asked.prefixes else [()] * count
     offsets = _array(np.cumsum([0, *map(len, prefixes)]), integers=np.int32)
     segments = np.array([value for prefix in prefixes for segment in prefix for value in segment], dtype=np.int64)

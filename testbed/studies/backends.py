@@ -126,8 +126,10 @@ def asked_of(client: Client, rows: Column | None = None) -> Asked:
     """With no SLOs and no tenants. Unless `rows` says which were sent, those are the first."""
     workload, sent = client.workload, slice(client.sent) if rows is None else rows
     traits = dict(zip(("due_ns", "sent_ns"), client.times_ns(), strict=True))
-    traits |= {name: getattr(workload, name) for name in ("priority", "session", "pause_ns", "tenant")}
+    for name in ("priority", "session", "pause_ns", "tenant", "max_tokens", "adapter"):
+        traits[name] = getattr(workload, name)
     traits["wanted_tokens"] = workload.output_tokens
     columns = {name: column[sent] for name, column in traits.items() if column is not None}
     prefixes = workload.prefixes if rows is None or not workload.prefixes else list(map(workload.prefix, rows.tolist()))
-    return Asked(columns, (), [(name, ()) for name in workload.tenant_names], prefixes)
+    tenants = [(name, ()) for name in workload.tenant_names]
+    return Asked(columns, (), tenants, prefixes, adapter_names=workload.adapter_names)

@@ -35,6 +35,8 @@ class Measurement:
     part: slice | None = None
     # What it is grouped by in reports.
     labels: dict[str, str] = field(default_factory=dict)
+    # What its source says that the simulation leaves out.
+    warnings: tuple[str, ...] = ()
 
 
 def replay(measurement: Measurement, profile: Profile | None) -> Records:

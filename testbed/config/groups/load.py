@@ -175,7 +175,7 @@ class LoadSettings(Group):
 
     trace: PathText | None = setting(
         None,
-        "Azure, Mooncake, BurstGPT, ShareGPT, a `vllm bench serve` result, a stored run, or any table of requests.",
+        "Azure, Mooncake, Bailian, BurstGPT, ShareGPT, a `vllm bench serve` result, a stored run, or any table.",
         Flag("Trace", LOADS, metavar="FILE"),
     )
     trace_columns: Pairs | None = setting(
@@ -190,6 +190,13 @@ class LoadSettings(Group):
     )
     trace_time_unit: Literal["s", "ms", "us", "ns"] | None = setting(None, "Of times that are numbers.", _OF_A_TRACE)
     trace_date_order: Literal["dmy", "mdy"] | None = setting(None, "Of dates such as 03/04/2025.", _OF_A_TRACE)
+    trace_block_size: Count | None = setting(
+        None,
+        "Tokens that one of its hash ids covers. Default: what the file or its format says.",
+        _OF_A_TRACE,
+        ge=1,
+        le=MAX_TOKENS,
+    )
     tokenizer: PathText | None = setting(
         None,
         "Hub id, folder or tokenizer.json. Default: the model's in a server, and 4 characters a token in a trace.",

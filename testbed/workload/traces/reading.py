@@ -11,6 +11,7 @@ _IDLE_BECAUSE = {
     "trace_columns": "whose fields are fixed",
     "trace_time_unit": "which has no column of times that are bare numbers",
     "trace_date_order": "which has no dates such as 03/04/2025",
+    "trace_block_size": "which has no hash ids",
     "tokenizer": "which gives counts of tokens and no text to count",
 }
 
