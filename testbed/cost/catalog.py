@@ -1,14 +1,18 @@
-"""Finds a model's `config.json`: on disk, in the built-in catalog, or on the Hugging Face hub."""
+"""Finds a model's config and quantisation config: on disk, in the built-in catalog, or on the Hugging Face hub."""
 
 import difflib
 import json
 import re
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from testbed.config.files import read_text
+from testbed.cost.model_config import ConfigError, parse_json
 from testbed.errors import InputError
+
+MODELOPT_FILE = "hf_quant_config.json"
 
 
 @cache
@@ -24,33 +28,93 @@ def hub_id(model: str) -> str:
 
 
 def find_config(model: str) -> dict[str, Any]:
-    """A catalog name may leave out the organisation. Raises `InputError` if nothing can be found."""
+    """Returns the model's config, with any `hf_quant_config.json` as its `quantization_config`.
+
+    A catalog name may leave out the organisation. Raises `InputError` if nothing can be found.
+    """
     path = Path(model).expanduser()
     if path.exists():
-        return _read(path / "config.json" if path.is_dir() else path)
+        return _read_local(path / "config.json" if path.is_dir() else path)
     if (name := hub_id(model)) in catalog():
         return catalog()[name]
     cause = "it is no file, folder or catalog name"
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not model.endswith(".json"):
-        from huggingface_hub import hf_hub_download
-
         try:
-            downloaded = hf_hub_download(model, "config.json")
+            return _read_from_hub(model)
+        except InputError:
+            raise
         # The hub client raises the errors of whichever HTTP library it is built on.
         except Exception as error:
             cause += f", and its config.json could not be fetched from the hub ({type(error).__name__})"
-        else:
-            return _read(Path(downloaded))
     nearest = difflib.get_close_matches(model, catalog(), n=1, cutoff=0.5)
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
     raise InputError(f"--model {model}: {cause}. {hint}`testbed catalog` lists the built-in models.")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the quantisation that a config declares, wherever vLLM looks for it, or {}. Raises `ConfigError`."""
+    text_config = config.get("text_config")
+    for section in (config, text_config) if isinstance(text_config, dict) else (config,):
+        for key in ("quantization_config", "compression_config"):
+            if not (declared := section.get(key)):
+                continue
+            if not isinstance(declared, dict):
+                raise ConfigError(f"{key} in its config must be an object")
+            # ModelOpt's own file keeps the settings one level down, and names no method.
+            if isinstance(inner := declared.get("quantization"), dict):
+                return {"quant_method": "modelopt", **declared, **inner}
+            return declared
+    return {}
+
+
+def with_modelopt_file(config: dict[str, Any], read: Callable[[], dict[str, Any] | None]) -> dict[str, Any]:
+    """Adds what `read` finds in `hf_quant_config.json`, where vLLM would use that file."""
+    declared = config.get("quantization_config")
+    is_mixed = isinstance(declared, dict) and declared.get("quant_algo") == "MIXED_PRECISION"
+    if declared and not (is_mixed and "quantized_layers" not in declared):
+        return config
+    content = read()
+    return config | {"quantization_config": content} if content else config
+
+
+def fetch_modelopt_file(repo_id: str) -> Path | None:
+    """Downloads `hf_quant_config.json`, or returns None if there is none. Raises what the hub's client does."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
     try:
-        config = json.loads(read_text(path, "--model"))
+        return Path(hf_hub_download(repo_id, MODELOPT_FILE))
+    except EntryNotFoundError:
+        return None
+
+
+def _read_local(path: Path) -> dict[str, Any]:
+    beside = path.with_name(MODELOPT_FILE)
+    # A config under another name is a loose file, and its neighbours may belong to other models.
+    is_in_checkpoint = path.name == "config.json" and beside.exists()
+    return with_modelopt_file(_read(path), lambda: _read(beside) if is_in_checkpoint else None)
+
+
+# A search asks for its model hundreds of times.
+@cache
+def _read_from_hub(repo_id: str) -> dict[str, Any]:
+    from huggingface_hub import hf_hub_download
+
+    def read_modelopt_file() -> dict[str, Any] | None:
+        path = fetch_modelopt_file(repo_id)
+        return _read(path) if path else None
+
+    return with_modelopt_file(_read(Path(hf_hub_download(repo_id, "config.json"))), read_modelopt_file)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    text = read_text(path, "--model")
+    try:
+        config = parse_json(text)
     except json.JSONDecodeError as error:
         raise InputError(f"--model {path}, line {error.lineno}: not valid JSON: {error.msg}.") from error
+    except ValueError as error:
+        raise InputError(f"--model {path}: {error}. Give a model's config.json as it was published.") from error
     if not isinstance(config, dict):
         raise InputError(f"--model {path}: it should hold one JSON object, as a model's config.json does.")
     return config

@@ -1,5 +1,6 @@
 """A model laid out on GPUs: each one's share of the matrices and of the KV cache."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,10 +8,18 @@ from testbed.config.engine import KVGroups
 from testbed.config.engines.defaults import EngineDefaults
 from testbed.config.engines.vllm import Vllm
 from testbed.config.settings import Settings
-from testbed.cost.formats import ACTIVATION_BYTES, Format, checkpoint_format, weight_format
+from testbed.cost.formats import ACTIVATION_BYTES, Format, format_on, weight_format
 from testbed.cost.gpus import Gpu, find_gpu
-from testbed.cost.models import Model, find_model
+from testbed.cost.models import Model, blaming_model, find_model
+from testbed.cost.precision import Precision, find_precision
+from testbed.cost.projections import dense_split_problem, expert_split_problem, projections
+from testbed.cost.quantization import declares_fp8_kv, quant_method
+from testbed.cost.schemes import Scheme
 from testbed.errors import InputError
+
+_MAX_TENSOR_PARALLEL_SIZE = 64
+# Their activations overflow float16, so vLLM refuses it.
+_BFLOAT16_FAMILIES = ("gemma2", "gemma3_text", "glm4")
 
 
 @dataclass(frozen=True)
@@ -30,9 +39,8 @@ class Deployment:
     settings: Settings
     model: Model
     gpu: Gpu
-    # Of the linear layers, and of the routed experts.
-    dense_format: Format
-    expert_format: Format
+    precision: Precision
+    fp8_kv: bool
     tp: int
     pp: int
     # How many GPUs share out the experts: within one replica, or over several that then step together.
@@ -45,16 +53,27 @@ class Deployment:
             raise InputError("--dtype float32 cannot be priced on a GPU. Use bfloat16 or float16.")
         model, gpu = find_model(settings.model), find_gpu(settings.gpu)
         tp, pp = settings.tensor_parallel_size, settings.pipeline_parallel_size
-        kv_heads = 1 if model.latent else model.kv_heads
-        sizes = [n for n in range(1, 65) if model.heads % n == 0 and 0 in (kv_heads % n, n % kv_heads)]
-        if tp not in sizes:
-            raise InputError(f"--tensor-parallel-size {tp} does not divide the model's heads. These do: {sizes}.")
+        if settings.dtype == "float16" and model.family in _BFLOAT16_FAMILIES:
+            raise InputError(f"--dtype float16: vLLM refuses it for {model.family} models. Use bfloat16.")
         if pp > model.layers:
             raise InputError(f"--pipeline-parallel-size {pp} is above the model's {model.layers} layers. Lower it.")
-        name = settings.quantization or checkpoint_format(model)
-        expert_format = weight_format(name, gpu)
-        dense_format = weight_format("none", gpu) if name == "mxfp4" and model.experts else expert_format
-        return cls(settings, model, gpu, dense_format, expert_format, tp, pp, _expert_parallel_size(settings, model))
+        precision = find_precision(model, settings.quantization)
+        ep = _expert_parallel_size(settings, model)
+        _check_tensor_parallel_size(model, precision, tp, ep)
+        return cls(settings, model, gpu, precision, _has_fp8_kv(settings, model, precision), tp, pp, ep)
+
+    @cached_property
+    def expert_format(self) -> Format:
+        """The model's main format: that of its routed experts, if it has quantised ones."""
+        return format_on(self.precision.main, self.gpu)
+
+    @cached_property
+    def dense_format(self) -> Format:
+        """The format that most weights outside the routed experts have."""
+        parameters = Counter[Format]()
+        for matrix in self.matrices:
+            parameters[matrix.format] += round(matrix.outputs * matrix.inputs * matrix.count)
+        return parameters.most_common(1)[0][0]
 
     @property
     def pair(self) -> str:
@@ -94,10 +113,6 @@ class Deployment:
     def kv_heads(self) -> int:
         """A KV head is never split: with fewer heads than GPUs, each is copied."""
         return 1 if self.model.latent else max(1, self.model.kv_heads // self.tp)
-
-    @property
-    def fp8_kv(self) -> bool:
-        return self.settings.kv_cache_dtype != "auto"
 
     @property
     def layer_kv_bytes(self) -> int:
@@ -141,25 +156,36 @@ class Deployment:
     @cached_property
     def matrices(self) -> list[Matrix]:
         """All linear layers but the routed experts and the LM head."""
-        model, heads = self.model, self.heads
-        shapes: list[tuple[float, float]]
-        if latent := model.latent:
-            shapes = [
-                (latent.query_rank + latent.kv_rank + latent.rope_dim, model.hidden),
-                (heads * (latent.key_dim + latent.rope_dim), latent.query_rank or model.hidden),
-                (heads * (latent.key_dim + latent.value_dim), latent.kv_rank),
-                (model.hidden, heads * latent.value_dim),
-            ]
-        else:
-            query = heads * model.head_dim
-            shapes = [(query + 2 * self.kv_heads * model.head_dim, model.hidden), (model.hidden, query)]
-        matrices = [Matrix(*shape, model.layers, self.dense_format) for shape in shapes]
-        for width, count in self.mlps:
-            matrices.append(Matrix((1 + model.gated) * width, model.hidden, count, self.dense_format))
-            matrices.append(Matrix(model.hidden, width, count, self.dense_format))
-        if experts := model.experts:
-            matrices.append(Matrix(experts.count, model.hidden, experts.layers, weight_format("none", self.gpu)))
+        return self.matrices_of(range(self.model.layers))
+
+    def matrices_of(self, layers: range) -> list[Matrix]:
+        """Returns the `matrices` of some layers. Modules are fused only where they have one format."""
+        counts = Counter[tuple[float, float, Scheme]]()
+        layer_kinds = Counter(tuple(self.precision.layers[layer].items()) for layer in layers)
+        for projection in projections(self.model, self.tp):
+            for schemes, count in layer_kinds.items():
+                fused_outputs: dict[Scheme, float] = {}
+                for role, scheme in schemes:
+                    if role in projection.outputs:
+                        fused_outputs[scheme] = fused_outputs.get(scheme, 0) + projection.outputs[role]
+                for scheme, outputs in fused_outputs.items():
+                    counts[outputs, projection.inputs, scheme] += count
+        matrices = [
+            Matrix(outputs, inputs, count, format_on(scheme, self.gpu))
+            for (outputs, inputs, scheme), count in counts.items()
+        ]
+        if (experts := self.model.experts) and (routers := len(experts.layer_ids.intersection(layers))):
+            matrices.append(Matrix(experts.count, self.model.hidden, routers, weight_format("none", self.gpu)))
         return matrices
+
+    @cached_property
+    def expert_formats(self) -> Counter[Format]:
+        """How many layers have their routed experts in each format."""
+        return self.expert_formats_of(range(self.model.layers))
+
+    def expert_formats_of(self, layers: range) -> Counter[Format]:
+        schemes = (self.precision.layers[layer].get("experts") for layer in layers)
+        return Counter(format_on(scheme, self.gpu) for scheme in schemes if scheme)
 
     @property
     def mlps(self) -> list[tuple[float, int]]:
@@ -172,13 +198,39 @@ class Deployment:
 
     @property
     def head(self) -> Matrix:
-        return Matrix(self.model.vocab / self.tp, self.model.hidden, 1, weight_format("none", self.gpu))
+        return Matrix(self.model.vocab / self.tp, self.model.hidden, 1, format_on(self.precision.head, self.gpu))
 
     @property
     def expert_parameters(self) -> float:
         """Of one routed expert. Those GPUs of a replica that do not share out experts split each one."""
         experts = self.model.experts
         return 3 * self.model.hidden * experts.intermediate / max(1, self.tp // self.ep) if experts else 0
+
+
+def _has_fp8_kv(settings: Settings, model: Model, precision: Precision) -> bool:
+    declared = model.quantization
+    if settings.kv_cache_dtype == "auto":
+        with blaming_model(model.name):
+            return declares_fp8_kv(declared)
+    has_kv_scales = quant_method(declared) in ("fp8", "modelopt") or declared.get("kv_cache_scheme")
+    if settings.kv_cache_dtype == "fp8_e5m2" and has_kv_scales and precision.is_declared:
+        raise InputError(f"--kv-cache-dtype fp8_e5m2: vLLM refuses it for a checkpoint such as {model.name}. Use fp8.")
+    return settings.kv_cache_dtype.startswith("fp8")
+
+
+def _check_tensor_parallel_size(model: Model, precision: Precision, tp: int, ep: int) -> None:
+    """Raises `InputError`, with the sizes that work, if the weights cannot be split over `tp` GPUs."""
+
+    def problem_at(size: int) -> str | None:
+        expert_parts = max(1, size // ep)
+        return dense_split_problem(model, precision, size) or expert_split_problem(model, precision, expert_parts)
+
+    if problem := problem_at(tp):
+        sizes = [size for size in range(1, _MAX_TENSOR_PARALLEL_SIZE + 1) if not problem_at(size)]
+        message = f"--tensor-parallel-size {tp} {problem}. These sizes work: {sizes}."
+        if not dense_split_problem(model, precision, tp):
+            message += " Or keep the experts whole with expert parallelism (--enable-expert-parallel)."
+        raise InputError(message)
 
 
 def _expert_parallel_size(settings: Settings, model: Model) -> int:

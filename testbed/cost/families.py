@@ -11,13 +11,13 @@ class Family:
     gated: bool = True
     # Without `layer_types`: with a window set, one layer in this many still attends to everything. 0 is none.
     full_every: int = 0
-    # Values for keys that a config may leave out.
+    # Values for keys that a config may leave out. Only a family that has `use_sliding_window` here heeds that key.
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 _TIED = {"tie_word_embeddings": True}
 _GEMMA = {**_TIED, "head_dim": 256}
-_QWEN = {"use_sliding_window": False, "max_window_layers": 28}
+_QWEN = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 _DEEPSEEK = Family(defaults={"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "kv_lora_rank": 512})
 
 FAMILIES = {
@@ -54,7 +54,7 @@ FAMILIES = {
     "qwen2": Family(defaults=_QWEN),
     "qwen2_moe": Family(defaults=_QWEN),
     "qwen3": Family(defaults={**_QWEN, "head_dim": 128}),
-    "qwen3_moe": Family(defaults={"use_sliding_window": False}),
+    "qwen3_moe": Family(defaults={"use_sliding_window": False, "sliding_window": 4096}),
     "smollm3": Family(defaults={**_TIED, "use_sliding_window": False}),
     "starcoder2": Family(gated=False, defaults=_TIED),
 }

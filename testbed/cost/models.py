@@ -1,21 +1,38 @@
 """A model's sizes, read from its `config.json`."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-from testbed.cost.catalog import find_config
-from testbed.cost.families import FAMILIES, SPELLINGS
+from testbed.cost.catalog import find_config, quantization_config
+from testbed.cost.families import FAMILIES
+from testbed.cost.model_config import ConfigError, ConfigReader, layer_windows, max_length
 from testbed.errors import InputError
+
+# Keys that turn a known `model_type` into an architecture with other costs.
+_UNPRICED_KEYS = {
+    "add_cross_attention": "cross-attention",
+    "attention_chunk_size": "chunked attention",
+    "block_configs": "layers of differing sizes",
+    "per_layer_config": "layers of differing sizes",
+    "index_topk": "sparse attention",
+    "use_bidirectional_attention": "bidirectional attention",
+}
 
 
 @dataclass(frozen=True)
 class Experts:
-    layers: int
+    layer_ids: frozenset[int]
     count: int
     per_token: int
     intermediate: int
     # Of the shared experts together, which every token passes through.
     shared_intermediate: int
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_ids)
 
 
 @dataclass(frozen=True)
@@ -47,32 +64,17 @@ class Model:
     window_layers: int
     experts: Experts | None
     latent: Latent | None
-    # The checkpoint's `quantization_config`, or empty.
-    quantization: dict[str, Any]
+    # The checkpoint's quantisation config, from whichever file declares it, or empty.
+    quantization: dict[str, Any] = field(hash=False)
 
 
-class _Config:
-    """Reads sizes under any of their spellings, and names the one that is wrong."""
-
-    def __init__(self, name: str, values: dict[str, Any]) -> None:
-        self.name = name
-        self._values = values
-
-    def get(self, key: str) -> Any:
-        present = (self._values.get(spelling) for spelling in (key, *SPELLINGS.get(key, ())))
-        return next((value for value in present if value is not None), None)
-
-    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        value = default if self.get(key) is None else self.get(key)
-        if type(value) is not int or not least <= value < (1 << 14 if "layers" in key else 1 << 31):
-            raise self.fault(f"{key} in its config is {value!r}, where a size belongs")
-        return value
-
-    def count(self, key: str) -> int:
-        return self.size(key, 0, least=0)
-
-    def fault(self, cause: str) -> InputError:
-        return InputError(f"--model {self.name}: {cause}.")
+@contextmanager
+def blaming_model(name: str) -> Iterator[None]:
+    """Turns a `ConfigError` into an `InputError` that names the model."""
+    try:
+        yield
+    except ConfigError as error:
+        raise InputError(f"--model {name}: {error}.") from None
 
 
 def find_model(name: str) -> Model:
@@ -88,25 +90,31 @@ def read_model(name: str, values: dict[str, Any]) -> Model:
             f"--model {name}: the architecture {named}model_type {kind!r}, cannot be priced. "
             f"These text decoders can: {', '.join(FAMILIES)}."
         )
-    family = FAMILIES[kind]
-    config = _Config(name, {**family.defaults, **values})
+    with blaming_model(name):
+        return _read_sizes(name, ConfigReader(kind, values), quantization_config(values))
+
+
+def _read_sizes(name: str, config: ConfigReader, quantization: dict[str, Any]) -> Model:
+    kind, family = config.model_type, config.family
     if kind.endswith(("moe", "mixtral", "gpt_oss", "minimax_m2")):
         config.size("num_experts")
     layers, hidden, heads = (config.size(key) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads"))
     one_kv_head = config.get("multi_query") and not config.get("new_decoder_architecture")
     kv_heads = 1 if one_kv_head else config.size("num_key_value_heads", heads)
     if heads % kv_heads:
-        raise config.fault(f"its {kv_heads} KV heads do not divide its {heads} attention heads")
-    if config.get("word_embed_proj_dim") not in (None, hidden) or config.get("add_cross_attention"):
-        raise config.fault("projected embeddings and cross-attention cannot be priced")
+        raise ConfigError(f"its {kv_heads} KV heads do not divide its {heads} attention heads")
+    if config.get("word_embed_proj_dim") not in (None, hidden):
+        raise ConfigError("projected embeddings (word_embed_proj_dim) cannot be priced")
+    if config.get("is_causal") is False:
+        raise ConfigError("bidirectional attention (is_causal) cannot be priced")
+    for key, feature in _UNPRICED_KEYS.items():
+        if config.get(key):
+            raise ConfigError(f"{feature} ({key}) cannot be priced")
     latent = None
     if config.get("kv_lora_rank"):
         sizes = (config.size(key) for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
         latent = Latent(config.count("q_lora_rank"), *sizes)
-    window_layers = _window_layers(config, layers, family.full_every)
-    quantization = config.get("quantization_config") or {}
-    if not isinstance(quantization, dict):
-        raise config.fault("quantization_config in its config must be an object")
+    windows = layer_windows(config)
     return Model(
         name=name,
         family=kind,
@@ -119,9 +127,9 @@ def read_model(name: str, values: dict[str, Any]) -> Model:
         head_dim=config.size("head_dim", hidden // heads),
         vocab=config.size("vocab_size"),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
-        max_len=config.count("max_position_embeddings") or None,
-        window=config.size("sliding_window", least=2) if window_layers else 0,
-        window_layers=window_layers,
+        max_len=max_length(config),
+        window=max(windows),
+        window_layers=layers - windows.count(0),
         experts=_experts(config, layers),
         latent=latent,
         quantization=quantization,
@@ -137,32 +145,17 @@ def _is_text_decoder(values: dict[str, Any]) -> bool:
     return isinstance(names, list) and all(str(name).lower() in known for name in names) and not towers
 
 
-def _window_layers(config: _Config, layers: int, full_every: int) -> int:
-    if (kinds := config.get("layer_types")) is not None:
-        if not isinstance(kinds, list) or len(kinds) != layers:
-            raise config.fault(f"layer_types in its config must list its {layers} layers")
-        for kind in kinds:
-            if kind not in ("full_attention", "sliding_attention"):
-                raise config.fault(f"layers of the type {kind!r} cannot be priced")
-        return kinds.count("sliding_attention") if config.get("sliding_window") else 0
-    if not config.get("sliding_window") or config.get("use_sliding_window") is False:
-        return 0
-    if period := config.count("sliding_window_pattern") or full_every:
-        return layers - layers // period
-    return max(0, layers - config.count("max_window_layers"))
-
-
-def _experts(config: _Config, layers: int) -> Experts | None:
+def _experts(config: ConfigReader, layers: int) -> Experts | None:
     if not (count := config.count("num_experts")):
         return None
     per_token = config.size("num_experts_per_tok")
     if per_token > count:
-        raise config.fault(f"it routes each token to {per_token} of only {count} experts")
+        raise ConfigError(f"it routes each token to {per_token} of only {count} experts")
     intermediate = config.count("moe_intermediate_size") or config.size("intermediate_size")
     first, step = config.count("first_k_dense_replace"), config.size("decoder_sparse_step", 1)
     frequency, dense = config.size("moe_layer_freq", 1), config.get("mlp_only_layers") or []
     if not isinstance(dense, list):
-        raise config.fault("mlp_only_layers in its config must be a list")
+        raise ConfigError("mlp_only_layers in its config must be a list")
     sparse = [i for i in range(first, layers) if (i + 1) % step == 0 and i % frequency == 0 and i not in dense]
     shared = config.count("shared_expert_intermediate_size") or config.count("n_shared_experts") * intermediate
-    return Experts(len(sparse), count, per_token, intermediate, shared) if sparse else None
+    return Experts(frozenset(sparse), count, per_token, intermediate, shared) if sparse else None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from testbed.cost.constants import Constants
 from testbed.cost.deployment import Deployment, Matrix
-from testbed.cost.formats import ACTIVATION_BYTES
+from testbed.cost.formats import ACTIVATION_BYTES, Format
 from testbed.cost.kernels import ExpertLoad, Kernels, expert_load, experts_roofline_ns, interpolate, ridge_tokens
 from testbed.cost.network import Network
 from testbed.cost.step_cost import context_ns
@@ -57,8 +57,8 @@ class Operators:
                 totals[at] += matrix.count * time_ns * slowdown
         return sizes, totals
 
-    def _gemm_bound(self, matrix: Matrix, tokens: int) -> str:
-        return "compute" if tokens > ridge_tokens(self._deployment.gpu, matrix.format) else "bandwidth"
+    def _gemm_bound(self, form: Format, tokens: int) -> str:
+        return "compute" if tokens > ridge_tokens(self._deployment.gpu, form) else "bandwidth"
 
     def per_token(self, tokens: int) -> list[Part]:
         """The operators whose time follows from the size of the batch, padding included."""
@@ -72,7 +72,7 @@ class Operators:
         all_reduce_ns = self._collective_ns(self.network.all_reduce_ns(deployment.tp, model.hidden * row_bytes))
         return [
             Part(
-                "matrix products", interpolate(*self._linear, tokens), self._gemm_bound(deployment.matrices[0], tokens)
+                "matrix products", interpolate(*self._linear, tokens), self._gemm_bound(deployment.dense_format, tokens)
             ),
             Part("norms and activations", small_ns, "bandwidth"),
             Part("all-reduce", self._all_reduces * all_reduce_ns, "network"),
@@ -84,16 +84,20 @@ class Operators:
         deployment, experts = self._deployment, self._model.experts
         if experts is None:
             return []
-        form, parameters, hidden = deployment.expert_format, deployment.expert_parameters, self._model.hidden
+        parameters, hidden = deployment.expert_parameters, self._model.hidden
         load = expert_load(tokens, experts.count, experts.per_token, deployment.ep, self._constants.expert_skew)
         # Reading follows the experts touched, and arithmetic the rows, so each slowdown scales one of them.
         slowed = ExpertLoad(
             load.experts * self._constants.expert_bandwidth_slowdown,
             load.rows * self._constants.expert_compute_slowdown,
         )
-        time_ns = self._kernels.experts_ns(form, slowed, parameters, hidden)
-        compute_ns, memory_ns = experts_roofline_ns(deployment.gpu, form, load, parameters)
-        parts = [Part("experts", experts.layers * time_ns, "compute" if compute_ns > memory_ns else "bandwidth")]
+        time_ns = sum(
+            layers * self._kernels.experts_ns(form, slowed, parameters, hidden)
+            for form, layers in deployment.expert_formats.items()
+        )
+        commonest_format = deployment.expert_formats.most_common(1)[0][0]
+        compute_ns, memory_ns = experts_roofline_ns(deployment.gpu, commonest_format, load, parameters)
+        parts = [Part("experts", time_ns, "compute" if compute_ns > memory_ns else "bandwidth")]
         if deployment.lockstep > 1:
             # A token goes once to each GPU that has any of its experts, and comes back.
             copies = deployment.ep * (1 - (1 - 1 / deployment.ep) ** experts.per_token)
@@ -112,7 +116,7 @@ class Operators:
         head_ns = interpolate(*self._head, sampled) + self._collective_ns(gather_ns)
         other_ns = self._kernels.sampling_ns(logits) + sampled * self._constants.device_request_us * 1e3
         return [
-            Part("LM head", head_ns, self._gemm_bound(deployment.head, sampled)),
+            Part("LM head", head_ns, self._gemm_bound(deployment.head.format, sampled)),
             Part("sampling", other_ns, "bandwidth"),
         ]
 

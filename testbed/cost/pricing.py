@@ -83,6 +83,11 @@ def price(settings: Settings, profile: Profile | None, chunk_by_default: bool) -
     )
     if config.num_blocks > 1.1 * (room := blocks_that_fit(config.max_num_batched_tokens, config.max_num_seqs)):
         warnings.append(f"--num-blocks is above the {room} blocks that the GPU has room for.")
+    if deployment.model.quantization and not deployment.precision.is_declared:
+        warnings.append(
+            f"--quantization {settings.quantization} is not what {settings.model} declares: "
+            "these figures are for another checkpoint of that model."
+        )
     if gpu.borrows_curves:
         warnings.append(
             f"{gpu.name} has no kernel measurements: its curves are borrowed from the {GPUS[gpu.key].name}."

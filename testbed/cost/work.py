@@ -57,7 +57,8 @@ class Work:
         if experts := model.experts:
             parameters = experts.layers * deployment.expert_parameters / deployment.ep
             token_flops += 2 * parameters * experts.per_token * deployment.lockstep
-            expert_bytes = parameters * experts.count * deployment.expert_format.weight_bytes
+            layer_bytes = sum(layers * form.weight_bytes for form, layers in deployment.expert_formats.items())
+            expert_bytes = layer_bytes * deployment.expert_parameters * experts.count / deployment.ep
             idle = (1 - experts.per_token / experts.count) ** deployment.lockstep
         prefill_width = decode_width = 2 * model.head_dim
         if latent := model.latent:
