@@ -19,6 +19,7 @@ from testbed.policy.preemption.base import PreemptionPolicy
 from testbed.policy.preemption.latest import Latest
 from testbed.policy.schedulers.base import SchedulerPolicy
 from testbed.policy.schedulers.fcfs import FirstComeFirstServed
+from testbed.policy.spelling import find_mistake
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,8 @@ class Choice:
             raise InputError(f"--{kind}: there is no policy called {name!r}. {hint} Or write FILE.py:Class.")
         lacking = {*getattr(choice.policy, "__abstractmethods__", ())}
         lacking |= {method for method in PROTOCOLS[kind].__abstractmethods__ if not hasattr(choice.policy, method)}
+        if mistake := find_mistake(kind, choice.policy):
+            raise InputError(f"--{kind} {choice.name}: {mistake}")
         if lacking:
             raise InputError(
                 f"--{kind} {choice.name}: to be a {kind} policy it needs {'(), '.join(sorted(lacking))}()."

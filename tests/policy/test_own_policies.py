@@ -55,7 +55,7 @@ def test_every_built_in_policy_conforms_behind_the_guard(kind, name):
             "def rank(self, r): return 1 / 0",
             r"step 0: add\(\) raised ZeroDivisionError.*mine.py, line 5",
         ),
-        ("scheduler", "RankedScheduler", "def rank(self, r): r.max_tokens = 1", "step 0: add.. changed"),
+        ("scheduler", "RankedScheduler", "def rank(self, r): r.max_tokens = 1; return 0", "step 0: add.. changed"),
         (
             "scheduler",
             "RankedScheduler",
