@@ -17,6 +17,9 @@ from testbed.policy.lineage import Lineage
 
 # Runs in order, each with the position up to which it is wanted.
 Hit = list[tuple[CachedRun, int]]
+# Each turn of a conversation adds a run with its own count of hits. From this many on the last run grows instead,
+# or a turn would cost as much as all the turns before it.
+MAX_RUNS_PER_KEY = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +57,8 @@ class BlockPool:
         # A run is never released after the one before it.
         # So LRU strands nothing, and a release cannot change its victim.
         self._lineage = None if type(eviction) is LeastRecentlyUsed else Lineage()
+        # LRU reads no hits, so it evicts one long run just as it would the pieces.
+        self._max_runs_per_key = MAX_RUNS_PER_KEY if self._lineage else 1
         # The run being evicted, and how many more of its blocks may go. It stands until a run is released or
         # hit, so a policy hears the same whether blocks are taken one by one or together.
         self._victim: CachedRun | None = None
@@ -168,7 +173,7 @@ class BlockPool:
                     break
             ids = table.block_ids[start:end]
             last = table.runs[-1] if table.runs else None
-            if last and last.key == key and not (duplicate or last.duplicate or last.hits):
+            if last and last.key == key and not (duplicate or last.duplicate) and self._may_grow(last, len(siblings)):
                 last.end = end
                 last.block_ids += ids
             else:
@@ -207,6 +212,10 @@ class BlockPool:
         self._make_blank(max(0, min(first, table.size) - table.keyed), table.block_ids[table.keyed : first])
         table.runs = kept[::-1]
         table.first, table.keyed, table.size = first, max(first, table.keyed), max(first, table.size)
+
+    def _may_grow(self, run: CachedRun, runs_of_key: int) -> bool:
+        """Whether its holder's next blocks can join a run, and so share its count of hits."""
+        return not run.hits or (run.holders == 1 and runs_of_key >= self._max_runs_per_key)
 
     def _make_blank(self, count: int, block_ids: list[int]) -> None:
         self._blank += count

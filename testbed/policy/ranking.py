@@ -33,6 +33,16 @@ class Ranking(Generic[Item]):
     def remove(self, item: Item) -> None:
         del self._tickets[item]
 
+    def firsts(self, count: int) -> list[Item]:
+        """The first `count` items in order, in time that does not grow with the items behind them."""
+        entries: list[tuple[Any, int, Item]] = []
+        for _ in range(min(count, len(self))):
+            self.first()
+            entries.append(heapq.heappop(self._heap))
+        for entry in entries:
+            heapq.heappush(self._heap, entry)
+        return [item for _, _, item in entries]
+
     def first(self) -> Item:
         heap = self._heap
         while self._tickets.get(heap[0][2]) != heap[0][1]:

@@ -16,6 +16,12 @@ class BlockQueue(Generic[Item]):
         self.sizes[item] = size
         self.blocks += size
 
+    def grow(self, item: Item, size: int) -> None:
+        """Counts at least `size` blocks for an item, which keeps its place."""
+        if size > self.sizes[item]:
+            self.blocks += size - self.sizes[item]
+            self.sizes[item] = size
+
     def drop(self, item: Item) -> None:
         self.blocks -= self.sizes.pop(item, 0)
 

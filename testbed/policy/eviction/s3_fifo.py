@@ -26,7 +26,9 @@ class S3Fifo(EvictionPolicy):
         self._spent: dict[CachedRun, int] = {}
 
     def released(self, run: CachedRun) -> None:
-        if run not in self._small.sizes and run not in self._main.sizes:
+        if run in self._small.sizes:
+            self._small.grow(run, run.end - run.start)
+        elif run not in self._main.sizes:
             proven = run in self._spent or (run.key, run.start) in self._ghosts.sizes
             self._ghosts.drop((run.key, run.start))
             self._spent.setdefault(run, 0)

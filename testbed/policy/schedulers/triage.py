@@ -2,7 +2,8 @@
 
 import heapq
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Annotated
 
 from pydantic import Field
@@ -11,6 +12,7 @@ from testbed.config.slo import ASSUMED_ITL_NS, ASSUMED_TTFT_NS
 from testbed.config.units import NS_PER_S
 from testbed.policy.context import PolicyContext, Search
 from testbed.policy.predictor import Batch
+from testbed.policy.ranking import Ranking
 from testbed.policy.request import Request
 from testbed.policy.schedulers.base import SchedulerPolicy
 from testbed.policy.view import SchedulerView
@@ -25,18 +27,23 @@ _PIECE_TOKENS = 512
 _LEAST_SHARE_FOR_PROMPTS = 0.25
 # A prompt that is overtaken keeps this share of its time in hand, since predictions err.
 _SPARE = 0.1
+# Predictions are kept until the predictor has moved by this share.
+_MAX_DRIFT = 0.01
 
 
-@dataclass(slots=True, order=True)
+@dataclass(slots=True)
 class _Case:
     due_ns: float
     arrival_order: int
-    request: Request = field(compare=False)
+    request: Request
     work_ns: float
     # Its deadline if it is put off.
     later_ns: float
     # How much sooner than at its deadline it should be served, if others have the time.
     lead_ns: float
+
+
+_by_deadline = attrgetter("due_ns", "arrival_order")
 
 
 class Triage(SchedulerPolicy):
@@ -69,16 +76,28 @@ class Triage(SchedulerPolicy):
         self._ttft_ns, self._itl_ns = ttft_s and ttft_s * NS_PER_S, context.limits.itl_ns or ASSUMED_ITL_NS
         # Each one's deadline, and that if it is put off.
         self._deadlines_ns: dict[Request, tuple[float, float]] = {}
+        # All by their next deadline, and those whose first deadline has not yet been seen to pass, by that.
+        self._queue: Ranking[Request] = Ranking()
+        self._in_time: Ranking[Request] = Ranking()
+        # Each one's cached tokens when its prompt's time was last predicted, and that time.
+        self._predictions: dict[Request, tuple[int, float]] = {}
+        self._piece_ns = 0
         # The choice stands until the queue changes, so no answer depends on when it is asked for.
         self._first: Request | None = None
 
     def add(self, request: Request) -> None:
         limit_ns, later_ns = self._limits_ns(request)
         self._deadlines_ns[request] = request.arrival_ns + limit_ns, request.arrival_ns + later_ns
+        self._queue.put(request, (request.arrival_ns + limit_ns, request.arrival_order))
+        self._in_time.put(request, request.arrival_ns + limit_ns)
         self._first = None
 
     def remove(self, request: Request) -> None:
         del self._deadlines_ns[request]
+        self._queue.remove(request)
+        if request in self._in_time:
+            self._in_time.remove(request)
+        self._predictions.pop(request, None)
         self._first = None
 
     def next(self, view: SchedulerView) -> Request | None:
@@ -90,24 +109,45 @@ class Triage(SchedulerPolicy):
         return None if is_tight else self._first
 
     def _choose(self, view: SchedulerView) -> Request:
-        now_ns, deadlines_ns = view.now_ns, self._deadlines_ns
-        next_ns = {own: due_ns if due_ns > now_ns else later_ns for own, (due_ns, later_ns) in deadlines_ns.items()}
-        front = heapq.nsmallest(_HORIZON, next_ns, key=next_ns.__getitem__)
-        if len(front) == 1:
-            return front[0]
+        now_ns = view.now_ns
+        self._put_off_the_overdue(now_ns)
+        first = self._queue.first()
+        # Nobody may overtake a request that has missed its later deadline too, so there is nothing to plan.
+        if len(self._queue) == 1 or self._deadlines_ns[first][1] <= now_ns:
+            return first
+        self._forget_outdated_predictions()
         step_ns, pace = self._under_load(view)
         start_ns = now_ns + self._lag * step_ns
         if self._shares_steps:
             begun = (own for own in view.running if own.computed < own.prompt_tokens)
             start_ns += pace * sum(self._prompt_ns(own, own.computed) for own in begun)
-        cases = [self._case_of(request, view.cached_tokens(request), pace) for request in front]
+        cases = [self._case_of(request, view.cached_tokens(request), pace) for request in self._queue.firsts(_HORIZON)]
         _put_off_the_longest(cases, start_ns)
-        return _first_of(sorted(cases), start_ns)
+        return _first_of(sorted(cases, key=_by_deadline), start_ns)
+
+    def _put_off_the_overdue(self, now_ns: int) -> None:
+        while self._in_time:
+            request = self._in_time.first()
+            due_ns, later_ns = self._deadlines_ns[request]
+            if due_ns > now_ns:
+                return
+            self._in_time.remove(request)
+            self._queue.put(request, (later_ns, request.arrival_order))
+
+    def _forget_outdated_predictions(self) -> None:
+        """The real engine's predictor learns as it goes. The simulator's never changes."""
+        piece_ns = self._step_ns(Batch().plus(0, _PIECE_TOKENS))
+        if abs(piece_ns - self._piece_ns) > _MAX_DRIFT * self._piece_ns:
+            self._piece_ns = piece_ns
+            self._predictions.clear()
 
     def _case_of(self, request: Request, cached: int, pace: float) -> _Case:
         due_ns, later_ns = self._deadlines_ns[request]
         lead_ns = (due_ns - request.arrival_ns) * cached / request.length
-        return _Case(due_ns, request.arrival_order, request, pace * self._prompt_ns(request, cached), later_ns, lead_ns)
+        prediction = self._predictions.get(request)
+        if prediction is None or prediction[0] != cached:
+            prediction = self._predictions[request] = cached, self._prompt_ns(request, cached)
+        return _Case(due_ns, request.arrival_order, request, pace * prediction[1], later_ns, lead_ns)
 
     def _prompt_ns(self, request: Request, start: int) -> float:
         return self._slowdown * self._step_ns(Batch().plus(start, request.length - start))
@@ -143,10 +183,11 @@ def _put_off_the_longest(cases: list[_Case], start_ns: float) -> None:
     for case in cases:
         if start_ns + case.work_ns > case.due_ns:
             case.due_ns = case.later_ns
-    ahead, end_ns = sorted(cases), start_ns
+    ahead = sorted((case.due_ns, case.arrival_order, case) for case in cases)
+    end_ns = start_ns
     longest: list[tuple[float, int, _Case]] = []
     while ahead:
-        case = heapq.heappop(ahead)
+        case = heapq.heappop(ahead)[2]
         due_ns, end_ns = case.due_ns, end_ns + case.work_ns
         heapq.heappush(longest, (-case.work_ns, case.arrival_order, case))
         while longest and end_ns > due_ns:
@@ -156,7 +197,7 @@ def _put_off_the_longest(cases: list[_Case], start_ns: float) -> None:
                 continue
             end_ns -= victim.work_ns
             victim.due_ns = victim.later_ns
-            heapq.heappush(ahead, victim)
+            heapq.heappush(ahead, (victim.due_ns, victim.arrival_order, victim))
             if victim is case:
                 break
 
