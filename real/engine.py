@@ -15,6 +15,7 @@ from testbed.config.settings import Settings
 from testbed.cost.learned_steps import LearnedSteps
 from testbed.cost.work import Work
 from testbed.policy.context import PolicyContext
+from testbed.policy.dispatch import seed_for
 from testbed.policy.keys import TokenKeys
 from testbed.policy.plan import Outcome, Plan
 from testbed.policy.predictor import Predictor
@@ -34,9 +35,10 @@ _NOBODY_STOPPED = Outcome()
 
 
 class Engine:
-    def __init__(self, settings: Settings, role: Role = "combined") -> None:
+    def __init__(self, settings: Settings, role: Role = "combined", replica: int = 0) -> None:
         """Loads the model. Raises `InputError`."""
         self._seed, self._name = settings.seed, settings.model
+        self._policy_seed = seed_for(settings.seed, replica)
         self.choices = Choices.without_oracles(settings)
         self._tracer = Tracer(settings.torch_profile)
         check_layout(settings)
@@ -48,7 +50,7 @@ class Engine:
         self.hardware, self.warnings = setup.hardware, setup.warnings + self._tracer.warnings
         self.crew = setup.crew
         self._ledger = Ledger(self.model.config.vocab_size, self.model.config.eos_token_ids)
-        self._step_times = LearnedSteps()
+        self.step_times = LearnedSteps()
         self.reset()
 
     def facts(self) -> dict[str, Any]:
@@ -58,7 +60,7 @@ class Engine:
         return facts | {"drafts": self._setup.draft_facts, "work": asdict(work) if work and not self.crew else None}
 
     def context(self, seed: int, limits: Limits) -> PolicyContext:
-        predictor = Predictor(self._step_times.step_ns, self.config.kv_groups.window, self._step_times.overrun)
+        predictor = Predictor(self.step_times.step_ns, self.config.kv_groups.window, self.step_times.overrun)
         return PolicyContext(self.config, predictor, seed, limits)
 
     def reset(self, seed: int | None = None, limits: Limits = NO_LIMITS, policies: Policies | None = None) -> None:
@@ -68,7 +70,9 @@ class Engine:
         """
         self.tally: Counter[str] = Counter()
         tier = None if policies else self.exchange
-        policies = policies or self.choices.for_engine(self.context(self._seed if seed is None else seed, limits))
+        policies = policies or self.choices.for_engine(
+            self.context(self._policy_seed if seed is None else seed, limits)
+        )
         self.scheduler = Scheduler(self.config, policies, physical=True, tier=tier, tally=self.tally)
         if self.exchange:
             self.exchange.start(self.scheduler, self.runner.executor, self.tally)
@@ -130,7 +134,7 @@ class Engine:
             outcome = Outcome(stopped) if stopped else _NOBODY_STOPPED
             if self._speculator:
                 outcome = self._speculator.verify(plan, self.runner, self._ledger, stopped, self.tally)
-            self._step_times.observe(plan, time.perf_counter_ns() - began_ns)
+            self.step_times.observe(plan, time.perf_counter_ns() - began_ns)
             end_ns = max(clock_ns(), now_ns + 1)
             finished = scheduler.complete(plan, outcome, end_ns)
             for request in finished:
@@ -157,7 +161,7 @@ class Engine:
         """
         lengths = _WARM_UP_PROMPTS + _LONG_WARM_UP_PROMPTS * (self.model.device.type == "cuda")
         for _ in range(2):
-            self._step_times = LearnedSteps()
+            self.step_times = LearnedSteps()
             self.reset(policies=Policies())
             for index, length in enumerate(lengths):
                 token_ids = [index] * min(length, self.config.max_model_len - 1)

@@ -56,7 +56,7 @@ class ServedModel:
     def __init__(self, settings: Settings, role: Role, seat: Seat) -> None:
         """Raises `InputError`."""
         settings, warnings = _seated(settings, seat)
-        self._engine = engine = Engine(settings, role)
+        self._engine = engine = Engine(settings, role, seat.replica)
         engine.warm_up()
         self._direct = engine.exchange.direct if engine.exchange else None
         self.ready = Ready(
@@ -69,6 +69,7 @@ class ServedModel:
             warnings=engine.warnings + warnings,
             kv_address=self._direct.address if self._direct else None,
             facts=engine.facts(),
+            step_weights=[] if engine.choices.are_built_in else engine.step_times.weights,
         )
         self.alarms: Sequence[int] = [engine.crew.alarm.fileno()] if engine.crew else []
         self.let_go, self.new_run = engine.let_go, engine.reset

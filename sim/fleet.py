@@ -56,7 +56,8 @@ class Fleet:
             return True
         if attempt.prompt_tokens + attempt.max_tokens > self._least_model_len:
             views = _with_room(attempt, views)
-        server, rank = self._places[self._dispatcher.route(attempt, views, now_ns)]
+        # A prefill router sees the request as the client sent it, and not the one-token leg that it routes.
+        server, rank = self._places[self._dispatcher.route(attempt.parent or attempt, views, now_ns)]
         if max_queue and server.engine.schedulers[rank].num_waiting >= max_queue:
             return False
         server.add(rank, attempt, now_ns)

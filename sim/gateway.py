@@ -116,6 +116,7 @@ class Gateway:
     def _arrive(self, attempt: Attempt, now_ns: int) -> None:
         if attempt.settled:
             return
+        attempt.arrival_ns = now_ns
         if self._bucket and not self._bucket.take(attempt.prompt_tokens if self._counts_tokens else 1, now_ns):
             self.end(attempt, RATE_LIMITED, now_ns)
         elif not self.forward(attempt, now_ns, self._settings.max_queue):

@@ -72,6 +72,7 @@ class Handoff:
             keeps_blocks=True,
             parent=attempt,
         )
+        leg.arrival_ns = attempt.arrival_ns
         return self._prefill.dispatch(leg, now_ns, max_queue)
 
     def _prefilled(self, log: ReplicaLog, leg: Attempt) -> None:

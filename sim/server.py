@@ -176,6 +176,8 @@ class Server:
         self.engine.advance(now_ns)
         self.engine.let_go(leg.rank, leg, now_ns)
         self._forget(leg)
+        # Its KV use has fallen although no count has changed, so the last report must not stand.
+        self._reported[leg.rank][2] = -1
         self._disturbed(now_ns)
 
     def _finished(self, rank: int, request: Request) -> None:

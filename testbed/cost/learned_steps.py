@@ -1,6 +1,7 @@
 """Step times learned from the steps that an engine takes, for policies that need a predictor."""
 
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,13 +21,18 @@ class LearnedSteps:
     Before the first step it predicts 0.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Sequence[float] = ()) -> None:
+        """Given the `weights` of another, it predicts as that did until it observes a step."""
         self._products = np.eye(len(_SCALES)) * 1e-9
         self._targets = np.zeros(len(_SCALES))
         self._recent: deque[tuple[int, ...]] = deque(maxlen=round(8 / (1 - _MEMORY)))
-        self._weights: np.ndarray | None = None
+        self._weights: np.ndarray | None = np.array(weights) if weights else None
         self._mixed: deque[tuple[int, ...]] = deque(maxlen=200)
         self._overrun: float | None = 1.0
+
+    @property
+    def weights(self) -> list[float]:
+        return list(map(float, self._fitted()))
 
     def observe(self, plan: Plan, duration_ns: int) -> None:
         """Steps are only noted until a prediction is asked for, which under most policies is never."""

@@ -70,7 +70,8 @@ class Request:
     # The one of them that computes the prompt.
     fork_of: "Request | None" = field(default=None, init=False)
 
-    arrival_ns: int = field(default=0, init=False)
+    # When it reached the first router, or an engine that has none. It is -1 until then, when no policy sees it.
+    arrival_ns: int = field(default=-1, init=False)
     arrival_order: int = field(default=0, init=False)
     # Its place in the running list, which is in order of latest admission.
     admission_order: int = field(default=0, init=False)

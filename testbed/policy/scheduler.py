@@ -102,7 +102,8 @@ class Scheduler(SchedulerView):
 
     def add(self, request: Request, now_ns: int) -> bool:
         """Queues a request. Returns False, and marks it rejected, if its prompt can never be served."""
-        request.arrival_ns = now_ns
+        if request.arrival_ns < 0:
+            request.arrival_ns = now_ns
         if not 0 < request.prompt_tokens < self.config.max_model_len:
             request.finish_reason, request.finish_ns = FinishReason.REJECTED, now_ns
             return False

@@ -49,7 +49,8 @@ class Courier:
 
     def place(self, order: Order) -> None:
         keys = TokenKeys(order.token_ids, adapter_salt(order.adapter, order.cache_salt))
-        request = Request(order.id, len(order.token_ids), order.params.get("max_tokens") or 1, keys, order.priority)
+        max_tokens = order.params.get("max_tokens") or self._fleet.max_model_len
+        request = Request(order.id, len(order.token_ids), max_tokens, keys, order.priority)
         request.adapter = order.adapter
         order.describe(request)
         self._jobs[order.id] = job = _Job(order, request)

@@ -13,6 +13,8 @@ import zmq
 from testbed.config.pools import Role
 from testbed.config.settings import Settings
 from testbed.config.units import delay_ns
+from testbed.cost.learned_steps import LearnedSteps
+from testbed.cost.pricing import price
 from testbed.errors import InputError
 from testbed.policy.context import PolicyContext
 from testbed.policy.dispatch import Dispatcher, seed_for
@@ -82,6 +84,8 @@ class Fleet:
         self.hear: Callable[[Replica, FromCore], None] = lambda *_: None
         self._ids, self._listens, self._has_begun = count(), False, False
         self._dispatchers: dict[Role, Dispatcher] = {}
+        # The least of any replica, once they are ready.
+        self.max_model_len = 0
         for side in (own for own in sides for _ in range(own.settings.replicas)):
             self._enrol(side)
         try:
@@ -105,7 +109,8 @@ class Fleet:
         self._has_begun = True
         self.reset_routers(self.sides[0].settings.seed)
         every, main = [own.ready for own in self.replicas.values()], next(self.serving(self.sides[-1].role)).ready
-        config = replace(main.config, max_model_len=min(own.config.max_model_len for own in every))
+        self.max_model_len = min(own.config.max_model_len for own in every)
+        config = replace(main.config, max_model_len=self.max_model_len)
         warnings = list(dict.fromkeys(warning for own in every for warning in own.warnings))
         return Ready(
             config,
@@ -138,10 +143,8 @@ class Fleet:
     def reset_routers(self, seed: int, limits: Limits = NO_LIMITS) -> None:
         """They forget what they have sent where."""
         for index, side in enumerate(self.sides):
-            config = next(
-                own.ready.config for own in self.replicas.values() if own.side is side and hasattr(own, "ready")
-            )
-            context = PolicyContext(config, Predictor(lambda _: 0, 0), seed_for(seed, -1 - index), limits)
+            ready = next(own.ready for own in self.replicas.values() if own.side is side and hasattr(own, "ready"))
+            context = PolicyContext(ready.config, _predictor(side.settings, ready), seed_for(seed, -1 - index), limits)
             router = Choices.of(side.settings)["router"].build(context)
             self._dispatchers[side.role] = Dispatcher(router, delay_ns(side.settings.router_delay))
         for replica in self.serving():
@@ -226,3 +229,11 @@ class Fleet:
         if dispatcher := self._dispatchers.get(replica.side.role):
             load = replica.load.running, replica.waiting, replica.load.kv_usage, replica.backlog
             dispatcher.report(replica.view, *load, time.monotonic_ns())
+
+
+def _predictor(settings: Settings, ready: Ready) -> Predictor:
+    """Predicts a replica's step times for a router, which runs in another process."""
+    window = ready.config.kv_groups.window
+    if settings.simulate:
+        return Predictor(price(settings, None, ready.config.enable_chunked_prefill).cost.step_ns, window)
+    return Predictor(LearnedSteps(ready.step_weights).step_ns, window)

@@ -48,6 +48,7 @@ class Order(_Message):
     kv_from: str | None = None
 
     def describe(self, request: Request) -> None:
+        request.arrival_ns = self.arrival_ns
         request.tenant = self.tenant
         if traits := self.traits:
             request.limits, request.session = traits.limits, traits.session
@@ -86,6 +87,8 @@ class Ready(_Message):
     kv_address: str | None = None
     # For a stored run.
     facts: dict[str, Any] = {}
+    # For a user's router: the `LearnedSteps.weights` of a real engine's warm-up.
+    step_weights: list[float] = []
 
 
 class Failed(_Message):
