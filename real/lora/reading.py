@@ -9,6 +9,7 @@ from torch import Tensor
 
 from testbed.config.adapters import rank_of, refusal
 from testbed.config.settings import Settings
+from testbed.cost.adapters import unsupported_feature
 from testbed.real.models.config import CheckpointError, ModelConfig, read_json
 from testbed.real.models.decoder import Model
 from testbed.real.models.shard import Shard
@@ -17,9 +18,6 @@ from testbed.real.side_files import fetch, read_tensors
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _TENSOR = re.compile(r"base_model\.model\.(model\.layers\.(\d+)\.\w+\.(\w+))\.lora_[AB]\.weight")
-_UNSUPPORTED = ("use_dora", "modules_to_save", "layer_replication", "alora_invocation_tokens", "use_qalora")
-# The others change the base model's weights too.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class Update(NamedTuple):
@@ -83,12 +81,8 @@ def _on_host(values: Tensor, dtype: torch.dtype, model: Model) -> Tensor:
 
 def _read(place: str, shapes: dict[str, tuple[int, int]], layers: int) -> Adapter:
     config = read_json(fetch(place, ["adapter_config.json"]))
-    if (kind := config.get("peft_type")) != "LORA":
-        raise CheckpointError(f"its peft_type is {kind}, and only LORA is supported.")
-    for key in filter(config.get, _UNSUPPORTED):
-        raise CheckpointError(f"{key} is not supported.")
-    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
-        raise CheckpointError(f"init_lora_weights {start} changes the base model. Have PEFT convert it to plain LoRA.")
+    if problem := unsupported_feature(config):
+        raise CheckpointError(problem)
     tensors, found = read_tensors(fetch(place, _FILES)), dict[str, dict[int, Update]]()
     for key in tensors:
         if not (match := _TENSOR.fullmatch(key)) or match[3] not in shapes or int(match[2]) >= layers:

@@ -2,20 +2,50 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from testbed.config.adapters import rank_of, refusal
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
 from testbed.cost.kernels import Kernels
+from testbed.cost.model_config import parse_json
 from testbed.policy.plan import Plan
 
 _FILE = "adapter_model.safetensors"
 _MOST_HEADER_BYTES = 1 << 26
 # Attention's two products and the MLP's two each gain a kernel that shrinks and one that expands.
 _KERNELS_PER_LAYER = 8
+# PEFT's options that make an adapter more than a low-rank update of each projection.
+_UNSUPPORTED_KEYS = (
+    "use_dora",
+    "modules_to_save",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "trainable_token_indices",
+    "arrow_config",
+    "kasa_config",
+)
+# The other initialisations change the base model's weights too.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def unsupported_feature(config: Mapping[str, Any]) -> str | None:
+    """Says why an `adapter_config.json` is not that of a plain LoRA adapter, or returns None if it is."""
+    if (kind := config.get("peft_type")) != "LORA":
+        return f"its peft_type is {kind}, and only LORA is supported."
+    for key in filter(config.get, _UNSUPPORTED_KEYS):
+        return f"{key} is not supported."
+    if config.get("bias") not in (None, "none"):
+        return f"bias {config['bias']} is not supported: it replaces biases of the base model."
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_INITIALISATIONS:
+        return f"init_lora_weights {start} changes the base model. Have PEFT convert it to plain LoRA."
+    return None
 
 
 @dataclass(frozen=True)
@@ -51,9 +81,20 @@ def _parameters(name: str, place: str, deployment: Deployment) -> float:
         # The query, key and value share one matrix here, and so do the gate and the up projection.
         unfused = (2 + model.gated) * model.hidden * model.layers
         return rank * (unfused + sum((own.inputs + own.outputs) * own.count for own in deployment.matrices))
+    _check_config(name, Path(place, "adapter_config.json"))
     try:
         with Path(place, _FILE).open("rb") as file:
             header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MOST_HEADER_BYTES)))
         return int(sum(math.prod(own["shape"]) for key, own in header.items() if key != "__metadata__")) / deployment.tp
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise refusal(name, f"{place} is no folder with a readable {_FILE}. A rank will do, as in {name}=16.") from None
+
+
+def _check_config(name: str, path: Path) -> None:
+    """Refuses an adapter that no engine would load. The weights' header is enough to size one without a config."""
+    try:
+        problem = unsupported_feature(parse_json(path.read_bytes())) if path.is_file() else None
+    except (OSError, ValueError, AttributeError):
+        problem = f"{path} is not a readable JSON object."
+    if problem:
+        raise refusal(name, problem)
