@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from testbed.config.settings import Settings
 from testbed.config.speculation import Speculation, refusal
+from testbed.cost.proposer import NO_PROPOSER, Proposer
 from testbed.errors import InputError
 from testbed.policy.plan import Outcome, Plan
 from testbed.policy.speculation import count_drafts
@@ -22,6 +23,7 @@ class Drafting(NamedTuple):
     # That it is accepted, if all before it were.
     accepted: tuple[float, ...] = ()
     cost: float = 0.0
+    proposer: Proposer = NO_PROPOSER
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -32,10 +34,12 @@ class Drafting(NamedTuple):
         if given.acceptance_rate is None:
             own = cls._measured(given)
         else:
-            own = cls((1.0,) * count, (given.acceptance_rate,) * count, _DRAFT_COST * (given.method != "ngram"))
-        if given.draft_cost is not None or settings.step_time:
-            return own._replace(cost=given.draft_cost or 0.0)
-        return own
+            usual_cost = 0.0 if given.method == "ngram" else _DRAFT_COST
+            proposer = Proposer(given.method, count, usual_cost)
+            own = cls((1.0,) * count, (given.acceptance_rate,) * count, usual_cost, proposer)
+        if given.draft_cost is not None:
+            return own._replace(cost=given.draft_cost, proposer=own.proposer._replace(draft_cost=given.draft_cost))
+        return own._replace(cost=0.0) if settings.step_time else own
 
     @classmethod
     def _measured(cls, given: Speculation) -> Self:
@@ -51,7 +55,8 @@ class Drafting(NamedTuple):
         if count > (most := len(odds["found"])):
             raise refusal(f"{given.measured} measured only {most} drafts a step. Lower num_speculative_tokens.")
         found, accepted = (tuple(own or 0.0 for own in odds[name][:count]) for name in ("found", "accepted"))
-        return cls(found, accepted, summary["draft_cost"])
+        cost = summary["draft_cost"]
+        return cls(found, accepted, cost, Proposer(summary["draft_method"], count, cost))
 
 
 class Acceptance:
@@ -61,7 +66,8 @@ class Acceptance:
         self._tally = tally
 
     def outcome(self, plan: Plan) -> Outcome:
-        (found, chances, _), accepted = self._drafting, {}
+        found, chances = self._drafting.found, self._drafting.accepted
+        accepted = {}
         for chunk in plan.chunks:
             if chunk.drafts:
                 kept = 0

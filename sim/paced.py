@@ -55,8 +55,8 @@ class PacedEngine:
         """`end_id` is the end-of-sequence token. Raises `InputError`."""
         self._settings, self._filler_ids, self._end_id = settings, filler_ids, end_id
         self._choices = choices = Choices.without_oracles(settings)
-        self._pricing = pricing = price(settings, None, choices.chunk_by_default)
         drafting = Drafting.of(settings)
+        self._pricing = pricing = price(settings, None, choices.chunk_by_default, drafting.proposer)
         self._cost = with_surcharges(pricing, settings, drafting.cost)
         self._chance, self._lengths = random.Random(settings.seed), generator(settings.seed, Stream.OUTPUT)
         self._spread = parse_lengths(str(settings.output_len or DEFAULT_OUTPUT_LEN))

@@ -13,6 +13,7 @@ from testbed.cost.gpus import Gpu, find_gpu
 from testbed.cost.models import Model, blaming_model, find_model
 from testbed.cost.precision import Precision, find_precision
 from testbed.cost.projections import dense_split_problem, expert_split_problem, projections
+from testbed.cost.proposer import NO_PROPOSER, Proposer
 from testbed.cost.quantization import declares_fp8_kv, quant_method
 from testbed.cost.schemes import Scheme
 from testbed.errors import InputError
@@ -45,9 +46,10 @@ class Deployment:
     pp: int
     # How many GPUs share out the experts: within one replica, or over several that then step together.
     ep: int
+    proposer: Proposer
 
     @classmethod
-    def of(cls, settings: Settings) -> "Deployment":
+    def of(cls, settings: Settings, proposer: Proposer = NO_PROPOSER) -> "Deployment":
         """Raises `InputError` for a layout that cannot work."""
         if settings.dtype == "float32":
             raise InputError("--dtype float32 cannot be priced on a GPU. Use bfloat16 or float16.")
@@ -60,7 +62,8 @@ class Deployment:
         precision = find_precision(model, settings.quantization)
         ep = _expert_parallel_size(settings, model)
         _check_tensor_parallel_size(model, precision, tp, ep)
-        return cls(settings, model, gpu, precision, _has_fp8_kv(settings, model, precision), tp, pp, ep)
+        fp8_kv = _has_fp8_kv(settings, model, precision)
+        return cls(settings, model, gpu, precision, fp8_kv, tp, pp, ep, proposer)
 
     @cached_property
     def expert_format(self) -> Format:
@@ -151,7 +154,9 @@ class Deployment:
 
     @property
     def block_bytes(self) -> float:
-        return self.kv_bytes_per_token * self.engine_settings.block_size * self._group_layers / self.model.layers
+        """With the proposer's KV, which shares the model's blocks."""
+        token_bytes = self.kv_bytes_per_token * (1 + self.proposer.layer_share(self.model))
+        return token_bytes * self.engine_settings.block_size * self._group_layers / self.model.layers
 
     @cached_property
     def matrices(self) -> list[Matrix]:

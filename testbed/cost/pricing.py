@@ -14,6 +14,7 @@ from testbed.cost.gpus import GPUS
 from testbed.cost.measured_steps import MeasuredSteps
 from testbed.cost.memory import plan_memory
 from testbed.cost.profile import DeviceProfile, Profile, read_profile
+from testbed.cost.proposer import NO_PROPOSER, Proposer
 from testbed.cost.roofline import Roofline
 from testbed.cost.step_cost import FixedStep, StepCost
 from testbed.errors import InputError
@@ -55,7 +56,9 @@ class Pricing:
         return self.deployment.request_kv_bytes(tokens) if self.deployment else tokens * self.kv_bytes_per_token
 
 
-def price(settings: Settings, profile: Profile | None, chunk_by_default: bool) -> Pricing:
+def price(
+    settings: Settings, profile: Profile | None, chunk_by_default: bool, proposer: Proposer = NO_PROPOSER
+) -> Pricing:
     """Raises `InputError` for a deployment that cannot work or cannot be priced."""
     if settings.profile and settings.step_time:
         raise InputError("--profile and --step-time each say how long steps take. Leave one out.")
@@ -64,7 +67,7 @@ def price(settings: Settings, profile: Profile | None, chunk_by_default: bool) -
     if isinstance(profile, DeviceProfile):
         return _on_profiled_device(settings, profile, chunk_by_default)
 
-    deployment = Deployment.of(settings)
+    deployment = Deployment.of(settings, proposer)
     gpu, warnings = deployment.gpu, list[str]()
 
     def blocks_that_fit(budget: int, seqs: int) -> int:

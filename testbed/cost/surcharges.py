@@ -19,6 +19,8 @@ class Surcharged(StepCost):
     swap_token_ns: float
     tier_token_ns: float
     draft_cost: float
+    # The proposer's time on a prompt, as a share of the model's.
+    draft_prompt_share: float
     adapters: AdapterCost | None
     host_byte_ns: float
 
@@ -40,6 +42,8 @@ class Surcharged(StepCost):
         if plan.drafts:
             decode_ns = self.inner.decode_ramp(Stretch(1, plan.decodes, plan.decode_context, plan.short))[0]
             extra_ns += max(chunk.drafts for chunk in plan.chunks) * self.draft_cost * decode_ns
+        if self.draft_prompt_share and (prompt_tokens := sum(c.tokens for c in plan.prefills if not c.drafts)):
+            extra_ns += self.draft_prompt_share * self.inner.step_ns(plan) * prompt_tokens / plan.tokens
         if self.adapters and plan.adapter_slots:
             loaded_bytes = sum(map(self.adapters.sizes_bytes.__getitem__, plan.adapter_loads))
             extra_ns += self.adapters.step_ns(plan) + loaded_bytes * self.host_byte_ns
@@ -61,4 +65,9 @@ def with_surcharges(pricing: Pricing, settings: Settings, draft_cost: float) -> 
     )
     adapters = AdapterCost.of(pricing.deployment) if pricing.deployment and settings.lora_modules else None
     token_bytes = pricing.kv_bytes_per_token
-    return Surcharged(pricing.cost, token_bytes * host_ns, token_bytes * tier_ns, draft_cost, adapters, host_ns)
+    prompt_share = 0.0
+    if pricing.deployment and not settings.step_time:
+        prompt_share = pricing.deployment.proposer.layer_share(pricing.deployment.model)
+    return Surcharged(
+        pricing.cost, token_bytes * host_ns, token_bytes * tier_ns, draft_cost, prompt_share, adapters, host_ns
+    )

@@ -50,8 +50,9 @@ class PricedPool:
     def of(cls, pool: Pool, profile: Profile | None) -> "PricedPool":
         try:
             choices = Choices.of(settings := pool.settings)
-            pricing = price(settings, profile, choices.chunk_by_default)
-            return cls(pool.role, settings, choices, pricing, Drafting.of(settings))
+            drafting = Drafting.of(settings)
+            pricing = price(settings, profile, choices.chunk_by_default, drafting.proposer)
+            return cls(pool.role, settings, choices, pricing, drafting)
         except InputError as error:
             raise InputError(f"{pool.flag}: {error}" if pool.flag else str(error)) from None
 

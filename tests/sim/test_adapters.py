@@ -24,7 +24,7 @@ def test_loading_an_adapter_takes_its_size_over_the_host_link_once():
 
 
 def test_adapters_take_memory_and_time_and_more_slots_serve_more(capsys):
-    load = "--num-prompts 200 --request-rate 20 --json"
+    load = "--num-prompts 200 --request-rate 20 --block-size 16 --json"
     (plain,) = map(json.loads, run_cli(capsys, "sim", *load.split()).out.splitlines())
     adapted = f"--lora-modules a-1=16 b=16 --lora-modules c=16 d=8 --max-loras 1,4 {load}"
     one, four = map(json.loads, run_cli(capsys, "sim", *adapted.split()).out.splitlines())
@@ -43,3 +43,10 @@ def test_a_tenant_names_its_adapter():
         simulate(tenant=tenants, **load)
     with pytest.raises(InputError, match="A rank will do"):
         simulate(lora_modules="a=nowhere")
+
+
+@pytest.mark.parametrize(("key", "value"), [("use_dora", True), ("lora_bias", True), ("bias", "all")])
+def test_an_adapter_that_is_more_than_plain_lora_is_refused(tmp_path, key, value):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", key: value}))
+    with pytest.raises(InputError, match=f"--lora-modules a: {key} .*not supported"):
+        simulate(lora_modules=f"a={tmp_path}")

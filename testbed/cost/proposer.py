@@ -1,0 +1,22 @@
+"""The size of speculation's proposer beside the model. No measurement checks these terms."""
+
+from typing import NamedTuple
+
+from testbed.cost.models import Model
+
+
+class Proposer(NamedTuple):
+    # None is a draft model, as in vLLM.
+    method: str | None
+    drafts: int
+    # The time to draft a token, as a share of a decode step. Both are bound by reading weights.
+    draft_cost: float
+
+    def layer_share(self, model: Model) -> float:
+        """Returns its layers as a share of the model's: in weights, in KV, and in the time to read a prompt."""
+        if self.method in ("ngram", "medusa"):
+            return 0.0
+        return 1 / model.layers if self.method == "eagle" else min(self.draft_cost, 1.0)
+
+
+NO_PROPOSER = Proposer("ngram", 0, 0.0)
