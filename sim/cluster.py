@@ -11,10 +11,12 @@ from testbed.results.records import Period, ReplicaLog
 from testbed.sim.autoscaler import Autoscaler, most_replicas
 from testbed.sim.fleet import Fleet, FleetPlan
 from testbed.sim.gateway import Gateway
-from testbed.sim.handoff import Handoff, Link
+from testbed.sim.handoff import Handoff
+from testbed.sim.links import Links
 from testbed.sim.outages import Outages
 from testbed.sim.server import World
 from testbed.sim.timeline import Timeline
+from testbed.sim.wiring import Wiring
 from testbed.workload.client import Client
 
 _MOST_TIMER_EVENTS = 2_000_000
@@ -33,12 +35,12 @@ class Cluster:
         settings: Settings,
         plans: Sequence[FleetPlan],
         *,
-        link: Link | None = None,
+        wiring: Wiring | None = None,
         future: Future | None = None,
         skip: bool = True,
         progress: Callable[[int], None] | None = None,
     ) -> None:
-        """`plans` are one fleet, or with a `link`, one for prefill and one for decode.
+        """`plans` are one fleet, or with `wiring`, one for prefill and one for decode.
 
         `progress` hears how many requests have been sent. `skip=False` takes every step singly.
         """
@@ -50,8 +52,9 @@ class Cluster:
         self.world = World(timeline, settings.seed, skip, bool(replicas > 1 or elastic or feedback), elastic)
         fleets = [Fleet(plan, self.world) for plan in plans]
         self._gateway = gateway = Gateway(client, settings, timeline, fleets[-1], future, progress)
-        if link:
-            Handoff(gateway, fleets[0], fleets[1], link, timeline)
+        self.links = Links(wiring, timeline) if wiring else None
+        if self.links:
+            Handoff(gateway, fleets[0], fleets[1], self.links, timeline)
         for fleet in fleets:
             if fleet.settings.autoscale != "none":
                 Autoscaler(fleet, timeline, lambda: gateway.done)

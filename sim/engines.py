@@ -78,6 +78,11 @@ class SimulatedEngine(ABC):
         if not self._ends_ns:
             self.turn_ns = now_ns
 
+    def receive_kv(self, rank: int, request: Request, now_ns: int) -> None:
+        self.schedulers[rank].receive_kv(request)
+        if not self._ends_ns:
+            self.turn_ns = now_ns
+
     def abort(self, rank: int, request: Request, now_ns: int) -> None:
         """An engine reads its input between steps, so the request ends when the present step does."""
         self._aborts.append((rank, request))

@@ -26,6 +26,7 @@ class Fleet:
     on_finish: Callable[[ReplicaLog, Attempt], None]
     on_crash: Callable[[ReplicaLog, Attempt, int], None]
     on_admit: Callable[[Attempt, int], None] | None = None
+    on_pull: Callable[[Attempt, int, int], None] | None = None
 
     def __init__(self, plan: FleetPlan, world: World) -> None:
         self.settings = plan.settings

@@ -51,6 +51,8 @@ class Owner(Protocol):
     on_finish: Callable[[ReplicaLog, Attempt], None]
     on_crash: Callable[[ReplicaLog, Attempt, int], None]
     on_admit: Callable[[Attempt, int], None] | None
+    # Hears that an attempt with so many cached tokens needs the rest of its KV.
+    on_pull: Callable[[Attempt, int, int], None] | None
     reads_backlog: bool
 
     def report(
@@ -180,6 +182,12 @@ class Server:
         self._reported[leg.rank][2] = -1
         self._disturbed(now_ns)
 
+    def receive_kv(self, attempt: Attempt, now_ns: int) -> None:
+        self.engine.advance(now_ns)
+        if not attempt.finish_reason:
+            self.engine.receive_kv(attempt.rank, attempt, now_ns)
+            self._disturbed(now_ns)
+
     def _finished(self, rank: int, request: Request) -> None:
         attempt, self._heard_of_ends = cast(Attempt, request), True
         if not (attempt.keeps_blocks and attempt in self.engine.schedulers[rank].held):
@@ -226,6 +234,10 @@ class Server:
         if on_admit := self._owner.on_admit:
             for chunk in (c for scheduler in engine.schedulers for plan in scheduler.in_flight for c in plan.admitted):
                 on_admit(cast(Attempt, chunk.request), now_ns)
+        if on_pull := self._owner.on_pull:
+            for scheduler in engine.schedulers:
+                for request, cached_tokens in scheduler.take_pulls():
+                    on_pull(cast(Attempt, request), cached_tokens, now_ns)
         self._report(now_ns)
 
     def _report(self, now_ns: int) -> None:

@@ -30,9 +30,7 @@ def gain(prompt: int, itl_ms: int, gpus: int) -> Estimate:
     saturated = gpus * most(prompt, OUTPUT)
     load = {"input_len": f"{prompt // 2}-{3 * prompt // 2}", "output_len": OUTPUT, "num_prompts": 200 * gpus}
     load |= {"slo": f"p99_ttft<{200 + prompt // 5}ms,p99_itl<{itl_ms}ms", "ceiling": 1.2 * saturated}
-    splits = [
-        {"prefill_replicas": own, "decode_replicas": gpus - own, "kv_link_gb_s": 50 * own} for own in range(1, gpus)
-    ]
+    splits = [{"prefill_replicas": own, "decode_replicas": gpus - own} for own in range(1, gpus)]
     # A tight limit shrinks the decode batches, so the prefill side needs at most its share of the work.
     splits = splits[: 1 + int(saturated / most(prompt, 1))]
     split, best = splits[0], 0.0

@@ -16,6 +16,7 @@ from testbed.real.connectors.entries import NAME_BYTES
 from testbed.real.parallel.mesh import LOOPBACK
 
 _PATIENCE_S = 10
+_POSITION_BYTES = 4
 
 
 class Direct(Connector):
@@ -34,11 +35,11 @@ class Direct(Connector):
             self.address = f"{listener.getsockname()[1]} {self._token.decode()}"
             threading.Thread(target=self._serve, args=[listener], daemon=True).start()
 
-    def pull(self, address: str, last_name: bytes) -> list[bytes]:
-        """From any thread. As many of the entries as arrive."""
+    def pull(self, address: str, last_name: bytes, first_block: int) -> list[bytes]:
+        """From any thread. As many of the entries from `first_block` on as arrive."""
         (port, token), entries = address.split(), []
         with suppress(OSError), socket.create_connection((LOOPBACK, int(port)), _PATIENCE_S) as peer:
-            peer.sendall(token.encode() + last_name)
+            peer.sendall(token.encode() + last_name + first_block.to_bytes(_POSITION_BYTES))
             with peer.makefile("rb") as stream:
                 while entry := stream.read(self._entry_bytes):
                     entries.append(entry)
@@ -79,8 +80,9 @@ class Direct(Connector):
             if not hmac.compare_digest(stream.read(len(self._token)), self._token):
                 return
             wanted = stream.read(NAME_BYTES)
+            first_block = int.from_bytes(stream.read(_POSITION_BYTES))
             with self._reading:
                 offer = next((own for own in list(self._offers.values()) if own[0] == wanted), None)
-                entries = offer[2](range(offer[1])) if offer else []
+                entries = offer[2](range(first_block, offer[1])) if offer and first_block < offer[1] else []
             for entry in entries:
                 peer.sendall(entry)

@@ -56,7 +56,9 @@ class Exchange(Tier):
         assert self.direct
         last_block = request.prompt_tokens // self._block_size - 1
         name = self._entries.name(request, last_block) if last_block >= 0 else bytes(32)
-        return self._threads.submit(self.direct.pull, address, name)
+        # Behind a queue its cached prefix could be evicted before it is admitted, and would have to be computed.
+        cached_tokens = 0 if self._scheduler.num_waiting else self._scheduler.cached_tokens(request)
+        return self._threads.submit(self.direct.pull, address, name, cached_tokens // self._block_size)
 
     def available(self, request: Request) -> int:
         # A fork copies its prompt from its sibling.

@@ -40,6 +40,8 @@ class Parked:
     blocks: int = 0
     # What the real engine copied out.
     data: dict[str, Any] = field(default_factory=dict)
+    # Whether it is still on a prefill replica, to be pulled once the request has its blocks.
+    is_remote: bool = False
 
 
 @dataclass(slots=True, eq=False)

@@ -50,6 +50,9 @@ class Scheduler(SchedulerView):
         self.running = {}
         # Requests that have ended, and whose blocks another replica has yet to read.
         self.held: set[Request] = set()
+        # Requests in `running` that sit out until their KV has come from another replica.
+        self._receiving: set[Request] = set()
+        self._new_pulls: list[tuple[Request, int]] = []
         self.step = self.now_ns = self.budget = self.num_waiting = 0
         self._depth = config.max_plans_in_flight
         self._lead = int(config.runs_ahead)
@@ -63,7 +66,7 @@ class Scheduler(SchedulerView):
         self._gate, self._queue = self._waiting.gate, self._waiting.queue
         self._offload = Offload(config, tier, Counter() if tally is None else tally)
         self._gathers = self._queue.skips_steps and policies.chunking.skips_steps and not config.draft_tokens
-        # The running list is the cohort and then `_loose`, less those that only await their last token.
+        # The running list is the cohort and then `_loose`, less those that await their last token or their KV.
         self._cohort = Cohort(config, self._kv, self.in_flight)
         self._loose: list[Request] = []
         self._arrivals = self._admissions = self._preemptions = 0
@@ -121,6 +124,20 @@ class Scheduler(SchedulerView):
         """Releases the blocks of a request in `held`."""
         self.held.remove(request)
         self._kv.release(request)
+        self._admission_blocked = False
+
+    def take_pulls(self) -> list[tuple[Request, int]]:
+        """The requests admitted with remote KV since the last call, each with the tokens that it found cached."""
+        pulls, self._new_pulls = self._new_pulls, []
+        return pulls
+
+    def receive_kv(self, request: Request) -> None:
+        """A request's remote KV has arrived. It joins the running list at the end."""
+        self._receiving.remove(request)
+        del self.running[request]
+        self._seat(request)
+        self._loose.append(request)
+        self._kv.register(request, request.computed)
         self._admission_blocked = False
 
     def schedule(self, now_ns: int) -> Plan:
@@ -281,7 +298,10 @@ class Scheduler(SchedulerView):
     def _preempt(self, plan: Plan) -> None:
         if not self._preempts_from_the_back:
             self._disband()
-        victim = self._policies.preemption.victim(list(self.running))
+        candidates = list(self.running)
+        if self._receiving:
+            candidates = [request for request in candidates if request not in self._receiving]
+        victim = self._policies.preemption.victim(candidates)
         for index, chunk in enumerate(plan.chunks):
             if chunk.request is victim:
                 self.budget += chunk.tokens
@@ -319,14 +339,17 @@ class Scheduler(SchedulerView):
 
             self._waiting.remove(request)
             self.num_waiting -= 1
-            self.running[request] = None
-            self._loose.append(request)
-            request.admission_order = self._admissions
-            self._admissions += 1
+            self._seat(request)
             if not request.preemptions:
                 request.first_admitted_ns, request.cached_tokens = self.now_ns, start
             request.computed = start
             kv.admit(request, hit, tokens, reserved)
+            if request.parked and request.parked.is_remote:
+                request.parked = None
+                self._receiving.add(request)
+                self._new_pulls.append((request, cached))
+                continue
+            self._loose.append(request)
             if restored or request.parked:
                 self._offload.restore(request, cached, plan)
             elif forked:
@@ -337,13 +360,18 @@ class Scheduler(SchedulerView):
             plan.admitted.append(chunk)
             self.budget -= tokens
 
+    def _seat(self, request: Request) -> None:
+        self.running[request] = None
+        request.admission_order = self._admissions
+        self._admissions += 1
+
     def _launch(self, plan: Plan) -> None:
         """Puts a settled plan in flight."""
         self._cohort.fresh_tokens = False
-        self._admission_blocked = not (plan.chunks or plan.preempted)
+        self._admission_blocked = not (plan.chunks or plan.preempted or self._new_pulls)
         plan.tokens = self.config.max_num_batched_tokens - self.budget
         if not plan.tokens:
-            if self.has_work and not (self.in_flight or plan.preempted or self.held):
+            if self.has_work and not (self.in_flight or plan.preempted or self.held or self._receiving):
                 raise left_idle(self._policies.scheduler, self._policies.chunking, plan.step)
             return
         if plan.chunks:
@@ -377,6 +405,7 @@ class Scheduler(SchedulerView):
 
     def _vacate(self, request: Request) -> None:
         del self.running[request]
+        self._receiving.discard(request)
         if request in self._cohort.members:
             self._cohort.leave(request)
         if request in self._loose:

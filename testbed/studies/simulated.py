@@ -6,14 +6,13 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from testbed.config.groups.cluster import KV_LINK_GB_S
 from testbed.config.pools import Pool, check_tier, pools_of
 from testbed.config.settings import Settings, refuse_changed
 from testbed.config.units import GIB, NS_PER_MS, NS_PER_S
 from testbed.cost.prices import hourly_price
 from testbed.cost.pricing import Pricing, price
 from testbed.cost.profile import Profile
-from testbed.cost.surcharges import ns_per_byte, with_surcharges
+from testbed.cost.surcharges import with_surcharges
 from testbed.cost.work import Work
 from testbed.errors import InputError
 from testbed.policy.context import PolicyContext
@@ -29,8 +28,8 @@ from testbed.sim.blueprint import Blueprint
 from testbed.sim.cluster import Cluster, is_elastic
 from testbed.sim.drafts import Drafting
 from testbed.sim.fleet import FleetPlan
-from testbed.sim.handoff import Link
 from testbed.sim.outages import planned_crashes
+from testbed.sim.wiring import Side, wiring_of
 from testbed.studies.backends import Progress, Served
 from testbed.workload.client import Client
 
@@ -135,17 +134,18 @@ class Simulated:
             )
             for own in fleets
         ]
-        link = self._link() if settings.prefill_replicas else None
-        cluster = Cluster(client, settings, plans, link=link, future=future, skip=skip, progress=progress)
+        wiring = None
+        if settings.prefill_replicas:
+            wiring = wiring_of(settings, *(Side(pool.settings, pool.pricing) for pool in pools))
+        cluster = Cluster(client, settings, plans, wiring=wiring, future=future, skip=skip, progress=progress)
         logs, periods = cluster.run(), cluster.periods()
         pool_of = {log.replica: blueprints.index(s.blueprint) for s in cluster.world.servers for log in s.logs}
         figures = {name: cluster.world.tally[name] for name in _COUNTED} | self._bill(periods, pool_of)
         figures |= draft_figures(cluster.world.tally, max(pool.pricing.config.draft_tokens for pool in pools))
-        if link:
-            figures["mean_kv_transfer_ms"] = link.delays_ns / link.transfers / NS_PER_MS if link.transfers else None
-            figures["kv_link_utilization"] = link.busy_ns / max(
-                [1, link.free_ns, *(period.end_ns for period in periods)]
-            )
+        if links := cluster.links:
+            transfer_ns = links.mean_transfer_ns
+            figures["mean_kv_transfer_ms"] = None if transfer_ns is None else transfer_ns / NS_PER_MS
+            figures["kv_link_utilization"] = links.utilization(max((period.end_ns for period in periods), default=0))
         described = [
             pool.as_json() | {"replica_ids": [replica for replica, own in pool_of.items() if own == index]}
             for index, pool in enumerate(pools)
@@ -166,14 +166,6 @@ class Simulated:
             drafting=pool.drafting,
             tier=pool.new_tier if settings.kv_tier == "host" else lambda: shared,
         )
-
-    def _link(self) -> Link:
-        settings, pricing = self._settings, self.pools[0].pricing
-        byte_ns = ns_per_byte(settings.kv_link_gb_s, KV_LINK_GB_S, settings)
-        if settings.kv_transfer == "layered" and not pricing.deployment:
-            raise InputError("--kv-transfer layered needs the model's layers, which a device profile does not hold.")
-        pieces = pricing.deployment.model.layers if pricing.deployment and settings.kv_transfer == "layered" else 1
-        return Link(lambda tokens: round(pricing.kv_bytes(tokens) * byte_ns), pieces)
 
     def _bill(self, periods: list[Period], pool_of: dict[int, int]) -> dict[str, Any]:
         """A replica's GPUs count from when it starts to load until it stops, asleep too."""

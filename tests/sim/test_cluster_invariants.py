@@ -29,6 +29,7 @@ def random_study(rng):
         {"replicas": 3},
         {"pool": ["replicas=2", "num_blocks=40 pp=2"]},
         {"prefill_replicas": 2, "decode_replicas": 2},
+        {"prefill_replicas": 2, "decode_replicas": 2, "network_gb_s": 0.2},
         {"prefill_replicas": 1, "decode_replicas": 2, "kv_link_gb_s": 0.5, "kv_transfer": "layered"},
     ]
     study |= rng.choice(layouts)

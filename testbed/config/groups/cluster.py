@@ -65,7 +65,7 @@ class ClusterSettings(Group):
     )
     kv_link_gb_s: Number | None = setting(
         None,
-        f"Bandwidth of the one link that all KV transfers share. Default: {KV_LINK_GB_S:g}.",
+        "Send all KV transfers over one link of this bandwidth. Default: each GPU has its own, of --network-gb-s.",
         _flag("Pools", "prefill_replicas"),
         ge=0.001,
         le=1e6,

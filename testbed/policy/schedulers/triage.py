@@ -172,7 +172,7 @@ class Triage(SchedulerPolicy):
 def _is_amid_a_prompt(view: SchedulerView) -> bool:
     """Whether this step leaves a part of the latest prompt for later."""
     latest = next(reversed(view.running), None)
-    if latest is None or latest.computed >= latest.prompt_tokens:
+    if latest is None or latest.computed >= latest.prompt_tokens - 1:
         return False
     pieces = view.planned().prefills
     return not pieces or sum(pieces[-1]) < latest.prompt_tokens
