@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from testbed.cli.terminal import say, show_table
+from testbed.cli.terminal import say, show_table, show_warnings
 from testbed.errors import InputError
 from testbed.results.text import percent
 from testbed.studies.serving_checks import Check, error_sizes, grouped
@@ -27,6 +27,7 @@ def show_accuracy(checks: Sequence[Check]) -> None:
         say(f"{check.id}: {check.predicted}", "red")
     if len(failed) > _FAULTS_SHOWN:
         say(f"And {len(failed) - _FAULTS_SHOWN} more, which --json lists.", "red")
+    show_warnings(warning for check in checks if check.measurement for warning in check.measurement.warnings)
     if any(check.measurement and check.measurement.measured for check in checks):
         say("Each cell is the median size of the relative error, and its 90th percentile.")
     else:

@@ -6,8 +6,7 @@ import io
 import os
 import re
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -115,12 +114,6 @@ def lines_of(text: str) -> Iterator[str]:
         start = end
 
 
-def read_lines(path: Path, flag: str) -> tuple[list[str], bytes]:
-    """The lines of a text file, gzipped or not, and its bytes. Raises `InputError`."""
-    content, stored = read_bytes(path, flag)
-    return list(lines_of(as_text(content, path, flag))), stored
-
-
 def plain(name: str) -> str:
     """A column's name without its case, spaces and punctuation."""
     return "".join(filter(str.isalnum, name.lower()))
@@ -161,31 +154,3 @@ def cells_below(path: Path, lines: Iterable[str], header: Header) -> Iterator[tu
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}.") from None
-
-
-class Table:
-    """Finds the header below any title, and the delimiter. Raises `InputError` that ends in `expected`."""
-
-    def __init__(self, path: Path, lines: list[str], required: Sequence[str], expected: str) -> None:
-        self._path = path
-        self._lines = lines
-        for header in possible_headers(lines):
-            counts = Counter(map(plain, header.names))
-            if all(plain(name) in counts for name in required):
-                self._header, self.delimiter = header, header.delimiter
-                if twice := next((name for name, count in counts.items() if name and count > 1), None):
-                    raise self.fault(header.line, f"the column {twice} is there twice")
-                return
-        raise self.fault(1, f"no header has the columns {', '.join(required)}. {expected}")
-
-    def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """Each row that is not empty: its line number, and its cells by the `plain` names of their columns."""
-        names = [plain(name) for name in self._header.names]
-        for line, raw_cells in cells_below(self._path, self._lines, self._header):
-            cells = [cell.strip() for cell in raw_cells]
-            if len(cells) < len(names) or any(cells[len(names) :]):
-                raise self.fault(line, f"it has {len(cells)} fields where the header has {len(names)}")
-            yield line, dict(zip(names, cells, strict=False))
-
-    def fault(self, line: int, cause: object) -> InputError:
-        return InputError(f"{self._path}, line {line}: {cause}.")

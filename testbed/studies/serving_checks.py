@@ -30,16 +30,26 @@ class Check:
     def as_json(self) -> dict[str, Any]:
         if isinstance(self.predicted, InputError) or self.measurement is None:
             return {"id": self.id, "error": str(self.predicted)}
-        return {"id": self.id, **self.predicted, "measured": self.measurement.measured}
+        measured, warnings = self.measurement.measured, list(self.measurement.warnings)
+        return {"id": self.id, **self.predicted, "measured": measured, "warnings": warnings}
 
 
 def check_rows(rows: Sequence[tuple[str, Measurement | InputError]], profile: Profile | None) -> Iterator[Check]:
-    """One for each row, in order. A row that cannot be simulated holds the reason."""
+    """One for each row, in order. A row that cannot be simulated holds the reason.
+
+    Raises `InputError` after the last row if none could be simulated.
+    """
     usable = [row for _, row in rows if isinstance(row, Measurement)]
+    failures: list[Check] = []
     with workers(len(usable) // SIMULATIONS_WORTH_A_WORKER) as pool:
         predictions = pool.map(partial(try_predict, profile=profile), usable)
         for name, row in rows:
-            yield Check(name, row, next(predictions)) if isinstance(row, Measurement) else Check(name, None, row)
+            check = Check(name, row, next(predictions)) if isinstance(row, Measurement) else Check(name, None, row)
+            if isinstance(check.predicted, InputError):
+                failures.append(check)
+            yield check
+    if failures and len(failures) == len(rows):
+        raise InputError(f"No row can be simulated. The first, {failures[0].id[:80]!r}: {failures[0].predicted}")
 
 
 def error_sizes(errors: Iterable[float | None]) -> dict[str, float] | None:

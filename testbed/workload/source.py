@@ -15,7 +15,7 @@ from testbed.config.tenants import Tenant, parse_tenants
 from testbed.config.units import NS_PER_S, delay_ns
 from testbed.errors import InputError, choices_hint
 from testbed.policy.request import Limits
-from testbed.workload.adapters import with_adapters
+from testbed.workload.adapters import check_adapters, with_adapters
 from testbed.workload.arrivals import Arrivals, clock
 from testbed.workload.draws import Stream, draw, generator, pick
 from testbed.workload.synthetic import Synthetic, content_settings
@@ -97,7 +97,8 @@ class LoadSource:
         _refuse(settings, [name for name in ("workload", *CONTENT) if name != "think_time"])
         trace = _cached_trace(settings)
         self.warnings += trace.warnings
-        if trace.timed or trace.workload.pause_ns is None:
+        check_adapters(trace.workload, settings)
+        if trace.workload.pause_ns is None:
             _refuse(settings, ["think_time"])
         if trace.timed:
             _refuse(settings, ["burstiness", "rate_shape"])

@@ -1,37 +1,40 @@
 """Reads recorded traffic. The format is told from a file's content, never from its name.
 
-`delimited`, `json_records` and `parquet` turn a file into a `Grid` of named columns. `names` says which column
-is which, and `table` or `chats` makes requests of them. `bench` and `runs` read the two kinds of result.
+`files` opens a file as a `Grid` of named columns. `names` says which column is which, and `table` or `chats` makes
+requests of them. `bench` and `runs` read the two kinds of result.
 """
 
 import hashlib
-import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from testbed.config.files import trace_digest
 from testbed.config.groups.load import shares_of
 from testbed.config.settings import Settings
-from testbed.config.tables import as_text, read_bytes
 from testbed.workload.trace import Trace
 from testbed.workload.traces import bench, runs
-from testbed.workload.traces.chats import read_chats
-from testbed.workload.traces.delimited import DelimitedGrid
+from testbed.workload.traces.chats import holds_whole_chats, read_chats
+from testbed.workload.traces.columns import Columns
+from testbed.workload.traces.files import open_grid
+from testbed.workload.traces.formats import refuse_unsupported
 from testbed.workload.traces.grid import CellError, Grid
-from testbed.workload.traces.json_records import JsonGrid, json_start
-from testbed.workload.traces.names import assign_roles
+from testbed.workload.traces.json_records import JsonGrid
+from testbed.workload.traces.names import assign_roles, recognised_roles
+from testbed.workload.traces.outcomes import refuse_unsupported_rows
 from testbed.workload.traces.reading import Reading
 from testbed.workload.traces.table import read_table
 
 __all__ = ["read_trace"]
 
 
-def read_trace(settings: Settings) -> Trace:
+def read_trace(settings: Settings, flag: str = "--trace", default_block_size: int | None = None) -> Trace:
     """The first request arrives at 0. Rows are put in order of time, and equal times keep the file's order.
 
     Raises `InputError` for a file that is faulty, ambiguous or too large, and for a flag that it has no use for.
     """
-    reading = Reading(Path(settings.trace or ""), settings)
+    reading = Reading(Path(settings.trace or ""), settings, flag)
+    reading.default_block_size = default_block_size
     trace, stored = _read(reading)
     reading.refuse_idle_flags(trace.format)
     if part := settings.trace_part:
@@ -49,29 +52,25 @@ def _read(reading: Reading) -> tuple[Trace, bytes]:
     """Also returns the bytes of the file that held the requests."""
     if runs.is_folder(reading.path):
         return runs.read_folder(reading, reading.path)
-    content, stored = read_bytes(reading.path, "--trace")
-    if content.startswith(b"PAR1"):
-        from testbed.workload.traces.parquet import ParquetGrid
-
-        parquet = ParquetGrid(reading, content)
-        return runs.read_requests(reading, parquet) if runs.is_requests(parquet) else _rows(reading, parquet), stored
-    text = as_text(content, reading.path, "--trace")
-    del content
-    if not re.search(r"\S", text):
-        raise reading.fault("it is empty, so it holds no requests")
-    if (start := json_start(text)) is None:
-        return _rows(reading, DelimitedGrid(reading, text)), stored
-    records = JsonGrid(reading, text, start)
-    if runs.is_info(records.first):
-        return runs.read_beside(reading)
-    if bench.is_result(records.first):
-        return bench.read_bench(reading, records), stored
-    return _rows(reading, records.load()), stored
+    grid, stored = open_grid(reading, partial(recognised_roles, reading))
+    if isinstance(grid, JsonGrid):
+        if runs.is_info(grid.first):
+            return runs.read_beside(reading)
+        if bench.is_result(grid.first):
+            return bench.read_bench(reading, grid), stored
+        refuse_unsupported(reading, grid.first)
+        grid.load()
+    elif grid.kind == "Parquet" and runs.is_requests(grid):
+        return runs.read_requests(reading, grid), stored
+    return _rows(reading, grid), stored
 
 
 def _rows(reading: Reading, grid: Grid) -> Trace:
-    roles = assign_roles(reading, grid)
+    columns = Columns.read(grid, assign_roles(reading, grid))
     try:
-        return read_chats(reading, grid, roles["messages"]) if "messages" in roles else read_table(reading, grid, roles)
+        refuse_unsupported_rows(columns)
+        if "messages" in columns and holds_whole_chats(reading, columns):
+            return read_chats(reading, columns)
+        return read_table(reading, grid, columns)
     except CellError as error:
         raise reading.fault(error.cause, grid.place(error.row)) from None

@@ -11,7 +11,8 @@ from testbed.workload.traces.grid import CellError, Cells
 from testbed.workload.traces.json_records import JsonGrid
 from testbed.workload.traces.numbers import numbers, token_counts
 from testbed.workload.traces.reading import Reading
-from testbed.workload.traces.table import in_order, usable_rows
+from testbed.workload.traces.table import usable_rows
+from testbed.workload.traces.times import in_order
 from testbed.workload.workload import Workload
 
 _FORMAT = "vllm bench serve"

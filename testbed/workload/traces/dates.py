@@ -1,13 +1,14 @@
 """Reads a column of dates with times of day, in the spellings that logs and spreadsheets use."""
 
 import re
+from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from testbed.config.units import NS_PER_S
-from testbed.workload.traces.grid import Cells
+from testbed.workload.traces.grid import CellError, Cells
 from testbed.workload.traces.reading import Reading
 
 _DAY_NS = 86_400 * NS_PER_S
@@ -32,6 +33,12 @@ class _Day(NamedTuple):
     day: int
     either: bool = False
     short_year: bool = False
+
+    def as_date(self, order: str | None) -> date:
+        """Raises `ValueError` if there is no such date."""
+        if self.either and order == "dmy":
+            return date(self.year, self.day, self.month)
+        return date(self.year, self.month, self.day)
 
 
 def is_time_of_day(value: Any) -> bool:
@@ -65,6 +72,30 @@ def dates_ns(reading: Reading, cells: Cells) -> list[int]:
         return times
     starts = _starts_ns(reading, cells, days)
     return [starts[day] + time for day, time in zip(days, times, strict=True)]
+
+
+def calendar_days(cells: Cells) -> list[date | CellError]:
+    """Reads each cell's date, with or without a time of day. A cell that cannot be read gives the reason."""
+    advice = "Write it as in 2026-03-14"
+    days: list[_Day | None] = []
+    for value in cells.values:
+        try:
+            days.append(_parts(value)[0])
+        except ValueError:
+            days.append(None)
+    order = _shown_order(day for day in days if day and day.either)
+    dates: list[date | CellError] = []
+    for index, day in enumerate(days):
+        if day is None:
+            dates.append(cells.fault(index, advice))
+        elif day.either and day.month != day.day and not order:
+            dates.append(cells.fault(index, f"No row shows whether the day or the month comes first. {advice}"))
+        else:
+            try:
+                dates.append(day.as_date(order))
+            except ValueError:
+                dates.append(cells.fault(index, f"There is no such date. {advice}"))
+    return dates
 
 
 def _iso_ns(values: list[Any]) -> list[int] | None:
@@ -142,13 +173,19 @@ def _starts_ns(reading: Reading, cells: Cells, days: list[_Day | None]) -> dict[
         raise cells.fault(max(short.values()), f"Its year could be the first number or the last. {_MEND}")
     starts: dict[_Day | None, int] = {}
     for day, index in first_at.items():
-        month, number = (day.day, day.month) if day.either and order == "dmy" else (day.month, day.day)
         try:
-            starts[day] = date(day.year, month, number).toordinal() * _DAY_NS
+            starts[day] = day.as_date(order).toordinal() * _DAY_NS
         except ValueError:
             mend = f" in the order {order}. Mend it, or set --trace-date-order" if day.either else f". {_MEND}"
             raise cells.fault(index, f"There is no such date{mend}") from None
     return starts
+
+
+def _shown_order(days: Iterable[_Day]) -> str | None:
+    for day in days:
+        if max(day.month, day.day) > 12:
+            return "dmy" if day.month > 12 else "mdy"
+    return None
 
 
 def _order(reading: Reading, cells: Cells, first_at: dict[_Day, int]) -> str:
@@ -156,9 +193,8 @@ def _order(reading: Reading, cells: Cells, first_at: dict[_Day, int]) -> str:
         return ""
     if given := reading.use("trace_date_order"):
         return str(given)
-    for day in first_at:
-        if max(day.month, day.day) > 12:
-            return "dmy" if day.month > 12 else "mdy"
+    if shown := _shown_order(first_at):
+        return shown
     for day, index in first_at.items():
         if day.month != day.day:
             raise cells.fault(

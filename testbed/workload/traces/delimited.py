@@ -7,16 +7,17 @@ from itertools import islice
 from typing import Any
 
 from testbed.config.tables import Header, cells_below, lines_of, plain, possible_headers
-from testbed.workload.traces.names import recognised_roles
+from testbed.workload.traces.grid import Recogniser
 from testbed.workload.traces.reading import Reading
 
 _SUMS = {"total", "totals", "sum", "grandtotal"}
 
 
 class DelimitedGrid:
-    def __init__(self, reading: Reading, text: str) -> None:
+    def __init__(self, reading: Reading, text: str, recognise: Recogniser) -> None:
         reading.check_count(text.count("\n") - 1, "lines")
         self._reading, self._text = reading, text
+        self._recognise = recognise
         header = max(possible_headers(lines_of(text)), key=self._likelihood, default=None)
         if header is None:
             raise reading.fault("it has no header. Save it as CSV, with the columns' names in the first line")
@@ -27,7 +28,7 @@ class DelimitedGrid:
 
     def _likelihood(self, header: Header) -> tuple[int, bool, int]:
         """The first of the likeliest is taken. One with no known name serves to tell the user what was found."""
-        known = len(recognised_roles(self._reading, header.names))
+        known = len(self._recognise(header.names))
         return known if len(header.names) > 1 else 0, any(map(str.isalpha, "".join(header.names))), len(header.names)
 
     def columns(self, indices: Sequence[int]) -> list[list[Any]]:
@@ -53,7 +54,7 @@ class DelimitedGrid:
     def _requests(self) -> Iterator[tuple[int, list[str]]]:
         """Rows as wide as the header, less comments, repeats of the header and a footer."""
         width, names = len(self.names), [plain(name) for name in self.names]
-        first_role = recognised_roles(self._reading, self.names[:1])
+        first_role = self._recognise(self.names[:1])
         footer: tuple[int, list[str]] | None = None
         for line, cells in cells_below(self._reading.path, lines_of(self._text), self._header):
             # Most rows start with a time or a count, and need no closer look.
@@ -67,11 +68,12 @@ class DelimitedGrid:
                     is_comment = cells[0].startswith("#") and (lone or not cells[0][1:2].isalnum())
                     if is_comment or not "".join(cells).strip("-+=:| "):
                         continue
-                    if lone or (word in _SUMS and not first_role - {"time"}):
+                    if lone or (word in _SUMS and not first_role - {"time", "id"}):
                         footer = footer or (line, cells)
                         continue
             if footer:
-                cause = f"{footer[1][0].strip()[:40]!r} stands among the requests and is not one. Remove that line"
+                note = footer[1][0].strip()[:40]
+                cause = f"{note!r} stands among the {self._reading.items} and is not one. Remove that line"
                 raise self._reading.fault(cause, f"line {footer[0]}")
             if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
                 mend = "Give every column a field" if len(cells) < width else f"Quote a value with {self.delimiter!r}"
@@ -79,6 +81,6 @@ class DelimitedGrid:
                 raise self._reading.fault(cause, f"line {line}")
             yield line, cells
         if footer:
-            warning = f"The trace ends in a note or a sum, from line {footer[0]}. That is left out."
+            warning = f"The table ends in a note or a sum, from line {footer[0]}. That is left out."
             if warning not in self._reading.warnings:
                 self._reading.warnings.append(warning)

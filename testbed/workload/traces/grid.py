@@ -1,8 +1,11 @@
 """A file as named columns, whatever its syntax."""
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
+
+# Gives the roles that some column names could have. A grid finds its header by it.
+Recogniser = Callable[[Sequence[str]], set[str]]
 
 
 class Grid(Protocol):
@@ -42,9 +45,15 @@ class Cells(NamedTuple):
     def whole(cls, name: str, values: list[Any]) -> "Cells":
         return cls(name, values, range(len(values)))
 
-    def only(self, rows: Sequence[int]) -> "Cells":
-        """Those rows of a whole column, in that order."""
-        return self if rows == self.rows else Cells(self.name, [self.values[row] for row in rows], rows)
+    def only(self, positions: Sequence[int]) -> "Cells":
+        """The values at those positions, in that order."""
+        if positions == range(len(self.values)):
+            return self
+        return Cells(self.name, [self.values[at] for at in positions], [self.rows[at] for at in positions])
+
+    def filled(self, default: Any) -> "Cells":
+        """With `default` in the blank cells."""
+        return self._replace(values=[default if is_blank(value) else value for value in self.values])
 
     def fault(self, index: int, mend: str) -> CellError:
         value = self.values[index]

@@ -12,27 +12,38 @@ from testbed.workload.workload import Column, Prefix
 _ID = re.compile(r"""[^\s,;|\[\]()"']+""")
 
 
-def read_prefixes(reading: Reading, cells: Cells, inputs: Column, block_size: int | None) -> list[Prefix] | None:
+def id_counts(cells: Cells) -> Column:
+    """How many ids each row has. Raises `CellError`."""
+    counts = (
+        len(value if isinstance(value, list) else _ids(cells, index, value)) for index, value in enumerate(cells.values)
+    )
+    return np.fromiter(counts, np.int64, len(cells.values))
+
+
+def read_prefixes(
+    reading: Reading, cells: Cells, inputs: Column, block_size: int | None, salts: list[str] | None
+) -> list[Prefix] | None:
     """The last id covers whatever is left of the prompt, so it is shared only up to the prompt's end.
 
-    Without a `block_size`, it is told from how many ids the rows have. Raises `CellError`.
+    Without a `block_size`, it is told from how many ids the rows have. Rows with different `salts` share nothing.
+    Raises `InputError` and `CellError`.
     """
     rows = [_ids(cells, index, value) for index, value in enumerate(cells.values)]
     counts = np.fromiter(map(len, rows), np.int64, len(rows))
     if not counts.any():
         return None
-    if not (size := block_size or _block_size(reading, cells.name, counts[counts > 0], inputs[counts > 0])):
-        return None
+    size = block_size or _block_size(reading, cells.name, counts[counts > 0], inputs[counts > 0])
     most = -(-inputs // size)
     if (counts > most).any():
         at = int(np.argmax(counts > most))
         cause = f"it has {counts[at]} {cells.name}, but {inputs[at]} tokens make {most[at]} of {size}"
-        mend = "If an id covers fewer tokens in this file, rename that field to block_hashes"
+        mend = "If an id covers fewer tokens in this file, say how many with --trace-block-size"
         raise CellError(cells.rows[at], f"{cause}. {mend}")
     identities: dict[tuple[int, int | str], int] = {}
     prefixes: list[Prefix] = []
-    for ids, length in zip(rows, inputs.tolist(), strict=True):
-        prefix, identity, end = [], -1, 0
+    roots = {"": -1}
+    for ids, length, salt in zip(rows, inputs.tolist(), salts or [""] * len(rows), strict=True):
+        prefix, identity, end = [], roots.setdefault(salt, -1 - len(roots)), 0
         for name in ids:
             # An identity must stand for all that came before it too, even in a file whose ids do not.
             identity = identities.setdefault((identity, name), len(identities))
@@ -60,7 +71,7 @@ def _ids(cells: Cells, index: int, value: Any) -> list[Any]:
     raise cells.fault(index, "It must be a list of ids")
 
 
-def _block_size(reading: Reading, name: str, counts: Column, inputs: Column) -> int | None:
+def _block_size(reading: Reading, name: str, counts: Column, inputs: Column) -> int:
     """A file names either only the full blocks, or the last and partial one too."""
     full = range(int((inputs // (counts + 1)).max()) + 1, int((inputs // counts).min()) + 1)
     several = counts > 1
@@ -75,8 +86,7 @@ def _block_size(reading: Reading, name: str, counts: Column, inputs: Column) -> 
             "the only power of two among them."
         )
         return powers[0]
-    reading.warnings.append(
-        f"{'Several block sizes fit' if sizes else 'No block size fits'} the counts of {name}, "
-        "so that column is not used and requests share no prefix."
+    raise reading.fault(
+        f"{'several block sizes fit' if sizes else 'no block size fits'} the counts of {name}. Say how many tokens "
+        "an id covers with --trace-block-size, or do without prefixes with --trace-columns hash_ids=none"
     )
-    return None

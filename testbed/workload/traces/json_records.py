@@ -10,7 +10,7 @@ from typing import Any
 
 from testbed.config.tables import plain
 from testbed.errors import InputError
-from testbed.workload.traces.names import recognised_roles
+from testbed.workload.traces.grid import Recogniser
 from testbed.workload.traces.reading import Reading
 
 # Comments, and the fences of text pasted from a chat, may stand between records.
@@ -20,6 +20,8 @@ _BELOW_A_TITLE = re.compile(r'(?:[^\n,;\t|]*\n){1,5}?(?=\[?\{")')
 # Commas between records are taken as spaces, so that an array and lines of objects read alike.
 _BETWEEN = re.compile(r"(?:[\s,]+|(?:#|//|```)[^\n]*)*+")
 _DEEPEST = 4
+# Fields beside a list of rows that say how to read those rows.
+_OF_EVERY_ROW = ("blocksize", "timeunit", "timestampunit")
 _MOST_FIELDS = 10_000
 
 
@@ -33,15 +35,16 @@ class JsonGrid:
 
     delimiter = ""
 
-    def __init__(self, reading: Reading, text: str, start: int) -> None:
+    def __init__(self, reading: Reading, text: str, start: int, recognise: Recogniser) -> None:
         self._reading, self._text = reading, text
+        self._recognise = recognise
         self._in_array = text[start] == "["
         # Where each record starts in the text, unless they all lie in one object.
         self._offsets = array("q")
         self._records = self._parse(start)
         self._head = list(islice(self._records, 2))
         if not self._head:
-            raise reading.fault("it holds no requests")
+            raise reading.fault(f"it holds no {reading.items}")
         self.first = self._head[0]
         self.has_several = len(self._head) > 1
         self.kind = "JSON" if self._in_array else "JSON Lines"
@@ -108,7 +111,7 @@ class JsonGrid:
         """The rows of a lone object that holds a list of them, or a column in each field as pandas writes it."""
         fields = self.first
         sizes = {len(value) if isinstance(value, list | dict) else -1 for value in fields.values()}
-        roles = recognised_roles(self._reading, list(fields))
+        roles = self._recognise(list(fields))
         if "input" in roles and len(sizes) == 1 and -1 not in sizes:
             self._reading.check_count(min(sizes))
             columns = [value.values() if isinstance(value, dict) else value for value in fields.values()]
@@ -116,10 +119,13 @@ class JsonGrid:
         lists = [value for value in fields.values() if isinstance(value, list) and set(map(type, value)) == {dict}]
         # A list of conversations may itself be called `conversations`.
         lists = [rows for rows in lists if not roles - {"time"} or "messages" in self._roles_in(rows[0])]
-        return lists[0] if len(lists) == 1 else None
+        if len(lists) != 1:
+            return None
+        shared = {name: value for name, value in fields.items() if plain(name) in _OF_EVERY_ROW}
+        return [shared | record for record in lists[0]] if shared else lists[0]
 
     def _roles_in(self, record: dict[str, Any]) -> set[str]:
-        return recognised_roles(self._reading, list(record))
+        return self._recognise(list(record))
 
     def _parse(self, at: int) -> Iterator[dict[str, Any]]:
         """One record at a time, so that each has a line and a file with too many is dropped at the limit."""

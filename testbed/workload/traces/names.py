@@ -24,19 +24,52 @@ def _counts(stems: str, only_with_tokens: str) -> set[str]:
 _NAMES = {
     "time": {"time", "timestamp", "timestamps", "ts", "t", "datetime", "arrival", "arrivals", "arrivaltime", "due"}
     | {"arrivaltimestamp", "arrivedat", "start", "starttime", "starttimes", "startedat", "created", "createdat"}
-    | {"submittime", "submittedat", "sendtime", "sentat", "receivedat", "requesttimestamp", "epoch", "unixtime"},
+    | {"submittime", "submittedat", "sendtime", "sentat", "receivedat", "requesttimestamp", "epoch", "unixtime"}
+    | {"timestampstart"},
     "date": {"date", "day"},
-    "input": _counts("input prompt prefill", "context request in") | {"isl"},
-    "output": _counts("output completion decode generation", "generated gen response answer out") | {"osl"},
-    "prompt": {"prompt", "input", "question", "instruction", "inputtext", "prompttext"},
+    "input": _counts("input prompt prefill", "context request in uncachedinput") | {"isl"},
+    "output": _counts("output completion decode generation", "generated gen response answer out candidates") | {"osl"},
+    "prompt": {"prompt", "input", "question", "instruction", "inputtext", "textinput", "prompttext"},
     "answer": {"answer", "output", "response", "completion", "outputtext", "generatedtext"},
     "messages": {"conversations", "conversation", "messages"},
     "tenant": {"tenant", "tenantid", "tenantname"},
     "priority": {"priority"},
-    "session": {"session", "sessionid", "conversationid", "convid", "chatid"},
-    "hash_ids": {"hashids", "blockhashes"},
+    "session": {"session", "sessionid", "conversationid", "convid", "chatid", "providedsessionid"},
+    "hash_ids": {"hashids", "blockhashes", "totalhashes", "inputsequencehashes"},
 }
+# Roles that qualify a request. Each may have several columns, and none of them marks a line as the header.
+_QUALIFIERS = {
+    "delay": {"delay", "thinktime", "thinkingtime", "pause", "turndelay"},
+    "turn": {"turn", "turnindex", "turnidx", "turnnumber"},
+    "parent": {"parentchatid"},
+    "time_unit": {"timeunit", "timestampunit"},
+    "block_size": {"blocksize", "traceblocksize", "hashblocksize"},
+    "cache_salt": {"cachesalt"},
+    "cache_read": _counts("", "cacheread cachereadinput inputcacheread")
+    | _counts("", "cached cachedinput inputcached cachedprompt cachedcontent promptcachehit"),
+    "cache_write": _counts("", "cachecreation cachecreationinput cachewrite cachewriteinput inputcachecreation"),
+    "reasoning": _counts("", "reasoning reasoningoutput thinking thoughts"),
+    "total": _counts("", "total"),
+    "max_tokens": _counts("", "max maxcompletion maxoutput maxnew"),
+    "system": {"system", "systemprompt"},
+    "tools": {"tools", "functions"},
+    "adapter": {"adapter", "adaptername", "adapterid", "lora", "loraname", "loraid", "loraadapter"},
+    "model": {"model", "modelname"},
+    "status": {"status", "statuscode", "httpstatus", "finishreason", "benchmarkphase"},
+    "error": {"error", "errors", "errorcode", "errormessage", "errormsg", "errortype", "iserror", "failed"},
+    "success": {"success", "succeeded"},
+    "cancelled": {"cancelled", "canceled", "wascancelled", "aborted"},
+    "choices": {"n", "bestof", "choices", "numchoices", "candidatecount", "numreturnsequences"},
+    "count": {"count", "requestcount", "numrequests", "nummodelrequests"},
+    "media": {kind + end for kind in ("image", "audio", "video") for end in ("", "s", "url", "urls", "count")}
+    | {"numimages", "imageuuids"},
+}
+# As the last part of a path, as in `retry.count` or `gen_ai.system`, these mean something else.
+_WHOLE_NAMES_ONLY = ("count", "system", "image", "audio", "video")
+# What a conversation, which is many requests, cannot take from its row.
+_NOT_OF_A_CHAT = ("session", "hash_ids", "prompt")
 _ROLE_OF = {name: role for role, names in _NAMES.items() for name in names}
+_QUALIFIER_OF = {name: role for role, names in _QUALIFIERS.items() for name in names}
 # A count of tokens, and the text that stands in where it is missing.
 TEXT_ROLES = {"input": "prompt", "output": "answer"}
 _UNIT_WORDS = {
@@ -47,7 +80,7 @@ _UNIT_WORDS = {
     "min": "mins minutes",
     "h": "hours",
 }
-_UNIT_OF = {word: unit for unit, words in _UNIT_WORDS.items() for word in words.split()}
+UNIT_OF = {word: unit for unit, words in _UNIT_WORDS.items() for word in words.split()}
 _FILLERS = ("in", "utc", "unix", "epoch", "iso")
 
 
@@ -55,7 +88,7 @@ def split_unit(name: str) -> tuple[str, str | None]:
     """A time column's plain name less the unit that it ends in, and that unit."""
     # Words, since `arrival_s` is in seconds and `arrivals` need not be.
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    unit = _UNIT_OF.get(words[-1]) if words else None
+    unit = UNIT_OF.get(words[-1]) if words else None
     if unit:
         words.pop()
     while len(words) > 1 and words[-1] in _FILLERS:
@@ -63,25 +96,38 @@ def split_unit(name: str) -> tuple[str, str | None]:
     stem = "".join(words)
     if not unit and stem[:-2] in _NAMES["time"] and stem[-2:] in ("ms", "us", "ns"):
         return stem[:-2], stem[-2:]
-    # Vidur's traces have this column, in seconds.
-    return stem, unit or ("s" if stem == "arrivedat" else None)
+    return stem, unit
 
 
 def _role(name: str) -> str | None:
     """A field of an inner object, such as `usage.prompt_tokens`, also goes by its last part."""
+    # OpenTelemetry has `usage.cache_read.input_tokens`, which is not the input.
+    if (role := _QUALIFIER_OF.get(plain("".join(name[-200:].split(".")[-2:])))) in ("cache_read", "cache_write"):
+        return role
     for part in (name[:200], name[-200:].rpartition(".")[2]):
         if role := _ROLE_OF.get(plain(part)):
             return role
         if split_unit(part)[0] in _NAMES["time"]:
             return "time"
-    return None
+    return _qualifier(name[:200])
+
+
+def _qualifier(name: str) -> str | None:
+    last_part = name.rpartition(".")[2]
+    if role := _QUALIFIER_OF.get(plain(name)):
+        return role
+    if split_unit(last_part)[0] in _QUALIFIERS["delay"]:
+        return "delay"
+    if name.lower().startswith("error."):
+        return "error"
+    return None if plain(last_part) in _WHOLE_NAMES_ONLY else _QUALIFIER_OF.get(plain(last_part))
 
 
 def _mapping(reading: Reading) -> dict[str, str]:
     mapping = {}
     for role, name in (reading.settings.trace_columns or {}).items():
-        if role.lower() not in _NAMES:
-            raise InputError(f"--trace-columns: {role} is not a role. {choices_hint(role, _NAMES)}")
+        if role.lower() not in _NAMES | _QUALIFIERS:
+            raise InputError(f"--trace-columns: {role} is not a role. {choices_hint(role, _NAMES | _QUALIFIERS)}")
         mapping[role.lower()] = str(name).strip().strip("'\"")
     return mapping
 
@@ -89,11 +135,11 @@ def _mapping(reading: Reading) -> dict[str, str]:
 def recognised_roles(reading: Reading, names: Sequence[str]) -> set[str]:
     """The roles that some of these names could have."""
     mapped = {plain(name): role for role, name in _mapping(reading).items()}
-    return {role for name in names if (role := mapped.get(plain(name)) or _role(name))}
+    return {role for name in names if (role := mapped.get(plain(name)) or _role(name)) and role in _NAMES}
 
 
-def assign_roles(reading: Reading, grid: Grid) -> dict[str, int]:
-    """Each role's column: `messages` alone, or an input, an output and any others. Raises `InputError`."""
+def assign_roles(reading: Reading, grid: Grid) -> dict[str, list[int]]:
+    """Each role's columns: `messages` or an input and an output, and any others. Raises `InputError`."""
     reading.use("trace_columns")
     mapping = _mapping(reading)
     roles: dict[str, int] = {}
@@ -110,7 +156,7 @@ def assign_roles(reading: Reading, grid: Grid) -> dict[str, int]:
         candidates.pop(count if text in roles and count not in roles else text if count in candidates else "", None)
     has_lengths = all(count in candidates or text in candidates for count, text in TEXT_ROLES.items())
     if "messages" in roles or ("messages" in candidates and not has_lengths):
-        candidates = {"messages": candidates["messages"]}
+        candidates = {role: indices for role, indices in candidates.items() if role not in _NOT_OF_A_CHAT}
     elif has_lengths:
         candidates.pop("messages", None)
     else:
@@ -124,11 +170,13 @@ def assign_roles(reading: Reading, grid: Grid) -> dict[str, int]:
         if "date" in roles or ("time" not in mapping and any(":" in str(each) for each in grid.sample(dates[0]))):
             candidates["time"] = dates
     for role, indices in candidates.items():
-        if len(indices) > 1:
+        if len(indices) > 1 and role in _NAMES:
             first, second = (grid.names[index] for index in indices[:2])
             mend = "Rename one" if first == second else f"Choose with --trace-columns '{role}={first}'"
             raise reading.fault(f"the columns {first} and {second} could both be the {role}. {mend}")
-    return {role: indices[0] for role, indices in candidates.items()}
+    if not candidates.keys() & {"cache_read", "cache_write", "reasoning"}:
+        candidates.pop("total", None)
+    return candidates
 
 
 def _mapped(reading: Reading, names: list[str], role: str, wanted: str) -> int | None:

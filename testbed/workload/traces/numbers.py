@@ -1,6 +1,7 @@
 """Reads numbers as people and spreadsheets write them, exactly, and never guesses what `1.234` means."""
 
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -44,8 +45,21 @@ def whole_numbers(cells: Cells, delimiter: str, least: int, most: int, mend: str
     return np.fromiter(map(int, values), np.int64, len(values))
 
 
-def numbers(cells: Cells, delimiter: str, mend: str, whole: bool = False) -> list[Exact]:
-    """One decimal mark holds for the whole column. Raises `CellError`, which ends in `mend`."""
+def shown_decimal_mark(values: Iterable[Any]) -> str | None:
+    """Returns the decimal mark of those values that can be read in only one way, if they agree on one."""
+    shown = set()
+    for text in map(_tidy, values):
+        marks = [mark for mark in ".," if _exact(text, mark) is not None]
+        if len(marks) == 1 and not _EITHER.fullmatch(text):
+            shown.add(marks[0])
+    return shown.pop() if len(shown) == 1 else None
+
+
+def numbers(cells: Cells, delimiter: str, mend: str, whole: bool = False, mark: str | None = None) -> list[Exact]:
+    """One decimal mark holds for the whole column: `mark`, or the one that the column shows.
+
+    Raises `CellError`, which ends in `mend`.
+    """
     values = cells.values
     kinds = set(map(type, values))
     if kinds <= {int}:
@@ -55,7 +69,9 @@ def numbers(cells: Cells, delimiter: str, mend: str, whole: bool = False) -> lis
         if joined.isascii() and joined.isdigit():
             return list(map(int, values))
     texts = list(map(_tidy, values))
-    mark = _decimal_mark(cells, texts, delimiter, whole) if str in kinds else "."
+    if str not in kinds:
+        mark = "."
+    mark = mark or _decimal_mark(cells, texts, delimiter, whole)
     parsed: list[Exact] = []
     for index, text in enumerate(texts):
         if (number := _exact(text, mark)) is None:

@@ -17,9 +17,14 @@ _IDLE_BECAUSE = {
 
 
 class Reading:
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, settings: Settings, flag: str = "--trace", items: str = "requests") -> None:
+        """Messages name the file by `flag`, and call its rows `items`."""
         self.path = path
+        self.flag = flag
+        self.items = items
         self.settings = settings
+        # The tokens that a hash id covers where nothing else says. Without it, the counts of ids decide.
+        self.default_block_size: int | None = None
         self.warnings: list[str] = []
         self._used: set[str] = set()
 
@@ -27,6 +32,11 @@ class Reading:
         """Its value. A reader asks only once the setting bears on the file, so that an idle one can be refused."""
         self._used.add(setting)
         return getattr(self.settings, setting)
+
+    def ignores(self, role: str) -> bool:
+        """Whether --trace-columns does without the role's column."""
+        mapping = self.settings.trace_columns or {}
+        return any(key.lower() == role and str(name).lower() == "none" for key, name in mapping.items())
 
     def refuse_idle_flags(self, format_name: str) -> None:
         for setting, reason in _IDLE_BECAUSE.items():
@@ -36,10 +46,11 @@ class Reading:
                 )
 
     def fault(self, cause: str, place: str = "") -> InputError:
-        return InputError(f"{self.path}, {place}: {cause}." if place else f"--trace {self.path}: {cause}.")
+        return InputError(f"{self.path}, {place}: {cause}." if place else f"{self.flag} {self.path}: {cause}.".lstrip())
 
-    def check_count(self, count: int, things: str = "requests") -> None:
+    def check_count(self, count: int, things: str = "") -> None:
         if count > MAX_REQUESTS:
+            things = things or self.items
             raise self.fault(f"it has over {MAX_REQUESTS:,} {things}, which is the limit. Cut it to the part you need")
 
 

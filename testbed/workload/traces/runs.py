@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from testbed.workload.trace import Trace
 from testbed.workload.traces.grid import CellError, Cells, Grid
 from testbed.workload.traces.numbers import labels, whole_numbers
 from testbed.workload.traces.reading import Reading
-from testbed.workload.traces.table import tenants
+from testbed.workload.traces.terms import adapters, tenants
 from testbed.workload.workload import Column, Prefix, Workload
 
 # The newest format of a run that this can read. `testbed.results`, which writes it, may not be imported here.
@@ -33,6 +34,8 @@ _NUMBERS = {
     "pause_ns": (-1, MAX_NS, -1),
 }
 _COLUMNS = (*_NUMBERS, "tenant", "prefix_ends", "prefix_ids")
+# Only a run that used them has these.
+_OPTIONAL_COLUMNS = ("max_tokens", "adapter")
 _DAMAGED = "The run is damaged, so make it again"
 
 
@@ -60,45 +63,56 @@ def read_folder(reading: Reading, folder: Path) -> tuple[Trace, bytes]:
     """Also returns the bytes of the table. Raises `InputError`."""
     from testbed.workload.traces.parquet import ParquetGrid
 
-    _check_version(reading, folder)
+    info = _read_info(reading, folder)
     if not os.path.lexists(folder / _REQUESTS):
         raise reading.fault(f"it has no {_REQUESTS}. Give a trace's file, or the whole folder of one run")
     content, stored = read_bytes(folder / _REQUESTS, "--trace")
     grid = ParquetGrid(reading, content)
     if missing := [name for name in _COLUMNS if name not in grid.names]:
         raise reading.fault(f"its {_REQUESTS} has no column {missing[0]}, which a replay needs. Make the run again")
-    return _replay(reading, grid), stored
+    return _replay(reading, grid, info), stored
 
 
 def read_requests(reading: Reading, grid: Grid) -> Trace:
     """For a run's table, which may have been copied out of its folder. Raises `InputError`."""
-    if reading.path.name == _REQUESTS:
-        _check_version(reading, reading.path.parent)
-    return _replay(reading, grid)
+    info = _read_info(reading, reading.path.parent) if reading.path.name == _REQUESTS else {}
+    return _replay(reading, grid, info)
 
 
-def _check_version(reading: Reading, folder: Path) -> None:
+def _read_info(reading: Reading, folder: Path) -> dict[str, Any]:
+    """Returns the run's description, or nothing if the folder has none. Raises `InputError`."""
     if not os.path.lexists(folder / INFO):
-        return
+        return {}
     content, _ = read_bytes(folder / INFO, "--trace")
     try:
-        version = json.loads(content)["format_version"]
+        info = json.loads(content)
+        version = info["format_version"]
     except (ValueError, LookupError, TypeError, RecursionError):
         version = None
     if type(version) is not int:
         raise reading.fault(f"its {INFO} has no format_version that can be read. {_DAMAGED}")
     if version > FORMAT_VERSION:
         raise reading.fault(f"the run has format {version}, from a newer release. Upgrade testbed")
+    return dict(info)
 
 
-def _replay(reading: Reading, grid: Grid) -> Trace:
-    values = grid.columns([grid.names.index(name) for name in _COLUMNS])
+def _replay(reading: Reading, grid: Grid, info: dict[str, Any]) -> Trace:
+    names = [*_COLUMNS, *(name for name in _OPTIONAL_COLUMNS if name in grid.names)]
+    values = grid.columns([grid.names.index(name) for name in names])
     if not values[0]:
         raise reading.fault("it holds no requests")
+    cells = {name: Cells.whole(name, own) for name, own in zip(names, values, strict=True)}
+    config, summary = (info[key] if isinstance(info.get(key), dict) else {} for key in ("config", "summary"))
+    # The table of an earlier release has no column for the limit.
+    if "max_tokens" not in cells and config.get("max_tokens"):
+        cells["max_tokens"] = Cells.whole("max_tokens", [config["max_tokens"]] * len(values[0]))
     try:
-        workload = _workload({name: Cells.whole(name, own) for name, own in zip(_COLUMNS, values, strict=True)})
+        workload = _workload(cells)
     except CellError as error:
         raise reading.fault(error.cause, grid.place(error.row)) from None
+    # A closed loop's times follow from that server's speed, and are no part of the traffic.
+    if config.get("max_concurrency") and summary.get("request_rate") is None:
+        workload = replace(workload, arrival_ns=np.zeros_like(workload.arrival_ns))
     # Requests that all came at once can be given any rate.
     return Trace(workload, "testbed run", timed=bool(workload.arrival_ns[-1]))
 
@@ -117,17 +131,25 @@ def _workload(cells: dict[str, Cells]) -> Workload:
     columns = {name: column[order] for name, column in columns.items()}
     rows = order.tolist()
     tenant, tenant_names = tenants(labels(cells["tenant"].only(rows)))
+    adapter, adapter_names = adapters(labels(cells["adapter"].only(rows)) if "adapter" in cells else [])
+    max_tokens = None
+    if "max_tokens" in cells:
+        limits = whole_numbers(cells["max_tokens"].only(rows), "", 1, MAX_TOKENS, _DAMAGED)
+        max_tokens = np.maximum(limits, columns["wanted_tokens"])
     prefixes = [_prefix(cells["prefix_ends"], cells["prefix_ids"], row) for row in rows]
     return Workload(
         due_ns[order] - due_ns.min(),
         columns["input_tokens"],
         columns["wanted_tokens"],
+        max_tokens=max_tokens,
         priority=columns["priority"] if columns["priority"].any() else None,
         prefixes=prefixes if any(prefixes) else None,
         session=columns["session"] if (columns["session"] >= 0).any() else None,
         pause_ns=None if opens.all() else columns["pause_ns"],
         tenant=tenant,
         tenant_names=tenant_names,
+        adapter=adapter,
+        adapter_names=adapter_names,
     )
 
 

@@ -1,16 +1,21 @@
 """Reads a column of times. The unit of a bare number is never guessed."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from itertools import islice
+from typing import Any
 
-from testbed.config.units import NS_PER_MS, NS_PER_S
+import numpy as np
+
+from testbed.config.units import MAX_NS, NS_PER_MS, NS_PER_S
 from testbed.errors import InputError
 from testbed.workload.traces.dates import dates_ns, is_time_of_day
-from testbed.workload.traces.grid import Cells, is_blank
+from testbed.workload.traces.grid import CellError, Cells, is_blank
 from testbed.workload.traces.names import split_unit
 from testbed.workload.traces.numbers import Exact, is_number, numbers
 from testbed.workload.traces.reading import Reading
+from testbed.workload.workload import Column
 
 NS_PER_UNIT = {"ns": 1, "us": 1000, "ms": NS_PER_MS, "s": NS_PER_S, "min": 60 * NS_PER_S, "h": 3600 * NS_PER_S}
 _WITH_UNIT = re.compile(rf" *(-?[0-9.,]{{1,40}}) *({'|'.join(NS_PER_UNIT)}) *", re.IGNORECASE | re.ASCII)
@@ -45,6 +50,39 @@ def times_ns(reading: Reading, cells: Cells, days: Cells | None, delimiter: str,
     return [round(value * unit_ns) for value in values]
 
 
+def delays_ns(reading: Reading, cells: Cells, delimiter: str, format_unit: str | None) -> list[int]:
+    """Reads a column of durations with no blank cell. Raises `InputError` and `CellError`."""
+    if not cells.values:
+        return []
+    if isinstance(cells.values[0], Nanoseconds):
+        delays = cells.values
+    elif _WITH_UNIT.fullmatch(str(cells.values[0])):
+        delays = _with_units(cells, delimiter)
+    else:
+        values = numbers(cells, delimiter, "It must be a number, or add --trace-columns delay=none")
+        unit = split_unit(cells.name)[1] or reading.use("trace_time_unit") or format_unit
+        if not unit and any(values):
+            raise reading.fault(
+                f"nothing says in which unit {cells.name} is. Add --trace-time-unit with s, ms, us or ns"
+            )
+        delays = [round(value * NS_PER_UNIT[unit or "s"]) for value in values]
+    if min(delays) < 0:
+        raise cells.fault(delays.index(min(delays)), "It must be 0 or more")
+    return delays
+
+
+def in_order(reading: Reading, times: list[int], rows: Sequence[int]) -> tuple[Column, Sequence[int]]:
+    """Arrivals from 0, and the row of each. Equal times keep their order."""
+    first = min(times)
+    if max(times) - first > MAX_NS:
+        raise reading.fault("its times span over a century. Check the earliest, the latest and --trace-time-unit")
+    arrival_ns = np.fromiter((time - first for time in times), np.int64, len(times))
+    if (np.diff(arrival_ns) >= 0).all():
+        return arrival_ns, rows
+    order = np.argsort(arrival_ns, kind="stable")
+    return arrival_ns[order], np.array(rows)[order].tolist()
+
+
 def _with_units(cells: Cells, delimiter: str) -> list[int]:
     mend = "Write every time as a number and its unit, as in 1.5 s"
     amounts, units_ns = [], []
@@ -62,6 +100,25 @@ def _is_rounded(value: Exact) -> bool:
     return isinstance(value, Decimal) and value >= 10**9 and int(value.as_tuple().exponent) >= 4
 
 
+def epoch_ns(value: Any) -> int | None:
+    """Returns a cell as a Unix time, if it is a number that lies in the range of one."""
+    if not is_number(value):
+        return None
+    try:
+        (number,) = numbers(Cells.whole("", [value]), "", "")
+    except CellError:
+        return None
+    unit = _epoch_unit(number, number)
+    return round(number * NS_PER_UNIT[unit]) if unit else None
+
+
+def _epoch_unit(least: Exact, most: Exact) -> str | None:
+    for unit in ("s", "ms", "us", "ns"):
+        if _EPOCH_NS[0] <= least * NS_PER_UNIT[unit] <= most * NS_PER_UNIT[unit] < _EPOCH_NS[1]:
+            return unit
+    return None
+
+
 def _unit(reading: Reading, name: str, values: list[Exact], format_unit: str | None) -> str:
     named = split_unit(name)[1]
     if given := reading.use("trace_time_unit"):
@@ -73,10 +130,7 @@ def _unit(reading: Reading, name: str, values: list[Exact], format_unit: str | N
     if named:
         return named
     least, most = min(values), max(values)
-    units = ("s", "ms", "us", "ns")
-    epoch = next(
-        (u for u in units if _EPOCH_NS[0] <= least * NS_PER_UNIT[u] <= most * NS_PER_UNIT[u] < _EPOCH_NS[1]), None
-    )
+    epoch = _epoch_unit(least, most)
     if epoch and format_unit and epoch != format_unit:
         raise reading.fault(
             f"{name} is in {format_unit} in this format, but its values look like Unix times in {epoch}. "

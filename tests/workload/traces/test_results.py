@@ -96,3 +96,17 @@ def test_a_run_that_cannot_be_replayed(read):
     for path in (folder, info, table):
         with pytest.raises(InputError, match="newer release"):
             read_trace(Settings(trace=path))
+
+
+def test_a_replay_keeps_a_closed_loop_with_its_limits_and_adapters():
+    load = {"max_concurrency": 3, "max_tokens": 40, "output_len": "5-30", "num_prompts": 12, "seed": 5}
+    first = simulate(**load, lora_modules="a=8 b=16", max_loras=2, step_time="10ms")
+    again = simulate(trace=first.path, step_time="10ms", out=None)
+    columns = ["due_ns", "e2e_ms", "max_tokens"]
+    assert again.requests[columns].equals(first.requests[columns])
+    assert again.requests.adapter.tolist() == first.requests.adapter.tolist()
+    assert (set(first.requests.adapter), set(first.requests.max_tokens)) == ({"a", "b"}, {40})
+    faster = simulate(trace=first.path, step_time="5ms", out=None)
+    assert faster.summary["duration"] == pytest.approx(first.summary["duration"] / 2)
+    with pytest.raises(InputError, match="adapter 'b'"):
+        simulate(trace=first.path, lora_modules="a=8", out=None)

@@ -112,6 +112,8 @@ def test_every_syntax_gives_the_same_requests(read, name):
         (HEADER + FIRST + "oops\n" + SECOND, "line 3: 'oops' stands among the requests"),
         ('isl,osl,note\n1,2,"open\n3,4,x\n', "line 2: a quote opens here"),
         ('note,isl,osl\n"two\nlines",1,2\nx,y,2\n', "line 4: isl is 'y'"),
+        ("isl,osl,hash_ids\n70,1,0\n", "several block sizes fit.*--trace-block-size"),
+        ("isl,osl,hash_ids\n64,1,0 1 2 3\n640,1,0 1\n", "no block size fits.*--trace-block-size"),
         ("isl,osl,priority\n1,2,high\n", "line 2: priority is 'high'.*priority=none"),
         (HEADER, "no requests"),
         (" \n", "empty"),
@@ -160,6 +162,7 @@ def test_the_flag_maps_columns_and_overrides_names(read):
         ({"trace_columns": "tenant=none"}, "tenant=none does nothing"),
         ({"trace_time_unit": "s"}, "--trace-time-unit does nothing"),
         ({"trace_date_order": "dmy"}, "--trace-date-order does nothing"),
+        ({"trace_block_size": 16}, "--trace-block-size does nothing"),
         ({"tokenizer": "x"}, "--tokenizer does nothing"),
     ],
 )
@@ -217,8 +220,6 @@ def test_text_stands_in_for_counts_only_where_they_are_missing(read):
         ([(47, "0 1"), (32, "0 5"), (9, ""), (48, "7 8 9")], [[16, 32], [16, 32], [], [16, 32, 48]], None),
         ([(33, "[0, 1, 2]"), (32, "[0, 5]"), (17, "[0, 6]")], [[16, 32, 33], [16, 32], [16, 17]], None),
         ([(70, "0 1 2 3")], [[16, 32, 48, 64]], "taken to cover 16 tokens"),
-        ([(70, "0")], None, "Several block sizes fit"),
-        ([(64, "0 1 2 3"), (640, "0 1")], None, "No block size fits"),
     ],
 )
 def test_the_block_size_of_hash_ids_comes_from_their_counts(read, rows, ends, warning):
