@@ -20,6 +20,10 @@ class EngineError(RuntimeError):
     """A process of the real engine has failed or been lost, and its requests with it."""
 
 
+class WorkerError(RuntimeError):
+    """The processes that run a study's jobs keep being lost."""
+
+
 def choices_hint(given: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, and then all of them."""
     names = list(known)

@@ -2,8 +2,9 @@
 
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -11,12 +12,12 @@ import testbed
 from testbed.cli.calibrate import calibrate
 from testbed.cli.look import compare, dashboard, report
 from testbed.cli.options import SettingsCommand
-from testbed.cli.output import print_json, progress_bar
+from testbed.cli.output import flush_stdout, print_json, progress_bar
 from testbed.cli.policies import policies
 from testbed.cli.serve import serve
 from testbed.cli.signals import termination_as_ctrl_c
 from testbed.config.settings import parse_settings
-from testbed.errors import EngineError, InputError, PolicyError
+from testbed.errors import EngineError, InputError, PolicyError, WorkerError
 from testbed.results.text import printable
 
 
@@ -34,6 +35,8 @@ class _Commands(click.Group):
 @click.version_option(testbed.__version__, prog_name="testbed")
 def cli() -> None:
     """Find the configuration and policy that serve your LLM traffic best within your latency limits."""
+    if sys.stdout is None and click.get_current_context().invoked_subcommand not in ("serve", "dashboard"):
+        _fail("standard output is closed, so the results have nowhere to go. Redirect it to /dev/null instead.")
 
 
 for each in (calibrate, serve, policies, compare, dashboard, report):
@@ -71,16 +74,22 @@ def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = 
     from testbed.studies.study import run_study
 
     runs = []
-    with progress_bar() as progress:
-        for run in run_study(command, arms_of(command, values), progress, explain):
-            runs.append(run)
-            if as_json:
-                print_json(run.summary)
-    if not as_json:
-        from testbed.cli.show_runs import show_runs
+    try:
+        with progress_bar() as progress:
+            for run in run_study(command, arms_of(command, values), progress, explain):
+                # Only figures are shown, and the tables of runs that could not be stored would fill the memory.
+                runs.append(replace(run, _read_table=lambda _: None))
+                if as_json:
+                    print_json(run.summary)
+    finally:
+        # Whatever ends a study, the runs that finished are shown.
+        if runs and not as_json:
+            from testbed.cli.show_runs import show_runs
 
-        for own in filter(None, (runs[:-1], runs[-1:]) if runs[-1].summary["partial"] else [runs]):
-            show_runs(own)
+            for own in filter(None, (runs[:-1], runs[-1:]) if runs[-1].summary["partial"] else [runs]):
+                show_runs(own)
+    if store_error := next((run.store_error for run in runs if run.store_error), None):
+        _fail(store_error)
     if runs[-1].summary["partial"]:
         sys.exit(128 + signal.SIGINT)
 
@@ -94,6 +103,8 @@ def tune(values: dict[str, Any], as_json: bool) -> None:
     with progress_bar() as progress:
         tuning = Tuner(values, progress).run()
     print_json(tuning.summary) if as_json else show_tuning(tuning)
+    if tuning.store_error:
+        _fail(tuning.store_error)
 
 
 @cli.command(cls=SettingsCommand)
@@ -108,6 +119,8 @@ def plan(values: dict[str, Any], as_json: bool) -> None:
     with progress_bar() as progress:
         answer = Planner(values, progress).run()
     print_json(answer.summary) if as_json else show_plan(answer)
+    if answer.store_error:
+        _fail(answer.store_error)
 
 
 @cli.command(cls=SettingsCommand)
@@ -181,6 +194,19 @@ def catalog() -> None:
 def main(arguments: list[str] | None = None) -> None:
     try:
         cli(arguments, prog_name="testbed")
-    except (InputError, PolicyError, EngineError) as error:
-        click.echo(printable(f"Error: {error}", keep="\n"), err=True)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+    except InputError as error:
+        _fail(str(error), exit_code=2)
+    except (PolicyError, EngineError, WorkerError) as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("the machine ran out of memory. Lower --num-prompts, or use a smaller trace or model.")
+    except OSError as error:
+        subject = "cannot write to standard output" if flush_stdout() else error.filename
+        reason = error.strerror or error
+        _fail(f"{subject}: {reason}." if subject else f"{reason}.")
+
+
+def _fail(message: str, exit_code: int = 1) -> NoReturn:
+    flush_stdout()
+    click.echo(printable(f"Error: {message}", keep="\n"), err=True)
+    sys.exit(exit_code)

@@ -1,6 +1,7 @@
 """Output that scripts can live with: JSON lines, and progress only on a terminal."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -12,6 +13,17 @@ _json_streams: list[TextIO] = []
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False), file=_json_streams[-1] if _json_streams else None, flush=True)
+
+
+def flush_stdout() -> OSError | None:
+    """Returns the error if standard output takes no more, and then drops what is left so that exiting is quiet."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return error
+    return None
 
 
 @contextmanager
@@ -28,7 +40,7 @@ def only_json(wanted: bool) -> Iterator[None]:
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
     """Gives a function to report to, or None if nobody is watching."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         yield None
         return
     from rich.console import Console

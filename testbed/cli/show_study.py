@@ -37,9 +37,9 @@ def place_of(run: Run) -> str:
 
 
 def show_study(runs: Sequence[Run]) -> None:
-    """The repeats of one configuration at one rate follow each other, and make one row."""
-    count = next((run.summary["repeats"]["count"] for run in runs if "repeats" in run.summary), 1)
-    groups = [runs[first : first + count] for first in range(0, len(runs), count)]
+    """The repeats of one configuration at one rate make one row."""
+    groups = _grouped(runs)
+    count = max(map(len, groups))
     axes = list(dict.fromkeys(key for run in runs for key in run.summary["grid"]))
     keys = _keys(runs, bool(axes))
     verdicts = {"Steady": "steady"} | ({"SLO\nmet": "slo_met"} if "request_goodput" in keys else {})
@@ -66,14 +66,16 @@ def show_study(runs: Sequence[Run]) -> None:
         for row, run in zip(rows, runs, strict=True):
             row[len(headers) :] = [number(run.summary["capacity"][key]) for key in ("rate", "high")]
     if count > 1:
-        say(f"\nMeans of {count} seeds, with 95% intervals", "bold")
+        say(f"\nMeans of {count} seeds, with 95% intervals where they differ", "bold")
     show_table([*headers, *verdicts], rows, len(axes) + 1)
     if paired := [group[-1] for group in groups if group[-1].summary.get("repeats", {}).get("differences")]:
         baseline = " ".join(f"{key}={setting_text(value)}" for key, value in runs[0].summary["grid"].items())
-        say(f"Paired differences from {baseline}. A * marks an interval that leaves out zero.", "bold")
         rows = [
             [*place(run), *(_difference(run.summary["repeats"]["differences"][key]) for key in keys)] for run in paired
         ]
+        starred = any(cell.endswith("*") for row in rows for cell in row)
+        legend = " A * marks an interval that leaves out zero." if starred else ""
+        say(f"Paired differences from {baseline}.{legend}", "bold")
         show_table(headers, rows, len(axes) + 1)
     if len(runs[0].summary["by_tenant"]) > 1:
         keys = [key for key in keys if key in runs[0].summary["by_tenant"][0]]
@@ -84,6 +86,20 @@ def show_study(runs: Sequence[Run]) -> None:
         ]
         show_table([*headers[: len(axes) + 1], "Tenant", *map(_TITLES.__getitem__, keys)], rows, len(axes) + 2)
     _show_warnings(groups)
+
+
+def _grouped(runs: Sequence[Run]) -> list[list[Run]]:
+    """Gathers each set of repeats, which other runs may separate. Runs of an unfinished set stay by themselves."""
+    groups: list[list[Run]] = []
+    earlier: dict[str, list[Run]] = {}
+    for run in runs:
+        same_place = earlier.setdefault(repr((run.summary["grid"], run.config["request_rate"])), [])
+        same_place.append(run)
+        if repeats := run.summary.get("repeats"):
+            groups.append(same_place[-repeats["count"] :])
+            del same_place[-repeats["count"] :]
+    grouped = {run for group in groups for run in group}
+    return groups + [[run] for run in runs if run not in grouped]
 
 
 def _show_warnings(groups: Sequence[Sequence[Run]]) -> None:
@@ -141,27 +157,31 @@ def _figure(run: Run, key: str) -> str:
     if "repeats" not in run.summary:
         return number(run.summary[key])
     interval = run.summary["repeats"]["means"][key]
-    return f"{number(interval['mean'])} {_half(interval)}" if interval else "-"
+    return _mean_text(interval) if interval else "-"
 
 
 def _tenant_figure(run: Run, own: dict[str, Any], key: str) -> str:
     if "repeats" not in run.summary:
         return number(own[key])
     interval = run.summary["repeats"]["by_tenant"].get(own["tenant"], {}).get("means", {}).get(key)
-    return f"{number(interval['mean'])} {_half(interval)}" if interval else "-"
+    return _mean_text(interval) if interval else "-"
 
 
 def _difference(interval: dict[str, Any] | None) -> str:
     if not interval:
         return "-"
-    interval = {name: round(value, 3) for name, value in interval.items()}
-    clear = interval["low"] > 0 or interval["high"] < 0
-    return f"{'+' * (interval['mean'] > 0)}{number(interval['mean'])} {_half(interval)}{'*' * clear}"
+    rounded = {name: value and round(value, 3) for name, value in interval.items()}
+    sign = "+" if rounded["mean"] > 0 else ""
+    significant = rounded["low"] is not None and (rounded["low"] > 0 or rounded["high"] < 0)
+    return f"{sign}{_mean_text(rounded)}{'*' if significant else ''}"
 
 
-def _half(interval: dict[str, Any]) -> str:
+def _mean_text(interval: dict[str, Any]) -> str:
+    mean = number(interval["mean"])
+    if interval["high"] is None:
+        return mean
     half = interval["high"] - interval["mean"]
-    return f"±{half:,.0f}" if half >= 10 else f"±{round(half, 4):.2g}"
+    return f"{mean} ±{half:,.0f}" if half >= 10 else f"{mean} ±{round(half, 4):.2g}"
 
 
 def _verdict(group: Sequence[Run], key: str) -> str:

@@ -60,6 +60,11 @@ def t_interval(values: list[float]) -> tuple[float, float, float]:
     return mean, mean - half, mean + half
 
 
+def mean_with_bounds(values: list[float]) -> tuple[float, float | None, float | None]:
+    """As `t_interval`, but values that are all equal are one sample, and give no bounds."""
+    return t_interval(values) if len(set(values)) > 1 else (values[0], None, None)
+
+
 def _ratio_variance(sums: NDArray[Any], counts: NDArray[Any]) -> float:
     residuals = sums - counts * (sums.sum() / counts.sum())
     return (

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from testbed.results.comparison import FIGURES
-from testbed.results.intervals import t_interval
+from testbed.results.intervals import mean_with_bounds
 
 CONFIDENCE = 0.95
 Summary = Mapping[str, Any]
@@ -42,7 +42,9 @@ def _minus(ours: float | None, theirs: float | None) -> float | None:
     return None if ours is None or theirs is None else ours - theirs
 
 
-def _interval(values: Sequence[float | None]) -> dict[str, float] | None:
-    """Student's t interval of the mean. It is None if any run lacks the figure."""
+def _interval(values: Sequence[float | None]) -> dict[str, float | None] | None:
+    """The mean, with Student's t bounds if the values vary. It is None if any run lacks the figure."""
     known = [value for value in values if value is not None]
-    return dict(zip(("mean", "low", "high"), t_interval(known), strict=True)) if len(known) == len(values) else None
+    if len(known) < len(values):
+        return None
+    return dict(zip(("mean", "low", "high"), mean_with_bounds(known), strict=True))

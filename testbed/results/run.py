@@ -20,6 +20,8 @@ class Run:
     _read_table: "Callable[[str], pyarrow.Table]" = field(repr=False)
     # Where it is stored, if it is.
     path: Path | None = None
+    # Why it is only in memory, if it could not be stored.
+    store_error: str | None = None
 
     @property
     def backend(self) -> str:

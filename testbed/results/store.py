@@ -38,7 +38,10 @@ def prepare(out: Path) -> None:
 
 
 def make_run(info: dict[str, Any], records: Records, out: Path | None) -> Run:
-    """Stores the run in a new folder under `out`, whole or not at all. With no `out` it stays in memory."""
+    """Stores the run in a new folder under `out`, whole or not at all.
+
+    With no `out` it stays in memory. So it does if writing fails, and then its `store_error` says why.
+    """
     info = {"format_version": FORMAT_VERSION, **info}
     if out is None:
         return Run(info, partial(arrow_table, records))
@@ -52,10 +55,16 @@ def make_run(info: dict[str, Any], records: Records, out: Path | None) -> Run:
         (draft / "run.json").write_text(json.dumps(info, indent=1, allow_nan=False) + "\n", encoding="utf-8")
         draft.rename(folder)
     except OSError as error:
-        raise InputError(f"--out {out}: cannot store the run: {error.strerror or error}.") from error
+        return Run(info, partial(arrow_table, records), store_error=store_error_text(out, "run", error))
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return Run(info, partial(_read_table, folder), folder)
+
+
+def store_error_text(out: Path, kind: str, error: OSError) -> str:
+    # Arrow wraps the system's reason in words of its own.
+    reason = os.strerror(error.errno) if error.errno else error
+    return f"--out {out}: cannot store the {kind}: {reason}. Make room there, or name another folder."
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:

@@ -13,6 +13,8 @@ class Answer:
     path: Path | None = None
     # The `run.json` of the run that confirmed the advice.
     run_info: dict[str, Any] | None = field(default=None, repr=False)
+    # Why the study could not be stored whole. The same call resumes it from what was stored.
+    store_error: str | None = None
 
     @property
     def feasible(self) -> bool:

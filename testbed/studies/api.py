@@ -1,12 +1,13 @@
 """The Python face of the commands. Keyword arguments are the flags' names, with underscores."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 from testbed.config.fields import ONE_VALUE
 from testbed.config.layers import load_values
 from testbed.studies.answer import Answer
-from testbed.studies.grid import arms_of
+from testbed.studies.grid import arms_of, check_list_length
 from testbed.studies.study import run_study
 
 Config = str | Path | None
@@ -29,22 +30,34 @@ def tune_config(*, config: Config = None, **settings: Any) -> Answer:
     """`testbed tune`: the settings with the most goodput under `slo`. Raises `InputError`."""
     from testbed.studies.tuning.tuner import Tuner
 
-    return Tuner(load_values("tune", config, settings)).run()
+    answer = Tuner(load_values("tune", config, settings)).run()
+    _warn_if_not_stored(answer.store_error)
+    return answer
 
 
 def plan_fleet(*, config: Config = None, **settings: Any) -> Answer:
     """`testbed plan`: the cheapest fleets that serve `request_rate` under `slo`. Raises `InputError`."""
     from testbed.studies.planning.planner import Planner
 
-    return Planner(load_values("plan", config, settings)).run()
+    answer = Planner(load_values("plan", config, settings)).run()
+    _warn_if_not_stored(answer.store_error)
+    return answer
+
+
+def _warn_if_not_stored(store_error: str | None) -> None:
+    """Raising would lose the results, which are still in memory."""
+    if store_error:
+        warnings.warn(store_error, RuntimeWarning, stacklevel=3)
 
 
 def _runs(command: str, config: Config, settings: dict[str, Any]) -> Any:
     if hasattr(rates := settings.pop("request_rate", None), "tolist"):
         rates = rates.tolist()
     if rates is not None:
+        check_list_length("request_rate", rates)
         settings["request_rate"] = list(rates) if isinstance(rates, range) else rates
     explain = command == "sim" and settings.pop("explain", False)
     runs = list(run_study(command, arms_of(command, load_values(command, config, settings)), explain=explain))
+    _warn_if_not_stored(next((run.store_error for run in runs if run.store_error), None))
     listed = any(isinstance(value, list | tuple) for name, value in settings.items() if name not in ONE_VALUE)
     return runs if len(runs) > 1 or listed else runs[0]

@@ -20,7 +20,9 @@ from testbed.config.settings import (
 from testbed.errors import InputError
 from testbed.policy.registry import Choices
 
-MOST_ARMS = 10_000
+MAX_CONFIGURATIONS = 10_000
+# Configurations times rates times repeats.
+MAX_RUNS = 100_000
 _NEVER_AXES = ("request_rate", "out", "repeats", "ray_address", "search", "objective", "api_key", "launch")
 _OF_GROUPS = ("pool", "tenant")
 _OF_PAIRS = [name for name, _, flag in definitions() if flag.metavar == "PAIRS" and name not in _OF_GROUPS]
@@ -41,17 +43,34 @@ def arms_of(command: str, values: Mapping[str, Any]) -> list[Arm]:
     A parameter or a dependent setting is left out of the arms that have no use for it, if any arm has.
     """
     fixed, axes = split_axes(values)
-    if math.prod(map(len, axes.values())) > MOST_ARMS:
-        raise InputError(f"The lists make a grid of over {MOST_ARMS:,} configurations. Shorten them.")
+    if (configurations := math.prod(map(len, axes.values()))) > MAX_CONFIGURATIONS:
+        raise InputError(f"The lists make a grid of over {MAX_CONFIGURATIONS:,} configurations. Shorten them.")
     arms: dict[str, Arm] = {}
     never_used: set[Axis] | None = None
     for combination in product(*axes.values()):
         arm, unused = arm_at(command, fixed, chosen := dict(zip(axes, combination, strict=True)))
+        if not arms:
+            _check_run_count(configurations, arm.settings)
         never_used = unused if never_used is None else never_used & unused
         arms.setdefault(repr(arm.label), arm)
     if never_used:
         Choices.of(parse_settings(command, with_chosen(fixed, chosen)))
     return list(arms.values())
+
+
+def _check_run_count(configurations: int, settings: Settings) -> None:
+    runs = configurations * max(1, len(settings.request_rate)) * settings.repeats
+    if runs > MAX_RUNS:
+        raise InputError(
+            f"The lists, --request-rate and --repeats make {runs:,} runs, and a study has at most {MAX_RUNS:,}. "
+            "Shorten a list, or lower --repeats."
+        )
+
+
+def check_list_length(name: str, values: Any) -> None:
+    """Refuses a list of too many values, before a `range` is written out. Raises `InputError`."""
+    if isinstance(values, range | list | tuple) and values[MAX_CONFIGURATIONS:]:
+        raise InputError(f"{flag_name(name)} has over {MAX_CONFIGURATIONS:,} values. Shorten the list.")
 
 
 def split_axes(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Axis, list[Any]]]:
@@ -110,10 +129,12 @@ def _axes_in_groups(name: str, items: list[Any]) -> Iterator[tuple[Axis, list[An
 
 
 def _choices(name: str, value: Any) -> list[Any]:
+    check_list_length(name, value)
     value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range) else value
     if isinstance(value, str) and ("," not in value or "=" in value or "{" in value or _exists(value)):
         return [value]
     choices = list(value) if isinstance(value, list | tuple) else listed([value])
+    check_list_length(name, choices)
     if not choices or any(re.fullmatch(r"|0[0-9]+", choice) for choice in choices if isinstance(choice, str)):
         raise InputError(
             f"{flag_name(name)} {str(value)[:80]}: commas separate the values of a grid. Check each value."

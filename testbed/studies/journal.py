@@ -35,12 +35,16 @@ Json = dict[str, Any]
 
 
 class Journal:
-    """Runs jobs, and remembers their results. Without a file it does so only in memory."""
+    """Runs jobs, and remembers their results. Without a file it does so only in memory.
+
+    If a write fails the study goes on in memory, and what is on disk stays an unfinished study that can be resumed.
+    """
 
     def __init__(self, pool: Workers | None = None, folder: Path | None = None, file: IO[bytes] | None = None) -> None:
         self.folder = folder
         # Requests sent by this study's jobs, and how many jobs it found done.
         self.requests = self.resumed = 0
+        self.store_error: str | None = None
         self._pool = pool or Here()
         self._file = file
         self._results: dict[str, Json] = {}
@@ -54,27 +58,38 @@ class Journal:
         order = list(missing)
         for index, result in (Here() if here else self._pool).as_done(function, list(missing.values())):
             line = json.dumps({"job": order[index], "kind": function.__name__, "result": result}, allow_nan=False)
-            if self._file:
-                self._file.write(line.encode() + b"\n")
-                self._file.flush()
-                os.fsync(self._file.fileno())
+            # A job whose run could not be stored must run again when the study is resumed.
+            self.store_error = self.store_error or result.get("store_error")
+            self._save(self._append, line)
             self._take(json.loads(line))
         return [dict(self._results[key]) for key in keys]
 
     def note(self, stage: str, done: int, total: int, **so_far: Any) -> None:
         """Leaves word of how far the study has come, for `progress_of`."""
-        if self.folder:
-            progress = {"format_version": FORMAT_VERSION, "stage": stage, "done": done, "total": total}
-            _write(self.folder / _PROGRESS, progress | so_far)
+        progress = {"format_version": FORMAT_VERSION, "stage": stage, "done": done, "total": total} | so_far
+        self._save(lambda folder: _write(folder / _PROGRESS, progress))
 
-    def finish(self, summary: Json, config: Json | None) -> None:
-        if self.folder:
-            import yaml
+    def finish(self, summary: Json, config: Json | None) -> Json:
+        """Stores the answer, and returns the summary with the `config_file` that holds `config`, if there is one."""
+        stored = summary | {"config_file": str(self.folder / "config.yaml") if self.folder and config else None}
+        self._save(_write_answer, stored, config)
+        return summary | {"config_file": None} if self.store_error else stored
 
-            if config is not None:
-                (self.folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
-            _write(self.folder / "study.json", load_study(self.folder) | {"summary": summary})
-            (self.folder / _PROGRESS).unlink(missing_ok=True)
+    def _save(self, write: Callable[..., None], *content: Any) -> None:
+        """Calls `write` with the study's folder and `content`, unless there is no folder or a write has failed."""
+        if self.folder is None or self.store_error:
+            return
+        try:
+            write(self.folder, *content)
+        except OSError as error:
+            self.store_error = store.store_error_text(self.folder.parent, "study", error)
+        except InputError as error:
+            self.store_error = str(error)
+
+    def _append(self, _: Path, line: str) -> None:
+        assert self._file
+        self._file.write(line.encode() + b"\n")
+        os.fsync(self._file.fileno())
 
     def _take(self, entry: Json) -> None:
         self._results[entry["job"]] = entry["result"]
@@ -115,11 +130,13 @@ def open_journal(kind: str, values: Json, settings: Settings, pool: Workers) -> 
     new = root / f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(4)}"
     for folder in (*unfinished, new):
         folder.mkdir(exist_ok=True)
-        with (folder / "jobs.jsonl").open("a+b") as file:
+        # Unbuffered, or closing it would try a failed write again.
+        with (folder / "jobs.jsonl").open("a+b", buffering=0) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 continue
+            journal = Journal(pool, folder, file)
             if folder == new:
                 created = datetime.now(UTC).isoformat(timespec="seconds")
                 facts = {
@@ -129,8 +146,11 @@ def open_journal(kind: str, values: Json, settings: Settings, pool: Workers) -> 
                     "fingerprint": fingerprint,
                     "summary": None,
                 }
-                _write(folder / "study.json", {"format_version": FORMAT_VERSION, **facts})
-            journal = Journal(pool, folder, file)
+                try:
+                    _write(folder / "study.json", {"format_version": FORMAT_VERSION, **facts})
+                except InputError:
+                    shutil.rmtree(folder, ignore_errors=True)
+                    raise
             try:
                 with _locked(folder, fcntl.LOCK_EX):
                     yield journal
@@ -174,6 +194,16 @@ def _awaits(folder: Path, fingerprint: str) -> bool:
     except InputError:
         return False
     return info.get("fingerprint") == fingerprint and info["summary"] is None
+
+
+def _write_answer(folder: Path, summary: Json, config: Json | None) -> None:
+    import yaml
+
+    if config is not None:
+        with writing(folder / "config.yaml") as file:
+            file.write(yaml.safe_dump(config, sort_keys=False))
+    _write(folder / "study.json", load_study(folder) | {"summary": summary})
+    (folder / _PROGRESS).unlink(missing_ok=True)
 
 
 def _write(path: Path, content: Json) -> None:

@@ -1,10 +1,11 @@
 """A study: every arm of a grid, at every rate, on every seed."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from testbed.workload.source import LoadSource
 # Fewer simulated requests than this take less time than starting workers, and more in one run too much memory.
 _WORTH_WORKERS = 40_000
 _MOST_IN_A_WORKER = 200_000
+_IDENTICAL_REPEATS = "Every repeat gave the same result, so they are one sample: nothing in this load is random."
 Job = tuple[Settings, float | None]
 
 
@@ -37,43 +39,42 @@ def run_study(
 ) -> Iterator[Run]:
     """All input is checked before the first run starts, but for what only loading a real model shows.
 
-    Repeat i of every arm has the seed `--seed` + i, and so the same requests.
+    Repeat i of every arm has the seed `--seed` + i, and so the same requests. Measured arms and rates take turns, one
+    repeat at a time, so that a machine's drift is not taken for a difference between them.
     """
     sources = [_prepare(command, arm, explain) for arm in arms]
     first = arms[0].settings
     if first.out:
         store.prepare(Path(first.out))
-    cells = [
-        (arm, source, rate) for arm, source in zip(arms, sources, strict=True) for rate in first.request_rate or (None,)
-    ]
+    rates = first.request_rate or (None,)
+    # Each run is the index of its arm, of its rate and of its repeat.
+    order = list(product(range(len(arms)), range(len(rates)), range(first.repeats)))
+    if command == "real":
+        order.sort(key=lambda place: place[2])
     jobs = [
-        (source.settings.but(seed=source.settings.seed + n), rate)
-        for _, source, rate in cells
-        for n in range(first.repeats)
+        (sources[arm].settings.but(seed=sources[arm].settings.seed + repeat), rates[rate])
+        for arm, rate, repeat in order
     ]
     results = _simulate_all(jobs, sources, report, explain) if command == "sim" else _measure_all(jobs, report)
-    baselines: dict[float | None, list[dict[str, Any]]] = {}
-    for arm, _, rate in cells:
-        done: list[dict[str, Any]] = []
-        for result in islice(results, first.repeats):
+    summaries: dict[tuple[int, int], list[dict[str, Any]]] = defaultdict(list)
+    with closing(results):
+        for (arm, rate, _), result in zip(order, results, strict=True):
             summary = result.summary
-            summary["grid"] = arm.label
-            done.append(summary)
-            if len(done) == first.repeats > 1 and not summary["partial"]:
-                summary["repeats"] = over_repeats(done, baselines.get(rate))
-                if len({(each["duration"], each["mean_e2el_ms"]) for each in done}) == 1:
-                    summary["warnings"].append("Every repeat gave the same result: nothing in this load is random.")
+            summary["grid"] = arms[arm].label
+            repeats = summaries[arm, rate]
+            repeats.append(summary)
+            if len(repeats) == first.repeats > 1 and not summary["partial"]:
+                summary["repeats"] = over_repeats(repeats, summaries[0, rate] if arm else None)
+                if len({(each["duration"], each["mean_e2el_ms"]) for each in repeats}) == 1:
+                    summary["warnings"].append(_IDENTICAL_REPEATS)
             yield result.stored(first.out)
             if summary["partial"]:
                 return
-        baselines.setdefault(rate, done)
-    # Running it to its end stops the workers.
-    next(results, None)
 
 
 def _simulate_all(
     jobs: list[Job], sources: list[LoadSource], report: Reporter | None, explain: bool
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     longest = max(map(_length, sources))
     worth_it = len(jobs) > 1 and longest * len(jobs) >= _WORTH_WORKERS and longest <= _MOST_IN_A_WORKER
     address = jobs[0][0].ray_address
@@ -95,12 +96,14 @@ def _simulate(report: Reporter | None, explain: bool, job: Job) -> Result:
 
 
 def _run(probe: Probe, settings: Settings, rate: float | None, report: Reporter | None) -> Result:
-    return (
-        find_capacity(probe) if settings.find_capacity else perform(probe.backend, probe.source, settings, rate, report)
-    )
+    if settings.find_capacity:
+        # A probe remembers its runs, and may have made them on another seed.
+        return find_capacity(probe.reseeded(settings.seed - probe.settings.seed))
+    return perform(probe.backend, probe.source, settings, rate, report)
 
 
-def _measure_all(jobs: list[Job], report: Reporter | None) -> Iterator[Result]:
+def _measure_all(jobs: list[Job], report: Reporter | None) -> Generator[Result, None, None]:
+    """One engine is in memory at a time, and serves all the jobs in a row that have its settings."""
     for _, own in groupby(jobs, lambda job: job[0].but(seed=0)):
         (settings, _), *_ = of_one_engine = list(own)
         with closing(Probe("real", settings, report=report, keeps=True)) as probe:

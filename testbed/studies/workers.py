@@ -3,15 +3,15 @@
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import as_completed
+from concurrent.futures import BrokenExecutor, as_completed
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from testbed.errors import InputError
+from testbed.errors import InputError, WorkerError
 from testbed.ray_cluster import attached
 
-# A job whose worker is lost is run again elsewhere, this many times at most.
-_RAY_RETRIES = 5
+# A job whose worker is lost is run again, this many times at most.
+MAX_JOB_RETRIES = 5
 
 
 class Workers(Protocol):
@@ -34,21 +34,49 @@ class Here(Workers):
 
 
 class _Cores(Workers):
-    def __init__(self, executor: Any) -> None:
-        self._executor = executor
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.executor = self._new_executor()
 
     def as_done(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        """One lost worker breaks the whole pool, so every unfinished job goes to a new one. Raises `WorkerError`."""
         if len(items) == 1:
-            return Here().as_done(function, items)
-        futures = {self._executor.submit(function, item): index for index, item in enumerate(items)}
-        return ((futures.pop(future), future.result()) for future in as_completed(futures))
+            yield from Here().as_done(function, items)
+            return
+        unfinished = dict(enumerate(items))
+        losses_in_a_row = 0
+        while unfinished:
+            try:
+                futures = {self.executor.submit(function, item): index for index, item in unfinished.items()}
+                for future in as_completed(futures):
+                    result = future.result()
+                    index = futures.pop(future)
+                    del unfinished[index]
+                    losses_in_a_row = 0
+                    yield index, result
+            except BrokenExecutor as error:
+                losses_in_a_row += 1
+                if losses_in_a_row > MAX_JOB_RETRIES:
+                    raise WorkerError(
+                        f"A worker process was lost {losses_in_a_row} times in a row, perhaps for lack of memory. "
+                        "Lower --num-prompts, or set LOKY_MAX_CPU_COUNT=1 to run one job at a time."
+                    ) from error
+                self.executor.shutdown(kill_workers=True)
+                self.executor = self._new_executor()
+
+    def _new_executor(self) -> Any:
+        import loky
+
+        # Unlike the standard library's, these workers do not run the caller's script again. They leave
+        # Ctrl-C to us, and end by themselves if we are killed.
+        return loky.ProcessPoolExecutor(self._count, timeout=30, initializer=_start_worker)
 
 
 class _Ray(Workers):
     def as_done(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         import ray
 
-        task = ray.remote(max_retries=_RAY_RETRIES)(_in_folder)
+        task = ray.remote(max_retries=MAX_JOB_RETRIES)(_in_folder)
         pending = {task.remote(os.getcwd(), function, item): index for index, item in enumerate(items)}  # noqa: PTH109
         while pending:
             (done,), _ = ray.wait(list(pending))
@@ -84,13 +112,11 @@ def workers(jobs_at_once: int, ray_address: str | None = None) -> Iterator[Worke
         import loky
 
         if (count := min(jobs_at_once, loky.cpu_count())) > 1:
-            # Unlike the standard library's, these workers do not run the caller's script again. They leave
-            # Ctrl-C to us, and end by themselves if we are killed.
-            executor = loky.ProcessPoolExecutor(count, timeout=30, initializer=_start_worker)
+            cores = _Cores(count)
             try:
-                yield _Cores(executor)
-                executor.shutdown()
+                yield cores
+                cores.executor.shutdown()
             finally:
-                executor.shutdown(kill_workers=True)
+                cores.executor.shutdown(kill_workers=True)
             return
     yield Here()

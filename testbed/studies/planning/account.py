@@ -4,6 +4,7 @@ from typing import Any
 
 from testbed.results.account import unvalidated_lines
 from testbed.results.text import Sheet, number, percent
+from testbed.studies.tuning.account import NONE_HELD_BACK
 
 Json = dict[str, Any]
 _HEADERS = (
@@ -22,7 +23,7 @@ _HEADERS = (
 def opening(summary: Json) -> tuple[str, str]:
     """The answer, and what it rests on."""
     if not summary["feasible"]:
-        return f"No fleet of the {summary['layouts_screened']} kinds considered meets the SLOs.", summary["reason"]
+        return f"No fleet was found that meets the SLOs. {_search_text(summary)}", summary["reason"]
     model, spare = summary["config"]["model"], summary["spare"]
     fleet = f"{summary['gpus']} x {summary['device']}"
     met = ", ".join(f"{slo} is met at {number(value)} ms" for slo, value in summary["statistics"].items())
@@ -38,10 +39,9 @@ def fleet_sheet(summary: Json) -> Sheet:
 
 def remarks(summary: Json) -> list[str]:
     """On a feasible plan's ranking."""
-    lines = [
-        f"These are the cheapest of {summary['layouts_screened']} layouts. A ~ marks one that was sized on short "
-        "runs only."
-    ]
+    lines = [f"{_search_text(summary)} A ~ marks a fleet that was sized on short runs only."]
+    if summary["config"].get("trace"):
+        lines.append(f"The fleet was sized and confirmed on the same trace. {NONE_HELD_BACK}")
     if fewer := summary["one_fewer"]:
         figures = ", ".join(f"{slo} at {number(value)} ms" for slo, value in fewer["statistics"].items())
         lines.append(f"One replica fewer {'leaves no margin' if fewer['holds'] else 'fails'}: {figures}.")
@@ -56,6 +56,17 @@ def remarks(summary: Json) -> list[str]:
     if summary["price_assumed"]:
         lines.append("Prices are assumed. Give yours with --gpu-price.")
     return lines + unvalidated_lines(summary)
+
+
+def _search_text(summary: Json) -> str:
+    screened = f"Of {summary['layouts_screened']:,} layout{'' if summary['layouts_screened'] == 1 else 's'}"
+    if "layouts_sized" not in summary:
+        return f"{screened} screened, this plan does not record how many were sized."
+    sized, ruled_out = summary["layouts_sized"], summary["layouts_ruled_out"]
+    return (
+        f"{screened}, {sized:,} {'was' if sized == 1 else 'were'} sized and {ruled_out:,} ruled out by a bound "
+        "from a burst of requests."
+    )
 
 
 def _row(fleet: Json) -> list[str]:

@@ -6,25 +6,29 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from testbed.config.groups.cluster import KV_LINK_GB_S, MAX_REPLICAS
+from testbed.config.groups.load import MAX_REQUESTS
 from testbed.config.settings import Settings, parse_settings
 from testbed.config.slo import parse_slos
+from testbed.errors import InputError
 from testbed.studies.capacity import Effort, find_edge, judge, why_infeasible
 from testbed.studies.journal import Journal
 from testbed.studies.probe import KEEPING_UP, Point, Probe
 from testbed.studies.simulated import Simulated
 from testbed.studies.tuning.goal import Goal
+from testbed.studies.tuning.holdout import Holdout
 from testbed.studies.tuning.search import Search
 from testbed.studies.tuning.space import Space
 from testbed.studies.tuning.trials import Job, statistics_of, tightest_of
 from testbed.studies.tuning.tuner import without_search
-from testbed.workload.source import LoadSource
 
 Json = dict[str, Any]
 _SCREENING_REQUESTS = 800
 _TUNING_REQUESTS = 1200
 _TUNING_TRIALS = 7
+_TUNING_PRECISION = 0.06
 _SIZING_REQUESTS = 4000
 _CONFIRMING_TIMES = 3
+_CONFIRMING_GROWTH = 2
 # Of the length at which the warm-up would be its usual share.
 _SIZING_LENGTH = 0.7
 # A larger fleet is simulated as one of several equal cells, each with its share of the load.
@@ -59,8 +63,9 @@ def screen(question: Question) -> Json:
 
 def size_combined(question: Question) -> Json:
     """Tunes one replica, and finds the fewest that serve the rate."""
-    best, sent = _tuned(question.values, _TUNING_TRIALS)
-    timed = LoadSource(parse_settings("plan", question.values)).timed
+    best, defaults, sent = _tuned(question.values, _TUNING_TRIALS)
+    trace = Holdout.of(parse_settings("plan", question.values), split=False)
+    timed = bool(trace and trace.timed)
     # Slowing a trace down does not break up its bursts, which may take several replicas at any rate.
     if best["state"] != "complete" and not (timed and best.get("even_idle") is False):
         facts = {"tightest": best.get("tightest"), "violation": best.get("violation", 1e6)}
@@ -68,13 +73,19 @@ def size_combined(question: Question) -> Json:
     rate_each = best.get("request_rate", 0)
     estimate = question.rate / rate_each if rate_each else 2
     cells = 1 if timed else math.ceil(estimate / _MOST_IN_A_CELL)
+    requests = int(max(_SIZING_REQUESTS, round(_SIZING_LENGTH * best.get("warm_up_s", 0) * question.rate / cells, -2)))
+    if not timed and requests * _CONFIRMING_TIMES * _CONFIRMING_GROWTH > MAX_REQUESTS:
+        raise InputError(
+            f"This load takes so long to warm up that a run would need over {MAX_REQUESTS:,} requests. "
+            "Lower --think-time, --turns or --request-rate."
+        )
     fleet = {
         "tuned": best["values"],
+        "equally_good_defaults": defaults and defaults["values"],
         "rate_each": rate_each,
         "cells": cells,
-        "requests": int(
-            max(_SIZING_REQUESTS, round(_SIZING_LENGTH * best.get("warm_up_s", 0) * question.rate / cells, -2))
-        ),
+        "requests": trace.covering_run(requests) if trace else requests,
+        "selection": trace.whole if trace else {},
         "prefill": 0,
         "replicas": min(_MOST_IN_A_CELL, math.ceil(estimate / cells)),
     }
@@ -96,7 +107,8 @@ def size_disaggregated(question: Question) -> Json:
     slos = [
         str(slo) for slo in parse_slos(parse_settings("plan", question.values).slo) if slo.metric in ("ttft", "e2e")
     ]
-    best, sent = _tuned(question.values | {"max_tokens": 1, "slo": slos}, 3)
+    best, defaults, sent = _tuned(question.values | {"max_tokens": 1, "slo": slos}, 3)
+    best = defaults or best
     if best["state"] != "complete":
         return {"reason": best.get("reason") or best["error"], "sent": sent}
     fleet = combined | {"prefill_tuned": best["values"]}
@@ -119,7 +131,7 @@ def confirm(question: Question) -> Json:
     """
     fleet = question.fleet or {}
     cell = Cell(question, seed_offset=1)
-    effort = Effort(_CONFIRMING_TIMES * fleet["requests"], 2, 2, 0)
+    effort = Effort(_CONFIRMING_TIMES * fleet["requests"], _CONFIRMING_GROWTH, _CONFIRMING_GROWTH, 0)
     points: dict[int, Point] = {}
 
     def holds(count: int) -> bool:
@@ -223,7 +235,7 @@ class Cell:
     def probe(self, prefill: int, replicas: int) -> Probe:
         if (prefill, replicas) not in self._probes:
             settings = fleet_settings(self._question.values, self._fleet, prefill, replicas)
-            settings = settings.but(seed=settings.seed + self._seed_offset)
+            settings = settings.but(seed=settings.seed + self._seed_offset, **self._fleet["selection"])
             self._probes[prefill, replicas] = Probe("sim", settings, self._question.factors or {})
         return self._probes[prefill, replicas]
 
@@ -256,8 +268,11 @@ def fewest(suffices: Callable[[int], bool], start: int, most: int = 0, too_few: 
     return high
 
 
-def _tuned(values: Json, trials: int) -> tuple[Json, int]:
-    """The best of a short search on one replica, and the requests that it took."""
+def _tuned(values: Json, trials: int) -> tuple[Json, Json | None, int]:
+    """Makes a short search on one replica.
+
+    Returns its best trial, the defaults' trial if the best beat it only by noise, and the requests that it took.
+    """
     space, journal = Space(values, "plan"), Journal()
     settings = without_search(space.defaults)
     settings = (
@@ -265,6 +280,9 @@ def _tuned(values: Json, trials: int) -> tuple[Json, int]:
         if settings.trace
         else settings
     )
-    search = Search(space, Goal(), journal, Job("sim", settings, _TUNING_REQUESTS, 0.06))
+    search = Search(space, Goal(), journal, Job("sim", settings, _TUNING_REQUESTS, _TUNING_PRECISION))
     search.run(trials, 3, lambda _: None, in_turn=True)
-    return search.ranked[0], journal.requests
+    best, defaults = search.ranked[0], search.trials[0]
+    comparable = best is not defaults and best["state"] == defaults["state"] == "complete"
+    within_noise = comparable and best["request_goodput"] < defaults["request_goodput"] * (1 + _TUNING_PRECISION)
+    return best, defaults if within_noise else None, journal.requests

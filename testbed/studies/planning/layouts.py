@@ -1,5 +1,6 @@
 """The kinds of replica worth considering: GPU, parallel sizes and weight format."""
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
@@ -16,6 +17,7 @@ from testbed.studies.simulated import Simulated
 Values = dict[str, Any]
 TP, PP = "tensor_parallel_size", "pipeline_parallel_size"
 _MOST_GPUS = 64
+MAX_LAYOUTS = 1000
 # Layouts go up to this many times the fewest GPUs that hold the model, and pipelines to twice.
 _MOST_TIMES = 8
 _VARIABLE = [
@@ -48,6 +50,9 @@ def first_settings(values: Mapping[str, Any]) -> Settings:
 def layouts(values: Mapping[str, Any], longest_request: int) -> list[Values]:
     """Each is the user's values with one of every list, and the layout's own. Raises `InputError` if none fits."""
     fixed, axes = split_axes(values)
+    too_many = InputError(f"The lists make over {MAX_LAYOUTS:,} layouts. Shorten them, or name a --gpu.")
+    if math.prod(map(len, axes.values())) > MAX_LAYOUTS:
+        raise too_many
     found: list[Values] = []
     faults: list[InputError] = []
     for combination in product(*axes.values()):
@@ -57,6 +62,8 @@ def layouts(values: Mapping[str, Any], longest_request: int) -> list[Values]:
         }
         for kind in _kinds(given, settings):
             found += _sizes(kind, settings, longest_request, faults)
+        if len(found) > MAX_LAYOUTS:
+            raise too_many
     if not found:
         raise faults[-1 if "does not fit" in str(faults[0]) else 0]
     return found

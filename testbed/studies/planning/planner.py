@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.settings import Settings, canonical, flag_name, parse_settings
 from testbed.errors import InputError
 from testbed.studies.advice import advised_config, vllm_command
@@ -17,6 +18,7 @@ from testbed.studies.runs import Reporter
 from testbed.studies.simulated import Simulated
 from testbed.studies.trust import shipped_or_own_band
 from testbed.studies.tuning.goal import Goal
+from testbed.studies.tuning.holdout import Holdout
 from testbed.studies.tuning.space import DEFAULT_SEARCH
 from testbed.studies.tuning.tuner import needs_slos
 from testbed.studies.workers import workers
@@ -28,6 +30,9 @@ _LAYOUTS_AT_ONCE = 4
 # been seen to, and this much more.
 _OPTIMISM = 1.04
 _MOST_SHOWN = 8
+MAX_PLANNED_RATE = 1_000_000
+# A layout is too slow for the largest fleet if it would be so at this many times its rate on a burst.
+_BURST_RATE_SLACK = 1.5
 
 
 @dataclass
@@ -78,7 +83,14 @@ class Planner:
             raise InputError(
                 "--num-prompts only cuts a trace in `testbed plan`, which chooses its own runs. Leave it out."
             )
+        if rate > MAX_PLANNED_RATE:
+            raise InputError(
+                f"--request-rate is at most {MAX_PLANNED_RATE:,} in `testbed plan`, and this load has {rate:g} "
+                "requests/s. Plan for a share of it."
+            )
         source.workload(rate, 0, 1000)
+        # A fleet must cover a trace's peak wherever that is, so none of it is held back.
+        self._trace = Holdout.of(settings, split=False)
         self._rate: float = rate
         self._tokens_each = float((workload.input_tokens + workload.output_tokens).mean())
         self._layouts = layouts(of_replicas, int((workload.input_tokens + workload.output_tokens).max()))
@@ -93,20 +105,25 @@ class Planner:
         ):
             self._journal = journal
             sized = self._size(self._screen())
-            ranked = self._confirm([own for own in sized if "replicas" in (own.fleet or {})])
+            found = [candidate for candidate in sized if "replicas" in (candidate.fleet or {})]
+            ranked = self._confirm(found)
+            if not ranked and any(map(self._is_too_large, found)):
+                raise self._too_many_replicas()
             summary = self._summary(ranked) if ranked else self._nothing_feasible(sized)
             summary |= {
                 "request_rate": self._rate,
                 "spare": settings.spare,
                 "layouts_screened": len(self._layouts),
+                "layouts_sized": self._layouts_sized,
+                "layouts_ruled_out": len(self._layouts) - self._layouts_sized,
+                "trace": self._trace and self._trace.as_json(),
                 "requests_run": journal.requests,
                 "resumed_jobs": journal.resumed,
                 "warnings": list(dict.fromkeys(self._warnings)),
                 "study_dir": journal.folder and str(journal.folder),
-                "config_file": str(journal.folder / "config.yaml") if journal.folder and ranked else None,
             }
-            journal.finish(summary, summary["config"] and summary["config"] | {"request_rate": self._rate})
-        return Answer(summary, journal.folder)
+            summary = journal.finish(summary, summary["config"] and summary["config"] | {"request_rate": self._rate})
+        return Answer(summary, journal.folder, store_error=journal.store_error)
 
     def _report(self, stage: str, done: int, total: int) -> None:
         self._reporter(stage, done, total)
@@ -118,6 +135,15 @@ class Planner:
 
     def _cost(self, candidate: Candidate) -> float:
         return sum(candidate.counts(self._settings.spare)) * candidate.unit_cost
+
+    def _is_too_large(self, candidate: Candidate) -> bool:
+        return "replicas" in (candidate.fleet or {}) and sum(candidate.counts(self._settings.spare)) > MAX_REPLICAS
+
+    def _too_many_replicas(self) -> InputError:
+        return InputError(
+            f"--request-rate {self._rate:g} needs more than {MAX_REPLICAS:,} replicas, which is the most in a fleet. "
+            "Plan for a share of it."
+        )
 
     def _least_cost(self, candidate: Candidate) -> float:
         replicas = math.ceil(self._rate / (self._optimism * candidate.most_rate)) if candidate.most_rate else 1
@@ -144,6 +170,10 @@ class Planner:
         if len({own.usd_per_hour is None for own in candidates}) > 1:
             raise InputError("--gpu-price is needed for a GPU from a file, to rank it beside others.")
         candidates = [own for own in candidates if not any(other.outdoes_pipeline(own) for other in candidates)]
+        least_rate = self._rate / MAX_REPLICAS / _BURST_RATE_SLACK
+        candidates = [candidate for candidate in candidates if not 0 < candidate.most_rate < least_rate]
+        if not candidates:
+            raise self._too_many_replicas()
         return sorted(candidates, key=lambda own: (self._least_cost(own), own.unit_cost / (own.most_rate or 1e-9)))
 
     def _size(self, waiting: list[Candidate]) -> list[Candidate]:
@@ -157,7 +187,7 @@ class Planner:
                 if candidate.most_rate:
                     self._optimism = max(self._optimism, _OPTIMISM * fleet.get("rate_each", 0) / candidate.most_rate)
             sized += batch
-            found = [own for own in sized if "replicas" in (own.fleet or {})]
+            found = [own for own in sized if "replicas" in (own.fleet or {}) and not self._is_too_large(own)]
             bars = {
                 quantised: min(
                     (self._cost(own) for own in found if quantised or not own.is_quantised), default=math.inf
@@ -166,6 +196,7 @@ class Planner:
             }
             batch = [own for own in waiting if own.fleet is None and self._least_cost(own) < bars[own.is_quantised]]
             batch = batch[: _LAYOUTS_AT_ONCE // 2 if len(found) else _LAYOUTS_AT_ONCE]
+        self._layouts_sized = len(sized)
         if self._settings.serving == "combined":
             return sized
         # A fleet of one or two has nothing to gain by splitting.
@@ -179,18 +210,29 @@ class Planner:
 
     def _confirm(self, candidates: list[Candidate]) -> list[Candidate]:
         """Confirms the cheapest until the cheapest is a confirmed one, and then estimates each one's headroom."""
+        candidates = [candidate for candidate in candidates if not self._is_too_large(candidate)]
         while candidates and not ((best := min(candidates, key=self._order)).fleet or {}).get("confirmed"):
             self._report("Confirming", 0, 2)
             (best.fleet,) = self._ask(fleets.confirm, [best])
-            if "replicas" not in best.fleet:
+            if "replicas" not in best.fleet or self._is_too_large(best):
                 candidates = [own for own in candidates if own is not best]
         ranked = sorted(candidates, key=self._order)[:_MOST_SHOWN]
         self._report("Confirming", 1, 2)
         for candidate in ranked[:1]:
-            candidate.fleet = (candidate.fleet or {}) | {"best": True}
+            candidate.fleet = self._untuned_if_as_good(candidate) | {"best": True}
         for candidate, estimate in zip(ranked, self._ask(fleets.estimate_headroom, ranked), strict=True):
             candidate.fleet = (candidate.fleet or {}) | estimate
         return ranked
+
+    def _untuned_if_as_good(self, candidate: Candidate) -> Json:
+        """The fleet at the default settings, if tuning gained no more than noise and saves no replica."""
+        fleet = candidate.fleet or {}
+        if not fleet.get("equally_good_defaults"):
+            return fleet
+        untuned = {key: value for key, value in fleet.items() if key not in ("too_few", "confirmed")}
+        untuned["tuned"] = fleet["equally_good_defaults"]
+        (result,) = self._ask(fleets.confirm, [replace(candidate, fleet=untuned)])
+        return result if result.get("confirmed") else fleet
 
     def _fleet_settings(self, candidate: Candidate) -> Settings:
         settings = fleet_settings(candidate.values, candidate.fleet or {}, *candidate.counts(self._settings.spare))

@@ -9,6 +9,7 @@ from testbed.results.text import Sheet, number, percent, setting_text, yes_no
 Json = dict[str, Any]
 _UNITS = {"goodput": "Goodput\nreq/s", "cost": "$ a million\ntokens"}
 _FAULTS_SHOWN = 3
+NONE_HELD_BACK = "None of it was held back from the search, so other traffic may fare worse."
 
 
 def setting_title(name: str) -> str:
@@ -26,7 +27,26 @@ def trials_text(trials: list[Json]) -> str:
 
 def binds_text(summary: Json) -> str:
     headroom = "" if summary["headroom"] is None else f" has {percent(summary['headroom'])} of headroom, and"
-    return f"What binds: {summary['binds']}. The rate{headroom} held on fresh requests."
+    return f"What binds: {summary['binds']}. The rate{headroom} held on {_last_run_text(summary)}"
+
+
+def _last_run_text(summary: Json) -> str:
+    """Says which requests the advice was confirmed on, and which of them the search had seen."""
+    if not (trace := summary.get("trace")):
+        # A study of a trace that was stored without these facts held nothing back.
+        return f"the trace. {NONE_HELD_BACK}" if summary["config"].get("trace") else "fresh requests."
+    covered = f"all {trace['requests']:,} requests of the trace"
+    if trace["last_run_requests"] < trace["requests"]:
+        covered = f"the first {trace['last_run_requests']:,} of the trace's {trace['requests']:,} requests"
+    if not trace["held_back_requests"]:
+        return f"{covered}. {NONE_HELD_BACK}"
+    verdicts = {
+        True: ", and the rate also held on those alone",
+        False: ", and those alone miss the SLOs at this rate",
+        None: "",
+    }
+    held_back = f"The last {trace['held_back_requests']:,} were held back from the search"
+    return f"{covered}. {held_back}{verdicts[trace['held_back_holds']]}."
 
 
 def gain_text(summary: Json) -> tuple[str, bool]:
@@ -35,13 +55,14 @@ def gain_text(summary: Json) -> tuple[str, bool]:
     if gain is None:
         return "The defaults meet the SLOs at no rate.", True
     if summary["values"] == summary["baseline"]["values"]:
-        return "Nothing tried beat the defaults.", False
+        return "Nothing tried beat the defaults by more than noise.", False
     share, low, high = (percent(gain[key], signed=True) for key in ("share", "low", "high"))
     bounds = "" if gain["low"] is None else f" (95% interval {low} to {high})"
     noise = ", which is within noise" if gain["within_noise"] else ""
     kind = "Simulated gain" if summary["finalists"] else "Gain"
     kind += "" if summary["objectives"][0] == "goodput" else " in capacity"
-    return f"{kind} over the defaults: {share}{bounds}{noise}.", not noise
+    where = " on the requests held back" if (summary.get("trace") or {}).get("held_back_requests") else ""
+    return f"{kind} over the defaults{where}: {share}{bounds}{noise}.", not noise
 
 
 def sides_sheet(summary: Json) -> Sheet:

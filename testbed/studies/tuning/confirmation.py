@@ -2,13 +2,15 @@
 
 import math
 import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from testbed.results.intervals import t_interval
+from testbed.results.intervals import mean_with_bounds
 from testbed.studies.capacity import Effort
 from testbed.studies.journal import Journal
 from testbed.studies.tuning.goal import Goal
+from testbed.studies.tuning.holdout import Holdout, Selection
 from testbed.studies.tuning.trials import Check, Job, check_rate, lowered, try_settings
 
 Json = dict[str, Any]
@@ -16,6 +18,8 @@ Json = dict[str, Any]
 _DEVIATIONS = 2.6
 _MOST_MARGIN = 0.1
 _MARGIN_WITHOUT_CHANCE = 0.02
+# The last simulated run may grow to this many times its first length, to give a clear verdict.
+LAST_RUN_GROWTH = 3
 
 
 class Rigour(NamedTuple):
@@ -39,19 +43,20 @@ class Capacities:
     trials: list[Json]
 
     @classmethod
-    def of(cls, jobs: list[Job], journal: Journal, seeds: int) -> "list[Capacities]":
-        rigour = Rigour.of(jobs[0].backend)
-        # Several seeds average out a coarse bracket.
-        coarser = 2 if seeds > 1 else 1 / 3
+    def of(cls, jobs: list[Job], journal: Journal, samples: Sequence[Selection], requests: int) -> "list[Capacities]":
+        """Runs each job on each sample of the load, with a fresh seed for each sample.
+
+        The jobs take turns, so that a machine's drift is not taken for a difference between them.
+        """
+        # Several samples average out a coarse bracket.
+        coarser = 2 if len(samples) > 1 else 1 / 3
         fresh = [
-            _reseeded(job, 1 + n)._replace(
-                requests=round(job.requests * rigour.longer), precision=job.precision * coarser
-            )
+            _reseeded(selecting(job, sample), offset)._replace(requests=requests, precision=job.precision * coarser)
+            for offset, sample in enumerate(samples, 1)
             for job in jobs
-            for n in range(seeds)
         ]
         results = journal.run(try_settings, fresh)
-        return [cls(job, results[index * seeds : (index + 1) * seeds]) for index, job in enumerate(jobs)]
+        return [cls(job, results[index :: len(jobs)]) for index, job in enumerate(jobs)]
 
     @property
     def fault(self) -> str | None:
@@ -68,7 +73,7 @@ class Capacities:
         return str(statistics.mode(trial["binds"] for trial in self.trials))
 
     def as_json(self) -> Json:
-        rate, low, high = t_interval(self.rates) if len(self.rates) > 1 else (self.rates[0], None, None)
+        rate, low, high = mean_with_bounds(self.rates)
         return {"rate": rate, "low": low and max(0.0, low), "high": high}
 
     @property
@@ -80,28 +85,100 @@ class Capacities:
             margin = max(margin, min(_MOST_MARGIN, _DEVIATIONS * statistics.stdev(rates) / statistics.fmean(rates)))
         return lowered(statistics.fmean(rates), margin)
 
-    def gain_over(self, other: "Capacities", goal: Goal) -> Json:
-        """As a share, from the seeds' pairs."""
-        pairs = zip(self.trials, other.trials, strict=True)
-        logs = [
-            math.log(goal.per_unit(ours) / goal.per_unit(theirs))
-            for ours, theirs in pairs
-            if goal.per_unit(theirs) and goal.per_unit(ours)
-        ]
-        if len(logs) < 2:
-            return {"share": math.expm1(sum(logs)), "low": None, "high": None, "within_noise": abs(sum(logs)) < 0.01}
-        share, low, high = map(math.expm1, t_interval(logs))
-        return {"share": share, "low": low, "high": high, "within_noise": low <= 0 <= high}
+    def gain_over(self, other: "Capacities", merit: Callable[[Json], float]) -> Json | None:
+        """The gain in `merit` as a share, from the samples on which both held at some rate. None if there are none."""
+        pairs = [pair for pair in zip(self.trials, other.trials, strict=True) if all(map(_is_complete, pair))]
+        logs = [math.log(merit(ours) / merit(theirs)) for ours, theirs in pairs if merit(ours) and merit(theirs)]
+        if not logs:
+            return None
+        mean, low, high = mean_with_bounds(logs)
+        if low is None or high is None:
+            return {
+                "share": math.expm1(mean),
+                "low": None,
+                "high": None,
+                "within_noise": abs(mean) < self.job.precision,
+            }
+        bounds = {"low": math.expm1(low), "high": math.expm1(high)}
+        return {"share": math.expm1(mean), **bounds, "within_noise": low <= 0 <= high}
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    """A configuration's capacities on the user's whole load, and on requests that the search did not see."""
+
+    whole: Capacities
+    # Only if part of a trace was held back.
+    held_back: Capacities | None
+    # The samples that a gain is taken from.
+    unseen: Capacities
+    holdout: Holdout | None
+
+    @classmethod
+    def of(cls, jobs: list[Job], journal: Journal, holdout: Holdout | None) -> "list[Confirmation]":
+        rigour = Rigour.of(jobs[0].backend)
+        requests = round(jobs[0].requests * rigour.longer)
+        if holdout is None:
+            return [cls(each, None, each, None) for each in Capacities.of(jobs, journal, [{}] * rigour.seeds, requests)]
+        jobs = [selecting(job, holdout.whole) for job in jobs]
+        simulated = jobs[0].backend == "sim"
+        # No seed changes a simulated trace that has its own times.
+        seeds = 1 if holdout.timed and simulated else rigour.seeds
+        wholes = Capacities.of(jobs, journal, [{}] * seeds, holdout.covering_run(requests) if simulated else requests)
+        if holdout.held_back is None:
+            return [cls(each, None, each, holdout) for each in wholes]
+        halves = Capacities.of(jobs, journal, [holdout.held_back] * seeds, max(requests, holdout.held_back_requests))
+        unseen = Capacities.of(jobs, journal, holdout.stretches, requests) if holdout.stretches else halves
+        return [cls(*capacities, holdout) for capacities in zip(wholes, halves, unseen, strict=True)]
+
+    @property
+    def safe_rate(self) -> float:
+        """For the whole load, and for any part that was held back."""
+        if self.held_back is None or self.held_back.fault:
+            return self.whole.safe_rate
+        return min(self.whole.safe_rate, self.held_back.safe_rate)
+
+    def gain_over(self, other: "Confirmation", merit: Callable[[Json], float]) -> Json | None:
+        return self.unseen.gain_over(other.unseen, merit) or self.whole.gain_over(other.whole, merit)
+
+    def clearly_beats(self, other: "Confirmation", goal: Goal) -> bool:
+        """Whether it gains beyond noise on unseen requests, and gains on the whole load too."""
+        unseen = self.gain_over(other, goal.merit)
+        whole = self.whole.gain_over(other.whole, goal.merit)
+        if unseen is None or whole is None:
+            return True
+        return unseen["share"] > 0 and not unseen["within_noise"] and whole["share"] > 0
 
     def checked(self, journal: Journal, rate: float | None, out: str | None) -> Json:
         """The last run, on a seed of its own: at `rate`, or at the safe one and then lower until it holds."""
-        job, rigour = _reseeded(self.job, 1 + len(self.trials)), Rigour.of(self.job.backend)
-        effort = Effort(round(job.requests * rigour.longest), 3, 3 if job.backend == "sim" else 1, 0)
-        check = Check(
-            job.backend, job.settings.but(out=out), rate or self.safe_rate, effort, 0 if rate else rigour.back_off
-        )
-        return journal.run(check_rate, [check], here=True)[0]
+        job = self.whole.job
+        back_off = 0 if rate else Rigour.of(job.backend).back_off
+        return self._check(journal, job, rate or self.safe_rate, back_off, out)
+
+    def holds_on_held_back(self, journal: Journal, rate: float) -> bool | None:
+        """Runs the part that was held back by itself. Returns None if there is none."""
+        if self.holdout is None or self.holdout.held_back is None:
+            return None
+        job = selecting(self.whole.job, self.holdout.held_back)
+        return bool(self._check(journal, job, rate, 0, None).get("holds"))
+
+    def _check(self, journal: Journal, job: Job, rate: float, back_off: float, out: str | None) -> Json:
+        settings = _reseeded(job, 1 + len(self.whole.trials)).settings.but(out=out)
+        requests = round(job.requests * Rigour.of(job.backend).longest)
+        simulated = job.backend == "sim"
+        if self.holdout and simulated:
+            requests = self.holdout.covering_run(requests)
+        effort = Effort(requests, LAST_RUN_GROWTH, LAST_RUN_GROWTH if simulated else 1, 0)
+        return journal.run(check_rate, [Check(job.backend, settings, rate, effort, back_off)], here=True)[0]
+
+
+def selecting(job: Job, selection: Selection) -> Job:
+    return job._replace(settings=job.settings.but(**selection))
+
+
+def _is_complete(trial: Json) -> bool:
+    return bool(trial["state"] == "complete")
 
 
 def _reseeded(job: Job, offset: int) -> Job:
-    return job._replace(settings=job.settings.but(seed=job.settings.seed + offset), rate=None)
+    return job._replace(settings=job.settings.but(seed=job.settings.seed + offset))

@@ -47,6 +47,10 @@ class Goal:
         return self.objectives[0] == "goodput" or (self.objectives[0] == "cost" and not self.rate)
 
     @property
+    def is_latency(self) -> bool:
+        return self.objectives[0] in _LATENCIES
+
+    @property
     def unit(self) -> str | None:
         """What a capacity is divided by."""
         return None if self.rate else "usd_per_hour" if self.objectives[0] == "cost" else "gpus"
@@ -54,6 +58,13 @@ class Goal:
     def per_unit(self, trial: Json, key: str = "request_goodput") -> float:
         amount = trial["request_rate" if self.rate else key]
         return float(amount / (trial[self.unit] if self.unit else 1))
+
+    def merit(self, trial: Json) -> float:
+        """Of a complete trial, by the first objective. More is better."""
+        if self.is_capacity:
+            return self.per_unit(trial)
+        figure = self.figures(trial)[self.objectives[0]]
+        return 1 / figure if figure else 0.0
 
     def violation(self, trial: Json) -> float:
         if trial["state"] == "failed":

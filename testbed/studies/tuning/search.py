@@ -108,11 +108,13 @@ class Search:
 
     def _changes(self) -> Json:
         own = self._template.settings
-        return {name: getattr(own, name) for name in ("seed", "profile", "num_prompts", *OF_THE_SEARCH)}
+        return {name: getattr(own, name) for name in ("seed", "profile", "num_prompts", "trace_part", *OF_THE_SEARCH)}
 
     def _try_defaults(self) -> None:
         space = self.space
-        workload = LoadSource(self._template.settings).workload(None, self._template.settings.seed, self.requests)
+        # No setting may turn away a trace's longest request, even one that the search does not see.
+        source = LoadSource(space.defaults)
+        workload = source.workload(None, space.defaults.seed, None if source.trace else self.requests)
         (trial,) = self._journal.run(
             try_settings, [self._template._replace(settings=space.defaults.but(**self._changes()))]
         )

@@ -154,6 +154,7 @@ def check_rate(job: Check, probe: Probe) -> Json:
         "tightest": tightest_of(point),
         "reason": None if point.holds else why_infeasible(point),
         "run": {"info": run.info, "run_dir": run.summary["run_dir"]},
+        "store_error": run.store_error,
     }
 
 

@@ -5,16 +5,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from testbed.config.groups.load import MAX_REQUESTS
 from testbed.config.settings import Settings, canonical
 from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
+from testbed.results.describe import requests_sent
 from testbed.serving.scratch import scratch_folder
 from testbed.studies.advice import advised_config, launch_command, vllm_command
 from testbed.studies.answer import Answer
 from testbed.studies.journal import open_journal
 from testbed.studies.runs import Reporter
-from testbed.studies.tuning.confirmation import Capacities, Rigour
+from testbed.studies.tuning.confirmation import LAST_RUN_GROWTH, Confirmation, Rigour
 from testbed.studies.tuning.goal import Goal
+from testbed.studies.tuning.holdout import Holdout
 from testbed.studies.tuning.search import OF_THE_SEARCH, Search
 from testbed.studies.tuning.space import DEFAULT_SEARCH, Space
 from testbed.studies.tuning.trials import Job
@@ -28,6 +31,8 @@ _EFFORTS = {"sim": (28, 4000, 0.035), "real": (8, 100, 0.1)}
 _FINALISTS = 3
 # A setting that gains less than this goes back to its default.
 _WORTH_CHANGING = 0.003
+# The last run is many times as long as a trial, and must still be within the limit on any run.
+MAX_TRIAL_REQUESTS = int(MAX_REQUESTS / Rigour.of("sim").longest / LAST_RUN_GROWTH)
 
 
 def without_search(settings: Settings) -> Settings:
@@ -58,6 +63,11 @@ class Tuner:
         self._backend = "real" if settings.backend == "real" else "sim"
         self._warnings = list(self._space.warnings)
         needs_slos(self._source)
+        if (settings.num_prompts or 0) > MAX_TRIAL_REQUESTS and not self._source.timed:
+            raise InputError(
+                f"--num-prompts is at most {MAX_TRIAL_REQUESTS:,} in `testbed tune`, whose last run is much longer. "
+                "Lower it."
+            )
         self._source.workload(self._goal.rate or 1.0, 0, 1000)
         check_backend(self._space, self._goal, self._values)
 
@@ -70,9 +80,7 @@ class Tuner:
             scratch_folder("tune") as scratch,
         ):
             self._journal = journal
-            self._run_search(journal.folder or scratch)
-            summary, run_info = self._advise()
-            runs_here = summary["feasible"] and not settings.launch
+            summary, run_info = self._search_and_advise(journal.folder or scratch)
             summary |= {
                 "backend": settings.backend,
                 **self._searched(),
@@ -80,12 +88,23 @@ class Tuner:
                 "resumed_jobs": journal.resumed,
                 "warnings": list(dict.fromkeys(self._warnings + (run_info["summary"]["warnings"] if run_info else []))),
                 "study_dir": journal.folder and str(journal.folder),
-                "config_file": str(journal.folder / "config.yaml") if journal.folder and runs_here else None,
             }
-            journal.finish(
-                summary, summary["config"] | {"request_rate": summary["request_rate"]} if runs_here else None
-            )
-        return Answer(summary, journal.folder, run_info)
+            runs_here = summary["feasible"] and not settings.launch
+            config = summary["config"] | {"request_rate": summary["request_rate"]} if runs_here else None
+            summary = journal.finish(summary, config)
+        return Answer(summary, journal.folder, run_info, journal.store_error)
+
+    def _search_and_advise(self, folder: Path) -> tuple[Json, Json | None]:
+        # Measured runs take too long to be made on a trace's parts as well.
+        self._holdout = Holdout.of(self._settings, split=self._backend == "sim")
+        self._run_search(folder)
+        summary, run_info = self._advise()
+        if not summary["feasible"] and self._holdout and self._holdout.held_back:
+            # Half of a trace cannot show that no settings serve the whole of it.
+            self._holdout = Holdout.of(self._settings, split=False)
+            self._run_search(folder)
+            summary, run_info = self._advise()
+        return summary, run_info
 
     def _run_search(self, folder: Path) -> None:
         settings, base = self._settings, without_search(self._settings)
@@ -102,6 +121,8 @@ class Tuner:
         if settings.num_prompts and settings.backend != "hybrid":
             requests = settings.num_prompts
         trials = settings.trials or trials
+        if self._holdout:
+            base = base.but(**self._holdout.searched)
         search = self._search = Search(
             self._space, self._goal, self._journal, Job(self._backend, base, requests, precision)
         )
@@ -150,46 +171,74 @@ class Tuner:
             "baseline": self._operating(defaults, None, None),
             "importance": {},
             "vllm_notes": [],
+            "trace": self._holdout and self._holdout.as_json(),
         }
         if not candidates:
             return summary | self._nothing_feasible(), None
         self._report("Confirming", 0, 3)
         candidates[0], summary["importance"] = self._trimmed(candidates[0])
-        seeds = 1 if self._source.timed and self._backend == "sim" else Rigour.of(self._backend).seeds
         outcomes: list[tuple[Json, Json | None]] = []
         for trial in candidates:
-            outcomes.append(self._confirmed(trial, summary, seeds))
+            outcomes.append(self._confirmed(trial, summary))
             # By capacity, the next would only fall shorter of a given rate.
             if outcomes[-1][0]["feasible"] or (goal.is_capacity and outcomes[-1][0]["capacity"]):
                 return outcomes[-1]
             summary["importance"] = {}
         return outcomes[0]
 
-    def _confirmed(self, trial: Json, summary: Json, seeds: int) -> tuple[Json, Json | None]:
-        search, goal, defaults = self._search, self._goal, self._search.trials[0]
+    def _confirmed(self, trial: Json, summary: Json) -> tuple[Json, Json | None]:
+        goal, defaults = self._goal, self._search.trials[0]
         self._report("Confirming", 1, 3)
-        both = [trial, defaults][: 1 + (defaults["state"] == "complete")]
-        ours, *others = Capacities.of([search.job(own["asked"], own) for own in both], self._journal, seeds)
-        theirs = others[0] if others and not others[0].fault else None
-        if ours.fault:
-            return summary | {"reason": f"The best settings failed when they were run again: {ours.fault}"}, None
+        # The defaults may fail on the part of a trace that was searched, and still serve the whole.
+        is_part = bool(self._holdout and self._holdout.held_back)
+        compares = defaults["state"] == "complete" or (is_part and defaults["state"] == "infeasible")
+        ours, *others = self._confirmations([trial, defaults] if compares else [trial], trial)
+        theirs = others[0] if others and not others[0].whole.fault else None
+        if fault := ours.whole.fault:
+            return summary | {"reason": f"The best settings failed when they were run again: {fault}"}, None
         self._report("Confirming", 2, 3)
-        if theirs and goal.is_capacity and defaults["eligible"] and ours.gain_over(theirs, goal)["share"] < 0:
+        if theirs and self._keeps_defaults(ours, theirs):
             trial, ours, summary = defaults, theirs, summary | {"importance": {}}
         chosen, check, finalists = self._checked(trial, ours)
         if chosen is not trial:
-            (ours,) = Capacities.of([search.job(chosen["asked"], trial)], self._journal, seeds)
+            (ours,) = self._confirmations([chosen], trial)
             summary = summary | {"importance": {}}
-        if fault := check.get("error") or ours.fault:
+        if fault := check.get("error") or ours.whole.fault:
             return summary | {"reason": f"The best settings failed when they were run again: {fault}"}, None
         baseline = check if chosen is defaults else self._checked_baseline(theirs) if theirs else None
         facts = {
             "baseline": self._operating(defaults, theirs, baseline),
-            "gain": theirs and ours.gain_over(theirs, goal),
+            "gain": theirs and ours.gain_over(theirs, goal.per_unit),
         }
         return self._advice(summary | facts | {"finalists": finalists}, chosen, ours, check)
 
-    def _advice(self, summary: Json, trial: Json, capacities: Capacities, check: Json) -> tuple[Json, Json | None]:
+    def _confirmations(self, trials: list[Json], fallback: Json) -> list[Confirmation]:
+        """Each starts from its trial's capacity, or from that of `fallback` if it has none."""
+        jobs = []
+        for trial in trials:
+            job = self._search.job(trial["asked"], trial if trial["state"] == "complete" else fallback)
+            jobs.append(
+                job._replace(settings=self._on_given_load(job), rate=job.rate if self._goal.is_latency else None)
+            )
+        return Confirmation.of(jobs, self._journal, self._holdout)
+
+    def _on_given_load(self, job: Job) -> Settings:
+        """A trial's settings, with the requests that the user gave in place of those that the search saw."""
+        given = job.settings.but(trace_part=self._settings.trace_part, num_prompts=self._settings.num_prompts)
+        return given.but(**self._holdout.whole) if self._holdout else given
+
+    def _keeps_defaults(self, winner: Confirmation, defaults: Confirmation) -> bool:
+        """Whether the defaults will do, since the winner's gain cannot be told from none."""
+        goal, trial = self._goal, self._search.trials[0]
+        if not (trial["eligible"] and trial["state"] == "complete"):
+            return False
+        if goal.rate and defaults.whole.safe_rate < goal.rate <= winner.whole.safe_rate:
+            return False
+        # At a given rate a cost is a price, which has no noise.
+        return (goal.is_capacity or goal.is_latency) and not winner.clearly_beats(defaults, goal)
+
+    def _advice(self, summary: Json, trial: Json, confirmation: Confirmation, check: Json) -> tuple[Json, Json | None]:
+        capacities = confirmation.whole
         rate, capacity = self._goal.rate, capacities.as_json()["rate"]
         summary |= {
             "capacity": capacities.as_json(),
@@ -206,18 +255,25 @@ class Tuner:
         if any(name.startswith("max_") for name in check["statistics"]):
             self._warnings.append("A maximum grows with the length of a run, so no run can make a limit on it safe.")
         info = check["run"]["info"]
+        if self._holdout:
+            # A hybrid search's rate is measured, and the part that was held back is only simulated.
+            held = (
+                None if summary["finalists"] else confirmation.holds_on_held_back(self._journal, check["request_rate"])
+            )
+            last_run = {"last_run_requests": requests_sent(info["summary"]), "held_back_holds": held}
+            summary["trace"] = summary["trace"] | last_run
         advice = {"feasible": True, "reason": None, "gpus": trial["gpus"]}
         if (settings := self._space.at(trial["asked"]).settings).launch:
             advice["launch_command"] = launch_command(settings)
         else:
             advice["vllm_command"], advice["vllm_notes"] = vllm_command(settings, info["engine"])
-        return summary | self._operating(trial, capacities, check) | advice, info
+        return summary | self._operating(trial, confirmation, check) | advice, info
 
-    def _checked(self, trial: Json, capacities: Capacities) -> tuple[Json, Json, list[Json] | None]:
+    def _checked(self, trial: Json, confirmation: Confirmation) -> tuple[Json, Json, list[Json] | None]:
         """The trial to advise, its last run, and in a hybrid search the finalists."""
         settings, rate = self._settings, self._goal.rate
         if settings.backend != "hybrid":
-            return trial, capacities.checked(self._journal, rate, settings.out), None
+            return trial, confirmation.checked(self._journal, rate, settings.out), None
         from testbed.studies.tuning import hybrid
 
         runners_up = [each for each in self._search.ranked[1:] if each["state"] in ("complete", "pruned")]
@@ -226,8 +282,10 @@ class Tuner:
                 repr(each["values"]): each for each in (trial, *runners_up[: _FINALISTS - 1], self._search.trials[0])
             }.values()
         )
-        finalists = [self._search.job(each["asked"], None).settings.but(out=settings.out) for each in trials]
-        at, requests = rate or capacities.safe_rate, settings.num_prompts or hybrid.REAL_REQUESTS
+        finalists = [
+            self._on_given_load(self._search.job(each["asked"], None)).but(out=settings.out) for each in trials
+        ]
+        at, requests = rate or confirmation.safe_rate, settings.num_prompts or hybrid.REAL_REQUESTS
         self._report("Measuring", 0, 2)
         results = hybrid.measure_finalists(finalists, at, requests, self._journal)
         # The simulator's order stands among those that hold, since one short run cannot tell them apart.
@@ -244,9 +302,9 @@ class Tuner:
         ]
         return trials[best], check, shown
 
-    def _checked_baseline(self, capacities: Capacities) -> Json | None:
+    def _checked_baseline(self, confirmation: Confirmation) -> Json | None:
         """In a hybrid search the defaults' rate is the simulator's."""
-        check = capacities.checked(self._journal, self._goal.rate, self._settings.out)
+        check = confirmation.checked(self._journal, self._goal.rate, self._settings.out)
         return check if check.get("holds") else None
 
     def _trimmed(self, best: Json) -> tuple[Json, dict[str, float]]:
@@ -276,7 +334,7 @@ class Tuner:
                 worth = {name: share for name, share in worth.items() if name not in idle}
         return best, dict(sorted(worth.items(), key=lambda item: -item[1]))
 
-    def _operating(self, trial: Json, capacities: Capacities | None, check: Json | None) -> Json:
+    def _operating(self, trial: Json, confirmation: Confirmation | None, check: Json | None) -> Json:
         command = "sim" if self._settings.backend == "sim" else "real"
         settings = self._space.at(trial["asked"]).settings if trial.get("engine") else self._settings
         resolved = {name: trial["engine"][name] for name in DEFAULT_SEARCH if name in trial.get("engine", ())}
@@ -288,7 +346,7 @@ class Tuner:
             ),
             "values": trial["values"],
             **{key: check.get(key) for key in ("request_rate", "request_goodput", "statistics")},
-            "capacity": capacities and capacities.as_json(),
+            "capacity": confirmation and confirmation.whole.as_json(),
             "gpus": trial.get("gpus"),
             "run_dir": check.get("run", {}).get("run_dir"),
         }
