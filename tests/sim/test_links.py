@@ -1,5 +1,7 @@
 """KV transfers between prefill and decode replicas. A token's KV is 131,072 bytes, and a GPU's link 50 GB/s."""
 
+import json
+
 import pytest
 
 from testbed import simulate
@@ -39,9 +41,14 @@ def test_transfers_from_one_replica_share_its_links():
     assert transfer_ms(**together) == pytest.approx(1.5 * 2 * PROMPT_MS)
 
 
-def test_a_latent_cache_goes_whole_to_each_rank():
-    deepseek = {"model": , "gpu": "h200", "tp": 8}
-    assert transfer_ms(**deepseek) == pytest.approx(8000 * 70_272 / 50e6)
+def test_a_latent_cache_goes_whole_to_each_rank(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 16}
+    latent = {"kv_lora_rank": 512, "q_lora_rank": 256, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+    config = {"model_type": "deepseek_v3", "vocab_size": 1024, "v_head_dim": 128, **sizes, **latent}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    prompt_ms = 8000 * 2 * (512 + 64) * 2 / 50e6
+    assert transfer_ms(model=tmp_path, tp=4) == pytest.approx(prompt_ms)
+    assert transfer_ms(model=tmp_path, decode_config="tp=4") == pytest.approx(4 * prompt_ms)
 
 
 @pytest.mark.parametrize(("decode_config", "tokens"), [("num_blocks=200", 512), ("enable_prefix_caching=false", 1024)])
