@@ -17,7 +17,7 @@ from testbed.workload.traces.grid import CellError, Cells, is_blank
 from testbed.workload.traces.json_records import JsonGrid
 from testbed.workload.traces.numbers import is_number, numbers, shown_decimal_mark
 from testbed.workload.traces.reading import Reading
-from testbed.workload.traces.times import Nanoseconds, epoch_ns
+from testbed.workload.traces.times import NS_PER_UNIT, WITH_UNIT, Nanoseconds, epoch_ns
 
 _SWITCHES = dict.fromkeys(("true", "yes", "y", "on", "enabled"), True)
 _SWITCHES |= dict.fromkeys(("false", "no", "n", "off", "disabled"), False)
@@ -41,15 +41,27 @@ class Table:
         self.grid = grid
         named = [index for index, name in enumerate(grid.names) if name]
         self.columns: dict[str, list[Cells]] = {}
+        # By a column's name and a row, what a cell that has a unit of its own is multiplied by.
+        self._scales: dict[tuple[str, int], float] = {}
         for index, values in zip(named, grid.columns(named), strict=True):
             name = grid.names[index]
             cells = Cells.whole(name, [None if _is_gap(value) else value for value in values])
-            self.columns.setdefault(keys.get(plain(name), name), []).append(cells)
+            key = keys.get(plain(name), name)
+            if key in numeric and (unit := key.rpartition("_")[2]) in NS_PER_UNIT:
+                self._take_units(cells, unit)
+            self.columns.setdefault(key, []).append(cells)
         self._mark = shown_decimal_mark(
             value for key in numeric for cells in self.columns.get(key, ()) for value in cells.values
         )
         # By a column's `id`, since two may have one name.
         self._numbers: dict[int, dict[int, float]] = {}
+
+    def _take_units(self, cells: Cells, column_unit: str) -> None:
+        """Leaves only the number in a cell such as `1.5 s`."""
+        for index, value in enumerate(cells.values):
+            if isinstance(value, str) and (match := WITH_UNIT.fullmatch(value)):
+                cells.values[index] = match[1]
+                self._scales[cells.name, index] = NS_PER_UNIT[match[2].lower()] / NS_PER_UNIT[column_unit]
 
     def _recognise(self, names: Sequence[str]) -> set[str]:
         return {self._keys[name] for name in map(plain, names) if name in self._keys}
@@ -68,7 +80,8 @@ class Table:
                 # Each cell then answers for itself.
                 self._numbers[id(cells)] = {}
         known = self._numbers[id(cells)]
-        return known[index] if index in known else self._parse(cells.only([index]), whole)[0]
+        value = known[index] if index in known else self._parse(cells.only([index]), whole)[0]
+        return value * self._scales.get((cells.name, index), 1)
 
     def _parse(self, cells: Cells, whole: bool) -> list[float]:
         values = numbers(cells, self.grid.delimiter, _NUMBER_ADVICE, whole, self._mark)

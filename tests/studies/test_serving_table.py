@@ -36,6 +36,8 @@ SAVED = {
     "thousands": table(MEASURED | {"ttft_mean_ms": "1,250", "isl": "1,024"}, delimiter="\t"),
     "thousands with semicolons": table(MEASURED | {"ttft_mean_ms": "1,250"}, delimiter=";"),
     "decimal commas": table(MEASURED | {"ttft_mean_ms": "1.250", "isl": "1 024", "tpot_mean_ms": "7,5"}, delimiter=";"),
+    "units": table(MEASURED | {"ttft_mean_ms": "1.25 s", "tpot_mean_ms": "7.5ms"}),
+    "sum": CLEAN + "Total,,,,4,1024,32,,1250,7.5\n",
     "month first": table(MEASURED | {"date": "3/14/2026"}),
     "day first": table(MEASURED | {"date": "14.03.26 18:15"}),
     "month by name": table(MEASURED | {"date": '"March 14, 2026"'}),

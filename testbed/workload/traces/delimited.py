@@ -56,6 +56,10 @@ class DelimitedGrid:
         width, names = len(self.names), [plain(name) for name in self.names]
         first_role = self._recognise(self.names[:1])
         footer: tuple[int, list[str]] | None = None
+        # A tenant or a session may be called Total, so such a row is a sum only if it is the one and the last.
+        has_labels = bool(first_role & {"tenant", "session"})
+        possible_sum: tuple[int, list[str]] | None = None
+        sums_seen = 0
         for line, cells in cells_below(self._reading.path, lines_of(self._text), self._header):
             # Most rows start with a time or a count, and need no closer look.
             if not cells[0][:1].isdigit():
@@ -79,8 +83,16 @@ class DelimitedGrid:
                 mend = "Give every column a field" if len(cells) < width else f"Quote a value with {self.delimiter!r}"
                 cause = f"it has {len(cells)} fields where the header has {width}. {mend}"
                 raise self._reading.fault(cause, f"line {line}")
+            if possible_sum:
+                yield possible_sum
+                possible_sum = None
+            if has_labels and plain(cells[0][:100]) in _SUMS:
+                sums_seen += 1
+                if sums_seen == 1:
+                    possible_sum = line, cells
+                    continue
             yield line, cells
-        if footer:
+        if footer := possible_sum or footer:
             warning = f"The table ends in a note or a sum, from line {footer[0]}. That is left out."
             if warning not in self._reading.warnings:
                 self._reading.warnings.append(warning)

@@ -143,5 +143,5 @@ def labels(cells: Cells) -> list[str]:
             raise cells.fault(index, "It must be a name or a number")
         # pandas turns whole numbers into floats in a column with gaps.
         text = "" if is_blank(value) else str(value).strip()
-        texts.append(text.removesuffix(".0") if text[:-2].isdigit() else text)
+        texts.append(text.removesuffix(".0") if text[:-2].removeprefix("-").isdigit() else text)
     return texts

@@ -94,12 +94,18 @@ def _chained(reading: Reading, columns: Columns, rows: Sequence[int], sessions: 
     # By the row that opens it, the usable rows of each chain of turns. A failed opener still gives the time.
     chains: dict[int, list[int]] = {}
     latest: dict[str, list[int]] = {}
+    waited_ns: dict[str, int] = {}
     for row in _in_order_of_turns(columns):
         if has_time[row] or not sessions[row] or sessions[row] not in latest:
             if pauses[row] and "time" not in columns and row in usable and not reading.ignores("time"):
                 advice = "Give the row a time or an earlier turn in its session, or add --trace-columns delay=none"
                 raise columns["delay"].fault(row, f"It counts from the answer before, and there is none. {advice}")
             chains[row] = latest[sessions[row]] = []
+            waited_ns[sessions[row]] = 0
+        else:
+            # A turn that is left out still took its pause.
+            pauses[row] += waited_ns[sessions[row]]
+            waited_ns[sessions[row]] = 0 if row in usable else pauses[row]
         if row in usable:
             latest[sessions[row]].append(row)
     openers = sorted(row for row, chain in chains.items() if chain)

@@ -18,7 +18,7 @@ from testbed.workload.traces.reading import Reading
 from testbed.workload.workload import Column
 
 NS_PER_UNIT = {"ns": 1, "us": 1000, "ms": NS_PER_MS, "s": NS_PER_S, "min": 60 * NS_PER_S, "h": 3600 * NS_PER_S}
-_WITH_UNIT = re.compile(rf" *(-?[0-9.,]{{1,40}}) *({'|'.join(NS_PER_UNIT)}) *", re.IGNORECASE | re.ASCII)
+WITH_UNIT = re.compile(rf" *(-?[0-9.,]{{1,40}}) *({'|'.join(NS_PER_UNIT)}) *", re.IGNORECASE | re.ASCII)
 # Unix times from 2014 to 2049. The range is narrow so that counters from a machine's start seldom fall in it.
 _EPOCH_NS = (1_400_000_000 * NS_PER_S, 2_500_000_000 * NS_PER_S)
 
@@ -39,7 +39,7 @@ def times_ns(reading: Reading, cells: Cells, days: Cells | None, delimiter: str,
         if None in cells.values:
             raise cells.fault(cells.values.index(None), "Every request needs a time")
         return cells.values
-    if first and _WITH_UNIT.fullmatch(str(first[0])):
+    if first and WITH_UNIT.fullmatch(str(first[0])):
         return _with_units(cells, delimiter)
     if 2 * sum(map(is_number, first)) < len(first):
         return dates_ns(reading, cells)
@@ -56,7 +56,7 @@ def delays_ns(reading: Reading, cells: Cells, delimiter: str, format_unit: str |
         return []
     if isinstance(cells.values[0], Nanoseconds):
         delays = cells.values
-    elif _WITH_UNIT.fullmatch(str(cells.values[0])):
+    elif WITH_UNIT.fullmatch(str(cells.values[0])):
         delays = _with_units(cells, delimiter)
     else:
         values = numbers(cells, delimiter, "It must be a number, or add --trace-columns delay=none")
@@ -87,7 +87,7 @@ def _with_units(cells: Cells, delimiter: str) -> list[int]:
     mend = "Write every time as a number and its unit, as in 1.5 s"
     amounts, units_ns = [], []
     for index, value in enumerate(cells.values):
-        if not (match := _WITH_UNIT.fullmatch(str(value))):
+        if not (match := WITH_UNIT.fullmatch(str(value))):
             raise cells.fault(index, mend)
         amounts.append(match[1])
         units_ns.append(NS_PER_UNIT[match[2].lower()])

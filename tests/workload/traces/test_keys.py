@@ -46,7 +46,7 @@ def test_bailian_has_seconds_and_ids_of_16_tokens(summary):
 
 
 def test_a_bailian_conversation_goes_by_its_first_request(read):
-    links = [(3, 2), (1, -1), (2, 1), (7, -1), (8, 5), (9, 5), (20, 21), (21, 20)]
+    links = [(3, 2), (1, -1), (2, 1), (7, -1.0), (8, 5), (9, 5), (20, 21), (21, 20)]
     trace = read(lines(*(BAILIAN[0] | {"chat_id": chat, "parent_chat_id": parent} for chat, parent in links)))
     assert (trace.format, trace.workload.session.tolist()) == ("Bailian", [0, 0, 0, 1, 2, 2, 3, 3])
 
@@ -94,6 +94,11 @@ def test_interleaved_sessions_keep_their_turns_and_a_time_wins_over_a_delay(read
     assert trace.workload.input_tokens.tolist() == [2, 4, 1, 3, 6, 5]
     assert (trace.workload.arrival_ns // (1000 * MS)).tolist() == [0, 0, 1, 1, 4, 8]
     assert trace.workload.pause_ns.tolist() == [-1, 0, -1, 500 * MS, -1, -1]
+
+
+def test_a_failed_turn_leaves_its_pause(read):
+    workload = read("session,delay_ms,isl,osl\na,,1,1\na,20,1,0\na,3,1,1\na,4,1,1\n").workload
+    assert workload.pause_ns.tolist() == [-1, 23 * MS, 4 * MS]
 
 
 def test_untimed_turns_follow_each_other_in_their_order(read):

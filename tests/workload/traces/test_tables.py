@@ -147,6 +147,11 @@ def test_a_footer_is_left_out_with_a_warning(read):
     assert ["from line 4" in warning for warning in trace.warnings] == [True]
 
 
+def test_a_sum_is_told_from_a_tenant_called_total(read):
+    assert len(read("tenant,isl,osl\na,1,2\nb,3,4\nTotal,4,6\n").workload) == 2
+    assert len(read("tenant,isl,osl\nTotal,1,2\nb,3,4\nTotal,5,6\n").workload) == 3
+
+
 def test_the_flag_maps_columns_and_overrides_names(read):
     text = "Log\nwhen,n_in,N Out,input_tokens,priority\n2,7,3,99,high\n1,8,4,99,low\n"
     trace = read(text, trace_columns="time=when input=n_in output=n_out priority=none", trace_time_unit="ms")
