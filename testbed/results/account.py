@@ -124,7 +124,8 @@ def _cluster_facts(summary: Json) -> dict[str, str]:
         loaded = summary.get("tier_tokens", 0)
         facts["Offloaded"] = f"{summary['swapped_tokens']:,} tokens swapped out, {loaded:,} hit in the second tier"
     if drafts := summary.get("draft_tokens"):
-        by_position = ", ".join(map(percent, summary["acceptance_by_position"]))
+        # A server's run has only the totals.
+        by_position = ", ".join(map(percent, summary.get("acceptance_by_position", ()))) or "unknown"
         facts["Drafts"] = (
             f"{summary['accepted_tokens']:,} of {drafts:,} accepted, for {number(summary['mean_accepted_length'])} "
             f"tokens a step with drafts; by position {by_position}"

@@ -1,113 +1,138 @@
-"""Reads the result files of `vllm bench serve`."""
+"""Reads the result files of `vllm bench serve`, and of the benchmarks that were copied from it."""
 
 import json
 import math
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-import numpy as np
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from testbed.config.files import read_text
 from testbed.config.groups.load import MAX_REQUESTS
-from testbed.config.settings import Settings
 from testbed.config.spreads import MAX_TOKENS
-from testbed.config.units import NS_PER_S
 from testbed.errors import InputError
-from testbed.studies.measurements import LENGTH_SPREAD, Measurement
-from testbed.workload.source import LoadSource
-from testbed.workload.workload import Workload
+from testbed.studies.measured_speculation import MeasuredDrafts
+from testbed.workload.traces.bench_load import BenchLoad, describe_error
 
 Seconds = Annotated[float, Field(ge=0, lt=4e9)]
+Milliseconds = Annotated[float, Field(ge=0, lt=1e9)]
 Tokens = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
-# A detailed result is cut into this many stretches of requests, so that some can be left out of a fit.
-_PARTS = 4
-_SIDES = (-LENGTH_SPREAD, LENGTH_SPREAD)
-_FEWEST_IN_A_PART = 5
+Total = Annotated[int, Field(ge=0, lt=1 << 60)]
+TokensPerStep = Annotated[float, Field(ge=0, le=65)]
+_MAX_FAILED_SHARE = 0.01
 
 
-class BenchResult(BaseModel):
-    """The lists are there only with `--save-detailed`, and `start_times` only in newer releases."""
+class BenchResult(BenchLoad):
+    """Most lists are there only with `--save-detailed`, and InferenceX keeps just the lengths."""
 
+    model_config = ConfigDict(extra="allow")
+
+    date: Any = None
     model_id: str = ""
     tokenizer_id: str | None = None
+    num_prompts: NonNegativeInt | None = None
     completed: PositiveInt = Field(le=MAX_REQUESTS)
-    failed: NonNegativeInt = 0
-    request_rate: float = Field(gt=0)
-    burstiness: float = Field(1, ge=0.001)
-    max_concurrency: PositiveInt | None = None
-    total_input_tokens: PositiveInt = Field(lt=1 << 60)
-    total_output_tokens: PositiveInt = Field(lt=1 << 60)
-    mean_ttft_ms: float = Field(gt=0, lt=1e9)
-    mean_tpot_ms: float = Field(gt=0, lt=1e9)
-    input_lens: list[Tokens] = []
-    output_lens: list[Tokens] = []
-    ttfts: list[Seconds] = []
-    itls: list[list[Seconds]] = []
-    start_times: list[Seconds] = []
+    failed: NonNegativeInt | None = None
+    duration: Seconds | None = None
+    max_concurrent_requests: NonNegativeInt | None = None
+    total_input_tokens: Total = Field(gt=0)
+    total_output_tokens: Total = Field(gt=0)
+    mean_ttft_ms: Milliseconds = Field(gt=0)
+    # It is 0 if every answer has one token.
+    mean_tpot_ms: Milliseconds = 0
+    mean_itl_ms: Milliseconds = 0
+    input_lens: list[Tokens] = Field(default_factory=list)
+    output_lens: list[Tokens] = Field(default_factory=list)
+    ttfts: list[Seconds] = Field(default_factory=list)
+    itls: list[list[Seconds]] = Field(default_factory=list)
+    errors: list[Any] = Field(default_factory=list)
+    start_times: list[Seconds] = Field(default_factory=list)
+    # How long each request waited for `max_concurrency`. It is negative for one that was never sent.
+    queue_times: list[Annotated[float, Field(gt=-4e9, lt=4e9)]] = Field(default_factory=list)
+    spec_decode_num_drafts: Total = 0
+    spec_decode_draft_tokens: Total = 0
+    spec_decode_accepted_tokens: Total = 0
+    spec_decode_acceptance_length: TokensPerStep | None = None
+    # SGLang's name for that.
+    accept_length: TokensPerStep | None = None
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        if self.failed > 0.01 * self.completed:
-            raise ValueError(f"{self.failed} requests failed, so the server's load is unknown. Measure again")
-        lists = (self.input_lens, self.output_lens, self.ttfts, self.itls)
-        if len({len(each) for each in lists}) > 1 or len(self.start_times) not in (0, len(self.ttfts)):
+    def _check_result(self) -> Self:
+        if "request_rate" not in self.model_fields_set and not (self.start_times or self.is_paced):
+            raise ValueError("it has neither request_rate nor start_times, so the server's load is unknown")
+        lists = (self.output_lens, self.ttfts, self.itls, self.errors, self.start_times)
+        counts = {len(each) for each in lists if each} | {len(self.input_lens)}
+        if self.input_lens and (len(counts) > 1 or not self.output_lens):
             raise ValueError("its lists for each request differ in length")
+        if self._failures > _MAX_FAILED_SHARE * self.completed:
+            raise ValueError(f"{self._failures} requests failed, so the server's load is unknown. Measure again")
+        if self.probe_completed:
+            raise ValueError("probe_completed counts requests beside the load. Measure without --probe-request-rate")
+        if key := self.key_starting("diffusion_"):
+            raise ValueError(f"{key} shows a diffusion model, whose steps are not simulated")
         return self
+
+    @property
+    def _failures(self) -> int:
+        """Older results have no `failed`."""
+        if self.input_lens:
+            return max(self.failed or 0, len(self.input_lens) - len(self.completed_rows()))
+        if self.failed is not None:
+            return self.failed
+        return (self.num_prompts or 0) - self.completed
+
+    def completed_rows(self) -> list[int]:
+        """Indexes the requests that succeeded, in the order in which they were sent."""
+        rows = list(range(len(self.input_lens)))
+        for values in (self.input_lens, self.output_lens, self.ttfts):
+            if values:
+                rows = [row for row in rows if values[row]]
+        if self.errors:
+            rows = [row for row in rows if not self.errors[row]]
+        return sorted(rows, key=self.start_times.__getitem__) if self.start_times else rows
+
+    def key_starting(self, *prefixes: str) -> str | None:
+        """Finds a key with one of these beginnings that has a value."""
+        return next((key for key, value in self if key.startswith(prefixes) and value), None)
+
+    def measured_drafts(self) -> MeasuredDrafts | None:
+        """Says how the server's drafts fared, if the result counted any."""
+        if self.spec_decode_num_drafts:
+            counts = self.spec_decode_num_drafts, self.spec_decode_draft_tokens, self.spec_decode_accepted_tokens
+            return MeasuredDrafts.from_counts(*counts, self.total_output_tokens - self.completed)
+        tokens_per_step = self.spec_decode_acceptance_length or self.accept_length
+        return MeasuredDrafts(tokens_per_step) if tokens_per_step else None
+
+    @property
+    def has_unknown_times(self) -> bool:
+        """Whether a dataset's own times paced the requests, which the result calls a rate of `inf` too."""
+        if self.is_paced or self.start_times or self.max_concurrency:
+            return False
+        return (self.max_concurrent_requests or math.inf) < self.completed / 2
 
 
 def read_bench_results(path: Path) -> list[BenchResult]:
-    """One result, or several as `--append-result` writes them. Raises `InputError`."""
-    text, results, at = read_text(path, "--from").strip(), [], 0
+    """Reads one result, several as `--append-result` writes them, or a list of them. Raises `InputError`."""
+    text = read_text(path, "--from").strip()
+    contents: list[Any] = []
+    position = 0
     try:
-        while at < len(text):
-            content, at = json.JSONDecoder().raw_decode(text, at)
-            results.append(BenchResult.model_validate(content))
-            at = len(text) - len(text[at:].lstrip())
+        while position < len(text):
+            content, position = json.JSONDecoder().raw_decode(text, position)
+            contents += content if isinstance(content, list) else [content]
+            position = len(text) - len(text[position:].lstrip())
     except json.JSONDecodeError as error:
         raise InputError(f"--from {path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
-    except ValidationError as error:
-        fault = error.errors()[0]
-        cause = ": ".join([*map(str, fault["loc"][:1]), fault["msg"].removeprefix("Value error, ")])
-        raise InputError(f"--from {path}: not a usable result of `vllm bench serve`: {cause}.") from None
-    if not results:
+    except (RecursionError, ValueError):
+        raise InputError(f"--from {path}: its JSON is nested too deeply, or has a number that is too long.") from None
+    if not contents:
         raise InputError(f"--from {path}: it is empty.")
+    results = []
+    for number, content in enumerate(contents, 1):
+        try:
+            results.append(BenchResult.model_validate(content))
+        except ValidationError as error:
+            place = f"{path}, result {number}" if len(contents) > 1 else path
+            cause = describe_error(error)
+            raise InputError(f"--from {place}: not a usable result of `vllm bench serve`: {cause}.") from None
     return results
-
-
-def bench_measurements(name: str, result: BenchResult, server: Settings) -> list[Measurement]:
-    """The file does not say how the server was set up, so `server` does."""
-    settings = server.but(max_concurrency=result.max_concurrency)
-    means = {"input_len": result.total_input_tokens, "output_len": result.total_output_tokens}
-    lengths = {
-        name: "-".join(str(min(MAX_TOKENS, max(1, round(total / result.completed * (1 + side))))) for side in _SIDES)
-        for name, total in means.items()
-    }
-    source = LoadSource(settings.but(**lengths, burstiness=result.burstiness))
-    done = [i for i, ttft in enumerate(result.ttfts) if ttft and result.input_lens[i] and result.output_lens[i]]
-    workload = source.workload(result.request_rate, 0, len(done) or result.completed)
-    whole = {"mean_ttft_ms": result.mean_ttft_ms, "mean_tpot_ms": result.mean_tpot_ms}
-    if not done:
-        return [Measurement(name, settings, partial(workload.first, len(workload)), whole)]
-
-    arrival_ns = workload.arrival_ns
-    if result.start_times:
-        done.sort(key=result.start_times.__getitem__)
-        # A closed loop's times follow from the server's speed, so they are not replayed.
-        if result.request_rate < math.inf:
-            starts = np.array(result.start_times)[done]
-            arrival_ns = ((starts - starts[0]) * NS_PER_S).astype(np.int64)
-    workload = Workload(arrival_ns, np.array(result.input_lens)[done], np.array(result.output_lens)[done])
-    load = partial(workload.first, len(workload))
-    parts = min(_PARTS, len(done) // _FEWEST_IN_A_PART) if result.start_times else 1
-    if parts < 2:
-        return [Measurement(name, settings, load, whole)]
-    measurements = []
-    for part in range(parts):
-        own = slice(len(done) * part // parts, len(done) * (part + 1) // parts)
-        tpots = [sum(result.itls[i]) / (result.output_lens[i] - 1) for i in done[own] if result.output_lens[i] > 1]
-        samples = {"mean_ttft_ms": [result.ttfts[i] for i in done[own]], "mean_tpot_ms": tpots}
-        measured = {key: 1000 * float(np.mean(values)) for key, values in samples.items() if any(values)}
-        measurements.append(Measurement(f"{name}, part {part + 1}", settings, load, measured, part=own))
-    return measurements

@@ -9,7 +9,7 @@ import numpy as np
 
 from testbed.config.engines.defaults import TESTBED_DEFAULTS
 from testbed.config.settings import Settings, definitions, flag_name
-from testbed.cost.deployment import Deployment
+from testbed.config.speculation import Speculation
 from testbed.cost.formats import FORMAT_SETTINGS
 from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE
 from testbed.cost.profile import DeviceProfile, Profile
@@ -17,7 +17,10 @@ from testbed.errors import InputError
 from testbed.results.run import Run
 from testbed.results.store import find_runs
 from testbed.studies.backends import Measured
-from testbed.studies.bench_results import bench_measurements, read_bench_results
+from testbed.studies.bench_measurements import bench_measurements
+from testbed.studies.bench_results import read_bench_results
+from testbed.studies.bench_server import check_one_deployment, server_settings
+from testbed.studies.measured_speculation import speculation_notes
 from testbed.studies.measurements import Measurement
 from testbed.studies.run_fit import fit_constants, fit_live_server, fit_server
 from testbed.studies.runs import Reporter
@@ -27,7 +30,13 @@ from testbed.studies.step_fit import fit_steps
 
 _ALL_SETTINGS = [name for name, _, _ in definitions("calibrate")]
 _OF_A_SURVEY = ("url", "input_len", "output_len", "duration", "timeout")
-_NOT_OF_THE_ENGINE = [name for name in (*FIXED_BY_DEVICE_PROFILE, "replicas") if name not in FORMAT_SETTINGS]
+_NOT_OF_THE_ENGINE = [
+    name
+    for name in (*FIXED_BY_DEVICE_PROFILE, "replicas", "speculative_config", "engine_version")
+    if name not in FORMAT_SETTINGS
+]
+# With these a run's steps hold work that a profile has no term for, and that the simulator adds by itself.
+_EXTRA_WORK = ("speculative_config", "lora_modules", "structured_outputs", "torch_profile")
 
 
 def calibrate(settings: Settings, sources: Sequence[Path], report: Reporter | None = None) -> tuple[Profile, list[str]]:
@@ -47,7 +56,7 @@ def calibrate(settings: Settings, sources: Sequence[Path], report: Reporter | No
         raise InputError(f"--from takes one kind of measurement at a time, not {' and '.join(sorted(kinds))}.")
     if kinds == {"benchmark results"}:
         _refuse(settings, ("device", "seed", "load_format"), "fitting benchmark results")
-        return _from_bench_results(settings, sources, report), []
+        return _from_bench_results(settings, sources, report)
     _refuse(settings, _ALL_SETTINGS, f"fitting {min(kinds)}, which hold their own settings")
     if kinds == {"stored runs"}:
         return _from_runs(sources)
@@ -100,6 +109,7 @@ def _from_engine(settings: Settings, report: Reporter | None) -> DeviceProfile:
 
 
 def _from_server(settings: Settings, report: Reporter | None) -> tuple[Profile, list[str]]:
+    from testbed.studies.live_server import live_server_settings
     from testbed.studies.remote import Remote
     from testbed.studies.server_survey import Survey
 
@@ -107,30 +117,32 @@ def _from_server(settings: Settings, report: Reporter | None) -> tuple[Profile, 
     if not on_known_gpu:
         _refuse(settings, FIXED_BY_DEVICE_PROFILE, "a server whose --gpu is not given")
     remote = Remote(settings)
-    told = {name: value for name, value in remote.limits.items() if name not in settings.model_fields_set}
-    if settings.block_size and "num_blocks" in told:
-        told["num_blocks"] = told["num_blocks"] * remote.limits["block_size"] // settings.block_size
-    settings = settings.but(model=remote.server.model, **told)
-    try:
-        Simulated(settings) if on_known_gpu else Deployment.of(settings)
-    except InputError as error:
-        raise InputError(f"The simulator needs to know what the server runs. {error}") from None
+    settings = live_server_settings(settings, remote.server)
     measurements = (survey := Survey(remote, settings, report)).run()
     profile = (
         fit_constants(measurements, report)
         if on_known_gpu
         else fit_live_server(measurements, report, remote.hardware["device"])
     )
-    return profile, [*remote.warnings, *survey.warnings]
+    return profile, [*remote.warnings, *survey.warnings, *_notes_on_use(profile, measurements)]
 
 
 def _from_runs(sources: Sequence[Path]) -> tuple[DeviceProfile, list[str]]:
     runs: list[Run] = []
+    unfit: list[str] = []
     warnings: list[str] = []
     for source in sources:
         found, faults = find_runs(source if source.is_dir() else source.parent)
-        runs += [run for run in found if run.backend == "real" and not run.is_remote]
         warnings += [f"Left out: {fault}" for fault in faults]
+        for run in found:
+            if run.backend != "real" or run.is_remote:
+                continue
+            if extra := _extra_work(run):
+                unfit.append(f"Left out {run.path}: its steps include the time of {extra}.")
+            else:
+                runs.append(run)
+    if unfit and not runs:
+        raise InputError(f"--from {sources[0]}: no run has plain steps to fit. {unfit[0]}")
     if not runs:
         raise InputError(
             f"--from {sources[0]}: there is no run of `testbed real`. "
@@ -143,10 +155,23 @@ def _from_runs(sources: Sequence[Path]) -> tuple[DeviceProfile, list[str]]:
         raise InputError(
             f"--from: a profile is of one model on one device, but these are of {' and '.join(sorted(setups))}."
         )
+    for name in ("enforce_eager", "attention_backend"):
+        if len({run.config.get(name) for run in runs}) > 1:
+            raise InputError(f"--from: these runs differ in {flag_name(name)}, and so in speed. Give those of one.")
     steps = {name: np.concatenate([run.steps[name] for run in runs]) for name in runs[0].steps}
     longest = max(int((run.requests.input_tokens + run.requests.output_tokens).max()) for run in runs)
     kv_bytes = runs[0].summary["kv_bytes_per_token"]
-    return _device_profile(steps, runs[0].info, kv_bytes, longest, f"{len(runs)} runs"), warnings
+    return _device_profile(steps, runs[0].info, kv_bytes, longest, f"{len(runs)} runs"), warnings + unfit
+
+
+def _extra_work(run: Run) -> str | None:
+    """Names what a run's steps did beside the model's pass."""
+    flags = [flag_name(name) for name in _EXTRA_WORK if run.config.get(name)]
+    if run.summary.get("swapped_tokens"):
+        flags.append("--preemption-mode swap")
+    if run.config.get("kv_tier", "none") != "none":
+        flags.append("--kv-tier")
+    return " and ".join(flags) or None
 
 
 def _device_profile(
@@ -167,6 +192,8 @@ def _device_profile(
         dtype=facts["hardware"]["dtype"],
         device=facts["hardware"]["device"],
         times=times,
+        async_scheduling=engine["async_scheduling"],
+        block_size=engine["block_size"],
         kv_bytes_per_token=kv_bytes_per_token,
         max_num_batched_tokens=engine["max_num_batched_tokens"],
         max_num_seqs=engine["max_num_seqs"],
@@ -176,15 +203,38 @@ def _device_profile(
     )
 
 
-def _from_bench_results(settings: Settings, sources: Sequence[Path], report: Reporter | None) -> Profile:
+def _from_bench_results(
+    settings: Settings, sources: Sequence[Path], report: Reporter | None
+) -> tuple[Profile, list[str]]:
     results = [(source.name, result) for source in sources for result in read_bench_results(source)]
+    if not any(result.mean_tpot_ms for _, result in results):
+        raise InputError("--from: no result has a mean_tpot_ms, so decoding cannot be fitted. Measure longer answers.")
     if "model" not in settings.model_fields_set:
         models = {result.tokenizer_id or result.model_id for _, result in results}
         if len(models) > 1 or not all(models):
             raise InputError("--from: the results do not name one model. Say which it was with --model.")
         settings = settings.but(model=models.pop())
-    measurements = [each for name, result in results for each in bench_measurements(name, result, settings)]
-    if "gpu" in settings.model_fields_set:
-        return fit_constants(measurements, report)
-    _refuse(settings, FIXED_BY_DEVICE_PROFILE, "a server whose --gpu is not given")
-    return fit_server(measurements, report)
+    on_known_gpu = "gpu" in settings.model_fields_set
+    if not on_known_gpu:
+        _refuse(settings, FIXED_BY_DEVICE_PROFILE, "a server whose --gpu is not given")
+        check_one_deployment([result for _, result in results])
+    measurements: list[Measurement] = []
+    warnings: list[str] = []
+    for name, result in results:
+        server = server_settings(name, result, settings, warnings)
+        # A setting that cannot be simulated would otherwise drop its result from the fit without a word.
+        Speculation.simulated(server)
+        if on_known_gpu:
+            Simulated(server)
+        measurements += bench_measurements(name, result, server, warnings)
+    profile = fit_constants(measurements, report) if on_known_gpu else fit_server(measurements, report)
+    return profile, [*dict.fromkeys(warnings), *_notes_on_use(profile, measurements)]
+
+
+def _notes_on_use(profile: Profile, measurements: Sequence[Measurement]) -> list[str]:
+    """Names the flags that a simulation of the measured server needs beside the profile."""
+    notes = speculation_notes([measurement.settings for measurement in measurements])
+    replicas = measurements[0].settings.replicas
+    if isinstance(profile, DeviceProfile) and replicas > 1:
+        notes.append(f"The profile is of one of the server's replicas. To simulate all, add --replicas {replicas}.")
+    return notes

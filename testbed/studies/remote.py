@@ -12,6 +12,7 @@ from testbed.policy.registry import Choices
 from testbed.results.records import Period
 from testbed.serving.remote.account import Account
 from testbed.serving.remote.connection import Connection, split_url
+from testbed.serving.remote.ignored_fields import ignored_field_warnings
 from testbed.serving.remote.launch import Launched, free_port
 from testbed.serving.remote.load import RemoteLoad, run_apart
 from testbed.serving.remote.server import Server, meet
@@ -36,7 +37,8 @@ class Remote:
             raise InputError(f"--url ends in another API than --endpoint {settings.endpoint}. Leave one out.")
         self._connection = Connection(root, endpoint or settings.endpoint or "completions", settings.client_key)
         self._timeout_ns = delay_ns(settings.timeout or CLIENT_TIMEOUT)
-        self._launched = Launched(launch.filled(settings, port), self._connection) if settings.launch else None
+        self._command = launch.filled(settings, port) if settings.launch else None
+        self._launched = Launched(self._command, self._connection) if self._command else None
         allow_many_connections()
         try:
             self.server = server = run_apart(self._meet(settings))
@@ -54,7 +56,7 @@ class Remote:
         device = f"the launched {kind}" if settings.launch else f"the {kind} at {root}"
         self.hardware: dict[str, Any] = {
             "device": device,
-            "count": settings.devices_per_replica,
+            "count": settings.devices_per_replica * server.replicas,
         }
         self.warnings = (
             server.warnings
@@ -74,12 +76,10 @@ class Remote:
         account = Account(load, client.workload, client.times_ns()[1])
         asked = asked_of(client, account.rows)
         columns = asked.columns | {"sent_ns": account.sent_ns, "released_ns": asked.columns["sent_ns"]}
-        warnings = account.warnings()
-        if client.workload.priority is not None and not self.server.takes_priority:
-            warnings.append("The server refuses priorities, so requests were sent without them.")
+        warnings = account.warnings() + ignored_field_warnings(self.server, client.workload, self._command)
         pool = {
             "role": "combined",
-            "replicas": 1,
+            "replicas": self.server.replicas,
             **self.hardware,
             "engine": self.limits,
             "work": None,
@@ -88,7 +88,7 @@ class Remote:
         return Served(
             [account.log],
             [Period(0, "serving", 0, int(account.log.column("finish_ns").max()))],
-            account.figures() | {"partial": load.interrupted},
+            account.figures() | {"partial": load.interrupted, "replicas": self.server.replicas},
             warnings,
             [pool],
             replace(asked, columns=columns, unknown=account.unknown),

@@ -1,5 +1,6 @@
 """Loads that tell a live server's costs apart, sized as it goes to the server's speed."""
 
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,6 +13,8 @@ from testbed.config.settings import Settings, flag_name
 from testbed.config.units import NS_PER_MS, NS_PER_S, delay_ns
 from testbed.errors import InputError
 from testbed.results.records import REJECTED, collect, latencies_ns
+from testbed.studies.backends import Served
+from testbed.studies.measured_speculation import MeasuredDrafts, with_measured_drafts
 from testbed.studies.measurements import Measurement
 from testbed.studies.remote import Remote
 from testbed.studies.runs import Reporter
@@ -74,6 +77,7 @@ class Survey:
         """A server does not tell its limits, but two bursts that level off alike show the one on sequences."""
         (requests, before), (_, last) = self._peaks[-2:]
         found = before == last < requests
+        last = math.ceil(last / self._settings.replicas)
         seqs = self._settings.max_num_seqs or (last if found else max(last, _ASSUMED["max_num_seqs"]))
         budget = self._settings.max_num_batched_tokens or max(seqs, _ASSUMED["max_num_batched_tokens"])
         limits = {"max_num_batched_tokens": budget, "max_num_seqs": seqs}
@@ -83,6 +87,17 @@ class Survey:
             self.warnings[f"The server is taken to have {flags}. If it has not, calibrate again with its own."] = None
         self._settings = self._settings.but(**limits)
         self.measurements = [replace(own, settings=own.settings.but(**limits)) for own in self.measurements]
+
+    def _with_drafts(self, served: Served, seen: Workload) -> Settings:
+        """Adds to the server's settings how its drafts fared under one load."""
+        if self._remote.server.speculates:
+            counts = [served.figures.get(name, 0) for name in ("num_drafts", "draft_tokens", "accepted_tokens")]
+            drafts = MeasuredDrafts.from_counts(*counts, decoded_tokens=int((seen.output_tokens - 1).sum()))
+            return with_measured_drafts(self._settings, drafts)
+        if not self._settings.speculative_config and any(text.startswith("A chunk held") for text in served.warnings):
+            doubt = "Chunks held several tokens. If the server speculates, calibrate with its --speculative-config."
+            self.warnings[doubt] = None
+        return self._settings
 
     def _left_s(self) -> float:
         return self._began_s + self._seconds - time.monotonic()
@@ -115,7 +130,7 @@ class Survey:
         latencies = latencies_ns(requests | {"due_ns": requests["sent_ns"]})
         means = {f"mean_{own}_ms": values[values > 0] / NS_PER_MS for own, values in latencies.items() if own != "e2e"}
         measured = {key: float(values.mean()) for key, values in means.items() if len(values)}
-        settings = self._settings.but(max_concurrency=concurrency)
+        settings = self._with_drafts(served, seen).but(max_concurrency=concurrency)
         self.measurements.append(Measurement(name, settings, partial(seen.first, len(seen)), measured))
         if self._report:
             # The time that the reporter takes does not count.

@@ -128,7 +128,7 @@ def _length(source: LoadSource) -> int:
 
 def _prepare(command: str, arm: Arm, explain: bool) -> LoadSource:
     try:
-        source = LoadSource(with_profile_defaults(arm.settings))
+        source = LoadSource(with_profile_defaults(arm.settings)).with_recorded_concurrency()
         _check_rates(source, source.settings)
         if command == "real":
             check_measurable(source.settings)

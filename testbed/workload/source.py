@@ -55,6 +55,14 @@ class LoadSource:
         """Whether the requests bring their own times."""
         return self.trace is not None and self.trace.timed
 
+    def with_recorded_concurrency(self) -> "LoadSource":
+        """Returns this load under its trace's own limit on open requests, unless a flag sets the pace."""
+        settings = self.settings
+        is_paced = settings.request_rate or settings.max_concurrency or settings.find_capacity
+        if self.trace and self.trace.max_concurrency and not is_paced:
+            return LoadSource(settings.but(max_concurrency=self.trace.max_concurrency))
+        return self
+
     def check_rate(self, rate: float | None) -> None:
         """Raises `InputError` if the settings need another kind of rate."""
         at_once = rate == math.inf or (rate is None and not self.timed)

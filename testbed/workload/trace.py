@@ -12,3 +12,5 @@ class Trace(NamedTuple):
     # Whether the file says when requests come. If not, they all have time 0.
     timed: bool = True
     warnings: tuple[str, ...] = ()
+    # The limit on open requests that it was sent under, if its times do not show that already.
+    max_concurrency: int | None = None

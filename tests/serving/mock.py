@@ -34,11 +34,16 @@ def plain(body, number=None):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        page = {"/v1/models": '{"data": [{"id": "mock"}]}', "/metrics": self.server.metrics()}.get(self.path)
+        self.server.authorizations.add(self.headers["Authorization"])
+        pages = {"/v1/models": '{"data": [{"id": "mock"}]}', "/metrics": self.server.metrics()}
+        if self.server.version:
+            pages["/version"] = json.dumps({"version": self.server.version})
+        page = pages.get(self.path)
         self.reply(200 if page else 404, page or "")
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.authorizations.add(self.headers["Authorization"])
         if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
             return self.reply(401, json.dumps({"error": {"message": f"Bad key: {self.headers['Authorization']}"}}))
         if refused := server.refuses & body.keys():
@@ -70,10 +75,12 @@ class Mock(ThreadingHTTPServer):
 
     request_queue_size = 1024
 
-    def __init__(self, script=plain, metrics=str, key=None, refuses=(), port=0):
+    def __init__(self, script=plain, metrics=str, key=None, refuses=(), port=0, version=None):
         super().__init__(("127.0.0.1", port), Handler)
         self.script, self.metrics, self.key, self.refuses = script, metrics, key, set(refuses)
         self.bodies, self.lock = [], threading.Lock()
+        self.version = version
+        self.authorizations = set()
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 

@@ -204,7 +204,8 @@ def test_bad_input_names_its_cause(capsys):
             assert (result.code, words in result.err, "secret" in result.err) == (2, True, False), result.err
 
 
-def test_ctrl_c_keeps_what_was_measured_and_it_needs_no_torch():
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_keeps_what_was_measured_and_it_needs_no_torch(number):
     script = "import sys; sys.modules.update(torch=None, transformers=None); import testbed.__main__"
     load = "--turns 3 --think-time 1min --request-rate 30,40 --output-len 4 --num-warmups 0"
     with mock(lambda body, n: plain(body) if n < 6 else [60]) as server:
@@ -212,7 +213,7 @@ def test_ctrl_c_keeps_what_was_measured_and_it_needs_no_torch():
             [sys.executable, "-c", script, "real", "--url", server.url, *load.split()], stdout=subprocess.PIPE
         ) as process:
             eventually(lambda: len(server.bodies) >= 9)
-            os.kill(process.pid, signal.SIGINT)
+            os.kill(process.pid, number)
             assert b"This run is partial" in process.communicate(timeout=60)[0]
         assert process.returncode == 130
     (run,) = map(testbed.load_run, Path("runs").iterdir())

@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from testbed.serving.remote.cache_info import read_cache_info
 from testbed.serving.remote.events import EventParser
 from testbed.serving.remote.exchange import Exchange
-from testbed.serving.remote.gauges import read_gauges, read_pool
+from testbed.serving.remote.gauges import read_gauges
 from tests.helpers import ROOT
 
 LINES = [
@@ -79,8 +80,9 @@ def test_which_chunks_are_tokens(chunks, tokens, wanted):
 
 def test_metrics_pages():
     page = (ROOT / "tests/data/formats/vllm_metrics.txt").read_text()
-    assert set(read_gauges(page).values()) == {0}
-    assert read_pool(page) == {"num_blocks": 727, "block_size": 128}
+    assert {value for value in read_gauges(page).values() if not math.isnan(value)} == {0}
+    assert math.isnan(read_gauges(page)["total_drafts"])
+    assert read_cache_info(page) == (1, 727, 128, 93_184, "auto", 0.92)
     two = 'sglang:num_running_reqs{dp="0",m="a} b"} 3\nsglang:num_running_reqs{dp="1"} 4.0 17\n'
     values = read_gauges(
         two + 'sglang:token_usage{dp="0"} 0.2\nsglang:token_usage{dp="1"} 0.4\nllamacpp:requests_deferred 2\n'

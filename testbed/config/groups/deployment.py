@@ -100,7 +100,7 @@ class DeploymentSettings(Group):
         None,
         "Speculative decoding, as JSON or as in 'method=ngram num_speculative_tokens=4'. A simulation also needs "
         "acceptance_rate=0.8, or measured=RUN.",
-        Flag("Deployment", (*SIMULATED, *MEASURED, "serve"), metavar="PAIRS"),
+        Flag("Deployment", (*PRICED, *MEASURED, "serve"), metavar="PAIRS"),
     )
     gpu_price: Prices | None = setting(
         None,

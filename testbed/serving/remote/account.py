@@ -8,7 +8,7 @@ import numpy as np
 
 from testbed.config.units import NS_PER_MS
 from testbed.policy.request import Request
-from testbed.results.records import CUT_SHORT, LENGTH, REJECTED, ReplicaLog
+from testbed.results.records import CUT_SHORT, LENGTH, REJECTED, STOP, ReplicaLog
 from testbed.results.window import Table
 from testbed.serving.remote.gauges import COLUMNS
 from testbed.serving.remote.load import RemoteLoad
@@ -56,13 +56,23 @@ class Account:
             values = self.samples[name]
             return whole(np.diff(values).clip(0).sum()) if len(values) > 1 else None
 
-        figures = {
+        figures: dict[str, Any] = {
             "num_preemptions": rise("total_preemptions"),
             "peak_running": whole(np.fmax.reduce(self.samples["running"], initial=self._most_answered())),
             "swapped_tokens": None,
             "p99_lateness_ms": float(np.quantile(self._lateness_ms, 0.99)),
             "max_lateness_ms": float(self._lateness_ms.max()),
         }
+        if drafts := rise("total_drafts"):
+            drafted = rise("total_draft_tokens") or 0
+            accepted = rise("total_accepted_tokens") or 0
+            figures |= {
+                "num_drafts": drafts,
+                "draft_tokens": drafted,
+                "accepted_tokens": accepted,
+                "acceptance_rate": accepted / drafted if drafted else None,
+                "mean_accepted_length": 1 + accepted / drafts,
+            }
         return figures | ({"cached_tokens": rise("total_cached_tokens")} if "cached_tokens" in self.unknown else {})
 
     def warnings(self) -> list[str]:
@@ -98,6 +108,8 @@ class Account:
                     f"{what} differ from their stated lengths by {off:.0%}. They have {got.mean():,.0f} tokens on "
                     f"average, against {stated.mean():,.0f}."
                 )
+        if outputs.sum() < wanted.sum() and any(exchange.ending == STOP for _, exchange in self._done):
+            doubts.append("Some answers stopped before their stated length, so the server did not ignore EOS.")
         if self._chunks < (1 - _MERGED_SHARE) * outputs.sum():
             doubts.append(
                 f"A chunk held {outputs.sum() / self._chunks:.2g} tokens on average. The gaps within one count as 0, "

@@ -14,6 +14,9 @@ _NAMES = {
     "kv_usage": ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "sglang:token_usage"),
     "total_preemptions": ("vllm:num_preemptions_total",),
     "total_cached_tokens": ("vllm:prefix_cache_hits_total", "sglang:cached_tokens_total"),
+    "total_drafts": ("vllm:spec_decode_num_drafts_total",),
+    "total_draft_tokens": ("vllm:spec_decode_num_draft_tokens_total",),
+    "total_accepted_tokens": ("vllm:spec_decode_num_accepted_tokens_total",),
 }
 COLUMNS = ("time_ns", *_NAMES)
 _SAMPLE = re.compile(rf"\n({'|'.join(name for own in _NAMES.values() for name in own)})(?:\{{.*\}})?[ \t]+(\S+)")
@@ -30,17 +33,6 @@ def read_gauges(page: str) -> dict[str, float]:
                 found.setdefault(name, []).append(number)
     values = {column: next(filter(None, map(found.get, names)), [math.nan]) for column, names in _NAMES.items()}
     return {column: sum(own) / (len(own) if column == "kv_usage" else 1) for column, own in values.items()}
-
-
-def read_pool(page: str) -> dict[str, int]:
-    """vLLM's `num_blocks` and `block_size`, if it gives both. It keeps one block for itself."""
-    line = re.search(r"^vllm:cache_config_info\{.*", page, re.MULTILINE)
-    sizes = dict(re.findall(r'[{,](num_gpu_blocks|block_size)="([1-9][0-9]{0,11})"', line[0] if line else ""))
-    return (
-        {"num_blocks": int(sizes["num_gpu_blocks"]) - 1, "block_size": int(sizes["block_size"])}
-        if len(sizes) == 2
-        else {}
-    )
 
 
 async def fetch_page(connection: Connection) -> str:

@@ -16,7 +16,10 @@ _SPACED = np.array([f" {word}" for word in WORDS], dtype=object)
 
 
 class Prompter:
-    """The words are new in every run, whatever its seed, so nothing that an earlier one left in a cache is hit."""
+    """The words are new in every run, whatever its seed, so nothing that an earlier one left in a cache is hit.
+
+    A chat template is the same in every run, and so by chance are very short prompts. A `cache_salt` hides those too.
+    """
 
     def __init__(self, server: Server, workload: Workload) -> None:
         self._server, self._workload = server, workload
@@ -36,6 +39,8 @@ class Prompter:
         if workload.follows(index + 1) and workload.repeated_tokens(index + 1) >= said - 1:
             self._histories[index + 1] = turns, None
         body = server.body(turns, workload.output_tokens.item(index))
+        if server.takes_cache_salt:
+            body["cache_salt"] = f"{self._salt:016x}"
         if adapter := workload.adapter_of(index):
             body["model"] = adapter
         if server.takes_priority and workload.priority is not None:

@@ -2,20 +2,26 @@
 
 import asyncio
 import json
+import math
 import random
+import secrets
 import time
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
+from testbed.config.versions import nearest_version
 from testbed.errors import InputError, choices_hint
+from testbed.serving.remote.cache_info import CacheInfo, read_cache_info
 from testbed.serving.remote.connection import PATHS, Connection
 from testbed.serving.remote.exchange import Exchange, error_message
-from testbed.serving.remote.gauges import fetch_page, read_pool
+from testbed.serving.remote.gauges import fetch_page, read_gauges
 from testbed.serving.words import WORDS
 
 _LISTING_S = 15
 _FEW_WORDS = 8
+# No model begins an answer like this unless it is made to.
+_FORCED_ANSWER = "QZXJ"
 _KEY_HINT = " Give its key with --api-key or TESTBED_API_KEY."
 # Fields that not every server takes, and what it costs to give one up.
 _OPTIONAL: dict[str, tuple[Any, str]] = {
@@ -31,15 +37,26 @@ class Server:
     model: str
     endpoint: str
     simulated: bool = False
-    # Those of `max_model_len`, `num_blocks` and `block_size` that it tells.
-    limits: dict[str, int] = field(default_factory=dict)
+    # The `owned_by` of its model, which names the engine, and all the names that it lists.
+    owner: str | None = None
+    listed_names: tuple[str, ...] = ()
+    cache: CacheInfo | None = None
+    speculates: bool = False
+    # Those of `max_model_len`, `num_blocks`, `block_size` and `engine_version` that it tells.
+    limits: dict[str, Any] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)
+    # That it takes a field does not show that it acts on it.
     takes_priority: bool = False
+    takes_cache_salt: bool = False
     # Tokens for each word, those that the server adds to a prompt, and those that it adds for each further turn.
     word_tokens: float = 1.0
     prompt_tokens: float = 0.0
     turn_tokens: float = 0.0
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def replicas(self) -> int:
+        return self.cache.replicas if self.cache else 1
 
     def body(self, turns: list[str], max_tokens: int) -> dict[str, Any]:
         """`turns` are what the user and the model said in turn."""
@@ -57,7 +74,13 @@ async def meet(
 ) -> Server:
     """`model`, `name` and `structured_outputs` are those that the user gave. Raises `InputError`."""
     server = await _listed(connection, model, name)
-    server.limits |= read_pool(await fetch_page(connection))
+    metrics = await fetch_page(connection)
+    server.cache = read_cache_info(metrics, sums_blocks=server.owner != "testbed")
+    if server.cache:
+        server.limits |= {"num_blocks": server.cache.num_blocks, "block_size": server.cache.block_size}
+    server.speculates = not math.isnan(read_gauges(metrics)["total_drafts"])
+    if server.owner in (None, "vllm") and (version := await _vllm_version(connection)):
+        server.limits["engine_version"] = version
 
     async def ask(*counts: int, **fields: Any) -> Exchange:
         turns = ["".join(f" {word}" for word in random.sample(WORDS, count)) for count in counts]
@@ -73,21 +96,38 @@ async def meet(
         server.warnings = [f"The server does not take {key}, so {_OPTIONAL[key][1]}." for key in refused]
         if (few := await ask(_FEW_WORDS)).status not in (400, 422):
             break
+    if server.speculates:
+        server.warnings.append("The server speculates on prompts of random words, so drafts fare as on no real text.")
     if few.fault:
         mend = {401: _KEY_HINT, 403: _KEY_HINT, 404: " Check the URL, --model and --endpoint."}
         raise InputError(f"--url {connection.root}{PATHS[server.endpoint]}: {few.fault}.{mend.get(few.status, '')}")
     server.takes_priority = not (await ask(_FEW_WORDS, priority=1)).fault
+    server.takes_cache_salt = not (await ask(_FEW_WORDS, cache_salt=secrets.token_hex(16))).fault
     if few.input_tokens and (many := (await ask(len(WORDS))).input_tokens) and many > few.input_tokens:
         server.word_tokens = (many - few.input_tokens) / (len(WORDS) - _FEW_WORDS)
         server.prompt_tokens = max(0.0, few.input_tokens - _FEW_WORDS * server.word_tokens)
         if server.endpoint == "chat" and (three := (await ask(*[_FEW_WORDS] * 3)).input_tokens):
             server.turn_tokens = three - few.input_tokens - 2 * _FEW_WORDS * server.word_tokens
     if structured_outputs:
+        forced = await ask(_FEW_WORDS, structured_outputs={"choice": [_FORCED_ANSWER]})
+        if not _FORCED_ANSWER.startswith("".join(forced.text).strip()):
+            raise InputError("--structured-outputs: the server takes it but does not keep to it. Leave it out.")
         # This also has the server compile it, which is then no part of the measurement.
         server.extras["structured_outputs"] = structured_outputs
         if fault := (await ask(_FEW_WORDS)).fault:
             raise InputError(f"--structured-outputs: the server does not take it: {fault}")
     return server
+
+
+async def _vllm_version(connection: Connection) -> str | None:
+    """Returns the known release nearest to the one that the server gives at `/version`."""
+    _, body = await connection.page("/version", _LISTING_S)
+    try:
+        version = str(json.loads(body)["version"])
+        # That is what a build without git tags calls itself.
+        return None if version.startswith("0.1.dev") else nearest_version(version)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
 
 
 async def _listed(connection: Connection, model: str | None, name: str | None) -> Server:
@@ -117,5 +157,11 @@ async def _listed(connection: Connection, model: str | None, name: str | None) -
     entry = listed.get(name, {})
     limits = {"max_model_len": own} if type(own := entry.get("max_model_len")) is int and own > 1 else {}
     return Server(
-        name, model or str(entry.get("root") or name), connection.endpoint, entry.get("simulated") is True, limits
+        name,
+        model or str(entry.get("root") or name),
+        connection.endpoint,
+        simulated=entry.get("simulated") is True,
+        owner=entry.get("owned_by"),
+        listed_names=tuple(listed),
+        limits=limits,
     )

@@ -1,12 +1,15 @@
 """Reads the requests in a result of `vllm bench serve --save-detailed`."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
 from testbed.config.tables import plain
 from testbed.config.units import NS_PER_S
 from testbed.workload.trace import Trace
+from testbed.workload.traces.bench_load import BenchLoad, describe_error
 from testbed.workload.traces.grid import CellError, Cells
 from testbed.workload.traces.json_records import JsonGrid
 from testbed.workload.traces.numbers import numbers, token_counts
@@ -29,6 +32,10 @@ def read_bench(reading: Reading, records: JsonGrid) -> Trace:
     if records.has_several:
         raise reading.fault(f"it holds several results of `{_FORMAT}`. Save the one to replay in a file of its own")
     fields = {plain(name): value for name, value in records.first.items()}
+    try:
+        load = BenchLoad.model_validate(records.first)
+    except ValidationError as error:
+        raise reading.fault(f"this result of `{_FORMAT}` cannot be replayed: {describe_error(error)}") from None
     if fields.get("inputlens") is None or fields.get("outputlens") is None:
         raise reading.fault(
             f"this result of `{_FORMAT}` has only totals. Measure again with --save-result --save-detailed"
@@ -45,12 +52,30 @@ def read_bench(reading: Reading, records: JsonGrid) -> Trace:
         workload = _requests(reading, lists)
     except CellError as error:
         raise reading.fault(error.cause, f"request {error.row + 1}") from None
-    if "start_times" in lists and fields.get("maxconcurrency"):
-        reading.warnings.append(
+    has_times = "start_times" in lists
+    reading.warnings += _warnings(load, has_times)
+    if has_times:
+        return Trace(workload, _FORMAT)
+    workload = replace(workload, arrival_ns=load.draw_arrivals_ns(len(workload)))
+    return Trace(workload, _FORMAT, timed=load.is_paced, max_concurrency=load.max_concurrency)
+
+
+def _warnings(load: BenchLoad, has_times: bool) -> list[str]:
+    """Says where the replay must differ from the benchmark."""
+    warnings = []
+    if has_times and load.max_concurrency:
+        warnings.append(
             "The benchmark limited its concurrency, so its times follow from that server's speed. "
-            "To let them follow from this one's, add --request-rate inf and --max-concurrency."
+            f"To let them follow from this one's, add --request-rate inf --max-concurrency {load.max_concurrency}."
         )
-    return Trace(workload, _FORMAT, timed="start_times" in lists)
+    if load.is_paced and not has_times:
+        pace = "ramp-up" if load.ramp_up_strategy else "request_rate"
+        warnings.append(f"The result has no start_times, so arrivals are drawn from its {pace} and burstiness.")
+    if load.shared_prefix_key:
+        warnings.append(f"With {load.shared_prefix_key} prompts began alike, but the result does not say which did.")
+    if load.probe_completed:
+        warnings.append(f"The benchmark's {load.probe_completed:,} probes are not in its lists, and are left out.")
+    return warnings
 
 
 def _requests(reading: Reading, lists: dict[str, Cells]) -> Workload:

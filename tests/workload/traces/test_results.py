@@ -31,10 +31,21 @@ def test_failed_requests_are_left_out_and_times_are_optional(read):
     assert not read(json.dumps(DETAILED)).timed
 
 
+def test_a_benchmark_without_times_keeps_its_pace(read, tmp_path):
+    lengths = TOTALS | {"input_lens": [10] * 3, "output_lens": [2] * 3, "burstiness": float("inf")}
+    assert read(json.dumps(lengths | {"request_rate": 4})).workload.arrival_ns.tolist() == [0, 0.25e9, 0.5e9]
+    ramp = {"request_rate": "inf", "ramp_up_strategy": "exponential", "ramp_up_start_rps": 1, "ramp_up_end_rps": 4}
+    assert read(json.dumps(lengths | ramp)).workload.arrival_ns.tolist() == [0, 0.5e9, 0.75e9]
+    (closed := tmp_path / "closed.json").write_text(json.dumps(lengths | {"request_rate": "inf", "max_concurrency": 2}))
+    assert simulate(trace=closed, out=None).summary["peak_running"] == 2
+    assert simulate(trace=closed, request_rate="inf", out=None).summary["peak_running"] == 3
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
         (json.dumps(TOTALS), {}, "--save-detailed"),
+        (json.dumps(TOTALS | {"backend": "vllm-rerank"}), {}, "backend is vllm-rerank"),
         (json.dumps(DETAILED) * 2, {}, "several results"),
         (json.dumps(DETAILED | {"start_times": [1]}), {}, "start_times must be a list with one value for each"),
         (json.dumps(DETAILED | {"input_lens": [1, -1, 1, 1]}), {}, "request 2: input_lens is -1"),

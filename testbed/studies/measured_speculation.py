@@ -1,0 +1,56 @@
+"""Simulates the speculation that a measured server did, so that a fit does not take its steps for plain decodes."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from testbed.config.settings import Settings
+from testbed.config.speculation import Speculation
+from testbed.errors import InputError
+
+_CHANCES = np.linspace(0, 1, 1001)
+
+
+class MeasuredDrafts(NamedTuple):
+    # What a request got from one decode step, on average.
+    tokens_per_step: float
+    # The length of a draft, if it is known.
+    draft_length: int | None = None
+
+    @classmethod
+    def from_counts(cls, drafts: int, draft_tokens: int, accepted: int, decoded_tokens: int) -> "MeasuredDrafts":
+        """`decoded_tokens` are all output tokens but each request's first."""
+        # A proposer may find no draft, and vLLM does not count those steps.
+        steps = max(drafts, decoded_tokens - accepted, 1)
+        return cls(1 + accepted / steps, math.ceil(draft_tokens / drafts) if drafts else None)
+
+
+def require_speculative_config(settings: Settings, evidence: str) -> None:
+    """Raises `InputError` unless the user has said how the server drafts. `evidence` shows that it does."""
+    if settings.speculative_config is None:
+        raise InputError(
+            f"{evidence}, so the server used speculation. Nothing measured tells drafting's time from the model's: "
+            "add --speculative-config method=ngram, or draft_cost=0.1 (one draft token's share of a decode step)."
+        )
+
+
+def with_measured_drafts(settings: Settings, drafts: MeasuredDrafts) -> Settings:
+    """Fills in what `--speculative-config` leaves out from how the drafts fared. Raises `InputError`."""
+    config: dict[str, Any] = dict(settings.speculative_config or {})
+    config.setdefault("num_speculative_tokens", drafts.draft_length or max(1, math.ceil(drafts.tokens_per_step - 1)))
+    speculation = Speculation.of(settings.but(speculative_config=config))
+    if speculation and speculation.acceptance_rate is None and speculation.measured is None:
+        # vLLM's rate is accepted over drafted tokens. Ours is the chance of a draft once all before it were accepted.
+        tokens_per_step = sum(_CHANCES**position for position in range(speculation.num_speculative_tokens + 1))
+        config["acceptance_rate"] = round(float(np.interp(drafts.tokens_per_step, tokens_per_step, _CHANCES)), 3)
+    return settings.but(speculative_config=config)
+
+
+def speculation_notes(measured: list[Settings]) -> list[str]:
+    """Says how to simulate the measured server, if it speculated."""
+    configs = [settings.speculative_config for settings in measured if settings.speculative_config]
+    if not configs:
+        return []
+    pairs = " ".join(f"{key}={value}" for key, value in configs[-1].items())
+    return [f"The profile has no drafts in it. To simulate the server's, add --speculative-config '{pairs}'."]
