@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count, repeat
 from typing import Any, cast
 
 from tqdm import tqdm
@@ -16,17 +16,14 @@ from testbed.real.engine import Engine
 from testbed.real.generation import Generation
 from testbed.real.grammars import Grammars, constraint_for, fault_of
 from testbed.real.pooling import embedding_of
-from testbed.serving.answers import check_prompt, requests_for
+from testbed.serving.answers import check_logit_bias, check_prompt, requests_for
+from testbed.serving.chat_templates import Conversation
 from testbed.serving.detokenizer import Detokenizer
-from testbed.serving.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
+from testbed.serving.generation_config import SamplingDefaults
+from testbed.serving.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, Logprob, RequestOutput
 from testbed.serving.params import PROMPT_ONLY, SamplingParams
-from testbed.serving.prompts import (
-    Conversation,
-    Prompt,
-    PromptInput,
-    encode_chat,
-    encode_prompt,
-)
+from testbed.serving.prompts import Prompt, PromptInput, encode_chat, encode_prompt
+from testbed.serving.token_text import AnswerTokenText, TokenBytes
 from testbed.serving.tokenizer import load_tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -44,6 +41,8 @@ class LLM:
         self._adapter_names = list(parsed.lora_modules or ())
         self._grammars = Grammars(self._engine)
         self._tokenizer = load_tokenizer(folder) if (folder := self._engine.folder) else None
+        self._token_bytes = None if self._tokenizer is None else TokenBytes(self._tokenizer)
+        self._defaults = SamplingDefaults.load(parsed, folder)
         self._ids = count()
         for notice in self._engine.warnings:
             warnings.warn(notice, stacklevel=2)
@@ -54,6 +53,10 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         return self._tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Returns the settings of a call that gives none, which follow the model's generation_config.json."""
+        return SamplingParams(**self._defaults.values)
 
     def reset_prefix_cache(self) -> None:
         self._engine.reset()
@@ -124,7 +127,7 @@ class LLM:
         self, prompts: list[Prompt], params: Params, adapters: Adapters, priority: Sequence[int] | None, use_tqdm: bool
     ) -> list[list[Generation]]:
         if not isinstance(params, Sequence):
-            params = [params or SamplingParams()] * len(prompts)
+            params = [params or self.get_default_sampling_params()] * len(prompts)
         if priority is None:
             priority = [0] * len(prompts)
         for name, values, kind in (("sampling_params", params, SamplingParams), ("priority", priority, int)):
@@ -159,7 +162,9 @@ class LLM:
 
     def _generations(self, prompt: Prompt, params: SamplingParams, priority: int, adapter: str) -> list[Generation]:
         config = self._engine.config
-        check_prompt(prompt.token_ids, params, config.max_model_len, self._engine.model.config.vocab_size)
+        vocab_size = self._engine.model.config.vocab_size
+        check_prompt(prompt.token_ids, config.max_model_len, vocab_size)
+        check_logit_bias(params, vocab_size)
         if (params.stop or params.structured_outputs) and self._tokenizer is None:
             raise InputError("stop strings and structured_outputs need a tokenizer, and this model's folder has none.")
         generations = []
@@ -181,13 +186,10 @@ class LLM:
             generation.logprobs,
             generation.params.logprobs is not None,
         )
-        if detokenizer and self._tokenizer is not None:
+        if detokenizer and self._token_bytes:
             generation.spell()
             detokenizer.finish()
-            decode = self._tokenizer.decode
-            logprobs = [
-                {token: replace(own, decoded_token=decode([token])) for token, own in each.items()} for each in logprobs
-            ]
+            logprobs = _with_text(logprobs, token_ids, detokenizer.pieces, self._token_bytes)
         return CompletionOutput(
             index=generation.index,
             text=detokenizer.text if detokenizer else "",
@@ -199,3 +201,15 @@ class LLM:
             if wanted
             else None,
         )
+
+
+def _with_text(
+    logprobs: list[dict[int, Logprob]], token_ids: list[int], pieces: list[str], token_bytes: TokenBytes
+) -> list[dict[int, Logprob]]:
+    """Fills in each candidate's `decoded_token`. A stop token that is not in the text has no piece."""
+    answer = AnswerTokenText(token_bytes)
+    decoded = []
+    for candidates, token_id, piece in zip(logprobs, token_ids, chain(pieces, repeat(None)), strict=False):
+        texts = answer.advance(token_id, piece, candidates)
+        decoded.append({key: replace(entry, decoded_token=texts[key].text) for key, entry in candidates.items()})
+    return decoded

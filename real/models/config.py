@@ -86,9 +86,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(folder: Path) -> ModelConfig:
     """The sizes in `folder`'s config.json. Raises CheckpointError."""
-    raw = read_json(folder / "config.json")
-    generation_path = folder / "generation_config.json"
-    return parse_config(raw, read_json(generation_path) if generation_path.exists() else {})
+    return parse_config(read_json(folder / "config.json"), read_generation_config(folder))
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    """Returns the contents of `folder`'s generation_config.json, if it has one. Raises CheckpointError."""
+    path = folder / "generation_config.json"
+    return read_json(path) if path.exists() else {}
 
 
 def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:

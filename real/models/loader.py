@@ -1,7 +1,7 @@
 """From `--model` to a model that is ready to run."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from testbed.errors import InputError
 from testbed.kernels.backends import select_backend
 from testbed.kernels.interface import Backend
 from testbed.real.models.checkpoint import Checkpoint
-from testbed.real.models.config import CheckpointError, ModelConfig, parse_config, read_config
+from testbed.real.models.config import CheckpointError, ModelConfig, parse_config, read_config, read_generation_config
 from testbed.real.models.decoder import Model
 from testbed.real.models.quantizing import (
     check_format_name,
@@ -29,7 +29,7 @@ from testbed.real.models.quantizing import (
 from testbed.real.models.shard import Shard
 from testbed.real.models.weights import Weights, arrange, random_source
 from testbed.serving.hub import download
-from testbed.serving.tokenizer import TOKENIZER_FILES
+from testbed.serving.tokenizer import TOKENIZER_FILES, find_tokenizer
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -80,11 +80,24 @@ def find_model(settings: Settings, check: Callable[[ModelConfig], object] = id) 
     else:
         path = locate(settings.model, checks)
     with _blaming(settings.model):
-        checks(config := parse_config(raw, {}) if is_random else read_config(path))
+        checks(config := parse_config(raw, read_generation_config(path)) if is_random else read_config(path))
         # As in transformers, a stored head wins over a claim of tying.
         if not is_random and "lm_head.weight" in Checkpoint(path):
             config = replace(config, tie_word_embeddings=False)
-    return config, path if path.is_dir() else None
+    folder = path if path.is_dir() else None
+    return _with_tokenizer_eos(config, settings, folder), folder
+
+
+def _with_tokenizer_eos(config: ModelConfig, settings: Settings, folder: Path | None) -> ModelConfig:
+    """As in vLLM, the tokenizer's end-of-sequence token ends an answer, whatever the configs say."""
+    # Beside a trace, --tokenizer is for the trace's text.
+    source = settings.tokenizer if settings.tokenizer and not settings.trace else folder
+    # A load of token ids needs no tokenizer, and whatever does need it reports a damaged one.
+    with suppress(InputError):
+        tokenizer = find_tokenizer(str(source)) if source else None
+        if tokenizer is not None and tokenizer.eos_token_id is not None:
+            return replace(config, eos_token_ids=tuple(sorted({*config.eos_token_ids, tokenizer.eos_token_id})))
+    return config
 
 
 def load_model(settings: Settings, device: torch.device) -> tuple[Model, Path | None]:

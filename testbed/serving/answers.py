@@ -14,7 +14,7 @@ from testbed.serving.params import SamplingParams
 Family = Sequence[tuple[Request, list[int]]]
 
 
-def check_prompt(token_ids: Sequence[int], params: SamplingParams, max_model_len: int, vocab_size: int) -> None:
+def check_prompt(token_ids: Sequence[int], max_model_len: int, vocab_size: int) -> None:
     """Raises `InputError` if an engine could not run it."""
     if not 0 < len(token_ids) < max_model_len:
         raise InputError(
@@ -22,6 +22,9 @@ def check_prompt(token_ids: Sequence[int], params: SamplingParams, max_model_len
             f"With max_model_len {max_model_len} it needs 1 to {max_model_len - 1}."
         )
     check_token_ids("A prompt", token_ids, vocab_size)
+
+
+def check_logit_bias(params: SamplingParams, vocab_size: int) -> None:
     check_token_ids("logit_bias", [token for token, _ in params.logit_bias], vocab_size)
 
 

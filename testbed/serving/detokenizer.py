@@ -19,6 +19,8 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
         self.text = ""
+        # What each token added to the text, before a stop string cut it. Kept only for log-probabilities.
+        self.pieces: list[str] = []
         self._tokenizer = tokenizer.backend_tokenizer
         self._params = params
         self._held_ids: list[int] = []
@@ -30,6 +32,8 @@ class Detokenizer:
         if self._stopped:
             return None
         self._held_ids.append(token_id)
+        if self._params.logprobs is not None:
+            self.pieces.append("")
         try:
             piece = self._stream.step(self._tokenizer, token_id)
         except Exception as error:  # The library raises nothing narrower.
@@ -59,10 +63,12 @@ class Detokenizer:
         self._held_ids = []
         searched = len(self.text)
         self.text += piece
+        if self.pieces:
+            self.pieces[-1] += piece
         matches = [
             (start, stop)
             for stop in self._params.stop
-            if (start := self.text.find(stop, max(0, searched - len(stop) + 1))) >= 0
+            if stop[-1] in piece and (start := self.text.find(stop, max(0, searched - len(stop) + 1))) >= 0
         ]
         if not (matches and may_stop):
             return None

@@ -14,6 +14,7 @@ _GREEDY_BELOW_TEMPERATURE = 1e-5
 MOST_LOGPROBS = 20
 _MOST_ANSWERS = 16_384
 _MOST_BIAS = 100.0
+DEFAULT_MAX_TOKENS = 16
 
 _VLLM_FIELDS_WE_LACK = frozenset(
     {
@@ -78,7 +79,7 @@ class SamplingParams:
         top_p: float = 1.0,
         top_k: int = 0,
         seed: int | None = None,
-        max_tokens: int | None = 16,
+        max_tokens: int | None = DEFAULT_MAX_TOKENS,
         stop: str | Sequence[str] | None = None,
         stop_token_ids: Sequence[int] | None = None,
         ignore_eos: bool = False,

@@ -6,9 +6,9 @@ from numbers import Integral
 from typing import Any
 
 from testbed.errors import InputError
+from testbed.serving.chat_templates import Conversation, chat_text
 
 PromptInput = str | Mapping[str, Any]
-Conversation = Sequence[Mapping[str, Any]]
 _KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 
 
@@ -41,33 +41,9 @@ def encode_prompt(prompt: PromptInput, tokenizer: Any) -> Prompt:
 
 
 def encode_chat(messages: Conversation, tokenizer: Any, add_generation_prompt: bool) -> Prompt:
-    text = chat_text(messages, tokenizer, add_generation_prompt)
+    text = chat_text(messages, _needed(tokenizer), add_generation_prompt)
     # The template has put in the special tokens.
     return Prompt(text, tokenizer.encode(text, add_special_tokens=False))
-
-
-def chat_text(messages: Conversation, tokenizer: Any, add_generation_prompt: bool, **options: Any) -> str:
-    """`options` go to the template."""
-    from jinja2 import TemplateError
-
-    if not _needed(tokenizer).chat_template:
-        raise InputError("This model has no chat template. Give it a plain prompt, or use an instruction-tuned model.")
-    if not messages or not all(
-        isinstance(message, Mapping)
-        and isinstance(message.get("role"), str)
-        and isinstance(message.get("content"), str)
-        for message in messages
-    ):
-        raise InputError('A conversation is a list of {"role": text, "content": text}. Only text is supported.')
-    try:
-        return str(
-            tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **options
-            )
-        )
-    # A template may also trip over a tool's schema, with an error of Python's.
-    except (TemplateError, TypeError, RecursionError) as error:
-        raise InputError(f"The model's chat template refused this conversation: {error}") from error
 
 
 def _needed(tokenizer: Any) -> Any:

@@ -56,6 +56,7 @@ class StructuredOutputsParams:
         if choice is not None:
             if not (isinstance(choice, list | tuple) and choice and all(isinstance(own, str) for own in choice)):
                 raise InputError("In structured_outputs, choice must be a list of one or more strings.")
+            _bounded(",".join(choice))
             given["choice"] = tuple(choice)
         if disable_any_whitespace and json is None and not json_object:
             raise InputError("In structured_outputs, disable_any_whitespace needs json or json_object.")

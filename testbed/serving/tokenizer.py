@@ -37,16 +37,21 @@ def load_tokenizer(folder: Path) -> Any:
         raise InputError(f"The tokenizer in {folder} cannot be read: {error}") from error
 
 
-def find_tokenizer(name: str) -> Any:
-    """That of a folder, a file in one, or a hub id, of which no weights are fetched. None if it cannot be had."""
+def find_folder(name: str) -> Path | None:
+    """Returns the folder of a path or a hub id, of which no weights are fetched. None if it cannot be had."""
     if (path := Path(name)).exists():
-        return load_tokenizer(path if path.is_dir() else path.parent)
+        return path if path.is_dir() else path.parent
     try:
-        folder = download(name, ["config.json", *TOKENIZER_FILES])
+        return download(name, ["config.json", "generation_config.json", *TOKENIZER_FILES])
     # The hub client raises the errors of whichever HTTP library it is built on.
     except Exception:
         return None
-    return load_tokenizer(folder)
+
+
+def find_tokenizer(name: str) -> Any:
+    """That of a folder, a file in one, or a hub id. None if it cannot be had."""
+    folder = find_folder(name)
+    return load_tokenizer(folder) if folder else None
 
 
 def stand_in_tokenizer(vocab_size: int) -> Any:

@@ -68,16 +68,22 @@ class Toolbox:
         return between(begin, json_of(schema), end)
 
 
+def with_calls_in_content(message: Json, style: CallStyle) -> Json:
+    """Writes a message's tool calls into its text, for a chat template that does not read them."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    if not calls:
+        return message
+    written = style.separator.join(style.written(call["name"], json.dumps(call["arguments"])) for call in calls)
+    return message | {"content": f"{message['content']}\n{written}".lstrip("\n")}
+
+
 def spelled_out(messages: Sequence[Json], tools: Sequence[Json], style: CallStyle) -> list[Json]:
     """For a chat template that knows nothing of tools: the offer, the calls and their results as plain messages."""
     plain = []
     for message in messages:
         if message["role"] == "tool":
             message = {"role": "user", "content": f"The function returned: {message['content']}"}
-        elif calls := [own["function"] for own in message.get("tool_calls", ())]:
-            written = style.separator.join(style.written(own["name"], json.dumps(own["arguments"])) for own in calls)
-            message = message | {"content": f"{message['content']}\n{written}".lstrip("\n")}
-        plain.append(message)
+        plain.append(with_calls_in_content(message, style))
     if not tools:
         return plain
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)

@@ -15,12 +15,14 @@ from testbed.cost.pricing import price, with_profile_defaults
 from testbed.errors import InputError
 from testbed.policy.dispatch import seed_for
 from testbed.policy.registry import Choices
+from testbed.serving.generation_config import SamplingDefaults
+from testbed.serving.origins import loopback_names
 from testbed.serving.server.app import Api
 from testbed.serving.server.draining import DrainingServer
 from testbed.serving.server.engines import Seat, ServedEngine
 from testbed.serving.server.fleet import Fleet, Side
 from testbed.serving.sockets import allow_many_connections, listen
-from testbed.serving.tokenizer import find_tokenizer, load_tokenizer, stand_in_tokenizer
+from testbed.serving.tokenizer import find_folder, find_tokenizer, load_tokenizer, stand_in_tokenizer
 from testbed.serving.words import WORDS
 from testbed.studies.real_fleet import real_fleet
 
@@ -41,10 +43,15 @@ def serve(settings: Settings) -> bool:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     tokenizer = _named_tokenizer(settings)
+    # A fault in the flags is found before the model loads.
+    defaults = SamplingDefaults.load(settings, None)
     with ExitStack() as stack:
         stack.enter_context(listener)
         if settings.simulate:
-            make_engine, tokenizer = _simulated(settings, tokenizer)
+            # With --tokenizer, the hub is not asked for the model.
+            folder = find_folder(hub_id(settings.model)) if tokenizer is None or Path(settings.model).exists() else None
+            defaults = SamplingDefaults.load(settings, folder)
+            make_engine, tokenizer = _simulated(settings, tokenizer, folder)
             fleet = stack.enter_context(closing(Fleet([Side("combined", settings, make_engine)])))
         else:
             fleet = stack.enter_context(real_fleet(settings))
@@ -52,12 +59,17 @@ def serve(settings: Settings) -> bool:
         from transformers import AutoTokenizer  # noqa: F401
 
         ready = fleet.wait_until_ready()
-        if tokenizer is None and ready.folder:
-            tokenizer = load_tokenizer(Path(ready.folder))
-        api = Api(settings, fleet, ready, _or_stand_in(tokenizer, ready.vocab_size))
+        if ready.folder:
+            defaults = SamplingDefaults.load(settings, Path(ready.folder))
+            if tokenizer is None:
+                tokenizer = load_tokenizer(Path(ready.folder))
+        api = Api(settings, fleet, ready, _or_stand_in(tokenizer, ready.vocab_size), defaults)
         for warning in ready.warnings:
             _warn(warning)
-        server = DrainingServer(api.app(listener.getsockname()[0]), api.desk, settings.shutdown_timeout)
+        address = listener.getsockname()[0]
+        if not (settings.key or loopback_names(address, settings.host)):
+            _warn(f"Anyone who can reach {url} can use this server. Set TESTBED_API_KEY to require a key.")
+        server = DrainingServer(api.app(address), api.desk, settings.shutdown_timeout)
         kind = "Simulating" if settings.simulate else "Serving"
         replicas = f"{len(fleet.replicas)} replicas of " * (len(fleet.replicas) > 1)
         print(f"{kind} {replicas}{api.model_name} on {ready.device} at {url} (Ctrl-C stops it)", flush=True)
@@ -91,10 +103,12 @@ def _paced_engine(settings: Settings, vocab_size: int, filler: list[int], end_id
     return PacedEngine(settings.but(seed=seed_for(settings.seed, seat.replica)), vocab_size, filler, end_id)
 
 
-def _simulated(settings: Settings, tokenizer: Any) -> tuple[Callable[[Seat], ServedEngine], Any]:
+def _simulated(settings: Settings, tokenizer: Any, folder: Path | None) -> tuple[Callable[[Seat], ServedEngine], Any]:
     deployment = price(settings, None, Choices.of(settings).chunk_by_default).deployment
     vocab_size = deployment.model.vocab if deployment else _UNKNOWN_VOCAB_SIZE
-    tokenizer = _or_stand_in(find_tokenizer(hub_id(settings.model)) if tokenizer is None else tokenizer, vocab_size)
+    if tokenizer is None and folder:
+        tokenizer = load_tokenizer(folder)
+    tokenizer = _or_stand_in(tokenizer, vocab_size)
     ids = {token for word in WORDS for token in tokenizer.encode(f" {word}", add_special_tokens=False)}
     filler = sorted(token for token in ids if tokenizer.decode([token]).strip())
     return partial(

@@ -234,3 +234,21 @@ def test_a_bad_prompt_is_refused_and_leaves_the_engine_usable(llm, expected, pro
 def test_settings_that_cannot_work_are_refused(tiny, settings, message):
     with pytest.raises(InputError, match=message):
         LLM(tiny, **settings)
+
+
+def test_the_tokenizers_eos_stops_and_a_call_without_params_takes_the_models_defaults(tmp_path):
+    folder = make_tiny_llama(tmp_path, eos_token_id=0)
+    (folder / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 5, "eos_token_id": 70}')
+    llm = LLM(folder, load_format="dummy", enforce_eager=True, attention_backend="reference", num_blocks=40)
+
+    def answer(params=None):
+        return llm.generate("the sea", params)[0].outputs[0]
+
+    for eos in (EOS_TOKEN_ID, 70):
+        stopped = answer(SamplingParams(logit_bias={eos: 100}, logprobs=0))
+        assert (stopped.token_ids, stopped.finish_reason, stopped.text) == ([eos], "stop", "")
+    greedy = answer(SamplingParams(temperature=0, max_tokens=5, logprobs=1))
+    assert answer().token_ids == greedy.token_ids
+    decoded = [step[token].decoded_token for step, token in zip(greedy.logprobs, greedy.token_ids, strict=True)]
+    assert "".join(decoded) == greedy.text
+    assert len(answer(SamplingParams(ignore_eos=True)).token_ids) == 16

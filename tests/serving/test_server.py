@@ -75,6 +75,40 @@ def test_greedy_answers_and_their_logprobs_are_those_of_transformers(real, tiny)
         assert entry.logprob == pytest.approx(own, abs=1e-3) == entry.top_logprobs[0].logprob
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_logprob_tokens_join_to_the_text_and_their_bytes_are_their_own(real, tiny, stream):
+    """The tokenizer has a token for each byte, so random tokens are often parts of characters."""
+    tokenizer, client = AutoTokenizer.from_pretrained(tiny), client_of(real)
+    bias = {str(token): 100 for token in tokenizer.encode("☃ the")}
+    ask = ASK | {"max_tokens": 60, "temperature": 4, "seed": 1, "logit_bias": bias, "stream": stream}
+
+    def choices(answer):
+        return [chunk.choices[0] for chunk in answer] if stream else answer.choices
+
+    parts = choices(client.completions.create(prompt="a", logprobs=2, **ask))
+    tokens = [token for part in parts for token in part.logprobs.tokens]
+    assert "".join(tokens) == "".join(part.text for part in parts)
+    offsets = [offset for part in parts for offset in part.logprobs.text_offset]
+    assert offsets == [len("".join(tokens[:count])) for count in range(60)]
+    parts = choices(client.chat.completions.create(messages=CHAT, logprobs=True, top_logprobs=2, **ask))
+    written = bytes(byte for part in parts for entry in part.logprobs.content for byte in entry.bytes)
+    assert set(written) == set("☃ the".encode())
+    assert written.decode(errors="replace") == "".join(
+        (part.delta if stream else part.message).content for part in parts
+    )
+
+
+def test_prompts_that_are_held_back_are_all_answered_in_order(simulated):
+    prompts = [[5 + index] * 400 for index in range(12)]
+    # With these lists, four prompts fill what a request may have unstarted.
+    fields = {"n": 32, "stop_token_ids": [0] * 1024, "max_tokens": 1, "seed": 1}
+    answer = simulated.complete(prompts, **fields).json
+    assert [choice["index"] for choice in answer["choices"]] == list(range(12 * 32))
+    assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (4800, 12 * 32)
+    simulated.open(prompts, **fields).close()
+    assert [simulated.call(path).status for path in ("/sleep", "/wake_up")] == [200, 200]
+
+
 def test_sampling_fields_reach_the_sampler(real, tiny):
     fields = {"temperature": 0.9, "top_p": 0.8, "top_k": 30, "min_p": 0.01, "seed": 5, "max_tokens": 20, "n": 3}
     fields |= {"frequency_penalty": 0.5, "repetition_penalty": 1.3, "logit_bias": {"70": 3}, "min_tokens": 4}
@@ -172,6 +206,8 @@ def test_models_and_tokens(server, client, tiny):
     tokenizer, text = AutoTokenizer.from_pretrained(tiny), "naïve 🌊 the"
     tokens = server.call("/tokenize", {"model": "tiny", "prompt": text}).json
     assert (tokens["tokens"], tokens["count"]) == (tokenizer.encode(text), len(tokenizer.encode(text)))
+    with_strings = server.call("/tokenize", {"prompt": text, "return_token_strs": True}).json
+    assert with_strings["token_strs"] == tokenizer.tokenize(text)
     assert server.call("/detokenize", {"tokens": tokens["tokens"]}).json == {"prompt": text}
     chat = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
     assert server.call("/tokenize", {"messages": CHAT}).json["tokens"] == chat
@@ -228,6 +264,8 @@ BAD = [
     ({"stream": "yes"}, "stream"),
     ({"priority": 2**40}, "priority"),
     ({"cache_salt": ""}, "cache_salt"),
+    ({"cache_salt": "x" * 1025}, "cache_salt"),
+    ({"prompt": ["a"] * 200, "logprobs": 20}, "logprobs"),
     ({"stream_options": {"include_usage": True}}, "stream_options"),
     ({"stream": True, "stream_options": {"sparkle": 1}}, "sparkle"),
     ({"echo": True}, "echo"),

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator
 
-from testbed.config.fields import REMOTE, Count, Duration, Flag, Group, Number, Pairs, setting
+from testbed.config.fields import REMOTE, Count, Duration, Flag, Group, Number, Pairs, PathText, setting
 
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 _SERVED = Flag("Server", ("serve",))
@@ -46,6 +46,16 @@ class ServerSettings(Group):
     )
     num_gpu_blocks_override: Count | None = setting(
         None, "vLLM's --num-blocks, which counts one block more.", _SERVED, ge=2, le=1 << 40
+    )
+    generation_config: PathText = setting(
+        "auto",
+        "Whose sampling defaults apply: auto (the model's), vllm (neutral ones), or a folder's generation_config.json.",
+        Flag("Server", ("serve", "llm")),
+    )
+    override_generation_config: Pairs | None = setting(
+        None,
+        """Sampling defaults that replace those, as in '{"temperature": 0.5}'.""",
+        Flag("Server", ("serve", "llm"), metavar="JSON"),
     )
     enable_auto_tool_choice: bool = setting(
         False, "Let the model choose whether to call a tool.", Flag("Server", ("serve",), needs=("tool_call_parser",))

@@ -5,7 +5,7 @@ import gc
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,31 +16,36 @@ from starlette.exceptions import HTTPException
 from testbed.config.groups.cluster import SERVER_QUEUE
 from testbed.config.settings import Settings
 from testbed.errors import InputError
+from testbed.serving.generation_config import SamplingDefaults
 from testbed.serving.origins import loopback_names
 from testbed.serving.server import scaling
 from testbed.serving.server.calls import Question
 from testbed.serving.server.desk import Desk
 from testbed.serving.server.errors import ApiError
 from testbed.serving.server.fleet import Fleet
-from testbed.serving.server.guards import Doorman, LoopbackGuard, read_body
+from testbed.serving.server.guards import MOST_BODY_BYTES, Doorman, LoopbackGuard, read_body
 from testbed.serving.server.messages import CommandName, Ready
 from testbed.serving.server.metrics import Metrics
 from testbed.serving.server.questions import Reader
 from testbed.serving.server.replies import ChatCompletion, Completion, Embeddings, json_response
 
 # A larger body is read in a thread, so that tokenising it holds up no stream.
-_MOST_BYTES_IN_THE_LOOP = 4096
+_MAX_BYTES_IN_THE_LOOP = 4096
+# Threads for the bodies of up to each size. A prompt never waits for a far larger one, and few large ones take memory.
+_THREADS_BY_BODY_BYTES = {64 << 10: 2, 1 << 20: 1, MOST_BODY_BYTES: 1}
 Read = TypeVar("Read")
 
 
 class Api:
-    def __init__(self, settings: Settings, fleet: Fleet, ready: Ready, tokenizer: Any) -> None:
-        self._settings, self._ready, self._tokenizer = settings, ready, tokenizer
+    def __init__(
+        self, settings: Settings, fleet: Fleet, ready: Ready, tokenizer: Any, defaults: SamplingDefaults
+    ) -> None:
+        self._settings, self._ready = settings, ready
         self.model_name = settings.served_model_name or settings.model
         self._created = int(time.time())
         self._metrics = Metrics(self.model_name, ready.config.max_model_len, ready.gpu_memory_utilization)
-        self._reader = Reader(tokenizer, ready, self.model_name, settings)
-        self._threads = ThreadPoolExecutor(2)
+        self._reader = Reader(tokenizer, ready, self.model_name, settings, defaults)
+        self._threads = {size: ThreadPoolExecutor(count) for size, count in _THREADS_BY_BODY_BYTES.items()}
         self.desk = Desk(fleet, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE)
 
     def app(self, address: str) -> FastAPI:
@@ -81,18 +86,21 @@ class Api:
         self.desk.fleet.listen()
         # A full collection over all that is imported would stall every stream.
         gc.freeze()
-        with self._threads, closing(self.desk.fleet):
+        with ExitStack() as stack:
+            for resource in (*self._threads.values(), closing(self.desk.fleet)):
+                stack.enter_context(resource)
             yield
 
     async def _read(self, request: Request, read: Callable[[bytes], Read]) -> Read:
-        if len(body := await read_body(request)) <= _MOST_BYTES_IN_THE_LOOP:
+        if len(body := await read_body(request)) <= _MAX_BYTES_IN_THE_LOOP:
             return read(body)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, read, body)
+        threads = next(pool for size, pool in self._threads.items() if len(body) <= size)
+        return await asyncio.get_running_loop().run_in_executor(threads, read, body)
 
     async def _answer(self, request: Request, read: Callable[[bytes], Question], reply: type[Completion]) -> Response:
         arrival_ns = time.monotonic_ns()
         self.desk.check_room()
-        return reply(self.desk, await self._read(request, read), arrival_ns, self.model_name, self._tokenizer)
+        return reply(self.desk, await self._read(request, read), arrival_ns, self.model_name)
 
     async def _completions(self, request: Request) -> Response:
         return await self._answer(request, self._reader.completion, Completion)

@@ -2,22 +2,24 @@
 
 import json
 import re
+import reprlib
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from testbed.config.settings import Settings
-from testbed.serving.prompts import chat_text
+from testbed.serving.chat_templates import chat_text, developer_as_system
 from testbed.serving.reasoning import END_THINK, THINK
 from testbed.serving.server.bodies import Json, refuse_the_rest, take, take_all
 from testbed.serving.server.errors import ApiError
-from testbed.serving.tools import END_TOOL_CALL, STYLES, TOOL_CALL, Toolbox, spelled_out
+from testbed.serving.server.limits import MAX_MESSAGES
+from testbed.serving.tools import END_TOOL_CALL, STYLES, TOOL_CALL, Toolbox, spelled_out, with_calls_in_content
 
 MOST_TOOLS = 128
 
 
 class Chat(Struct):
-    messages: list[Json]
+    messages: Annotated[list[Json], Meta(max_length=MAX_MESSAGES)]
     add_generation_prompt: bool = True
     # The template has put them in.
     add_special_tokens: bool = False
@@ -83,9 +85,12 @@ class ChatReader:
             if name != "enable_thinking" or name not in self._template_words or not isinstance(value, bool):
                 mend = "It takes only enable_thinking, as true or false, for a chat template that reads it."
                 raise ApiError(400, f"chat_template_kwargs cannot set {name[:80]}. {mend}", "chat_template_kwargs")
-        messages, tools = list(map(_message, chat.messages)), _tools(chat.tools)
+        messages = list(map(dict, developer_as_system(list(map(_message, chat.messages)), self._tokenizer)))
+        tools = _tools(chat.tools)
         if messages and "tools" not in self._template_words:
             messages, tools = spelled_out(messages, tools, self._style), []
+        elif "tool_calls" not in self._template_words:
+            messages = [with_calls_in_content(message, self._style) for message in messages]
         options = chat.chat_template_kwargs | ({"tools": tools} if tools else {})
         return chat_text(messages, self._tokenizer, chat.add_generation_prompt, **options)
 
@@ -145,7 +150,7 @@ def _message(given: Json) -> Json:
         for part in content:
             if part.get("type") != "text" or not isinstance(part.get("text"), str):
                 raise ApiError(
-                    400, f"Content of type {str(part.get('type'))[:40]} is not supported, only text.", "messages"
+                    400, f"Content of type {reprlib.repr(part.get('type'))} is not supported, only text.", "messages"
                 )
             refuse_the_rest({name: value for name, value in part.items() if name not in ("type", "text")})
         content = "\n".join(part["text"] for part in content)

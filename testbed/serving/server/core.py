@@ -96,6 +96,7 @@ class Core:
         self._held: dict[int, Order] = {}
         self._due: list[tuple[int, int]] = []
         self._orders_read = 0
+        self._last_params: tuple[dict[str, Any], SamplingParams] = {}, SamplingParams()
         # Those of them that wait for a grammar or for KV. Whichever thread has got one rings the bell.
         self._preparing: dict[int, _Preparing] = {}
         # By order: requests that have ended, and keep their blocks for another replica.
@@ -161,8 +162,14 @@ class Core:
             elif order:
                 self._add(self._held.pop(number), self._family(order), due_ns)
 
+    def _params(self, order: Order) -> SamplingParams:
+        """The prompts of one request have the same settings, whose long lists are slow to check."""
+        if order.params != self._last_params[0]:
+            self._last_params = order.params, SamplingParams(**order.params)
+        return self._last_params[1]
+
     def _family(self, order: Order) -> Family:
-        params, ready = SamplingParams(**order.params), self._engine.ready
+        params, ready = self._params(order), self._engine.ready
         family = requests_for(
             order.token_ids, params, order.cache_salt, order.priority, ready.config, self._ids, order.adapter
         )
@@ -197,7 +204,7 @@ class Core:
                     self._add(order, own.family, time.monotonic_ns(), *results)
 
     def _add(self, order: Order, family: Family, due_ns: int, grammar: Any = None, kv: Any = None) -> None:
-        params = SamplingParams(**order.params)
+        params = self._params(order)
         self._families[order.id] = [request for request, _ in family]
         if order.grammar or order.pools or kv:
             answers = self._weighted.add(family, params, due_ns, grammar, order.pools, kv)

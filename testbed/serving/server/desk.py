@@ -1,6 +1,9 @@
 """The front end's account of what is open: it places orders with the cores, and hands each report's pieces out."""
 
 import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -10,13 +13,29 @@ from testbed.serving.server.errors import ApiError
 from testbed.serving.server.fleet import Fleet, Replica
 from testbed.serving.server.messages import Command, CommandName, Failed, FromCore, Order, Ready, Refused, Reply, Report
 from testbed.serving.server.metrics import Metrics
+from testbed.serving.token_text import TokenBytes
+
+# A step may admit every cached prompt that waits, and other requests queue behind those that are not cached.
+_MAX_UNSTARTED_TOKENS = 1 << 18
+
+
+@dataclass
+class _Backlog:
+    """A call's prompts that are still to be sent to a core, which happens as the earlier ones start."""
+
+    # Each with its order's id.
+    unsent: deque[tuple[int, Sequence[int]]]
+    # By order: the prompt tokens, over all answers, of those that were sent and have no token yet.
+    unstarted: dict[int, int] = field(default_factory=dict)
 
 
 class Desk(Sender):
     def __init__(self, fleet: Fleet, tokenizer: Any, metrics: Metrics, max_queue: int) -> None:
         self.fleet, self._tokenizer, self._metrics, self._max_queue = fleet, tokenizer, metrics, max_queue
         self.courier = Courier(fleet, self)
+        self._token_bytes = TokenBytes(tokenizer)
         self._ids = count()
+        self._backlogs: dict[Call, _Backlog] = {}
         # By the order's id, and the answer's index in it.
         self._open: dict[tuple[int, int], Choice] = {}
         self._calls: dict[int, Call] = {}
@@ -54,24 +73,41 @@ class Desk(Sender):
     def place(self, question: Question, arrival_ns: int) -> Call:
         """The call must be closed. Raises `ApiError`."""
         self.check_room(len(question.prompts) * question.params.n)
-        call, params = Call(question, arrival_ns, self._tokenizer), question.params
-        arguments = vars(params) | {"stop": (), "logit_bias": dict(params.logit_bias)}
+        call = Call(question, arrival_ns, self._tokenizer, self._token_bytes)
         choices = iter(call.choices)
+        for _ in question.prompts:
+            call.orders.append(order := next(self._ids))
+            self._calls[order] = call
+            self._open |= {(order, index): next(choices) for index in range(question.params.n)}
+        self._backlogs[call] = _Backlog(deque(zip(call.orders, question.prompts, strict=True)))
         try:
-            for prompt in question.prompts:
-                call.orders.append(order := next(self._ids))
-                self._calls[order] = call
-                self._open |= {(order, index): next(choices) for index in range(params.n)}
-                terms = prompt.cache_salt, question.priority, question.tenant, question.adapter
-                task = question.grammar, bool(question.embedding_format)
-                self.courier.place(Order(order, arrival_ns, prompt.token_ids, arguments, *terms, *task))
+            self._send_prompts(call)
         except BaseException:
             self.close(call)
             raise
         return call
 
+    def _send_prompts(self, call: Call) -> None:
+        question, params, backlog = call.question, call.question.params, self._backlogs[call]
+        arguments = vars(params) | {"stop": (), "logit_bias": dict(params.logit_bias)}
+        terms = question.cache_salt, question.priority, question.tenant, question.adapter
+        task = question.grammar, bool(question.embedding_format)
+        unstarted_tokens = sum(backlog.unstarted.values())
+        while backlog.unsent:
+            order, prompt = backlog.unsent[0]
+            # Every order carries the two lists, which cost as much as tokens of a prompt.
+            tokens = params.n * (len(prompt) + len(params.logit_bias) + len(params.stop_token_ids))
+            if backlog.unstarted and unstarted_tokens + tokens > _MAX_UNSTARTED_TOKENS:
+                return
+            backlog.unsent.popleft()
+            backlog.unstarted[order] = tokens
+            unstarted_tokens += tokens
+            self.courier.place(Order(order, call.arrival_ns, list(prompt), arguments, *terms, *task))
+        del self._backlogs[call]
+
     def close(self, call: Call) -> None:
         """Cancels whatever of it has not ended."""
+        self._backlogs.pop(call, None)
         for order in call.orders:
             if order in self._calls:
                 self._give_up(order, self.courier.cancel(order), "abort")
@@ -91,8 +127,8 @@ class Desk(Sender):
                 raise ApiError(409, "A replica is starting or draining. Try again when it has.")
             self.asleep |= name == "sleep"
             for replica in [own for own in self.fleet.serving() if own.asleep == (name == "wake_up")]:
-                # A decode replica may seem idle while its next order is still at the prefill side.
-                while name == "sleep" and len(self.fleet.sides) > 1 and self._open:
+                # A decode replica may seem idle while its next order is still at the prefill side, or here.
+                while name == "sleep" and (self._backlogs or (len(self.fleet.sides) > 1 and self._open)):
                     await asyncio.sleep(0.05)
                 if replica.state != "serving":
                     continue
@@ -153,3 +189,6 @@ class Desk(Sender):
                 metrics.observe_end(choice)
                 if not piece.finish_reason:
                     self.courier.cancel(*key)
+            backlog = self._backlogs.get(choice.call)
+            if backlog and backlog.unstarted.pop(piece.order, None):
+                self._send_prompts(choice.call)

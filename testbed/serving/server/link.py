@@ -22,6 +22,8 @@ from testbed.serving.server.messages import Failed, FromCore, Ready, Report, ToC
 _IN_TRANSIT_MS = 100
 _CONNECTING_MS = 5000
 _OLD_NS = 50 * NS_PER_MS
+# While it catches up with old reports, streams are still written this often.
+_MAX_DRAIN_NS = 20 * NS_PER_MS
 
 
 class CoreLink:
@@ -70,8 +72,10 @@ class CoreLink:
 
         def drain() -> None:
             """The descriptor signals only changes. A fresh report is written out before the next is read."""
+            deadline_ns = time.monotonic_ns() + _MAX_DRAIN_NS
             while message := self.receive():
-                if not isinstance(message, Report) or time.monotonic_ns() - message.time_ns < _OLD_NS:
+                now_ns = time.monotonic_ns()
+                if not isinstance(message, Report) or now_ns - message.time_ns < _OLD_NS or now_ns > deadline_ns:
                     loop.call_soon(drain)
                     return
 

@@ -1,5 +1,7 @@
 """Reads request bodies. A field is honoured or refused: none is dropped."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Annotated, Any, Literal
 
@@ -8,10 +10,11 @@ from msgspec import Meta, Struct
 
 from testbed.config.settings import Settings
 from testbed.errors import InputError
-from testbed.serving.answers import check_prompt, check_token_ids
-from testbed.serving.params import PROMPT_ONLY, SamplingParams
-from testbed.serving.prompts import Prompt
+from testbed.serving.answers import check_logit_bias, check_prompt, check_token_ids
+from testbed.serving.generation_config import SamplingDefaults
+from testbed.serving.params import DEFAULT_MAX_TOKENS, PROMPT_ONLY, SamplingParams
 from testbed.serving.reasoning import Thinking
+from testbed.serving.server import limits
 from testbed.serving.server.bodies import Json, refuse_the_rest, take, take_all
 from testbed.serving.server.calls import Question
 from testbed.serving.server.chats import Chat, ChatReader
@@ -39,7 +42,7 @@ class _StreamOptions(Struct):
 class _Terms(Struct):
     stream: bool = False
     stream_options: Json | None = None
-    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=limits.MAX_CACHE_SALT_CHARACTERS)] | None = None
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
     # The tenant, for policies that go by it.
     user: Annotated[str, Meta(max_length=256)] = ""
@@ -63,6 +66,10 @@ class _ChatSampling(Struct):
     max_completion_tokens: int | None = None
 
 
+class _TokenizeOptions(Struct):
+    return_token_strs: bool = False
+
+
 class _Tokens(Struct):
     tokens: list[int]
 
@@ -70,19 +77,21 @@ class _Tokens(Struct):
 class Reader:
     """Every method raises `ApiError` or `InputError`."""
 
-    def __init__(self, tokenizer: Any, ready: Ready, model_name: str, settings: Settings) -> None:
+    def __init__(
+        self, tokenizer: Any, ready: Ready, model_name: str, settings: Settings, defaults: SamplingDefaults
+    ) -> None:
         self._tokenizer, self._ready, self._simulated = tokenizer, ready, settings.simulate
         # By the name in a request.
         self._adapters = {model_name: ""} | {name: name for name in settings.lora_modules or ()}
         self._chats = ChatReader(tokenizer, settings)
-        # No text with more characters fits, which is quicker to see than to find by tokenising it.
-        self._longest_text = ready.config.max_model_len * max(map(len, tokenizer.get_vocab()))
+        self._defaults = defaults
+        self._max_tokenized = max(limits.MAX_TOKENIZED, ready.config.max_model_len)
 
     def completion(self, raw: bytes) -> Question:
         body, adapter = self._body(raw, nullable="max_tokens")
         terms, text, asked, sampling = take(body, _Terms), take(body, _Text), take_format(body), _take_sampling(body)
         refuse_the_rest(body)
-        params = _params(sampling)
+        params = _params(self._defaults.fill(sampling, DEFAULT_MAX_TOKENS))
         prompts = self._encode_each(text.prompt, text.add_special_tokens, params.n, "prompt")
         question = self._question(prompts, params, terms, adapter, "prompt")
         return self._constrained(question, *asked) if asked else question
@@ -101,7 +110,7 @@ class Reader:
         body, adapter = self._body(raw)
         terms, chat, own = take(body, _Terms), take(body, Chat), take(body, _ChatSampling)
         asked, toolbox = take_format(body), self._chats.take_toolbox(body, chat)
-        sampling = {"max_tokens": None} | _take_sampling(body)
+        sampling = _take_sampling(body)
         refuse_the_rest(body)
         if own.top_logprobs and not own.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -113,9 +122,9 @@ class Reader:
         thinking = Thinking.after(text, self._chats.reasoning_parser)
         if self._chats.tags_are_special and (toolbox or thinking is not Thinking.NOT):
             sampling["skip_special_tokens"] = False
-        prompts = [self._encode(text, chat.add_special_tokens, "messages")]
-        question = self._question(prompts, _params(sampling), terms, adapter, "messages")
-        question = replace(question, thinking=thinking, toolbox=toolbox)
+        prompts = self._encode_each(text, chat.add_special_tokens, 1, "messages")
+        question = self._question(prompts, _params(self._defaults.fill(sampling, None)), terms, adapter, "messages")
+        question = replace(question, is_chat=True, thinking=thinking, toolbox=toolbox)
         field, shape = asked or ("tools", None)
         if toolbox:
             if asked and toolbox.choice != "auto":
@@ -126,23 +135,36 @@ class Reader:
     def tokenize(self, raw: bytes) -> Json:
         body, _ = self._body(raw)
         given = take(body, Chat) if "messages" in body else take(body, _Text)
+        options = take(body, _TokenizeOptions)
         refuse_the_rest(body)
         text = self._chats.text(given) if isinstance(given, Chat) else given.prompt
         if not isinstance(text, str):
             raise ApiError(400, "prompt must be text.", "prompt")
-        prompt = self._encode(text, given.add_special_tokens, "prompt")
-        tokens = prompt.token_ids
-        return {"count": len(tokens), "max_model_len": self._ready.config.max_model_len, "tokens": tokens}
+        if limits.is_clearly_too_long(text, self._tokenizer, self._max_tokenized):
+            raise ApiError(400, f"The prompt is too long: this route takes {self._max_tokenized:,} tokens.", "prompt")
+        tokens = self._tokenizer.encode(text, add_special_tokens=given.add_special_tokens, verbose=False)
+        return {
+            "count": len(tokens),
+            "max_model_len": self._ready.config.max_model_len,
+            "tokens": tokens,
+            "token_strs": self._tokenizer.convert_ids_to_tokens(tokens) if options.return_token_strs else None,
+        }
 
     def detokenize(self, raw: bytes) -> Json:
         tokens = take_all(self._body(raw)[0], _Tokens).tokens
+        if len(tokens) > self._max_tokenized:
+            raise ApiError(400, f"tokens can hold {self._max_tokenized:,} ids, not {len(tokens):,}.", "tokens")
         check_token_ids("tokens", tokens, self._ready.vocab_size)
-        return {"prompt": self._tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=False)}
+        # Unlike `decode`, this lets other threads run.
+        (text,) = self._tokenizer.backend_tokenizer.decode_batch([tokens], skip_special_tokens=False)
+        return {"prompt": text}
 
     def _body(self, raw: bytes, nullable: str = "") -> tuple[Json, str]:
         """With the adapter that its model names, if it names one."""
+        limits.check_json_size(raw)
         try:
             body = msgspec.json.decode(raw, type=Json)
+            limits.check_field_sizes(body)
         except (ValueError, RecursionError, msgspec.MsgspecError) as error:
             raise ApiError(400, f"The body is not a JSON object: {error}.") from None
         if (model := body.pop("model", None)) not in (None, "", *self._adapters):
@@ -151,22 +173,31 @@ class Reader:
         body = {name: value for name, value in body.items() if value is not None or name == nullable}
         return body, self._adapters.get(model, "")
 
-    def _encode_each(self, given: str | list[Any], add_special_tokens: bool, n: int, field: str) -> list[Prompt]:
+    def _encode_each(self, given: str | list[Any], add_special_tokens: bool, n: int, field: str) -> list[Sequence[int]]:
         prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
         if len(prompts) * n > MOST_CHOICES:
             raise ApiError(400, f"A request can have {MOST_CHOICES:,} answers over all its prompts.", field)
         return [self._encode(own, add_special_tokens, field) for own in prompts]
 
-    def _encode(self, prompt: Any, add_special_tokens: bool, field: str) -> Prompt:
-        if not isinstance(prompt, str):
-            try:
-                return Prompt(None, msgspec.convert(prompt, list[int]))
-            except msgspec.ValidationError:
-                raise ApiError(400, f"{field} must be text or token ids, or a list of either.", field) from None
-        if len(prompt) > self._longest_text:
-            limit = self._ready.config.max_model_len
-            raise ApiError(400, f"A prompt of {len(prompt):,} characters is longer than max_model_len {limit}.", field)
-        return Prompt(prompt, self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False))
+    def _encode(self, prompt: Any, add_special_tokens: bool, field: str) -> Sequence[int]:
+        """Checks each prompt at once, so that no more are tokenised for a request that will be refused."""
+        limit = self._ready.config.max_model_len
+        if prompt == "":
+            raise ApiError(400, "A prompt is empty.", field)
+        if isinstance(prompt, str):
+            if limits.is_clearly_too_long(prompt, self._tokenizer, limit):
+                raise ApiError(
+                    400, f"A prompt of {len(prompt):,} characters is too long for max_model_len {limit}.", field
+                )
+            prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False)
+        try:
+            token_ids = msgspec.convert(prompt, list[int])
+            check_prompt(token_ids, limit, self._ready.vocab_size)
+        except msgspec.ValidationError:
+            raise ApiError(400, f"{field} must be text or token ids, or a list of either.", field) from None
+        except InputError as error:
+            raise ApiError(400, str(error), field) from None
+        return array("i", token_ids)
 
     def _constrained(self, question: Question, field: str, shape: Format) -> Question:
         try:
@@ -180,24 +211,29 @@ class Reader:
             raise ApiError(400, str(error), field) from None
 
     def _question(
-        self, prompts: list[Prompt], params: SamplingParams, terms: _Terms, adapter: str, field: str
+        self, prompts: Sequence[Sequence[int]], params: SamplingParams, terms: _Terms, adapter: str, field: str
     ) -> Question:
         if terms.stream_options is not None and not terms.stream:
             raise ApiError(400, "stream_options needs stream to be true.", "stream_options")
         options = take_all(terms.stream_options or {}, _StreamOptions)
         if terms.priority and not self._ready.reads_priority:
             raise ApiError(400, "priority does nothing unless the server has --scheduling-policy priority.", "priority")
-        for prompt in prompts:
-            try:
-                if prompt.text == "":
-                    raise InputError("A prompt is empty.")
-                check_prompt(prompt.token_ids, params, self._ready.config.max_model_len, self._ready.vocab_size)
-            except InputError as error:
-                raise ApiError(400, str(error), "logit_bias" if "logit_bias" in str(error) else field) from None
-        prompts = [replace(prompt, text=None, cache_salt=terms.cache_salt) for prompt in prompts]
-        usage = options.include_usage, options.continuous_usage_stats
+        try:
+            check_logit_bias(params, self._ready.vocab_size)
+        except InputError as error:
+            raise ApiError(400, str(error), "logit_bias") from None
+        limits.check_answers(list(map(len, prompts)), params, self._ready.config.max_model_len, field)
         return Question(
-            prompts, params, terms.priority, terms.user, terms.stream, *usage, adapter, terms.return_token_ids
+            prompts=prompts,
+            params=params,
+            priority=terms.priority,
+            tenant=terms.user,
+            stream=terms.stream,
+            final_usage=options.include_usage,
+            running_usage=options.continuous_usage_stats,
+            adapter=adapter,
+            gives_token_ids=terms.return_token_ids,
+            cache_salt=terms.cache_salt,
         )
 
 

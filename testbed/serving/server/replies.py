@@ -16,12 +16,11 @@ from testbed.serving.reasoning import ReasoningSplitter, Thinking
 from testbed.serving.server.calls import Call, Choice, Question
 from testbed.serving.server.desk import Desk
 from testbed.serving.server.errors import ApiError
-from testbed.serving.server.messages import Candidate
 from testbed.serving.tool_calls import CallSplitter
 
 Json = dict[str, Any]
-# JSON has no infinity, and this is what OpenAI gives in its place.
-_LEAST_LOGPROB = -9999.0
+# More choices than this are encoded in a thread, so that they hold up no stream.
+_MAX_CHOICES_IN_THE_LOOP = 8
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _encode = msgspec.json.Encoder().encode
 
@@ -35,10 +34,9 @@ class Completion(Response):
 
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, desk: Desk, question: Question, arrival_ns: int, model_name: str, tokenizer: Any) -> None:
+    def __init__(self, desk: Desk, question: Question, arrival_ns: int, model_name: str) -> None:
         super().__init__()
         self._desk, self._question, self._arrival_ns = desk, question, arrival_ns
-        self._tokenizer = tokenizer.backend_tokenizer
         kind = self._CHUNK if question.stream else self._WHOLE
         self._head = {
             "id": f"{self._PREFIX}-{uuid.uuid4().hex}",
@@ -56,7 +54,9 @@ class Completion(Response):
             else:
                 async for _ in call.changes():
                     pass
-                await json_response(self._whole(call))(scope, receive, send)
+                is_small = len(call.choices) <= _MAX_CHOICES_IN_THE_LOOP
+                whole = self._whole(call) if is_small else await asyncio.to_thread(self._whole, call)
+                await json_response(whole)(scope, receive, send)
         finally:
             watcher.cancel()
             self._desk.close(call)
@@ -91,7 +91,7 @@ class Completion(Response):
         (text, logprobs), token_ids, choice.unwritten_ids = choice.unwritten(), choice.unwritten_ids, []
         return {
             "index": choice.index,
-            "logprobs": self._logprobs(logprobs) if logprobs else None,
+            "logprobs": logprobs,
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_reason,
             **({"token_ids": token_ids} if self._question.gives_token_ids else {}),
@@ -100,19 +100,6 @@ class Completion(Response):
 
     def _content(self, choice: Choice, text: str) -> Json:
         return {"text": text}
-
-    def _logprobs(self, positions: list[tuple[int, list[Candidate]]]) -> Json:
-        spelled = [list(map(self._spell, candidates)) for _, candidates in positions]
-        return {
-            "text_offset": [offset for offset, _ in positions],
-            "tokens": [own[0][0] for own in spelled],
-            "token_logprobs": [own[0][1] for own in spelled],
-            # Of two tokens that are spelled alike, the likelier counts.
-            "top_logprobs": [dict(sorted(own, key=lambda pair: pair[1])) for own in spelled],
-        }
-
-    def _spell(self, candidate: Candidate) -> tuple[str, float]:
-        return self._tokenizer.decode([candidate[0]], skip_special_tokens=False), max(candidate[1], _LEAST_LOGPROB)
 
 
 class ChatCompletion(Completion):
@@ -147,16 +134,6 @@ class ChatCompletion(Completion):
         message["content"] = text or (None if "reasoning" in message or "tool_calls" in message else "")
         return fields
 
-    def _logprobs(self, positions: list[tuple[int, list[Candidate]]]) -> Json:
-        def entry(candidate: Candidate) -> Json:
-            token, logprob = self._spell(candidate)
-            return {"token": token, "logprob": logprob, "bytes": list(token.encode())}
-
-        def likeliest(candidates: list[Candidate]) -> list[Json]:
-            return list(map(entry, sorted(candidates, key=lambda own: own[2])[: self._question.params.logprobs]))
-
-        return {"content": [entry(own[0]) | {"top_logprobs": likeliest(own)} for _, own in positions]}
-
 
 class Embeddings(Completion):
     _PREFIX, _WHOLE = "embd", "list"
@@ -165,7 +142,7 @@ class Embeddings(Completion):
         def encoded(vector: bytes) -> Any:
             if self._question.embedding_format == "base64":
                 return base64.b64encode(vector).decode()
-            return np.frombuffer(vector, np.float32).tolist()
+            return msgspec.Raw(_encode(np.frombuffer(vector, np.float32).tolist()))
 
         data = [
             {"object": "embedding", "index": own.index, "embedding": encoded(own.embedding)} for own in call.choices
