@@ -3,13 +3,18 @@
 import json
 import re
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
+from pathlib import PurePath
+from typing import Any
 
+from testbed.config.engines import vllm_flags
+from testbed.config.engines.vllm import Vllm
 from testbed.config.settings import Settings, definitions, flag_name
+from testbed.config.speculation import Speculation
 from testbed.errors import InputError, choices_hint
 
 _PLACE = re.compile(r"\{([a-z][a-z_-]*)\}")
-_VLLM_FLAGS = {"scheduler": "--scheduling-policy"}
 # What a command can be told.
 PASSED = tuple(
     name
@@ -17,6 +22,11 @@ PASSED = tuple(
     if flag.group in ("Deployment", "Engine", "Policy")
     and "tune" in flag.commands
     and name not in ("model", "preset", "policy_param", "replicas", "router", "router_delay")
+)
+# Those of them that `testbed serve` has and vLLM lacks.
+_NOT_IN_VLLM = (
+    *("gpu", "device", "gpus_per_node", "network_gb_s"),
+    *("preemption", "chunking", "eviction", "preemption_mode", "swap_space"),
 )
 
 
@@ -47,29 +57,102 @@ def completed(command: str, named: Iterable[str], usual: Collection[str], has_ur
             raise InputError("--launch names a port. Write {port} in its place, or say where it listens with --url.")
         words += ["--host", "127.0.0.1"] * ("--host" not in flags) + ["--port", "{port}"]
     usual = () if own - {"port"} else [name for name in usual if flag_name(name) not in flags]
+    is_testbed = _is_testbed(words)
     for name in dict.fromkeys((*usual, *named)):
-        if name in PASSED and name not in own:
-            if (flag := _VLLM_FLAGS.get(name, flag_name(name))) in flags:
-                raise InputError(f"{flag} is given twice, once in --launch. Keep one.")
-            words += [flag] * (not _is_switch(name)) + [f"{{{name}}}"]
+        # For any other server, --engine-version only says which values it takes.
+        if name not in PASSED or name in own or (name == "engine_version" and not is_testbed):
+            continue
+        if name in _NOT_IN_VLLM and not is_testbed:
+            raise InputError(f"vLLM has no {flag_name(name)}. Leave it out, or write {{{name}}} in --launch.")
+        flag = vllm_flags.vllm_flag(name)
+        if flag in flags:
+            raise InputError(f"{flag} is given twice, once in --launch. Keep one.")
+        words += [f"{{{name}}}"] if _is_switch(name) else [flag, f"{{{name}}}"]
     return shlex.join(words)
 
 
 def filled(settings: Settings, port: int) -> list[str]:
-    """A setting that is left open takes its flag with it, so that the server uses its own default."""
-    values = {name: getattr(settings, name) for name in PASSED} | {"port": port}
-    values |= {name: flag_name(name if own else f"no_{name}") for name, own in values.items() if isinstance(own, bool)}
-    if settings.lora_modules:
-        values["lora_modules"] = " ".join(f"{name}={path}" for name, path in settings.lora_modules.items())
-    values |= {name: json.dumps(own) for name, own in values.items() if isinstance(own, dict)}
+    """Returns the command's words with the settings' values. Raises `InputError` for a value that vLLM refuses.
+
+    A setting that is left open takes its flag with it, so that the server uses its own default.
+    """
+    template = shlex.split(settings.launch or "")
+    values = {name: _text(name, getattr(settings, name)) for name in PASSED} | {"port": str(port)}
     words: list[str] = []
-    for word in shlex.split(settings.launch or ""):
+    for word in template:
         names = places(word)
-        if all(values[name] is not None for name in names):
+        name = word.strip("{}").replace("-", "_")
+        follows_vllm_flag = names == {name} and words[-1:] == [vllm_flags.vllm_flag(name)]
+        if any(values[each] is None for each in names):
+            if not word.startswith("-") and words and words[-1].startswith("-") and not any(map(_is_switch, names)):
+                words.pop()
+        elif follows_vllm_flag and name == "num_blocks":
+            words.append(str(vllm_flags.num_gpu_blocks(settings.num_blocks or 0)))
+        elif follows_vllm_flag and name in _TRANSLATED and not _is_testbed(template):
+            words[-1:] = _TRANSLATED[name](settings, template)
+        else:
             words.append(_PLACE.sub(lambda place: str(values[place[1].replace("-", "_")]), word))
-        elif not word.startswith("-") and words and words[-1].startswith("-") and not any(map(_is_switch, names)):
-            words.pop()
     return words
+
+
+def _text(name: str, value: Any) -> str | None:
+    if isinstance(value, bool):
+        return vllm_flags.switch(name, value)
+    if name == "lora_modules" and value:
+        return " ".join(f"{adapter}={path}" for adapter, path in value.items())
+    if isinstance(value, dict):
+        return json.dumps(value)
+    return None if value is None else str(value)
+
+
+def _is_testbed(words: Sequence[str]) -> bool:
+    """Says whether the command is `testbed serve`, which takes every setting as it is."""
+    return any(PurePath(program).name == "testbed" and verb == "serve" for program, verb in pairwise(words))
+
+
+def _quantization(settings: Settings, template: Sequence[str]) -> list[str]:
+    if settings.quantization == "none":
+        return []
+    # Every release takes plain fp8, and so does SGLang.
+    values = Vllm.of(settings).load_time_quantizations | {"fp8": "fp8"}
+    if settings.quantization not in values:
+        raise InputError(
+            f"vLLM has no --quantization {settings.quantization}. Name a checkpoint in that format in --launch."
+        )
+    return ["--quantization", values[settings.quantization]]
+
+
+def _scheduler(settings: Settings, template: Sequence[str]) -> list[str]:
+    if settings.scheduler not in vllm_flags.SCHEDULERS:
+        raise InputError(f"vLLM has no --scheduler {settings.scheduler}. It has {' and '.join(vllm_flags.SCHEDULERS)}.")
+    return ["--scheduling-policy", str(settings.scheduler)]
+
+
+def _speculative_config(settings: Settings, template: Sequence[str]) -> list[str]:
+    Speculation.real(settings)
+    return ["--speculative-config", str(vllm_flags.speculative_config(settings.speculative_config or {}))]
+
+
+def _lora_modules(settings: Settings, template: Sequence[str]) -> list[str]:
+    modules = vllm_flags.lora_modules(settings)
+    if len(modules) < len(settings.lora_modules or ()):
+        raise InputError("vLLM cannot make up an adapter. Give --lora-modules NAME=PATH.")
+    words = ["--lora-modules", *modules]
+    if "--enable-lora" not in template and not settings.enable_lora:
+        words.append("--enable-lora")
+    rank = vllm_flags.max_lora_rank(settings)
+    if rank and not any(word.startswith("--max-lora-rank") for word in template):
+        words += ["--max-lora-rank", str(rank)]
+    return words
+
+
+# For each setting whose value vLLM takes in another form: its flag and value, given the command's words.
+_TRANSLATED = {
+    "quantization": _quantization,
+    "scheduler": _scheduler,
+    "speculative_config": _speculative_config,
+    "lora_modules": _lora_modules,
+}
 
 
 def without_keys(command: str, settings: Settings) -> str:

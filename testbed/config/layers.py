@@ -1,9 +1,11 @@
 """Lays flags over `--config`, which is a file of settings or a stored run to repeat."""
 
+from dataclasses import asdict
 from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
+from testbed.config.engines.defaults import TESTBED_DEFAULTS
 from testbed.config.fields import SEARCHES, SIMULATED
 from testbed.config.files import read_mapping, trace_digest
 from testbed.config.groups.engine import PRESETS
@@ -40,6 +42,9 @@ def load_values(command: str, config: str | Path | None, overrides: dict[str, An
             unwanted += ["trim"] + ["num_prompts"] * ("trace" not in values)
         if is_run and command in SIMULATED:
             unwanted += [*ServerSettings.model_fields, "num_warmups"]
+        if is_run and (command not in SIMULATED or "launch" in overrides):
+            # A server refuses these settings, and they are the real engine's defaults.
+            unwanted += [name for name, default in asdict(TESTBED_DEFAULTS).items() if values.get(name) == default]
         values = {name: value for name, value in values.items() if name not in unwanted}
     values |= overrides
     # A stored run's own settings already hold what it took from its trace.

@@ -8,7 +8,7 @@ from testbed.config.fields import Count, Number, PathText
 from testbed.config.settings import Settings
 from testbed.errors import InputError, choices_hint
 
-_OF_THE_SIMULATOR = ("acceptance_rate", "measured", "draft_cost")
+SIMULATOR_KEYS = ("acceptance_rate", "measured", "draft_cost")
 _OF_NGRAM = ("prompt_lookup_min", "prompt_lookup_max")
 _LOOKUP = 5
 
@@ -57,7 +57,7 @@ class Speculation(BaseModel):
         """With the defaults filled in. Raises `InputError`."""
         if not (own := cls.of(settings)):
             return None
-        own._refuse(_OF_THE_SIMULATOR, "the real engine, which finds that out")
+        own._refuse(SIMULATOR_KEYS, "the real engine, which finds that out")
         if own.method == "ngram":
             own._refuse(("model",), "the method ngram")
             longest = own.prompt_lookup_max or own.prompt_lookup_min or _LOOKUP

@@ -75,7 +75,13 @@ def plan_memory(deployment: Deployment, budget: int, seqs: int) -> Memory:
 
 def _usable_bytes(deployment: Deployment, peak_activation_bytes: float) -> float:
     total = deployment.gpu.memory_bytes
+    settings = deployment.settings
     requested = total * deployment.engine_settings.gpu_memory_utilization
-    if not deployment.vllm.measures_pool(deployment.settings):
-        return requested
-    return min(requested, total - max(_MARGIN_BYTES, _MARGIN_SHARE * peak_activation_bytes))
+    if deployment.vllm.measures_pool(settings):
+        return min(requested, total - max(_MARGIN_BYTES, _MARGIN_SHARE * peak_activation_bytes))
+    if requested > total - _CUDA_CONTEXT_BYTES and not settings.num_blocks:
+        raise InputError(
+            f"vLLM {settings.engine_version} does not start this deployment at --gpu-memory-utilization "
+            f"{settings.gpu_memory_utilization:g}, which leaves no room for the CUDA context. Lower it."
+        )
+    return requested

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
+from testbed.config.engines.vllm import LATENT_BLOCK_SIZE_MULTIPLE
 from testbed.config.launch import places
 from testbed.config.settings import Settings, canonical, definitions, flag_name, json_value, parse_settings
+from testbed.cost.models import find_model
 from testbed.errors import InputError, choices_hint
 from testbed.policy.built_in import BUILT_IN
 from testbed.policy.registry import Choice, Choices
@@ -17,6 +19,7 @@ BUDGET, SEQS, CAP = DEFAULT_SEARCH = ("max_num_batched_tokens", "max_num_seqs", 
 _SEARCHABLE = ("Deployment", "Engine", "Policy", "Pools", "KV tier", "Admission", "Autoscaling")
 _DEFINITIONS = {name: (field, flag) for name, field, flag in definitions("tune") if flag.group in _SEARCHABLE}
 _DOUBLING = ("tensor_parallel_size", "pipeline_parallel_size", "expert_parallel_size", "block_size")
+_RESOLVED_BY_ENGINE = (*DEFAULT_SEARCH, "block_size", "async_scheduling")
 _LEVELS = 16
 _NUMBER = r"\s*([0-9]{1,12}(?:\.[0-9]{1,12})?(?:e-?[0-9])?)\s*"
 # The simulator cannot run out of memory, so it cannot show that more is safe.
@@ -42,6 +45,8 @@ class Space:
         """Raises `InputError`."""
         self.warnings: list[str] = []
         self._command = command
+        # The settings that are searched without bounds from the user.
+        self._unbounded: set[str] = set()
         self._fixed, listed = split_axes(values)
         self.defaults = self._arm(
             {axis: choices[0] for axis, choices in listed.items() if _lacks_default(axis)}
@@ -84,7 +89,7 @@ class Space:
         for dimension in self.dimensions:
             name, key = dimension.axis
             if key is None:
-                value = engine.get(name) if name in DEFAULT_SEARCH else getattr(self.defaults, name)
+                value = engine.get(name) if name in _RESOLVED_BY_ENGINE else getattr(self.defaults, name)
                 values[name] = choices[name].name if name == "preemption" else value
             elif name != "policy_param":
                 values[dimension.name] = (getattr(self.defaults, name) or {}).get(key)
@@ -94,7 +99,9 @@ class Space:
         return json_value(values)
 
     def allows(self, name: str, value: Any) -> bool:
-        """A launched server's own default, which is None, is within any bounds but the user's."""
+        """Says whether a value is within the search. An engine's own default, None, is unless the user gave bounds."""
+        if value is None and name in self._unbounded:
+            return True
         if value is None and name in DEFAULT_SEARCH:
             return (name, None) not in self._asked
         return all(value in json_value(dimension.values) for dimension in self.dimensions if dimension.name == name)
@@ -175,11 +182,20 @@ class Space:
             return
         elif not (bounds or choices):
             raise InputError(f"--search {title} has no usual range. Write {title}=LOW:HIGH or {title}=A,B.")
+        else:
+            self._unbounded.add(axis[0])
+            if axis[0] == "block_size" and self._simulates_latent_attention():
+                bounds = (LATENT_BLOCK_SIZE_MULTIPLE, bounds[1])
         self._asked[axis] = self._listed(axis, choices or _ladder(axis[0], bounds[0], bounds[1], bool(whole)))
         if _lacks_default(axis):
             self.defaults = self._arm(
                 {own: self._asked[own].values[0] for own in self._asked if _lacks_default(own)}
             ).settings
+
+    def _simulates_latent_attention(self) -> bool:
+        settings = self.defaults
+        is_priced = settings.backend == "sim" and not (settings.launch or settings.profile)
+        return is_priced and find_model(settings.model).latent is not None
 
     def _parameter_notes(
         self, key: str, title: str

@@ -1,0 +1,1 @@
+"""The `vllm serve` lines that start an advised deployment."""
