@@ -152,6 +152,5 @@ def _commands(study: Study, view: View) -> Part:
     if command := summary.get("launch_command"):
         return parts.section("To start it", parts.command(command))
     here = None if view.in_report else parts.command(own_command(summary, str(study.path.absolute() / "config.yaml")))
-    return parts.section(
-        "To run it", parts.command(summary["vllm_command"]), *parts.notices(summary["vllm_notes"]), here
-    )
+    lines = map(parts.command, summary["vllm_command"].splitlines())
+    return parts.section("To run it", *lines, *parts.notices(summary["vllm_notes"]), here)

@@ -31,7 +31,8 @@ def show_ending(summary: dict[str, Any]) -> None:
         say(f"Resumed a study that had {summary['resumed_jobs']} jobs done.")
     if summary["vllm_command"]:
         say("\nIn vLLM:", "bold")
-        say(f"  {summary['vllm_command']}")
+        for line in summary["vllm_command"].splitlines():
+            say(f"  {line}")
         for note in summary["vllm_notes"]:
             say(f"  Note: {note}", "yellow")
     if command := summary.get("launch_command"):

@@ -32,6 +32,12 @@ def _prices(value: Any) -> dict[str, Any]:
 
 
 Prices = Annotated[dict[str, Annotated[Number, Field(ge=0, le=1e6)]], BeforeValidator(_prices)]
+WeightFormat = Literal["none", "fp8", "fp8_block", "int8", "w4a16", "nvfp4", "mxfp4"]
+
+
+def _weight_format(value: Any) -> Any:
+    """Reads vLLM's names too, so that an advised line runs here."""
+    return {"fp8_per_tensor": "fp8", "fp8_per_block": "fp8_block"}.get(str(value), value)
 
 
 class DeploymentSettings(Group):
@@ -83,7 +89,7 @@ class DeploymentSettings(Group):
     network_gb_s: Number = setting(
         50.0, "Each GPU's bandwidth to other nodes, in GB/s.", Flag("Deployment", _OF_AN_ENGINE), ge=0.01, le=1e5
     )
-    quantization: Literal["none", "fp8", "fp8_block", "int8", "w4a16", "nvfp4", "mxfp4"] | None = setting(
+    quantization: Annotated[WeightFormat | None, BeforeValidator(_weight_format)] = setting(
         None,
         "Format of the weights; the real engine has int8, fp8 and w4a16. Default: the checkpoint's.",
         Flag("Deployment", ENGINES, ("-q",)),

@@ -152,7 +152,7 @@ def confirm(question: Question) -> Json:
             "violation": 0,
             "sent": cell.sent,
         }
-    probe = cell.probe(prefill := cell.prefill_for(replicas), replicas)
+    prefill = cell.prefill_for(replicas)
     return fleet | {
         "prefill": prefill,
         "replicas": replicas,
@@ -161,7 +161,6 @@ def confirm(question: Question) -> Json:
         "good_share": points[replicas].summary["good_share"],
         "statistics": statistics_of(points[replicas]),
         "summary": points[replicas].summary,
-        "engine": probe.backend.limits,
         "sent": cell.sent,
     }
 

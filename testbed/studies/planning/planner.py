@@ -8,7 +8,7 @@ from typing import Any
 from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.settings import Settings, canonical, flag_name, parse_settings
 from testbed.errors import InputError
-from testbed.studies.advice import advised_config, vllm_command
+from testbed.studies.advice import advised_config
 from testbed.studies.answer import Answer
 from testbed.studies.journal import open_journal
 from testbed.studies.planning import fleets
@@ -21,6 +21,7 @@ from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Holdout
 from testbed.studies.tuning.space import DEFAULT_SEARCH
 from testbed.studies.tuning.tuner import needs_slos
+from testbed.studies.vllm_lines.fleet import vllm_advice
 from testbed.studies.workers import workers
 from testbed.workload.source import LoadSource
 
@@ -264,7 +265,7 @@ class Planner:
     def _summary(self, ranked: list[Candidate]) -> Json:
         best, shown = ranked[0], [self._shown(own) for own in ranked]
         fleet, settings = best.fleet or {}, self._fleet_settings(best)
-        line, notes = vllm_command(settings, fleet["engine"])
+        line, notes = vllm_advice(settings)
         self._warnings += fleet["summary"]["warnings"]
         if best.is_quantised and "quantization" not in self._values:
             self._warnings.append(

@@ -11,7 +11,7 @@ from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
 from testbed.results.describe import requests_sent
 from testbed.serving.scratch import scratch_folder
-from testbed.studies.advice import advised_config, launch_command, vllm_command
+from testbed.studies.advice import advised_config, launch_command
 from testbed.studies.answer import Answer
 from testbed.studies.journal import open_journal
 from testbed.studies.runs import Reporter
@@ -22,6 +22,7 @@ from testbed.studies.tuning.search import OF_THE_SEARCH, Search
 from testbed.studies.tuning.space import DEFAULT_SEARCH, Space
 from testbed.studies.tuning.trials import Job
 from testbed.studies.tuning.where import check_backend, launch_values
+from testbed.studies.vllm_lines.fleet import vllm_advice
 from testbed.studies.workers import workers
 from testbed.workload.source import LoadSource
 
@@ -266,7 +267,8 @@ class Tuner:
         if (settings := self._space.at(trial["asked"]).settings).launch:
             advice["launch_command"] = launch_command(settings)
         else:
-            advice["vllm_command"], advice["vllm_notes"] = vllm_command(settings, info["engine"])
+            measured_engine = None if self._settings.backend == "sim" else info["engine"]
+            advice["vllm_command"], advice["vllm_notes"] = vllm_advice(settings, measured_engine)
         return summary | self._operating(trial, confirmation, check) | advice, info
 
     def _checked(self, trial: Json, confirmation: Confirmation) -> tuple[Json, Json, list[Json] | None]:

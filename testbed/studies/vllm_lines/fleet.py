@@ -59,7 +59,7 @@ def vllm_advice(settings: Settings, measured_engine: Mapping[str, Any] | None = 
 
 def _longest_request(settings: Settings) -> int:
     source = LoadSource(settings.but(duration=None))
-    workload = source.workload(1.0, settings.seed, None if source.trace else _SAMPLED_REQUESTS)
+    workload = source.workload(None, settings.seed, None if source.trace else _SAMPLED_REQUESTS)
     return int((workload.input_tokens + workload.output_tokens).max())
 
 

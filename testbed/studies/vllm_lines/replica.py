@@ -21,6 +21,8 @@ from testbed.policy.loading import file_of
 _POOL_MARGIN_SHARE = 0.1
 _POOL_MARGIN_BYTES = 1 * GIB
 _POOL_MARGIN_GPU_SHARE = 0.02
+# What vLLM allows a model whose config gives no length.
+_LENGTH_OF_ANY_MODEL = 2048
 _POLICY_SETTINGS = ("chunking", "eviction", "preemption_mode", "policy_param")
 
 
@@ -65,6 +67,12 @@ class ReplicaFlags:
     def _max_model_len(self, deployment: Deployment | None, longest_request: int) -> int:
         simulated = int(self._engine["max_model_len"])
         safe = self._longest_safe_request(deployment)
+        if self.model and self.model.max_len is None and not self.settings.max_model_len:
+            length = min(max(longest_request, _LENGTH_OF_ANY_MODEL), simulated)
+            self.notes.append(
+                f"The model's config gives no length, so --max-model-len is only {length}. Raise it to suit."
+            )
+            return length
         if simulated <= safe:
             return simulated
         if self.settings.max_model_len:

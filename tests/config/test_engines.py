@@ -1,0 +1,103 @@
+"""vLLM's defaults by release, and its spelling of a launched server's flags. The values are from its source."""
+
+import json
+import shlex
+from datetime import date
+from pathlib import Path
+
+import pytest
+
+from testbed import simulate
+from testbed.config import launch
+from testbed.config.layers import load_values
+from testbed.config.settings import Settings, parse_settings
+from testbed.config.units import GIB
+from testbed.config.versions import nearest_version, version_on
+from testbed.cost.memory import plan_memory
+from testbed.errors import InputError
+from testbed.studies.simulated import Simulated
+from tests.helpers import ROOT
+
+
+def pricing(**values):
+    return Simulated(parse_settings("sim", values)).pricing
+
+
+@pytest.mark.parametrize(
+    ("version", "block_size", "utilization", "is_async", "b200_budget"),
+    [
+        ("0.10.2", 16, 0.9, False, 8192),
+        ("v0.19.0", 16, 0.9, True, 8192),
+        (0.2, 16, 0.92, True, 8192),
+        ("0.32.0+cpu", 16, 0.92, True, 16_384),
+        ("0.34", 64, 1.0, True, 16_384),
+    ],
+)
+def test_a_release_has_its_own_defaults(version, block_size, utilization, is_async, b200_budget):
+    priced = pricing(engine_version=version, gpu="b200")
+    config = priced.config
+    found = (config.block_size, priced.gpu_memory_utilization, config.async_scheduling, config.max_num_batched_tokens)
+    assert found == (block_size, utilization, is_async, b200_budget)
+
+
+@pytest.mark.parametrize("version", ["0.6.3", "0.37", "latest", "1"])
+def test_an_unknown_release_is_refused(version):
+    with pytest.raises(InputError, match="--engine-version"):
+        pricing(engine_version=version)
+
+
+def test_a_measurement_has_the_release_of_its_day():
+    assert [version_on(date(2026, 1, day)) for day in (19, 20)] == ["0.12", "0.14"]
+    assert [nearest_version(version) for version in ("0.6.3", "0.19.1", "1.2")] == ["0.8", "0.19", "0.36"]
+
+
+@pytest.mark.parametrize("seqs", [64, 1024])
+@pytest.mark.parametrize("share", [0.9, 0.99, 1.0])
+def test_the_pool_is_what_is_free_after_warm_up(share, seqs):
+    memory = plan_memory(pricing(gpu_memory_utilization=share).deployment, 8192, seqs)
+    total, peak = 79.2 * GIB, memory.activations
+    resident = memory.weights + memory.cuda_context + memory.cuda_graphs
+    pool = min(share * total - resident, total - resident - max(GIB, 0.75 * peak)) - peak
+    assert memory.kv_cache == pytest.approx(pool)
+
+
+def test_a_release_that_estimates_its_pool_needs_room_for_the_cuda_context():
+    with pytest.raises(InputError, match="does not start"):
+        pricing(engine_version="0.32", gpu_memory_utilization=1)
+
+
+@pytest.mark.parametrize(("gpu", "gib"), [("h100", 79.2), ("h200", 139.8), ("l40s", 44.4), ("b200", 178.35)])
+def test_memory_adds_up_to_what_cuda_reports(gpu, gib):
+    run = simulate(gpu=gpu, num_prompts=1, explain=True, out=None)
+    assert sum(run.summary["explain"]["memory_bytes"].values()) == pytest.approx(gib * GIB)
+
+
+def test_a_run_of_the_first_release_can_be_repeated_on_a_server():
+    values = load_values("real", ROOT / "tests/released/format_1/remote", {})
+    assert not values.keys() & {"block_size", "gpu_memory_utilization", "async_scheduling"}
+
+
+def launched(command="vllm serve M", **values):
+    template = launch.completed(command, values, (), False)
+    words = launch.filled(Settings(launch=template, **values), 9)
+    return shlex.join(words).removeprefix(f"{command} --host 127.0.0.1 --port 9").strip()
+
+
+def test_a_launched_server_is_given_vllms_flags():
+    assert launched(engine_version="0.19") == ""
+    assert launched(quantization="none") == ""
+    assert launched(quantization="fp8_block") == "--quantization fp8_per_block"
+    assert launched(num_blocks=100) == "--num-gpu-blocks-override 101"
+    drafts = "method=ngram num_speculative_tokens=2"
+    assert json.loads(shlex.split(launched(speculative_config=drafts))[1])["num_speculative_tokens"] == 2
+    Path("a").mkdir()
+    Path("a/adapter_config.json").write_text('{"r": 8, "rank_pattern": {"q_proj": 48}}')
+    folder = Path("a").absolute()
+    assert launched(lora_modules="x=a y=a") == f"--lora-modules x={folder} y={folder} --enable-lora --max-lora-rank 64"
+
+
+@pytest.mark.parametrize("values", [{"quantization": "int8"}, {"scheduler": "sjf"}, {"eviction": "lfu"}])
+def test_what_vllm_lacks_is_given_only_to_testbed_serve(values):
+    with pytest.raises(InputError, match="vLLM has no"):
+        launched(**values)
+    assert launched("testbed serve M", **values).split()[1:] == list(values.values())
