@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +11,9 @@ from testbed.cli.output import print_json, progress_bar
 from testbed.config.files import unused_path
 from testbed.config.settings import parse_settings
 from testbed.errors import InputError
+
+if TYPE_CHECKING:
+    from testbed.cost.profile import Profile
 
 _POOR_ERROR = 0.3
 
@@ -36,9 +39,7 @@ def calibrate(
     target: Path | None,
 ) -> None:
     """Fit a cost profile for --profile, by timing the real engine or the server at --url, or from measured runs."""
-    from testbed.cli.terminal import say, show_table, show_warnings
-    from testbed.cost.profile import DeviceProfile, write_profile
-    from testbed.results.text import percent
+    from testbed.cost.profile import write_profile
     from testbed.studies import calibration
 
     if more_sources and not sources:
@@ -48,14 +49,29 @@ def calibrate(
         profile, warnings = calibration.calibrate(settings, [*sources, *more_sources], report)
     if path.is_dir():
         path = unused_path(path / f"profile-{datetime.now():%Y%m%d-%H%M%S}.json")
-    write_profile(profile, path)
+    write_error = None
+    try:
+        write_profile(profile, path)
+    except InputError as error:
+        # The fit may have taken minutes of measuring, so it is still shown.
+        write_error = error
     if not profile.held_out:
         warnings.append("There was too little data to leave any out, so this profile's error is unknown.")
     if poor := [key for key, error in profile.held_out.items() if error["median"] > _POOR_ERROR]:
         warnings.append(f"The fit is poor on {' and '.join(poor)}. Check that the flags describe the measured server.")
     if as_json:
-        print_json({"profile": str(path), **profile.model_dump(), "warnings": warnings})
-        return
+        print_json({"profile": None if write_error else str(path), **profile.model_dump(), "warnings": warnings})
+    else:
+        _show_fit(profile, warnings, None if write_error else path)
+    if write_error:
+        raise write_error
+
+
+def _show_fit(profile: "Profile", warnings: list[str], path: Path | None) -> None:
+    from testbed.cli.terminal import say, show_table, show_warnings
+    from testbed.cost.profile import DeviceProfile
+    from testbed.results.text import percent
+
     say(f"Fitted to {profile.fitted_to}.", "bold")
     if isinstance(profile, DeviceProfile) and not profile.async_scheduling:
         say("It is simulated without async scheduling.")
@@ -66,7 +82,8 @@ def calibrate(
         ]
         show_table(["Left out of the fit", "Points", "Median error", "p90 error"], rows)
     show_warnings(warnings)
-    say(f"Use it with: testbed sim --profile {path}")
+    if path:
+        say(f"Use it with: testbed sim --profile {path}")
 
 
 def _profile_path(target: Path | None) -> Path:

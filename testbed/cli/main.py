@@ -1,5 +1,6 @@
 """`testbed`. A command imports only what it uses."""
 
+import errno
 import signal
 import sys
 from dataclasses import replace
@@ -12,7 +13,7 @@ import testbed
 from testbed.cli.calibrate import calibrate
 from testbed.cli.look import compare, dashboard, report
 from testbed.cli.options import SettingsCommand
-from testbed.cli.output import flush_stdout, print_json, progress_bar
+from testbed.cli.output import flush_or_drop_stdout, print_json, progress_bar
 from testbed.cli.policies import policies
 from testbed.cli.serve import serve
 from testbed.cli.signals import termination_as_ctrl_c
@@ -201,12 +202,20 @@ def main(arguments: list[str] | None = None) -> None:
     except MemoryError:
         _fail("the machine ran out of memory. Lower --num-prompts, or use a smaller trace or model.")
     except OSError as error:
-        subject = "cannot write to standard output" if flush_stdout() else error.filename
-        reason = error.strerror or error
-        _fail(f"{subject}: {reason}." if subject else f"{reason}.")
+        _fail(_os_error_text(error))
+
+
+def _os_error_text(error: OSError) -> str:
+    reason = error.strerror or error
+    if error.filename:
+        return f"{error.filename}: {reason}."
+    # A failed write does not say which file it was to.
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF):
+        return f"cannot write the output: {reason}. Make room for it, or send it elsewhere."
+    return f"{reason}."
 
 
 def _fail(message: str, exit_code: int = 1) -> NoReturn:
-    flush_stdout()
+    flush_or_drop_stdout()
     click.echo(printable(f"Error: {message}", keep="\n"), err=True)
     sys.exit(exit_code)

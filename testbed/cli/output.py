@@ -15,15 +15,13 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False), file=_json_streams[-1] if _json_streams else None, flush=True)
 
 
-def flush_stdout() -> OSError | None:
-    """Returns the error if standard output takes no more, and then drops what is left so that exiting is quiet."""
+def flush_or_drop_stdout() -> None:
+    """Drops what standard output cannot take, or Python would report the failure again as it exits."""
     try:
         if sys.stdout:
             sys.stdout.flush()
-    except OSError as error:
+    except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return error
-    return None
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from testbed.config.adapters import named_adapters
+from testbed.config.files import MAX_NESTING, is_nested_too_deeply
 from testbed.config.spreads import parse_lengths, parse_pauses
 from testbed.config.units import parse_duration_ns
 
@@ -80,6 +81,8 @@ def pairs(value: Any) -> dict[str, Any]:
             items = list(json.loads(value).items())
         except (json.JSONDecodeError, RecursionError) as error:
             raise ValueError(f"it is not valid JSON: {error}") from None
+        if is_nested_too_deeply(items):
+            raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
     elif isinstance(value, str) and re.match(r"\s*[\w.-]+=", value):
         items = [part.partition("=")[::2] for part in _BEFORE_A_NAME.split(value.strip())]
     else:

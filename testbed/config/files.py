@@ -13,13 +13,22 @@ from typing import Any, TextIO
 
 from testbed.errors import InputError
 
-_DEEPEST, _MOST_REPEATED = 100, 100_000
+MAX_TEXT_BYTES = 512 << 20
+# YAML is parsed in Python, at seconds for each megabyte.
+MAX_YAML_CHARACTERS = 256 << 10
+MAX_NESTING = 100
 
 
 def read_text(path: Path, flag: str) -> str:
     """A text file as UTF-8, or as UTF-16 if it is marked so. Raises `InputError`."""
     try:
-        return decode(path.read_bytes())
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+        if len(data) > MAX_TEXT_BYTES:
+            raise InputError(
+                f"{flag} {path}: it is larger than {MAX_TEXT_BYTES >> 20} MiB. Check that it is the right file."
+            )
+        return decode(data)
     except OSError as error:
         raise InputError(f"{flag} {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
@@ -35,18 +44,12 @@ def read_mapping(path: Path, flag: str) -> dict[Any, Any]:
     import yaml
 
     text = read_text(path, flag)
+    too_deep = f"{flag} {path}: it is nested more than {MAX_NESTING} levels deep. Flatten it."
     try:
         if text.lstrip().startswith("{") and path.suffix.lower() == ".json":
             content = json.loads(text)
         else:
-            content = yaml.safe_load(text)
-            if isinstance(root := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
-                # The parser would keep the last of two equal keys and drop the first in silence.
-                keys = [key for key, _ in root.value]
-                for index, key in enumerate(keys):
-                    if any(key.value == earlier.value for earlier in keys[:index]):
-                        line = key.start_mark.line + 1
-                        raise InputError(f"{flag} {path}, line {line}: {key.value} is given twice. Keep one.")
+            content = _parse_yaml(text, f"{flag} {path}")
     except json.JSONDecodeError as error:
         raise InputError(f"{flag} {path}, line {error.lineno}: not valid JSON: {error.msg}.") from error
     except yaml.MarkedYAMLError as error:
@@ -54,27 +57,58 @@ def read_mapping(path: Path, flag: str) -> dict[Any, Any]:
         raise InputError(f"{flag} {path}, line {line}: not valid YAML: {error.problem}.") from error
     except InputError:
         raise
+    except RecursionError as error:
+        raise InputError(too_deep) from error
     # A value that does not fit its tag, as in `!!bool x`, gives any of these.
-    except (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         raise InputError(f"{flag} {path}: not valid YAML: {error}") from error
     if not isinstance(content, dict):
         raise InputError(f"{flag} {path}: it should hold one `name: value` pair a line.")
-    if _is_endless(content, len(text) + _MOST_REPEATED):
-        raise InputError(f"{flag} {path}: it is nested too deeply, or its aliases repeat without end. Write it out.")
+    if is_nested_too_deeply(content):
+        raise InputError(too_deep)
     return content
 
 
-def _is_endless(content: Any, most_values: int) -> bool:
-    """With aliases, a few lines of YAML can hold themselves, or a billion values."""
+def is_nested_too_deeply(content: Any) -> bool:
+    """Whether lists and mappings go more than `MAX_NESTING` deep, which code that recurses could not follow."""
     level = [content]
-    for _ in range(_DEEPEST):
-        parts = [
-            own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list | tuple)
-        ]
-        if (most_values := most_values - sum(map(len, parts))) < 0:
-            return True
-        level = [item for own in parts for item in own]
-    return bool(level)
+    for _ in range(MAX_NESTING):
+        containers = [value for value in level if isinstance(value, dict | list | tuple)]
+        level = [item for value in containers for item in (value.values() if isinstance(value, dict) else value)]
+        if not level:
+            return False
+    return True
+
+
+def _parse_yaml(text: str, source: str) -> Any:
+    """Checks the size of a document before its aliases are followed. Raises `InputError`, and the parser's errors."""
+    import yaml
+
+    if len(text) > MAX_YAML_CHARACTERS:
+        raise InputError(
+            f"{source}: it is longer than {MAX_YAML_CHARACTERS:,} characters. Check that it is the right file."
+        )
+    root = yaml.compose(text, yaml.SafeLoader)
+    # With aliases, a few lines can hold themselves, or a billion values.
+    size = 0
+    waiting = [root] if root else []
+    while waiting:
+        node = waiting.pop()
+        size += len(node.value)
+        if size > MAX_YAML_CHARACTERS:
+            raise InputError(f"{source}: its aliases expand to over {MAX_YAML_CHARACTERS:,} characters. Use fewer.")
+        if isinstance(node, yaml.MappingNode):
+            waiting += [part for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+    if isinstance(root, yaml.MappingNode):
+        # The parser would keep the last of two equal keys and drop the first in silence.
+        seen = set()
+        for key in (key for key, _ in root.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise InputError(f"{source}, line {key.start_mark.line + 1}: {key.value} is given twice. Keep one.")
+            seen.add(key.value)
+    return yaml.safe_load(text)
 
 
 def read_stored(file: Path, kind: str, newest: int) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Replays recorded vLLM scheduling cases through the production scheduler."""
 
-import gzip
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +16,7 @@ from pydantic import (
 )
 
 from testbed.config.engine import EngineConfig
+from testbed.config.tables import as_text, read_bytes
 from testbed.errors import InputError
 from testbed.policy.keys import TokenKeys
 from testbed.policy.plan import Outcome, Plan
@@ -92,11 +91,7 @@ class Verdict:
 
 def read_cases(path: Path) -> list[Case]:
     """Reads JSON Lines, gzipped or not. Raises `InputError` with the line of any fault."""
-    try:
-        data = path.read_bytes()
-        text = (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).decode("utf-8-sig")
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
-        raise InputError(f"{path}: cannot read it: {getattr(error, 'strerror', None) or error}") from error
+    text = as_text(read_bytes(path, "")[0], path, "")
     cases = []
     for number, line in enumerate(text.split("\n"), 1):
         try:

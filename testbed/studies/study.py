@@ -1,5 +1,6 @@
 """A study: every arm of a grid, at every rate, on every seed."""
 
+import gc
 import math
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
@@ -9,7 +10,7 @@ from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
-from testbed.config.groups.load import DEFAULT_NUM_PROMPTS
+from testbed.config.groups.load import DEFAULT_NUM_PROMPTS, MAX_REQUESTS
 from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_S, delay_ns
 from testbed.cost.pricing import with_profile_defaults
@@ -114,6 +115,7 @@ def _measure_all(jobs: list[Job], report: Reporter | None) -> Generator[Result, 
                     yield interruption.result
         # The next engine needs this one's memory.
         del probe
+        gc.collect()
 
 
 def _length(source: LoadSource) -> int:
@@ -122,7 +124,7 @@ def _length(source: LoadSource) -> int:
     if settings.find_capacity:
         return _MOST_IN_A_WORKER
     if settings.duration and settings.request_rate:
-        return round(max(settings.request_rate) * delay_ns(settings.duration) / NS_PER_S)
+        return round(min(MAX_REQUESTS, max(settings.request_rate) * delay_ns(settings.duration) / NS_PER_S))
     return len(source.trace.workload) if source.trace else settings.num_prompts or DEFAULT_NUM_PROMPTS
 
 
@@ -150,5 +152,5 @@ def _check_rates(source: LoadSource, settings: Settings) -> None:
     source.check_rate(min(rates, default=None))
     if math.inf in rates and (settings.duration or settings.trim):
         source.check_rate(math.inf)
-    if len(rates) > 1:
+    if len(rates) > 1 or (rates and _length(source) >= MAX_REQUESTS):
         source.workload(max(rates) if settings.duration else min(rates), settings.seed)

@@ -108,15 +108,26 @@ def workers(jobs_at_once: int, ray_address: str | None = None) -> Iterator[Worke
         with attached(ray_address):
             yield _Ray()
         return
-    if jobs_at_once > 1:
-        import loky
+    cores = _start_cores(jobs_at_once)
+    if cores is None:
+        yield Here()
+        return
+    try:
+        yield cores
+        cores.executor.shutdown()
+    finally:
+        cores.executor.shutdown(kill_workers=True)
 
-        if (count := min(jobs_at_once, loky.cpu_count())) > 1:
-            cores = _Cores(count)
-            try:
-                yield cores
-                cores.executor.shutdown()
-            finally:
-                cores.executor.shutdown(kill_workers=True)
-            return
-    yield Here()
+
+def _start_cores(jobs_at_once: int) -> _Cores | None:
+    """Returns None if the jobs should run in this process."""
+    if jobs_at_once <= 1:
+        return None
+    import loky
+
+    count = min(jobs_at_once, loky.cpu_count())
+    try:
+        return _Cores(count) if count > 1 else None
+    except OSError:
+        # A pool needs semaphores, which a full /dev/shm or a limit on file sizes denies.
+        return None

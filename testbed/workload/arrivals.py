@@ -30,7 +30,9 @@ class Arrivals:
         if self._burstiness != math.inf:
             gaps = np.random.default_rng(seed).gamma(self._burstiness, 1 / self._burstiness, count)
         gaps[0] = 0
-        times_ns = np.cumsum(gaps) * (requests_each * NS_PER_S / rate)
+        # An absurdly low rate overflows, and `clock` refuses it.
+        with np.errstate(invalid="ignore", over="ignore"):
+            times_ns = np.cumsum(gaps) * (requests_each * NS_PER_S / rate)
         if len(self._factors) > 1:
             span_ns = self._duration_ns or requests * NS_PER_S / rate / self.mean_factor
             reached_ns = np.cumsum([0, *np.diff(self._edges) * self._factors]) * span_ns

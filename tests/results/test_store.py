@@ -18,14 +18,15 @@ def test_a_stored_run_reads_back_as_it_was_in_memory():
     assert stored.requests.e2e_ms.quantile(0.99) == pytest.approx(stored.summary["p99_e2el_ms"])
 
 
-def test_a_failed_write_leaves_nothing_behind(tmp_path, monkeypatch):
+def test_a_failed_write_leaves_nothing_behind_and_keeps_the_run_in_memory(tmp_path, monkeypatch):
     def full_disk(path, schema, **_):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(store.pq, "ParquetWriter", full_disk)
-    with pytest.raises(InputError, match="No space left"):
-        simulate(num_prompts=5)
+    with pytest.warns(RuntimeWarning, match="No space left"):
+        run = simulate(num_prompts=5)
+    assert (run.path, len(run.requests)) == (None, 5)
     assert list((tmp_path / "runs").iterdir()) == []
 
 

@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from testbed.config.groups.cluster import KV_LINK_GB_S, MAX_REPLICAS
 from testbed.config.groups.load import MAX_REQUESTS
@@ -20,6 +23,8 @@ from testbed.studies.tuning.search import Search
 from testbed.studies.tuning.space import Space
 from testbed.studies.tuning.trials import Job, statistics_of, tightest_of
 from testbed.studies.tuning.tuner import without_search
+from testbed.workload.source import LoadSource
+from testbed.workload.workload import Workload
 
 Json = dict[str, Any]
 _SCREENING_REQUESTS = 800
@@ -48,9 +53,20 @@ class Question(NamedTuple):
     factors: dict[str, float] | None = None
 
 
+class _WithoutPauses(LoadSource):
+    """A replica idles through a conversation's pauses, so a burst that had them would understate its rate."""
+
+    def workload(self, rate: float | None, seed: int, count: int | None = None) -> Workload:
+        workload = super().workload(rate, seed, count)
+        if workload.pause_ns is None:
+            return workload
+        return replace(workload, pause_ns=np.minimum(workload.pause_ns, 0))
+
+
 def screen(question: Question) -> Json:
     settings = without_search(parse_settings("plan", question.values))
     probe = Probe("sim", settings)
+    probe.source = _WithoutPauses(settings)
     rate = probe.saturation_rate(_SCREENING_REQUESTS)
     backend = cast(Simulated, probe.backend)
     return {
