@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -14,18 +13,16 @@ from testbed.config.settings import Settings
 from testbed.config.slo import Slo, parse_slos
 from testbed.results.comparison import setup_of
 from testbed.results.describe import describe_load, requests_sent
-from testbed.results.intervals import t_interval
+from testbed.results.holding import Bounds, all_hold, capacity_bounds, holds, slo_name
+from testbed.results.intervals import mean_with_bounds
 from testbed.results.run import Run
 from testbed.results.stored import Estimate, statistic_of
 from testbed.results.text import number, setting_text, yes_no
-from testbed.studies.probe import slo_name
 from testbed.workload.presets import PRESETS
 
 # These move a run along its curve, or do not move it at all. The device is in the title.
 _NOT_CONFIGURATION = ("request_rate", "num_prompts", "duration", "seed", "trim", "gpu", "url")
 _PATHS = ("trace", "profile", "tokenizer", "scheduler", "preemption", "chunking", "eviction", "router")
-# A run that loses this share of its requests does not hold, whatever its SLOs.
-LOST_SHARE = 0.01
 LISTED_FIGURES = {
     "request_throughput": "Done req/s",
     "request_goodput": "Goodput req/s",
@@ -87,7 +84,10 @@ class Entry:
             *(number(summary[key]) for key in LISTED_FIGURES),
             yes_no(summary["steady"]),
             yes_no(summary["slo_met"]),
+            yes_no(holds(summary)),
         ]
+        # A damaged summary shows here, where only its own run is left out.
+        capacity_bounds({load.rate: [summary]})
         length = tuple(str(config[key]) for key in ("num_prompts", "duration", "trim"))
         return cls(
             name, run, written_ns, title, setup, curve, chosen, load, slos_of(run), describe_load(run), length, cells
@@ -117,9 +117,8 @@ class Point:
         return False if False in verdicts else True if verdicts == {True} else None
 
     @property
-    def holds(self) -> bool:
-        served = all(own.run.info["summary"]["completed"] > (1 - LOST_SHARE) * _sent(own.run) for own in self.entries)
-        return served and self.steady is not False and all(own["slo_met"] is not False for own in self.summaries)
+    def holds(self) -> bool | None:
+        return all_hold(self.summaries)
 
     def figure(self, key: str) -> Estimate:
         return _pooled([Estimate(summary[key]) for summary in self.summaries])
@@ -153,18 +152,16 @@ class Curve:
         return points
 
     @cached_property
-    def capacity(self) -> Point | None:
-        """The fastest point that holds, below the slowest that does not. Only arrivals at a rate can show one."""
-        best = None
-        for point in (own for own in self.points if own.load.rate < math.inf):
-            if not point.holds:
-                break
-            best = point
-        return best
+    def bounds(self) -> Bounds:
+        """Only arrivals at a rate can show a capacity."""
+        return capacity_bounds(
+            {point.load.rate: point.summaries for point in self.points if point.load.rate < math.inf}
+        )
 
-    @property
-    def failure(self) -> Point | None:
-        return next((point for point in self.points if point.load.rate < math.inf and not point.holds), None)
+    @cached_property
+    def capacity(self) -> Point | None:
+        """The fastest point that clearly holds, below the slowest rate that clearly fails."""
+        return next((point for point in self.points if point.load.rate == self.bounds.holds_at), None)
 
 
 def slos_of(run: Run) -> dict[str, Slo]:
@@ -203,8 +200,10 @@ def _sent(run: Run) -> int:
 
 
 def _pooled(estimates: list[Estimate]) -> Estimate:
-    """One run has its own interval, and several have that of their mean."""
+    """One run has its own interval, and several have that of their mean. Identical repeats give none."""
+    if len(estimates) == 1:
+        return estimates[0]
     values = [own.value for own in estimates if own.value is not None]
-    if len(estimates) == 1 or len(values) < len(estimates):
-        return estimates[0] if len(estimates) == 1 else Estimate(None)
-    return Estimate(statistics.fmean(values), *t_interval(values)[1:])
+    if len(values) < len(estimates):
+        return Estimate(None)
+    return Estimate(*mean_with_bounds(values))

@@ -34,8 +34,7 @@ GROUPS = {
     "Policy": tuple(BUILT_IN),
 }
 NAMES = tuple(name for names in GROUPS.values() for name in names)
-# Long enough for most runs to show whether they are steady.
-FIRST_VALUES = {"slo": "p99_e2e<500ms", "num_prompts": "3000"}
+FIRST_VALUES = {"slo": "p99_e2e<500ms"}
 _SWITCH = {"on": "on", "off": "off"}
 
 

@@ -1,9 +1,11 @@
 """What-if simulations. Each is a `testbed sim` process, so it is the very command shown, and can be stopped."""
 
 import json
+import math
 import os
 import secrets
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from testbed.config.fields import listed
+from testbed.config.settings import parse_settings
 from testbed.dashboards.form import arguments
 from testbed.errors import InputError
 from testbed.serving.scratch import scratch_folder
@@ -26,11 +29,14 @@ FOLDER = "what-if"
 _LADDER = (0.05, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1.0, 1.15)
 _BURST = "1000"
 _MOST_AT_ONCE = 4
+# The fewest requests with which most runs show whether they are steady, and the most that a page waits for.
+_MIN_REQUESTS = 3000
+_MAX_REQUESTS = 20_000
 
 
 class Job:
     def __init__(self, values: dict[str, str], root: Path) -> None:
-        """Without a `request_rate`, it chooses rates from idle to overload."""
+        """Without a `request_rate`, it chooses rates from idle to overload, and without `num_prompts` a length."""
         self.name = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
         self.values = values
         self.done = 0
@@ -57,6 +63,8 @@ class Job:
         try:
             if "request_rate" not in self.values:
                 self.values = self.values | {"request_rate": self._rates()}
+            if "num_prompts" not in self.values:
+                self.values = self.values | {"num_prompts": str(self._length())}
             for _ in self._simulate(self.values, out):
                 self.done += 1
         except (InputError, OSError, ValueError) as fault:
@@ -74,6 +82,16 @@ class Job:
             raise InputError(" ".join(summary["warnings"]))
         rates = (float(f"{share * summary['request_throughput']:.2g}") for share in _LADDER)
         return ",".join(f"{rate:g}" for rate in dict.fromkeys(rates))
+
+    def _length(self) -> int:
+        """Returns enough requests for the fastest run to warm up, which takes minutes with conversations."""
+        rates = [rate for rate in parse_settings("sim", self.values).request_rate if rate < math.inf]
+        if not rates:
+            return _MIN_REQUESTS
+        pilot = {"request_rate": f"{statistics.median(rates):g}", "num_prompts": _BURST, "trim": "on"}
+        (summary,) = self._simulate(self.values | pilot, None)
+        wanted = max(rates) * (summary["window"] or {}).get("wanted_s", 0)
+        return min(_MAX_REQUESTS, max(_MIN_REQUESTS, int(round(wanted, -3))))
 
     def _simulate(self, values: dict[str, str], out: Path | None) -> Iterator[dict[str, Any]]:
         # In an empty folder no name can stand for a file.

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.cost.work import Work
+from testbed.dashboards.step_times import StepTimes, split_steps
 from testbed.results.run import Run
 from testbed.results.steps import COLUMNS, stretch_ns
 from testbed.results.store import read_columns
@@ -17,13 +18,18 @@ _OF_REQUESTS = (
     "id",
     "replica",
     "input_tokens",
+    "output_tokens",
     "cached_tokens",
     "due_ns",
     "sent_ns",
     "admitted_ns",
     "first_token_ns",
     "finish_ns",
+    "max_gap_ns",
+    "preemptions",
     "ttft_ms",
+    "tpot_ms",
+    "e2e_ms",
 )
 
 
@@ -56,6 +62,34 @@ class RunRecords:
     def replica_title(self, replica: int) -> str:
         role = self.pool_of[replica]["role"]
         return f"Replica {replica}" + f" ({role})" * (role != "combined")
+
+    def tenants(self) -> NDArray[Any]:
+        """Reads each request's tenant, which few pages need."""
+        return read_columns(self.run, "requests", "tenant")["tenant"]
+
+    def history_tokens(self) -> NDArray[Any]:
+        """Returns the tokens of each prompt that its conversation's turn before left in the same replica's cache."""
+        requests = self.requests
+        history = np.zeros(len(requests["id"]))
+        if not self.pools[0]["engine"]["enable_prefix_caching"] or self.prefill_replicas:
+            return history
+        # A conversation's turns are neighbouring rows, and all but its first follow a pause.
+        follows = ~np.isnan(read_columns(self.run, "requests", "pause_ns")["pause_ns"][1:])
+        same_replica = requests["replica"][1:] == requests["replica"][:-1]
+        history[1:] = np.where(follows & same_replica, (requests["input_tokens"] + requests["output_tokens"])[:-1], 0)
+        return np.minimum(history, requests["input_tokens"])
+
+    @cached_property
+    def long_prompts(self) -> tuple[float, float]:
+        """The p90 of the prompts' lengths, and the most tokens that a request has had to be admitted with."""
+        prompts, preempted = self.requests["input_tokens"], self.requests["preemptions"] > 0
+        longest = (prompts + preempted * self.requests["output_tokens"])[~np.isnan(self.requests["admitted_ns"])]
+        return float(np.quantile(prompts, 0.9)), float(longest.max())
+
+    @cached_property
+    def step_times(self) -> list[StepTimes]:
+        """Where the time of each pool's steps went."""
+        return [split_steps(*pool_steps, self.run) for pool_steps in self.by_pool]
 
     @cached_property
     def by_pool(self) -> list[tuple[dict[str, Any], Table, NDArray[np.int64]]]:

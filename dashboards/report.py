@@ -17,6 +17,7 @@ from testbed.dashboards.shelf import Contents, Shelf
 from testbed.dashboards.view import View
 from testbed.errors import InputError
 from testbed.results.store import reading
+from testbed.results.text import printable
 
 # Of more runs than this, a report has the curves and the table alone.
 MOST_RUNS_EXPLAINED = 12
@@ -82,7 +83,7 @@ def _document(body: list[Part]) -> str:
 
 def _markup(part: Part) -> str:
     if part is None or isinstance(part, str):
-        return escape(part or "")
+        return escape(printable(part or "", keep="\n"))
     if isinstance(part, list | tuple):
         return "".join(map(_markup, part))
     props = part.to_plotly_json()["props"]

@@ -16,7 +16,8 @@ _MARK = "\ufeff"
 
 def sheet_csv(sheet: Sheet) -> str:
     out = io.StringIO()
-    writer = csv.writer(out)
+    # Where the separator is a semicolon, unquoted text could start a cell of its own.
+    writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(_inert(" ".join(header.split())) for header in sheet.headers)
     writer.writerows([cell.value if isinstance(cell, Rounded) else _inert(cell) for cell in row] for row in sheet.rows)
     return _MARK + out.getvalue()

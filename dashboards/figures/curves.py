@@ -67,7 +67,7 @@ def _draw(panel: Panel, index: int, line: Line, xs: list[float | None], ys: list
         look = {"fill": "toself", "fillcolor": faint(shade), "hoverinfo": "skip", "legendgroup": group, **edge}
         panel.add(x=across + across[::-1], y=lows + highs[::-1], meta="band", **look)
     shape = "circle" if simulated else "square"
-    top = "star" if line.curve.failure else "triangle-right"
+    top = "star" if line.curve.bounds.fails_at else "triangle-right"
     symbols = [(top if point is line.curve.capacity else shape) + _FILLS[point.steady] for point, _, _ in shown]
     stroke = {"color": shade, "dash": "6px,4px" if simulated else "solid", "width": 2}
     look = {"mode": "lines+markers", "line": stroke, "legendgroup": group}
@@ -99,10 +99,10 @@ def _described(point: Point, y: Estimate, unit: str) -> str:
 
 def _explain_marks(panel: Panel, curves: Sequence[Curve]) -> None:
     verdicts = {point.steady for curve in curves for point in curve.points}
+    bounded = {bool(curve.bounds.fails_at) for curve in curves if curve.capacity}
     marks = {
-        "Capacity: the fastest point that holds": "star" * any(own.capacity and own.failure for own in curves),
-        "Holds at least this far: nothing faster was run": "triangle-right"
-        * any(own.capacity and not own.failure for own in curves),
+        "Capacity: the fastest point that clearly holds": "star" * (True in bounded),
+        "Holds at least this far: no faster run clearly fails": "triangle-right" * (False in bounded),
         "Not steady: the backlog kept growing": "circle-open" * (False in verdicts),
         "Steadiness unknown: too short, or no constant rate": "circle-open-dot" * (None in verdicts),
     }

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from testbed.results.text import printable
+
 Json = dict[str, Any]
 # Okabe and Ito's colours, which colour-blind readers can tell apart, less those that vanish on white or on black.
 BLUE, RED, GREEN, PINK, ORANGE, SKY, GREY = COLOURS = (
@@ -23,8 +25,12 @@ _AXIS = {"gridcolor": "rgba(140,140,140,0.18)", "linecolor": GREY, "zeroline": F
 
 
 def plain(text: str, longest: int = 130) -> str:
-    """Plotly reads tags in its labels."""
-    return html.escape(text if len(text) <= longest else f"{text[: longest - 1]}…", quote=False)
+    """Makes a label in which Plotly finds no tags. A long one loses its middle, since paths differ at their ends."""
+    text = printable(text)
+    if len(text) > longest:
+        head = longest // 3
+        text = f"{text[:head]}…{text[head + 1 - longest :]}"
+    return html.escape(text, quote=False)
 
 
 def colour(index: int) -> str:

@@ -136,7 +136,7 @@ def pareto_plot(study: Json) -> Plot:
     titles = _OBJECTIVES | {"goodput": _score_title(study)}
     plot = Plot(340, len(others))
     for other in others:
-        panel = plot.panel(*(axis(titles.get(name, f"{name} (ms)")) for name in (other, first)))
+        panel = plot.panel(*(axis(titles.get(name, plain(f"{name} (ms)"))) for name in (other, first)))
         front = sorted(study["pareto"], key=lambda trial: trial["objectives"][other])
         rest = [trial for trial in study["trials"] if trial["objectives"] and trial not in front]
         joined = "lines+markers" if len(others) == 1 else "markers"

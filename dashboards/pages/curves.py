@@ -13,7 +13,7 @@ from testbed.dashboards.parts import Part
 from testbed.dashboards.shelf import Contents
 from testbed.dashboards.view import View, url
 from testbed.errors import InputError
-from testbed.results.account import trust_lines
+from testbed.results.account import bounds_text, trust_lines
 from testbed.results.store import reading
 from testbed.results.stored import Estimate
 from testbed.results.text import METRIC_TITLES, Sheet, number
@@ -30,7 +30,17 @@ def draw(contents: Contents, view: View) -> list[Part]:
     keys = keys or (list(reversed(curves)) if view.in_report and len(curves) <= len(COLOURS) else first_shown(curves))
     picker = parts.choice(f"Curves ({len(keys)} of {len(curves)})", "curves", labels, keys, wide=True)
     rows = [[entry.name, labels[entry.curve], *entry.cells] for entry in contents.runs.values()]
-    headers = ["Run", "Configuration", "Sent req/s", "Seed", "Requests", *LISTED_FIGURES.values(), "Steady", "SLO met"]
+    headers = [
+        "Run",
+        "Configuration",
+        "Sent req/s",
+        "Seed",
+        "Requests",
+        *LISTED_FIGURES.values(),
+        "Steady",
+        "SLO met",
+        "Holds",
+    ]
     links = [url("run", id=name) for name in contents.runs]
     return [
         html.H1("Curves"),
@@ -85,11 +95,12 @@ def chart(curves: Sequence[Curve], view: View, picker: Part = None, earlier: int
         parts.note(f"Every curve is of {loads.pop()}.") if len(loads) == 1 else None,
         parts.note(
             "Dashed lines with circles are simulated, and solid lines with squares are measured. Bands are 95% "
-            "intervals for the randomness of the load. A point holds if it meets its SLOs, keeps up, and loses "
-            "under 1% of its requests."
+            "intervals for the randomness of the load. A point holds if it clearly meets its SLOs, and its run is "
+            "long enough to show that it keeps up."
         ),
         parts.hint("Click a point to open its run."),
         parts.table("capacities", _capacities(lines), view),
+        *parts.notices(f"{label}: {bounds_text(curve.bounds)}" for label, curve, _ in lines if curve.bounds.undecided),
         *map(parts.note, trust_lines([entry.run for curve in curves for entry in curve.entries])),
     ]
 
@@ -112,12 +123,7 @@ def damaged(contents: Contents, view: View) -> Part:
 def _capacities(lines: Sequence[Line]) -> Sheet:
     rows = []
     for label, curve, _ in lines:
-        best, failure = curve.capacity, curve.failure
-        rates = (point.load.rate if point else None for point in (best, failure))
-        steady = number(None) if not best else "yes" if best.steady else "not shown"
-        goodput = best.figure("request_goodput").value if best else None
+        goodput = curve.capacity.figure("request_goodput").value if curve.capacity else None
         slos = ", ".join(map(str, curve.first.slos)) or "none"
-        rows.append([label, slos, *map(number, rates), number(goodput), steady])
-    return Sheet(
-        ["Curve", "SLOs", "Holds at req/s", "Fails at req/s", "Goodput at capacity req/s", "Steady there"], rows, 2
-    )
+        rows.append([label, slos, *map(number, (curve.bounds.holds_at, curve.bounds.fails_at, goodput))])
+    return Sheet(["Curve", "SLOs", "Holds at req/s", "Fails at req/s", "Goodput at capacity req/s"], rows, 2)

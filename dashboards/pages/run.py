@@ -56,8 +56,8 @@ def explain(entry: Entry, view: View) -> list[Part]:
         )
     summary = run.summary
     lines = [*account.facts_of(run).items(), *(("SLO", account.verdict_text(own)) for own in summary["slos"])]
-    if rate := summary.get("capacity", {}).get("rate"):
-        lines.insert(0, ("Capacity", f"{rate:.3g} requests/s, and this is the fastest run that held"))
+    if (capacity := summary.get("capacity")) and capacity["low"]:
+        lines.insert(0, ("Capacity", f"{capacity['rate']:.3g} requests/s, and this is the fastest run that held"))
     downloads = [
         html.A(f"Download {table} as CSV", href=url(f"csv/{table}", id=entry.name), download=f"{table}.csv")
         for table in ("requests", SAMPLES if run.is_remote else "steps")

@@ -15,7 +15,7 @@ from testbed.dashboards.shelf import Contents, Shelf
 from testbed.dashboards.view import View
 
 _EARLIER_SHOWN = 3
-_PLACEHOLDERS = {"request_rate": "idle to overload", "slo": "none", "workload": "none"}
+_PLACEHOLDERS = {"request_rate": "idle to overload", "num_prompts": "long enough", "slo": "none", "workload": "none"}
 
 
 def draw(_: Contents, view: View) -> list[Part]:

@@ -6,10 +6,11 @@ from typing import Any
 from testbed.cli.show_explanation import show_explanation
 from testbed.cli.show_study import place_of, show_study, show_sweep
 from testbed.cli.terminal import say, show_facts, show_table, show_warnings
-from testbed.results.account import facts_of, latency_sheet, part_sheets, trust_lines, verdict_text
+from testbed.results.account import bounds_text, facts_of, latency_sheet, part_sheets, trust_lines, verdict_text
 from testbed.results.describe import describe_deployment, describe_engine, describe_load
+from testbed.results.holding import capacity_bounds
 from testbed.results.run import Run
-from testbed.results.text import number, percent, printable
+from testbed.results.text import number, percent, printable, setting_text
 
 
 def show_heading(run: Run) -> None:
@@ -28,6 +29,7 @@ def show_runs(runs: Sequence[Run]) -> None:
         show_warnings(runs[0].summary["warnings"])
     else:
         show_study(runs)
+        _show_bounds(runs)
     for line in trust_lines(runs):
         say(line)
     for run in runs:
@@ -44,7 +46,10 @@ def _show_capacity(summary: dict[str, Any]) -> None:
     if not (capacity := summary.get("capacity")):
         return
     if capacity["rate"] is None:
-        say(f"\nNo rate holds. {capacity['reason']} The slowest run:", "bold red")
+        if capacity["estimate"]:
+            say(f"\n{capacity['reason']} One of them:", "bold yellow")
+        else:
+            say(f"\nNo rate holds. {capacity['reason']} The slowest run:", "bold red")
         return
     low, high = (number(capacity[side]) if capacity[side] else "unknown" for side in ("low", "high"))
     speed_up = f", or {number(capacity['speed_up'])} times the trace" if "speed_up" in capacity else ""
@@ -60,6 +65,19 @@ def _show_capacity(summary: dict[str, Any]) -> None:
             f"p99 e2e {number(worst['p99_e2el_ms'])} ms."
         )
     say("The fastest run that held:")
+
+
+def _show_bounds(runs: Sequence[Run]) -> None:
+    """Says for each configuration of a sweep where it stops holding."""
+    sweeps: dict[str, dict[float, list[dict[str, Any]]]] = {}
+    for summary in (run.summary for run in runs):
+        if summary["request_rate"] is not None and "capacity" not in summary:
+            by_rate = sweeps.setdefault(setting_text(summary["grid"]), {})
+            by_rate.setdefault(summary["request_rate"], []).append(summary)
+    for label, by_rate in sweeps.items():
+        if len(by_rate) > 1:
+            text = bounds_text(capacity_bounds(by_rate))
+            say(f"{label}: {text}" if label else text, "bold")
 
 
 def _show_one(run: Run) -> None:

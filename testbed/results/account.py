@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from testbed.results.holding import Bounds
 from testbed.results.run import Run
 from testbed.results.sample import STATISTICS, latency_key
 from testbed.results.text import METRIC_TITLES, Sheet, number, percent
@@ -68,6 +69,18 @@ def verdict_text(verdict: Json) -> str:
     value += "" if verdict["clear"] or not verdict["interval_ms"] else ", which is within noise"
     whose = "" if verdict["tenant"] is None else f" for {verdict['tenant']}"
     return f"{verdict['slo']}{whose} {'met' if verdict['met'] else 'missed'}{value}"
+
+
+def bounds_text(bounds: Bounds) -> str:
+    """Says what the runs of one configuration at several rates show of its capacity."""
+    held = f"Holds at {number(bounds.holds_at)} requests/s" if bounds.holds_at else "No rate is shown to hold"
+    failed = f", and fails at {number(bounds.fails_at)}" if bounds.fails_at else ""
+    if bounds.fails_at and not bounds.holds_at:
+        failed = f", and {number(bounds.fails_at)} requests/s fails"
+    if not bounds.undecided:
+        return f"{held}{failed}."
+    rates = ", ".join(map(number, bounds.undecided))
+    return f"{held}{failed}. The runs at {rates} requests/s cannot tell: make them longer, or use --find-capacity."
 
 
 def part_sheets(summary: Json) -> list[Sheet]:

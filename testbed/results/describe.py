@@ -1,5 +1,6 @@
 """A run's set-up in words, for the terminal and the dashboard."""
 
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -38,7 +39,7 @@ def describe_engine(run: Run) -> str:
     )
 
 
-def requests_sent(summary: dict[str, Any]) -> int:
+def requests_sent(summary: Mapping[str, Any]) -> int:
     return int(summary["completed"] + summary["rejected"] + summary["failed"])
 
 

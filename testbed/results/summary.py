@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.config.units import NS_PER_MS, NS_PER_S
+from testbed.results.holding import SHORT_FOR_CONVERSATIONS
 from testbed.results.records import CUT_SHORT, ENDINGS, REJECTED, Records, Table
 from testbed.results.sample import Sample
 from testbed.results.steadiness import steadiness
@@ -120,10 +121,7 @@ def _warnings(
                 f"The busiest ten seconds had {peak:,.1f} requests/s."
             )
         elif pace == "flat" and 0 < span_ns < 4 * lasting_ns:
-            warnings.append(
-                "Conversations last over a quarter of the time in which they start, so much of this run had less "
-                "load than --request-rate. Make it longer."
-            )
+            warnings.append(SHORT_FOR_CONVERSATIONS)
     if steady is False and not sum(everyone.endings[REJECTED + 1 :]):
         warnings.append("The backlog kept growing, so a longer run at this rate would show worse latencies.")
     return warnings

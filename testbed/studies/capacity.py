@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from testbed.config.settings import Settings, refuse_changed
+from testbed.results.holding import KEEPING_UP, LOST_REQUESTS, MAX_PRESSURE, slo_name
 from testbed.results.worst_period import worst_five_minutes
-from testbed.studies.probe import KEEPING_UP, MOST_PRESSURE, Point, Probe, slo_name
+from testbed.studies.probe import Point, Probe
 from testbed.studies.runs import Result
 
 # A search gives up this far from where it began.
@@ -49,7 +50,7 @@ def find_edge(probe: Probe, guess: float, requests: int, step: float, precision:
     """Widens a bracket from `guess` in growing steps, and narrows it until it is within `precision`."""
     below = above = probe(guess, requests)
     # Latencies far below their limits call for a longer first step up.
-    slack = -max((own for name, own in below.pressures.items() if name != KEEPING_UP), default=0)
+    slack = -max((own for name, own in below.pressures.items() if name not in (KEEPING_UP, LOST_REQUESTS)), default=0)
     factor, misses = 1 + (max(step, min(0.12, slack / 3)) if below.holds else step), 0
     while above.holds:
         if above.rate > guess * _REACH:
@@ -131,6 +132,7 @@ def find_capacity(probe: Probe) -> Result:
     point, result = probe.kept["best" if edge.below else "slowest"]
     capacity: dict[str, Any] = {
         "rate": edge.rate or None,
+        "estimate": edge.rate or None,
         "low": point.rate if edge.below and point.clear else None,
         "high": bounds[1] and bounds[1].rate,
         "binds": edge.binds,
@@ -141,7 +143,14 @@ def find_capacity(probe: Probe) -> Result:
         capacity["rate"] = point.rate
         capacity["speed_up"] = point.rate / (probe.source.trace.workload.rate or 1)
         capacity["worst_five_minutes"] = worst_five_minutes(result.records)
-    elif edge.below and not (capacity["low"] and capacity["high"]):
+    elif edge.below and not capacity["low"]:
+        capacity["rate"] = None
+        capacity["reason"] = (
+            f"No run was long enough to show that it holds. These short ones reach a limit near {edge.rate:.3g} "
+            "requests/s, and the capacity may be well under that. Raise --num-prompts."
+        )
+        result.summary["warnings"].append("The runs were too short to show a capacity. Raise --num-prompts.")
+    elif edge.below and not capacity["high"]:
         result.summary["warnings"].append(
             "The runs were too short to bound the capacity on both sides. Raise --num-prompts."
         )
@@ -153,7 +162,7 @@ def why_infeasible(nearest: Point) -> str:
     summary = nearest.summary
     if summary["rejected"] or summary["failed"]:
         lost = next(warning for warning in summary["warnings"] if "rejected" in warning or " failed: " in warning)
-        if nearest.pressure >= MOST_PRESSURE or not summary["slos"]:
+        if nearest.pressure >= MAX_PRESSURE or not summary["slos"]:
             return str(lost)
     for verdict in summary["slos"]:
         if not verdict["met"] and verdict["value_ms"] and not nearest.overloaded:
@@ -179,7 +188,7 @@ def _clear_point(probe: Probe, edge: Edge, requests: int, precision: float, side
 def _crossing(below: Point, above: Point) -> tuple[float, str]:
     """How far from one run to the other the first limit is crossed, and which it is."""
     shares = {
-        name: 0.5 if pressure >= MOST_PRESSURE else -below.pressures[name] / (pressure - below.pressures[name])
+        name: 0.5 if pressure >= MAX_PRESSURE else -below.pressures[name] / (pressure - below.pressures[name])
         for name, pressure in above.pressures.items()
         if pressure > 0
     }

@@ -7,27 +7,14 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from testbed.config.settings import Settings
 from testbed.results.describe import requests_sent
+from testbed.results.holding import KEEPING_UP, judge_run
 from testbed.results.steadiness import GROWTH_LIMIT
 from testbed.studies.backends import Backend, Measured, has_fleet
 from testbed.studies.runs import Reporter, Result, perform
 from testbed.studies.simulated import Simulated
 from testbed.workload.source import LoadSource
-
-KEEPING_UP = "keeping up"
-# The pressure of a statistic that is infinite.
-MOST_PRESSURE = 20.0
-# Near saturation a batch swells and shrinks with the arrivals for minutes at a time. Growth below this share with
-# no queue behind it is not yet a failure, though neither is it a clear pass.
-_GROWTH_WITHOUT_QUEUE = 0.08
-# A trace fails if its last request is admitted this share of its length after its last arrival, or a smaller one
-# if the backlog grew throughout. It may well end on a burst.
-_MOST_LAG, _MOST_LAG_IF_GROWING = 0.2, 0.01
-# So does a measured run that gets done less than this share of its rate, drain included.
-_LEAST_PACE = 0.25
 
 
 class Interrupted(KeyboardInterrupt):
@@ -157,32 +144,10 @@ class Probe:
         return result
 
     def _judge(self, rate: float, result: Result) -> Point:
-        summary, pressures, unclear, clearly_missed = result.summary, {}, False, result.stopped_early
-        for verdict in summary["slos"]:
-            metric = verdict["slo"].partition("<")[0].partition("_")[2]
-            limit_ms = verdict["limit_ms"] / self.factors.get(metric, self.factors.get("", 1))
-            value_ms = verdict["value_ms"] or (limit_ms / 1e6 if verdict["met"] else math.inf)
-            pressure = pressures[slo_name(verdict)] = min(MOST_PRESSURE, math.log(value_ms / limit_ms))
-            unclear |= not verdict["clear"]
-            clearly_missed |= pressure > 0 and verdict["clear"]
-        if self.source.timed:
-            due_ns, admitted_ns = (result.records.requests[name] for name in ("due_ns", "admitted_ns"))
-            lag = float((admitted_ns.max() - due_ns.max()) / max(1, np.ptp(due_ns)))
-            pressures[KEEPING_UP] = min(1.0, lag) - (_MOST_LAG_IF_GROWING if summary["steady"] is False else _MOST_LAG)
-            unclear = False
-        else:
-            growth = summary["backlog_growth"] or {"share": 0, "error": 0, "queued": 0}
-            behind = max(growth["queued"] - GROWTH_LIMIT, growth["share"] - growth["error"] - _GROWTH_WITHOUT_QUEUE)
-            pressures[KEEPING_UP] = min(behind, -1e-9) if summary["steady"] else behind
-            unclear |= not summary["steady"]
-            clearly_missed |= summary["steady"] is False and behind > 0
-        if self.backend_name == "real" and rate and summary["duration"]:
-            # Otherwise a run so short that it meets the SLOs when sent at once would hold at any rate.
-            pace = len(result.records.requests["id"]) / summary["duration"] / rate
-            pressures[KEEPING_UP] = max(pressures[KEEPING_UP], _LEAST_PACE - pace if pace < _LEAST_PACE else -1)
+        pressures, clear = judge_run(result.summary, rate, self.factors)
         if result.stopped_early and max(pressures.values()) <= 0:
             pressures[KEEPING_UP] = GROWTH_LIMIT
-        return Point(rate, summary, pressures, clearly_missed or not unclear)
+        return Point(rate, result.summary, pressures, clear or result.stopped_early)
 
     def _keep(self, point: Point, result: Result) -> None:
         def merit(own: Point) -> tuple[bool, int, float]:
@@ -192,7 +157,3 @@ class Probe:
             self.kept["best"] = point, result
         if "slowest" not in self.kept or point.rate < self.kept["slowest"][0].rate:
             self.kept["slowest"] = point, result
-
-
-def slo_name(verdict: Mapping[str, Any]) -> str:
-    return str(verdict["slo"]) + ("" if verdict["tenant"] is None else f" for {verdict['tenant']}")

@@ -18,6 +18,7 @@ from testbed.policy.built_in import PROTOCOLS
 from testbed.policy.loading import file_of
 from testbed.results import store
 from testbed.results.batches import batch_figures
+from testbed.results.holding import admission_lag
 from testbed.results.records import Records, collect
 from testbed.results.run import Run
 from testbed.results.summary import summarize
@@ -93,6 +94,7 @@ def perform(
         "request_rate": None if rate == math.inf else rate or workload.rate,
         "seed": settings.seed,
         **summary,
+        "admission_lag": admission_lag(records.requests) if source.timed else None,
         "partial": False,
         **served.figures,
         **(batch_figures(records.requests, settings.max_concurrency or 1) if settings.in_batches else {}),

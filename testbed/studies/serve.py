@@ -15,6 +15,7 @@ from testbed.cost.pricing import price, with_profile_defaults
 from testbed.errors import InputError
 from testbed.policy.dispatch import seed_for
 from testbed.policy.registry import Choices
+from testbed.results.text import printable
 from testbed.serving.generation_config import SamplingDefaults
 from testbed.serving.origins import loopback_names
 from testbed.serving.server.app import Api
@@ -72,7 +73,7 @@ def serve(settings: Settings) -> bool:
         server = DrainingServer(api.app(address), api.desk, settings.shutdown_timeout)
         kind = "Simulating" if settings.simulate else "Serving"
         replicas = f"{len(fleet.replicas)} replicas of " * (len(fleet.replicas) > 1)
-        print(f"{kind} {replicas}{api.model_name} on {ready.device} at {url} (Ctrl-C stops it)", flush=True)
+        print(f"{kind} {replicas}{printable(api.model_name)} on {ready.device} at {url} (Ctrl-C stops it)", flush=True)
         server.run([listener])
     return not api.desk.death
 
@@ -132,4 +133,4 @@ def _or_stand_in(tokenizer: Any, vocab_size: int) -> Any:
 
 
 def _warn(text: str) -> None:
-    print(f"Warning: {text}", file=sys.stderr, flush=True)
+    print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)

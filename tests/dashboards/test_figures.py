@@ -20,11 +20,12 @@ from testbed.dashboards.figures.roofline import roofline_plot
 from testbed.dashboards.limit import what_limits
 from testbed.dashboards.pages import curves, run
 from testbed.dashboards.records import RunRecords
+from testbed.dashboards.report import report
 from testbed.dashboards.shelf import Shelf
 from testbed.dashboards.view import View
 from testbed.results import outline, store, tables
 from testbed.results.stored import statistic_of
-from tests.helpers import run_cli, write_mooncake
+from tests.helpers import FIXED, run_cli, write_mooncake
 
 
 def stored_curves():
@@ -52,18 +53,43 @@ def test_a_point_is_the_mean_of_its_longest_runs_with_each_seed_once():
     assert tuple(point.latency("mean", "e2e")) == pytest.approx((np.mean(values), *bounds))
 
 
+def test_identical_repeats_give_no_band(tmp_path):
+    simulate(trace=write_mooncake(tmp_path / "t.jsonl", [(100 * at, 8 + at, 2) for at in range(40)]), repeats=3)
+    ((point,),) = (curve.points for curve in stored_curves())
+    assert len(point.entries) == 3
+    assert point.latency("mean", "e2e")[1:] == point.figure("request_throughput")[1:] == (None, None)
+
+
 def test_a_short_run_that_passes_above_a_failure_is_no_capacity():
     simulate(request_rate=[10, 90], num_prompts=2000, slo="p99_e2e<1s")
     assert simulate(request_rate=100, num_prompts=10, slo="p99_e2e<1s").summary["slo_met"]
     (curve,) = stored_curves()
-    assert (curve.capacity.load.rate, curve.failure.load.rate) == (10, 90)
+    assert (curve.capacity.load.rate, curve.bounds) == (10, (10, 90, []))
 
 
 def test_a_run_that_loses_requests_does_not_hold_and_a_tenants_slo_is_named():
     simulate(request_rate=1, num_prompts=20, max_model_len=100)
     simulate(request_rate=1, num_prompts=20, tenant=["name=paid slo=p99_ttft<1s"])
     paid, lossy = stored_curves()
-    assert (lossy.capacity, list(paid.first.slos), paid.capacity.load.rate) == (None, ["p99_ttft<1000ms for paid"], 1)
+    assert (lossy.bounds, list(paid.first.slos)) == ((None, 1, []), ["p99_ttft<1000ms for paid"])
+
+
+def test_conversations_that_outlast_their_run_show_no_capacity_anywhere(capsys):
+    flags = ["--workload", "chat", "--request-rate", "10,28", "--num-prompts", 300]
+    words = "No rate is shown to hold. The runs at 10.0, 28.0 requests/s cannot tell"
+    assert words in run_cli(capsys, "sim", *flags).out
+    (curve,) = stored_curves()
+    assert (curve.capacity, curve.bounds) == (None, (None, None, [10, 28]))
+    assert words in report([Path("runs")])[0]
+
+
+def test_a_stored_capacity_search_has_the_same_bounds_on_its_curve():
+    queue = FIXED | {"out": "runs", "max_num_seqs": 1, "input_len": 8, "output_len": 2}
+    capacity = simulate(find_capacity=True, slo="p90_e2e<60s", num_prompts=120, **queue).summary["capacity"]
+    (curve,) = stored_curves()
+    assert curve.bounds[:2] == (capacity["low"], capacity["high"])
+    # Each request takes 20 ms.
+    assert 40 < capacity["low"] < capacity["high"] < 60
 
 
 @pytest.mark.parametrize("metric", ["ttft", "tpot", "itl", "e2e"])
@@ -90,8 +116,8 @@ def test_thinning_keeps_the_peak_of_every_bin(rows):
         ({"request_rate": 0.1, "input_len": 8000, "output_len": 2}, "arithmetic"),
         ({"request_rate": 2, "step_time": "10ms"}, "steps that only decode."),
         ({"request_rate": 30, "max_num_seqs": 2}, "--max-num-seqs 2 are running"),
-        ({"request_rate": 30, "num_blocks": 100}, "KV cache of 100 blocks"),
-        ({"request_rate": 200, "max_num_batched_tokens": 512}, "--max-num-batched-tokens 512"),
+        ({"request_rate": 30, "num_blocks": 100, "block_size": 16}, "KV cache of 100 blocks"),
+        ({"request_rate": 200, "max_num_batched_tokens": 128}, "--max-num-batched-tokens 128"),
         ({"request_rate": 10, "scheduler": "static"}, "the policies"),
         ({"request_rate": 30, "max_concurrency": 1}, "--max-concurrency 1"),
         ({"request_rate": 5, "input_len": "500-700", "max_model_len": 600}, "get no answer: the prompt is not shorter"),

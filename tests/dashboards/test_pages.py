@@ -60,7 +60,7 @@ def test_curves_show_the_stored_figures_and_the_url_holds_the_view(page, site, s
     page.go_back()
     expect(page.locator(".legend")).not_to_contain_text("(measured)")
     page.locator(".subplot.xy .point").last.click(force=True)
-    expect(page.locator(".finding")).to_contain_text("--max-num-batched-tokens 8,192")
+    expect(page.locator(".finding")).to_contain_text("the GPU's compute")
     assert page.url.endswith(stored.sweep[2].path.name)
 
 

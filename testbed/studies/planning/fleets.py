@@ -13,9 +13,10 @@ from testbed.config.groups.load import MAX_REQUESTS
 from testbed.config.settings import Settings, parse_settings
 from testbed.config.slo import parse_slos
 from testbed.errors import InputError
+from testbed.results.holding import KEEPING_UP
 from testbed.studies.capacity import Effort, find_edge, judge, why_infeasible
 from testbed.studies.journal import Journal
-from testbed.studies.probe import KEEPING_UP, Point, Probe
+from testbed.studies.probe import Point, Probe
 from testbed.studies.simulated import Simulated
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Holdout

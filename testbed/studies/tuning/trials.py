@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from testbed.config.settings import Settings
 from testbed.errors import InputError, PolicyError
+from testbed.results.holding import KEEPING_UP, slo_name
 from testbed.studies.capacity import Edge, Effort, find_edge, first_edge, judge, why_infeasible
-from testbed.studies.probe import KEEPING_UP, Point, Probe, slo_name
+from testbed.studies.probe import Point, Probe
 from testbed.studies.simulated import Simulated
 
 Json = dict[str, Any]
