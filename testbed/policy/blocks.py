@@ -5,10 +5,12 @@ counted, and runs are handled whole, so the cost of an operation does not grow w
 exist only in a pool that backs real memory.
 """
 
+from bisect import bisect_left, insort_left, insort_right
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import attrgetter
 
 from testbed.policy.eviction.base import CachedRun, EvictionPolicy
 from testbed.policy.eviction.lru import LeastRecentlyUsed
@@ -20,6 +22,7 @@ Hit = list[tuple[CachedRun, int]]
 # Each turn of a conversation adds a run with its own count of hits. From this many on the last run grows instead,
 # or a turn would cost as much as all the turns before it.
 MAX_RUNS_PER_KEY = 16
+_start = attrgetter("start")
 
 
 @dataclass(slots=True, eq=False)
@@ -65,7 +68,7 @@ class BlockPool:
         self._portion = 0
         self._blank = num_blocks
         self._blank_ids = list(range(num_blocks - 1, -1, -1)) if physical else []
-        # Runs of one key are in order of registration, because a lookup gets the earliest.
+        # Runs of one key are in order of start, and then of registration, because a lookup gets the earliest.
         self._index: dict[Hashable, list[CachedRun]] = {}
 
     def take(self, count: int) -> list[int]:
@@ -103,10 +106,11 @@ class BlockPool:
         position = start
         while position < end:
             key, key_end = keys.span(position, self.block_size)
-            for run in self._index.get(key, ()):
-                if run.start == position or (position == start and run.start < start < run.end):
-                    break
-            else:
+            siblings = self._index.get(key)
+            if not siblings:
+                break
+            run = siblings[0] if siblings[0].start == position else _first_at(siblings, position, position == start)
+            if run is None:
                 break
             position = min(key_end, run.end, end)
             hit.append((run, position))
@@ -114,19 +118,29 @@ class BlockPool:
 
     def last_cached_window(self, keys: BlockKeys, at_most: int, reach: int) -> int:
         """The last position up to `at_most` before which `reach` blocks, or else all, are cached."""
-        best = streak_start = streak_end = position = 0
-        while position < at_most and (position == streak_end or reach < at_most):
+        if reach >= at_most:
+            hit = self.lookup(keys, at_most)
+            return hit[-1][1] if hit else 0
+        spans, position = [], 0
+        while position < at_most:
             key, key_end = keys.span(position, self.block_size)
-            key_end = min(key_end, at_most)
-            for start, end in sorted((run.start, min(run.end, key_end)) for run in self._index.get(key, ())):
-                if start < end:
-                    if start > streak_end:
-                        streak_start = start
-                    streak_end = max(streak_end, end)
-                    if streak_start <= max(0, streak_end - reach):
-                        best = streak_end
+            spans.append((key, position))
             position = key_end
-        return best
+        # Backwards, since a conversation leaves a window behind at each turn and needs only the last.
+        # Blocks `position` to `streak_end` are cached.
+        position = streak_end = at_most
+        for key, key_start in reversed(spans):
+            while position > key_start:
+                run = _furthest_before(self._index.get(key, ()), position)
+                if run is None or run.end <= key_start:
+                    position = streak_end = key_start
+                    break
+                if run.end < position:
+                    streak_end = run.end
+                position = max(run.start, key_start)
+                if streak_end - position >= reach:
+                    return streak_end
+        return streak_end
 
     def held_blocks(self, hit: Hit, start: int = 0) -> int:
         """How many blocks of a hit some request holds already."""
@@ -167,10 +181,8 @@ class BlockPool:
             # A duplicate gets a run to itself. Then a longer run is the earliest at each of its
             # positions, and no lookup ever has to enter one in the middle.
             duplicate = False
-            for other in siblings:
-                if other.start < end and start < other.end:
-                    duplicate, end = True, start + 1
-                    break
+            if siblings and (other := _furthest_before(siblings, end)) and other.end > start:
+                duplicate, end = True, start + 1
             ids = table.block_ids[start:end]
             last = table.runs[-1] if table.runs else None
             if last and last.key == key and not (duplicate or last.duplicate) and self._may_grow(last, len(siblings)):
@@ -178,7 +190,7 @@ class BlockPool:
                 last.block_ids += ids
             else:
                 run = CachedRun(key, start, end, ids, 1, 0, duplicate)
-                siblings.append(run)
+                insort_right(siblings, run, key=_start)
                 table.runs.append(run)
             table.keyed = end
 
@@ -241,9 +253,10 @@ class BlockPool:
         count = end - run.start
         head = CachedRun(run.key, run.start, end, run.block_ids[:count], run.holders, run.hits, head=run.head)
         del run.block_ids[:count]
-        run.start, run.head = end, head
         siblings = self._index[run.key]
-        siblings.insert(siblings.index(run), head)
+        siblings[siblings.index(run, bisect_left(siblings, run.start, key=_start))] = head
+        run.start, run.head = end, head
+        insort_left(siblings, run, key=_start)
         if self._lineage and not run.holders:
             self._lineage.split(head, run)
         return head
@@ -285,3 +298,23 @@ class BlockPool:
             ids += [block for table in tables for block in table.block_ids[table.keyed :]]
             checks["a block is lost or has two owners"] = sorted(ids) == list(range(self.num_blocks))
         return [fault for fault, holds in checks.items() if not holds]
+
+
+def _furthest_before(siblings: Sequence[CachedRun], position: int) -> CachedRun | None:
+    """Of a key's runs that start before a position, the one that ends last."""
+    index = bisect_left(siblings, position, key=_start) - 1
+    if index < 0:
+        return None
+    last = siblings[index]
+    # Only duplicates, which are one block long, can lie within another run.
+    while index and siblings[index].duplicate:
+        index -= 1
+    return siblings[index] if siblings[index].end >= last.end else last
+
+
+def _first_at(siblings: Sequence[CachedRun], position: int, may_enter: bool) -> CachedRun | None:
+    """The earliest of a key's runs that starts at a position, or with `may_enter`, that holds it."""
+    if may_enter and (run := _furthest_before(siblings, position)) and run.end > position:
+        return run
+    index = bisect_left(siblings, position, key=_start)
+    return siblings[index] if index < len(siblings) and siblings[index].start == position else None

@@ -7,6 +7,8 @@ import shutil
 import pytest
 
 from testbed import LLM, InputError, benchmark, simulate
+from testbed.policy.request import Request
+from testbed.real.connectors.direct import Direct
 from tests.real.oracle import greedy_tokens
 from tests.real.tiny import generated, make_tiny_llama
 
@@ -75,3 +77,11 @@ def test_a_host_tier_gets_the_simulators_hits(tiny):
 def test_a_folder_that_cannot_be_used_is_refused(tiny):
     with pytest.raises(InputError, match="--kv-tier-dir"):
         LLM(tiny, kv_tier="shared", kv_tier_dir=tiny / "config.json")
+
+
+@pytest.mark.parametrize("first_block", [0, 2, 3])
+def test_a_direct_pull_skips_the_blocks_that_the_decode_replica_has(first_block):
+    names = [bytes([block]) * 32 for block in range(3)]
+    sender = Direct(32, sends=True)
+    sender.offer(Request(0, 48, 1, keeps_blocks=True), names, lambda blocks: [names[block] for block in blocks])
+    assert Direct(32, sends=False).pull(sender.address, names[-1], first_block) == names[first_block:]
