@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from testbed import InputError, benchmark, simulate
@@ -12,6 +13,18 @@ from testbed.studies.runs import perform
 from testbed.workload.source import LoadSource
 
 SHARED = {"input_len": 80, "output_len": 3, "shared_prefix_len": 48, "num_prefixes": 4, "num_prompts": 24}
+SPY_ROUTER = """
+from testbed.policy import Batch
+
+class Spy:
+    def __init__(self, context):
+        self.step_ns = context.predictor.step_ns(Batch().plus(0, 100))
+
+    def route(self, request, replicas):
+        with open(__file__.removesuffix("py") + "txt", "a") as seen:
+            print(request.arrival_ns, request.max_tokens, self.step_ns, file=seen)
+        return replicas[0]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -62,13 +75,19 @@ def test_a_conversation_hits_its_history_if_the_router_keeps_it_on_its_replica(b
 
 
 @pytest.mark.parametrize("connector", [{}, {"kv_connector": "store", "kv_tier": "shared"}], ids=["direct", "store"])
-def test_the_decode_side_computes_only_each_prompts_last_block(tiny, connector):
+def test_the_decode_side_computes_only_each_prompts_last_block(tiny, connector, tmp_path):
     """The prefill pool holds two prompts, so with the direct connector it must wait for them to be taken."""
     sides = {"prefill_replicas": 1, "decode_replicas": 1, "prefill_config": "num_blocks=16"}
+    (tmp_path / "spy.py").write_text(SPY_ROUTER)
+    sides["router"] = f"{tmp_path}/spy.py:Spy"
     run = benchmark(model=tiny, input_len=100, output_len=5, num_prompts=12, request_rate="inf", **sides | connector)
     assert (run.summary["completed"], run.summary["total_output_tokens"], run.summary["cached_tokens"]) == (12, 60, 0)
     assert run.steps.groupby("replica").prefill_tokens.sum().tolist() == [12 * 100, 12 * 4]
     assert run.summary["tier_tokens" if connector else "transferred_tokens"] == 12 * 96
+    # Both routers see every request as it was sent.
+    ((arrival_ns, max_tokens, step_ns), *others) = np.loadtxt(tmp_path / "spy.txt", dtype=np.int64).tolist()
+    assert (arrival_ns > 0, max_tokens, step_ns > 0) == (True, 5, True)
+    assert [seen[:2] for seen in others] == [[arrival_ns, 5]] * 23
 
 
 @pytest.mark.parametrize(

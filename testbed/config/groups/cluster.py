@@ -22,7 +22,6 @@ MAX_REPLICAS = 4096
 SERVER_QUEUE = 10_000
 CLIENT_TIMEOUT = "10min"
 # In GB/s. Under `--step-time` a transfer takes no time unless its bandwidth is given.
-KV_LINK_GB_S = 50.0
 HOST_LINK_GB_S = 25.0
 SHARED_TIER_GB_S = 10.0
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from testbed.config.groups.cluster import KV_LINK_GB_S, MAX_REPLICAS
+from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.groups.load import MAX_REQUESTS
 from testbed.config.settings import Settings, parse_settings
 from testbed.config.slo import parse_slos
@@ -224,10 +224,8 @@ def fleet_settings(values: Json, fleet: Json, prefill: int, replicas: int) -> Se
     settings = without_search(parse_settings("plan", values | fleet["tuned"]))
     if not prefill:
         return settings.but(replicas=replicas)
-    # Every prefill GPU brings its own network card.
-    link_gb_s = KV_LINK_GB_S * prefill * settings.devices_per_replica
     sides = {"prefill_replicas": prefill, "decode_replicas": replicas, "prefill_config": fleet["prefill_tuned"] or None}
-    return settings.but(**sides, kv_link_gb_s=None if settings.step_time else link_gb_s).but(**fleet.get("link", {}))
+    return settings.but(**sides).but(**fleet.get("link", {}))
 
 
 class Cell:
