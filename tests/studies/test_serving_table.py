@@ -37,7 +37,6 @@ SAVED = {
     "thousands with semicolons": table(MEASURED | {"ttft_mean_ms": "1,250"}, delimiter=";"),
     "decimal commas": table(MEASURED | {"ttft_mean_ms": "1.250", "isl": "1 024", "tpot_mean_ms": "7,5"}, delimiter=";"),
     "units": table(MEASURED | {"ttft_mean_ms": "1.25 s", "tpot_mean_ms": "7.5ms"}),
-    "sum": CLEAN + "Total,,,,4,1024,32,,1250,7.5\n",
     "month first": table(MEASURED | {"date": "3/14/2026"}),
     "day first": table(MEASURED | {"date": "14.03.26 18:15"}),
     "month by name": table(MEASURED | {"date": '"March 14, 2026"'}),
@@ -56,6 +55,11 @@ def test_a_table_as_people_save_it(read, name):
     assert run.measured == {"mean_ttft_ms": 1250, "mean_tpot_ms": 7.5}
     assert (run.settings.engine_version, run.warnings) == ("0.14", ())
     assert run.workload().input_tokens.mean() == pytest.approx(1024, rel=0.05)
+
+
+def test_a_closing_sum_is_no_run(read):
+    (run,) = read(CLEAN + "Total,,,,4,1024,32,,1250,7.5\n")
+    assert "from line 3" in run.warnings[0]
 
 
 def test_a_row_keeps_the_defaults_of_its_release(read):

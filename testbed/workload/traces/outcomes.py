@@ -46,7 +46,7 @@ def _counts(cells: Cells, delimiter: str) -> list[int]:
 
 def served_rows(reading: Reading, columns: Columns) -> np.ndarray:
     """Returns which rows to replay, and counts the others in a warning. Raises `InputError` if none is left."""
-    failed = columns.where("error", _is_set) | columns.where("status", _is_failure)
+    failed = columns.where("error", _is_error) | columns.where("status", _is_failure)
     failed |= columns.where("success", lambda value: not is_blank(value) and not _is_set(value))
     cancelled = columns.where("cancelled", _is_set) | columns.where("status", _is_cancellation)
     # A cancelled request loaded the server for as long as it ran, if the trace says how long that was.
@@ -72,6 +72,10 @@ def _word(text: str) -> str:
 
 def _is_set(value: Any) -> bool:
     return not is_blank(value) and _word(str(value)[:40]) not in _NO
+
+
+def _is_error(value: Any) -> bool:
+    return _is_set(value) and _word(str(value)[:40]) not in ("ok", "success", "noerror", "200")
 
 
 def _is_failure(status: Any) -> bool:

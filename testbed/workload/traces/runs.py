@@ -102,7 +102,7 @@ def _replay(reading: Reading, grid: Grid, info: dict[str, Any]) -> Trace:
     if not values[0]:
         raise reading.fault("it holds no requests")
     cells = {name: Cells.whole(name, own) for name, own in zip(names, values, strict=True)}
-    config, summary = (info[key] if isinstance(info.get(key), dict) else {} for key in ("config", "summary"))
+    config = _section(info, "config")
     # The table of an earlier release has no column for the limit.
     if "max_tokens" not in cells and config.get("max_tokens"):
         cells["max_tokens"] = Cells.whole("max_tokens", [config["max_tokens"]] * len(values[0]))
@@ -111,10 +111,15 @@ def _replay(reading: Reading, grid: Grid, info: dict[str, Any]) -> Trace:
     except CellError as error:
         raise reading.fault(error.cause, grid.place(error.row)) from None
     # A closed loop's times follow from that server's speed, and are no part of the traffic.
-    if config.get("max_concurrency") and summary.get("request_rate") is None:
+    if config.get("max_concurrency") and _section(info, "summary").get("request_rate") is None:
         workload = replace(workload, arrival_ns=np.zeros_like(workload.arrival_ns))
     # Requests that all came at once can be given any rate.
     return Trace(workload, "testbed run", timed=bool(workload.arrival_ns[-1]))
+
+
+def _section(info: dict[str, Any], key: str) -> dict[str, Any]:
+    section = info.get(key)
+    return section if isinstance(section, dict) else {}
 
 
 def _workload(cells: dict[str, Cells]) -> Workload:

@@ -59,12 +59,12 @@ def schedule(
 
     A row with a time is due then. A session's later row without one is due its delay after the answer before it.
     """
-    has_delays = columns.where("delay", lambda value: not is_blank(value)).any()
+    has_delays = bool(columns.where("delay", lambda value: not is_blank(value)).any())
     if "time" not in columns:
         waits = sessions is not None or has_delays
     else:
         may_wait = sessions is not None and (has_delays or known.name == MOONCAKE.name)
-        waits = may_wait and columns.where("time", is_blank).any()
+        waits = may_wait and bool(columns.where("time", is_blank).any())
     if waits:
         return _chained(reading, columns, rows, sessions or [""] * columns.count, known)
     if has_delays:
