@@ -138,10 +138,11 @@ def _cluster_facts(summary: Json) -> dict[str, str]:
         facts["Offloaded"] = f"{summary['swapped_tokens']:,} tokens swapped out, {loaded:,} hit in the second tier"
     if drafts := summary.get("draft_tokens"):
         # A server's run has only the totals.
-        by_position = ", ".join(map(percent, summary.get("acceptance_by_position", ()))) or "unknown"
+        rates = summary.get("acceptance_by_position")
+        by_position = f"; by position {', '.join(map(percent, rates))}" if rates else ""
         facts["Drafts"] = (
             f"{summary['accepted_tokens']:,} of {drafts:,} accepted, for {number(summary['mean_accepted_length'])} "
-            f"tokens a step with drafts; by position {by_position}"
+            f"tokens a step with drafts{by_position}"
         )
     if delay_ms := summary.get("mean_kv_transfer_ms"):
         facts["KV link"] = f"{percent(summary['kv_link_utilization'])} busy, and adds {number(delay_ms)} ms on average"

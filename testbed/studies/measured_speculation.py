@@ -52,5 +52,7 @@ def speculation_notes(measured: list[Settings]) -> list[str]:
     configs = [settings.speculative_config for settings in measured if settings.speculative_config]
     if not configs:
         return []
-    pairs = " ".join(f"{key}={value}" for key, value in configs[-1].items())
+    configs.sort(key=lambda config: float(config.get("acceptance_rate", 0)))
+    median = configs[len(configs) // 2]
+    pairs = " ".join(f"{key}={value}" for key, value in median.items())
     return [f"The profile has no drafts in it. To simulate the server's, add --speculative-config '{pairs}'."]

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from testbed.ray_cluster import attached
 
 # A job whose worker is lost is run again, this many times at most.
 MAX_JOB_RETRIES = 5
+_PARENT_POLL_S = 0.5
 
 
 class Workers(Protocol):
@@ -69,7 +72,7 @@ class _Cores(Workers):
 
         # Unlike the standard library's, these workers do not run the caller's script again. They leave
         # Ctrl-C to us, and end by themselves if we are killed.
-        return loky.ProcessPoolExecutor(self._count, timeout=30, initializer=_start_worker)
+        return loky.ProcessPoolExecutor(self._count, timeout=30, initializer=_start_worker, initargs=(os.getpid(),))
 
 
 class _Ray(Workers):
@@ -88,10 +91,18 @@ class _Ray(Workers):
                 raise InputError(f"--ray-address: the cluster could not run a job: {error}") from error
 
 
-def _start_worker() -> None:
+def _start_worker(parent_pid: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # What a policy prints must not end up among a command's results.
     os.dup2(2, 1)
+    threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
+
+
+def _exit_with_parent(parent_pid: int) -> None:
+    """Ends this worker once its parent is killed. It could otherwise wait for ever, and keep semaphores in /dev/shm."""
+    while os.getppid() == parent_pid:
+        time.sleep(_PARENT_POLL_S)
+    os._exit(1)
 
 
 def _in_folder(folder: str, function: Callable[[Any], Any], item: Any) -> Any:

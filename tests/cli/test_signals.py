@@ -1,8 +1,11 @@
 import signal
+import subprocess
+import sys
 
 import pytest
 
 from testbed.cli.signals import termination_as_ctrl_c
+from tests.serving.servers import eventually, is_alive
 
 
 @pytest.fixture(autouse=True)
@@ -26,3 +29,24 @@ def test_nohup_is_respected():
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with termination_as_ctrl_c():
         assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+
+
+BUSY_POOL = """
+import os, time
+from testbed.studies.workers import workers
+
+def job(_):
+    os.write(1, b"%d\\n" % os.getpid())
+    time.sleep(600)
+
+with workers(2) as pool:
+    list(pool.map(job, [1, 2]))
+"""
+
+
+def test_workers_end_when_their_parent_is_killed():
+    command = [sys.executable, "-c", BUSY_POOL]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as parent:
+        worker = int(parent.stdout.readline())
+        parent.kill()
+    eventually(lambda: not is_alive(worker))

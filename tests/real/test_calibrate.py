@@ -1,5 +1,7 @@
 """Calibrating from the real engine. Only what does not depend on the machine's speed is checked."""
 
+import json
+
 import pytest
 
 import testbed
@@ -17,3 +19,10 @@ def test_a_profile_of_the_engine_gives_the_simulator_its_limits(capsys, tiny, fr
     assert simulated.info["engine"] == real.info["engine"]
     assert simulated.summary["kv_bytes_per_token"] == real.summary["kv_bytes_per_token"]
     assert simulated.steps.steps.sum() == real.steps.steps.sum()
+    if from_runs:
+        info_file = real.path / "run.json"
+        info = json.loads(info_file.read_text())
+        info["config"]["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 2}
+        info_file.write_text(json.dumps(info))
+        refused = run_cli(capsys, "calibrate", "--from", real.path)
+        assert (refused.code, "time of --speculative-config" in refused.err) == (2, True)
