@@ -51,7 +51,7 @@ class ConfigReader:
     def __init__(self, model_type: str, values: Mapping[str, Any]) -> None:
         self.model_type = model_type
         self.family = FAMILIES[model_type]
-        self._values = {**self.family.defaults, **values}
+        self._values = {"num_key_value_heads": self.family.kv_heads, **self.family.defaults, **values}
 
     def get(self, key: str) -> Any:
         present = (self._values.get(spelling) for spelling in (key, *SPELLINGS.get(key, ())))

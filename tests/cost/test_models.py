@@ -8,6 +8,7 @@ from testbed.config.settings import Settings
 from testbed.cost.deployment import Deployment
 from testbed.cost.families import FAMILIES
 from testbed.cost.models import read_model
+from testbed.cost.module_names import layer_modules, table_modules
 from testbed.cost.weights import weight_bytes
 from testbed.errors import InputError
 
@@ -26,7 +27,8 @@ CHANGES = {
     "deepseek_v2": {"num_experts_per_tok": 6, "first_k_dense_replace": 1},
     "ministral": {"head_dim": 128},
     "qwen2": {"use_sliding_window": True, "max_window_layers": 20},
-    "qwen2_moe": {"mlp_only_layers": [1, 3], "decoder_sparse_step": 2},
+    "qwen2_moe": {"mlp_only_layers": [1, 3], "decoder_sparse_step": 2, "use_sliding_window": True},
+    "smollm3": {"use_sliding_window": True, "sliding_window": 512},
 }
 
 
@@ -53,11 +55,17 @@ def test_parameters_and_windows_are_those_of_transformers(tmp_path, family):
     values = config.to_dict()
     kinds = values.pop("layer_types", None)
     # A checkpoint saved by an older transformers has no list of layer types.
-    for saved in (values, values | {"layer_types": kinds}):
+    left_out = ("num_key_value_heads", "q_lora_rank", "n_shared_experts")
+    with_defaults = {key: value for key, value in values.items() if key not in left_out}
+    for saved in (values, with_defaults, values | {"layer_types": kinds}):
         deployment = deployed(tmp_path, saved, quantization="none")
         assert weight_bytes(deployment, 0) / 2 == pytest.approx(expected, rel=1e-3)
         if kinds:
             assert deployment.model.window_layers == kinds.count("sliding_attention")
+    # transformers renames the experts of its checkpoints as it loads them, and NeoX's head.
+    modules = [*table_modules(deployment.model), *layer_modules(deployment.model, config.num_hidden_layers - 1)]
+    names = {module.name for module in modules if module.role != "experts"} - {"embed_out"}
+    assert names <= dict(model.named_modules()).keys()
 
 
 def test_the_head_size_is_read_and_not_guessed(tmp_path):
