@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from testbed.real.models.config import CheckpointError, read_json
+from testbed.real.models.config import CheckpointError, ModelConfig, read_json
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -30,6 +30,20 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._path_of
 
+    def refuse_unused_tensors(self, config: ModelConfig) -> None:
+        """Refuses biases and norms that the config does not call for, since the model would run without them."""
+        is_used = {
+            **{f"self_attn.{name}_proj.bias": config.qkv_bias for name in "qkv"},
+            **{f"self_attn.{name}_norm.weight": config.head_norms for name in "qk"},
+            **{f"mlp.{name}_proj.bias": config.mlp_bias for name in ("gate", "up", "down")},
+            "self_attn.o_proj.bias": config.out_bias,
+        }
+        unused = [f"model.layers.0.{name}" for name, used in is_used.items() if not used]
+        for name in (*unused, "lm_head.bias"):
+            # Some quantisers write biases of zeros, which change nothing.
+            if name in self and self._whole_tensor(name).any():
+                raise CheckpointError(f"the weights hold {name}, which its architecture and config.json do not use.")
+
     def dtype_of(self, name: str) -> torch.dtype:
         if (stored := self._stored_as(name)) not in _STORED_DTYPES:
             raise CheckpointError(f"{name} is stored as {stored}, but config.json calls for plain floats.")
@@ -51,10 +65,14 @@ class Checkpoint:
         with _open(self._path_of[name]) as file:
             return str(file.get_slice(name).get_dtype())
 
-    def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _whole_tensor(self, name: str) -> Tensor:
         # A file's pages count against the process while it is mapped, so hold one tensor's at a time.
         with _open(self._path_of[name]) as file:
             tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._whole_tensor(name)
         if tensor.shape != shape:
             raise CheckpointError(f"{name} has shape {list(tensor.shape)}, but config.json gives {list(shape)}.")
         return tensor

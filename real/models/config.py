@@ -1,6 +1,5 @@
 """Read a checkpoint's sizes, and refuse by name what the engine cannot compute."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,8 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING
 
+from testbed.cost.catalog import MODELOPT_FILE, quantization_config, with_modelopt_file
+from testbed.cost.model_config import ConfigReader, layer_windows, max_length, parse_json
 from testbed.errors import InputError
 from testbed.real.models.rope import ROPE_TYPES, inverse_frequencies
 from testbed.real.models.scheme import Scheme, UnsupportedSchemeError, parse_scheme
@@ -21,6 +22,8 @@ ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
 }
+# Keys with which vLLM or transformers would compute something else.
+_UNSUPPORTED_KEYS = ("llama_4_scaling", "dual_chunk_attention_config", "attention_chunk_size", "per_layer_config")
 
 
 class CheckpointError(InputError):
@@ -50,6 +53,7 @@ class ModelConfig:
     num_kv_heads: int
     head_dim: int
     max_position_embeddings: int
+    """The length limit, with any RoPE scaling."""
     rms_norm_eps: float
     rope_frequencies: tuple[float, ...]
     """Radians per position, for each pair of a head's dimensions."""
@@ -74,7 +78,7 @@ class ModelConfig:
 def read_json(path: Path) -> dict[str, Any]:
     """The object in one of a checkpoint's JSON files. Raises CheckpointError."""
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(path.read_bytes())
     except OSError as error:
         raise CheckpointError(f"cannot read {path.name} ({error.strerror}).") from error
     except ValueError as error:
@@ -86,7 +90,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(folder: Path) -> ModelConfig:
     """The sizes in `folder`'s config.json. Raises CheckpointError."""
-    return parse_config(read_json(folder / "config.json"), read_generation_config(folder))
+    modelopt = folder / MODELOPT_FILE
+    raw = with_modelopt_file(
+        read_json(folder / "config.json"), lambda: read_json(modelopt) if modelopt.exists() else None
+    )
+    return parse_config(raw, read_generation_config(folder))
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
@@ -100,10 +108,14 @@ def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig
     try:
         family = _family(raw)
         _refuse_unsupported(raw)
-        scheme = parse_scheme(raw.get("quantization_config") or raw.get("compression_config"))
+        scheme = parse_scheme(quantization_config(raw))
         # transformers fills in the defaults, and knows the older spellings of the keys.
         hf = CONFIG_MAPPING[family].from_dict(raw | {"model_type": family})
-        return replace(_sizes(hf, family, generation), scheme=scheme)
+        sizes = _sizes(hf, family, generation)
+        defaults = {"num_hidden_layers": sizes.num_layers, "max_position_embeddings": sizes.max_position_embeddings}
+        reader = ConfigReader(family, raw | defaults)
+        length = max_length(reader) or sizes.max_position_embeddings
+        return replace(sizes, scheme=scheme, windows=layer_windows(reader), max_position_embeddings=length)
     except CheckpointError:
         raise
     except UnsupportedSchemeError as error:
@@ -128,6 +140,10 @@ def _family(raw: dict[str, Any]) -> str:
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
     if (activation := raw.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise CheckpointError(f"the activation {activation} is not supported, only silu.")
+    for key in filter(raw.get, _UNSUPPORTED_KEYS):
+        raise CheckpointError(f"{key} is not supported.")
+    if raw.get("is_causal") is False:
+        raise CheckpointError("bidirectional attention (is_causal) is not supported.")
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in ROPE_TYPES:
         raise CheckpointError(f"the RoPE type {rope_type} is not supported, only {', '.join(ROPE_TYPES)}.")
@@ -137,8 +153,6 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
 
 def _sizes(hf: Any, family: str, generation: dict[str, Any]) -> ModelConfig:
     head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-    window = 0 if family == "llama" else hf.sliding_window or 0
-    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * hf.num_hidden_layers
     biased = family in ("llama", "qwen3", "qwen3_moe") and hf.attention_bias
     config = ModelConfig(
         vocab_size=hf.vocab_size,
@@ -151,7 +165,7 @@ def _sizes(hf: Any, family: str, generation: dict[str, Any]) -> ModelConfig:
         max_position_embeddings=hf.max_position_embeddings,
         rms_norm_eps=hf.rms_norm_eps,
         rope_frequencies=tuple(inverse_frequencies(max(head_dim, 0), hf.rope_parameters).tolist()),
-        windows=tuple(window * (kind == "sliding_attention") for kind in kinds),
+        windows=(),
         head_norms=family in ("qwen3", "qwen3_moe"),
         qkv_bias=biased or family == "qwen2",
         out_bias=biased,
@@ -164,8 +178,6 @@ def _sizes(hf: Any, family: str, generation: dict[str, Any]) -> ModelConfig:
     for name, size in vars(config).items():
         if type(size) is int and size < 1 and name != "first_layer":
             raise ValueError(f"{name} is {size}.")
-    if window < 0 or len(kinds) != config.num_layers:
-        raise ValueError("sliding_window must be positive, and layer_types must name each layer.")
     if config.num_heads % config.num_kv_heads or config.head_dim % 2:
         raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even.")
     return config

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from testbed.errors import InputError
 from testbed.kernels.backends import fused_layers
 from testbed.kernels.interface import AttentionBatch, Backend, Layers, Rotation
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_FORMATS
@@ -36,6 +37,20 @@ def feed_forward(
     return merge(ops.linear(ops.silu_and_multiply(ops.linear(normed, layer.gate_up)), layer.down))
 
 
+def _cache_format(kv_cache_dtype: str, config: ModelConfig, dtype: torch.dtype) -> str:
+    """Resolves `--kv-cache-dtype` to a key of `CACHE_DTYPES`, or to auto for the model's type. Raises `InputError`."""
+    if kv_cache_dtype == "auto":
+        return "fp8" if config.scheme and config.scheme.quantizes_kv else "auto"
+    if kv_cache_dtype in CACHE_DTYPES:
+        return kv_cache_dtype
+    if getattr(torch, kv_cache_dtype) != dtype:
+        raise InputError(
+            f"--kv-cache-dtype {kv_cache_dtype} differs from the model's {str(dtype).removeprefix('torch.')}, "
+            f"and the real engine converts KV only to FP8. Add --dtype {kv_cache_dtype}."
+        )
+    return "auto"
+
+
 class Model:
     def __init__(
         self, config: ModelConfig, weights: Weights, ops: Backend, eager: bool = False, kv_cache_dtype: str = "auto"
@@ -46,7 +61,8 @@ class Model:
         self.whole = config
         qkv = weights.layers.qkv
         self.dtype, self.device = (qkv.weight if qkv.scales is None else qkv.scales).dtype, qkv.weight.device
-        self.kv_cache_dtype, self.kv_dtype = kv_cache_dtype, CACHE_DTYPES.get(kv_cache_dtype, self.dtype)
+        self.kv_cache_dtype = _cache_format(kv_cache_dtype, config, self.dtype)
+        self.kv_dtype = CACHE_DTYPES.get(self.kv_cache_dtype, self.dtype)
         self.quantization = WEIGHT_FORMATS.get(weights.layers.qkv.weight.dtype)
         self.layers = [weights.layers.of_layer(index) for index in range(config.num_layers)]
         self.compiled_feed_forward: FeedForward | None = None

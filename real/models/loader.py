@@ -12,7 +12,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from testbed.config.settings import Settings
-from testbed.cost.catalog import find_config
+from testbed.cost.catalog import MODELOPT_FILE, fetch_modelopt_file, find_config
 from testbed.errors import InputError
 from testbed.kernels.backends import select_backend
 from testbed.kernels.interface import Backend
@@ -37,6 +37,7 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 _NEEDED_FILES = [
     "config.json",
     "generation_config.json",
+    MODELOPT_FILE,
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*.safetensors",
@@ -62,8 +63,8 @@ def locate(model: str, check: Callable[[ModelConfig], object] = id) -> Path:
         if path.is_file() and path.name != "config.json":
             raise CheckpointError("give the model's folder, or the config.json in it.")
         folder = path.parent if path.is_file() else path if model and path.is_dir() else _download(model, check)
-        read_config(folder)
-        Checkpoint(folder)
+        config = read_config(folder)
+        Checkpoint(folder).refuse_unused_tensors(config)
     return folder
 
 
@@ -134,8 +135,10 @@ def _dtype(name: str, stored: torch.dtype) -> torch.dtype:
 def _download(repo_id: str, check: Callable[[ModelConfig], object]) -> Path:
     """Both hub calls fall back on the local cache when the hub is out of reach."""
     try:
-        # The config comes alone and first, so that an unsupported model costs no gigabytes.
-        check(read_config(Path(huggingface_hub.hf_hub_download(repo_id, "config.json")).parent))
+        # The configs come first, so that an unsupported model costs no gigabytes.
+        folder = Path(huggingface_hub.hf_hub_download(repo_id, "config.json")).parent
+        fetch_modelopt_file(repo_id)
+        check(read_config(folder))
         return download(repo_id, _NEEDED_FILES, tqdm_class=_LateBar)
     except hub_errors.GatedRepoError as error:
         raise CheckpointError(

@@ -35,7 +35,7 @@ def chosen_scheme(settings: Settings, config: ModelConfig) -> Scheme | None:
     if stored.quantizes_kv and "kv_cache_dtype" not in settings.model_fields_set:
         raise CheckpointError(
             "it calls for a KV cache with scales (kv_cache_scheme), which the real engine lacks. "
-            "Pass --kv-cache-dtype auto or fp8 to do without the scales."
+            "Pass --kv-cache-dtype fp8 to do without the scales, or bfloat16 or float16 for a 16-bit cache."
         )
     return stored
 

@@ -45,6 +45,8 @@ def parse_scheme(config: Any) -> Scheme | None:
 def _parsed(config: dict[str, Any]) -> Scheme:
     if (method := config.get("quant_method", "an unnamed method")) != "compressed-tensors":
         raise UnsupportedSchemeError(f"quantised with {method}")
+    if (kv := config.get("kv_cache_scheme")) and (kv.get("type"), kv.get("num_bits", 8)) != ("float", 8):
+        raise UnsupportedSchemeError("with a kv_cache_scheme other than FP8")
     if config.get("transform_config"):
         raise UnsupportedSchemeError("with rotated weights (transform_config)")
     if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":

@@ -19,6 +19,8 @@ class Heads:
         """With a `seed` the weights are random, and only config.json is read."""
         self._model, self.is_random = model, seed is not None
         self.config = read_json(fetch(name, ["config.json"]))
+        if self.config.get("quantization_config") or self.config.get("compression_config"):
+            raise CheckpointError("quantised heads (quantization_config) are not supported.")
         self._random = random_source(model.device, model.dtype, seed or 0)
         self._tensors: dict[str, Tensor] = {}
         for key, tensor in ({} if self.is_random else read_tensors(fetch(name, _FILES))).items():

@@ -122,7 +122,10 @@ def test_scales_for_the_cache_are_dropped_only_on_request(copy):
     edit_scheme(folder := copy("W8A16"), kv_cache_scheme={"num_bits": 8, "type": "float"})
     with pytest.raises(InputError, match=r"kv_cache_scheme.* Pass --kv-cache-dtype"):
         load(folder)
-    assert [load(folder, kv_cache_dtype=own).kv_dtype.itemsize for own in ("auto", "fp8")] == [4, 1]
+    models = [load(folder, dtype="bfloat16", kv_cache_dtype=name) for name in ("auto", "fp8", "bfloat16")]
+    assert [model.kv_dtype.itemsize for model in models] == [1, 1, 2]
+    with pytest.raises(InputError, match="Add --dtype float16"):
+        load(folder, kv_cache_dtype="float16")
 
 
 def test_activation_quantisation_is_refused_before_the_weights_are_fetched(hub, copy):  # noqa: F811

@@ -121,6 +121,34 @@ def test_older_rope_keys_are_understood(folder):
     assert load(folder).config.rope_frequencies == pytest.approx([2.0**-i for i in range(1, 9)])
 
 
+def test_rope_scaling_extends_the_length_limit(folder):
+    edit_config(folder, rope_parameters={"rope_type": "linear", "rope_theta": 256.0, "factor": 4.0})
+    assert load(folder).config.max_position_embeddings == Deployment.of(Settings(model=folder)).model.max_len == 2048
+
+
+@pytest.mark.parametrize(
+    ("changes", "windows"), [({}, (8, 8)), ({"layer_types": ["full_attention", "sliding_attention"]}, (0, 8))]
+)
+def test_a_llama_with_a_window_is_windowed_as_in_the_simulator(folder, changes, windows):
+    edit_config(folder, sliding_window=8, **changes)
+    assert load(folder).config.windows == windows
+    assert Deployment.of(Settings(model=folder)).window_layers == windows.count(8)
+
+
+def test_a_modelopt_checkpoint_is_refused_before_its_weights_are_fetched(hub, folder):
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    for model, load_format in ((folder, "auto"), (folder, "dummy"), ("org/llama", "auto")):
+        with pytest.raises(InputError, match="quantised with modelopt"):
+            load_model(Settings(model=model, load_format=load_format), torch.device("cpu"))
+    assert {path.name for path in hub.iterdir()} == {"config.json", "hf_quant_config.json"}
+
+
+def test_biases_that_the_config_does_not_call_for_are_not_dropped(tmp_path):
+    edit_config(make_tiny_llama(tmp_path, attention_bias=True), attention_bias=False)
+    with pytest.raises(InputError, match=r"hold model\.layers\.0\.self_attn\.q_proj\.bias"):
+        load(tmp_path)
+
+
 def test_a_stored_head_is_used_though_the_config_claims_tying(folder):
     edit_config(folder, tie_word_embeddings=True)
     head = load_file(folder / "model.safetensors")["lm_head.weight"]
@@ -134,7 +162,12 @@ def test_a_stored_head_is_used_though_the_config_claims_tying(folder):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "mamba"}, "mamba"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
         ({"hidden_act": "gelu"}, "gelu"),
+        ({"is_causal": False}, "is_causal"),
+        ({"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
+        ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ({"unused": json.loads("[" * 200 + "]" * 200)}, "100 levels"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -94,8 +94,10 @@ class DeploymentSettings(Group):
         "Format of the weights; the real engine has int8, fp8 and w4a16. Default: the checkpoint's.",
         Flag("Deployment", ENGINES, ("-q",)),
     )
-    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"] = setting(
-        "auto", "Format of the KV cache; auto is --dtype.", Flag("Deployment", ENGINES)
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"] = setting(
+        "auto",
+        "Format of the KV cache; auto is FP8 if the checkpoint declares that, and otherwise --dtype.",
+        Flag("Deployment", ENGINES),
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto",
