@@ -24,7 +24,7 @@ from testbed.studies.measured_speculation import speculation_notes
 from testbed.studies.measurements import Measurement
 from testbed.studies.run_fit import fit_constants, fit_live_server, fit_server
 from testbed.studies.runs import Reporter
-from testbed.studies.serving_table import read_serving_table
+from testbed.studies.serving_table import is_serving_table, read_serving_table
 from testbed.studies.simulated import Simulated
 from testbed.studies.step_fit import fit_steps
 
@@ -66,6 +66,7 @@ def calibrate(settings: Settings, sources: Sequence[Path], report: Reporter | No
     warnings = [f"Left out {name}: {fault}" for (name, _), fault in zip(rows, faults, strict=True) if fault]
     if not usable:
         raise InputError(f"--from {sources[0]}: no row has usable measurements. {' '.join(warnings[:1])}")
+    warnings += dict.fromkeys(warning for row in usable for warning in row.warnings)
     return fit_constants(usable, report), warnings
 
 
@@ -75,6 +76,8 @@ def _fault(row: Measurement | InputError) -> str | None:
         return str(row)
     if row.labels["engine"] != "vllm-v1":
         return "the constants are those of vLLM V1."
+    if row.settings.step_time or row.settings.profile:
+        return "its step_time or profile takes the place of the constants."
     try:
         Simulated(row.settings)
     except InputError as error:
@@ -85,7 +88,8 @@ def _fault(row: Measurement | InputError) -> str | None:
 def _kind(source: Path) -> str:
     if source.is_dir() or source.name == "run.json":
         return "stored runs"
-    return "benchmark results" if source.suffix.lower() in (".json", ".jsonl") else "tables"
+    is_json = source.suffix.lower() in (".json", ".jsonl")
+    return "benchmark results" if is_json and not is_serving_table(source) else "tables"
 
 
 def _refuse(settings: Settings, names: Iterable[str], job: str) -> None:

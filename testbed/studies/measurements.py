@@ -10,7 +10,7 @@ from testbed.config.units import NS_PER_MS, NS_PER_S
 from testbed.cost.profile import Profile
 from testbed.errors import InputError
 from testbed.results.distribution import Distribution
-from testbed.results.records import REJECTED, Asked, Records, collect, latencies_ns
+from testbed.results.records import ENDINGS, REJECTED, Asked, Records, collect, latencies_ns
 from testbed.results.sample import STATISTICS, latency_key
 from testbed.studies.simulated import Simulated
 from testbed.workload.client import Client
@@ -49,8 +49,11 @@ def replay(measurement: Measurement, profile: Profile | None) -> Records:
 
 def predict(measurement: Measurement, profile: Profile | None = None) -> Figures:
     requests = replay(measurement, profile).requests
-    if rejected := np.count_nonzero(requests["ending"] >= REJECTED):
+    if rejected := np.count_nonzero(requests["ending"] == REJECTED):
         raise InputError(f"{rejected} of its requests do not fit the model's length or the KV pool.")
+    if unfinished := np.count_nonzero(requests["ending"] > REJECTED):
+        _, reason = ENDINGS[int(requests["ending"].max())]
+        raise InputError(f"{unfinished} of its requests do not complete in the simulation: {reason}.")
     end_ns = measurement.window_ns or int(requests["finish_ns"].max())
     counted = np.flatnonzero(requests["finish_ns"] <= end_ns)[measurement.part or slice(None)]
     figures: Figures = {}

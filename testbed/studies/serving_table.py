@@ -58,6 +58,14 @@ def read_serving_table(path: Path) -> list[tuple[str, Measurement | InputError]]
     return rows
 
 
+def is_serving_table(path: Path) -> bool:
+    """Says whether the file can be read, and has the columns that every table of runs has."""
+    try:
+        return set(_REQUIRED) <= Table(path, "runs", _column_keys(), ()).columns.keys()
+    except InputError:
+        return False
+
+
 def _column_keys() -> dict[str, str]:
     own_names = (*_OTHER_COLUMNS, *_DESCRIPTIVE, *NUMERIC_LOAD_COLUMNS, *_FIGURES.values(), *_REPORTED)
     keys = {name: name for name in own_names} | LOAD_COLUMNS | _FIGURES | {"num_gpus": "gpus"}

@@ -145,3 +145,10 @@ def test_a_table_with_no_usable_row_is_bad_input(capsys, tmp_path):
     result = run_cli(capsys, "validate", "serving", tmp_path / "t")
     assert result.code == 2
     assert "Did you mean h100" in result.err
+
+
+def test_calibrate_takes_a_table_in_json_and_names_its_unused_columns(capsys, tmp_path):
+    row = ROW | {"num_requests": 4, "osl": 4, "tpot_mean_ms": 7, "stream_interval": 20}
+    (tmp_path / "runs.json").write_text(json.dumps([row]))
+    result = run_cli(capsys, "calibrate", "--from", tmp_path / "runs.json", "--out", tmp_path / "p.json", "--json")
+    assert "These columns are not used: stream_interval." in result.json[0]["warnings"]

@@ -89,6 +89,7 @@ SAMPLES = [
     b'{"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [1, 2]}\n' * 2,
     b'[{"conversations": [{"from": "human", "value": "hello"}, {"from": "gpt", "value": "hi"}]}]',
     b'{"input_lens": [5, 6], "output_lens": [1, 2], "start_times": [2.5, 1.5], "errors": ["", ""]}',
+    b"session,turn,time_s,delay_s,isl,osl,cached_tokens,status,n\na,1,0.5,,9,2,0,200,1\na,2,,1.5,20,2,8,200,1\n",
     gzip.compress(b"isl,osl\n1,2\n", mtime=0),
     parquet({"ts": pa.array([5, 2], pa.timestamp("ms")), "isl": [47, 32], "osl": ["1", "2"], "hash_ids": [[1], [2]]}),
 ]
@@ -97,6 +98,7 @@ NAMES = st.sampled_from(
     [
         *("time", "time_s", "date", "isl", "osl", "prompt", "answer", "tenant", "priority", "session", "hash_ids"),
         *("messages", "role", "content", "input_lens", "output_lens", "start_times", "errors", "x"),
+        *("delay_ms", "turn", "parent_chat_id", "block_size", "cached_tokens", "max_tokens", "status", "n", "system"),
     ]
 )
 VALUES = st.recursive(
