@@ -29,6 +29,8 @@ from testbed.studies.grid import split_axes
 from testbed.studies.workers import Here, Workers
 
 FORMAT_VERSION = 1
+# Raise this when jobs come to give other results, so that an unfinished study's old ones are not taken up.
+_JOBS_REVISION = 2
 _BESIDE_THE_QUESTION = ("out", "ray_address", "trials", "api_key")
 _PROGRESS = "progress.json"
 Json = dict[str, Any]
@@ -125,7 +127,7 @@ def open_journal(kind: str, values: Json, settings: Settings, pool: Workers) -> 
     lists = {str(axis): [str(each).lower() for each in json_value(own)] for axis, own in split_axes(values)[1].items()}
     files = list(_file_digests([config, str(FIT_FILE), str(CURVES_FILE)]))
     question = settings.but(**dict.fromkeys(_BESIDE_THE_QUESTION))
-    fingerprint = _digest([kind, question, sorted(config), lists, sorted(files), testbed.__version__])
+    fingerprint = _digest([kind, question, sorted(config), lists, sorted(files), testbed.__version__, _JOBS_REVISION])
     unfinished = (path for path in sorted(root.glob(f"*-{kind}-*"), reverse=True) if _awaits(path, fingerprint))
     new = root / f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(4)}"
     for folder in (*unfinished, new):
@@ -155,8 +157,8 @@ def open_journal(kind: str, values: Json, settings: Settings, pool: Workers) -> 
                 with _locked(folder, fcntl.LOCK_EX):
                     yield journal
             except InputError:
-                # Running it again would only be refused again.
-                if folder == new and not journal.requests:
+                # Running it again would only be refused again. Measurements are worth keeping even so.
+                if folder == new and (settings.backend == "sim" or not journal.requests):
                     shutil.rmtree(folder, ignore_errors=True)
                 raise
             return

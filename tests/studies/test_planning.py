@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 
 from testbed import InputError, load_study, plan_fleet, simulate
-from testbed.studies.planning.fleets import fewest
+from testbed.studies.planning.fleets import Question, fewest, screen
 from tests.helpers import FIXED, run_cli, write_mooncake
 
 # Each replica serves 20 requests/s at most.
@@ -67,6 +69,10 @@ def test_the_plan_holds_on_new_seeds_and_one_replica_fewer_does_not(capsys):
     assert (config["gpu"], fleets[0]["confirmed"]) == ("h100", True)
     assert [own["usd_per_hour"] for own in fleets] == sorted(own["usd_per_hour"] for own in fleets)
     assert {own["config"].get("quantization") for own in fleets} == {None, "fp8"}
+    sized, ruled_out = summary["layouts_sized"], summary["layouts_ruled_out"]
+    jobs = (Path(summary["study_dir"]) / "jobs.jsonl").read_text()
+    assert (jobs.count('"size_combined"'), jobs.count('"screen"')) == (sized, sized + ruled_out)
+    assert f"{sized} were sized and {ruled_out} ruled out by a bound" in out
     assert band["fast"]["gpus"] <= summary["gpus"] < band["slow"]["gpus"]
     load = {"request_rate": 120, "num_prompts": 5000, "seed": [11, 12, 13], "out": None}
     assert all(run.summary["slo_met"] for run in simulate(**config, **load))
@@ -120,3 +126,8 @@ def test_a_short_trace_without_times_goes_round_again_and_takes_a_link(tmp_path,
     engine = {name: value for name, value in QUEUE.items() if not name.endswith("_len")} | {"serving": "disaggregated"}
     config = plan_fleet(trace=tmp_path / "t.csv", request_rate=30, slo="p90_e2e<9s", kv_link_gb_s=5, **engine).config
     assert (config["prefill_replicas"], config["decode_replicas"], config["kv_link_gb_s"]) == (1, 2, 5)
+
+
+def test_pauses_in_conversations_do_not_lower_the_bound_on_a_layouts_rate():
+    bound = screen(Question(QUEUE | {"turns": 4, "think_time": "1h"}, rate=1))
+    assert bound["most_rate"] == pytest.approx(20)
