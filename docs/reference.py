@@ -1,12 +1,15 @@
 """Prints `reference.md` from the commands' and settings' definitions: `make reference`."""
 
+import pkgutil
 from collections.abc import Iterator
 
 import click
+from pydantic.fields import FieldInfo
 
 from testbed.cli.main import cli
 from testbed.cli.options import option_for
 from testbed.config.settings import OF_ANY_SERVER, Settings, definitions, flag_name
+from testbed.config.speculation import Speculation
 
 _HEAD = """# Reference
 
@@ -14,6 +17,64 @@ _HEAD = """# Reference
 its key in a `--config` file and its argument in Python. `llm` stands for `testbed.LLM`. `testbed policies` lists the
 policies' parameters.
 """
+# Limits besides the settings' own bounds: what is limited, its unit, and the constant under `testbed` that holds it.
+_LIMITS = {
+    "Studies": [
+        ("Configurations in a grid, and values in one list", "", "studies.grid:MAX_CONFIGURATIONS"),
+        ("Runs in a study: configurations x rates x repeats", "", "studies.grid:MAX_RUNS"),
+        ("Requests in a run, also by `--duration`", "", "config.groups.load:MAX_REQUESTS"),
+        ("A length, and `--turns`", "", "config.spreads:MAX_TOKENS"),
+        ("A duration", "days", "config.units:MAX_DURATION_NS"),
+        ("The simulated time of a run", "days", "config.units:MAX_NS"),
+        ("Cycles of `--day-length` in a run", "", "workload.arrivals:_MOST_CYCLES"),
+        ("Autoscaler decisions, or `--mtbf` crashes, in a run", "", "sim.cluster:_MOST_TIMER_EVENTS"),
+        ("Replicas in a simulated or planned fleet", "", "config.groups.cluster:MAX_REPLICAS"),
+        ("Replicas of the real engine or a server", "", "config.pools:MOST_REAL_REPLICAS"),
+        ("The rank of a made-up adapter", "", "config.adapters:_MOST_RANK"),
+        ("`--num-prompts` in `tune`, but for a trace with times", "", "studies.tuning.tuner:MAX_TRIAL_REQUESTS"),
+        ("`--request-rate` in `plan`", "", "studies.planning.planner:MAX_PLANNED_RATE"),
+        ("Layouts in a plan", "", "studies.planning.layouts:MAX_LAYOUTS"),
+        ("Retries of a job whose worker is lost", "", "studies.workers:MAX_JOB_RETRIES"),
+        ("Simulations at once in the dashboard", "", "dashboards.jobs:_MOST_AT_ONCE"),
+        ("Runs that a report explains one by one", "", "dashboards.report:MOST_RUNS_EXPLAINED"),
+    ],
+    "Files": [
+        ("A trace or table, once unpacked", "MiB", "config.tables:MAX_BYTES"),
+        ("Different fields in a JSON trace", "", "workload.traces.json_records:_MOST_FIELDS"),
+        ("A priority in a trace, either side of zero", "", "workload.traces.terms:_MAX_PRIORITY"),
+        ("A JSON file of settings, a model's config or a benchmark's result", "MiB", "config.files:MAX_TEXT_BYTES"),
+        ("A YAML file, with its aliases written out", "characters", "config.files:MAX_YAML_CHARACTERS"),
+        ("Nesting in a file of settings, or in a flag's JSON", "levels", "config.files:MAX_NESTING"),
+        ("Nesting in a model's config", "levels", "cost.model_config:MAX_JSON_DEPTH"),
+        ("Layers in a model's config", "", "cost.model_config:MAX_LAYERS"),
+        ("Any other size in a model's config", "", "cost.model_config:MAX_SIZE"),
+        ("`--prompt-text`", "MB", "real.prompt_text:_MOST_MB"),
+    ],
+    "Requests": [
+        ("A body", "MiB", "serving.server.guards:MOST_BODY_BYTES"),
+        ("Objects and arrays in a body", "", "serving.server.limits:MAX_JSON_CONTAINERS"),
+        ("A field other than the prompt", "MiB", "serving.server.limits:MAX_FIELD_BYTES"),
+        ("Messages in a chat", "", "serving.server.limits:MAX_MESSAGES"),
+        ("Tools in a chat", "", "serving.server.chats:MOST_TOOLS"),
+        ("`cache_salt`", "characters", "serving.server.limits:MAX_CACHE_SALT_CHARACTERS"),
+        ("`n`", "", "serving.server.questions:MOST_N"),
+        ("`n` in `testbed.LLM`", "", "serving.params:_MOST_ANSWERS"),
+        ("Answers over all prompts", "", "serving.server.questions:MOST_CHOICES"),
+        ("A prompt times `n`, or `max_model_len` if more", "tokens", "serving.server.limits:MAX_TOKENS_OVER_N"),
+        ("All prompts times `n`, likewise", "tokens", "serving.server.limits:MAX_TOKENS_OVER_ANSWERS"),
+        ("`/tokenize` and `/detokenize`, likewise", "tokens", "serving.server.limits:MAX_TOKENIZED"),
+        ("`logprobs`", "", "serving.params:MOST_LOGPROBS"),
+        ("Answers times (`logprobs` + 1)", "", "serving.server.limits:MAX_LOGPROBS_PER_STEP"),
+        ("Logprobs that wait to be sent", "MiB", "serving.server.limits:MAX_UNWRITTEN_LOGPROB_BYTES"),
+        ("Items in a list", "", "serving.server.questions:MOST_ITEMS"),
+        ("A stop string", "characters", "serving.server.questions:LONGEST_STOP"),
+        ("A schema or grammar ([more](structured.md#limits))", "characters", "serving.structured:LONGEST_GRAMMAR"),
+        ("A grammar times the prompts", "MiB", "serving.server.questions:_MOST_GRAMMAR_BYTES"),
+        ("An event in the stream of a server at `--url`", "MiB", "serving.remote.events:_LONGEST_EVENT"),
+    ],
+}
+_PER_UNIT = {"MiB": 1 << 20, "days": 86_400 * 10**9}
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
 def commands(group: click.Group = cli, prefix: str = "") -> Iterator[tuple[str, click.Command]]:
@@ -30,6 +91,38 @@ def _row(*cells: str) -> str:
 def _spelled(option: click.Parameter) -> str:
     value = "" if getattr(option, "is_flag", False) else f" {option.metavar or option.type.name.upper()}"
     return "`" + ", ".join([*option.opts, *option.secondary_opts]) + value + "`"
+
+
+def _number(value: float) -> str:
+    return f"{int(value):,}" if value == int(value) else str(value)
+
+
+def _bounds(field: FieldInfo) -> str:
+    found = (
+        f"{words} {_number(getattr(rule, name))}"
+        for name, words in _BOUNDS.items()
+        for rule in field.metadata
+        if hasattr(rule, name)
+    )
+    return ", ".join(found)
+
+
+def _limit(constant: str, unit: str) -> str:
+    value = pkgutil.resolve_name(f"testbed.{constant}")
+    if isinstance(value, dict):
+        return ", ".join(f"{count:,} in `{name}`" for name, count in value.items())
+    return f"{_number(value / _PER_UNIT.get(unit, 1))} {unit}"
+
+
+def _limit_lines() -> Iterator[str]:
+    yield "\n## Limits"
+    for title, limits in _LIMITS.items():
+        yield from ("", _row(title, "At most"), _row("---", "---"))
+        yield from (_row(what, _limit(constant, unit)) for what, unit, constant in limits)
+    yield from ("", _row("Setting", "Range"), _row("---", "---"))
+    fields = {f"`{flag_name(name)}`": field for name, field, _ in definitions()}
+    fields |= {f"`{name}` in `--speculative-config`": field for name, field in Speculation.model_fields.items()}
+    yield from (_row(title, _bounds(field)) for title, field in fields.items() if _bounds(field))
 
 
 def lines() -> Iterator[str]:
@@ -50,6 +143,7 @@ def lines() -> Iterator[str]:
                 needs += ", except in `serve`" * (name in OF_ANY_SERVER)
                 meaning = f"{option.help}{f' Needs {needs}.' * bool(needs)}"
                 yield _row(_spelled(option), meaning, ", ".join(dict.fromkeys(flag.commands)))
+    yield from _limit_lines()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ NS_PER_MS = 1_000_000
 NS_PER_S = 1_000_000_000
 # Clocks are stored in 64 bits, which hold 292 years.
 MAX_NS = 100 * 365 * 86_400 * NS_PER_S
+MAX_DURATION_NS = 366 * 86_400 * NS_PER_S
 
 _NS_PER_UNIT = {"ns": 1, "us": 1_000, "µs": 1_000, "ms": NS_PER_MS, "s": NS_PER_S, "min": 60 * NS_PER_S}
 _NS_PER_UNIT |= {"h": 3600 * NS_PER_S, "d": 86_400 * NS_PER_S}
@@ -22,7 +23,7 @@ def parse_duration_ns(text: str, allow_zero: bool = False) -> int:
     if not match[2] and Decimal(match[1]):
         raise ValueError(f"{text!r} has no unit. Write {match[1]}ms or {match[1]}s")
     duration_ns = round(Decimal(match[1]) * _NS_PER_UNIT.get(match[2], 0))
-    if not (allow_zero or duration_ns) or duration_ns > 366 * _NS_PER_UNIT["d"]:
+    if not (allow_zero or duration_ns) or duration_ns > MAX_DURATION_NS:
         raise ValueError(f"{text!r} must be more than zero and at most a year")
     return duration_ns
 

@@ -17,35 +17,37 @@ QUEUE = {"max_num_seqs": 1, "max_num_batched_tokens": 512, **FIXED}
 
 
 @pytest.fixture(autouse=True)
-def one_process(monkeypatch):
+def short_studies(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    monkeypatch.setattr("testbed.studies.tuning.holdout.MIN_REQUESTS_TO_SPLIT", 80)
+    monkeypatch.setattr("testbed.studies.tuning.holdout._STRETCHES", 2)
 
 
 def timed_trace(answers):
     return write_mooncake(Path("t.jsonl"), [(1000 * index, 8, tokens) for index, tokens in enumerate(answers)])
 
 
-@pytest.mark.parametrize("answers", [[2] * 200 + [5] * 200, [5] * 200 + [2] * 200], ids=["heavy last", "heavy first"])
+@pytest.mark.parametrize("answers", [[2] * 40 + [5] * 40, [5] * 40 + [2] * 40], ids=["heavy last", "heavy first"])
 def test_the_rate_holds_on_the_whole_trace_and_on_the_half_that_the_search_did_not_see(answers):
     summary = tune_config(trace=timed_trace(answers), slo="p99_ttft<11ms", **QUEUE).summary
     assert summary["trials"][0]["request_rate"] == pytest.approx(100 / answers[0], rel=0.05)
     assert 18 < summary["request_rate"] < 20
-    assert "The last 200 were held back from the search, and the rate also held" in binds_text(summary)
+    assert "The last 40 were held back from the search, and the rate also held" in binds_text(summary)
     for part in ("0:1", summary["trace"]["held_back_part"]):
         run = simulate(**summary["config"], trace_part=part, request_rate=summary["request_rate"], out=None)
         assert run.summary["slo_met"]
 
 
 def test_the_part_held_back_lies_within_the_part_that_was_given():
-    trace = timed_trace([2] * 500 + [5] * 400 + [50] * 100)
-    summary = tune_config(trace=trace, trace_part="0.5:1", num_prompts=400, slo="p99_ttft<11ms", **QUEUE).summary
+    trace = timed_trace([2] * 100 + [5] * 80 + [50] * 20)
+    summary = tune_config(trace=trace, trace_part="0.5:1", num_prompts=80, slo="p99_ttft<11ms", **QUEUE).summary
     assert (summary["trace"]["held_back_part"], summary["config"]["trace_part"]) == ("0.7:0.9", "0.5:1")
     assert 18 < summary["request_rate"] < 20
 
 
 def test_a_trace_without_times_is_confirmed_to_its_last_row(monkeypatch):
-    monkeypatch.setattr("testbed.studies.tuning.tuner._EFFORTS", {"sim": (1, 40, 0.1)})
-    Path("t.csv").write_text("input_tokens,output_tokens\n" + "8,1\n" * 300 + "8,5\n" * 100)
+    monkeypatch.setattr("testbed.studies.tuning.tuner._EFFORTS", {"sim": (1, 12, 0.1)})
+    Path("t.csv").write_text("input_tokens,output_tokens\n" + "8,1\n" * 70 + "8,5\n" * 30)
     summary = tune_config(trace="t.csv", burstiness="inf", slo="p99_ttft<11ms", **QUEUE).summary
     assert summary["trials"][0]["request_rate"] > 80
     assert 15 < summary["request_rate"] <= 20
@@ -59,10 +61,13 @@ def test_a_short_trace_and_a_plan_say_that_nothing_was_held_back():
     assert any("None of it was held back" in line for line in remarks(plan_fleet(**study, serving="combined").summary))
 
 
-def confirmation(rates):
+def capacities(rates):
     trials = [{"state": "complete", "request_goodput": rate, "gpus": 1} for rate in rates]
-    capacities = Capacities(Job("sim", None, 100, 0.035), trials)
-    return Confirmation(capacities, None, capacities, None)
+    return Capacities(Job("sim", None, 100, 0.035), trials)
+
+
+def confirmation(rates):
+    return Confirmation(capacities(rates), None, capacities(rates), None)
 
 
 @pytest.mark.parametrize(
@@ -71,3 +76,9 @@ def confirmation(rates):
 )
 def test_only_a_gain_beyond_noise_displaces_the_defaults(rates, clear):
     assert confirmation(rates).clearly_beats(confirmation([10] * len(rates)), Goal()) == clear
+
+
+def test_a_gain_on_the_searched_requests_alone_does_not_displace_the_defaults():
+    winner = Confirmation(capacities([12]), capacities([10]), capacities([11, 9, 10.5, 9.5]), None)
+    defaults = Confirmation(capacities([10]), capacities([10]), capacities([10] * 4), None)
+    assert not winner.clearly_beats(defaults, Goal())

@@ -49,6 +49,6 @@ def test_a_grid_runs_one_repeat_of_everything_before_the_next(served, capsys):
 
 def test_the_winner_and_the_defaults_are_confirmed_in_turns(served):
     load = {"model": "Llama-3.1-8B", "input_len": 8, "output_len": 2, "slo": "p50_e2e<100ms", "num_prompts": 30}
-    tune_config(**load, backend="real", max_num_seqs=[1], max_num_batched_tokens=512, out=None)
+    tune_config(**load, backend="real", max_num_seqs=[1, 2], max_num_batched_tokens=512, out=None)
     confirming = list(dict.fromkeys(run for run in served if run[1] in (1, 2, 3)))
-    assert confirming == [(seqs, seed) for seed in (1, 2, 3) for seqs in (1, 512)]
+    assert confirming == [(seqs, seed) for seed in (1, 2, 3) for seqs in (2, 512)]

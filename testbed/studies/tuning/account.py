@@ -56,13 +56,16 @@ def gain_text(summary: Json) -> tuple[str, bool]:
         return "The defaults meet the SLOs at no rate.", True
     if summary["values"] == summary["baseline"]["values"]:
         return "Nothing tried beat the defaults by more than noise.", False
-    share, low, high = (percent(gain[key], signed=True) for key in ("share", "low", "high"))
-    bounds = "" if gain["low"] is None else f" (95% interval {low} to {high})"
     noise = ", which is within noise" if gain["within_noise"] else ""
     kind = "Simulated gain" if summary["finalists"] else "Gain"
     kind += "" if summary["objectives"][0] == "goodput" else " in capacity"
-    where = " on the requests held back" if (summary.get("trace") or {}).get("held_back_requests") else ""
-    return f"{kind} over the defaults{where}: {share}{bounds}{noise}.", not noise
+    held_back = f", and {_share_text(gain['held_back'])} within the part held back" if "held_back" in gain else ""
+    return f"{kind} over the defaults: {_share_text(gain)}{held_back}{noise}.", not noise
+
+
+def _share_text(gain: Json) -> str:
+    share, low, high = (percent(gain[key], signed=True) for key in ("share", "low", "high"))
+    return share if gain["low"] is None else f"{share} (95% interval {low} to {high})"
 
 
 def sides_sheet(summary: Json) -> Sheet:

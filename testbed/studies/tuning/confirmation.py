@@ -110,7 +110,7 @@ class Confirmation:
     whole: Capacities
     # Only if part of a trace was held back.
     held_back: Capacities | None
-    # The samples that a gain is taken from.
+    # Samples of requests that the search did not see, where there are any.
     unseen: Capacities
     holdout: Holdout | None
 
@@ -139,15 +139,20 @@ class Confirmation:
         return min(self.whole.safe_rate, self.held_back.safe_rate)
 
     def gain_over(self, other: "Confirmation", merit: Callable[[Json], float]) -> Json | None:
-        return self.unseen.gain_over(other.unseen, merit) or self.whole.gain_over(other.whole, merit)
+        """The gain on the whole load. If part of a trace was `held_back`, the gain there says whether it is noise."""
+        whole = self.whole.gain_over(other.whole, merit)
+        unseen = self.unseen.gain_over(other.unseen, merit) if self.held_back else None
+        if whole is None or unseen is None:
+            return whole
+        disagree = whole["share"] * unseen["share"] <= 0
+        return whole | {
+            "within_noise": whole["within_noise"] or unseen["within_noise"] or disagree,
+            "held_back": {key: unseen[key] for key in ("share", "low", "high")},
+        }
 
     def clearly_beats(self, other: "Confirmation", goal: Goal) -> bool:
-        """Whether it gains beyond noise on unseen requests, and gains on the whole load too."""
-        unseen = self.gain_over(other, goal.merit)
-        whole = self.whole.gain_over(other.whole, goal.merit)
-        if unseen is None or whole is None:
-            return True
-        return unseen["share"] > 0 and not unseen["within_noise"] and whole["share"] > 0
+        gain = self.gain_over(other, goal.merit)
+        return gain is None or (gain["share"] > 0 and not gain["within_noise"])
 
     def checked(self, journal: Journal, rate: float | None, out: str | None) -> Json:
         """The last run, on a seed of its own: at `rate`, or at the safe one and then lower until it holds."""
