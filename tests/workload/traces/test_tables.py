@@ -177,11 +177,11 @@ def test_a_flag_that_cannot_apply_is_refused(read, flags, message):
 
 
 def test_a_table_with_no_time_is_untimed_and_says_how_to_map_one(read):
-    assert read("id,isl,osl,model\n1,5,3,x\n")[2:] == (False, ())
+    assert read("id,isl,osl,model\n1,5,3,x\n")[2:4] == (False, ())
     trace = read("when,isl,osl\n9,5,3\n2,6,4\n")
     assert (rows_of(trace), trace.timed) == ([(0, 5, 3), (0, 6, 4)], False)
     assert "--trace-columns 'time=when'" in trace.warnings[0]
-    assert read(CLEAN, trace_columns="time=none")[2:] == (False, ())
+    assert read(CLEAN, trace_columns="time=none")[2:4] == (False, ())
 
 
 def test_labels_follow_their_rows_into_order_of_time(read):
