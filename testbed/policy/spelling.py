@@ -4,6 +4,7 @@ import dis
 import inspect
 from collections.abc import Iterator
 from difflib import SequenceMatcher
+from itertools import permutations
 from types import CodeType
 from typing import Any
 
@@ -14,6 +15,7 @@ from testbed.policy.schedulers.base import RankedScheduler
 # How alike a name must be to a hook's, from 0 to 1. One that the class itself uses is probably a helper's.
 _NEAR_IF_UNUSED = 0.75
 _NEAR_IF_USED = 0.9
+_MIN_STEM_LENGTH = 4
 _FLAGS = ("oracle", "skips_steps", "default_chunked_prefill")
 # These are read before the policy is built.
 _CLASS_ONLY = ("oracle", "default_preemption", "default_chunked_prefill")
@@ -57,7 +59,8 @@ def _hooks_of(kind: str) -> dict[str, Any]:
 
 def _is_near_miss(name: str, value: Any, hook: str, default: Any, is_used: bool) -> bool:
     if not is_used:
-        return _likeness(name, hook) >= _NEAR_IF_UNUSED
+        is_cut_short = len(name) >= _MIN_STEM_LENGTH and hook.startswith(name)
+        return is_cut_short or _likeness(name, hook) >= _NEAR_IF_UNUSED
     if inspect.isfunction(value) and inspect.isfunction(default):
         has_same_shape = value.__code__.co_argcount == default.__code__.co_argcount
     else:
@@ -66,7 +69,9 @@ def _is_near_miss(name: str, value: Any, hook: str, default: Any, is_used: bool)
 
 
 def _likeness(name: str, hook: str) -> float:
-    return SequenceMatcher(None, name.lower().replace("_", ""), hook.replace("_", "")).ratio()
+    """From 0 to 1, whatever the case, the underscores and the order of the hook's words."""
+    letters = name.lower().replace("_", "")
+    return max(SequenceMatcher(None, letters, "".join(words)).ratio() for words in permutations(hook.split("_")))
 
 
 def _near_miss_message(name: str, hook: str) -> str:

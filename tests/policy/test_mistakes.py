@@ -26,6 +26,8 @@ def policy_with(kind, body):
     [
         ("scheduler", "def reserve_tokens(self, request): return 48", "`reserve_tokens`.*`reserved_tokens`"),
         ("scheduler", "def reserve_tokens(s, r): return 48\ndef _f(s, r): s.reserve_tokens(r)", "`reserved_tokens`"),
+        ("scheduler", "def reserve(self, request): return 48", "`reserved_tokens`"),
+        ("scheduler", "def tokens_reserved(self, request): return 48", "`reserved_tokens`"),
         ("scheduler", "def prefillFirst(self, view): return True", "`prefills_first`"),
         ("scheduler", "def on_progress(self, request, tokens): pass", "`progressed`"),
         ("scheduler", "def remov(self, request): pass", "`remove`"),
