@@ -44,15 +44,16 @@ def serve(settings: Settings) -> bool:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     tokenizer = _named_tokenizer(settings)
+    folder = _folder_without_weights(settings)
     # A fault in the flags is found before the model loads.
-    defaults = SamplingDefaults.load(settings, None)
+    defaults = SamplingDefaults.load(settings, folder)
+    if tokenizer is None and folder and (tokenizer := load_tokenizer(folder)) is not None:
+        # The core needs it too, for the end-of-sequence token and for grammars.
+        settings = settings.but(tokenizer=str(folder))
     with ExitStack() as stack:
         stack.enter_context(listener)
         if settings.simulate:
-            # With --tokenizer, the hub is not asked for the model.
-            folder = find_folder(hub_id(settings.model)) if tokenizer is None or Path(settings.model).exists() else None
-            defaults = SamplingDefaults.load(settings, folder)
-            make_engine, tokenizer = _simulated(settings, tokenizer, folder)
+            make_engine, tokenizer = _simulated(settings, tokenizer)
             fleet = stack.enter_context(closing(Fleet([Side("combined", settings, make_engine)])))
         else:
             fleet = stack.enter_context(real_fleet(settings))
@@ -104,17 +105,24 @@ def _paced_engine(settings: Settings, vocab_size: int, filler: list[int], end_id
     return PacedEngine(settings.but(seed=seed_for(settings.seed, seat.replica)), vocab_size, filler, end_id)
 
 
-def _simulated(settings: Settings, tokenizer: Any, folder: Path | None) -> tuple[Callable[[Seat], ServedEngine], Any]:
+def _simulated(settings: Settings, tokenizer: Any) -> tuple[Callable[[Seat], ServedEngine], Any]:
     deployment = price(settings, None, Choices.of(settings).chunk_by_default).deployment
     vocab_size = deployment.model.vocab if deployment else _UNKNOWN_VOCAB_SIZE
-    if tokenizer is None and folder:
-        tokenizer = load_tokenizer(folder)
     tokenizer = _or_stand_in(tokenizer, vocab_size)
     ids = {token for word in WORDS for token in tokenizer.encode(f" {word}", add_special_tokens=False)}
     filler = sorted(token for token in ids if tokenizer.decode([token]).strip())
     return partial(
         _paced_engine, settings, max(vocab_size, len(tokenizer)), filler, tokenizer.eos_token_id or 0
     ), tokenizer
+
+
+def _folder_without_weights(settings: Settings) -> Path | None:
+    """Finds the tokenizer and configs of a model whose weights are not loaded. With --tokenizer, no hub is asked."""
+    if not (settings.simulate or settings.load_format == "dummy"):
+        return None
+    if settings.tokenizer and not Path(settings.model).exists():
+        return None
+    return find_folder(hub_id(settings.model))
 
 
 def _named_tokenizer(settings: Settings) -> Any:

@@ -87,8 +87,9 @@ class Api:
         # A full collection over all that is imported would stall every stream.
         gc.freeze()
         with ExitStack() as stack:
-            for resource in (*self._threads.values(), closing(self.desk.fleet)):
-                stack.enter_context(resource)
+            for pool in self._threads.values():
+                stack.enter_context(pool)
+            stack.enter_context(closing(self.desk.fleet))
             yield
 
     async def _read(self, request: Request, read: Callable[[bytes], Read]) -> Read:
