@@ -1,8 +1,10 @@
 """The vLLM releases that `--engine-version` can name."""
 
 import re
-from datetime import date
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from datetime import date
 
 Version = tuple[int, int]
 
@@ -11,14 +13,14 @@ OLDEST_VLLM: Version = (0, 8)
 NEWEST_VLLM: Version = (0, 36)
 # The releases that changed a default or a flag, and the day of each.
 _RELEASE_DAYS = {
-    OLDEST_VLLM: date.min,
-    (0, 12): date(2025, 12, 3),
-    (0, 14): date(2026, 1, 20),
-    (0, 20): date(2026, 4, 27),
-    (0, 28): date(2026, 8, 25),
-    (0, 34): date(2026, 11, 16),
-    (0, 35): date(2026, 12, 8),
-    NEWEST_VLLM: date(2026, 12, 24),
+    OLDEST_VLLM: "0001-01-01",
+    (0, 12): "2025-12-03",
+    (0, 14): "2026-01-20",
+    (0, 20): "2026-04-27",
+    (0, 28): "2026-08-25",
+    (0, 34): "2026-11-16",
+    (0, 35): "2026-12-08",
+    NEWEST_VLLM: "2026-12-24",
 }
 
 
@@ -50,6 +52,6 @@ def nearest_version(value: Any) -> str:
     return version_text(min(max(parse_version(value), OLDEST_VLLM), NEWEST_VLLM))
 
 
-def version_on(day: date) -> str:
+def version_on(day: "date") -> str:
     """Returns a release with the defaults that the newest vLLM had on `day`."""
-    return version_text(max(version for version, released in _RELEASE_DAYS.items() if released <= day))
+    return version_text(max(version for version, released in _RELEASE_DAYS.items() if released <= day.isoformat()))
