@@ -91,8 +91,9 @@ class Survey:
     def _with_drafts(self, served: Served, seen: Workload) -> Settings:
         """Adds to the server's settings how its drafts fared under one load."""
         if self._remote.server.speculates:
-            counts = [served.figures.get(name, 0) for name in ("num_drafts", "draft_tokens", "accepted_tokens")]
-            drafts = MeasuredDrafts.from_counts(*counts, decoded_tokens=int((seen.output_tokens - 1).sum()))
+            figures = served.figures
+            counts = figures.get("num_drafts", 0), figures.get("draft_tokens", 0), figures.get("accepted_tokens", 0)
+            drafts = MeasuredDrafts.from_counts(*counts, int((seen.output_tokens - 1).sum()))
             return with_measured_drafts(self._settings, drafts)
         if not self._settings.speculative_config and any(text.startswith("A chunk held") for text in served.warnings):
             doubt = "Chunks held several tokens. If the server speculates, calibrate with its --speculative-config."
