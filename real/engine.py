@@ -55,7 +55,14 @@ class Engine:
 
     def facts(self) -> dict[str, Any]:
         """What a stored run says of it."""
-        work = Work.of_checkpoint(str(self.folder or self._name), self.model.dtype.itemsize, self.hardware["device"])
+        model = self.model
+        work = Work.of_checkpoint(
+            str(self.folder or self._name),
+            model.dtype.itemsize,
+            self.hardware["device"],
+            model.quantization,
+            model.kv_dtype.itemsize,
+        )
         facts = {"hardware": self.hardware, "kv_bytes_per_token": self.model.kv_bytes_per_token}
         return facts | {"drafts": self._setup.draft_facts, "work": asdict(work) if work and not self.crew else None}
 

@@ -83,14 +83,23 @@ class Work:
         )
 
     @classmethod
-    def of_checkpoint(cls, model: str, value_bytes: int, device: str) -> Self | None:
-        """On the real engine, whose weights, activations and KV are of one type. None if the config omits a size."""
+    def of_checkpoint(
+        cls, model: str, value_bytes: int, device: str, quantization: str | None, kv_bytes: int
+    ) -> Self | None:
+        """Takes the formats that the real engine loaded the model in. Returns None if the config omits a size."""
+        formats: dict[str, Any] = {"quantization": quantization, "kv_cache_dtype": "bfloat16"}
         try:
-            work = cls.of(Deployment.of(Settings(model=model, gpu=_CUDA_NAMES.get(device, "h100"))))
+            deployment = Deployment.of(Settings(model=model, gpu=_CUDA_NAMES.get(device, "h100"), **formats))
         except InputError:
             return None
-        sizes = ("token_bytes", "weight_bytes", "head_bytes", "expert_bytes", "context_bytes")
-        changes: dict[str, Any] = {name: getattr(work, name) * value_bytes / ACTIVATION_BYTES for name in sizes}
+        work = cls.of(deployment)
+        unquantized = ["token_bytes", "head_bytes"]
+        if not quantization:
+            unquantized += ["weight_bytes", "expert_bytes"]
+        changes: dict[str, Any] = {name: getattr(work, name) * value_bytes / ACTIVATION_BYTES for name in unquantized}
+        changes["context_bytes"] = work.context_bytes * kv_bytes / ACTIVATION_BYTES
+        # The engine widens quantised weights before it multiplies.
+        changes["peak_flops_per_s"] = 1e12 * deployment.gpu.bf16_tflops
         if device not in _CUDA_NAMES or value_bytes != ACTIVATION_BYTES:
             changes |= {"peak_flops_per_s": None, "peak_bytes_per_s": None}
         return replace(work, **changes)

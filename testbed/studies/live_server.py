@@ -53,6 +53,8 @@ def _pool_settings(given: Settings, server: Server, on_known_gpu: bool) -> dict[
     }
     if on_known_gpu and cache.cache_dtype.startswith("fp8"):
         told["kv_cache_dtype"] = "fp8"
+    elif on_known_gpu and cache.cache_dtype in ("bfloat16", "float16"):
+        told["kv_cache_dtype"] = cache.cache_dtype
     elif on_known_gpu and "fp4" in cache.cache_dtype:
         raise InputError(f"--url: the GPU cost model has no KV cache of type {cache.cache_dtype}. Leave out --gpu.")
     return told

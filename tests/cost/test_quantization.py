@@ -12,6 +12,7 @@ from testbed.cost.catalog import catalog
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import checkpoint_format
 from testbed.cost.weights import weight_bytes
+from testbed.cost.work import Work
 from testbed.errors import InputError
 
 LLAMA = catalog()["meta-llama/Llama-3.1-8B"]
@@ -271,3 +272,10 @@ def test_types_that_vllm_refuses_for_a_checkpoint_are_refused(deploy):
     assert deploy(AWQ, kv_cache_dtype="fp8_e5m2").fp8_kv
     with pytest.raises(InputError, match="--dtype float16"):
         deploy(None, LLAMA | {"model_type": "gemma2"}, dtype="float16")
+
+
+def test_a_real_runs_work_is_counted_in_the_formats_that_it_loaded():
+    plain = Work.of_checkpoint("Llama-3.1-8B", 4, "cpu", None, 4)
+    narrow = Work.of_checkpoint("Llama-3.1-8B", 4, "cpu", "int8", 1)
+    assert (plain.weight_bytes, plain.context_bytes) == (4 * LINEAR, 4 * 2048)
+    assert (narrow.weight_bytes, narrow.context_bytes, narrow.head_bytes) == (LINEAR, 2048, 4 * TABLE)

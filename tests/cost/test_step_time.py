@@ -134,7 +134,8 @@ def test_traffic_between_nodes_is_slower():
 
 
 def test_the_pool_of_an_rtx_4090_is_what_vllm_reports():
-    config = priced(gpu="rtx_4090", max_num_batched_tokens=2048, max_num_seqs=256).config
+    measured_with = {"engine_version": "0.19", "block_size": 16, "gpu_memory_utilization": 0.9}
+    config = priced(gpu="rtx_4090", max_num_batched_tokens=2048, max_num_seqs=256, **measured_with).config
     assert config.num_blocks == pytest.approx(2588, rel=0.05)
 
 

@@ -236,6 +236,12 @@ def test_what_cannot_draft_is_refused(tiny, configs, method, changes, message):
         LLM(tiny, speculative_config=json.dumps(configs[method] | changes))
 
 
+def test_quantised_heads_are_refused(tiny, configs, tmp_path):
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    with pytest.raises(InputError, match="quantised heads"):
+        LLM(tiny, speculative_config=configs["eagle"] | {"model": str(tmp_path)})
+
+
 def test_a_pickle_of_heads_is_never_run(tiny, configs, tmp_path):
     class Planted:
         def __reduce__(self):

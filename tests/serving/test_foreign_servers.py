@@ -68,6 +68,7 @@ def test_a_server_is_simulated_as_it_describes_itself():
     assert described(pool_page(2000)).num_blocks == 999
     settings = described(pool_page(2000, labels='cache_dtype="fp8_e4m3"'), gpu="h100", engine_version="0.36")
     assert (settings.kv_cache_dtype, settings.engine_version) == ("fp8", "0.36")
+    assert described(pool_page(2000, labels='cache_dtype="bfloat16"'), gpu="h100").kv_cache_dtype == "bfloat16"
 
 
 def test_a_server_that_speculates_is_not_taken_for_a_plain_one():

@@ -155,7 +155,7 @@ class ReplicaFlags:
             self._add(name, getattr(settings, name))
         wanted = settings.quantization
         declared = _declared_format(self.model)
-        if wanted in (None, declared):
+        if wanted in (None, declared) or (wanted, declared) == ("fp8", "fp8_block"):
             return
         # vLLM refuses a --quantization that differs from the checkpoint's.
         if declared == "none" and wanted in self.vllm.load_time_quantizations:
