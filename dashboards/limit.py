@@ -47,8 +47,11 @@ def find_limit(records: RunRecords) -> Limit:
     waits = waits_ns(records, focus)
     waited_ns = sum(waits.values())
     share = min(1, waited_ns / max(1, focus.total_ns(focus.start_column, focus.end_column)))
-    if share > _WAITING or _misses_only_by_waiting(focus, waited_ns):
-        cause = _root_cause(records, focus, waits)
+    is_decisive = _misses_only_by_waiting(focus, waited_ns)
+    if share > _WAITING or is_decisive:
+        # A larger batch makes steps longer, which takes back much of a short wait.
+        min_shared = _MIN_SHARED_TIME if is_decisive else max(_MIN_SHARED_TIME, _WAITING / share)
+        cause = _root_cause(records, focus, waits, min_shared)
         return Limit(cause.resource, f"{focus.opening.format(percent(share))} waiting, mostly {cause.phrase}.")
     sat_through = _steps_sat_through(records, focus)
     resource, steps = _step_limit(records, sat_through)
@@ -88,7 +91,7 @@ def _misses_only_by_waiting(focus: Focus, waited_ns: float) -> bool:
     return latency_ns * (1 - waited_ns / whole_ns) <= focus.slo.limit_ns * focus.count
 
 
-def _root_cause(records: RunRecords, focus: Focus, waits: Mapping[Cause, float]) -> Cause:
+def _root_cause(records: RunRecords, focus: Focus, waits: Mapping[Cause, float], min_shared: float) -> Cause:
     """Follows the longest wait to the resource behind it. A queue forms at a limit whatever it is that is slow."""
     cause = max(waits, key=waits.__getitem__)
     if cause.resource == "client":
@@ -101,9 +104,12 @@ def _root_cause(records: RunRecords, focus: Focus, waits: Mapping[Cause, float])
     if cause.resource not in (*BATCH_LIMITS, "client"):
         return cause
     congested = _congested_steps(records, focus, cause)
-    if _larger_batch_helps(records, cause, congested):
+    shared = _saved_by_a_larger_batch(records, cause, congested)
+    if shared >= min_shared:
         return cause
     resource, steps = _step_limit(records, congested)
+    if shared >= _MIN_SHARED_TIME or resource == "overhead":
+        return Cause(resource, f"behind slow steps: {steps}")
     return Cause(resource, f"because the {_device(records)} is saturated: {steps}")
 
 
@@ -159,19 +165,21 @@ def _congested_steps(records: RunRecords, focus: Focus, cause: Cause) -> Weights
     return {cause.pool: records.by_pool[cause.pool][1]["waiting"] > 0}
 
 
-def _larger_batch_helps(records: RunRecords, cause: Cause, congested: Weights) -> bool:
+def _saved_by_a_larger_batch(records: RunRecords, cause: Cause, congested: Weights) -> float:
+    """Returns the share of the steps' time that more requests would share. Twice the batch saves half of it."""
     ((index, weights),) = congested.items()
     pool, steps, busy_ns = records.by_pool[index]
     # More clients would also put idle replicas or stages to work.
     has_lanes = len(records.pool_of) > 1 or pool["engine"]["pipeline_parallel_size"] > 1
     if cause.resource == "client" and has_lanes and _utilization(records, index) < _BUSY:
-        return True
+        return 1.0
     weights = weights * steps["weight"]
     shared_ns = weights @ records.step_times[index].shared
     if cause.resource == "kv_cache":
         # Twice the cache would save all of this, and only half of what is shared.
         shared_ns += 2 * _recomputed_share(records) * (weights @ records.step_times[index].compute)
-    return bool(shared_ns >= _MIN_SHARED_TIME * (weights @ busy_ns))
+    total_ns = weights @ busy_ns
+    return float(shared_ns / total_ns) if total_ns else 1.0
 
 
 def _recomputed_share(records: RunRecords) -> float:

@@ -63,7 +63,7 @@ def command(line: str) -> Part:
 
 
 def graph(name: str, plot: Plot, leads_to: str = "") -> Part:
-    """A click on a point opens the URL `leads_to`, with the point's `customdata` at its end."""
+    """A click on a point opens the URL `leads_to`, with the point's `customdata`, already quoted, at its end."""
     figure = plot.figure()
     style = {"height": f"{figure['layout']['height']}px"}
     drawn = dcc.Graph({"graph": name, "leads_to": leads_to}, figure=figure, config=_GRAPH, style=style)

@@ -22,7 +22,7 @@ window.dash_clientside = Object.assign({}, window.dash_clientside, {
     open() {
       const {triggered, triggered_id: id} = dash_clientside.callback_context;
       const end = triggered.length === 1 ? triggered[0].value?.points[0].customdata : undefined;
-      return end !== undefined && id.leads_to ? id.leads_to + encodeURIComponent(end) : dash_clientside.no_update;
+      return end !== undefined && id.leads_to ? id.leads_to + end : dash_clientside.no_update;
     },
   },
 });

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
+from urllib.parse import quote
 
 from testbed.config.slo import quantile_of
 from testbed.config.units import NS_PER_MS
@@ -79,7 +80,7 @@ def _draw(panel: Panel, index: int, line: Line, xs: list[float | None], ys: list
     panel.add(
         x=[x for _, x, _ in shown],
         y=[y.value for _, _, y in shown],
-        customdata=[point.entries[0].name for point, _, _ in shown],
+        customdata=[quote(point.entries[0].name) for point, _, _ in shown],
         text=[_described(point, y, unit) for point, _, y in shown],
         hovertemplate="%{text}<extra></extra>",
         marker=marker | {"symbol": symbols, "size": [15 if top in own else 8 for own in symbols], "opacity": 1},

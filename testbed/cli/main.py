@@ -1,6 +1,7 @@
 """`testbed`. A command imports only what it uses."""
 
 import errno
+import io
 import signal
 import sys
 from dataclasses import replace
@@ -193,6 +194,9 @@ def catalog() -> None:
 
 @termination_as_ctrl_c()
 def main(arguments: list[str] | None = None) -> None:
+    # A name that the terminal's encoding lacks is spelt out, as it is on standard error.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         cli(arguments, prog_name="testbed")
     except InputError as error:

@@ -68,6 +68,7 @@ def stored(tmp_path_factory, tiny):
         workload="agents",
         replicas=2,
         num_blocks=1500,
+        block_size=16,
         request_rate=60,
         think_time="0s",
         num_prompts=400,

@@ -197,6 +197,14 @@ def test_a_file_name_stays_text_in_the_legend(tmp_path):
     assert any("&lt;b&gt;x" in own.get("name", "") for own in figure["data"])
 
 
+def test_no_figure_holds_a_folders_name_as_markup():
+    for name in ("<b>x", "y"):
+        simulate(request_rate=1, num_prompts=2).path.rename(Path("runs", name))
+    figures = re.findall(r'class="plot">(.*?)</script>', report([Path("runs")])[0])
+    assert figures
+    assert not any("<b>" in json.dumps(json.loads(figure)) for figure in figures)
+
+
 def test_a_sweep_on_the_terminal_ends_with_its_points_on_either_side_of_the_slo(capsys):
     out = run_cli(capsys, "sim", "--request-rate", "5,30,100", "--slo", "p99_ttft<1s").out
     above, below = ("".join(line.partition("|")[2] for line in own.splitlines()) for own in out.split("-- SLO"))

@@ -22,6 +22,7 @@ from testbed.policy.predictor import Predictor
 from testbed.policy.registry import Choices
 from testbed.policy.request import NO_LIMITS, Limits, Request
 from testbed.policy.routers.base import ReplicaView
+from testbed.results.text import printable
 from testbed.serving.server.engines import Seat, ServedEngine
 from testbed.serving.server.link import CoreLink
 from testbed.serving.server.messages import Failed, FromCore, Order, Ready, Report
@@ -217,7 +218,7 @@ class Fleet:
             _log.error(
                 "The engine core of replica %d has died: %s%s",
                 replica.id,
-                failure.message,
+                printable(failure.message, keep="\n"),
                 " Restarting it." * restarts,
             )
         if restarts:
