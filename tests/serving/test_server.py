@@ -18,6 +18,7 @@ from tests.serving.servers import eventually, running
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 KEY = "s3cret,key"
 FLAGS = ("--served-model-name", "tiny", "--scheduling-policy", "priority", "--num-gpu-blocks-override", 201)
+FLAGS += ("--block-size", 16)
 ASK = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is on the sea?"}]
 
