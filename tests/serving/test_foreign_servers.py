@@ -99,8 +99,7 @@ def test_priorities_are_in_doubt_unless_we_launched_the_server_with_them():
 def test_other_fields_that_are_taken_and_ignored_are_named():
     with mock(lambda *_: [token(), token(" a", "stop")]) as server:
         assert warned(measure(server, num_prompts=1), "did not ignore EOS")
-        with pytest.raises(InputError, match="does not keep to it"):
-            measure(server, num_prompts=1, structured_outputs={"regex": "[a-z]+"})
+        assert warned(measure(server, num_prompts=1, structured_outputs={"regex": "[a-z]+"}), "did not keep to")
     workload = replace(workload_of([(0, 8, 2)], adapter=[1]), adapter_names=("", "sql"))
     assert "adapter sql" in ignored_field_warnings(Server("m", "m", "completions"), workload, None)[0]
 

@@ -111,7 +111,10 @@ async def meet(
     if structured_outputs:
         forced = await ask(_FEW_WORDS, structured_outputs={"choice": [_FORCED_ANSWER]})
         if not _FORCED_ANSWER.startswith("".join(forced.text).strip()):
-            raise InputError("--structured-outputs: the server takes it but does not keep to it. Leave it out.")
+            # It is not refused, since a reasoning model keeps to a shape only once it has finished thinking.
+            server.warnings.append(
+                "A probe's answer did not keep to its structured_outputs, so --structured-outputs may have no effect."
+            )
         # This also has the server compile it, which is then no part of the measurement.
         server.extras["structured_outputs"] = structured_outputs
         if fault := (await ask(_FEW_WORDS)).fault:
