@@ -29,7 +29,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.ClickException as error:
-            error.message = printable(error.message, keep="\n")
+            error.message = printable(error.message, keep="\n")  # type: ignore[misc]
             raise
 
 

@@ -106,11 +106,14 @@ def price(
 
 
 def with_profile_defaults(settings: Settings) -> Settings:
-    """Returns the settings with a device profile's model, unless they name one."""
-    if settings.profile and "model" not in settings.model_fields_set:
-        profile = read_profile(Path(settings.profile))
-        if isinstance(profile, DeviceProfile) and profile.model != settings.model:
-            return settings.but(model=profile.model)
+    """Returns the settings with a device profile's model and way of scheduling, where they give none."""
+    profile = read_profile(Path(settings.profile)) if settings.profile else None
+    if not isinstance(profile, DeviceProfile):
+        return settings
+    if "model" not in settings.model_fields_set and profile.model != settings.model:
+        settings = settings.but(model=profile.model)
+    if settings.async_scheduling is None and not profile.async_scheduling:
+        settings = settings.but(async_scheduling=False)
     return settings
 
 

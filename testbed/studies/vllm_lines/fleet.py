@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from testbed.config.pools import Role
 from testbed.config.settings import Settings, flag_name
 from testbed.studies.simulated import Simulated
 from testbed.studies.vllm_lines.nodes import HEAD_ADDRESS, ServerLines, server_lines
@@ -28,7 +27,6 @@ class VllmAdvice(NamedTuple):
 def vllm_advice(settings: Settings, measured_engine: Mapping[str, Any] | None = None) -> VllmAdvice:
     """Returns the lines for what `settings` simulate, or for the real engine whose limits are `measured_engine`."""
     longest = _longest_request(settings)
-    pools: list[tuple[Role, ReplicaFlags]]
     if measured_engine is None:
         pools = [
             (pool.role, ReplicaFlags(pool.settings, asdict(pool.pricing.config), pool.pricing.deployment, longest))
@@ -63,7 +61,7 @@ def _longest_request(settings: Settings) -> int:
     return int((workload.input_tokens + workload.output_tokens).max())
 
 
-def _how_to_start(role: Role, pool: ServerLines, first_line: int, settings: Settings, has_other_pools: bool) -> str:
+def _how_to_start(role: str, pool: ServerLines, first_line: int, settings: Settings, has_other_pools: bool) -> str:
     kind = "server" if role == "combined" else f"{role} server"
     if has_other_pools and not settings.profile:
         kind += f" on {settings.gpu}"
