@@ -116,7 +116,7 @@ def test_a_plan_that_makes_no_sense_is_refused(settings, message):
 
 def test_a_trace_that_one_replica_falls_behind_on_needs_two(tmp_path):
     """24 requests/s, under a limit that no queue touches."""
-    trace = write_mooncake(tmp_path / "t.jsonl", [(index * 1000 / 24, 8, 5) for index in range(1000)])
+    trace = write_mooncake(tmp_path / "t.jsonl", [(index * 1000 // 24, 8, 5) for index in range(1000)])
     engine = {name: value for name, value in QUEUE.items() if not name.endswith("_len")}
     assert plan_fleet(trace=trace, slo="p99_tpot<50ms", **engine).summary["gpus"] == 2
 
@@ -131,3 +131,9 @@ def test_a_short_trace_without_times_goes_round_again_and_takes_a_link(tmp_path,
 def test_pauses_in_conversations_do_not_lower_the_bound_on_a_layouts_rate():
     bound = screen(Question(QUEUE | {"turns": 4, "think_time": "1h"}, rate=1))
     assert bound["most_rate"] == pytest.approx(20)
+
+
+def test_settings_that_gain_nothing_beyond_noise_and_save_no_replica_stay_at_their_defaults(short_runs):
+    layout = {"gpu": "h100", "tp": 1, "pp": 1, "quantization": "none", "serving": "combined"}
+    plan = plan_fleet(**layout, request_rate=20, slo="p90_e2e<5s", output_len=8, out=None)
+    assert (plan.summary["confirmed"], plan.config["max_num_batched_tokens"]) == (True, 8192)
