@@ -13,7 +13,7 @@ from tests.helpers import ROOT, run_cli
 from tests.real.tiny import make_tiny_llama
 from tests.serving.servers import running
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODELS = r"HuggingFaceTB/SmolLM2-135M-Instruct|Qwen/Qwen3-0.6B|\bMODEL\b"
 ONE_LAYOUT = "--gpu h100 -tp 1 -pp 1 --quantization none --serving combined"
 # For the commands that each pattern is the first to match: flags that take the place of their own.
