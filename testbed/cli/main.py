@@ -28,9 +28,11 @@ class _Commands(click.Group):
         """Click quotes stray arguments as they are, and a shell's wildcard can bring in any file's name."""
         try:
             return super().invoke(ctx)
-        except click.ClickException as error:
-            error.message = printable(error.message, keep="\n")  # type: ignore[misc]
-            raise
+        except click.UsageError as error:
+            message = printable(error.format_message(), keep="\n")
+            if message == error.format_message():
+                raise
+            raise click.UsageError(message, error.ctx) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -57,7 +57,7 @@ def stored(tmp_path_factory, tiny):
     """A folder with something of everything."""
     out = tmp_path_factory.mktemp("stored")
     load = {"model": str(tiny), "input_len": 16, "output_len": 4, "num_prompts": 20, "request_rate": 100, "out": out}
-    load |= {"max_num_batched_tokens": 2048, "max_num_seqs": 256, "num_blocks": 999}
+    load |= {"max_num_batched_tokens": 2048, "max_num_seqs": 256, "num_blocks": 999, "block_size": 16}
     quick = {"step_time": "10ms", "input_len": 8, "output_len": 5, "out": out / "studies", "slo": "p90_e2e<200ms"}
     quick |= {"max_num_batched_tokens": 64, "long_prefill_token_threshold": 0}
     made = SimpleNamespace(folder=out, measured=benchmark(**load), predicted=simulate(**load, step_time="2ms"))
