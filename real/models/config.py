@@ -8,7 +8,7 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING
 
-from testbed.cost.catalog import MODELOPT_FILE, quantization_config, with_modelopt_file
+from testbed.cost.catalog import quantization_config, with_quantization_file
 from testbed.cost.model_config import ConfigReader, layer_windows, max_length, parse_json
 from testbed.errors import InputError
 from testbed.real.models.rope import ROPE_TYPES, inverse_frequencies
@@ -90,9 +90,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(folder: Path) -> ModelConfig:
     """The sizes in `folder`'s config.json. Raises CheckpointError."""
-    modelopt = folder / MODELOPT_FILE
-    raw = with_modelopt_file(
-        read_json(folder / "config.json"), lambda: read_json(modelopt) if modelopt.exists() else None
+    raw = with_quantization_file(
+        read_json(folder / "config.json"), lambda name: read_json(folder / name) if (folder / name).exists() else None
     )
     return parse_config(raw, read_generation_config(folder))
 

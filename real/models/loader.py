@@ -12,7 +12,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from testbed.config.settings import Settings
-from testbed.cost.catalog import MODELOPT_FILE, fetch_modelopt_file, find_config
+from testbed.cost.catalog import QUANTIZATION_FILES, fetch_optional_file, find_config
 from testbed.errors import InputError
 from testbed.kernels.backends import select_backend
 from testbed.kernels.interface import Backend
@@ -37,7 +37,7 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 _NEEDED_FILES = [
     "config.json",
     "generation_config.json",
-    MODELOPT_FILE,
+    *QUANTIZATION_FILES,
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*.safetensors",
@@ -137,7 +137,8 @@ def _download(repo_id: str, check: Callable[[ModelConfig], object]) -> Path:
     try:
         # The configs come first, so that an unsupported model costs no gigabytes.
         folder = Path(huggingface_hub.hf_hub_download(repo_id, "config.json")).parent
-        fetch_modelopt_file(repo_id)
+        for name in QUANTIZATION_FILES:
+            fetch_optional_file(repo_id, name)
         check(read_config(folder))
         return download(repo_id, _NEEDED_FILES, tqdm_class=_LateBar)
     except hub_errors.GatedRepoError as error:

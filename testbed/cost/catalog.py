@@ -13,6 +13,10 @@ from testbed.cost.model_config import ConfigError, parse_json
 from testbed.errors import InputError
 
 MODELOPT_FILE = "hf_quant_config.json"
+_AWQ_AND_GPTQ_FILES = ("quantize_config.json", "quant_config.json")
+QUANTIZATION_FILES = (MODELOPT_FILE, *_AWQ_AND_GPTQ_FILES)
+# Marks a quantisation config from a file that vLLM reads only if `--quantization` names the method.
+NEEDS_VLLM_FLAG = "needs_vllm_flag"
 
 
 @cache
@@ -28,7 +32,7 @@ def hub_id(model: str) -> str:
 
 
 def find_config(model: str) -> dict[str, Any]:
-    """Returns the model's config, with any `hf_quant_config.json` as its `quantization_config`.
+    """Returns the model's config, with any of `QUANTIZATION_FILES` as its `quantization_config`.
 
     A catalog name may leave out the organisation. Raises `InputError` if nothing can be found.
     """
@@ -67,32 +71,45 @@ def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def with_modelopt_file(config: dict[str, Any], read: Callable[[], dict[str, Any] | None]) -> dict[str, Any]:
-    """Adds what `read` finds in `hf_quant_config.json`, where vLLM would use that file."""
+def with_quantization_file(config: dict[str, Any], read: Callable[[str], dict[str, Any] | None]) -> dict[str, Any]:
+    """Adds the quantisation that a file beside the config declares, unless the config has its own.
+
+    `read` returns the contents of the file with that name, or None if there is none.
+    """
     declared = config.get("quantization_config")
     is_mixed = isinstance(declared, dict) and declared.get("quant_algo") == "MIXED_PRECISION"
     if declared and not (is_mixed and "quantized_layers" not in declared):
         return config
-    content = read()
-    return config | {"quantization_config": content} if content else config
+    if content := read(MODELOPT_FILE):
+        return config | {"quantization_config": content}
+    if declared or config.get("compression_config"):
+        return config
+    for name in _AWQ_AND_GPTQ_FILES:
+        if content := read(name):
+            # Older files name no method. Only AWQ's have `zero_point` or `w_bit`.
+            method = "awq" if content.keys() & {"zero_point", "w_bit"} else "gptq"
+            return config | {"quantization_config": {"quant_method": method, **content, NEEDS_VLLM_FLAG: True}}
+    return config
 
 
-def fetch_modelopt_file(repo_id: str) -> Path | None:
-    """Downloads `hf_quant_config.json`, or returns None if there is none. Raises what the hub's client does."""
+def fetch_optional_file(repo_id: str, name: str) -> Path | None:
+    """Downloads a file, or returns None if the repository has none. Raises what the hub's client does."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        return Path(hf_hub_download(repo_id, MODELOPT_FILE))
+        return Path(hf_hub_download(repo_id, name))
     except EntryNotFoundError:
         return None
 
 
 def _read_local(path: Path) -> dict[str, Any]:
-    beside = path.with_name(MODELOPT_FILE)
-    # A config under another name is a loose file, and its neighbours may belong to other models.
-    is_in_checkpoint = path.name == "config.json" and beside.exists()
-    return with_modelopt_file(_read(path), lambda: _read(beside) if is_in_checkpoint else None)
+    def read_beside(name: str) -> dict[str, Any] | None:
+        # A config under another name is a loose file, and its neighbours may belong to other models.
+        is_in_checkpoint = path.name == "config.json" and path.with_name(name).exists()
+        return _read(path.with_name(name)) if is_in_checkpoint else None
+
+    return with_quantization_file(_read(path), read_beside)
 
 
 # A search asks for its model hundreds of times.
@@ -100,11 +117,11 @@ def _read_local(path: Path) -> dict[str, Any]:
 def _read_from_hub(repo_id: str) -> dict[str, Any]:
     from huggingface_hub import hf_hub_download
 
-    def read_modelopt_file() -> dict[str, Any] | None:
-        path = fetch_modelopt_file(repo_id)
+    def read_beside(name: str) -> dict[str, Any] | None:
+        path = fetch_optional_file(repo_id, name)
         return _read(path) if path else None
 
-    return with_modelopt_file(_read(Path(hf_hub_download(repo_id, "config.json"))), read_modelopt_file)
+    return with_quantization_file(_read(Path(hf_hub_download(repo_id, "config.json"))), read_beside)
 
 
 def _read(path: Path) -> dict[str, Any]:

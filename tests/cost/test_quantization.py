@@ -79,6 +79,20 @@ def test_hf_quant_config_frees_blocks_in_a_folder_and_beside_a_config(tmp_path, 
         assert blocks(model) - plain == pytest.approx(LINEAR * saved / 2**21, abs=0.99)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "declared"),
+    [
+        ("quantize_config.json", {"bits": 8, "group_size": 32, "sym": True}, GPTQ | {"bits": 8, "group_size": 32}),
+        ("quant_config.json", {"w_bit": 4, "q_group_size": 128, "zero_point": True, "version": "GEMM"}, AWQ),
+    ],
+)
+def test_awq_and_gptq_are_found_in_their_own_files(tmp_path, deploy, name, content, declared):
+    expected = weight_bytes(deploy(declared), 0)
+    (tmp_path / name).write_text(json.dumps(content))
+    assert weight_bytes(deploy(None), 0) == expected
+    assert checkpoint_format(deploy(FP8).model) == "fp8"
+
+
 def test_hf_quant_config_is_fetched_from_the_hub(tmp_path, monkeypatch):
     def download(repo_id, name):
         if name != "config.json" and repo_id == "tests/plain":
