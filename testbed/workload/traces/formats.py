@@ -89,7 +89,16 @@ def _is_mooncake(reading: Reading, grid: Grid, columns: Columns, inputs: Column)
     if is_aiperf:
         return True
     is_bare = grid.kind.startswith("JSON") and set(names) - {"hashids"} == _MOONCAKE_FIELDS
-    return is_bare and not any(isinstance(time, float) and time % 1 > 0 for time in columns["time"].values)
+    if is_bare and not reading.settings.trace_time_unit and any(map(_is_fractional, columns["time"].values)):
+        reading.warnings.append(
+            f"{columns['time'].name} is read in ms, as in Mooncake's traces, but theirs have no fractions. "
+            "If it is in seconds, add --trace-time-unit s."
+        )
+    return is_bare
+
+
+def _is_fractional(value: Any) -> bool:
+    return isinstance(value, float) and value % 1 > 0
 
 
 def _ids_fit_mooncake(reading: Reading, columns: Columns, counts: Column, inputs: Column) -> bool:

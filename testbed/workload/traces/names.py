@@ -49,6 +49,7 @@ _QUALIFIERS = {
     | _counts("", "cached cachedinput inputcached cachedprompt cachedcontent promptcachehit"),
     "cache_write": _counts("", "cachecreation cachecreationinput cachewrite cachewriteinput inputcachecreation"),
     "reasoning": _counts("", "reasoning reasoningoutput thinking thoughts"),
+    "tool_input": _counts("", "tooluseprompt"),
     "total": _counts("", "total"),
     "max_tokens": _counts("", "max maxcompletion maxoutput maxnew"),
     "system": {"system", "systemprompt"},

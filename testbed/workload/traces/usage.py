@@ -18,10 +18,10 @@ def whole_lengths(reading: Reading, columns: Columns, inputs: Column, outputs: C
     Anthropic and Bedrock count cached tokens apart from the input, and Gemini reasoning apart from the output.
     OpenAI includes both. A column of totals settles which it is; otherwise the sizes or the names do.
     """
+    # Gemini counts the results of its own tools apart from the prompt, though the model reads them too.
+    inputs = inputs + columns.optional_counts("tool_input")
     cached = sum((columns.optional_counts(role) for role in _CACHE_ROLES), np.zeros_like(inputs))
     reasoning = columns.optional_counts("reasoning")
-    if not cached.any() and not reasoning.any():
-        return inputs, outputs
     uncounted = columns.optional_counts("total") - inputs - outputs
     if "input" in columns and cached.any():
         if _shown_by_totals(uncounted, cached, reasoning) or _cache_is_apart(
@@ -35,7 +35,7 @@ def whole_lengths(reading: Reading, columns: Columns, inputs: Column, outputs: C
     elif reasoning.any():
         # The text of an answer never holds its reasoning.
         outputs = outputs + reasoning
-    if (longest := np.maximum(inputs, outputs)).max() > MAX_TOKENS:
+    if (longest := np.maximum(inputs, outputs)).max(initial=0) > MAX_TOKENS:
         row = next(iter(columns.by_role.values()))[0].rows[int(longest.argmax())]
         raise CellError(row, f"its counts add up to over {MAX_TOKENS:,} tokens. Correct them")
     return inputs, outputs

@@ -55,17 +55,24 @@ def test_a_bailian_conversation_goes_by_its_first_request(read):
     "change",
     [
         lambda row: row,
-        lambda row: without(row, "hash_ids"),
         lambda row: without(row, "hash_ids") | {"block_hashes": row["hash_ids"]},
         lambda row: row | {"block_size": 16},
     ],
-    ids=["small ids", "fractions", "other ids", "block size"],
+    ids=["small ids", "other ids", "block size"],
 )
 def test_a_trace_that_only_looks_like_mooncake_needs_its_unit(read, change):
     text = lines(*(change(without(row, "chat_id", "parent_chat_id", "type", "turn")) for row in BAILIAN))
     with pytest.raises(InputError, match="--trace-time-unit"):
         read(text)
     assert read(text, trace_time_unit="s").workload.arrival_ns.tolist() == [0, 30_500 * MS]
+
+
+def test_mooncakes_names_with_fractional_times_are_in_ms_with_a_warning(read):
+    text = lines(*({"timestamp": time, "input_length": 8, "output_length": 2} for time in (0, 30.5)))
+    trace = read(text)
+    assert trace.workload.arrival_ns.tolist() == [0, 30.5 * MS]
+    assert "add --trace-time-unit s" in trace.warnings[0]
+    assert not read(text, trace_time_unit="ms").warnings
 
 
 def test_only_vidur_has_seconds_in_arrived_at(read):
@@ -121,6 +128,7 @@ def test_untimed_turns_follow_each_other_in_their_order(read):
         ({"input_tokens": 9, "output_tokens_details": {"reasoning_tokens": 3}}, (9, 5)),
         ({"input_tokens": 9, "output_tokens_details": {"reasoning_tokens": 3}, "total_tokens": 17}, (9, 8)),
         ({"promptTokenCount": 9, "cachedContentTokenCount": 4, "thoughtsTokenCount": 3}, (9, 8)),
+        ({"promptTokenCount": 9, "toolUsePromptTokenCount": 70, "totalTokenCount": 84}, (79, 5)),
     ],
 )
 def test_cached_and_reasoning_tokens_count_once(read, usage, expected):
