@@ -14,13 +14,10 @@ def settings_of_replay(command: str, given: Mapping[str, Any]) -> dict[str, Any]
     """Returns the run's settings that shaped its traffic but are not in its table of requests.
 
     The user's own `given` settings go on top. The result is empty if the trace is not a stored run.
+    The run's concurrency comes with its `Trace`, as a benchmark's does.
     """
     stored = _stored_config(given.get("trace"))
     names = ["seed", "prediction_error"]
-    if not given.get("request_rate") and not given.get("find_capacity"):
-        names.append("max_concurrency")
-        if "max_concurrency" not in given:
-            names.append("in_batches")
     if not ({"lora_modules", "url", "launch"} & given.keys()):
         names += ["lora_modules", "max_loras"]
     defaults = {name: field.default for name, field, _ in definitions(command)}

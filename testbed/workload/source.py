@@ -59,8 +59,8 @@ class LoadSource:
         """Returns this load under its trace's own limit on open requests, unless a flag sets the pace."""
         settings = self.settings
         is_paced = settings.request_rate or settings.max_concurrency or settings.find_capacity
-        if self.trace and self.trace.max_concurrency and not is_paced:
-            return LoadSource(settings.but(max_concurrency=self.trace.max_concurrency))
+        if (trace := self.trace) and trace.max_concurrency and not is_paced:
+            return LoadSource(settings.but(max_concurrency=trace.max_concurrency, in_batches=trace.in_batches))
         return self
 
     def check_rate(self, rate: float | None) -> None:

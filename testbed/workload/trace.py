@@ -14,3 +14,5 @@ class Trace(NamedTuple):
     warnings: tuple[str, ...] = ()
     # The limit on open requests that it was sent under, if its times do not show that already.
     max_concurrency: int | None = None
+    # Whether they left in batches of that size.
+    in_batches: bool = False

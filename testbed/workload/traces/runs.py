@@ -110,11 +110,16 @@ def _replay(reading: Reading, grid: Grid, info: dict[str, Any]) -> Trace:
         workload = _workload(cells)
     except CellError as error:
         raise reading.fault(error.cause, grid.place(error.row)) from None
+    concurrency = config.get("max_concurrency")
+    if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
+        raise reading.fault(f"its max_concurrency is {concurrency!r:.40}, where a count belongs")
     # A closed loop's times follow from that server's speed, and are no part of the traffic.
-    if config.get("max_concurrency") and _section(info, "summary").get("request_rate") is None:
+    if concurrency and _section(info, "summary").get("request_rate") is None:
         workload = replace(workload, arrival_ns=np.zeros_like(workload.arrival_ns))
     # Requests that all came at once can be given any rate.
-    return Trace(workload, "testbed run", timed=bool(workload.arrival_ns[-1]))
+    timed = bool(workload.arrival_ns[-1])
+    in_batches = config.get("in_batches") is True
+    return Trace(workload, "testbed run", timed, max_concurrency=concurrency, in_batches=in_batches)
 
 
 def _section(info: dict[str, Any], key: str) -> dict[str, Any]:
