@@ -73,6 +73,7 @@ class ServedModel:
         )
         self.alarms: Sequence[int] = [engine.crew.alarm.fileno()] if engine.crew else []
         self.let_go, self.new_run = engine.let_go, engine.reset
+        self.page_in = engine.page_in
         self.abort, self.reset_prefix_cache = engine.abort, engine.reset
         self.sleep, self.wake_up = engine.sleep, engine.wake_up
         self.compile, self.fault = Grammars(engine, settings.tokenizer).compile, fault_of

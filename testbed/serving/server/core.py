@@ -277,6 +277,7 @@ class Core:
         elif isinstance(command, NewRun):
             reply.tally, self._records_steps = dict(self._engine.tally), True
             self._weighted.new_run(command.seed, command.limits)
+            self._weighted.page_in(command.lengths)
         else:
             gc.unfreeze()
             try:

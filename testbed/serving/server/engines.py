@@ -97,5 +97,8 @@ class WeightedEngine(ServedEngine, Protocol):
 
     def new_run(self, seed: int, limits: Limits) -> None: ...
 
+    def page_in(self, lengths: Iterable[int]) -> None:
+        """Writes the KV memory that requests of these lengths will need. Comes straight after `new_run`."""
+
     def check(self) -> None:
         """Raises `EngineError` if a worker is lost."""

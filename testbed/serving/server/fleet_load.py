@@ -38,7 +38,7 @@ class FleetLoad(Sender):
 
     def run(self, progress: Callable[[int], None] | None = None) -> list[ReplicaLog]:
         """Raises `EngineError` if a replica cannot start again, and a core's `InputError` or `PolicyError`."""
-        self._renew()
+        self._renew(page_in=True)
         self._fleet.reset_routers(self._seed, self._client.workload.tightest_limits())
         self.tally.clear()
         self._origin_ns = time.monotonic_ns()
@@ -49,7 +49,7 @@ class FleetLoad(Sender):
             self._fleet.wait(None if wait_ns is None else wait_ns // NS_PER_MS)
             if wait_ns and wait_ns < NS_PER_MS:
                 time.sleep(wait_ns / NS_PER_S)
-        self._renew()
+        self._renew(page_in=False)
         return [log for number, log in self._logs.items() if number != _NOWHERE or len(log.column("id"))]
 
     def hear(self, replica: Replica, message: FromCore) -> None:
@@ -66,7 +66,7 @@ class FleetLoad(Sender):
             self._asked.discard(replica)
             self.warnings.append(f"Replica {replica.id} died during the run, and was restarted: {message.message}")
         elif not isinstance(message, Report):
-            self._ask(replica)
+            self._ask(replica, [])
 
     def start_over(self, order: int) -> bool:
         return order not in self._answering
@@ -77,14 +77,21 @@ class FleetLoad(Sender):
     def _now_ns(self) -> int:
         return time.monotonic_ns() - self._origin_ns
 
-    def _ask(self, replica: Replica) -> None:
+    def _ask(self, replica: Replica, lengths: list[int]) -> None:
         self._asked.add(replica)
-        replica.link.send(NewRun(seed_for(self._seed, replica.id), self._client.workload.tightest_limits()))
+        replica.link.send(NewRun(seed_for(self._seed, replica.id), self._client.workload.tightest_limits(), lengths))
 
-    def _renew(self) -> None:
+    def _lengths_to_page_in(self, replica: Replica) -> list[int]:
+        """Allows for twice a replica's even share of the load. All of it on each would take too much memory."""
+        workload = self._client.workload
+        lengths = sorted((workload.input_tokens + workload.output_tokens).tolist(), reverse=True)
+        stride = max(1, replica.side.settings.replicas // 2)
+        return lengths[::stride]
+
+    def _renew(self, page_in: bool) -> None:
         """Empties every engine, and takes its tally."""
         for replica in self._fleet.serving():
-            self._ask(replica)
+            self._ask(replica, self._lengths_to_page_in(replica) if page_in else [])
         while self._asked or any(own.state == "starting" for own in self._fleet.replicas.values()):
             self._fleet.wait(None)
 

@@ -73,6 +73,8 @@ class NewRun(_Message):
 
     seed: int
     limits: Limits
+    # Whole lengths of requests whose KV memory is to be paged in before the clock starts.
+    lengths: list[int]
 
 
 class Ready(_Message):
