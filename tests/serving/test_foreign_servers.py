@@ -96,6 +96,15 @@ def test_priorities_are_in_doubt_unless_we_launched_the_server_with_them():
     assert ignored_field_warnings(server, workload, ["vllm", "--scheduling-policy", "fcfs"])
 
 
+def test_a_models_default_penalties_are_turned_off_if_the_server_allows():
+    with mock() as server:
+        measure(server, num_prompts=1)
+    penalties = {(b["repetition_penalty"], b["frequency_penalty"], b["presence_penalty"]) for b in server.bodies}
+    assert penalties == {(1, 0, 0)}
+    with mock(refuses=["repetition_penalty"]) as server:
+        assert measure(server, num_prompts=1).summary["completed"] == 1
+
+
 def test_other_fields_that_are_taken_and_ignored_are_named():
     with mock(lambda *_: [token(), token(" a", "stop")]) as server:
         assert warned(measure(server, num_prompts=1), "did not ignore EOS")

@@ -23,6 +23,8 @@ _FEW_WORDS = 8
 # No model begins an answer like this unless it is made to.
 _FORCED_ANSWER = "QZXJ"
 _KEY_HINT = " Give its key with --api-key or TESTBED_API_KEY."
+# Left out, these would take the defaults of the model's generation_config.json, and add work to every step.
+_NO_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 # Fields that not every server takes, and what it costs to give one up.
 _OPTIONAL: dict[str, tuple[Any, str]] = {
     "ignore_eos": (True, "answers may be shorter than the load says"),
@@ -101,6 +103,8 @@ async def meet(
     if few.fault:
         mend = {401: _KEY_HINT, 403: _KEY_HINT, 404: " Check the URL, --model and --endpoint."}
         raise InputError(f"--url {connection.root}{PATHS[server.endpoint]}: {few.fault}.{mend.get(few.status, '')}")
+    if not (await ask(_FEW_WORDS, **_NO_PENALTIES)).fault:
+        server.extras |= _NO_PENALTIES
     server.takes_priority = not (await ask(_FEW_WORDS, priority=1)).fault
     server.takes_cache_salt = not (await ask(_FEW_WORDS, cache_salt=secrets.token_hex(16))).fault
     if few.input_tokens and (many := (await ask(len(WORDS))).input_tokens) and many > few.input_tokens:
