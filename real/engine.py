@@ -35,15 +35,20 @@ _NOBODY_STOPPED = Outcome()
 
 
 class Engine:
-    def __init__(self, settings: Settings, role: Role = "combined", replica: int = 0) -> None:
-        """Loads the model. Raises `InputError`."""
+    def __init__(
+        self, settings: Settings, role: Role = "combined", replica: int = 0, ignores_eos: bool = False
+    ) -> None:
+        """Loads the model. Raises `InputError`.
+
+        If every request `ignores_eos`, the tokenizer is not loaded, which would take a second and 100 MB.
+        """
         self._seed, self._name = settings.seed, settings.model
         self._policy_seed = seed_for(settings.seed, replica)
         self.choices = Choices.without_oracles(settings)
         self._tracer = Tracer(settings.torch_profile)
         check_layout(settings)
         exchanges_kv = role != "combined" or settings.kv_tier != "none"
-        self._setup = setup = Setup(settings, self.choices.chunk_by_default, exchanges_kv)
+        self._setup = setup = Setup(settings, self.choices.chunk_by_default, exchanges_kv, ignores_eos)
         self.model, self.folder, self.config, self.close = setup.model, setup.folder, setup.config, setup.close
         self.runner, self._speculator = setup.new_runner(), setup.new_speculator()
         self.exchange = Exchange(settings, role, setup) if exchanges_kv else None

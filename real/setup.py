@@ -13,7 +13,7 @@ from testbed.config.speculation import Speculation, refusal
 from testbed.real.compiling import try_compiling
 from testbed.real.device import Device
 from testbed.real.models.decoder import COMPILED_FROM_TOKENS
-from testbed.real.models.loader import find_model
+from testbed.real.models.loader import find_model, with_tokenizer_eos
 from testbed.real.models.shard import Shard
 from testbed.real.parallel.crew import Crew
 from testbed.real.parallel.executor import ParallelExecutor
@@ -28,7 +28,7 @@ _TRIAL_TOKENS = 2048
 
 
 class Setup:
-    def __init__(self, settings: Settings, chunk_by_default: bool, exchanges_kv: bool = False) -> None:
+    def __init__(self, settings: Settings, chunk_by_default: bool, exchanges_kv: bool, ignores_eos: bool) -> None:
         """Other workers' processes end when it is closed or collected. Raises `InputError`."""
         self._settings, self._exchanges_kv = settings, exchanges_kv
         self.warnings: list[str] = []
@@ -37,6 +37,8 @@ class Setup:
             self._check(speculation)
         self._device = Device.named(settings.device, select=settings.distributed_executor_backend != "ray")
         config, self.folder = find_model(settings, lambda own: Shard.of(own, settings).check())
+        if not ignores_eos:
+            config = with_tokenizer_eos(config, settings, self.folder)
         self._shard = Shard.of(config, settings)
         with ExitStack() as stack:
             self.crew = None

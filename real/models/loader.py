@@ -85,11 +85,10 @@ def find_model(settings: Settings, check: Callable[[ModelConfig], object] = id) 
         # As in transformers, a stored head wins over a claim of tying.
         if not is_random and "lm_head.weight" in Checkpoint(path):
             config = replace(config, tie_word_embeddings=False)
-    folder = path if path.is_dir() else None
-    return _with_tokenizer_eos(config, settings, folder), folder
+    return config, path if path.is_dir() else None
 
 
-def _with_tokenizer_eos(config: ModelConfig, settings: Settings, folder: Path | None) -> ModelConfig:
+def with_tokenizer_eos(config: ModelConfig, settings: Settings, folder: Path | None) -> ModelConfig:
     """As in vLLM, the tokenizer's end-of-sequence token ends an answer, whatever the configs say."""
     # Beside a trace, --tokenizer is for the trace's text.
     source = settings.tokenizer if settings.tokenizer and not settings.trace else folder

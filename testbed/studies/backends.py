@@ -57,7 +57,8 @@ class Measured:
         from testbed.real.engine import Engine
         from testbed.real.grammars import constrainer
 
-        self.engine = engine = Engine(settings)
+        # A grammar ends in an end-of-sequence token.
+        self.engine = engine = Engine(settings, ignores_eos=settings.structured_outputs is None)
         self.config, self.limits, self.close = engine.config, asdict(engine.config), engine.close
         self.choices, self.hardware, self.warnings = engine.choices, engine.hardware, engine.warnings
         self.kv_bytes_per_token = engine.model.kv_bytes_per_token

@@ -8,6 +8,7 @@ import pytest
 from testbed import InputError, benchmark, simulate
 from testbed.config.settings import parse_settings
 from testbed.policy.built_in import BUILT_IN
+from testbed.serving.server.link import CoreLink
 from testbed.studies.real_fleet import MeasuredFleet
 from testbed.studies.runs import perform
 from testbed.workload.source import LoadSource
@@ -51,6 +52,20 @@ def test_every_router_makes_the_simulators_choices(both, router, pace):
     for column in ("replica", "cached_tokens", "output_tokens"):
         assert real.requests[column].tolist() == simulated.requests[column].tolist(), column
     assert any("share this CPU" in warning for warning in real.summary["warnings"])
+
+
+def test_each_replica_pages_in_the_loads_kv_before_the_run_and_not_after(both, monkeypatch):
+    sent = []
+    send = CoreLink.send
+    monkeypatch.setattr(CoreLink, "send", lambda link, message: (sent.append(message), send(link, message)))
+    both(request_rate="inf", input_len=80, output_len=3, num_prompts=2)
+    assert [message.lengths for message in sent[:2] + sent[-2:]] == [[83, 83], [83, 83], [], []]
+
+
+def test_a_load_of_token_ids_reads_no_tokenizer(tiny, monkeypatch):
+    monkeypatch.setattr("testbed.serving.tokenizer.load_tokenizer", lambda _: pytest.fail("It was read."))
+    run = benchmark(model=tiny, attention_backend="reference", num_blocks=40, input_len=8, output_len=2, num_prompts=1)
+    assert run.summary["completed"] == 1
 
 
 def test_a_burst_is_shared_out_before_any_report_is_in(both):
