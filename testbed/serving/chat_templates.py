@@ -33,8 +33,8 @@ def chat_text(messages: Conversation, tokenizer: Any, add_generation_prompt: boo
         dropped = _dropped(messages, render(_marked(messages)))
         if not dropped:
             return render(messages)
-        # Many templates read only the first system message.
-        merged = _with_one_system_message(messages)
+        # Many templates read only the first system or developer message.
+        merged = _with_one_system_message(_without_developer(messages))
         if not _dropped(merged, render(_marked(merged))):
             return render(merged)
         # A few read content only as a list of parts.
@@ -53,8 +53,11 @@ def developer_as_system(messages: Conversation, tokenizer: Any) -> Conversation:
         return messages
     if re.search(r"""\\?["']developer\\?["']""", str(tokenizer.chat_template)):
         return messages
-    renamed = [{**message, "role": "system"} if message["role"] == "developer" else message for message in messages]
-    return _with_one_system_message(renamed)
+    return _with_one_system_message(_without_developer(messages))
+
+
+def _without_developer(messages: Conversation) -> Conversation:
+    return [{**message, "role": "system"} if message["role"] == "developer" else message for message in messages]
 
 
 def _is_text_message(message: object) -> bool:

@@ -34,6 +34,11 @@ def test_a_later_system_message_moves_only_if_the_template_would_drop_it():
     assert rendered(FIRST_SYSTEM, system="s", user="u", system_="t") == "s\n\nt;u;"
 
 
+def test_a_template_that_names_developer_and_reads_only_the_first_gets_them_all():
+    template = FIRST_SYSTEM.replace("!= 'system'", "not in ('system', 'developer')")
+    assert rendered(template, system="s", developer="d", user="u") == "s\n\nd;u;"
+
+
 def test_content_is_given_in_the_form_that_the_template_reads():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     assert rendered(SYSTEM_AND_USER, user=parts) == "user:a\nb;"
