@@ -9,8 +9,10 @@ from itertools import count, cycle
 
 import numpy as np
 
+from testbed.config.engines.vllm import Vllm
 from testbed.config.settings import Settings, flag_name
 from testbed.config.units import NS_PER_MS, NS_PER_S, delay_ns
+from testbed.cost.gpus import find_gpu
 from testbed.errors import InputError
 from testbed.results.records import REJECTED, collect, latencies_ns
 from testbed.studies.backends import Served
@@ -25,7 +27,6 @@ from testbed.workload.workload import Workload
 SURVEY = "4min"
 _TYPICAL = {"input_len": "128-384", "output_len": "16-48"}
 _SHARES_OF_CAPACITY = (0.25, 0.55, 0.1, 0.4, 0.7)
-_ASSUMED = {"max_num_batched_tokens": 2048, "max_num_seqs": 256}
 _STEADY_LOADS = 10
 # A series of growing loads ends with the first that takes this share of all the time, and this long.
 _LONGEST_SHARE, _LEAST_LONGEST_S = 1 / 80, 1.0
@@ -78,8 +79,9 @@ class Survey:
         (requests, before), (_, last) = self._peaks[-2:]
         found = before == last < requests
         last = math.ceil(last / self._settings.replicas)
-        seqs = self._settings.max_num_seqs or (last if found else max(last, _ASSUMED["max_num_seqs"]))
-        budget = self._settings.max_num_batched_tokens or max(seqs, _ASSUMED["max_num_batched_tokens"])
+        usual_budget, usual_seqs = default_batch_limits(self._settings)
+        seqs = self._settings.max_num_seqs or (last if found else max(last, usual_seqs))
+        budget = self._settings.max_num_batched_tokens or max(seqs, usual_budget)
         limits = {"max_num_batched_tokens": budget, "max_num_seqs": seqs}
         guessed = [name for name in limits if not (getattr(self._settings, name) or (found and name == "max_num_seqs"))]
         if guessed:
@@ -138,6 +140,14 @@ class Survey:
             self._report("Seconds", round(passed_s := time.monotonic() - self._began_s), round(self._seconds))
             self._began_s = time.monotonic() - passed_s
         return int(requests["finish_ns"].max()) / NS_PER_S
+
+
+def default_batch_limits(settings: Settings) -> tuple[int, int]:
+    """Returns vLLM's token budget and sequences on the server's GPU, or on a small one if `--gpu` is not given."""
+    if "gpu" not in settings.model_fields_set:
+        return Vllm.of(settings).batch_limits("", 0)
+    gpu = find_gpu(settings.gpu)
+    return Vllm.of(settings).batch_limits(gpu.name, gpu.memory_bytes)
 
 
 def _even(requests: int, input_tokens: int, output_tokens: int) -> Workload:

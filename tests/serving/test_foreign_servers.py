@@ -16,6 +16,7 @@ from testbed.serving.remote.launch import Launched, free_port
 from testbed.serving.remote.server import Server
 from testbed.studies.live_server import live_server_settings
 from testbed.studies.remote import Remote
+from testbed.studies.server_survey import default_batch_limits
 from tests.helpers import workload_of, write_mooncake
 from tests.serving.mock import mock, token
 from tests.serving.test_generator import measure, warned
@@ -69,6 +70,13 @@ def test_a_server_is_simulated_as_it_describes_itself():
     settings = described(pool_page(2000, labels='cache_dtype="fp8_e4m3"'), gpu="h100", engine_version="0.36")
     assert (settings.kv_cache_dtype, settings.engine_version) == ("fp8", "0.36")
     assert described(pool_page(2000, labels='cache_dtype="bfloat16"'), gpu="h100").kv_cache_dtype == "bfloat16"
+
+
+def test_limits_that_a_server_does_not_tell_are_its_releases_defaults_on_its_gpu():
+    assert default_batch_limits(described("", gpu="h100")) == (8192, 1024)
+    assert default_batch_limits(described("", gpu="b200")) == (8192, 1024)
+    assert default_batch_limits(described("", gpu="b200", engine_version="0.36")) == (16384, 1024)
+    assert default_batch_limits(described("")) == (2048, 256)
 
 
 def test_a_server_that_speculates_is_not_taken_for_a_plain_one():
