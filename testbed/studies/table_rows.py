@@ -13,7 +13,7 @@ from testbed.config.units import NS_PER_S
 from testbed.errors import InputError
 from testbed.workload.traces.dates import calendar_days
 from testbed.workload.traces.files import open_grid
-from testbed.workload.traces.grid import CellError, Cells, is_blank
+from testbed.workload.traces.grid import GAP_WORDS, CellError, Cells, is_blank
 from testbed.workload.traces.json_records import JsonGrid
 from testbed.workload.traces.numbers import is_number, numbers, shown_decimal_mark
 from testbed.workload.traces.reading import Reading
@@ -21,8 +21,6 @@ from testbed.workload.traces.times import NS_PER_UNIT, WITH_UNIT, Nanoseconds, e
 
 _SWITCHES = dict.fromkeys(("true", "yes", "y", "on", "enabled"), True)
 _SWITCHES |= dict.fromkeys(("false", "no", "n", "off", "disabled"), False)
-# How spreadsheets, R and people write an empty cell.
-_GAPS = ("-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null")
 _INFINITE = ("inf", "infinity", "\u221e")
 _MAX_NUMBER = 1e15
 _NUMBER_ADVICE = "It must be a number from 0 up"
@@ -176,7 +174,7 @@ class Row:
 
 
 def _is_gap(value: Any) -> bool:
-    return is_blank(value) or (isinstance(value, str) and value.strip().lower() in _GAPS)
+    return is_blank(value) or (isinstance(value, str) and value.strip().lower() in GAP_WORDS)
 
 
 def _date_text(value: Any) -> Any:

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from testbed.config.spreads import MAX_TOKENS
-from testbed.workload.traces.grid import Cells, Grid, is_blank
+from testbed.workload.traces.grid import GAP_WORDS, Cells, Grid, is_blank
 from testbed.workload.traces.numbers import whole_numbers
 from testbed.workload.workload import Column
+
+# How logs and exports write a count that a request does not have.
+_UNSET = (*GAP_WORDS, "none", "-1")
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,13 @@ class Columns:
         return Columns(by_role, self.delimiter, len(positions))
 
     def optional_counts(self, role: str) -> Column:
-        """The role's counts of tokens, with 0 for a blank cell or a missing column. Raises `CellError`."""
+        """The role's counts of tokens, with 0 for an unset count or a missing column. Raises `CellError`."""
         if role not in self:
             return np.zeros(self.count, dtype=np.int64)
         advice = f"It must be a whole number from 0 to {MAX_TOKENS:,}, or add --trace-columns {role}=none"
-        return whole_numbers(self[role].filled(0), self.delimiter, 0, MAX_TOKENS, advice)
+        cells = self[role].filled(0)
+        cells = cells._replace(values=[0 if _is_unset(value) else value for value in cells.values])
+        return whole_numbers(cells, self.delimiter, 0, MAX_TOKENS, advice)
 
     def where(self, role: str, test: Callable[[Any], bool]) -> np.ndarray:
         """Which rows have a value that passes the test, in any of the role's columns."""
@@ -61,3 +66,7 @@ class Columns:
         for cells in self.each(role):
             found |= np.fromiter(map(test, cells.values), bool, self.count)
         return found
+
+
+def _is_unset(value: Any) -> bool:
+    return value == -1 or (isinstance(value, str) and value.strip().lower() in _UNSET)

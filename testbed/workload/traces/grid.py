@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 # Gives the roles that some column names could have. A grid finds its header by it.
 Recogniser = Callable[[Sequence[str]], set[str]]
+# How spreadsheets, R and people write an empty cell.
+GAP_WORDS = ("-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null")
 
 
 class Grid(Protocol):

@@ -46,8 +46,10 @@ _QUALIFIERS = {
     "block_size": {"blocksize", "traceblocksize", "hashblocksize"},
     "cache_salt": {"cachesalt"},
     "cache_read": _counts("", "cacheread cachereadinput inputcacheread")
-    | _counts("", "cached cachedinput inputcached cachedprompt cachedcontent promptcachehit"),
-    "cache_write": _counts("", "cachecreation cachecreationinput cachewrite cachewriteinput inputcachecreation"),
+    | _counts("", "cached cachedinput inputcached cachedprompt cachedcontent promptcachehit")
+    | {"cacheread"},
+    "cache_write": _counts("", "cachecreation cachecreationinput cachewrite cachewriteinput inputcachecreation")
+    | {"cachecreation", "cachewrite"},
     "reasoning": _counts("", "reasoning reasoningoutput thinking thoughts"),
     "tool_input": _counts("", "tooluseprompt"),
     "total": _counts("", "total"),

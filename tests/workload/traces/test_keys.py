@@ -75,6 +75,12 @@ def test_mooncakes_names_with_fractional_times_are_in_ms_with_a_warning(read):
     assert not read(text, trace_time_unit="ms").warnings
 
 
+@pytest.mark.parametrize("unset", ["null", "None", "N/A", "-1"])
+def test_an_optional_count_may_be_unset(read, unset):
+    trace = read(f"isl,osl,max_tokens,cached_tokens\n10,2,{unset},{unset}\n10,2,7,0\n")
+    assert trace.workload.max_tokens.tolist() == [2, 7]
+
+
 def test_only_vidur_has_seconds_in_arrived_at(read):
     with pytest.raises(InputError, match="--trace-time-unit"):
         read("arrived_at,isl,osl\n0,1,1\n1500,1,1\n")
@@ -129,6 +135,8 @@ def test_untimed_turns_follow_each_other_in_their_order(read):
         ({"input_tokens": 9, "output_tokens_details": {"reasoning_tokens": 3}, "total_tokens": 17}, (9, 8)),
         ({"promptTokenCount": 9, "cachedContentTokenCount": 4, "thoughtsTokenCount": 3}, (9, 8)),
         ({"promptTokenCount": 9, "toolUsePromptTokenCount": 70, "totalTokenCount": 84}, (79, 5)),
+        ({"input_tokens": 20, "cache_read": 4000, "cache_creation": 100}, (4120, 5)),
+        ({"input_tokens": 20, "cache_read": 90, "cache_creation": {"ephemeral_5m_input_tokens": 0}}, (110, 5)),
     ],
 )
 def test_cached_and_reasoning_tokens_count_once(read, usage, expected):
