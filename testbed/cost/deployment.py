@@ -55,8 +55,8 @@ class Deployment:
             raise InputError("--dtype float32 cannot be priced on a GPU. Use bfloat16 or float16.")
         model, gpu = find_model(settings.model), find_gpu(settings.gpu)
         tp, pp = settings.tensor_parallel_size, settings.pipeline_parallel_size
-        if settings.dtype == "float16" and model.family in _BFLOAT16_FAMILIES:
-            raise InputError(f"--dtype float16: vLLM refuses it for {model.family} models. Use bfloat16.")
+        if settings.dtype == "float16" and needs_bfloat16(model):
+            raise InputError(f"--dtype float16: vLLM refuses it for this {model.family} model. Use bfloat16.")
         if pp > model.layers:
             raise InputError(f"--pipeline-parallel-size {pp} is above the model's {model.layers} layers. Lower it.")
         precision = find_precision(model, settings.quantization)
@@ -236,6 +236,11 @@ def _check_tensor_parallel_size(model: Model, precision: Precision, tp: int, ep:
         if not dense_split_problem(model, precision, tp):
             message += " Or keep the experts whole with expert parallelism (--enable-expert-parallel)."
         raise InputError(message)
+
+
+def needs_bfloat16(model: Model) -> bool:
+    """Says whether vLLM refuses to run the model in float16."""
+    return model.family in _BFLOAT16_FAMILIES or quant_method(model.quantization) == "mxfp4"
 
 
 def _expert_parallel_size(settings: Settings, model: Model) -> int:

@@ -65,6 +65,36 @@ def test_vllm_takes_the_lines_for_the_deployment_that_was_simulated(recorded):
             assert line["vllm"]["gpus"] == pool.gpus_each * pool.pricing.lockstep
 
 
+def checkpoint(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def test_a_config_without_a_length_keeps_vllms_default_unless_the_load_needs_more(tmp_path):
+    model = checkpoint(tmp_path, catalog()["meta-llama/Llama-3.1-8B"] | {"max_position_embeddings": None})
+    assert value_of("--max-model-len", advice(model=model).command) is None
+    assert value_of("--max-model-len", advice(model=model, gpu="rtx_4090").command) == "2048"
+    for values in ({"max_model_len": 5010}, {"input_len": 5000, "output_len": 10}):
+        line = advice(model=model, **values).command
+        assert value_of("--max-model-len", line) == "5010"
+        assert json.loads(value_of("--hf-overrides", line)) == {"max_position_embeddings": 5010}
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [({}, "float16"), ({"dtype": "bfloat16"}, "bfloat16"), ({"model": "openai/gpt-oss-120b"}, "bfloat16")],
+)
+def test_a_16_bit_kv_cache_has_the_type_of_the_activations(values, dtype):
+    line = advice(kv_cache_dtype="float16", **values).command
+    assert value_of("--dtype", line) == value_of("--kv-cache-dtype", line) == dtype
+
+
+def test_vllm_is_told_of_a_method_that_only_its_own_file_declares(tmp_path):
+    model = checkpoint(tmp_path, catalog()["meta-llama/Llama-3.1-8B"])
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 128, "sym": true}')
+    assert value_of("--quantization", advice(model=model).command) == "gptq_marlin"
+
+
 @pytest.mark.parametrize("version", ["0.19", "0.36"])
 def test_the_length_is_well_under_the_pool_and_covers_the_load(version):
     """vLLM 0.19 has 41,408 tokens there."""
@@ -79,7 +109,7 @@ def test_a_length_that_fits_is_not_cut_and_an_unknown_one_is_not_guessed():
     config = {key: value for key, value in catalog()["Qwen/Qwen2-7B"].items() if key != "max_position_embeddings"}
     Path("config.json").write_text(json.dumps(config))
     assert shlex.split(advice(model="config.json").command)[2] == str(Path.cwd())
-    assert value_of("--max-model-len", advice(model="config.json").command) == "2048"
+    assert value_of("--max-model-len", advice(model="config.json").command) is None
 
 
 @pytest.mark.parametrize(

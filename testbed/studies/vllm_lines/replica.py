@@ -1,5 +1,6 @@
 """The flags of one replica: its model, its limits and its features."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ from testbed.config.engines import vllm_flags
 from testbed.config.engines.vllm import BLOCK_SIZE_MULTIPLE, LATENT_BLOCK_SIZE_MULTIPLE, Vllm
 from testbed.config.settings import Settings, flag_name
 from testbed.config.units import GIB
-from testbed.cost.catalog import hub_id
-from testbed.cost.deployment import Deployment
+from testbed.cost.catalog import NEEDS_VLLM_FLAG, hub_id
+from testbed.cost.deployment import Deployment, needs_bfloat16
 from testbed.cost.formats import checkpoint_format
 from testbed.cost.models import Model, find_model
+from testbed.cost.quantization import quant_method
 from testbed.errors import InputError
 from testbed.policy.loading import file_of
 
@@ -21,8 +23,10 @@ from testbed.policy.loading import file_of
 _POOL_MARGIN_SHARE = 0.1
 _POOL_MARGIN_BYTES = 1 * GIB
 _POOL_MARGIN_GPU_SHARE = 0.02
-# What vLLM allows a model whose config gives no length.
-_LENGTH_OF_ANY_MODEL = 2048
+# A config that gives no length gets the default of its class in transformers, which lies between these.
+_SHORTEST_DEFAULT_LENGTH = 2048
+_LONGEST_DEFAULT_LENGTH = 131_072
+_16_BIT_DTYPES = ("bfloat16", "float16")
 _POLICY_SETTINGS = ("chunking", "eviction", "preemption_mode", "policy_param")
 
 
@@ -43,12 +47,16 @@ class ReplicaFlags:
         self.notes: list[str] = []
         self.words = ["vllm", "serve", self._model_word()]
         self._engine = engine
-        self._add_limits(self._max_model_len(deployment, longest_request))
+        if self.model and self.model.max_len is None:
+            self._add_limits_without_length(deployment, longest_request)
+        else:
+            self._add_limits(self._max_model_len(deployment, longest_request))
         self._add_cache()
         self._add_switches()
         self._add("tensor_parallel_size", settings.tensor_parallel_size)
         self._add("pipeline_parallel_size", settings.pipeline_parallel_size)
-        self._add_formats()
+        self._add_dtypes()
+        self._add_quantization()
         self._add_policies()
         self._add_speculation()
         self._add_adapters()
@@ -67,12 +75,6 @@ class ReplicaFlags:
     def _max_model_len(self, deployment: Deployment | None, longest_request: int) -> int:
         simulated = int(self._engine["max_model_len"])
         safe = self._longest_safe_request(deployment)
-        if self.model and self.model.max_len is None and not self.settings.max_model_len:
-            length = min(max(longest_request, _LENGTH_OF_ANY_MODEL), simulated)
-            self.notes.append(
-                f"The model's config gives no length, so --max-model-len is only {length}. Raise it to suit."
-            )
-            return length
         if simulated <= safe:
             return simulated
         if self.settings.max_model_len:
@@ -107,14 +109,35 @@ class ReplicaFlags:
         groups = KVGroups(**engine["kv_groups"])
         return groups.longest_request(blocks, tokens_in_flight, engine["block_size"], engine["max_model_len"])
 
+    def _add_limits_without_length(self, deployment: Deployment | None, longest_request: int) -> None:
+        """Adds the limits of a model whose config gives no length. vLLM refuses one above the default that it finds."""
+        if self.settings.max_model_len:
+            length = self._max_model_len(deployment, longest_request)
+        else:
+            length = min(max(longest_request, _SHORTEST_DEFAULT_LENGTH), self._engine["max_model_len"])
+            holds_any_default = self._longest_safe_request(deployment) >= _LONGEST_DEFAULT_LENGTH
+            if length == _SHORTEST_DEFAULT_LENGTH and holds_any_default:
+                self._add_batch_limits(length)
+                return
+            self.notes.append(
+                f"The model's config gives no length, so --max-model-len is only {length}. Raise it to suit."
+            )
+        self._add_limits(length)
+        if length > _SHORTEST_DEFAULT_LENGTH:
+            self._add("hf_overrides", json.dumps({"max_position_embeddings": length}))
+            self.notes.append(f"Check that the model was trained on {length:,} tokens, as --hf-overrides claims.")
+
     def _add_limits(self, max_model_len: int) -> None:
+        self._add_batch_limits(max_model_len)
+        self._add("max_model_len", max_model_len)
+
+    def _add_batch_limits(self, max_model_len: int) -> None:
         budget = self._engine["max_num_batched_tokens"]
         threshold = self._engine["long_prefill_token_threshold"]
         self._add("max_num_batched_tokens", budget)
         # vLLM refuses more sequences than the budget, and a threshold above the length. Neither would bind.
         self._add("max_num_seqs", min(self._engine["max_num_seqs"], budget))
         self._add("long_prefill_token_threshold", threshold if threshold <= max_model_len else 0)
-        self._add("max_model_len", max_model_len)
 
     def _add_cache(self) -> None:
         settings = self.settings
@@ -149,13 +172,27 @@ class ReplicaFlags:
         if self.settings.enforce_eager:
             self._add("enforce_eager")
 
-    def _add_formats(self) -> None:
-        settings = self.settings
-        for name in filter(settings.changed, ("dtype", "kv_cache_dtype")):
-            self._add(name, getattr(settings, name))
-        wanted = settings.quantization
+    def _add_dtypes(self) -> None:
+        dtype, kv_dtype = self.settings.dtype, self.settings.kv_cache_dtype
+        # vLLM refuses a 16-bit KV cache of another type than the activations. Both types cost the same.
+        if kv_dtype in _16_BIT_DTYPES and dtype == "auto":
+            dtype = kv_dtype
+        if dtype == "float16" and self.model and needs_bfloat16(self.model):
+            dtype = "bfloat16"
+            self.notes.append("vLLM refuses float16 for this model, so the line has bfloat16, which costs the same.")
+        if kv_dtype in _16_BIT_DTYPES and dtype in _16_BIT_DTYPES:
+            kv_dtype = dtype
+        for name, value in (("dtype", dtype), ("kv_cache_dtype", kv_dtype)):
+            if value != "auto":
+                self._add(name, value)
+
+    def _add_quantization(self) -> None:
+        wanted = self.settings.quantization
         declared = _declared_format(self.model)
         if wanted in (None, declared) or (wanted, declared) == ("fp8", "fp8_block"):
+            if self.model and self.model.quantization.get(NEEDS_VLLM_FLAG):
+                # In older releases, plain `awq` and `gptq` choose slower kernels.
+                self._add("quantization", f"{quant_method(self.model.quantization)}_marlin")
             return
         # vLLM refuses a --quantization that differs from the checkpoint's.
         if declared == "none" and wanted in self.vllm.load_time_quantizations:
