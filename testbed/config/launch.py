@@ -48,6 +48,7 @@ def completed(command: str, named: Iterable[str], usual: Collection[str], has_ur
     except ValueError as error:
         raise InputError(f"--launch: {error}.") from None
     own, flags = places(command), {word.partition("=")[0].replace("_", "-") for word in words}
+    flags |= {vllm_flags.SHORT_FLAGS.get(flag, flag) for flag in flags}
     if not words:
         raise InputError("--launch needs a command, as in 'vllm serve MODEL'.")
     if "port" in own and has_url:
@@ -110,6 +111,17 @@ def _is_testbed(words: Sequence[str]) -> bool:
     return any(PurePath(program).name == "testbed" and verb == "serve" for program, verb in pairwise(words))
 
 
+def _max_num_seqs(settings: Settings, template: Sequence[str]) -> list[str]:
+    return ["--max-num-seqs", str(vllm_flags.max_num_seqs(settings.max_num_seqs or 1, settings.max_num_batched_tokens))]
+
+
+def _long_prefill_token_threshold(settings: Settings, template: Sequence[str]) -> list[str]:
+    threshold = vllm_flags.long_prefill_token_threshold(
+        settings.long_prefill_token_threshold or 0, settings.max_model_len
+    )
+    return ["--long-prefill-token-threshold", str(threshold)]
+
+
 def _quantization(settings: Settings, template: Sequence[str]) -> list[str]:
     if settings.quantization == "none":
         return []
@@ -148,6 +160,8 @@ def _lora_modules(settings: Settings, template: Sequence[str]) -> list[str]:
 
 # For each setting whose value vLLM takes in another form: its flag and value, given the command's words.
 _TRANSLATED = {
+    "max_num_seqs": _max_num_seqs,
+    "long_prefill_token_threshold": _long_prefill_token_threshold,
     "quantization": _quantization,
     "scheduler": _scheduler,
     "speculative_config": _speculative_config,

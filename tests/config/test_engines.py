@@ -96,6 +96,16 @@ def test_a_launched_server_is_given_vllms_flags():
     assert launched(lora_modules="x=a y=a") == f"--lora-modules x={folder} y={folder} --enable-lora --max-lora-rank 64"
 
 
+def test_a_launched_server_gets_no_limit_that_vllm_refuses():
+    assert launched(max_num_batched_tokens=128, max_num_seqs=256).endswith("--max-num-seqs 128")
+    assert launched(max_model_len=1024, long_prefill_token_threshold=2048).endswith("threshold 0")
+
+
+def test_a_flag_in_its_short_form_is_not_given_again():
+    with pytest.raises(InputError, match="given twice"):
+        launched("vllm serve M -tp 2", tensor_parallel_size=4)
+
+
 @pytest.mark.parametrize("values", [{"quantization": "int8"}, {"scheduler": "sjf"}, {"eviction": "lfu"}])
 def test_what_vllm_lacks_is_given_only_to_testbed_serve(values):
     with pytest.raises(InputError, match="vLLM has no"):

@@ -13,6 +13,7 @@ from testbed.config.speculation import SIMULATOR_KEYS
 # The preemption policy that goes with each of vLLM's schedulers.
 SCHEDULERS = {"fcfs": "latest", "priority": "lowest-priority"}
 _FLAGS = {"scheduler": "--scheduling-policy", "num_blocks": "--num-gpu-blocks-override"}
+SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-q": "--quantization"}
 # The values of `--max-lora-rank`.
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -28,6 +29,16 @@ def switch(name: str, is_on: bool) -> str:
 def num_gpu_blocks(num_blocks: int) -> int:
     """Returns vLLM's count for that many usable blocks. It keeps one for itself."""
     return num_blocks + 1
+
+
+def max_num_seqs(seqs: int, budget: int | None) -> int:
+    """vLLM refuses more sequences than the token budget, which could never all run."""
+    return min(seqs, budget or seqs)
+
+
+def long_prefill_token_threshold(threshold: int, max_model_len: int | None) -> int:
+    """vLLM refuses a threshold above the longest request, which would never bind."""
+    return 0 if max_model_len and threshold > max_model_len else threshold
 
 
 def speculative_config(given: Mapping[str, Any]) -> str | None:

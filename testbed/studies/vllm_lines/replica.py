@@ -135,9 +135,8 @@ class ReplicaFlags:
         budget = self._engine["max_num_batched_tokens"]
         threshold = self._engine["long_prefill_token_threshold"]
         self._add("max_num_batched_tokens", budget)
-        # vLLM refuses more sequences than the budget, and a threshold above the length. Neither would bind.
-        self._add("max_num_seqs", min(self._engine["max_num_seqs"], budget))
-        self._add("long_prefill_token_threshold", threshold if threshold <= max_model_len else 0)
+        self._add("max_num_seqs", vllm_flags.max_num_seqs(self._engine["max_num_seqs"], budget))
+        self._add("long_prefill_token_threshold", vllm_flags.long_prefill_token_threshold(threshold, max_model_len))
 
     def _add_cache(self) -> None:
         settings = self.settings
@@ -173,7 +172,8 @@ class ReplicaFlags:
             self._add("enforce_eager")
 
     def _add_dtypes(self) -> None:
-        dtype, kv_dtype = self.settings.dtype, self.settings.kv_cache_dtype
+        dtype: str = self.settings.dtype
+        kv_dtype: str = self.settings.kv_cache_dtype
         # vLLM refuses a 16-bit KV cache of another type than the activations. Both types cost the same.
         if kv_dtype in _16_BIT_DTYPES and dtype == "auto":
             dtype = kv_dtype
