@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from testbed.config.settings import Settings, refuse_changed
 from testbed.results.holding import KEEPING_UP, LOST_REQUESTS, MAX_PRESSURE, slo_name
-from testbed.results.window import WARM_UP_SHARE
 from testbed.results.worst_period import worst_five_minutes
 from testbed.studies.probe import Point, Probe
 from testbed.studies.runs import Result
@@ -83,10 +82,8 @@ def first_edge(probe: Probe, requests: int, precision: float) -> tuple[Edge, int
     longest = _LONGEST_RUN if probe.backend_name == "sim" else _MOST_MEASURED_GROWTH * requests
     while edge.below:
         edge = find_edge(probe, edge.rate, requests, 1.5 * precision, 1.5 * precision)
-        needed = long_enough(edge.below) if edge.below else 0
-        wanted = min(longest, needed)
-        # A longer run gains nothing if the warm-up alone would outlast it, as with think times of days.
-        if wanted <= requests or probe.source.timed or WARM_UP_SHARE * needed > longest:
+        wanted = min(longest, long_enough(edge.below)) if edge.below else 0
+        if wanted <= requests or probe.source.timed:
             break
         requests = min(longest, max(wanted, int(round(1.25 * wanted, -2))))
     return edge, requests

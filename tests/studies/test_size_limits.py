@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from testbed import InputError, plan_fleet, simulate, tune_config
+from testbed.studies.workers import workers
 
 SLO = {"slo": "p99_e2e<1s"}
 DEEP = '{"a": ' + "[" * 500 + "]" * 500 + "}"
@@ -21,6 +22,8 @@ DEEP = '{"a": ' + "[" * 500 + "]" * 500 + "}"
         (simulate, {"speculative_config": DEEP}, "more than 100 levels"),
         (simulate, {"pool": DEEP}, "more than 100 levels"),
         (tune_config, SLO | {"num_prompts": 2_000_000}, "at most 1,333,333"),
+        (tune_config, SLO | {"turns": 3, "think_time": "2d"}, "add up to 96.0 hours"),
+        (plan_fleet, SLO | {"request_rate": 1, "turns": 3, "think_time": "2d"}, "add up to 96.0 hours"),
         (plan_fleet, SLO | {"request_rate": 1e12}, "at most 1,000,000"),
         (plan_fleet, SLO | {"request_rate": 1e5, "step_time": "10ms", "max_num_seqs": 1}, "4,096 replicas"),
         (plan_fleet, SLO | {"request_rate": 5, "max_num_seqs": range(1, 2000)}, "over 1,000 layouts"),
@@ -30,6 +33,14 @@ def test_an_oversized_study_is_refused(study, settings, message):
     with pytest.raises(InputError, match=message):
         study(**settings)
     assert not list(Path().glob("runs/*"))
+
+
+def test_tune_claims_no_capacity_from_trials_that_end_before_the_later_turns(monkeypatch):
+    monkeypatch.setattr("testbed.studies.capacity._LONGEST_RUN", 200)
+    monkeypatch.setattr("testbed.studies.tuning.tuner.workers", lambda *_: workers(1, None))
+    load = {"turns": 2, "think_time": "1h", "input_len": 8, "output_len": 2, "num_prompts": 200}
+    with pytest.raises(InputError, match="does not reach a steady state within 200 requests"):
+        tune_config(**SLO, **load, step_time="10ms", max_num_seqs=1, out=None)
 
 
 MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}, *a{n}]}}\n" for n in range(30))

@@ -20,7 +20,7 @@ from testbed.studies.trust import shipped_or_own_band
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Holdout
 from testbed.studies.tuning.space import DEFAULT_SEARCH
-from testbed.studies.tuning.tuner import needs_slos
+from testbed.studies.tuning.tuner import check_pauses, needs_slos
 from testbed.studies.vllm_lines.fleet import vllm_advice
 from testbed.studies.workers import workers
 from testbed.workload.source import LoadSource
@@ -89,7 +89,7 @@ class Planner:
                 f"--request-rate is at most {MAX_PLANNED_RATE:,} in `testbed plan`, and this load has {rate:g} "
                 "requests/s. Plan for a share of it."
             )
-        source.workload(rate, 0, 1000)
+        check_pauses(source, source.workload(rate, 0, 1000))
         # A fleet must cover a trace's peak wherever that is, so none of it is held back.
         self._trace = Holdout.of(settings, split=False)
         self._rate: float = rate

@@ -56,7 +56,8 @@ class Search:
 
     def run(self, trials: int, batch: int, report: Callable[[int], None], in_turn: bool = False) -> None:
         """Trials that run `in_turn` start from the best before them in their batch, and so are pruned sooner."""
-        self._try_defaults()
+        if not self.trials:
+            self._try_defaults()
         while len(self.trials) < trials:
             report(len(self.trials))
             proposals = list(islice(self._proposals(batch), min(batch, trials - len(self.trials))))

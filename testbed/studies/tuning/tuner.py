@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from testbed.config.groups.load import MAX_REQUESTS
 from testbed.config.settings import Settings, canonical
+from testbed.config.units import NS_PER_S
 from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
 from testbed.results.describe import requests_sent
+from testbed.results.window import MOST_LEFT_OUT, WARM_UP_SHARE
 from testbed.serving.scratch import scratch_folder
 from testbed.studies.advice import advised_config, launch_command
 from testbed.studies.answer import Answer
@@ -25,6 +29,7 @@ from testbed.studies.tuning.where import check_backend, launch_values
 from testbed.studies.vllm_lines.fleet import vllm_advice
 from testbed.studies.workers import workers
 from testbed.workload.source import LoadSource
+from testbed.workload.workload import Workload
 
 Json = dict[str, Any]
 # By back end: trials, the requests in each run of one, and the precision of its capacity.
@@ -34,6 +39,7 @@ _FINALISTS = 3
 _WORTH_CHANGING = 0.003
 # The last run is many times as long as a trial, and must still be within the limit on any run.
 MAX_TRIAL_REQUESTS = int(MAX_REQUESTS / Rigour.of("sim").longest / LAST_RUN_GROWTH)
+MAX_PAUSED_HOURS = 6
 
 
 def without_search(settings: Settings) -> Settings:
@@ -43,6 +49,19 @@ def without_search(settings: Settings) -> Settings:
 def needs_slos(source: LoadSource) -> None:
     if not (source.settings.slo or any(tenant.slos for tenant in source.tenants)):
         raise InputError("--slo is needed: say which latency to hold, as in --slo 'p99_e2e<500ms'.")
+
+
+def check_pauses(source: LoadSource, workload: Workload) -> None:
+    """Raises `InputError` for conversations so long that a search would take hours to reach a steady state."""
+    if source.timed or workload.pause_ns is None:
+        return
+    pauses_ns = np.add.reduceat(np.maximum(workload.pause_ns, 0), np.flatnonzero(workload.openers))
+    # The warm-up of a run goes by this percentile.
+    if (hours := np.quantile(pauses_ns, 0.9) / NS_PER_S / 3600) > MAX_PAUSED_HOURS:
+        raise InputError(
+            f"A conversation's pauses add up to {hours:,.1f} hours, and a search takes at most {MAX_PAUSED_HOURS}. "
+            "Lower --think-time or --turns."
+        )
 
 
 class Tuner:
@@ -69,7 +88,7 @@ class Tuner:
                 f"--num-prompts is at most {MAX_TRIAL_REQUESTS:,} in `testbed tune`, whose last run is much longer. "
                 "Lower it."
             )
-        self._source.workload(self._goal.rate or 1.0, 0, 1000)
+        check_pauses(self._source, self._source.workload(self._goal.rate or 1.0, 0, 1000))
         check_backend(self._space, self._goal, self._values)
 
     def run(self) -> Answer:
@@ -128,10 +147,23 @@ class Tuner:
             self._space, self._goal, self._journal, Job(self._backend, base, requests, precision)
         )
         self._report("Trials", 0, trials)
+        search.run(1, 1, lambda done: None)
+        self._check_warm_up(search.trials[0])
         search.run(trials, settings.parallel_trials, lambda done: self._report("Trials", done, trials))
         one_cause = self._space.is_default or len({trial.get("error") for trial in search.trials}) == 1
         if one_cause and all(trial.get("bad_input") for trial in search.trials):
             raise InputError(search.trials[0]["error"])
+
+    def _check_warm_up(self, trial: Json) -> None:
+        """Raises `InputError` if most turns came after the trial's arrivals, so that it overstates the capacity."""
+        if self._backend != "sim" or self._source.timed or trial["state"] != "complete":
+            return
+        warm_up_requests = WARM_UP_SHARE * trial["warm_up_s"] * trial["request_rate"]
+        if warm_up_requests > MOST_LEFT_OUT * trial["requests"]:
+            raise InputError(
+                f"This load does not reach a steady state within {trial['requests']:,} requests, the most in a trial. "
+                "Lower --think-time or --turns."
+            )
 
     def _report(self, stage: str, done: int, total: int) -> None:
         self._reporter(stage, done, total)
