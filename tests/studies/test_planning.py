@@ -4,6 +4,7 @@ import pytest
 
 from testbed import InputError, load_study, plan_fleet, simulate
 from testbed.studies.planning.fleets import Question, fewest, screen
+from testbed.studies.planning.layouts import layouts
 from tests.helpers import FIXED, run_cli, write_mooncake
 
 # Each replica serves 20 requests/s at most.
@@ -137,3 +138,11 @@ def test_settings_that_gain_nothing_beyond_noise_and_save_no_replica_stay_at_the
     layout = {"gpu": "h100", "tp": 1, "pp": 1, "quantization": "none", "serving": "combined"}
     plan = plan_fleet(**layout, request_rate=20, slo="p90_e2e<5s", output_len=8, out=None)
     assert (plan.summary["confirmed"], plan.config["max_num_batched_tokens"]) == (True, 8192)
+
+
+def test_a_listed_size_that_cannot_work_is_named():
+    warnings = []
+    found = layouts({"gpu": "h100", "tensor_parallel_size": [2, 3], "pipeline_parallel_size": 1}, 100, warnings)
+    assert {layout["tensor_parallel_size"] for layout in found} == {2}
+    (warning,) = warnings
+    assert warning.startswith("Left out of the plan: --tensor-parallel-size 3")

@@ -47,8 +47,11 @@ def first_settings(values: Mapping[str, Any]) -> Settings:
     )
 
 
-def layouts(values: Mapping[str, Any], longest_request: int) -> list[Values]:
-    """Each is the user's values with one of every list, and the layout's own. Raises `InputError` if none fits."""
+def layouts(values: Mapping[str, Any], longest_request: int, warnings: list[str] | None = None) -> list[Values]:
+    """Each is the user's values with one of every list, and the layout's own. Raises `InputError` if none fits.
+
+    `warnings` gets the reason for each combination of the lists that has no layout.
+    """
     fixed, axes = split_axes(values)
     too_many = InputError(f"The lists make over {MAX_LAYOUTS:,} layouts. Shorten them, or name a --gpu.")
     if math.prod(map(len, axes.values())) > MAX_LAYOUTS:
@@ -60,8 +63,12 @@ def layouts(values: Mapping[str, Any], longest_request: int) -> list[Values]:
         given = {
             name: getattr(settings, name) for name in settings.model_fields_set if getattr(settings, name) is not None
         }
-        for kind in _kinds(given, settings):
-            found += _sizes(kind, settings, longest_request, faults)
+        fitting = [
+            layout for kind in _kinds(given, settings) for layout in _sizes(kind, settings, longest_request, faults)
+        ]
+        found += fitting
+        if not fitting and faults and warnings is not None:
+            warnings.append(f"Left out of the plan: {faults[-1]}")
         if len(found) > MAX_LAYOUTS:
             raise too_many
     if not found:

@@ -94,8 +94,9 @@ class Planner:
         self._trace = Holdout.of(settings, split=False)
         self._rate: float = rate
         self._tokens_each = float((workload.input_tokens + workload.output_tokens).mean())
-        self._layouts = layouts(of_replicas, int((workload.input_tokens + workload.output_tokens).max()))
         self._warnings: list[str] = []
+        longest_request = int((workload.input_tokens + workload.output_tokens).max())
+        self._layouts = layouts(of_replicas, longest_request, self._warnings)
         self._optimism = _OPTIMISM
 
     def run(self) -> Answer:
