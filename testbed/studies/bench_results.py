@@ -20,6 +20,8 @@ Tokens = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
 Total = Annotated[int, Field(ge=0, lt=1 << 60)]
 TokensPerStep = Annotated[float, Field(ge=0, le=65)]
 _MAX_FAILED_SHARE = 0.01
+# `--metadata` writes every value as text.
+_OFF = ("none", "null", "false", "off", "no", "0")
 
 
 class BenchResult(BenchLoad):
@@ -92,8 +94,9 @@ class BenchResult(BenchLoad):
         return sorted(rows, key=self.start_times.__getitem__) if self.start_times else rows
 
     def key_starting(self, *prefixes: str) -> str | None:
-        """Finds a key with one of these beginnings that has a value."""
-        return next((key for key, value in self if key.startswith(prefixes) and value), None)
+        """Finds a key with one of these beginnings whose value does not mean "off"."""
+        values = {key: value for key, value in self if key.startswith(prefixes) and value}
+        return next((key for key, value in values.items() if str(value).lower() not in _OFF), None)
 
     def measured_drafts(self) -> MeasuredDrafts | None:
         """Says how the server's drafts fared, if the result counted any."""

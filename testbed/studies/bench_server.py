@@ -74,7 +74,7 @@ def server_settings(name: str, result: BenchResult, given: Settings, warnings: l
             f"--from {name}: with {result.shared_prefix_key} its prompts began alike, and it does not say how much "
             "was cached. Measure again without, or add --no-enable-prefix-caching if the server had that."
         )
-    if key := result.key_starting("spec_decode_", "accept_length", "speculative"):
+    if key := result.key_starting("spec_decod", "accept_length", "speculative", "num_speculative"):
         require_speculative_config(settings, f"--from {name}: it has {key}")
     drafts = result.measured_drafts()
     return with_measured_drafts(settings, drafts) if drafts else settings

@@ -103,6 +103,11 @@ def test_settings_in_the_result_describe_the_server_unless_a_flag_does():
     assert "--max-num-seqs is used in place of the 64" in warnings
 
 
+def test_keys_that_are_null_or_off_change_nothing():
+    idle = {"ttfts": None, "itls": None, "best_of": None, "spec_decoding": "none", "speculative_config": "None"}
+    assert read(LENGTHS_ONLY | idle)[0].measured == read(LENGTHS_ONLY)[0].measured
+
+
 def test_a_result_keeps_the_defaults_of_its_day():
     old = BENCH | {"date": "20260201-101500"}
     assert read(old)[0].settings.engine_version == "0.14"
@@ -121,6 +126,8 @@ def test_what_a_result_leaves_in_doubt_gets_a_warning():
     [
         (BENCH | SPECULATION, "used speculation"),
         (BENCH | {"accept_length": 2.5}, "used speculation"),
+        (BENCH | {"spec_decoding": "mtp"}, "used speculation"),
+        (BENCH | {"num_speculative_tokens": "3"}, "used speculation"),
         (BENCH | {"diffusion_denoising_steps": 9}, "diffusion"),
         (BENCH | {"probe_completed": 40}, "--probe-request-rate"),
         (BENCH | {"best_of": 4}, "best_of"),

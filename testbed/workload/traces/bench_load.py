@@ -49,6 +49,14 @@ class BenchLoad(BaseModel):
                 raise ValueError(f"its backend is {backend}, and only completions and chats can be simulated")
         return content
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, content: Any) -> Any:
+        """Takes a null for a missing key. A null `burstiness` may be how another tool wrote infinity."""
+        if not isinstance(content, dict):
+            return content
+        return {key: value for key, value in content.items() if value is not None or key == "burstiness"}
+
     @model_validator(mode="after")
     def _check_load(self) -> Self:
         if self.ramp_up_strategy and not (self.ramp_up_start_rps and self.ramp_up_end_rps):
