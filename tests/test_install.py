@@ -45,7 +45,9 @@ def test_the_commands_run_from_an_install_outside_the_checkout(tmp_path):
 
     make_tiny_llama(tmp_path / "tiny")
     assert testbed("sim --num-prompts 5")["completed"] == 5
-    assert testbed("real --model tiny --num-prompts 2 --input-len 8 --output-len 2")["completed"] == 2
+    # The CPU's kernels would compile again here. The comparison above shows that they are installed.
+    load = "--num-prompts 2 --input-len 8 --output-len 2"
+    assert testbed(f"real --model tiny --attention-backend reference {load}")["completed"] == 2
     assert testbed("tune --slo p99_e2e:500ms --trials 1 --num-prompts 400")["feasible"]
     call(sys.executable, "-S", target / "bin/testbed", "report", "runs", env=env)
     assert "prefers-color-scheme" in (tmp_path / "report.html").read_text()

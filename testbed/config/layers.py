@@ -42,15 +42,25 @@ def load_values(command: str, config: str | Path | None, overrides: dict[str, An
             unwanted += ["trim"] + ["num_prompts"] * ("trace" not in values)
         if is_run and command in SIMULATED:
             unwanted += [*ServerSettings.model_fields, "num_warmups"]
-        if is_run and (command not in SIMULATED or "launch" in overrides):
-            # A server refuses these settings, and they are the real engine's defaults.
+        if is_run and command != "sim" and "engine_version" not in content["config"]:
+            # Such a run may hold the real engine's defaults, which nobody chose. Advice must not pin them.
             unwanted += [name for name, default in asdict(TESTBED_DEFAULTS).items() if values.get(name) == default]
         values = {name: value for name, value in values.items() if name not in unwanted}
+        if is_run and not overrides.get("url"):
+            values = _block_size_on_other_back_end(command, content) | values
     values |= overrides
     # A stored run's own settings already hold what it took from its trace.
     if is_run and "trace" not in overrides:
         return values
     return settings_of_replay(command, values) | values
+
+
+def _block_size_on_other_back_end(command: str, run: dict[str, Any]) -> dict[str, Any]:
+    """Returns a run's block size if it is repeated on the other back end, whose default differs."""
+    engine = run.get("engine")
+    if {command, str(run.get("backend"))} == {"sim", "real"} and isinstance(engine, dict) and "block_size" in engine:
+        return {"block_size": engine["block_size"]}
+    return {}
 
 
 def _yielding_to_preset(values: dict[str, Any], preset: Any) -> dict[str, Any]:

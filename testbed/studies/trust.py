@@ -34,8 +34,8 @@ def assess(
     if _in_step(settings, records, summary):
         band.pop("mean_ttft_ms", None)
         warnings.append(
-            "With equal lengths the clients stay in step, and real ones drift apart: TTFT may be several times too "
-            "high. Give --output-len a range, as in 900-1100."
+            "With equal lengths the clients stay in step. If real ones drift apart, their TTFT may be much lower. "
+            "Unless your lengths are equal, give --output-len a range, as in 900-1100."
         )
     return {"error_band": {"coverage": coverage, **band} if band else None, "unvalidated": unvalidated}, warnings
 

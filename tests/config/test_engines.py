@@ -111,3 +111,12 @@ def test_what_vllm_lacks_is_given_only_to_testbed_serve(values):
     with pytest.raises(InputError, match="vLLM has no"):
         launched(**values)
     assert launched("testbed serve M", **values).split()[1:] == list(values.values())
+
+
+def test_a_run_keeps_its_block_size_on_the_other_back_end_but_not_in_advice():
+    run = simulate(num_prompts=1)
+    assert load_values("real", run.path, {})["block_size"] == 64
+    assert "block_size" not in load_values("real", run.path, {"url": "127.0.0.1:1"})
+    first_release = ROOT / "tests/released/format_1/simulated"
+    assert load_values("sim", first_release, {})["block_size"] == 16
+    assert "block_size" not in load_values("tune", first_release, {})

@@ -20,7 +20,10 @@ def test_the_pool_decides_the_length_only_with_a_warning():
     engine, warnings = resolved()
     assert (engine["max_model_len"], "--max-model-len" in warnings) == (131_072, False)
     engine, warnings = resolved(gpu="RTX 4090")
-    assert (engine["max_model_len"], "--max-model-len" in warnings) == (engine["num_blocks"] * 16, True)
+    assert (engine["max_model_len"], "--max-model-len" in warnings) == (
+        engine["num_blocks"] * engine["block_size"],
+        True,
+    )
 
 
 def test_without_chunking_the_defaulted_one_of_budget_and_length_yields():
@@ -34,7 +37,12 @@ def test_without_chunking_the_defaulted_one_of_budget_and_length_yields():
 
 def test_a_budget_raised_for_whole_prompts_leaves_a_pool_that_holds_one():
     engine, _ = resolved(gpu="rtx_4090", scheduler="static")
-    assert 2048 < engine["max_model_len"] == engine["max_num_batched_tokens"] <= engine["num_blocks"] * 16
+    assert (
+        2048
+        < engine["max_model_len"]
+        == engine["max_num_batched_tokens"]
+        <= engine["num_blocks"] * engine["block_size"]
+    )
 
 
 def test_a_threshold_turns_on_chunking_that_only_a_default_had_off():
@@ -46,7 +54,7 @@ def test_a_threshold_turns_on_chunking_that_only_a_default_had_off():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"max_model_len": 100, "num_blocks": 4}, "above the 64 tokens"),
+        ({"max_model_len": 300, "num_blocks": 4}, "above the 256 tokens"),
         ({"max_model_len": 200_000}, "model's limit of 131072"),
         ({"enable_chunked_prefill": False, "max_num_batched_tokens": 64, "max_model_len": 128}, "at least"),
         ({"enable_chunked_prefill": False, "long_prefill_token_threshold": 64}, "forbids"),

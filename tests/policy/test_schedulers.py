@@ -104,7 +104,7 @@ def test_each_preemption_policy_picks_its_own_victim(name, victim):
 
 def test_swapping_recomputes_nothing_and_pays_for_its_copies():
     study = {"num_blocks": 4, "input_len": 32, "output_len": 16, "num_prompts": 2, "enable_prefix_caching": False}
-    study |= {"step_time": "10ms", "async_scheduling": False, "out": None}
+    study |= {"step_time": "10ms", "async_scheduling": False, "block_size": 16, "out": None}
     assert simulate(**study).steps.prefill_tokens.sum() == 64 + 33
     swapped = simulate(**study, preemption_mode="swap")
     assert (swapped.steps.prefill_tokens.sum(), swapped.summary["swapped_tokens"]) == (64, 32)

@@ -69,7 +69,7 @@ def test_a_full_folder_keeps_a_prompts_start_and_the_users_own_files(tiny, tmp_p
 def test_a_host_tier_gets_the_simulators_hits(tiny):
     load = {"model": tiny, "input_len": 100, "output_len": 3, "shared_prefix_len": 64, "num_prefixes": 5}
     load |= {"num_blocks": 10, "kv_tier": "host", "num_prompts": 30, "max_concurrency": 1, "request_rate": "inf"}
-    real, simulated = benchmark(**load), simulate(step_time="1ms", **load)
+    real, simulated = benchmark(**load), simulate(step_time="1ms", block_size=16, **load)
     assert real.requests.cached_tokens.tolist() == simulated.requests.cached_tokens.tolist()
     assert real.summary["tier_tokens"] == simulated.summary["tier_tokens"] > 0
 

@@ -31,7 +31,7 @@ class Spy:
 @pytest.fixture(scope="module")
 def both(tiny):
     """Gives a measured run and a simulated one. The processes are started only once."""
-    fleet = {"model": tiny, "replicas": 2, "num_blocks": 600, "out": None}
+    fleet = {"model": tiny, "replicas": 2, "num_blocks": 600, "block_size": 16, "out": None}
     with closing(MeasuredFleet(parse_settings("real", fleet))) as backend:
 
         def runs(**load):

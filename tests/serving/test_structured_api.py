@@ -57,7 +57,7 @@ def real(folder):
 @pytest.fixture(scope="module")
 def simulated(tiny):
     flags = ("--served-model-name", "tiny", "--lora-modules", "sql=4 chat=8", *SPECULATION)
-    with running(tiny, "--simulate", "--step-time", "1ms", *flags) as server:
+    with running(tiny, "--simulate", "--step-time", "1ms", "--block-size", "16", *flags) as server:
         yield server
 
 

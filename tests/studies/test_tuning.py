@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from testbed import InputError, load_run, load_study, simulate, tune_config
+from testbed.config.engines.defaults import real_memory_utilization
 from testbed.studies import probe, workers
 from testbed.studies.simulated import Simulated
 from tests.helpers import FIXED, run_cli, write_mooncake
@@ -179,7 +180,7 @@ def test_advice_stays_below_the_memory_at_which_an_engine_fails_under_load(monke
         """Starts at any utilisation, and serves more the more it has."""
 
         def __init__(self, settings):
-            self.utilization = settings.gpu_memory_utilization
+            self.utilization = real_memory_utilization(settings)
             self.inner = Simulated(settings.but(step_time=f"{10 / self.utilization**8:.3f}ms"))
 
         def __getattr__(self, name):
@@ -205,7 +206,7 @@ def test_advice_stays_below_the_memory_at_which_an_engine_fails_under_load(monke
     assert [trial["error"] for trial in summary["trials"]].count("CUDA out of memory") == 2
     assert load_run(summary["run_dir"]).summary["completed"] == 800
     simulated = tune_config(**study).summary
-    assert max(trial["config"]["gpu_memory_utilization"] for trial in simulated["trials"]) == 0.95
+    assert max(trial["config"]["gpu_memory_utilization"] for trial in simulated["trials"][1:]) == 0.95
 
 
 def test_a_hybrid_search_ends_on_the_real_engine(tiny, monkeypatch, capsys):

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
-from testbed.config.engines.vllm import LATENT_BLOCK_SIZE_MULTIPLE
+from testbed.config.engines.defaults import TESTBED_DEFAULTS
+from testbed.config.engines.vllm import LATENT_BLOCK_SIZE_MULTIPLE, Vllm
 from testbed.config.launch import places
 from testbed.config.settings import Settings, canonical, definitions, flag_name, json_value, parse_settings
 from testbed.cost.models import find_model
@@ -90,6 +91,8 @@ class Space:
             name, key = dimension.axis
             if key is None:
                 value = engine.get(name) if name in _RESOLVED_BY_ENGINE else getattr(self.defaults, name)
+                if name == "gpu_memory_utilization":
+                    value = self._default_utilization()
                 values[name] = choices[name].name if name == "preemption" else value
             elif name != "policy_param":
                 values[dimension.name] = (getattr(self.defaults, name) or {}).get(key)
@@ -98,9 +101,18 @@ class Space:
                 values[key] = (self.defaults.policy_param or {}).get(key, choices[kind].parameters[parameter].default)
         return json_value(values)
 
+    def _default_utilization(self) -> float | None:
+        """Returns None where it is a launched server's or a profile's."""
+        settings = self.defaults
+        if settings.launch or settings.profile:
+            return None
+        defaults = Vllm.of(settings).defaults(settings) if settings.backend == "sim" else TESTBED_DEFAULTS
+        return defaults.gpu_memory_utilization
+
     def allows(self, name: str, value: Any) -> bool:
-        """Says whether a value is within the search. An engine's own default, None, is unless the user gave bounds."""
-        if value is None and name in self._unbounded:
+        """Says whether a value is within the search. The engine's own default is, unless the user gave bounds."""
+        is_default = value is None or (name == "gpu_memory_utilization" and value == self._default_utilization())
+        if is_default and name in self._unbounded:
             return True
         if value is None and name in DEFAULT_SEARCH:
             return (name, None) not in self._asked
