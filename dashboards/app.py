@@ -14,11 +14,11 @@ from testbed.dashboards import form, parts
 from testbed.dashboards.jobs import Jobs
 from testbed.dashboards.pages import compare, curves, run, tuning, what_if
 from testbed.dashboards.parts import Part
-from testbed.dashboards.shelf import Contents, Shelf
+from testbed.dashboards.run_index import Contents, Shelf
 from testbed.dashboards.spreadsheet import table_csv
 from testbed.dashboards.view import View, url
 from testbed.errors import InputError
-from testbed.results.store import read_table
+from testbed.results.storage.store import read_table
 
 _HERE = (Input("url", "pathname"), Input("url", "search"))
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, Self
 
 from testbed.config.settings import Settings
 from testbed.config.slo import Slo, parse_slos
-from testbed.results.comparison import setup_of
-from testbed.results.describe import describe_load, requests_sent
-from testbed.results.holding import Bounds, all_hold, capacity_bounds, holds, slo_name
-from testbed.results.intervals import mean_with_bounds
+from testbed.results.metrics.comparison import setup_of
+from testbed.results.metrics.holding import Bounds, all_hold, capacity_bounds, holds, slo_name
+from testbed.results.metrics.intervals import mean_with_bounds
+from testbed.results.report.describe import describe_load, requests_sent
+from testbed.results.report.text import number, setting_text, yes_no
 from testbed.results.run import Run
-from testbed.results.stored import Estimate, statistic_of
-from testbed.results.text import number, setting_text, yes_no
+from testbed.results.storage.stored import Estimate, statistic_of
 from testbed.workload.presets import PRESETS
 
 # These move a run along its curve, or do not move it at all. The device is in the title.

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from testbed.config.slo import Slo, parse_slos
 from testbed.dashboards.records import RunRecords
-from testbed.results.stored import counted
-from testbed.results.text import percent
-from testbed.results.window import Table
+from testbed.results.metrics.window import Table
+from testbed.results.report.text import percent
+from testbed.results.storage.stored import counted
 
 _TITLES = {"ttft": "TTFT", "e2e": "End-to-end latency", "tpot": "TPOT", "itl": "ITL"}
 

@@ -6,10 +6,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from testbed.config.settings import Settings, flag_name, parse_settings
 from testbed.config.slo import parse_slos
-from testbed.cost.catalog import catalog
 from testbed.cost.gpus import GPUS, known_gpu
 from testbed.errors import InputError, choices_hint
-from testbed.policy.built_in import BUILT_IN
+from testbed.models.catalog import catalog
+from testbed.policy.plugins.built_in import BUILT_IN
 
 GROUPS = {
     "Deployment": ("model", "gpu", "tensor_parallel_size", "pipeline_parallel_size", "replicas", "quantization"),

@@ -9,7 +9,7 @@ from dash import dcc, html
 from testbed.dashboards.figures.plot import Plot
 from testbed.dashboards.spreadsheet import sheet_csv
 from testbed.dashboards.view import View
-from testbed.results.text import Sheet
+from testbed.results.report.text import Sheet
 
 # A Dash component, a text, or None.
 Part = Any

@@ -13,11 +13,11 @@ import testbed
 from testbed.dashboards import parts
 from testbed.dashboards.pages import compare, curves, run, tuning
 from testbed.dashboards.parts import Part
-from testbed.dashboards.shelf import Contents, Shelf
+from testbed.dashboards.run_index import Contents, Shelf
 from testbed.dashboards.view import View
 from testbed.errors import InputError
-from testbed.results.store import reading
-from testbed.results.text import printable
+from testbed.results.report.text import printable
+from testbed.results.storage.store import reading
 
 # Of more runs than this, a report has the curves and the table alone.
 MOST_RUNS_EXPLAINED = 12

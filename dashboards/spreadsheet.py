@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.csv
 
-from testbed.results.text import Rounded, Sheet
+from testbed.results.report.text import Rounded, Sheet
 
 _ROWS_AT_ONCE = 50_000
 # By this mark Excel knows UTF-8.

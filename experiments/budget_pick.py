@@ -12,10 +12,10 @@ from statistics import geometric_mean
 from harness import print_table
 
 from testbed.config.settings import Settings
-from testbed.studies.backends import Backend, Measured
-from testbed.studies.calibration import calibrate
+from testbed.studies.backends.base import Backend, Measured
+from testbed.studies.backends.simulated import Simulated
+from testbed.studies.calibration.calibrate import calibrate
 from testbed.studies.runs import perform
-from testbed.studies.simulated import Simulated
 from testbed.workload.source import LoadSource
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -16,7 +16,7 @@ import yaml
 
 from testbed import InputError, simulate
 from testbed.cost.gpus import find_gpu
-from testbed.dashboards.limit import find_limit
+from testbed.dashboards.bottleneck import find_limit
 from testbed.dashboards.records import RunRecords
 from testbed.results.run import Run
 

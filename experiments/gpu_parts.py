@@ -20,12 +20,12 @@ from testbed.kernels.backends import select_backend
 from testbed.kernels.check import product_is_wrong, wrong_kernels
 from testbed.kernels.interface import AttentionBatch, Matrix, Rotation
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES, joined, quantize, to_cache
-from testbed.policy.keys import TokenKeys
+from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
-from testbed.real.device import Device
-from testbed.real.generation import FIXED_LENGTH, Generation
-from testbed.studies.backends import Measured
-from testbed.studies.calibration import calibrate
+from testbed.real.output_processor import FIXED_LENGTH, Generation
+from testbed.real.worker.device import Device
+from testbed.studies.backends.base import Measured
+from testbed.studies.calibration.calibrate import calibrate
 from testbed.studies.runs import perform
 from testbed.workload.source import LoadSource
 

@@ -21,14 +21,14 @@ from kernel_fits import fit_kernels
 from testbed.cost.constants import FIT_FILE, Constants
 from testbed.cost.deployment import Deployment
 from testbed.cost.kernels import CURVES_FILE
-from testbed.studies.fitting import Fit, Mapper, Values, try_predict
-from testbed.studies.measurements import Measurement
-from testbed.studies.run_fit import constants_profile, shortened
-from testbed.studies.serving_checks import Check, error_sizes, grouped
-from testbed.studies.serving_table import read_serving_table
-from testbed.studies.simulated import Simulated
-from testbed.studies.trust import BAND_KEYS
-from testbed.studies.workers import workers
+from testbed.interop.importers.measurements import Measurement
+from testbed.interop.importers.serving_table import read_serving_table
+from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.trust import BAND_KEYS
+from testbed.studies.calibration.fitting import Fit, Mapper, Values, try_predict
+from testbed.studies.calibration.run_fit import constants_profile, shortened
+from testbed.studies.search.workers import workers
+from testbed.studies.validation.serving_checks import Check, error_sizes, grouped
 
 COVERAGE = 0.9
 TPOT, TTFT = "mean_tpot_ms", "mean_ttft_ms"

@@ -15,7 +15,7 @@ import pandas as pd
 from harness import print_table
 
 import testbed
-from testbed.results.intervals import t_interval
+from testbed.results.metrics.intervals import t_interval
 
 Values = dict[str, Any]
 # From `slo_preset.py`: the tuned baseline, the limits, and a fifth more than the baseline's capacity.

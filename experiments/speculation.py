@@ -13,7 +13,7 @@ from pathlib import Path
 from harness import print_table
 
 from testbed import LLM, SamplingParams
-from testbed.results.drafts import draft_figures
+from testbed.results.metrics.drafts import draft_figures
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}M-Instruct" for size in (135, 360))
 CODE = """def mean_wait(arrivals, departures):

@@ -24,12 +24,12 @@ from probes import pause, timed
 
 from testbed import SamplingParams
 from testbed.config.settings import Settings
-from testbed.policy.keys import TokenKeys
+from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.real.engine import Engine
-from testbed.real.generation import Generation
-from testbed.real.graphs import Graphs
 from testbed.real.models.loader import locate
+from testbed.real.output_processor import Generation
+from testbed.real.worker.graphs import Graphs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The first steps take the prompts, and are not counted.

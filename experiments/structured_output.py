@@ -20,8 +20,8 @@ from jsonschema import Draft202012Validator
 from testbed import LLM, SamplingParams
 from testbed.config.settings import Settings
 from testbed.real.engine import Engine
-from testbed.real.generation import Generation
-from testbed.real.grammars import Grammars, constraint_for
+from testbed.real.output_processor import Generation
+from testbed.real.structured.grammars import Grammars, constraint_for
 from testbed.serving.answers import requests_for
 from testbed.serving.prompts import encode_chat
 from testbed.serving.structured import StructuredOutputsParams

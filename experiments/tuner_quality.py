@@ -14,10 +14,10 @@ from harness import TESTBED, flags, measure, print_table
 
 import testbed
 from testbed.config.settings import parse_settings
-from testbed.studies.journal import Journal
+from testbed.studies.search.journal import Journal
+from testbed.studies.search.workers import workers
 from testbed.studies.tuning.space import DEFAULT_SEARCH
 from testbed.studies.tuning.trials import Job, try_settings
-from testbed.studies.workers import workers
 
 WORKLOADS: dict[str, dict[str, Any]] = {
     "512 in, 32 out": {"slo": "p99_e2e<500ms"},

@@ -12,7 +12,7 @@ from scipy import stats
 import testbed
 from testbed.config.settings import parse_settings
 from testbed.cost.profile import write_profile
-from testbed.studies.calibration import calibrate
+from testbed.studies.calibration.calibrate import calibrate
 
 FIGURES = ("mean_tpot_ms", "mean_ttft_ms", "output_throughput")
 Values = dict[str, Any]

@@ -16,10 +16,10 @@ from typing import Any
 from harness import Helper, print_table, vllm_environment
 
 from testbed.config.settings import parse_settings
-from testbed.cost.catalog import catalog
 from testbed.cost.gpus import find_gpu
-from testbed.studies.vllm_lines.fleet import vllm_advice
-from testbed.studies.vllm_lines.nodes import HEAD_ADDRESS
+from testbed.interop.exporters.vllm_nodes import HEAD_ADDRESS
+from testbed.interop.exporters.vllm_serve import vllm_advice
+from testbed.models.catalog import catalog
 
 RECORD = Path(__file__).parent.parent / "tests/data/vllm_lines.json"
 LLAMA_8B = "meta-llama/Llama-3.1-8B"

@@ -15,18 +15,18 @@ from testbed.config.settings import Settings
 from testbed.cost.learned_steps import LearnedSteps
 from testbed.cost.work import Work
 from testbed.policy.context import PolicyContext
+from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.dispatch import seed_for
-from testbed.policy.keys import TokenKeys
-from testbed.policy.plan import Outcome, Plan
+from testbed.policy.kv_cache.keys import TokenKeys
+from testbed.policy.plugins.registry import Choices, Policies
 from testbed.policy.predictor import Predictor
-from testbed.policy.registry import Choices, Policies
 from testbed.policy.request import NO_LIMITS, FinishReason, Limits, Request
-from testbed.policy.scheduler import Scheduler
-from testbed.real.connectors.exchange import Exchange
-from testbed.real.generation import FIXED_LENGTH, Generation, Ledger
-from testbed.real.runner import Started
+from testbed.real.bench.tracing import Tracer
+from testbed.real.connectors.scheduler import Exchange
+from testbed.real.output_processor import FIXED_LENGTH, Generation, Ledger
+from testbed.real.runner.model_runner import Started
 from testbed.real.setup import Setup
-from testbed.real.tracing import Tracer
 
 _WARM_UP_PROMPTS = (1, 40, 300)
 # A GPU's short steps wait for the host, and so say nothing of what a token costs.

@@ -13,9 +13,9 @@ from tqdm import tqdm
 from testbed.config.settings import parse_settings
 from testbed.errors import InputError, choices_hint
 from testbed.real.engine import Engine
-from testbed.real.generation import Generation
-from testbed.real.grammars import Grammars, constraint_for, fault_of
-from testbed.real.pooling import embedding_of
+from testbed.real.output_processor import Generation
+from testbed.real.runner.pooling import embedding_of
+from testbed.real.structured.grammars import Grammars, constraint_for, fault_of
 from testbed.serving.answers import check_logit_bias, check_prompt, requests_for
 from testbed.serving.chat_templates import Conversation
 from testbed.serving.detokenizer import Detokenizer

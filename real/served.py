@@ -12,21 +12,21 @@ from testbed.config.engines.defaults import real_memory_utilization
 from testbed.config.pools import Role
 from testbed.config.settings import Settings
 from testbed.errors import InputError
-from testbed.policy.plan import Plan
+from testbed.policy.core.output import Plan
+from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.request import Request
-from testbed.policy.scheduler import Scheduler
-from testbed.real.device import Device
 from testbed.real.engine import Engine
-from testbed.real.generation import Generation
-from testbed.real.grammars import Grammars, constraint_for, fault_of
-from testbed.real.pooling import embedding_of
+from testbed.real.output_processor import Generation
+from testbed.real.runner.pooling import embedding_of
+from testbed.real.structured.grammars import Grammars, constraint_for, fault_of
+from testbed.real.worker.device import Device
 from testbed.serving.answers import Family
 from testbed.serving.params import SamplingParams
-from testbed.serving.server.engines import Seat
-from testbed.serving.server.messages import Ready
+from testbed.serving.server.engine.interface import Seat
+from testbed.serving.server.engine.messages import Ready
 
 if TYPE_CHECKING:
-    from testbed.real.matching import Grammar
+    from testbed.real.structured.matching import Grammar
 
 
 def _seated(settings: Settings, seat: Seat) -> tuple[Settings, list[str]]:

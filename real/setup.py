@@ -10,19 +10,19 @@ from testbed.config.engines.defaults import TESTBED_DEFAULTS, real_block_size
 from testbed.config.limits import resolve_limits
 from testbed.config.settings import Settings
 from testbed.config.speculation import Speculation, refusal
-from testbed.real.compiling import try_compiling
-from testbed.real.device import Device
 from testbed.real.models.decoder import COMPILED_FROM_TOKENS
 from testbed.real.models.loader import find_model, with_tokenizer_eos
 from testbed.real.models.shard import Shard
-from testbed.real.parallel.crew import Crew
 from testbed.real.parallel.executor import ParallelExecutor
 from testbed.real.parallel.messages import Build, Fit, Vacate
-from testbed.real.resident import SMALLER_MODEL, Resident
-from testbed.real.runner import Runner
+from testbed.real.parallel.worker_group import Crew
+from testbed.real.runner.model_runner import Runner
 from testbed.real.speculation.loading import load_proposer
 from testbed.real.speculation.speculator import Speculator
-from testbed.real.stowing import size_of
+from testbed.real.worker.compiling import try_compiling
+from testbed.real.worker.device import Device
+from testbed.real.worker.loaded_model import SMALLER_MODEL, Resident
+from testbed.real.worker.weight_offloader import size_of
 
 _TRIAL_TOKENS = 2048
 

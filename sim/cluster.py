@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from testbed.config.settings import Settings
 from testbed.config.units import MAX_NS, delay_ns
 from testbed.errors import InputError
-from testbed.policy.future import Future
+from testbed.policy.oracle import Future
 from testbed.results.records import Period, ReplicaLog
 from testbed.sim.autoscaler import Autoscaler, most_replicas
 from testbed.sim.fleet import Fleet, FleetPlan

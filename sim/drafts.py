@@ -8,9 +8,9 @@ from testbed.config.settings import Settings
 from testbed.config.speculation import Speculation, refusal
 from testbed.cost.proposer import NO_PROPOSER, Proposer
 from testbed.errors import InputError
-from testbed.policy.plan import Outcome, Plan
-from testbed.policy.speculation import count_drafts
-from testbed.results.store import load_run
+from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.speculation import count_drafts
+from testbed.results.storage.store import load_run
 
 _DRAFT_COST = 0.1
 

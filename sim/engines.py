@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from testbed.cost.step_cost import StepCost
-from testbed.policy.plan import Outcome, Plan
+from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.request import Request
-from testbed.policy.scheduler import Scheduler
 from testbed.results.records import ReplicaLog
 from testbed.sim.drafts import Acceptance
 

@@ -9,7 +9,7 @@ from testbed.policy.dispatch import Dispatcher
 from testbed.policy.routers.base import ReplicaView, Router
 from testbed.results.records import ReplicaLog
 from testbed.sim.attempt import Attempt
-from testbed.sim.blueprint import Blueprint
+from testbed.sim.replica_spec import Blueprint
 from testbed.sim.server import Server, State, World
 
 

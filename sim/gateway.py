@@ -5,8 +5,8 @@ from functools import partial
 
 from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_S, delay_ns
-from testbed.policy.future import Future
-from testbed.policy.keys import PrefixKeys
+from testbed.policy.kv_cache.keys import PrefixKeys
+from testbed.policy.oracle import Future
 from testbed.results.records import CRASHED, QUEUE_FULL, RATE_LIMITED, REJECTED, TIMED_OUT, ReplicaLog
 from testbed.sim.attempt import Attempt
 from testbed.sim.fleet import Fleet

@@ -8,22 +8,22 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from testbed.config.distributions import parse_lengths
 from testbed.config.groups.load import DEFAULT_OUTPUT_LEN
 from testbed.config.settings import Settings
-from testbed.config.spreads import parse_lengths
 from testbed.config.units import NS_PER_MS, NS_PER_S
+from testbed.cost.overheads import with_surcharges
 from testbed.cost.pricing import price
-from testbed.cost.surcharges import with_surcharges
 from testbed.policy.context import PolicyContext
-from testbed.policy.plan import Outcome, Plan
+from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.scheduler import Scheduler
+from testbed.policy.plugins.registry import Choices
 from testbed.policy.predictor import Predictor
-from testbed.policy.registry import Choices
 from testbed.policy.request import NEVER, Request
-from testbed.policy.scheduler import Scheduler
 from testbed.serving.answers import Family
 from testbed.serving.outputs import Logprob
 from testbed.serving.params import SamplingParams
-from testbed.serving.server.messages import Ready
+from testbed.serving.server.engine.messages import Ready
 from testbed.sim.drafts import Acceptance, Drafting
 from testbed.sim.engines import Pipeline
 from testbed.workload.draws import Stream, draw, generator

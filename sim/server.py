@@ -8,16 +8,16 @@ from enum import StrEnum
 from functools import partial
 from typing import Any, Protocol, cast
 
+from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.request import Request
 from testbed.policy.routers.base import ReplicaView
-from testbed.policy.scheduler import Scheduler
 from testbed.results.records import Period, ReplicaLog
 from testbed.sim.attempt import Attempt
-from testbed.sim.blueprint import Blueprint
 from testbed.sim.drafts import Acceptance
 from testbed.sim.engines import SimulatedEngine
 from testbed.sim.lockstep import Lockstep
-from testbed.sim.replica import Replica
+from testbed.sim.replica_spec import Blueprint
+from testbed.sim.single_rank import Replica
 from testbed.sim.timeline import COMPLETE, PLAN, TIME_SHIFT, Timeline
 
 

@@ -8,12 +8,12 @@ if TYPE_CHECKING:
     from testbed.errors import EngineError, InputError, PolicyError
     from testbed.real.llm import LLM
     from testbed.results.run import Run
-    from testbed.results.store import load_run
+    from testbed.results.storage.store import load_run
     from testbed.serving.params import SamplingParams
     from testbed.serving.structured import StructuredOutputsParams
     from testbed.studies.api import benchmark, plan_fleet, simulate, tune_config
-    from testbed.studies.conformance import check_policy
-    from testbed.studies.journal import load_study
+    from testbed.studies.search.journal import load_study
+    from testbed.studies.validation.conformance import check_policy
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,9 +43,9 @@ _HOMES = {
     "SamplingParams": "serving.params",
     "StructuredOutputsParams": "serving.structured",
     "benchmark": "studies.api",
-    "check_policy": "studies.conformance",
-    "load_run": "results.store",
-    "load_study": "studies.journal",
+    "check_policy": "studies.validation.conformance",
+    "load_run": "results.storage.store",
+    "load_study": "studies.search.journal",
     "plan_fleet": "studies.api",
     "simulate": "studies.api",
     "tune_config": "studies.api",

@@ -11,14 +11,14 @@ from testbed.config.engine import EngineConfig
 from testbed.config.settings import Settings
 from testbed.cost.step_cost import FixedStep, StepCost
 from testbed.policy.context import PolicyContext
-from testbed.policy.future import Future
+from testbed.policy.oracle import Future
+from testbed.policy.plugins.registry import Choices
 from testbed.policy.predictor import Predictor
-from testbed.policy.registry import Choices
 from testbed.results.records import collect
-from testbed.sim.blueprint import Blueprint
 from testbed.sim.cluster import Cluster
 from testbed.sim.fleet import FleetPlan
-from testbed.studies.backends import asked_of
+from testbed.sim.replica_spec import Blueprint
+from testbed.studies.backends.base import asked_of
 from testbed.workload.client import Client
 from testbed.workload.workload import Workload
 

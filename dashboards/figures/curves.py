@@ -9,8 +9,8 @@ from testbed.config.slo import quantile_of
 from testbed.config.units import NS_PER_MS
 from testbed.dashboards.curves import Curve, Point
 from testbed.dashboards.figures.plot import GREY, Panel, Plot, axis, colour, faint, log_axis, plain
-from testbed.results.stored import Estimate
-from testbed.results.text import METRIC_TITLES, number
+from testbed.results.report.text import METRIC_TITLES, number
+from testbed.results.storage.stored import Estimate
 
 THROUGHPUTS = {"request_throughput": "requests/s", "output_throughput": "output tokens/s"}
 _LABEL_COLUMNS = 130

@@ -10,9 +10,9 @@ from testbed.config.units import NS_PER_MS
 from testbed.dashboards.curves import slos_of
 from testbed.dashboards.figures.plot import GREY, ORANGE, Plot, axis, category_axis, colour, plain
 from testbed.dashboards.records import RunRecords
+from testbed.results.report.text import METRIC_TITLES
 from testbed.results.run import Run
-from testbed.results.stored import counted, distribution_of
-from testbed.results.text import METRIC_TITLES
+from testbed.results.storage.stored import counted, distribution_of
 
 _POINTS_A_NINE = 30
 _CLASSES = {"Fastest half": 0, "p50 to p90": 0.5, "p90 to p99": 0.9, "Slowest 1%": 0.99}

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from testbed.config.units import NS_PER_S
 from testbed.dashboards.figures.plot import BLUE, COLOURS, GREY, Panel, Plot, axis, colour
 from testbed.dashboards.records import RunRecords
-from testbed.results.outline import BINS, bins_of
+from testbed.results.storage.outline import BINS, bins_of
 
 # A share of hits needs several requests to a bin.
 _BINS_A_SHARE = 10

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from testbed.results.text import printable
+from testbed.results.report.text import printable
 
 Json = dict[str, Any]
 # Okabe and Ito's colours, which colour-blind readers can tell apart, less those that vanish on white or on black.

@@ -6,9 +6,9 @@ from testbed.config.units import NS_PER_S
 from testbed.dashboards.figures.over_time import peaks, stacked_panel, stacked_plot
 from testbed.dashboards.figures.plot import BLUE, Plot
 from testbed.dashboards.records import RunRecords
-from testbed.results.outline import BINS
-from testbed.results.store import read_columns
-from testbed.results.tables import SAMPLES
+from testbed.results.storage.outline import BINS
+from testbed.results.storage.store import read_columns
+from testbed.results.storage.tables import SAMPLES
 
 _GAUGES = {
     "waiting": "Waiting<br>(requests)",

@@ -7,7 +7,7 @@ from testbed.dashboards.figures.over_time import peaks
 from testbed.dashboards.figures.plot import BLUE, GREY, ORANGE, Plot, axis, category_axis, log_axis
 from testbed.dashboards.records import RunRecords
 from testbed.results.steps import single_steps, stretch_ns
-from testbed.results.store import read_steps_around
+from testbed.results.storage.store import read_steps_around
 
 REQUESTS_SHOWN = 24
 # Of those, how many were due before the moment asked for.

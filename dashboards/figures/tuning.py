@@ -18,8 +18,8 @@ from testbed.dashboards.figures.plot import (
     faint,
     plain,
 )
-from testbed.results.text import number, percent, setting_text
-from testbed.studies.tuning.account import setting_title
+from testbed.results.report.text import number, percent, setting_text
+from testbed.studies.tuning.report import setting_title
 
 _PANELS_A_ROW = 3
 # By a trial's state: what it is called, and its mark.

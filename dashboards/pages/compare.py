@@ -10,12 +10,12 @@ from testbed.dashboards.figures.plot import GREY, SKY, Plot, axis, category_axis
 from testbed.dashboards.pages.curves import no_runs
 from testbed.dashboards.pages.run import picker
 from testbed.dashboards.parts import Part
-from testbed.dashboards.shelf import Contents
+from testbed.dashboards.run_index import Contents
 from testbed.dashboards.view import View
-from testbed.results.comparison import FIGURE_TITLES, compare, figure_sheet, setting_sheet
-from testbed.results.describe import describe_deployment, describe_load
-from testbed.results.store import reading
-from testbed.results.text import percent
+from testbed.results.metrics.comparison import FIGURE_TITLES, compare, figure_sheet, setting_sheet
+from testbed.results.report.describe import describe_deployment, describe_load
+from testbed.results.report.text import percent
+from testbed.results.storage.store import reading
 
 # These tell the back ends apart, and not what was asked of them.
 _OF_A_BACK_END = ("device", "profile", "step_time", "dtype")

@@ -10,13 +10,13 @@ from testbed.dashboards.curves import LISTED_FIGURES, Curve, curves_of, labels_o
 from testbed.dashboards.figures.curves import THROUGHPUTS, Line, curves_plot
 from testbed.dashboards.figures.plot import COLOURS
 from testbed.dashboards.parts import Part
-from testbed.dashboards.shelf import Contents
+from testbed.dashboards.run_index import Contents
 from testbed.dashboards.view import View, url
 from testbed.errors import InputError
-from testbed.results.account import bounds_text, trust_lines
-from testbed.results.store import reading
-from testbed.results.stored import Estimate
-from testbed.results.text import METRIC_TITLES, Sheet, number
+from testbed.results.report.run_report import bounds_text, trust_lines
+from testbed.results.report.text import METRIC_TITLES, Sheet, number
+from testbed.results.storage.store import reading
+from testbed.results.storage.stored import Estimate
 
 _STATISTICS = ("mean", "p50", "p90", "p95", "p99", "p99.9", "max")
 

@@ -8,6 +8,7 @@ from dash import dcc, html
 
 from testbed.config.units import NS_PER_S
 from testbed.dashboards import parts
+from testbed.dashboards.bottleneck import what_limits
 from testbed.dashboards.curves import Entry
 from testbed.dashboards.figures.latency import distributions_plot, ttft_plot
 from testbed.dashboards.figures.over_time import over_time_plot
@@ -15,17 +16,16 @@ from testbed.dashboards.figures.plot import Plot
 from testbed.dashboards.figures.roofline import roofline_plot
 from testbed.dashboards.figures.server import server_plot
 from testbed.dashboards.figures.timeline import REQUESTS_SHOWN, timeline_plot
-from testbed.dashboards.limit import what_limits
 from testbed.dashboards.pages.curves import no_runs
 from testbed.dashboards.parts import Part
 from testbed.dashboards.records import RunRecords
-from testbed.dashboards.shelf import Contents
+from testbed.dashboards.run_index import Contents
 from testbed.dashboards.view import View, url
-from testbed.results import account
-from testbed.results.describe import describe_deployment, describe_engine, describe_load
-from testbed.results.store import reading
-from testbed.results.tables import SAMPLES
-from testbed.studies.advice import own_command
+from testbed.results.report import run_report
+from testbed.results.report.describe import describe_deployment, describe_engine, describe_load
+from testbed.results.storage.store import reading
+from testbed.results.storage.tables import SAMPLES
+from testbed.studies.search.advice import own_command
 
 
 def draw(contents: Contents, view: View) -> list[Part]:
@@ -55,7 +55,7 @@ def explain(entry: Entry, view: View) -> list[Part]:
             else []
         )
     summary = run.summary
-    lines = [*account.facts_of(run).items(), *(("SLO", account.verdict_text(own)) for own in summary["slos"])]
+    lines = [*run_report.facts_of(run).items(), *(("SLO", run_report.verdict_text(own)) for own in summary["slos"])]
     if (capacity := summary.get("capacity")) and capacity["low"]:
         lines.insert(0, ("Capacity", f"{capacity['rate']:.3g} requests/s, and this is the fastest run that held"))
     downloads = [
@@ -67,15 +67,15 @@ def explain(entry: Entry, view: View) -> list[Part]:
         parts.note(f"{entry.name}: {describe_load(run)}. {describe_engine(run)}."),
         parts.finding(limit),
         *parts.notices(summary["warnings"]),
-        parts.side_by_side(parts.facts(lines), parts.table("latencies", account.latency_sheet(summary), view)),
-        *map(parts.note, account.trust_lines([run])),
+        parts.side_by_side(parts.facts(lines), parts.table("latencies", run_report.latency_sheet(summary), view)),
+        *map(parts.note, run_report.trust_lines([run])),
         *latencies,
         *(in_time.result() if in_time else _from_outside(records) if run.is_remote else ()),
         *(
             parts.section(
                 f"By {sheet.headers[0].lower()}", parts.table(sheet.headers[0].split()[0].lower(), sheet, view)
             )
-            for sheet in account.part_sheets(summary)
+            for sheet in run_report.part_sheets(summary)
         ),
         html.Div(
             parts.section(

@@ -8,15 +8,15 @@ from testbed.config.groups.deployment import DEFAULT_MODEL
 from testbed.dashboards import parts
 from testbed.dashboards.figures import tuning as figures
 from testbed.dashboards.parts import Part
-from testbed.dashboards.shelf import Contents, Shelf, Study
+from testbed.dashboards.run_index import Contents, Shelf, Study
 from testbed.dashboards.view import View, url
-from testbed.results.account import trust_lines
-from testbed.results.store import reading
-from testbed.results.text import Sheet, number, setting_text
-from testbed.studies.advice import own_command
-from testbed.studies.journal import progress_of
-from testbed.studies.planning import account as of_a_plan
-from testbed.studies.tuning import account
+from testbed.results.report.run_report import trust_lines
+from testbed.results.report.text import Sheet, number, setting_text
+from testbed.results.storage.store import reading
+from testbed.studies.planning import report as of_a_plan
+from testbed.studies.search.advice import own_command
+from testbed.studies.search.journal import progress_of
+from testbed.studies.tuning import report
 
 Json = dict[str, Any]
 
@@ -79,9 +79,9 @@ def _tuning(summary: Json, contents: Contents, view: View) -> tuple[list[Part], 
         own for own in contents.runs.values() if summary["run_dir"].endswith(f"/{own.name.rpartition('/')[2]}")
     ]
     answer = [
-        parts.finding(f"{account.gain_text(summary)[0]} {account.binds_text(summary)}"),
+        parts.finding(f"{report.gain_text(summary)[0]} {report.binds_text(summary)}"),
         parts.side_by_side(
-            parts.section("Advice", parts.table("advice", account.sides_sheet(summary), view)),
+            parts.section("Advice", parts.table("advice", report.sides_sheet(summary), view)),
             parts.section(
                 "Which settings matter",
                 importance or None,
@@ -92,7 +92,7 @@ def _tuning(summary: Json, contents: Contents, view: View) -> tuple[list[Part], 
         ),
         *(
             parts.section(title, parts.table("finalists", own, view))
-            for title, own in account.finalist_sheets(summary).items()
+            for title, own in report.finalist_sheets(summary).items()
         ),
     ]
     for entry in confirmed[:1]:
@@ -116,14 +116,14 @@ def _search(study: Json, view: View) -> list[Part]:
                 caption="Every trial, by each setting. The shade reaches the best capacity found at a value.",
             )
         )
-    for title, sheet in account.front_sheets(study).items():
+    for title, sheet in report.front_sheets(study).items():
         found.append(
             parts.section(title, parts.graph("pareto", figures.pareto_plot(study)), parts.table("pareto", sheet, view))
         )
     rows = [
         [
             *(number(index), trial["state"], trial["error"] or trial["binds"] or number(None)),
-            *account.values_of(study, trial),
+            *report.values_of(study, trial),
             *(number(trial[key]) for key in ("request_rate", "request_goodput")),
         ]
         for index, trial in enumerate(trials, 1)
@@ -132,7 +132,7 @@ def _search(study: Json, view: View) -> list[Part]:
     history = parts.graph("history", figures.history_plot(study))
     return [
         *found,
-        parts.section("Trials", history, parts.table("trials", sheet, view), caption=f"{account.trials_text(trials)}."),
+        parts.section("Trials", history, parts.table("trials", sheet, view), caption=f"{report.trials_text(trials)}."),
     ]
 
 

@@ -11,7 +11,7 @@ from testbed.dashboards.curves import Curve, curves_of
 from testbed.dashboards.jobs import FOLDER, Jobs
 from testbed.dashboards.pages.curves import chart
 from testbed.dashboards.parts import Part
-from testbed.dashboards.shelf import Contents, Shelf
+from testbed.dashboards.run_index import Contents, Shelf
 from testbed.dashboards.view import View
 
 _EARLIER_SHOWN = 3

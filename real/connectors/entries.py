@@ -16,10 +16,10 @@ from torch import Tensor
 
 from testbed.config.settings import Settings
 from testbed.policy.request import Request
-from testbed.real.executor import Executor
 from testbed.real.models.checkpoint import weight_files
 from testbed.real.setup import Setup
-from testbed.real.transfers import as_bytes, from_bytes
+from testbed.real.worker.executor import Executor
+from testbed.real.worker.transfers import as_bytes, from_bytes
 
 FORMAT_VERSION = 1
 NAME_BYTES, _CHECK_BYTES = 32, 4

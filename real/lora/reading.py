@@ -13,8 +13,8 @@ from testbed.cost.adapters import unsupported_feature
 from testbed.real.models.config import CheckpointError, ModelConfig, read_json
 from testbed.real.models.decoder import Model
 from testbed.real.models.shard import Shard
+from testbed.real.models.side_files import fetch, read_tensors
 from testbed.real.models.weights import random_source
-from testbed.real.side_files import fetch, read_tensors
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _TENSOR = re.compile(r"base_model\.model\.(model\.layers\.(\d+)\.\w+\.(\w+))\.lora_[AB]\.weight")

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from testbed.kernels.interface import Backend, Matrix
-from testbed.policy.plan import Plan
+from testbed.policy.core.output import Plan
 from testbed.real.lora.reading import Adapter, Update, fused_projections
 from testbed.real.models.decoder import Model
-from testbed.real.transfers import upload
+from testbed.real.worker.transfers import upload
 
 
 class AdapterUse(NamedTuple):

@@ -8,9 +8,9 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING
 
-from testbed.cost.catalog import quantization_config, with_quantization_file
-from testbed.cost.model_config import ConfigReader, layer_windows, max_length, parse_json
 from testbed.errors import InputError
+from testbed.models.catalog import quantization_config, with_quantization_file
+from testbed.models.config_reader import ConfigReader, layer_windows, max_length, parse_json
 from testbed.real.models.rope import ROPE_TYPES, inverse_frequencies
 from testbed.real.models.scheme import Scheme, UnsupportedSchemeError, parse_scheme
 

@@ -12,10 +12,10 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from testbed.config.settings import Settings
-from testbed.cost.catalog import QUANTIZATION_FILES, fetch_optional_file, find_config
 from testbed.errors import InputError
 from testbed.kernels.backends import select_backend
 from testbed.kernels.interface import Backend
+from testbed.models.catalog import QUANTIZATION_FILES, fetch_optional_file, find_config
 from testbed.real.models.checkpoint import Checkpoint
 from testbed.real.models.config import CheckpointError, ModelConfig, parse_config, read_config, read_generation_config
 from testbed.real.models.decoder import Model

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from testbed.policy.request import Parked
-from testbed.real.executor import Arrival, Computed, Executor, Step
 from testbed.real.models.shard import Shard
 from testbed.real.parallel import messages
-from testbed.real.parallel.crew import Crew
-from testbed.real.transfers import as_bytes, from_bytes
-from testbed.real.worker import Worker
+from testbed.real.parallel.worker_group import Crew
+from testbed.real.worker.executor import Arrival, Computed, Executor, Step
+from testbed.real.worker.transfers import as_bytes, from_bytes
+from testbed.real.worker.worker import Worker
 
 
 class ParallelExecutor(Executor):

@@ -14,17 +14,17 @@ from torch import distributed
 
 from testbed.config.settings import Settings
 from testbed.errors import InputError
-from testbed.policy.plan import Copy
+from testbed.policy.core.output import Copy
 from testbed.policy.request import Parked
-from testbed.real.device import Device
-from testbed.real.executor import Arrival, Step
-from testbed.real.inputs import Shape
 from testbed.real.models.loader import find_model
 from testbed.real.models.shard import Shard
 from testbed.real.parallel import messages
 from testbed.real.parallel.mesh import LOOPBACK, TIMEOUT
-from testbed.real.resident import Resident
-from testbed.real.transfers import as_bytes, from_bytes
+from testbed.real.runner.inputs import Shape
+from testbed.real.worker.device import Device
+from testbed.real.worker.executor import Arrival, Step
+from testbed.real.worker.loaded_model import Resident
+from testbed.real.worker.transfers import as_bytes, from_bytes
 
 
 class Rank:

@@ -6,9 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from testbed.real.models.decoder import Model
-from testbed.real.sampling import argmax
+from testbed.real.runner.sampling import argmax
 from testbed.real.speculation.proposer import Pages, Part, Proposer, draft_in_turn
-from testbed.real.stowing import size_of
+from testbed.real.worker.weight_offloader import size_of
 
 
 class DraftModel(Proposer):

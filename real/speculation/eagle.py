@@ -11,10 +11,10 @@ from testbed.kernels.interface import AttentionBatch
 from testbed.real.models.config import CheckpointError, parse_config
 from testbed.real.models.decoder import Model, feed_forward
 from testbed.real.models.weights import arrange
-from testbed.real.sampling import argmax
+from testbed.real.runner.sampling import argmax
 from testbed.real.speculation.heads import Heads
 from testbed.real.speculation.proposer import Pages, Part, Proposer, draft_in_turn
-from testbed.real.stowing import size_of
+from testbed.real.worker.weight_offloader import size_of
 
 # It shares the model's embedding and head, and does without two norms.
 _ABSENT = ("model.embed_tokens.weight", "model.norm.weight", "model.layers.0.input_layernorm.weight")

@@ -5,8 +5,8 @@ from torch import Tensor
 from testbed.kernels.interface import Matrix
 from testbed.real.models.config import CheckpointError, read_json
 from testbed.real.models.decoder import Model
+from testbed.real.models.side_files import fetch, read_tensors
 from testbed.real.models.weights import random_source
-from testbed.real.side_files import fetch, read_tensors
 
 _FILES = ("model.safetensors", "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model.bin")
 _PREFIXES = ("model.", "medusa_heads.", "medusa_head.")

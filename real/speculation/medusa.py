@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from testbed.real.models.config import CheckpointError
 from testbed.real.models.decoder import Model
-from testbed.real.sampling import argmax
+from testbed.real.runner.sampling import argmax
 from testbed.real.speculation.heads import Heads
 from testbed.real.speculation.proposer import Part, Proposer
-from testbed.real.stowing import size_of
-from testbed.real.transfers import download, upload
+from testbed.real.worker.transfers import download, upload
+from testbed.real.worker.weight_offloader import size_of
 
 # The names of a head's layers and of its last matrix: as Medusa's authors publish them, and as vLLM converts them.
 _ORIGINAL = "{head}.{layer}.linear", "{head}.{layer}"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from testbed.real.generation import Generation
+from testbed.real.output_processor import Generation
 from testbed.real.speculation.proposer import Part, Proposer
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from testbed.kernels.interface import AttentionBatch
-from testbed.policy.plan import Chunk
-from testbed.real.generation import Generation
-from testbed.real.inputs import Inputs, Shape
-from testbed.real.transfers import download, upload
+from testbed.policy.core.output import Chunk
+from testbed.real.output_processor import Generation
+from testbed.real.runner.inputs import Inputs, Shape
+from testbed.real.worker.transfers import download, upload
 
 
 class Part(NamedTuple):

@@ -14,14 +14,14 @@ import numpy as np
 import torch
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.plan import Outcome, Plan
+from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.speculation import count_drafts
 from testbed.policy.request import Request
-from testbed.policy.speculation import count_drafts
-from testbed.real.block_copies import copy_blocks
-from testbed.real.generation import Generation, Ledger
-from testbed.real.runner import Runner
+from testbed.real.output_processor import Generation, Ledger
+from testbed.real.runner.model_runner import Runner
 from testbed.real.speculation.proposer import Part, Proposer
-from testbed.real.transfers import download, upload
+from testbed.real.worker.block_copies import copy_blocks
+from testbed.real.worker.transfers import download, upload
 
 
 class Speculator:

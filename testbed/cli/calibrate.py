@@ -40,13 +40,13 @@ def calibrate(
 ) -> None:
     """Fit a cost profile for --profile, by timing the real engine or the server at --url, or from measured runs."""
     from testbed.cost.profile import write_profile
-    from testbed.studies import calibration
+    from testbed.studies.calibration.calibrate import calibrate as fit_profile
 
     if more_sources and not sources:
         raise InputError(f"Put --from before {more_sources[0]}.")
     settings, path = parse_settings("calibrate", values), _profile_path(target)
     with progress_bar() as report:
-        profile, warnings = calibration.calibrate(settings, [*sources, *more_sources], report)
+        profile, warnings = fit_profile(settings, [*sources, *more_sources], report)
     if path.is_dir():
         path = unused_path(path / f"profile-{datetime.now():%Y%m%d-%H%M%S}.json")
     write_error = None
@@ -68,9 +68,9 @@ def calibrate(
 
 
 def _show_fit(profile: "Profile", warnings: list[str], path: Path | None) -> None:
-    from testbed.cli.terminal import say, show_table, show_warnings
+    from testbed.cli.render.terminal import say, show_table, show_warnings
     from testbed.cost.profile import DeviceProfile
-    from testbed.results.text import percent
+    from testbed.results.report.text import percent
 
     say(f"Fitted to {profile.fitted_to}.", "bold")
     if isinstance(profile, DeviceProfile) and not profile.async_scheduling:
@@ -89,7 +89,7 @@ def _show_fit(profile: "Profile", warnings: list[str], path: Path | None) -> Non
 def _profile_path(target: Path | None) -> Path:
     """Finds out before the long part that the profile could not be written, or would replace another file."""
     from testbed.cost.profile import read_profile
-    from testbed.results.store import prepare
+    from testbed.results.storage.store import prepare
 
     path = (target or Path()).expanduser().absolute()
     if path.is_dir():

@@ -12,15 +12,15 @@ import click
 
 import testbed
 from testbed.cli.calibrate import calibrate
-from testbed.cli.look import compare, dashboard, report
 from testbed.cli.options import SettingsCommand
 from testbed.cli.output import flush_or_drop_stdout, print_json, progress_bar
 from testbed.cli.policies import policies
+from testbed.cli.results import compare, dashboard, report
 from testbed.cli.serve import serve
 from testbed.cli.signals import termination_as_ctrl_c
 from testbed.config.settings import parse_settings
 from testbed.errors import EngineError, InputError, PolicyError, WorkerError
-from testbed.results.text import printable
+from testbed.results.report.text import printable
 
 
 class _Commands(click.Group):
@@ -74,7 +74,7 @@ def real(values: dict[str, Any], as_json: bool, benchmark: str | None, **sizes: 
 
 
 def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = False) -> None:
-    from testbed.studies.grid import arms_of
+    from testbed.config.grid import arms_of
     from testbed.studies.study import run_study
 
     runs = []
@@ -88,7 +88,7 @@ def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = 
     finally:
         # Whatever ends a study, the runs that finished are shown.
         if runs and not as_json:
-            from testbed.cli.show_runs import show_runs
+            from testbed.cli.render.runs import show_runs
 
             for own in filter(None, (runs[:-1], runs[-1:]) if runs[-1].summary["partial"] else [runs]):
                 show_runs(own)
@@ -101,7 +101,7 @@ def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = 
 @cli.command(cls=SettingsCommand)
 def tune(values: dict[str, Any], as_json: bool) -> None:
     """Find the settings with the most goodput for each GPU under --slo. Run it again to resume."""
-    from testbed.cli.show_tuning import show_tuning
+    from testbed.cli.render.tuning import show_tuning
     from testbed.studies.tuning.tuner import Tuner
 
     with progress_bar() as progress:
@@ -117,7 +117,7 @@ def plan(values: dict[str, Any], as_json: bool) -> None:
 
     It considers every GPU, parallel size and FP8 weights, unless flags narrow them, as in --gpu h100,a100.
     """
-    from testbed.cli.show_plan import show_plan
+    from testbed.cli.render.plan import show_plan
     from testbed.studies.planning.planner import Planner
 
     with progress_bar() as progress:
@@ -131,7 +131,7 @@ def plan(values: dict[str, Any], as_json: bool) -> None:
 @click.argument("file", required=False)
 def workload(values: dict[str, Any], as_json: bool, file: str | None) -> None:
     """Summarise the trace FILE, or the load that the flags describe: rates, lengths, burstiness and prefixes."""
-    from testbed.cli.show_workload import show_workload
+    from testbed.cli.render.workload import show_workload
     from testbed.workload.description import describe_source
 
     if file and "trace" in values:
@@ -150,8 +150,8 @@ def validate() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print our decisions, one case a line.")
 def validate_scheduler(file: Path, as_json: bool) -> None:
     """Replay the scheduling cases in FILE. Exits with 1 if any step differs from the recorded one."""
-    from testbed.cli.show_checks import show_verdicts
-    from testbed.studies.scheduler_cases import read_cases, replay
+    from testbed.cli.render.checks import show_verdicts
+    from testbed.studies.validation.scheduler_cases import read_cases, replay
 
     verdicts = [replay(case) for case in read_cases(file)]
     if as_json:
@@ -169,10 +169,10 @@ def validate_scheduler(file: Path, as_json: bool) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print our predictions, one row a line.")
 def validate_serving(file: Path, profile: Path | None, as_json: bool) -> None:
     """Simulate each measured run in the table FILE under its own load, and report the errors."""
-    from testbed.cli.show_accuracy import show_accuracy
+    from testbed.cli.render.accuracy import show_accuracy
     from testbed.cost.profile import read_profile
-    from testbed.studies.serving_checks import check_rows
-    from testbed.studies.serving_table import read_serving_table
+    from testbed.interop.importers.serving_table import read_serving_table
+    from testbed.studies.validation.serving_checks import check_rows
 
     rows, checks = read_serving_table(file), []
     with progress_bar() as progress:
@@ -189,7 +189,7 @@ def validate_serving(file: Path, profile: Path | None, as_json: bool) -> None:
 @cli.command()
 def catalog() -> None:
     """List the built-in GPUs and models."""
-    from testbed.cli.show_catalog import show_catalog
+    from testbed.cli.render.catalog import show_catalog
 
     show_catalog()
 

@@ -27,7 +27,7 @@ def policies(context: click.Context, as_json: bool) -> None:
         for entry in entries:
             print_json(entry)
         return
-    from testbed.cli.terminal import say, show_list
+    from testbed.cli.render.terminal import say, show_list
 
     for kind in _KINDS:
         say(f"--{kind}", "bold")
@@ -36,8 +36,8 @@ def policies(context: click.Context, as_json: bool) -> None:
 
 
 def _check(**given: Any) -> None:
-    from testbed.cli.terminal import say
-    from testbed.studies.conformance import check_policy
+    from testbed.cli.render.terminal import say
+    from testbed.studies.validation.conformance import check_policy
 
     heading, *held = check_policy(**{name: value for name, value in given.items() if value})
     say(heading, "bold green")
@@ -59,10 +59,10 @@ policies.add_command(
 
 
 def _entries() -> Iterator[dict[str, Any]]:
-    from testbed.policy.built_in import BUILT_IN
-    from testbed.policy.loading import installed
-    from testbed.policy.parameters import REQUIRED
-    from testbed.policy.registry import Choice
+    from testbed.policy.plugins.built_in import BUILT_IN
+    from testbed.policy.plugins.loading import installed
+    from testbed.policy.plugins.parameters import REQUIRED
+    from testbed.policy.plugins.registry import Choice
 
     for kind in _KINDS:
         for name in dict.fromkeys([*BUILT_IN[kind], *installed(kind)]):

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from testbed.config.adapters import named_adapters
+from testbed.config.distributions import parse_lengths, parse_pauses
 from testbed.config.files import MAX_NESTING, is_nested_too_deeply
-from testbed.config.spreads import parse_lengths, parse_pauses
 from testbed.config.units import parse_duration_ns
 
 SEARCHES = ("tune", "plan")

@@ -11,8 +11,8 @@ from testbed.config.adapters import rank_of, refusal
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
 from testbed.cost.kernels import Kernels
-from testbed.cost.model_config import parse_json
-from testbed.policy.plan import Plan
+from testbed.models.config_reader import parse_json
+from testbed.policy.core.output import Plan
 
 _FILE = "adapter_model.safetensors"
 _MOST_HEADER_BYTES = 1 << 26

@@ -10,13 +10,13 @@ from testbed.config.engines.vllm import Vllm
 from testbed.config.settings import Settings
 from testbed.cost.formats import ACTIVATION_BYTES, Format, format_on, weight_format
 from testbed.cost.gpus import Gpu, find_gpu
-from testbed.cost.models import Model, blaming_model, find_model
-from testbed.cost.precision import Precision, find_precision
 from testbed.cost.projections import dense_split_problem, expert_split_problem, projections
 from testbed.cost.proposer import NO_PROPOSER, Proposer
-from testbed.cost.quantization import declares_fp8_kv, quant_method
-from testbed.cost.schemes import Scheme
 from testbed.errors import InputError
+from testbed.models.precision import Precision, find_precision
+from testbed.models.quantization import declares_fp8_kv, quant_method
+from testbed.models.schemes import Scheme
+from testbed.models.spec import Model, blaming_model, find_model
 
 _MAX_TENSOR_PARALLEL_SIZE = 64
 # Their activations overflow float16, so vLLM refuses it.

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from testbed.cost.gpus import Gpu
-from testbed.cost.models import Model
-from testbed.cost.precision import find_precision
-from testbed.cost.schemes import SCHEMES, Scheme
+from testbed.models.precision import find_precision
+from testbed.models.schemes import SCHEMES, Scheme
+from testbed.models.spec import Model
 
 ACTIVATION_BYTES = 2
 # The settings that narrow the weights and the KV cache, on the real engine as in a simulation.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from testbed.policy.plan import Plan
+from testbed.policy.core.output import Plan
 
 _MEMORY = 0.998
 # Typical sizes of the terms, which keep the equations well conditioned.

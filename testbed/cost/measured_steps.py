@@ -3,7 +3,7 @@
 from testbed.cost.kernels import interpolate
 from testbed.cost.profile import StepTimes
 from testbed.cost.step_cost import StepCost, context_ns
-from testbed.policy.plan import Plan, Stretch
+from testbed.policy.core.output import Plan, Stretch
 from testbed.policy.request import NEVER
 
 

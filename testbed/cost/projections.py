@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from testbed.cost.models import Model
-from testbed.cost.precision import Precision
+from testbed.models.precision import Precision
+from testbed.models.spec import Model
 
 # vLLM pads the vocabulary to a multiple of this, and then splits it evenly.
 _VOCAB_PADDING = 64

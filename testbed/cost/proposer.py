@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from testbed.cost.models import Model
+from testbed.models.spec import Model
 
 
 class Proposer(NamedTuple):

@@ -8,9 +8,9 @@ from testbed.config.engine import EngineConfig
 from testbed.cost.constants import Constants
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
-from testbed.cost.operators import Attention, Operators, Part
+from testbed.cost.layers.operators import Attention, Operators, Part
 from testbed.cost.step_cost import StepCost
-from testbed.policy.plan import Plan, Stretch
+from testbed.policy.core.output import Plan, Stretch
 from testbed.policy.request import NEVER
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from testbed.policy.plan import Plan, Stretch
+from testbed.policy.core.output import Plan, Stretch
 from testbed.policy.request import NEVER
 
 

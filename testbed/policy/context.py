@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.future import Future
+from testbed.policy.oracle import Future
 from testbed.policy.predictor import Predictor
 from testbed.policy.request import NO_LIMITS, Limits
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
-from testbed.policy.guard import Guard
+from testbed.policy.plugins.guard import Guard
 from testbed.policy.request import Request
 from testbed.policy.routers.base import ReplicaView, Router
 

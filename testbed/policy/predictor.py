@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from testbed.policy.plan import Chunk, Plan
+from testbed.policy.core.output import Chunk, Plan
 from testbed.policy.request import Request
 
 _ANYONE = Request(-1, 1, 1)

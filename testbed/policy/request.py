@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from testbed.policy.blocks import BlockTable
-from testbed.policy.keys import BlockKeys, PrefixKeys
+from testbed.policy.kv_cache.blocks import BlockTable
+from testbed.policy.kv_cache.keys import BlockKeys, PrefixKeys
 
 NEVER = 1 << 62
 

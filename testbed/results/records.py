@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from testbed.config.slo import Slo
 from testbed.policy.request import FinishReason, Request
-from testbed.results.distribution import Distribution
-from testbed.results.gaps import GapSketch, TokenGaps
-from testbed.results.intervals import SEGMENTS
+from testbed.results.metrics.distribution import Distribution
+from testbed.results.metrics.gaps import GapSketch, TokenGaps
+from testbed.results.metrics.intervals import SEGMENTS
+from testbed.results.metrics.window import Table, Window, steady_window
 from testbed.results.steps import StepLog
-from testbed.results.window import Table, Window, steady_window
 
 # How a request ended: its status and the reason. The `ending` column holds an index into this.
 ENDINGS = (

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.policy.plan import Plan, Stretch
+from testbed.policy.core.output import Plan, Stretch
 
 # Step i of a row takes `duration_ns + i * growth_ns`, and starts when the one before it ends. The tokens
 # are those of each step, `decode_context` is that of the first, and the last four hold after the last.

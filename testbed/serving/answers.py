@@ -6,7 +6,7 @@ from typing import Any
 
 from testbed.config.engine import EngineConfig
 from testbed.errors import InputError
-from testbed.policy.keys import TokenKeys
+from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.serving.params import SamplingParams
 

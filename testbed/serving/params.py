@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
-from testbed.config.spreads import MAX_TOKENS
+from testbed.config.distributions import MAX_TOKENS
 from testbed.errors import InputError, choices_hint
 from testbed.serving.structured import StructuredOutputsParams
 

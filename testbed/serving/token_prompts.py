@@ -4,7 +4,7 @@ import secrets
 
 from testbed.config.engine import EngineConfig
 from testbed.errors import InputError
-from testbed.policy.keys import TokenKeys
+from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.serving.answers import adapter_salt
 from testbed.workload.prompts import prompt_token_ids

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from testbed.config.fields import ONE_VALUE
+from testbed.config.grid import arms_of, check_list_length
 from testbed.config.layers import load_values
-from testbed.studies.answer import Answer
-from testbed.studies.grid import arms_of, check_list_length
+from testbed.studies.search.answer import Answer
 from testbed.studies.study import run_study
 
 Config = str | Path | None

@@ -14,18 +14,18 @@ from testbed.config.groups.load import DEFAULT_WARM_UPS
 from testbed.config.settings import Settings, flag_name
 from testbed.config.slo import parse_slos
 from testbed.errors import InputError
-from testbed.policy.built_in import PROTOCOLS
-from testbed.policy.loading import file_of
-from testbed.results import store
-from testbed.results.batches import batch_figures
-from testbed.results.holding import admission_lag
+from testbed.policy.plugins.built_in import PROTOCOLS
+from testbed.policy.plugins.loading import file_of
+from testbed.results.metrics.batches import batch_figures
+from testbed.results.metrics.holding import admission_lag
+from testbed.results.metrics.summary import summarize
 from testbed.results.records import Records, collect
 from testbed.results.run import Run
-from testbed.results.summary import summarize
-from testbed.studies.backends import Backend, asked_of
-from testbed.studies.patience import Patience
-from testbed.studies.simulated import Simulated
-from testbed.studies.trust import assess
+from testbed.results.storage import store
+from testbed.studies.backends.base import Backend, asked_of
+from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.trust import assess
+from testbed.studies.search.early_stopper import Patience
 from testbed.workload.client import Client
 from testbed.workload.source import LoadSource
 from testbed.workload.workload import Workload

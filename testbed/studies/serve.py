@@ -10,22 +10,22 @@ from typing import Any
 
 from testbed.config.pools import OF_A_SIMULATED_SERVER, real_pools_of
 from testbed.config.settings import Settings, refuse_changed
-from testbed.cost.catalog import hub_id
 from testbed.cost.pricing import price, with_profile_defaults
 from testbed.errors import InputError
+from testbed.models.catalog import hub_id
 from testbed.policy.dispatch import seed_for
-from testbed.policy.registry import Choices
-from testbed.results.text import printable
+from testbed.policy.plugins.registry import Choices
+from testbed.results.report.text import printable
 from testbed.serving.generation_config import SamplingDefaults
 from testbed.serving.origins import loopback_names
-from testbed.serving.server.app import Api
+from testbed.serving.server.api.app import Api
 from testbed.serving.server.draining import DrainingServer
-from testbed.serving.server.engines import Seat, ServedEngine
-from testbed.serving.server.fleet import Fleet, Side
+from testbed.serving.server.engine.fleet import Fleet, Side
+from testbed.serving.server.engine.interface import Seat, ServedEngine
 from testbed.serving.sockets import allow_many_connections, listen
 from testbed.serving.tokenizer import find_folder, find_tokenizer, load_tokenizer, stand_in_tokenizer
 from testbed.serving.words import WORDS
-from testbed.studies.real_fleet import real_fleet
+from testbed.studies.backends.real_fleet import real_fleet
 
 _OF_THE_SIMULATOR = (*OF_A_SIMULATED_SERVER, "output_len")
 _OF_THE_REAL_ENGINE = (

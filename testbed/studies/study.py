@@ -10,22 +10,22 @@ from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
+from testbed.config.grid import Arm
 from testbed.config.groups.load import DEFAULT_NUM_PROMPTS, MAX_REQUESTS
 from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_S, delay_ns
 from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
-from testbed.results import store
-from testbed.results.repeats import over_repeats
+from testbed.results.metrics.repeats import over_repeats
 from testbed.results.run import Run
-from testbed.studies.backends import check_measurable
-from testbed.studies.capacity import find_capacity, refuse_fixed_pace
-from testbed.studies.explain import Explainer
-from testbed.studies.grid import Arm
-from testbed.studies.probe import Interrupted, Probe
+from testbed.results.storage import store
+from testbed.studies.backends.base import check_measurable
+from testbed.studies.backends.explain import Explainer
+from testbed.studies.backends.simulated import Simulated
 from testbed.studies.runs import Reporter, Result, perform
-from testbed.studies.simulated import Simulated
-from testbed.studies.workers import workers
+from testbed.studies.search.capacity import find_capacity, refuse_fixed_pace
+from testbed.studies.search.probe import Interrupted, Probe
+from testbed.studies.search.workers import workers
 from testbed.workload.source import LoadSource
 
 # Fewer simulated requests than this take less time than starting workers, and more in one run too much memory.

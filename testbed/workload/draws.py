@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from testbed.config.spreads import Spread, lognormal_sigma
+from testbed.config.distributions import Spread, lognormal_sigma
 from testbed.workload.workload import Column
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from testbed.config.distributions import MAX_TOKENS, lognormal_sigma, parse_pauses
 from testbed.config.groups.load import CONTENT, DEFAULT_NUM_PROMPTS, MAX_REQUESTS
 from testbed.config.settings import Settings, definitions, flag_name
 from testbed.config.slo import Slo, parse_slos
-from testbed.config.spreads import MAX_TOKENS, lognormal_sigma, parse_pauses
 from testbed.config.tenants import Tenant, parse_tenants
 from testbed.config.units import NS_PER_S, delay_ns
 from testbed.errors import InputError, choices_hint

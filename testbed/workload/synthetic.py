@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from testbed.config.distributions import Spread, parse_lengths, parse_pauses
 from testbed.config.groups.load import CONTENT, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, MAX_REQUESTS
 from testbed.config.settings import Settings, flag_name
-from testbed.config.spreads import Spread, parse_lengths, parse_pauses
 from testbed.errors import InputError
 from testbed.workload.draws import Stream, draw, generator, mean_of, pick
 from testbed.workload.presets import PRESETS

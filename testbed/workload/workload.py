@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.policy.future import Future
-from testbed.policy.keys import BlockKeys
+from testbed.policy.kv_cache.keys import BlockKeys
+from testbed.policy.oracle import Future
 from testbed.policy.request import NO_LIMITS, Limits, Request
 
 Column = NDArray[np.int64]

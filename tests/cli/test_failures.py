@@ -10,8 +10,8 @@ import pytest
 
 from testbed import load_study
 from testbed.errors import WorkerError
-from testbed.results import store
-from testbed.studies import workers
+from testbed.results.storage import store
+from testbed.studies.search import workers
 from tests.helpers import run_cli
 
 TUNE = ["tune", "--step-time", "10ms", "--input-len", 8, "--output-len", 2, "--max-num-seqs", 1, "--trials", 1]
@@ -30,7 +30,7 @@ def test_runs_that_cannot_be_stored_are_still_shown(monkeypatch, capsys):
     assert "TTFT" in run_cli(capsys, "sim", "--num-prompts", 5).out
 
 
-@pytest.mark.parametrize("failing", ["os.fsync", "testbed.results.store.pq.ParquetWriter"])
+@pytest.mark.parametrize("failing", ["os.fsync", "testbed.results.storage.store.pq.ParquetWriter"])
 def test_a_study_that_cannot_be_stored_gives_its_advice_and_resumes(failing, monkeypatch, capsys):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     with monkeypatch.context() as patch:

@@ -33,7 +33,7 @@ def test_nohup_is_respected():
 
 BUSY_POOL = """
 import os, time
-from testbed.studies.workers import workers
+from testbed.studies.search.workers import workers
 
 def job(_):
     os.write(1, b"%d\\n" % os.getpid())

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from testbed import simulate
-from testbed.results.text import printable
+from testbed.results.report.text import printable
 from tests.helpers import run_cli
 
 NAME = "a\x1b[2J\x9b\r\u202e[bold]é"

@@ -8,9 +8,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from testbed import InputError
+from testbed.config.grid import arms_of
 from testbed.config.layers import load_values
 from testbed.config.settings import Settings, flag_name, parse_settings
-from testbed.studies.grid import arms_of
 
 WORDS = st.sampled_from(
     [

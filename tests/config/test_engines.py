@@ -15,7 +15,7 @@ from testbed.config.units import GIB
 from testbed.config.versions import nearest_version, version_on
 from testbed.cost.memory import plan_memory
 from testbed.errors import InputError
-from testbed.studies.simulated import Simulated
+from testbed.studies.backends.simulated import Simulated
 from tests.helpers import ROOT
 
 

@@ -8,12 +8,12 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from testbed import simulate
 from testbed.config.settings import Settings
-from testbed.cost.catalog import catalog
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import checkpoint_format
 from testbed.cost.weights import weight_bytes
 from testbed.cost.work import Work
 from testbed.errors import InputError
+from testbed.models.catalog import catalog
 
 LLAMA = catalog()["meta-llama/Llama-3.1-8B"]
 MINIMAX = catalog()["MiniMaxAI/MiniMax-M2.5"]

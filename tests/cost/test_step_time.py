@@ -11,7 +11,7 @@ from testbed.cost.gpus import GPUS
 from testbed.cost.kernels import Kernels, expert_load, interpolate
 from testbed.cost.pricing import price
 from testbed.cost.weights import weight_bytes
-from testbed.policy.plan import Chunk, Plan, Stretch
+from testbed.policy.core.output import Chunk, Plan, Stretch
 from testbed.policy.request import Request
 from tests.helpers import reference_data
 

@@ -13,18 +13,18 @@ from scipy import stats
 
 from testbed import InputError, simulate
 from testbed.dashboards import form
+from testbed.dashboards.bottleneck import what_limits
 from testbed.dashboards.curves import curves_of, labels_of
 from testbed.dashboards.figures import over_time
 from testbed.dashboards.figures.over_time import peaks
 from testbed.dashboards.figures.roofline import roofline_plot
-from testbed.dashboards.limit import what_limits
 from testbed.dashboards.pages import curves, run
 from testbed.dashboards.records import RunRecords
 from testbed.dashboards.report import report
-from testbed.dashboards.shelf import Shelf
+from testbed.dashboards.run_index import Shelf
 from testbed.dashboards.view import View
-from testbed.results import outline, store, tables
-from testbed.results.stored import statistic_of
+from testbed.results.storage import outline, store, tables
+from testbed.results.storage.stored import statistic_of
 from tests.helpers import FIXED, run_cli, write_mooncake
 
 

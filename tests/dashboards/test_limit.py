@@ -4,7 +4,7 @@ import pytest
 
 from experiments.dashboard_causes import reliefs
 from testbed import load_run, simulate
-from testbed.dashboards.limit import find_limit
+from testbed.dashboards.bottleneck import find_limit
 from testbed.dashboards.records import RunRecords
 from tests.helpers import ROOT
 

@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 from testbed import simulate
-from testbed.results.store import find_runs
+from testbed.results.storage.store import find_runs
 from tests.dashboards.browsing import SCRIPT, choose, close, downloaded, drawn, traces
 from tests.helpers import run_cli
 

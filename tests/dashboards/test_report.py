@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from testbed import simulate
-from testbed.results import perfetto
+from testbed.results.storage import perfetto
 from tests.dashboards.browsing import SCRIPT, downloaded, traces
 from tests.helpers import FIXED, run_cli
 

@@ -33,8 +33,8 @@ CUT_SHORT = {
     "^serve": "testbed.studies.serve.listen",
     "^dashboard": "testbed.dashboards.server.serve",
     "--launch": "testbed.studies.tuning.tuner.Tuner.run",
-    "^calibrate": "testbed.studies.server_survey.Survey.run",
-    "^real .*--prefill-replicas": "testbed.studies.real_fleet.MeasuredFleet",
+    "^calibrate": "testbed.studies.calibration.server_survey.Survey.run",
+    "^real .*--prefill-replicas": "testbed.studies.backends.real_fleet.MeasuredFleet",
 }
 
 

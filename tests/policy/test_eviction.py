@@ -8,12 +8,12 @@ import pytest
 
 from testbed import simulate
 from testbed.policy import RankedEviction
-from testbed.policy.built_in import BUILT_IN
-from testbed.policy.keys import PrefixKeys
-from testbed.policy.plan import Outcome
-from testbed.policy.registry import Policies
+from testbed.policy.core.output import Outcome
+from testbed.policy.core.scheduler import Scheduler
+from testbed.policy.kv_cache.keys import PrefixKeys
+from testbed.policy.plugins.built_in import BUILT_IN
+from testbed.policy.plugins.registry import Policies
 from testbed.policy.request import Request
-from testbed.policy.scheduler import Scheduler
 from tests.helpers import engine_config, policies_named, reference_data, serve, workload_of
 
 

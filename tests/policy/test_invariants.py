@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from testbed.config.engine import KVGroups
-from testbed.policy.built_in import BUILT_IN
-from testbed.policy.keys import TokenKeys
-from testbed.policy.plan import Outcome
+from testbed.policy.core.output import Outcome
+from testbed.policy.core.scheduler import Scheduler
+from testbed.policy.kv_cache.keys import TokenKeys
+from testbed.policy.plugins.built_in import BUILT_IN
 from testbed.policy.request import Request
-from testbed.policy.scheduler import Scheduler
 from tests.helpers import ENGINE_KINDS, GrowingSteps, engine_config, policies_named
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from testbed import InputError, PolicyError, check_policy, load_run, simulate
 from testbed.policy import RankedScheduler
-from testbed.policy.built_in import BUILT_IN
+from testbed.policy.plugins.built_in import BUILT_IN
 from tests.helpers import FIXED, ROOT, run_cli
 
 TIGHT = {"num_blocks": 8, "input_len": 32, "output_len": 40, "num_prompts": 6, **FIXED}

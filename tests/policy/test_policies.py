@@ -1,11 +1,11 @@
 import pytest
 
 from testbed.policy import RankedScheduler
-from testbed.policy.keys import PrefixKeys, TokenKeys
-from testbed.policy.plan import Outcome
-from testbed.policy.registry import Policies
+from testbed.policy.core.output import Outcome
+from testbed.policy.core.scheduler import Scheduler
+from testbed.policy.kv_cache.keys import PrefixKeys, TokenKeys
+from testbed.policy.plugins.registry import Policies
 from testbed.policy.request import Request
-from testbed.policy.scheduler import Scheduler
 from tests.helpers import engine_config, policies_named, serve, times_ms, workload_of
 
 

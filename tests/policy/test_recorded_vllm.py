@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from testbed.policy.eviction.lru import LeastRecentlyUsed
-from testbed.policy.registry import Policies
-from testbed.studies.scheduler_cases import read_cases, replay
+from testbed.policy.plugins.registry import Policies
+from testbed.studies.validation.scheduler_cases import read_cases, replay
 from tests.helpers import CASE_FILES, engine_config, policies_named
 
 CASES = [case for file in CASE_FILES for case in read_cases(file)]

@@ -3,9 +3,9 @@ import pytest
 
 from testbed import simulate
 from testbed.policy import ReplicaView, Request
-from testbed.policy.keys import PrefixKeys
+from testbed.policy.core.scheduler import Scheduler
+from testbed.policy.kv_cache.keys import PrefixKeys
 from testbed.policy.routers.least_loaded import LeastLoaded
-from testbed.policy.scheduler import Scheduler
 from tests.helpers import engine_config, policies_named, reference_data, serve, workload_of
 
 UNEVEN = workload_of([(0, 8, 50), (1, 8, 2), (2, 8, 50), (40, 8, 2)])

@@ -7,9 +7,9 @@ import pytest
 
 from testbed import InputError, benchmark, simulate
 from testbed.config.settings import parse_settings
-from testbed.policy.built_in import BUILT_IN
-from testbed.serving.server.link import CoreLink
-from testbed.studies.real_fleet import MeasuredFleet
+from testbed.policy.plugins.built_in import BUILT_IN
+from testbed.serving.server.engine.core_client import CoreLink
+from testbed.studies.backends.real_fleet import MeasuredFleet
 from testbed.studies.runs import perform
 from testbed.workload.source import LoadSource
 

@@ -15,18 +15,19 @@ from testbed.config.settings import Settings
 from testbed.errors import InputError
 from testbed.kernels import cpu, reference
 from testbed.kernels.check import wrong_kernels
-from testbed.policy.keys import TokenKeys
+from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
-from testbed.real import compiling, runner
 from testbed.real.engine import Engine
-from testbed.real.generation import FIXED_LENGTH, Generation
-from testbed.real.graphs import bucket_sizes
-from testbed.real.memory import profile_memory
 from testbed.real.models.checking import check_kernels
 from testbed.real.models.decoder import Model
 from testbed.real.models.weights import arrange, random_source
-from testbed.real.stowing import Stowage
-from testbed.real.worker import Worker
+from testbed.real.output_processor import FIXED_LENGTH, Generation
+from testbed.real.runner import model_runner
+from testbed.real.worker import compiling
+from testbed.real.worker.graphs import bucket_sizes
+from testbed.real.worker.memory import profile_memory
+from testbed.real.worker.weight_offloader import Stowage
+from testbed.real.worker.worker import Worker
 from tests.kernels.cases import process_with
 from tests.real.oracle import greedy_tokens
 from tests.real.test_llm import PROMPTS, TIGHT
@@ -38,7 +39,7 @@ META = torch.device("meta")
 def as_on_a_gpu(folder, model=None, **settings):
     engine = Engine(Settings(model=str(folder), device="cpu", **TIGHT | settings))
     engine.model = model(engine.model.config) if model else engine.model
-    engine.runner = runner.Runner(
+    engine.runner = model_runner.Runner(
         engine.model, engine.config, Worker(engine.model, engine.config, bucket_sizes(engine.config))
     )
     engine.runner.runs_ahead = True
@@ -65,13 +66,13 @@ def test_padded_steps_queued_ahead_give_transformers_tokens(tiny, settings):
 
 
 def test_the_next_step_is_launched_before_the_tokens_of_this_one_reach_the_host(tiny, monkeypatch):
-    engine, events, download = as_on_a_gpu(tiny), [], runner.download
+    engine, events, download = as_on_a_gpu(tiny), [], model_runner.download
 
     def noting(tensors, device):
         events.append("launched")
         return lambda: events.append("fetched") or download(tensors, device)()
 
-    monkeypatch.setattr(runner, "download", noting)
+    monkeypatch.setattr(model_runner, "download", noting)
     assert answers(engine, 4, PROMPTS[:1]) == greedy_tokens(tiny, PROMPTS[:1], 4)
     assert events == ["launched", *["launched", "fetched"] * 3, "fetched"]
 
@@ -161,9 +162,9 @@ def on_meta():
 
 
 def test_a_step_waits_for_the_device_once_and_mixes_no_devices(tiny, on_meta, monkeypatch):
-    engine, waits, download = as_on_a_gpu(tiny, on_meta, preemption_mode="swap"), Counter(), runner.download
+    engine, waits, download = as_on_a_gpu(tiny, on_meta, preemption_mode="swap"), Counter(), model_runner.download
     monkeypatch.setattr(
-        runner, "download", lambda *given: (wait := download(*given), lambda: waits.update("w") or wait())[1]
+        model_runner, "download", lambda *given: (wait := download(*given), lambda: waits.update("w") or wait())[1]
     )
     varied = [
         {"temperature": 0},

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from testbed import LLM, InputError, SamplingParams
-from testbed.policy.built_in import BUILT_IN
+from testbed.policy.plugins.built_in import BUILT_IN
 from testbed.real.engine import Engine
 from testbed.serving.prompts import Prompt
 from tests.real.oracle import greedy_tokens

@@ -8,9 +8,9 @@ import torch
 
 from testbed import SamplingParams, benchmark, load_run
 from testbed.config.settings import Settings
-from testbed.policy.scheduler import Scheduler
+from testbed.policy.core.scheduler import Scheduler
+from testbed.real.bench.load import LoadRun
 from testbed.real.engine import Engine
-from testbed.real.load import LoadRun
 from testbed.results.records import ABORTED, LENGTH, STOP
 from testbed.workload.client import Client
 from testbed.workload.workload import Workload

@@ -12,10 +12,10 @@ from transformers import LlamaForCausalLM
 
 from testbed import LLM, SamplingParams
 from testbed.config.settings import Settings
-from testbed.cost.catalog import catalog
 from testbed.cost.deployment import Deployment
 from testbed.errors import InputError
 from testbed.kernels.interface import Matrix
+from testbed.models.catalog import catalog
 from testbed.real.models.config import ARCHITECTURES
 from testbed.real.models.loader import load_model, locate
 from tests.real.tiny import make_tiny_llama

@@ -14,7 +14,7 @@ from testbed.config.settings import Settings
 from testbed.kernels.quantization import dequantize, joined, quantize
 from testbed.real.models.loader import find_model, load_weights
 from testbed.real.models.shard import Shard
-from testbed.real.stowing import size_of
+from testbed.real.worker.weight_offloader import size_of
 from tests.real.oracle import greedy_tokens
 from tests.real.test_llm import PROMPTS, TIGHT
 from tests.real.tiny import EXPERTS, generated, make_tiny_llama

@@ -9,14 +9,14 @@ from safetensors.torch import load_file, save_file
 import testbed
 from testbed import LLM, InputError, SamplingParams
 from testbed.config.settings import Settings
-from testbed.cost.catalog import find_config
 from testbed.cost.deployment import Deployment
 from testbed.kernels.interface import Matrix
 from testbed.kernels.quantization import WEIGHT_DTYPES, dequantize, joined, quantize
-from testbed.real import compiling
+from testbed.models.catalog import find_config
 from testbed.real.models.checking import check_kernels
 from testbed.real.models.loader import load_model
-from testbed.real.stowing import Stowage
+from testbed.real.worker import compiling
+from testbed.real.worker.weight_offloader import Stowage
 from tests.helpers import run_cli
 from tests.real.oracle import greedy_tokens
 from tests.real.test_gpu_path import answers, as_on_a_gpu
@@ -126,8 +126,8 @@ def test_a_run_records_the_formats_and_its_profile_has_them_built_in(capsys, tin
 
 
 def test_calibrating_times_the_formats_that_are_asked_for(capsys, tiny, monkeypatch):
-    monkeypatch.setattr("testbed.real.step_survey._MOST_ROUNDS", 1)
-    monkeypatch.setattr("testbed.real.step_survey._PAUSE_S", 0)
+    monkeypatch.setattr("testbed.real.bench.step_survey._MOST_ROUNDS", 1)
+    monkeypatch.setattr("testbed.real.bench.step_survey._PAUSE_S", 0)
     flags = "--dtype", "bfloat16", "-q", "int8", "--kv-cache-dtype", "fp8", "--max-num-seqs", 8
     (line,) = run_cli(capsys, "calibrate", "--model", tiny, *flags, "--json").json
     assert "--quantization int8, with --kv-cache-dtype fp8" in line["fitted_to"]

@@ -4,8 +4,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from testbed.policy.request import Request
-from testbed.real.generation import Generation
-from testbed.real.sampling import Sampler
+from testbed.real.output_processor import Generation
+from testbed.real.runner.sampling import Sampler
 from testbed.serving.params import SamplingParams
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

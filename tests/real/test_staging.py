@@ -9,10 +9,10 @@ import torch
 
 from testbed import SamplingParams
 from testbed.config.settings import Settings
-from testbed.policy.keys import TokenKeys
+from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import FinishReason, Request
 from testbed.real.engine import Engine
-from testbed.real.generation import FIXED_LENGTH, Generation
+from testbed.real.output_processor import FIXED_LENGTH, Generation
 from tests.real.test_gpu_path import as_on_a_gpu
 
 BLOCK_SIZE, TOKENS, STOP = 4, 23, 7

@@ -13,14 +13,14 @@ from pydantic import BaseModel, Field
 from transformers import AutoModel, AutoTokenizer
 
 from testbed import LLM, InputError, SamplingParams, StructuredOutputsParams
-from testbed.policy.keys import TokenKeys
+from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
-from testbed.real import grammars as compiling
-from testbed.real import matching
-from testbed.real.constraints import mask_logits
-from testbed.real.generation import FIXED_LENGTH, Generation
-from testbed.real.matching import GrammarConstraint
-from testbed.real.pooling import embedding_of
+from testbed.real.output_processor import FIXED_LENGTH, Generation
+from testbed.real.runner.pooling import embedding_of
+from testbed.real.structured import grammars as compiling
+from testbed.real.structured import matching
+from testbed.real.structured.constraints import mask_logits
+from testbed.real.structured.matching import GrammarConstraint
 from testbed.serving.params import PROMPT_ONLY
 from testbed.serving.reasoning import Thinking
 from testbed.serving.structured import grammar_text, json_of, literal

@@ -15,9 +15,9 @@ import testbed
 import testbed.policy
 from testbed.cli.main import main
 from testbed.config.settings import definitions
-from testbed.policy.built_in import BUILT_IN
+from testbed.policy.plugins.built_in import BUILT_IN
 from testbed.serving import outputs
-from testbed.studies.answer import Answer
+from testbed.studies.search.answer import Answer
 from tests.helpers import CASE_FILES, ROOT
 from tests.real.tiny import make_tiny_llama
 from tests.serving.servers import running

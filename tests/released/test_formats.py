@@ -9,8 +9,8 @@ import pytest
 import testbed
 from testbed.cost.profile import FORMAT_VERSION as PROFILE_VERSION
 from testbed.cost.profile import read_profile
-from testbed.results import store
-from testbed.studies import journal
+from testbed.results.storage import store
+from testbed.studies.search import journal
 from tests.helpers import run_cli
 
 FOLDERS = sorted(Path(__file__).parent.glob("format_*"))

@@ -4,8 +4,8 @@ import pytest
 
 from testbed import simulate
 from testbed.config.settings import parse_settings
-from testbed.results.holding import holds
-from testbed.studies.probe import Probe
+from testbed.results.metrics.holding import holds
+from testbed.studies.search.probe import Probe
 from tests.helpers import FIXED, run_cli, write_mooncake
 
 QUEUE = {"max_num_seqs": 1, "input_len": 8, "output_len": 5, **FIXED}

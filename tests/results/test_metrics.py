@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from testbed import InputError, simulate
 from testbed.config.slo import Slo, parse_slos
-from testbed.policy.plan import Stretch
-from testbed.results.distribution import Distribution
-from testbed.results.gaps import GapSketch, TokenGaps
+from testbed.policy.core.output import Stretch
+from testbed.results.metrics.distribution import Distribution
+from testbed.results.metrics.gaps import GapSketch, TokenGaps
 from testbed.results.steps import StepLog
 from tests.helpers import FIXED, MS
 

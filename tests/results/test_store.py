@@ -3,7 +3,7 @@ import json
 import pytest
 
 from testbed import InputError, load_run, simulate
-from testbed.results import store
+from testbed.results.storage import store
 from tests.helpers import write_mooncake
 
 

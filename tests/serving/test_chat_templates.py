@@ -5,7 +5,7 @@ import pytest
 from testbed.config.settings import Settings
 from testbed.errors import InputError
 from testbed.serving.chat_templates import chat_text
-from testbed.serving.server.chats import Chat, ChatReader
+from testbed.serving.server.api.chats import Chat, ChatReader
 from testbed.serving.tokenizer import stand_in_tokenizer
 
 SYSTEM_AND_USER = "{% for m in messages if m.role in ('system', 'user') %}{{ m.role }}:{{ m.content }};{% endfor %}"

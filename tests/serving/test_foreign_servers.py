@@ -14,9 +14,9 @@ from testbed.serving.remote.connection import Connection
 from testbed.serving.remote.ignored_fields import ignored_field_warnings
 from testbed.serving.remote.launch import Launched, free_port
 from testbed.serving.remote.server import Server
-from testbed.studies.live_server import live_server_settings
-from testbed.studies.remote import Remote
-from testbed.studies.server_survey import default_batch_limits
+from testbed.studies.backends.remote import Remote
+from testbed.studies.calibration.live_server import live_server_settings
+from testbed.studies.calibration.server_survey import default_batch_limits
 from tests.helpers import workload_of, write_mooncake
 from tests.serving.mock import mock, token
 from tests.serving.test_generator import measure, warned

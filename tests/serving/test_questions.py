@@ -10,9 +10,9 @@ from testbed.config.settings import parse_settings
 from testbed.errors import InputError
 from testbed.serving.generation_config import SamplingDefaults
 from testbed.serving.params import SamplingParams
-from testbed.serving.server.errors import ApiError
-from testbed.serving.server.limits import is_clearly_too_long
-from testbed.serving.server.questions import Reader
+from testbed.serving.server.api.errors import ApiError
+from testbed.serving.server.api.limits import is_clearly_too_long
+from testbed.serving.server.api.request_parser import Reader
 from testbed.serving.tokenizer import stand_in_tokenizer
 
 SAMPLING = {"temperature": 0.6, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}

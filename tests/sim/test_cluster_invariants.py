@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from testbed.config.settings import parse_settings
-from testbed.policy.built_in import BUILT_IN
+from testbed.policy.plugins.built_in import BUILT_IN
 from testbed.results.records import CRASHED, ENDINGS, REJECTED, collect
 from testbed.sim.cluster import Cluster
-from testbed.studies.backends import asked_of
-from testbed.studies.simulated import Simulated
+from testbed.studies.backends.base import asked_of
+from testbed.studies.backends.simulated import Simulated
 from testbed.workload.client import Client
 from testbed.workload.source import LoadSource
 from tests.helpers import MS

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from testbed.config.engine import KVGroups
-from testbed.policy.built_in import BUILT_IN
+from testbed.policy.plugins.built_in import BUILT_IN
 from testbed.policy.request import Limits
 from tests.helpers import MS, engine_config, serve, workload_of
 

@@ -7,11 +7,11 @@ import pytest
 
 from testbed.config.engine import KVGroups
 from testbed.config.slo import parse_slos
-from testbed.policy.built_in import BUILT_IN
-from testbed.policy.keys import PrefixKeys, TokenKeys
-from testbed.policy.plan import Outcome
+from testbed.policy.core.output import Outcome
+from testbed.policy.core.scheduler import Scheduler
+from testbed.policy.kv_cache.keys import PrefixKeys, TokenKeys
+from testbed.policy.plugins.built_in import BUILT_IN
 from testbed.policy.request import Limits, Request
-from testbed.policy.scheduler import Scheduler
 from testbed.workload.prompts import prompt_token_ids
 from tests.helpers import ENGINE_KINDS, MS, GrowingSteps, engine_config, policies_named, serve, workload_of
 

@@ -10,7 +10,7 @@ import pytest
 import testbed
 from testbed.cost.constants import shipped_constants
 from testbed.cost.profile import ConstantsProfile, DeviceProfile, StepTimes, read_profile, write_profile
-from testbed.studies.step_fit import fit_steps
+from testbed.studies.calibration.step_fit import fit_steps
 from tests.helpers import ROOT, run_cli
 
 BENCH = ROOT / "tests/data/formats/vllm_bench_serve.json"

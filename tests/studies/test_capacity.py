@@ -5,7 +5,7 @@ import pytest
 
 from testbed import InputError, benchmark, load_run, simulate
 from testbed.config.settings import parse_settings
-from testbed.studies.probe import Probe
+from testbed.studies.search.probe import Probe
 from tests.helpers import FIXED, run_cli, write_mooncake
 
 QUEUE = {"max_num_seqs": 1, "input_len": 8, "output_len": 5, **FIXED}

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from testbed import plan_fleet, simulate, tune_config
-from testbed.studies.planning.account import remarks
-from testbed.studies.tuning.account import binds_text
+from testbed.studies.planning.report import remarks
 from testbed.studies.tuning.confirmation import Capacities, Confirmation
 from testbed.studies.tuning.goal import Goal
+from testbed.studies.tuning.report import binds_text
 from testbed.studies.tuning.trials import Job
 from tests.helpers import FIXED, write_mooncake
 

@@ -3,9 +3,9 @@
 import pytest
 
 from testbed.config.settings import Settings
-from testbed.studies import probe
-from testbed.studies.capacity import Effort
-from testbed.studies.simulated import Simulated
+from testbed.studies.backends.simulated import Simulated
+from testbed.studies.search import probe
+from testbed.studies.search.capacity import Effort
 from testbed.studies.tuning.trials import Check, check_rate
 
 # One request at a time, of five steps: at 10 ms a step it can serve 20 requests/s.

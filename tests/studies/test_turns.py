@@ -5,8 +5,8 @@ import weakref
 import pytest
 
 from testbed import tune_config
-from testbed.studies import probe
-from testbed.studies.simulated import Simulated
+from testbed.studies.backends.simulated import Simulated
+from testbed.studies.search import probe
 from tests.helpers import run_cli
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from testbed import InputError, simulate
 from testbed.config.settings import Settings
-from testbed.results.describe import describe_load
+from testbed.results.report.describe import describe_load
 from testbed.workload.traces import read_trace
 from tests.helpers import FIXED, reference_data, run_cli, write_mooncake
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
+from testbed.config.distributions import MAX_TOKENS
 from testbed.config.fields import (
     ENGINES,
     MEASURED,
@@ -20,7 +21,6 @@ from testbed.config.fields import (
     PolicyName,
     setting,
 )
-from testbed.config.spreads import MAX_TOKENS
 from testbed.config.versions import NEWEST_VLLM, known_version, version_text
 
 _WITH_ADAPTERS = (*STUDIES, "llm", "serve")

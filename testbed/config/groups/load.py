@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, field_validator
 
+from testbed.config.distributions import MAX_TOKENS
 from testbed.config.fields import (
     ENGINES,
     LOADS,
@@ -25,7 +26,6 @@ from testbed.config.fields import (
     listed,
     setting,
 )
-from testbed.config.spreads import MAX_TOKENS
 
 DEFAULT_INPUT_LEN = 512
 DEFAULT_OUTPUT_LEN = 32

@@ -2,8 +2,8 @@
 
 from testbed.policy.context import PolicyContext
 from testbed.policy.eviction.base import CachedRun, EvictionPolicy
-from testbed.policy.future import Outlook
-from testbed.policy.keys import GroupKey
+from testbed.policy.kv_cache.keys import GroupKey
+from testbed.policy.oracle import Outlook
 from testbed.policy.ranking import Ranking
 from testbed.policy.request import NEVER
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from testbed.policy.context import Search
-from testbed.policy.prefix_store import PrefixStore
+from testbed.policy.kv_cache.prefix_store import PrefixStore
 from testbed.policy.request import Request
 from testbed.policy.routers.base import ReplicaView, Router
 

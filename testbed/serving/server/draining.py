@@ -8,8 +8,8 @@ import socket
 import uvicorn
 from fastapi import FastAPI
 
-from testbed.serving.server.desk import Desk
-from testbed.serving.server.errors import ApiError
+from testbed.serving.server.api.errors import ApiError
+from testbed.serving.server.engine.async_llm import Desk
 
 # Clients keep an idle connection for less, so they never reuse one that is just being closed.
 _KEEP_ALIVE_S = 75

@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from testbed.config.engine import EngineConfig
 from testbed.config.units import NS_PER_S
-from testbed.serving.server.calls import Choice
-from testbed.serving.server.messages import Report
+from testbed.serving.server.api.output_collector import Choice
+from testbed.serving.server.engine.messages import Report
 
 _REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 _LONG_S = (1, 2.5, 5, 7.5, 10, 20, 40, 80)

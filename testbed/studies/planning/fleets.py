@@ -13,11 +13,11 @@ from testbed.config.groups.load import MAX_REQUESTS
 from testbed.config.settings import Settings, parse_settings
 from testbed.config.slo import parse_slos
 from testbed.errors import InputError
-from testbed.results.holding import KEEPING_UP
-from testbed.studies.capacity import Effort, find_edge, judge, why_infeasible
-from testbed.studies.journal import Journal
-from testbed.studies.probe import Point, Probe
-from testbed.studies.simulated import Simulated
+from testbed.results.metrics.holding import KEEPING_UP
+from testbed.studies.backends.simulated import Simulated
+from testbed.studies.search.capacity import Effort, find_edge, judge, why_infeasible
+from testbed.studies.search.journal import Journal
+from testbed.studies.search.probe import Point, Probe
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Holdout
 from testbed.studies.tuning.search import Search

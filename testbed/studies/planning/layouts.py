@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
+from testbed.config.grid import arm_at, split_axes
 from testbed.config.settings import Settings, definitions, flag_name, parse_settings
 from testbed.cost.formats import checkpoint_format
 from testbed.cost.gpus import GPUS, find_gpu
-from testbed.cost.models import find_model
 from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
-from testbed.studies.grid import arm_at, split_axes
-from testbed.studies.simulated import Simulated
+from testbed.models.spec import find_model
+from testbed.studies.backends.simulated import Simulated
 
 Values = dict[str, Any]
 TP, PP = "tensor_parallel_size", "pipeline_parallel_size"

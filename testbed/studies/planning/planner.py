@@ -8,21 +8,21 @@ from typing import Any
 from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.settings import Settings, canonical, flag_name, parse_settings
 from testbed.errors import InputError
-from testbed.studies.advice import advised_config
-from testbed.studies.answer import Answer
-from testbed.studies.journal import open_journal
+from testbed.interop.exporters.vllm_serve import vllm_advice
+from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.trust import shipped_or_own_band
 from testbed.studies.planning import fleets
 from testbed.studies.planning.fleets import Question, fleet_settings
 from testbed.studies.planning.layouts import LINK, PP, TP, first_settings, layouts
 from testbed.studies.runs import Reporter
-from testbed.studies.simulated import Simulated
-from testbed.studies.trust import shipped_or_own_band
+from testbed.studies.search.advice import advised_config
+from testbed.studies.search.answer import Answer
+from testbed.studies.search.journal import open_journal
+from testbed.studies.search.workers import workers
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Holdout
 from testbed.studies.tuning.space import DEFAULT_SEARCH
 from testbed.studies.tuning.tuner import check_pauses, needs_slos
-from testbed.studies.vllm_lines.fleet import vllm_advice
-from testbed.studies.workers import workers
 from testbed.workload.source import LoadSource
 
 Json = dict[str, Any]

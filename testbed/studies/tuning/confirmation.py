@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from testbed.results.intervals import mean_with_bounds
-from testbed.studies.capacity import Effort
-from testbed.studies.journal import Journal
+from testbed.results.metrics.intervals import mean_with_bounds
+from testbed.studies.search.capacity import Effort
+from testbed.studies.search.journal import Journal
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Holdout, Selection
 from testbed.studies.tuning.trials import Check, Job, check_rate, lowered, try_settings

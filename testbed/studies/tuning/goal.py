@@ -7,7 +7,7 @@ from typing import Any
 from testbed.config.settings import Settings
 from testbed.config.slo import METRICS
 from testbed.errors import InputError, choices_hint
-from testbed.results.sample import STATISTICS, latency_key
+from testbed.results.metrics.sample import STATISTICS, latency_key
 
 Json = dict[str, Any]
 _LATENCIES = {f"{statistic}_{metric}": latency_key(statistic, metric) for metric in METRICS for statistic in STATISTICS}

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from testbed.config.settings import Settings
-from testbed.studies.calibration import calibrate
-from testbed.studies.capacity import Effort
-from testbed.studies.journal import Journal
+from testbed.studies.calibration.calibrate import calibrate
+from testbed.studies.search.capacity import Effort
+from testbed.studies.search.journal import Journal
 from testbed.studies.tuning.trials import Check, check_rate
 
 Json = dict[str, Any]

@@ -12,7 +12,7 @@ from optuna.trial import TrialState
 
 from testbed.config.settings import json_value
 from testbed.errors import InputError
-from testbed.studies.journal import Journal
+from testbed.studies.search.journal import Journal
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.space import BUDGET, CAP, SEQS, Dimension, Space, Values
 from testbed.studies.tuning.trials import Job, try_settings

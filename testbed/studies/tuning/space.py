@@ -8,13 +8,13 @@ from typing import Any, Literal, get_args, get_origin
 
 from testbed.config.engines.defaults import TESTBED_DEFAULTS
 from testbed.config.engines.vllm import LATENT_BLOCK_SIZE_MULTIPLE, Vllm
+from testbed.config.grid import Arm, Axis, arm_at, axis_title, split_axes, with_chosen
 from testbed.config.launch import places
 from testbed.config.settings import Settings, canonical, definitions, flag_name, json_value, parse_settings
-from testbed.cost.models import find_model
 from testbed.errors import InputError, choices_hint
-from testbed.policy.built_in import BUILT_IN
-from testbed.policy.registry import Choice, Choices
-from testbed.studies.grid import Arm, Axis, arm_at, axis_title, split_axes, with_chosen
+from testbed.models.spec import find_model
+from testbed.policy.plugins.built_in import BUILT_IN
+from testbed.policy.plugins.registry import Choice, Choices
 
 BUDGET, SEQS, CAP = DEFAULT_SEARCH = ("max_num_batched_tokens", "max_num_seqs", "long_prefill_token_threshold")
 _SEARCHABLE = ("Deployment", "Engine", "Policy", "Pools", "KV tier", "Admission", "Autoscaling")

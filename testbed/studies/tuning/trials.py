@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from testbed.config.settings import Settings
 from testbed.errors import InputError, PolicyError
-from testbed.results.holding import KEEPING_UP, slo_name
-from testbed.studies.capacity import Edge, Effort, find_edge, first_edge, judge, why_infeasible
-from testbed.studies.probe import Point, Probe
-from testbed.studies.simulated import Simulated
+from testbed.results.metrics.holding import KEEPING_UP, slo_name
+from testbed.studies.backends.simulated import Simulated
+from testbed.studies.search.capacity import Edge, Effort, find_edge, first_edge, judge, why_infeasible
+from testbed.studies.search.probe import Point, Probe
 
 Json = dict[str, Any]
 AnyJob = TypeVar("AnyJob", bound="Job | Check")

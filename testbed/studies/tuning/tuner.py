@@ -12,22 +12,22 @@ from testbed.config.settings import Settings, canonical
 from testbed.config.units import NS_PER_S
 from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
-from testbed.results.describe import requests_sent
-from testbed.results.window import MOST_LEFT_OUT, WARM_UP_SHARE
+from testbed.interop.exporters.vllm_serve import vllm_advice
+from testbed.results.metrics.window import MOST_LEFT_OUT, WARM_UP_SHARE
+from testbed.results.report.describe import requests_sent
 from testbed.serving.scratch import scratch_folder
-from testbed.studies.advice import advised_config, launch_command
-from testbed.studies.answer import Answer
-from testbed.studies.journal import open_journal
 from testbed.studies.runs import Reporter
+from testbed.studies.search.advice import advised_config, launch_command
+from testbed.studies.search.answer import Answer
+from testbed.studies.search.journal import open_journal
+from testbed.studies.search.workers import workers
+from testbed.studies.tuning.backends import check_backend, launch_values
 from testbed.studies.tuning.confirmation import LAST_RUN_GROWTH, Confirmation, Rigour
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Holdout
 from testbed.studies.tuning.search import OF_THE_SEARCH, Search
 from testbed.studies.tuning.space import DEFAULT_SEARCH, Space
 from testbed.studies.tuning.trials import Job
-from testbed.studies.tuning.where import check_backend, launch_values
-from testbed.studies.vllm_lines.fleet import vllm_advice
-from testbed.studies.workers import workers
 from testbed.workload.source import LoadSource
 from testbed.workload.workload import Workload
 

@@ -16,14 +16,14 @@ from testbed.workload.trace import Trace
 from testbed.workload.traces import bench, runs
 from testbed.workload.traces.chats import holds_whole_chats, read_chats
 from testbed.workload.traces.columns import Columns
+from testbed.workload.traces.context import Reading
 from testbed.workload.traces.files import open_grid
 from testbed.workload.traces.formats import refuse_unsupported
-from testbed.workload.traces.grid import CellError, Grid
 from testbed.workload.traces.json_records import JsonGrid
 from testbed.workload.traces.names import assign_roles, recognised_roles
 from testbed.workload.traces.outcomes import refuse_unsupported_rows
-from testbed.workload.traces.reading import Reading
 from testbed.workload.traces.table import read_table
+from testbed.workload.traces.table_source import CellError, Grid
 
 __all__ = ["read_trace"]
 

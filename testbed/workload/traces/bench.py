@@ -10,11 +10,11 @@ from testbed.config.tables import plain
 from testbed.config.units import NS_PER_S
 from testbed.workload.trace import Trace
 from testbed.workload.traces.bench_load import BenchLoad, describe_error
-from testbed.workload.traces.grid import CellError, Cells
+from testbed.workload.traces.context import Reading
 from testbed.workload.traces.json_records import JsonGrid
 from testbed.workload.traces.numbers import numbers, token_counts
-from testbed.workload.traces.reading import Reading
 from testbed.workload.traces.table import usable_rows
+from testbed.workload.traces.table_source import CellError, Cells
 from testbed.workload.traces.times import in_order
 from testbed.workload.workload import Workload
 

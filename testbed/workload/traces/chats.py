@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from testbed.config.spreads import MAX_TOKENS
+from testbed.config.distributions import MAX_TOKENS
 from testbed.config.tables import plain
 from testbed.workload.trace import Trace
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.grid import CellError, is_blank, shown
+from testbed.workload.traces.context import Reading, counted
 from testbed.workload.traces.outcomes import served_rows
-from testbed.workload.traces.reading import Reading, counted
 from testbed.workload.traces.sessions import arrivals
+from testbed.workload.traces.table_source import CellError, is_blank, shown
 from testbed.workload.traces.terms import with_terms
 from testbed.workload.traces.text import TokenCounter
 from testbed.workload.workload import Column, Prefix, Workload

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from testbed.config.spreads import MAX_TOKENS
-from testbed.workload.traces.grid import GAP_WORDS, Cells, Grid, is_blank
+from testbed.config.distributions import MAX_TOKENS
 from testbed.workload.traces.numbers import whole_numbers
+from testbed.workload.traces.table_source import GAP_WORDS, Cells, Grid, is_blank
 from testbed.workload.workload import Column
 
 # How logs and exports write a count that a request does not have.

@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from testbed.config.units import NS_PER_S
-from testbed.workload.traces.grid import CellError, Cells
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.context import Reading
+from testbed.workload.traces.table_source import CellError, Cells
 
 _DAY_NS = 86_400 * NS_PER_S
 _MEND = "Write it as in 2023-11-16 18:15:46.68"

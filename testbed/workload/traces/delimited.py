@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any
 
 from testbed.config.tables import Header, cells_below, lines_of, plain, possible_headers
-from testbed.workload.traces.grid import Recogniser
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.context import Reading
+from testbed.workload.traces.table_source import Recogniser
 
 _SUMS = {"total", "totals", "sum", "grandtotal"}
 

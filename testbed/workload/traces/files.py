@@ -3,10 +3,10 @@
 import re
 
 from testbed.config.tables import as_text, read_bytes
+from testbed.workload.traces.context import Reading
 from testbed.workload.traces.delimited import DelimitedGrid
-from testbed.workload.traces.grid import Grid, Recogniser
 from testbed.workload.traces.json_records import JsonGrid, json_start
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.table_source import Grid, Recogniser
 
 
 def open_grid(reading: Reading, recognise: Recogniser) -> tuple[Grid, bytes]:

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from testbed.config.spreads import MAX_TOKENS
+from testbed.config.distributions import MAX_TOKENS
 from testbed.config.tables import plain
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.grid import CellError, Cells, Grid, is_blank, shown
+from testbed.workload.traces.context import Reading
 from testbed.workload.traces.hash_ids import id_counts
 from testbed.workload.traces.names import UNIT_OF
 from testbed.workload.traces.numbers import is_number, labels, whole_numbers
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.table_source import CellError, Cells, Grid, is_blank, shown
 from testbed.workload.workload import Column
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from testbed.workload.traces.grid import CellError, Cells, is_blank
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.context import Reading
+from testbed.workload.traces.table_source import CellError, Cells, is_blank
 from testbed.workload.workload import Column, Prefix
 
 _ID = re.compile(r"""[^\s,;|\[\]()"']+""")

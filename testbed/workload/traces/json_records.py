@@ -10,8 +10,8 @@ from typing import Any
 
 from testbed.config.tables import plain
 from testbed.errors import InputError
-from testbed.workload.traces.grid import Recogniser
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.context import Reading
+from testbed.workload.traces.table_source import Recogniser
 
 # Comments, and the fences of text pasted from a chat, may stand between records.
 _GAP = r"(?:\s+|(?:#|//|```)[^\n]*)*+"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from testbed.config.tables import plain
 from testbed.errors import InputError, choices_hint
-from testbed.workload.traces.grid import Grid
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.context import Reading
+from testbed.workload.traces.table_source import Grid
 
 # The value in --trace-columns that does without a role.
 NONE = "none"

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from testbed.config.spreads import MAX_TOKENS
-from testbed.workload.traces.grid import Cells, is_blank
+from testbed.config.distributions import MAX_TOKENS
+from testbed.workload.traces.table_source import Cells, is_blank
 from testbed.workload.workload import Column
 
 Exact = int | Decimal

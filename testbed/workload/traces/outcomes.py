@@ -7,9 +7,9 @@ import numpy as np
 
 from testbed.config.tables import plain
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.grid import Cells, is_blank
+from testbed.workload.traces.context import Reading, counted
 from testbed.workload.traces.numbers import is_number, numbers
-from testbed.workload.traces.reading import Reading, counted
+from testbed.workload.traces.table_source import Cells, is_blank
 
 _NO = {"", "0", "00", "false", "no", "none", "null", "nil", "na", "nan"}
 _FAILED_STARTS = ("fail", "err", "reject", "timeout", "timedout", "ratelimit", "throttl", "warmup")

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from testbed.config.tables import MAX_BYTES
 from testbed.errors import InputError
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.context import Reading
 from testbed.workload.traces.times import NS_PER_UNIT, Nanoseconds
 
 _ROWS_PER_BATCH = 1 << 16

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from testbed.config.spreads import MAX_TOKENS
+from testbed.config.distributions import MAX_TOKENS
 from testbed.config.tables import read_bytes
 from testbed.config.units import MAX_NS
 from testbed.workload.trace import Trace
-from testbed.workload.traces.grid import CellError, Cells, Grid
+from testbed.workload.traces.context import Reading
 from testbed.workload.traces.numbers import labels, whole_numbers
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.table_source import CellError, Cells, Grid
 from testbed.workload.traces.terms import adapters, tenants
 from testbed.workload.workload import Column, Prefix, Workload
 

@@ -8,10 +8,10 @@ import numpy as np
 from testbed.config.tables import plain
 from testbed.config.units import MAX_NS
 from testbed.workload.traces.columns import Columns
+from testbed.workload.traces.context import Reading
 from testbed.workload.traces.formats import MOONCAKE, Format
-from testbed.workload.traces.grid import is_blank
 from testbed.workload.traces.numbers import labels, numbers
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.table_source import is_blank
 from testbed.workload.traces.times import delays_ns, in_order, times_ns
 from testbed.workload.workload import Column
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.grid import Cells, shown
+from testbed.workload.traces.context import Reading
 from testbed.workload.traces.numbers import labels, whole_numbers
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.table_source import Cells, shown
 from testbed.workload.workload import Column, Workload
 
 _UNNAMED_TENANT = "default"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from testbed.errors import InputError, MissingExtraError
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.context import Reading
 from testbed.workload.workload import Column
 
 _CHARACTERS_PER_TOKEN = 4

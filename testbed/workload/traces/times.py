@@ -10,11 +10,11 @@ import numpy as np
 
 from testbed.config.units import MAX_NS, NS_PER_MS, NS_PER_S
 from testbed.errors import InputError
+from testbed.workload.traces.context import Reading
 from testbed.workload.traces.dates import dates_ns, is_time_of_day
-from testbed.workload.traces.grid import CellError, Cells, is_blank
 from testbed.workload.traces.names import split_unit
 from testbed.workload.traces.numbers import Exact, is_number, numbers
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.table_source import CellError, Cells, is_blank
 from testbed.workload.workload import Column
 
 NS_PER_UNIT = {"ns": 1, "us": 1000, "ms": NS_PER_MS, "s": NS_PER_S, "min": 60 * NS_PER_S, "h": 3600 * NS_PER_S}

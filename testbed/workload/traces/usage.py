@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from testbed.config.spreads import MAX_TOKENS
+from testbed.config.distributions import MAX_TOKENS
 from testbed.config.tables import plain
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.grid import CellError
-from testbed.workload.traces.reading import Reading
+from testbed.workload.traces.context import Reading
+from testbed.workload.traces.table_source import CellError
 from testbed.workload.workload import Column
 
 _CACHE_ROLES = ("cache_read", "cache_write")

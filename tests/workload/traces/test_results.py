@@ -7,7 +7,7 @@ import pytest
 from testbed import InputError, simulate
 from testbed.config.files import trace_digest
 from testbed.config.settings import Settings
-from testbed.results import store
+from testbed.results.storage import store
 from testbed.workload.traces import read_trace, runs
 from tests.helpers import ROOT
 

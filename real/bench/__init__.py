@@ -1,0 +1,1 @@
+"""Measures the real engine in this process."""

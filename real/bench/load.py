@@ -1,0 +1,94 @@
+"""Sends a workload to an engine in this process, on the wall clock."""
+
+import heapq
+import time
+from collections.abc import Callable
+
+from testbed.config.units import NS_PER_S
+from testbed.policy.request import Request
+from testbed.real.engine import Engine
+from testbed.real.output_processor import FIXED_LENGTH, Generation
+from testbed.real.structured.constraints import Constraint
+from testbed.results.records import ReplicaLog
+from testbed.serving.params import SamplingParams
+from testbed.serving.token_prompts import TokenPrompts
+from testbed.workload.client import Client
+from testbed.workload.workload import Column
+
+
+class LoadRun:
+    """The loop is open: a request's latency counts from its own time, even if a step is running then.
+
+    Each turn starts when the step before it ended, or at the arrival that woke the engine. Steps therefore
+    cover all the busy time, scheduling included, and the simulator can replay them exactly.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        client: Client,
+        seed: int,
+        params: SamplingParams = FIXED_LENGTH,
+        text: Column | None = None,
+        constrain: Callable[[Generation], Constraint] | None = None,
+    ) -> None:
+        self._engine, self._client, self._params, self._constrain = engine, client, params, constrain
+        self._prompts = TokenPrompts(client.workload, engine.model.config.vocab_size, engine.config, seed, text)
+        engine.reset(seed, client.workload.tightest_limits())
+        engine.page_in((client.workload.input_tokens + client.workload.output_tokens).tolist())
+        self._log = ReplicaLog()
+        self._aborts: list[tuple[int, int, Request]] = []
+        self._done = 0
+        self.last_ns = 0
+
+    def run(self, progress: Callable[[int], None] | None = None) -> list[ReplicaLog]:
+        origin_ns = time.perf_counter_ns()
+
+        def clock_ns() -> int:
+            return time.perf_counter_ns() - origin_ns
+
+        now_ns = 0
+        while True:
+            self._deliver(now_ns)
+            if progress:
+                progress(self._done)
+            if self._engine.scheduler.has_work:
+                now_ns = self._step(now_ns, clock_ns)
+            elif (send_ns := self._client.next_send_ns()) is not None:
+                time.sleep(max(0, send_ns - clock_ns()) / NS_PER_S)
+                now_ns = send_ns
+            else:
+                return [self._log]
+
+    def _step(self, now_ns: int, clock_ns: Callable[[], int]) -> int:
+        plan, end_ns, finished = self._engine.step(now_ns, clock_ns)
+        self._log.steps.add(plan, now_ns, end_ns - now_ns)
+        for request in finished:
+            self._finished(request)
+        return end_ns
+
+    def _deliver(self, now_ns: int) -> None:
+        """Hands the engine every request and cancellation up to now."""
+        while True:
+            if (send_ns := self._client.next_send_ns()) is not None and send_ns <= now_ns:
+                self._send(self._client.send(send_ns), send_ns)
+            elif self._aborts and self._aborts[0][0] <= now_ns:
+                if not (request := heapq.heappop(self._aborts)[2]).finish_reason:
+                    self._engine.abort(request, now_ns)
+                    self._finished(request)
+            else:
+                return
+
+    def _send(self, index: int, sent_ns: int) -> None:
+        generation = Generation(*self._prompts.request(index), self._params)
+        generation.constraint = self._constrain(generation) if self._constrain else None
+        if not self._engine.add(generation, sent_ns):
+            self._finished(generation.request)
+        elif (delay_ns := self._client.workload.abort_delay_ns(index)) >= 0:
+            heapq.heappush(self._aborts, (sent_ns + delay_ns, index, generation.request))
+
+    def _finished(self, request: Request) -> None:
+        self._log.finished(request)
+        self._client.finished(request, request.finish_ns)
+        self.last_ns = max(self.last_ns, request.finish_ns)
+        self._done += 1

@@ -1,0 +1,25 @@
+"""What it takes to start replicas of one kind."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from testbed.config.engine import EngineConfig
+from testbed.cost.step_cost import StepCost
+from testbed.policy.kv_cache.prefix_store import PrefixStore
+from testbed.policy.plugins.registry import Policies
+from testbed.sim.drafts import Drafting
+
+
+@dataclass(frozen=True, eq=False)
+class Blueprint:
+    config: EngineConfig
+    cost: StepCost
+    # Makes the policies of the replica with a given id.
+    policies: Callable[[int], Policies]
+    # How many there are at the start, and how many in a row step together.
+    replicas: int = 1
+    lockstep: int = 1
+    device: str = ""
+    drafting: Drafting = field(default_factory=Drafting)
+    # Gives a replica that starts its second KV tier.
+    tier: Callable[[], PrefixStore | None] = lambda: None

@@ -1,0 +1,99 @@
+"""The commands that look at what is stored."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from testbed.cli.output import print_json
+from testbed.config.files import unused_path, writing
+from testbed.errors import InputError
+from testbed.results.report.text import printable
+
+_STORED = ("run.json", "study.json", "jobs.jsonl", "config.yaml", "profile.json")
+
+
+@click.command()
+@click.argument("a", type=Path)
+@click.argument("b", type=Path)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else.")
+def compare(a: Path, b: Path, as_json: bool) -> None:
+    """Set the stored runs A and B side by side. With a measured run as A, the change is the simulator's error."""
+    from testbed.cli.render.comparison import show_comparison
+    from testbed.results.metrics import comparison
+    from testbed.results.storage.store import load_run
+
+    runs = load_run(a), load_run(b)
+    if as_json:
+        print_json(comparison.compare(*runs))
+    else:
+        show_comparison(*runs)
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", type=Path, required=False)
+@click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
+@click.option("--port", default=8050, show_default=True, type=click.IntRange(0, 65535), help="0 takes a free one.")
+def dashboard(folder: Path | None, host: str, port: int) -> None:
+    """Explore the runs and studies stored in DIR (default: runs) in a browser."""
+    from testbed.dashboards.server import serve
+
+    if folder is not None and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give the folder that --out named.")
+    serve(folder or Path("runs"), host, port)
+
+
+@click.command()
+@click.argument("paths", metavar="RUN_OR_STUDY...", type=Path, nargs=-1, required=True)
+@click.option("--out", type=Path, metavar="FILE", help="Where to write it. Default: a new report.html, or trace.json.")
+@click.option("--perfetto", is_flag=True, help="Write one run's steps as a trace for Perfetto instead.")
+def report(paths: tuple[Path, ...], out: Path | None, perfetto: bool) -> None:
+    """Write stored runs and studies, or folders of them, as one HTML file that needs no network."""
+    out = out.expanduser() if out else unused_path(Path("trace.json" if perfetto else "report.html"))
+    _refuse_to_replace_results(out)
+    # With `--out /dev/stdout`, our own line must not end up in the file.
+    is_piped = _is_standard_output(out)
+    remarks = _write_trace(paths, out) if perfetto else _write_report(paths, out)
+    for remark in remarks:
+        click.echo(f"Warning: {printable(remark)}", err=True)
+    click.echo(f"Wrote {printable(str(out))}", err=is_piped)
+
+
+def _refuse_to_replace_results(out: Path) -> None:
+    target = Path(os.path.realpath(out))
+    # A path that cannot be looked at gets its message when it is written.
+    with suppress(OSError):
+        if target.is_dir():
+            raise InputError(f"--out {out} is a folder. Name a new file.")
+        if target.is_file() and (target.name in _STORED or target.suffix == ".parquet"):
+            raise InputError(f"--out {out} is a stored result. Name a new file.")
+
+
+def _is_standard_output(path: Path) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
+    except OSError:
+        return False
+
+
+def _write_report(paths: tuple[Path, ...], out: Path) -> list[str]:
+    from testbed.dashboards import report
+
+    page, faults = report.report(paths)
+    with writing(out) as file:
+        file.write(page)
+    return faults
+
+
+def _write_trace(paths: tuple[Path, ...], out: Path) -> list[str]:
+    from testbed.results.storage.perfetto import write_trace
+    from testbed.results.storage.store import load_run, reading
+
+    if len(paths) > 1:
+        raise InputError("--perfetto takes one run.")
+    run = load_run(paths[0])
+    with writing(out) as file, reading(paths[0]):
+        steps, slices = write_trace(run, file)
+    return [f"{steps:,} steps are too many to list, so repeated decode steps share a slice."] * (slices < steps)

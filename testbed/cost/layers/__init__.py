@@ -1,0 +1,1 @@
+"""The device time of each kind of layer."""

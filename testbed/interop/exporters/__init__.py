@@ -1,0 +1,1 @@
+"""Writes the commands that start a deployment on another engine."""

@@ -1,0 +1,269 @@
+"""The flags of one replica: its model, its limits and its features."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from testbed.config.engine import KVGroups
+from testbed.config.engines import vllm_flags
+from testbed.config.engines.vllm import BLOCK_SIZE_MULTIPLE, LATENT_BLOCK_SIZE_MULTIPLE, Vllm
+from testbed.config.settings import Settings, flag_name
+from testbed.config.units import GIB
+from testbed.cost.deployment import Deployment, needs_bfloat16
+from testbed.cost.formats import checkpoint_format
+from testbed.errors import InputError
+from testbed.models.catalog import NEEDS_VLLM_FLAG, hub_id
+from testbed.models.quantization import quant_method
+from testbed.models.spec import Model, find_model
+from testbed.policy.plugins.loading import file_of
+
+# vLLM does not start if one request of --max-model-len is above its pool, whose size we only estimate. Two starts of
+# one server on an L40S have differed by 1 GiB. So the limit stays below the estimate by the larger of two margins.
+_POOL_MARGIN_SHARE = 0.1
+_POOL_MARGIN_BYTES = 1 * GIB
+_POOL_MARGIN_GPU_SHARE = 0.02
+# A config that gives no length gets the default of its class in transformers, which lies between these.
+_SHORTEST_DEFAULT_LENGTH = 2048
+_LONGEST_DEFAULT_LENGTH = 131_072
+_16_BIT_DTYPES = ("bfloat16", "float16")
+_POLICY_SETTINGS = ("chunking", "eviction", "preemption_mode", "policy_param")
+
+
+class ReplicaFlags:
+    """Collects the `words` of a replica's line, and `notes` on whatever the line cannot say.
+
+    Batch limits are spelled out, since they are what a search is about. The block size, the memory utilisation and
+    async scheduling are left to vLLM unless they were chosen: it suits its defaults to the model and the GPU.
+    """
+
+    def __init__(
+        self, settings: Settings, engine: Mapping[str, Any], deployment: Deployment | None, longest_request: int
+    ) -> None:
+        """`engine` has the limits that the settings resolved to. `deployment` is None unless a GPU was simulated."""
+        self.settings = settings
+        self.model = deployment.model if deployment else _known_model(settings.model)
+        self.vllm = Vllm.of(settings)
+        self.notes: list[str] = []
+        self.words = ["vllm", "serve", self._model_word()]
+        self._engine = engine
+        if self.model and self.model.max_len is None:
+            self._add_limits_without_length(deployment, longest_request)
+        else:
+            self._add_limits(self._max_model_len(deployment, longest_request))
+        self._add_cache()
+        self._add_switches()
+        self._add("tensor_parallel_size", settings.tensor_parallel_size)
+        self._add("pipeline_parallel_size", settings.pipeline_parallel_size)
+        self._add_dtypes()
+        self._add_quantization()
+        self._add_policies()
+        self._add_speculation()
+        self._add_adapters()
+
+    def _add(self, name: str, *values: Any) -> None:
+        self.words += [vllm_flags.vllm_flag(name), *map(str, values)]
+
+    def _model_word(self) -> str:
+        path = Path(self.settings.model)
+        if not path.is_file():
+            return vllm_flags.absolute(hub_id(self.settings.model))
+        if path.name != "config.json":
+            self.notes.append(f"vLLM reads a folder with a config.json. Name the checkpoint that {path.name} is of.")
+        return str(path.absolute().parent)
+
+    def _max_model_len(self, deployment: Deployment | None, longest_request: int) -> int:
+        simulated = int(self._engine["max_model_len"])
+        safe = self._longest_safe_request(deployment)
+        if simulated <= safe:
+            return simulated
+        if self.settings.max_model_len:
+            length = simulated
+        else:
+            power_of_two = 1 << safe.bit_length() >> 1
+            needed = min(longest_request, simulated)
+            length = power_of_two if needed <= power_of_two else max(safe, needed)
+        if length > safe:
+            self.notes.append(
+                f"--max-model-len {length} is near the estimated size of the KV pool, and vLLM does not start if its "
+                "pool is smaller. Give the model more memory, or lower the limit."
+            )
+        else:
+            self.notes.append(
+                f"--max-model-len is {length}, well within the estimated KV pool, since vLLM does not start with a "
+                f"limit above its pool. The load's longest request has {longest_request:,} tokens."
+            )
+        return length
+
+    def _longest_safe_request(self, deployment: Deployment | None) -> int:
+        engine = self._engine
+        margin_blocks = _POOL_MARGIN_SHARE * engine["num_blocks"]
+        if self.settings.num_blocks:
+            margin_blocks = 0
+        elif deployment:
+            margin_bytes = _POOL_MARGIN_BYTES + _POOL_MARGIN_GPU_SHARE * deployment.gpu.memory_bytes
+            margin_blocks = max(margin_blocks, margin_bytes / deployment.block_bytes)
+        # Behind a sliding window, vLLM allows for the tokens of every batch in flight.
+        tokens_in_flight = engine["max_num_batched_tokens"] * (self.settings.pipeline_parallel_size + 1)
+        blocks = int(engine["num_blocks"] - margin_blocks)
+        groups = KVGroups(**engine["kv_groups"])
+        return groups.longest_request(blocks, tokens_in_flight, engine["block_size"], engine["max_model_len"])
+
+    def _add_limits_without_length(self, deployment: Deployment | None, longest_request: int) -> None:
+        """Adds the limits of a model whose config gives no length. vLLM refuses one above the default that it finds."""
+        if self.settings.max_model_len:
+            length = self._max_model_len(deployment, longest_request)
+        else:
+            length = min(max(longest_request, _SHORTEST_DEFAULT_LENGTH), self._engine["max_model_len"])
+            holds_any_default = self._longest_safe_request(deployment) >= _LONGEST_DEFAULT_LENGTH
+            if length == _SHORTEST_DEFAULT_LENGTH and holds_any_default:
+                self._add_batch_limits(length)
+                return
+            self.notes.append(
+                f"The model's config gives no length, so --max-model-len is only {length}. Raise it to suit."
+            )
+        self._add_limits(length)
+        if length > _SHORTEST_DEFAULT_LENGTH:
+            self._add("hf_overrides", json.dumps({"max_position_embeddings": length}))
+            self.notes.append(f"Check that the model was trained on {length:,} tokens, as --hf-overrides claims.")
+
+    def _add_limits(self, max_model_len: int) -> None:
+        self._add_batch_limits(max_model_len)
+        self._add("max_model_len", max_model_len)
+
+    def _add_batch_limits(self, max_model_len: int) -> None:
+        budget = self._engine["max_num_batched_tokens"]
+        threshold = self._engine["long_prefill_token_threshold"]
+        self._add("max_num_batched_tokens", budget)
+        self._add("max_num_seqs", vllm_flags.max_num_seqs(self._engine["max_num_seqs"], budget))
+        self._add("long_prefill_token_threshold", vllm_flags.long_prefill_token_threshold(threshold, max_model_len))
+
+    def _add_cache(self) -> None:
+        settings = self.settings
+        block_size = self._engine["block_size"]
+        if block_size % BLOCK_SIZE_MULTIPLE:
+            self.notes.append(
+                f"vLLM needs a --block-size that is a multiple of {BLOCK_SIZE_MULTIPLE}, so it will not have the "
+                f"{block_size} that were tried."
+            )
+            block_size = BLOCK_SIZE_MULTIPLE
+        if settings.block_size == block_size or settings.num_blocks:
+            self._add("block_size", block_size)
+            if self.model and self.model.latent and block_size % LATENT_BLOCK_SIZE_MULTIPLE:
+                self.notes.append(
+                    f"--block-size {block_size} rules out vLLM's fastest kernels for latent attention, which need a "
+                    f"multiple of {LATENT_BLOCK_SIZE_MULTIPLE}."
+                )
+        if settings.num_blocks:
+            num_blocks = -(-settings.num_blocks * self._engine["block_size"] // block_size)
+            self._add("num_blocks", vllm_flags.num_gpu_blocks(num_blocks))
+        elif settings.gpu_memory_utilization not in (None, 1):
+            self._add("gpu_memory_utilization", settings.gpu_memory_utilization)
+
+    def _add_switches(self) -> None:
+        for name in ("enable_prefix_caching", "enable_chunked_prefill"):
+            self.words.append(vllm_flags.switch(name, self._engine[name]))
+        is_async = self._engine["async_scheduling"]
+        if is_async and not self.vllm.allows_async_scheduling(self.settings):
+            self.notes.append(f"vLLM {self.settings.engine_version} has no async scheduling for this deployment.")
+        elif is_async != self.vllm.defaults(self.settings).async_scheduling:
+            self.words.append(vllm_flags.switch("async_scheduling", is_async))
+        if self.settings.enforce_eager:
+            self._add("enforce_eager")
+
+    def _add_dtypes(self) -> None:
+        dtype: str = self.settings.dtype
+        kv_dtype: str = self.settings.kv_cache_dtype
+        # vLLM refuses a 16-bit KV cache of another type than the activations. Both types cost the same.
+        if kv_dtype in _16_BIT_DTYPES and dtype == "auto":
+            dtype = kv_dtype
+        if dtype == "float16" and self.model and needs_bfloat16(self.model):
+            dtype = "bfloat16"
+            self.notes.append("vLLM refuses float16 for this model, so the line has bfloat16, which costs the same.")
+        if kv_dtype in _16_BIT_DTYPES and dtype in _16_BIT_DTYPES:
+            kv_dtype = dtype
+        for name, value in (("dtype", dtype), ("kv_cache_dtype", kv_dtype)):
+            if value != "auto":
+                self._add(name, value)
+
+    def _add_quantization(self) -> None:
+        wanted = self.settings.quantization
+        declared = _declared_format(self.model)
+        if wanted in (None, declared) or (wanted, declared) == ("fp8", "fp8_block"):
+            if self.model and self.model.quantization.get(NEEDS_VLLM_FLAG):
+                # In older releases, plain `awq` and `gptq` choose slower kernels.
+                self._add("quantization", f"{quant_method(self.model.quantization)}_marlin")
+            return
+        # vLLM refuses a --quantization that differs from the checkpoint's.
+        if declared == "none" and wanted in self.vllm.load_time_quantizations:
+            self._add("quantization", self.vllm.load_time_quantizations[wanted])
+        else:
+            kind = "not quantised" if wanted == "none" else f"quantised to {wanted}"
+            self.notes.append(
+                f"Give vLLM a checkpoint that is {kind}, in place of {self.words[2]}. It cannot make one as it loads."
+            )
+
+    def _add_policies(self) -> None:
+        settings = self.settings
+        preemption = vllm_flags.SCHEDULERS.get(str(settings.scheduler))
+        self._add("scheduler", settings.scheduler if preemption else "fcfs")
+        lacking = list(filter(settings.changed, _POLICY_SETTINGS))
+        if preemption is None:
+            lacking.append("scheduler")
+        if settings.preemption not in (None, preemption):
+            lacking.append("preemption")
+        for name in lacking:
+            value = setting_text(getattr(settings, name))
+            self.notes.append(f"vLLM has no {flag_name(name)} {value}, so it will do otherwise.")
+
+    def _add_speculation(self) -> None:
+        if self.settings.speculative_config is None:
+            return
+        if config := vllm_flags.speculative_config(self.settings.speculative_config):
+            self._add("speculative_config", config)
+        else:
+            self.notes.append(
+                f"Add --speculative-config with your proposer and {self._engine['draft_tokens']} speculative tokens. "
+                "The simulation does not say which proposer it is."
+            )
+
+    def _add_adapters(self) -> None:
+        settings = self.settings
+        if not settings.lora_modules:
+            return
+        self._add("enable_lora")
+        self._add("max_loras", self._engine["max_loras"])
+        if rank := vllm_flags.max_lora_rank(settings):
+            self._add("max_lora_rank", rank)
+        else:
+            self.notes.append("Add --max-lora-rank if an adapter's rank is above 16.")
+        modules = vllm_flags.lora_modules(settings)
+        if modules:
+            self._add("lora_modules", *modules)
+        if len(modules) < len(settings.lora_modules):
+            self.notes.append("Name your adapters with --lora-modules, in place of those that were made up.")
+
+
+def setting_text(value: Any) -> str:
+    """Returns a policy's name, or its parameters, as a flag would give them."""
+    if isinstance(value, dict):
+        return " ".join(f"{key}={each}" for key, each in value.items())
+    if isinstance(value, type):
+        return value.__name__
+    return Path(value).name if file_of(value) else str(value)
+
+
+def _known_model(name: str) -> Model | None:
+    """Returns None for a model that the cost model cannot read, which a measured study may have."""
+    try:
+        return find_model(name)
+    except InputError:
+        return None
+
+
+def _declared_format(model: Model | None) -> str | None:
+    """Returns None for a checkpoint in a format that has no name here."""
+    try:
+        return checkpoint_format(model) if model else "none"
+    except InputError:
+        return None

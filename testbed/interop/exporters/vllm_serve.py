@@ -1,0 +1,95 @@
+"""The lines of a whole deployment, and notes on how to start them."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from testbed.config.settings import Settings, flag_name
+from testbed.interop.exporters.vllm_nodes import HEAD_ADDRESS, ServerLines, server_lines
+from testbed.interop.exporters.vllm_replica import ReplicaFlags, setting_text
+from testbed.studies.backends.simulated import Simulated
+from testbed.workload.source import LoadSource
+
+_KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+_SET_UP_APART = ("kv_tier", "autoscale", "max_queue", "rate_limit")
+# Enough of a synthetic load to show how long its requests get.
+_SAMPLED_REQUESTS = 20_000
+
+
+class VllmAdvice(NamedTuple):
+    # A line for each kind of server and each of its nodes.
+    command: str
+    notes: list[str]
+
+
+def vllm_advice(settings: Settings, measured_engine: Mapping[str, Any] | None = None) -> VllmAdvice:
+    """Returns the lines for what `settings` simulate, or for the real engine whose limits are `measured_engine`."""
+    longest = _longest_request(settings)
+    if measured_engine is None:
+        pools = [
+            (pool.role, ReplicaFlags(pool.settings, asdict(pool.pricing.config), pool.pricing.deployment, longest))
+            for pool in Simulated(settings).pools
+        ]
+    else:
+        pools = [("combined", ReplicaFlags(settings, measured_engine, None, longest))]
+
+    may_share_port = len(pools) == 1 and not settings.changed("router") and settings.autoscale == "none"
+    lines: list[str] = []
+    how_to_start: list[str] = []
+    notes: list[str] = []
+    servers = 0
+    for role, flags in pools:
+        if role in _KV_ROLES:
+            connector = {"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[role]}
+            flags.words += ["--kv-transfer-config", json.dumps(connector, separators=(",", ":"))]
+        pool = server_lines(flags, may_share_port)
+        if len(pools) > 1 or pool.count > 1 or len(pool.node_lines) > 1:
+            how_to_start.append(_how_to_start(role, pool, len(lines) + 1, flags.settings, len(pools) > 1))
+        lines += map(shlex.join, pool.node_lines)
+        notes += flags.notes + pool.notes + _left_out(flags.settings)
+        servers += pool.count
+    if servers > 1:
+        how_to_start += _how_to_join(settings)
+    return VllmAdvice("\n".join(lines), list(dict.fromkeys(how_to_start + notes)))
+
+
+def _longest_request(settings: Settings) -> int:
+    source = LoadSource(settings.but(duration=None))
+    workload = source.workload(None, settings.seed, None if source.trace else _SAMPLED_REQUESTS)
+    return int((workload.input_tokens + workload.output_tokens).max())
+
+
+def _how_to_start(role: str, pool: ServerLines, first_line: int, settings: Settings, has_other_pools: bool) -> str:
+    kind = "server" if role == "combined" else f"{role} server"
+    if has_other_pools and not settings.profile:
+        kind += f" on {settings.gpu}"
+    nodes = len(pool.node_lines)
+    if nodes == 1:
+        return f"Line {first_line} is one {kind}. Start {pool.count}."
+    return (
+        f"Lines {first_line} to {first_line + nodes - 1} are one {kind}: a line for each of its {nodes} nodes, with "
+        f"the first node's address for {HEAD_ADDRESS}. Start {pool.count}."
+    )
+
+
+def _how_to_join(settings: Settings) -> list[str]:
+    router = f"a {setting_text(settings.router)} router"
+    if not settings.prefill_replicas:
+        return [f"Put the servers behind {router}. Those on one node each need a --port and CUDA_VISIBLE_DEVICES."]
+    return [
+        f"Put the servers behind a proxy that sends each request to a prefill and then to a decode server, by {router}."
+        " Set VLLM_NIXL_SIDE_CHANNEL_HOST to each node's address. Servers on one node each need a --port, "
+        "CUDA_VISIBLE_DEVICES and VLLM_NIXL_SIDE_CHANNEL_PORT."
+    ]
+
+
+def _left_out(settings: Settings) -> list[str]:
+    notes = [
+        f"The line leaves out {flag_name(name)}, which is set up apart."
+        for name in filter(settings.changed, _SET_UP_APART)
+    ]
+    if settings.changed("kv_transfer"):
+        notes.append(f"vLLM's NIXL connector has no --kv-transfer {settings.kv_transfer}, so it will do otherwise.")
+    return notes

@@ -1,0 +1,1 @@
+"""Reads measurements that other tools made."""

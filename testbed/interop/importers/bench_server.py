@@ -1,0 +1,93 @@
+"""Works out how the server behind a benchmark result was set up, from the flags and from the result's keys."""
+
+from datetime import date
+from typing import Any
+
+from testbed.config.settings import Settings, flag_name
+from testbed.config.tables import plain
+from testbed.config.versions import nearest_version, version_on
+from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE
+from testbed.errors import InputError
+from testbed.interop.importers.bench_results import BenchResult
+from testbed.interop.importers.measured_speculation import require_speculative_config, with_measured_drafts
+
+# `--metadata` and `vllm bench sweep` write a server's flags into a result. None of these names a file or a policy.
+_SETTINGS = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "replicas", "enable_expert_parallel"),
+    *("dtype", "quantization", "kv_cache_dtype", "enforce_eager", "async_scheduling"),
+    *("max_num_batched_tokens", "max_num_seqs", "long_prefill_token_threshold", "max_model_len"),
+    *("block_size", "gpu_memory_utilization", "enable_prefix_caching", "enable_chunked_prefill"),
+    "engine_version",
+)
+_SHORT_NAMES = {
+    "tensor_parallel_size": ("tp", "tp_size"),
+    "pipeline_parallel_size": ("pp", "pp_size"),
+    "replicas": ("dp", "dp_size", "data_parallel_size"),
+    "engine_version": ("vllm_version",),
+}
+_SETTING_BY_KEY = {plain(key): name for name in _SETTINGS for key in (name, *_SHORT_NAMES.get(name, ()))}
+# Parts of the `backend` values that name an engine other than vLLM.
+_OTHER_ENGINES = ("sglang", "trt", "tensorrt", "tgi", "lmdeploy", "deepspeed", "scalellm", "llama.cpp")
+
+
+def recorded_settings(result: BenchResult) -> dict[str, Any]:
+    """Collects the server's settings that a result holds, by their names here."""
+    keys = dict(result.model_extra or {})
+    # SGLang's benchmark stores the server's arguments, of which only the sizes mean what ours do.
+    if isinstance(server_info := keys.get("server_info"), dict):
+        keys |= {key: server_info.get(key) for key in ("tp_size", "pp_size", "dp_size")}
+    named = ((_SETTING_BY_KEY.get(plain(key)), value) for key, value in keys.items())
+    return {name: value for name, value in named if name and value is not None}
+
+
+def check_one_deployment(results: list[BenchResult]) -> None:
+    """Raises `InputError` if the results differ in a setting that a profile of one server has built in."""
+    recorded = [recorded_settings(result) for result in results]
+    for name in (*FIXED_BY_DEVICE_PROFILE, "dtype"):
+        if len({str(settings[name]) for settings in recorded if name in settings}) > 1:
+            raise InputError(f"--from: the results differ in {name}. Give those of one server, or add --gpu.")
+
+
+def server_settings(name: str, result: BenchResult, given: Settings, warnings: list[str]) -> Settings:
+    """Adds what the result says to the flags, which win. Raises `InputError`."""
+    on_known_gpu = "gpu" in given.model_fields_set
+    recorded = recorded_settings(result)
+    usable = {
+        setting: value
+        for setting, value in recorded.items()
+        if setting not in given.model_fields_set and (on_known_gpu or setting not in FIXED_BY_DEVICE_PROFILE)
+    }
+    if "engine_version" not in given.model_fields_set:
+        usable |= _version_setting(name, result, recorded, warnings)
+    settings = given.overridden(usable, _SETTINGS, f"--from {name}")
+    for setting in sorted(recorded.keys() & given.model_fields_set):
+        if plain(str(recorded[setting])) != plain(str(getattr(given, setting))):
+            warnings.append(f"{flag_name(setting)} is used in place of the {recorded[setting]} in {name}.")
+
+    if any(engine in (result.backend or "") for engine in _OTHER_ENGINES):
+        if on_known_gpu:
+            raise InputError(f"--from {name}: its backend is {result.backend}, and --gpu refits vLLM's constants.")
+        if "scheduler" not in given.model_fields_set:
+            warnings.append(f"The backend {result.backend} is taken to schedule as vLLM does. See --scheduler.")
+    if result.shared_prefix_key and settings.enable_prefix_caching:
+        raise InputError(
+            f"--from {name}: with {result.shared_prefix_key} its prompts began alike, and it does not say how much "
+            "was cached. Measure again without, or add --no-enable-prefix-caching if the server had that."
+        )
+    if key := result.key_starting("spec_decod", "accept_length", "speculative", "num_speculative"):
+        require_speculative_config(settings, f"--from {name}: it has {key}")
+    drafts = result.measured_drafts()
+    return with_measured_drafts(settings, drafts) if drafts else settings
+
+
+def _version_setting(name: str, result: BenchResult, recorded: dict[str, Any], warnings: list[str]) -> dict[str, str]:
+    """Finds the release whose defaults the server had: the one that the result names, or the newest on its day."""
+    try:
+        if "engine_version" in recorded:
+            return {"engine_version": nearest_version(recorded["engine_version"])}
+        if result.date:
+            # The benchmark writes 20260314-101500.
+            return {"engine_version": version_on(date.fromisoformat(str(result.date).replace("-", "")[:8]))}
+    except ValueError:
+        warnings.append(f"{name} has a date or a version that cannot be read. Give its --engine-version.")
+    return {"engine_version": Settings().engine_version}

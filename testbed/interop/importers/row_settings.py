@@ -1,0 +1,192 @@
+"""Makes the settings of the deployment that a row of measured runs describes."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from testbed.config.fields import pairs
+from testbed.config.pools import pools_of
+from testbed.config.settings import Settings, definitions, flag_name, parse_settings
+from testbed.config.tables import plain
+from testbed.config.versions import OLDEST_VLLM, nearest_version, parse_version, version_on, version_text
+from testbed.errors import InputError
+from testbed.interop.importers.table_rows import Row
+
+_DEPLOYMENT_GROUPS = (
+    *("Deployment", "Engine", "Policy", "Pools", "KV tier"),
+    *("Admission", "Autoscaling", "Failures", "Simulator"),
+)
+_SHORT_NAMES = {
+    "tensor_parallel_size": ("tp_size", "tensor_parallel"),
+    "pipeline_parallel_size": ("pp_size", "pipeline_parallel"),
+    "replicas": ("dp_size", "data_parallel"),
+    "expert_parallel_size": ("ep_size",),
+    "enable_prefix_caching": ("prefix_caching",),
+    "enable_chunked_prefill": ("chunked_prefill",),
+    "num_blocks": ("kv_blocks",),
+    "engine_version": ("vllm_version",),
+}
+_SIDES = ("prefill", "decode")
+# These have a reader of their own below.
+_SPECIAL = ("model", "gpu", "engine_version")
+_QUANTIZATION_NAMES = {"int4": "w4a16", "awq": "w4a16", "gptq": "w4a16"}
+
+
+def _types(annotation: Any) -> set[Any]:
+    """The plain types that an annotation allows, with `Literal` for a choice among names."""
+    origin = get_origin(annotation)
+    if origin in (Literal, tuple, dict):
+        return {origin}
+    return {kind for inner in get_args(annotation) for kind in _types(inner)} if origin else {annotation}
+
+
+# What each setting of a simulated deployment takes.
+_TYPES = {
+    name: _types(field.annotation)
+    for name, field, flag in definitions("sim")
+    if flag.group in _DEPLOYMENT_GROUPS and name not in _SPECIAL
+}
+NUMERIC_SETTINGS = [name for name, types in _TYPES.items() if types & {int, float}]
+
+
+def setting_columns() -> dict[str, str]:
+    """Returns the setting for each plain name that a column may have, and `prefill_NAME` for a pool's."""
+    keys = {}
+    for name, _, flag in definitions():
+        for spelling in map(plain, (name, *flag.aliases, *_SHORT_NAMES.get(name, ()))):
+            keys[spelling] = name
+            if name in _TYPES or name == "gpu":
+                # `prefill_replicas` is a setting itself, so `prefill_dp` needs a key of its own.
+                pool_name = "dp" if name == "replicas" else name
+                for side in _SIDES:
+                    keys.setdefault(side + spelling, f"{side}_{pool_name}")
+            if bool in _TYPES.get(name, ()):
+                keys[f"no{spelling}"] = f"no_{name}"
+    return keys | {f"{side}replicas": f"{side}_replicas" for side in _SIDES}
+
+
+def row_settings(row: Row, folder: Path, engine: str, longest: int | None, warnings: list[str]) -> Settings:
+    """`longest` is the most tokens in a request, if that is known. Raises `InputError`."""
+    values = _values(row, "")
+    values["model"] = _model(row, folder, values)
+    values["gpu"] = _gpu(row.text("gpu"), folder)
+    if version := _version(row, engine, warnings):
+        values["engine_version"] = version
+    if override := row.number("num_gpu_blocks_override", whole=True):
+        # vLLM counts a block that no request can have.
+        values.setdefault("num_blocks", override - 1)
+    if "profile" in values:
+        values["profile"] = str(folder / values["profile"])
+    _add_speculation(row, values)
+    for side in _SIDES:
+        _add_pool(row, side, folder, values)
+    if engine == "vllm-v0":
+        values = {"scheduler": "prefill-first", "max_num_seqs": 256, "max_model_len": longest} | values
+    settings = parse_settings("sim", values)
+    _check_gpus(row, settings)
+    return settings
+
+
+def _values(row: Row, prefix: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, types in _TYPES.items():
+        key = prefix + name
+        if prefix and name == "replicas":
+            continue
+        if bool in types and row.has(f"no_{key}") and not row.has(key):
+            values[name] = not row.switch(f"no_{key}")
+        elif not row.has(key):
+            continue
+        elif bool in types:
+            values[name] = row.switch(key)
+        elif types & {int, float}:
+            values[name] = row.number(key, whole=int in types)
+        elif name == "quantization":
+            values[name] = _QUANTIZATION_NAMES.get(row.text(key).lower(), row.text(key).lower())
+        else:
+            values[name] = row.text(key).lower() if Literal in types else row.text(key)
+    return values
+
+
+def _model(row: Row, folder: Path, values: dict[str, Any]) -> str:
+    """The checkpoint that was served, unless it is not at hand and `quantization` says how it differs."""
+    model, checkpoint = row.text("model"), row.text("weights_checkpoint")
+    if not model:
+        raise InputError("model is missing.")
+    if checkpoint and ("quantization" not in values or _beside(checkpoint, folder)):
+        model = checkpoint
+    return _beside(model, folder) or model
+
+
+def _beside(model: str, folder: Path) -> str | None:
+    for base in (folder, folder / ".."):
+        path = base / "models" / model.replace("/", "--")
+        # `Path.exists` raises for a name that is too long.
+        if os.path.exists(path / "config.json"):  # noqa: PTH110
+            return str(path)
+    return None
+
+
+def _gpu(name: str, folder: Path) -> str:
+    return str(folder / name) if name.lower().endswith((".yaml", ".yml")) else name
+
+
+def _version(row: Row, engine: str, warnings: list[str]) -> str | None:
+    """The release whose defaults fill the row's blanks: the one that it names, or the newest on its date."""
+    named = row.text("engine_version")
+    if engine == "vllm-v0":
+        return version_text(OLDEST_VLLM)
+    if named:
+        # A spreadsheet takes 0.19 for a number, and may give it a decimal comma.
+        named = named.replace(",", ".")
+        try:
+            version = parse_version(named)
+        except ValueError:
+            warnings.append(f"engine_version {named[:40]!r} names no release, so the row's date decides, if any.")
+        else:
+            if version < OLDEST_VLLM:
+                raise InputError(f"vLLM {named} had no V1. Write all of a release, as in 0.20.0, or engine vllm-v0.")
+            return nearest_version(named)
+    day = row.day()
+    return version_on(day) if day else None
+
+
+def _add_speculation(row: Row, values: dict[str, Any]) -> None:
+    if not (drafts := row.number("num_speculative_tokens", whole=True)):
+        return
+    config = _pairs(values, "speculative_config")
+    if (rate := row.number("acceptance_rate")) is not None:
+        config["acceptance_rate"] = rate
+    if not config.keys() & {"acceptance_rate", "measured"}:
+        raise InputError(
+            f"num_speculative_tokens is {drafts:g}, and speculation cannot be simulated without an acceptance_rate. "
+            "Add that column."
+        )
+    values["speculative_config"] = config | {"num_speculative_tokens": drafts}
+
+
+def _add_pool(row: Row, side: str, folder: Path, values: dict[str, Any]) -> None:
+    """Columns such as `prefill_tp` are the settings of one side of a disaggregated run."""
+    config = _values(row, f"{side}_")
+    if gpu := row.text(f"{side}_gpu"):
+        config["gpu"] = _gpu(gpu, folder)
+    if ranks := row.number(f"{side}_dp", whole=True):
+        values[f"{side}_replicas"] = values.get(f"{side}_replicas", 1) * ranks
+    if config:
+        values[f"{side}_config"] = _pairs(values, f"{side}_config") | config
+
+
+def _pairs(values: dict[str, Any], name: str) -> dict[str, Any]:
+    try:
+        return pairs(values.get(name, {}))
+    except ValueError as error:
+        raise InputError(f"{flag_name(name)}: {error}.") from None
+
+
+def _check_gpus(row: Row, settings: Settings) -> None:
+    if stated := row.number("gpus", whole=True):
+        count = sum(pool.settings.replicas * pool.settings.devices_per_replica for pool in pools_of(settings))
+        if count != stated:
+            raise InputError(
+                f"{row.name('gpus')} is {stated:g}, but tp, pp and dp make {count}. Say how they are used."
+            )

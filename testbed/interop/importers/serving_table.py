@@ -1,0 +1,103 @@
+"""Reads a table of measured vLLM runs, one a row. `docs/accuracy.md` gives the columns and the assumptions."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from testbed.config.tables import plain
+from testbed.errors import InputError
+from testbed.interop.importers.measurements import Measurement
+from testbed.interop.importers.row_load import LOAD_COLUMNS, NUMERIC_LOAD_COLUMNS, row_load
+from testbed.interop.importers.row_settings import NUMERIC_SETTINGS, row_settings, setting_columns
+from testbed.interop.importers.table_rows import Row, Table
+from testbed.results.metrics.sample import latency_key
+from testbed.workload.adapters import check_adapters, with_adapters
+from testbed.workload.workload import Workload
+
+_REQUIRED = ("id", "model", "gpu", "load")
+_METRICS = ("ttft", "tpot", "e2e")
+# A column's name for each measured figure. The figure's own name, which is that of `vllm bench serve`, serves too.
+_FIGURES = {"output_throughput_tok_s": "output_throughput"} | {
+    f"{metric}_{word}_ms": latency_key("median" if word == "p50" else word, metric)
+    for metric in _METRICS
+    for word in ("mean", "p50", "median", "p90", "p99")
+}
+_REPORTED = {f"{metric}_reported_ms": latency_key("mean", metric) for metric in _METRICS}
+_OTHER_COLUMNS = (
+    *("id", "source", "date", "engine", "load", "weights_checkpoint", "gpus"),
+    *("num_speculative_tokens", "acceptance_rate"),
+)
+# Labels, and outcomes that follow from the others. No prediction depends on them.
+_DESCRIPTIVE = (
+    *("experiment", "settings", "source_ref", "recipe", "notes", "note", "comment"),
+    *("completed", "duration_s", "request_throughput_rps"),
+)
+# A trace has lengths of its own, and a named release makes the date idle.
+_REDUNDANT = ("input_len", "isl_min", "isl_max", "output_len", "osl_min", "osl_max", "date")
+_MAX_COLUMNS_NAMED = 30
+
+
+def read_serving_table(path: Path) -> list[tuple[str, Measurement | InputError]]:
+    """Returns each row's id, with its measurement or with why it cannot be used. Raises `InputError`."""
+    numeric = (*NUMERIC_SETTINGS, *NUMERIC_LOAD_COLUMNS, *dict.fromkeys(_FIGURES.values()), *_REPORTED)
+    table = Table(path, "runs", _column_keys(), numeric)
+    if missing := [name for name in _REQUIRED if name not in table.columns]:
+        raise table.reading.fault(
+            f"no header has the columns {', '.join(missing)}. It should be a table of measured runs"
+        )
+    rows: list[tuple[str, Measurement | InputError]] = []
+    for row in table.rows():
+        name = row.text("id")
+        try:
+            rows.append((name, _measurement(row, path.parent, list(table.reading.warnings))))
+        except InputError as error:
+            rows.append((name, row.fault(error)))
+    if not rows:
+        raise table.reading.fault("it holds no runs")
+    return rows
+
+
+def is_serving_table(path: Path) -> bool:
+    """Says whether the file can be read, and has the columns that every table of runs has."""
+    try:
+        return set(_REQUIRED) <= Table(path, "runs", _column_keys(), ()).columns.keys()
+    except InputError:
+        return False
+
+
+def _column_keys() -> dict[str, str]:
+    own_names = (*_OTHER_COLUMNS, *_DESCRIPTIVE, *NUMERIC_LOAD_COLUMNS, *_FIGURES.values(), *_REPORTED)
+    keys = {name: name for name in own_names} | LOAD_COLUMNS | _FIGURES | {"num_gpus": "gpus"}
+    return setting_columns() | {plain(name): key for name, key in keys.items()}
+
+
+def _measurement(row: Row, folder: Path, warnings: list[str]) -> Measurement:
+    engine = row.text("engine").lower() or "vllm-v1"
+    if engine not in ("vllm-v0", "vllm-v1"):
+        raise InputError(f"engine is {engine!r}. It must be vllm-v1 or vllm-v0.")
+    load = row_load(row, folder, warnings)
+    settings = row_settings(row, folder, engine, load.longest, warnings).but(max_concurrency=load.max_concurrency)
+    if row.has("trace"):
+        check_adapters(load.workload(), settings)
+    workload = partial(_with_adapters, load.workload, list(settings.lora_modules or ()))
+    measured = _measured(row)
+    labels = {"engine": engine, **{name: row.text(name) for name in ("source", "model", "gpu")}}
+    if unused := [row.name(key)[:40] for key in row.unused() if key not in (*_DESCRIPTIVE, *_REDUNDANT)]:
+        more = f" and {len(unused) - _MAX_COLUMNS_NAMED:,} more" if len(unused) > _MAX_COLUMNS_NAMED else ""
+        warnings.append(f"These columns are not used: {', '.join(unused[:_MAX_COLUMNS_NAMED])}{more}.")
+    return Measurement(
+        row.text("id"), settings, workload, measured, load.window_ns, labels=labels, warnings=tuple(warnings)
+    )
+
+
+def _with_adapters(workload: Callable[[], Workload], adapters: list[str]) -> Workload:
+    return with_adapters(workload(), adapters, (), 0)
+
+
+def _measured(row: Row) -> dict[str, float]:
+    figures = {key: row.number(key) for key in _FIGURES.values()}
+    for column, key in _REPORTED.items():
+        reported = row.number(column)
+        figures[key] = figures[key] or reported
+    return {key: value for key, value in figures.items() if value and value < math.inf}

@@ -1,0 +1,69 @@
+"""The scheme of each of a model's matrices: as its checkpoint declares, or as `--quantization` supposes."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from testbed.models.config_reader import ConfigError
+from testbed.models.module_names import layer_modules, table_modules
+from testbed.models.quantization import SchemeOf, UnpricedError, read_schemes, uniform
+from testbed.models.schemes import SCHEMES, UNQUANTIZED, Scheme
+from testbed.models.spec import Model, blaming_model
+
+
+@dataclass(frozen=True)
+class Precision:
+    # For each layer, by the roles of `module_names.py`.
+    layers: tuple[Mapping[str, Scheme], ...]
+    embedding: Scheme
+    head: Scheme
+    # False where `--quantization` takes the place of what the checkpoint declares.
+    is_declared: bool
+
+    @property
+    def main(self) -> Scheme:
+        """Returns the commonest scheme of the quantised experts, or else of the quantised matrices."""
+        quantized = [(role, scheme) for layer in self.layers for role, scheme in layer.items() if scheme != UNQUANTIZED]
+        of_experts = Counter(scheme for role, scheme in quantized if role == "experts")
+        # The MLPs hold most of a dense model's weights.
+        of_mlps = Counter(scheme for role, scheme in quantized if role in ("gate", "up", "down"))
+        counts = of_experts or of_mlps or Counter(scheme for _, scheme in quantized)
+        return counts.most_common(1)[0][0] if counts else UNQUANTIZED
+
+
+# A search lays out one model hundreds of times, and a checkpoint may list thousands of modules.
+@lru_cache(maxsize=32)
+def find_precision(model: Model, requested: str | None) -> Precision:
+    """Takes `--quantization`, which changes nothing if it names the checkpoint's format. Raises `InputError`."""
+    has_experts = model.experts is not None
+    with blaming_model(model.name):
+        if requested is None:
+            return _declared(model)
+        try:
+            declared = _declared(model)
+        except UnpricedError:
+            declared = None
+        # vLLM's `--quantization fp8` covers block scales too.
+        if declared and declared.main.name in (requested, f"{requested}_block"):
+            return declared
+        return _resolve(model, uniform(SCHEMES[requested], has_experts), is_declared=False)
+
+
+def _declared(model: Model) -> Precision:
+    if not model.quantization:
+        return _resolve(model, lambda module: UNQUANTIZED, is_declared=True)
+    return _resolve(model, read_schemes(model.quantization, model.experts is not None), is_declared=True)
+
+
+def _resolve(model: Model, scheme_of: SchemeOf, is_declared: bool) -> Precision:
+    layers = []
+    for layer in range(model.layers):
+        schemes: dict[str, Scheme] = {}
+        for module in layer_modules(model, layer):
+            scheme = scheme_of(module)
+            if schemes.setdefault(module.role, scheme) != scheme:
+                raise ConfigError(f"the projections of {module.fused_name} differ in format, which vLLM cannot load")
+        layers.append(schemes)
+    embedding, head = map(scheme_of, table_modules(model))
+    return Precision(tuple(layers), embedding, embedding if model.tied_embeddings else head, is_declared)

@@ -1,0 +1,36 @@
+"""The scheduler's side of speculative decoding: drafts ride along with a decode, and rejected ones are rolled back."""
+
+from collections import Counter
+from collections.abc import Container, Mapping
+
+from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.request import Request
+
+
+def draft_count(request: Request, most: int) -> int:
+    """For a request with one token to compute. Drafts never reach past its last token."""
+    return min(most, request.drafts_found, request.final_length - request.length - 1) if request.output_tokens else 0
+
+
+def settle_drafts(plan: Plan, outcome: Outcome, running: Container[Request]) -> None:
+    """Adds the accepted drafts to their requests. Each then gets the step's own token as usual."""
+    for chunk in plan.chunks:
+        request = chunk.request
+        if chunk.drafts and not request.finish_reason:
+            accepted = min(outcome.accepted.get(request, 0), request.stop_length - request.length - 1)
+            request.length += accepted
+            if request in running:
+                request.computed -= chunk.drafts - accepted
+
+
+def count_drafts(tally: Counter[str], plan: Plan, accepted: Mapping[Request, int], most: int) -> None:
+    """Counts by position what the proposer found, what the step had room for, and what it judged and accepted."""
+    kinds = Counter(
+        (min(most, chunk.request.drafts_found), chunk.drafts, accepted.get(chunk.request, 0))
+        for chunk in plan.chunks
+        if chunk.samples and chunk.tokens == 1 + chunk.drafts and chunk.request.output_tokens
+    )
+    for (found, drafted, kept), count in kinds.items():
+        tally.update(draft_chances=count, draft_tokens=count * drafted, accepted_tokens=count * kept)
+        reach = {"found": found, "drafted": drafted, "judged": min(kept + 1, drafted), "accepted": kept}
+        tally.update({f"{name}_at_{at}": count for name, end in reach.items() for at in range(end)})

@@ -1,0 +1,320 @@
+"""The paged KV pool and its prefix cache.
+
+A block is blank, held without a key, or part of a `CachedRun`. Blocks of the first two kinds are only
+counted, and runs are handled whole, so the cost of an operation does not grow with its blocks. Block ids
+exist only in a pool that backs real memory.
+"""
+
+from bisect import bisect_left, insort_left, insort_right
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from operator import attrgetter
+
+from testbed.policy.eviction.base import CachedRun, EvictionPolicy
+from testbed.policy.eviction.lru import LeastRecentlyUsed
+from testbed.policy.kv_cache.keys import BlockKeys
+from testbed.policy.kv_cache.lineage import Lineage
+
+# Runs in order, each with the position up to which it is wanted.
+Hit = list[tuple[CachedRun, int]]
+# Each turn of a conversation adds a run with its own count of hits. From this many on the last run grows instead,
+# or a turn would cost as much as all the turns before it.
+MAX_RUNS_PER_KEY = 16
+_start = attrgetter("start")
+
+
+@dataclass(slots=True, eq=False)
+class BlockTable:
+    """One request's blocks in one KV group: positions `first` to `size`. Those before `keyed` lie in `runs`."""
+
+    first: int = 0
+    keyed: int = 0
+    size: int = 0
+    runs: list[CachedRun] = field(default_factory=list)
+    # By position, so those before `first` are stale.
+    block_ids: list[int] = field(default_factory=list)
+
+    def runs_backwards(self) -> Iterator[CachedRun]:
+        """Every run held, including the heads cut off since it was taken."""
+        runs = self.runs
+        for index in range(len(runs) - 1, -1, -1):
+            run = runs[index]
+            start = runs[index - 1].end if index else self.first
+            yield run
+            while run.start > start and run.head is not None:
+                run = run.head
+                yield run
+
+
+class BlockPool:
+    """Hands out blocks, shares those with equal keys, and keeps released ones until they are needed."""
+
+    def __init__(self, num_blocks: int, block_size: int, eviction: EvictionPolicy, physical: bool) -> None:
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self.physical = physical
+        self.free = num_blocks
+        self._eviction = eviction
+        # A run is never released after the one before it.
+        # So LRU strands nothing, and a release cannot change its victim.
+        self._lineage = None if type(eviction) is LeastRecentlyUsed else Lineage()
+        # LRU reads no hits, so it evicts one long run just as it would the pieces.
+        self._max_runs_per_key = MAX_RUNS_PER_KEY if self._lineage else 1
+        # The run being evicted, and how many more of its blocks may go. It stands until a run is released or
+        # hit, so a policy hears the same whether blocks are taken one by one or together.
+        self._victim: CachedRun | None = None
+        self._portion = 0
+        self._blank = num_blocks
+        self._blank_ids = list(range(num_blocks - 1, -1, -1)) if physical else []
+        # Runs of one key are in order of start, and then of registration, because a lookup gets the earliest.
+        self._index: dict[Hashable, list[CachedRun]] = {}
+
+    def take(self, count: int) -> list[int]:
+        """Removes `count` free blocks, blank ones first. Returns their ids if the pool is physical."""
+        self.free -= count
+        lacking = count - self._blank
+        if 0 < lacking < self._portion and self._victim and not self.physical:
+            # The usual case in a long simulation.
+            self._victim.end -= lacking
+            self._portion -= lacking
+            self._blank = 0
+            return []
+        while self._blank < count:
+            self._evict(count - self._blank)
+        self._blank -= count
+        if not self.physical:
+            return []
+        ids = self._blank_ids[self._blank :]
+        del self._blank_ids[self._blank :]
+        return ids[::-1]
+
+    def grow(self, table: BlockTable, count: int) -> None:
+        table.block_ids += self.take(count)
+        table.size += count
+
+    def admitted(self, request_id: int) -> None:
+        """A request has adopted its hits."""
+        if self._lineage:
+            self._victim = None
+            self._eviction.admitted(request_id)
+
+    def lookup(self, keys: BlockKeys, end: int, start: int = 0) -> Hit:
+        """The cached blocks from position `start` on, up to the first miss or `end`. Changes nothing."""
+        hit: Hit = []
+        position = start
+        while position < end:
+            key, key_end = keys.span(position, self.block_size)
+            siblings = self._index.get(key)
+            if not siblings:
+                break
+            run = siblings[0] if siblings[0].start == position else _first_at(siblings, position, position == start)
+            if run is None:
+                break
+            position = min(key_end, run.end, end)
+            hit.append((run, position))
+        return hit
+
+    def last_cached_window(self, keys: BlockKeys, at_most: int, reach: int) -> int:
+        """The last position up to `at_most` before which `reach` blocks, or else all, are cached."""
+        if reach >= at_most:
+            hit = self.lookup(keys, at_most)
+            return hit[-1][1] if hit else 0
+        spans, position = [], 0
+        while position < at_most:
+            key, key_end = keys.span(position, self.block_size)
+            spans.append((key, position))
+            position = key_end
+        # Backwards, since a conversation leaves a window behind at each turn and needs only the last.
+        # Blocks `position` to `streak_end` are cached.
+        position = streak_end = at_most
+        for key, key_start in reversed(spans):
+            while position > key_start:
+                run = _furthest_before(self._index.get(key, ()), position)
+                if run is None or run.end <= key_start:
+                    position = streak_end = key_start
+                    break
+                if run.end < position:
+                    streak_end = run.end
+                position = max(run.start, key_start)
+                if streak_end - position >= reach:
+                    return streak_end
+        return streak_end
+
+    def held_blocks(self, hit: Hit, start: int = 0) -> int:
+        """How many blocks of a hit some request holds already."""
+        return sum(end - max(start, run.start) for run, end in hit if run.holders)
+
+    def adopt(self, table: BlockTable, hit: Hit) -> None:
+        """Makes an empty table a holder of the blocks that `lookup` has just found."""
+        if self.physical:
+            table.block_ids = [0] * table.first
+        self._victim = None
+        for run, end in hit:
+            if run.start < table.size:
+                unwanted = self._cut_head(run, table.size)
+                if not unwanted.holders:
+                    self._eviction.released(unwanted)
+            if end < run.end:
+                run = self._cut_head(run, end)
+            elif not run.holders:
+                self._eviction.reused(run)
+            if not run.holders:
+                self.free -= end - run.start
+                if self._lineage:
+                    self._lineage.unlink(run)
+            run.holders += 1
+            run.hits += 1
+            table.runs.append(run)
+            table.block_ids += run.block_ids
+            table.size = table.keyed = end
+
+    def register(self, table: BlockTable, keys: BlockKeys, num_blocks: int) -> None:
+        """Gives keys to the table's first `num_blocks` blocks, so that lookups find them."""
+        while table.keyed < num_blocks:
+            start = table.keyed
+            key, end = keys.span(start, self.block_size)
+            if end > num_blocks:
+                end = num_blocks
+            siblings = self._index.setdefault(key, [])
+            # A duplicate gets a run to itself. Then a longer run is the earliest at each of its
+            # positions, and no lookup ever has to enter one in the middle.
+            duplicate = False
+            if siblings and (other := _furthest_before(siblings, end)) and other.end > start:
+                duplicate, end = True, start + 1
+            ids = table.block_ids[start:end]
+            last = table.runs[-1] if table.runs else None
+            if last and last.key == key and not (duplicate or last.duplicate) and self._may_grow(last, len(siblings)):
+                last.end = end
+                last.block_ids += ids
+            else:
+                run = CachedRun(key, start, end, ids, 1, 0, duplicate)
+                insort_right(siblings, run, key=_start)
+                table.runs.append(run)
+            table.keyed = end
+
+    def release(self, table: BlockTable) -> None:
+        """Empties a table. Its keyed blocks stay cached until they are evicted."""
+        self._make_blank(table.size - table.keyed, table.block_ids[table.keyed :])
+        for run in table.runs_backwards():
+            self._let_go(run)
+        # The blocks of a window are of use without those behind it.
+        if self._lineage and not table.first:
+            for run, parent in pairwise(table.runs_backwards()):
+                if not run.holders:
+                    self._lineage.link(run, parent)
+        table.runs, table.block_ids = [], []
+        table.first = table.keyed = table.size = 0
+
+    def slide(self, table: BlockTable, first: int, private_key: Hashable) -> None:
+        """Releases a table's blocks before position `first`. Those with `private_key` are not kept."""
+        kept = []
+        for run in list(table.runs_backwards()):
+            if run.end > first:
+                kept.append(run)
+                if run.start >= first:
+                    continue
+                run = self._cut_head(run, first)
+            if run.key == private_key:
+                self._unindex(run)
+                self._make_blank(run.end - run.start, run.block_ids)
+            else:
+                self._let_go(run)
+        self._make_blank(max(0, min(first, table.size) - table.keyed), table.block_ids[table.keyed : first])
+        table.runs = kept[::-1]
+        table.first, table.keyed, table.size = first, max(first, table.keyed), max(first, table.size)
+
+    def _may_grow(self, run: CachedRun, runs_of_key: int) -> bool:
+        """Whether its holder's next blocks can join a run, and so share its count of hits."""
+        return not run.hits or (run.holders == 1 and runs_of_key >= self._max_runs_per_key)
+
+    def _make_blank(self, count: int, block_ids: list[int]) -> None:
+        self._blank += count
+        self.free += count
+        self._blank_ids += block_ids[::-1]
+
+    def _let_go(self, run: CachedRun) -> None:
+        run.holders -= 1
+        if not run.holders:
+            self.free += run.end - run.start
+            if self._lineage:
+                self._victim = None
+            self._eviction.released(run)
+
+    def _unindex(self, run: CachedRun) -> None:
+        siblings = self._index[run.key]
+        siblings.remove(run)
+        if not siblings:
+            del self._index[run.key]
+
+    def _cut_head(self, run: CachedRun, end: int) -> CachedRun:
+        """Splits a run. The tail stays the same object, and so keeps its place in the eviction order."""
+        count = end - run.start
+        head = CachedRun(run.key, run.start, end, run.block_ids[:count], run.holders, run.hits, head=run.head)
+        del run.block_ids[:count]
+        siblings = self._index[run.key]
+        siblings[siblings.index(run, bisect_left(siblings, run.start, key=_start))] = head
+        run.start, run.head = end, head
+        insort_left(siblings, run, key=_start)
+        if self._lineage and not run.holders:
+            self._lineage.split(head, run)
+        return head
+
+    def _evict(self, at_most: int) -> None:
+        if (run := self._victim) is None:
+            chosen = self._eviction.victim()
+            run = self._lineage.leaf(chosen) if self._lineage else chosen
+            self._portion = self._eviction.portion(run) if self._lineage and run is chosen else run.end - run.start
+        count = min(at_most, self._portion)
+        self._portion -= count
+        self._victim = run if self._portion else None
+        run.end -= count
+        self._blank += count
+        if self.physical:
+            self._blank_ids += run.block_ids[-count:]
+            del run.block_ids[-count:]
+        if run.end == run.start:
+            self._eviction.evicted(run)
+            if self._lineage:
+                self._lineage.unlink(run)
+            self._unindex(run)
+
+    def faults(self, tables: Iterable[BlockTable], other_blocks: int = 0) -> list[str]:
+        """What is wrong with the books, if `tables` and `other_blocks` are all that is held."""
+        tables = list(tables)
+        runs = [run for siblings in self._index.values() for run in siblings]
+        holders = Counter(run for table in tables for run in table.runs_backwards())
+        unkeyed = other_blocks + sum(table.size - table.keyed for table in tables)
+        cached = sum(run.end - run.start for run in runs)
+        evictable = sum(run.end - run.start for run in runs if not run.holders)
+        checks = {
+            "a run's count of holders is wrong": holders == {run: run.holders for run in runs if run.holders},
+            "the count of free blocks is wrong": self.free == self._blank + evictable and self._blank >= 0,
+            "blocks were leaked or invented": self._blank + unkeyed + cached == self.num_blocks,
+        }
+        if self.physical:
+            ids = self._blank_ids + [block for run in runs for block in run.block_ids]
+            ids += [block for table in tables for block in table.block_ids[table.keyed :]]
+            checks["a block is lost or has two owners"] = sorted(ids) == list(range(self.num_blocks))
+        return [fault for fault, holds in checks.items() if not holds]
+
+
+def _furthest_before(siblings: Sequence[CachedRun], position: int) -> CachedRun | None:
+    """Of a key's runs that start before a position, the one that ends last."""
+    index = bisect_left(siblings, position, key=_start) - 1
+    if index < 0:
+        return None
+    last = siblings[index]
+    # Only duplicates, which are one block long, can lie within another run.
+    while index and siblings[index].duplicate:
+        index -= 1
+    return siblings[index] if siblings[index].end >= last.end else last
+
+
+def _first_at(siblings: Sequence[CachedRun], position: int, may_enter: bool) -> CachedRun | None:
+    """The earliest of a key's runs that starts at a position, or with `may_enter`, that holds it."""
+    if may_enter and (run := _furthest_before(siblings, position)) and run.end > position:
+        return run
+    index = bisect_left(siblings, position, key=_start)
+    return siblings[index] if index < len(siblings) and siblings[index].start == position else None

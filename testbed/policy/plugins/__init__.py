@@ -1,0 +1,1 @@
+"""Finds, builds and checks policies, built-in or a user's."""

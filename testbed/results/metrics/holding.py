@@ -1,0 +1,119 @@
+"""The one rule for whether a run holds at its rate. The capacity search, sweeps and the dashboard all use it."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from testbed.results.metrics.steadiness import GROWTH_LIMIT
+from testbed.results.metrics.window import Table
+from testbed.results.report.describe import requests_sent
+
+Summary = Mapping[str, Any]
+KEEPING_UP = "keeping up"
+LOST_REQUESTS = "lost requests"
+# The pressure of a statistic that is infinite.
+MAX_PRESSURE = 20.0
+# An SLO counts a lost request as infinitely late. A run without any SLO fails once it loses this share.
+MAX_LOST_SHARE = 0.01
+SHORT_FOR_CONVERSATIONS = (
+    "Conversations last over a quarter of the time in which they start, so much of this run had less "
+    "load than --request-rate. Make it longer."
+)
+# Near saturation a batch swells and shrinks with the arrivals for minutes at a time. Growth below this share with
+# no queue behind it is not yet a failure, though neither is it a clear pass.
+_GROWTH_WITHOUT_QUEUE = 0.08
+# A trace fails if its last request is admitted this share of its length after its last arrival, or a smaller one
+# if the backlog grew throughout. It may well end on a burst.
+_MAX_LAG = 0.2
+_MAX_LAG_IF_GROWING = 0.01
+# So does a measured run that gets done less than this share of its rate, drain included.
+_MIN_PACE = 0.25
+
+
+class Judgement(NamedTuple):
+    # For each SLO the logarithm of its statistic over its limit, and a like figure for keeping up. Above 0 it fails.
+    pressures: dict[str, float]
+    # Whether a longer run would surely give the same verdict.
+    clear: bool
+
+
+class Bounds(NamedTuple):
+    """The capacity of a configuration lies between these two rates."""
+
+    holds_at: float | None
+    fails_at: float | None
+    # The rates between them, whose runs cannot tell.
+    undecided: list[float]
+
+
+def slo_name(verdict: Mapping[str, Any]) -> str:
+    return str(verdict["slo"]) + ("" if verdict["tenant"] is None else f" for {verdict['tenant']}")
+
+
+def admission_lag(requests: Table) -> float:
+    """Returns how long after the last arrival the last request was admitted, as a share of the arrivals' span."""
+    due_ns = requests["due_ns"]
+    return float((requests["admitted_ns"].max() - due_ns.max()) / max(1, np.ptp(due_ns)))
+
+
+def judge_run(summary: Summary, rate: float, factors: Mapping[str, float]) -> Judgement:
+    """Measures how far a run is from each limit. `factors` scale a metric's statistics, or under "" all others."""
+    pressures, unclear, clearly_missed = {}, False, False
+    for verdict in summary["slos"]:
+        metric = verdict["slo"].partition("<")[0].partition("_")[2]
+        limit_ms = verdict["limit_ms"] / factors.get(metric, factors.get("", 1))
+        value_ms = verdict["value_ms"] or (limit_ms / 1e6 if verdict["met"] else math.inf)
+        pressure = pressures[slo_name(verdict)] = min(MAX_PRESSURE, math.log(value_ms / limit_ms))
+        unclear |= not verdict["clear"]
+        clearly_missed |= pressure > 0 and verdict["clear"]
+    if not summary["slos"]:
+        loses_too_many = summary["completed"] <= (1 - MAX_LOST_SHARE) * requests_sent(summary)
+        pressures[LOST_REQUESTS] = MAX_PRESSURE if loses_too_many else -MAX_PRESSURE
+        clearly_missed |= loses_too_many
+    if (lag := summary.get("admission_lag")) is not None:
+        # A trace is run whole, so there is no longer run that could differ.
+        pressures[KEEPING_UP] = min(1.0, lag) - (_MAX_LAG_IF_GROWING if summary["steady"] is False else _MAX_LAG)
+        unclear = False
+    else:
+        growth = summary["backlog_growth"] or {"share": 0, "error": 0, "queued": 0}
+        behind = max(growth["queued"] - GROWTH_LIMIT, growth["share"] - growth["error"] - _GROWTH_WITHOUT_QUEUE)
+        pressures[KEEPING_UP] = min(behind, -1e-9) if summary["steady"] else behind
+        unclear |= not summary["steady"] or SHORT_FOR_CONVERSATIONS in summary["warnings"]
+        clearly_missed |= summary["steady"] is False and behind > 0
+    if summary["backend"] == "real" and rate and summary["duration"]:
+        # Otherwise a run so short that it meets the SLOs when sent at once would hold at any rate.
+        pace = requests_sent(summary) / summary["duration"] / rate
+        pressures[KEEPING_UP] = max(pressures[KEEPING_UP], _MIN_PACE - pace if pace < _MIN_PACE else -1)
+    return Judgement(pressures, clearly_missed or not unclear)
+
+
+def holds(summary: Summary) -> bool | None:
+    """Returns True if the run clearly holds, False if it clearly fails, and None if it cannot tell or has no rate."""
+    if summary["request_rate"] is None:
+        return None
+    if summary.get("capacity", {}).get("low"):
+        return True
+    pressures, clear = judge_run(summary, summary["request_rate"], {})
+    return max(pressures.values()) <= 0 if clear else None
+
+
+def all_hold(summaries: Iterable[Summary]) -> bool | None:
+    """Judges the repeats of one run together: one clear failure decides, and otherwise all must clearly hold."""
+    verdicts = set(map(holds, summaries))
+    if False in verdicts:
+        return False
+    return True if verdicts == {True} else None
+
+
+def capacity_bounds(by_rate: Mapping[float, Sequence[Summary]]) -> Bounds:
+    """Finds the slowest rate that clearly fails, and the fastest below it that clearly holds."""
+    verdicts = {rate: all_hold(summaries) for rate, summaries in sorted(by_rate.items())}
+    failures = [rate for rate, verdict in verdicts.items() if verdict is False]
+    # A capacity search stores only the run that held, and notes the rate of one that failed.
+    searches = [summary["capacity"] for summaries in by_rate.values() for summary in summaries if "capacity" in summary]
+    fails_at = min(failures + [search["high"] for search in searches if search["high"]], default=None)
+    below = [rate for rate in verdicts if fails_at is None or rate < fails_at]
+    holds_at = max((rate for rate in below if verdicts[rate]), default=None)
+    return Bounds(holds_at, fails_at, [rate for rate in below if rate > (holds_at or 0)])

@@ -1,0 +1,1 @@
+"""A run's figures as text and tables, for the terminal and the dashboard."""

@@ -1,0 +1,174 @@
+"""The routes."""
+
+import asyncio
+import gc
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, closing
+from functools import partial
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from testbed.config.groups.cluster import SERVER_QUEUE
+from testbed.config.settings import Settings
+from testbed.errors import InputError
+from testbed.serving.generation_config import SamplingDefaults
+from testbed.serving.origins import loopback_names
+from testbed.serving.server.api import scaling
+from testbed.serving.server.api.errors import ApiError
+from testbed.serving.server.api.middleware import MOST_BODY_BYTES, Doorman, LoopbackGuard, read_body
+from testbed.serving.server.api.output_collector import Question
+from testbed.serving.server.api.request_parser import Reader
+from testbed.serving.server.api.responses import ChatCompletion, Completion, Embeddings, json_response
+from testbed.serving.server.engine.async_llm import Desk
+from testbed.serving.server.engine.fleet import Fleet
+from testbed.serving.server.engine.messages import CommandName, Ready
+from testbed.serving.server.metrics import Metrics
+
+# A larger body is read in a thread, so that tokenising it holds up no stream.
+_MAX_BYTES_IN_THE_LOOP = 4096
+# Threads for the bodies of up to each size. A prompt never waits for a far larger one, and few large ones take memory.
+_THREADS_BY_BODY_BYTES = {64 << 10: 2, 1 << 20: 1, MOST_BODY_BYTES: 1}
+Read = TypeVar("Read")
+
+
+class Api:
+    def __init__(
+        self, settings: Settings, fleet: Fleet, ready: Ready, tokenizer: Any, defaults: SamplingDefaults
+    ) -> None:
+        self._settings, self._ready = settings, ready
+        self.model_name = settings.served_model_name or settings.model
+        self._created = int(time.time())
+        self._metrics = Metrics(self.model_name, ready.config.max_model_len, ready.gpu_memory_utilization)
+        self._reader = Reader(tokenizer, ready, self.model_name, settings, defaults)
+        self._threads = {size: ThreadPoolExecutor(count) for size, count in _THREADS_BY_BODY_BYTES.items()}
+        self.desk = Desk(fleet, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE)
+
+    def app(self, address: str) -> FastAPI:
+        """`address` is the one that it listens on."""
+        # Its pages of documentation would load scripts from elsewhere.
+        app = FastAPI(openapi_url=None, lifespan=self._lifespan, redirect_slashes=False)
+        routes: dict[str, tuple[str, Callable[[Request], Any]]] = {
+            "/v1/completions": ("POST", self._completions),
+            "/v1/chat/completions": ("POST", self._chat),
+            "/v1/embeddings": ("POST", self._embeddings),
+            "/v1/models": ("GET", self._models),
+            "/tokenize": ("POST", self._tokenize),
+            "/detokenize": ("POST", self._detokenize),
+            "/health": ("GET", self._health),
+            "/metrics": ("GET", self._scrape),
+        }
+        control_routes: dict[str, tuple[str, Callable[[Request], Any]]] = {
+            "/reset_prefix_cache": ("POST", self._reset_prefix_cache),
+            "/sleep": ("POST", self._sleep),
+            "/wake_up": ("POST", self._wake_up),
+            "/is_sleeping": ("GET", self._is_sleeping),
+            "/replicas": ("GET", partial(scaling.list_replicas, self.desk)),
+            "/replicas/add": ("POST", partial(scaling.add_replica, self.desk)),
+            "/replicas/drain": ("POST", partial(scaling.drain_replica, self.desk)),
+        }
+        for path, (method, route) in control_routes.items():
+            routes[path] = method, route if self._settings.enable_control_routes else _turned_off
+        for path, (method, route) in routes.items():
+            app.add_route(path, route, [method])
+        for kind in (ApiError, InputError, HTTPException, Exception):
+            app.add_exception_handler(kind, _as_json)
+        app.add_middleware(Doorman, self._settings.key, routes, self._metrics)
+        app.add_middleware(LoopbackGuard, loopback_names(address, self._settings.host))
+        return app
+
+    @asynccontextmanager
+    async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        self.desk.fleet.listen()
+        # A full collection over all that is imported would stall every stream.
+        gc.freeze()
+        with ExitStack() as stack:
+            for pool in self._threads.values():
+                stack.enter_context(pool)
+            stack.enter_context(closing(self.desk.fleet))
+            yield
+
+    async def _read(self, request: Request, read: Callable[[bytes], Read]) -> Read:
+        if len(body := await read_body(request)) <= _MAX_BYTES_IN_THE_LOOP:
+            return read(body)
+        threads = next(pool for size, pool in self._threads.items() if len(body) <= size)
+        return await asyncio.get_running_loop().run_in_executor(threads, read, body)
+
+    async def _answer(self, request: Request, read: Callable[[bytes], Question], reply: type[Completion]) -> Response:
+        arrival_ns = time.monotonic_ns()
+        self.desk.check_room()
+        return reply(self.desk, await self._read(request, read), arrival_ns, self.model_name)
+
+    async def _completions(self, request: Request) -> Response:
+        return await self._answer(request, self._reader.completion, Completion)
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._answer(request, self._reader.chat, ChatCompletion)
+
+    async def _embeddings(self, request: Request) -> Response:
+        return await self._answer(request, self._reader.embeddings, Embeddings)
+
+    async def _tokenize(self, request: Request) -> Response:
+        return json_response(await self._read(request, self._reader.tokenize))
+
+    async def _detokenize(self, request: Request) -> Response:
+        return json_response(await self._read(request, self._reader.detokenize))
+
+    async def _models(self, _: Request) -> Response:
+        model = {
+            "id": self.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "testbed",
+            "root": self._settings.model,
+            "max_model_len": self._ready.config.max_model_len,
+            "simulated": self._settings.simulate,
+        }
+        adapters = [
+            model | {"id": name, "root": path, "parent": self.model_name}
+            for name, path in (self._settings.lora_modules or {}).items()
+        ]
+        return json_response({"object": "list", "data": [model, *adapters]})
+
+    async def _health(self, _: Request) -> Response:
+        self.desk.check_alive()
+        return Response()
+
+    async def _scrape(self, _: Request) -> Response:
+        return Response(self._metrics.page(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _is_sleeping(self, _: Request) -> Response:
+        return json_response({"is_sleeping": self.desk.asleep})
+
+    async def _reset_prefix_cache(self, request: Request) -> Response:
+        return await self._command(request, "reset_prefix_cache")
+
+    async def _sleep(self, request: Request) -> Response:
+        return await self._command(request, "sleep", level="1", mode="wait")
+
+    async def _wake_up(self, request: Request) -> Response:
+        return await self._command(request, "wake_up")
+
+    async def _command(self, request: Request, name: CommandName, **only: str) -> Response:
+        for key, value in request.query_params.multi_items():
+            if only.get(key) != value:
+                mend = f"Only {key}={only[key]} is." if key in only else "Leave it out."
+                raise ApiError(400, f"{key}={value} is not supported. {mend}", key)
+        await self.desk.command(name)
+        return json_response({"success": True})
+
+
+async def _turned_off(request: Request) -> Response:
+    raise ApiError(404, f"{request.url.path} is off. Start the server with --enable-control-routes.")
+
+
+async def _as_json(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}.")
+    elif not isinstance(error, ApiError):
+        error = ApiError(400, str(error)) if isinstance(error, InputError) else ApiError(500, "The server failed.")
+    return json_response(error.body(), error.status)

@@ -1,0 +1,48 @@
+"""The routes that list, add and drain replicas."""
+
+from typing import Any
+
+from fastapi import Request, Response
+
+from testbed.config.pools import MOST_REAL_REPLICAS
+from testbed.errors import InputError
+from testbed.serving.server.api.errors import ApiError
+from testbed.serving.server.api.middleware import read_body
+from testbed.serving.server.api.responses import json_response
+from testbed.serving.server.engine.async_llm import Desk
+from testbed.serving.server.engine.fleet import Replica
+
+
+async def list_replicas(desk: Desk, _: Request) -> Response:
+    return json_response({"replicas": list(map(_described, desk.fleet.replicas.values()))})
+
+
+async def add_replica(desk: Desk, request: Request) -> Response:
+    role = await _only_parameter(request, "role") or "combined"
+    if desk.asleep or sum(own.state != "dead" for own in desk.fleet.replicas.values()) >= MOST_REAL_REPLICAS:
+        raise ApiError(409, "The engine is asleep." if desk.asleep else f"There can be {MOST_REAL_REPLICAS} replicas.")
+    return json_response(_described(desk.fleet.add(role)), 202)
+
+
+async def drain_replica(desk: Desk, request: Request) -> Response:
+    wanted = await _only_parameter(request, "id")
+    if not (replica := next((own for own in desk.fleet.replicas.values() if str(own.id) == wanted), None)):
+        raise ApiError(404, "Give the id of a replica, as in /replicas/drain?id=1. GET /replicas lists them.", "id")
+    try:
+        desk.fleet.drain(replica)
+    except InputError as error:
+        raise ApiError(409, str(error)) from None
+    desk.courier.retire_drained()
+    return json_response(_described(replica), 202)
+
+
+async def _only_parameter(request: Request, name: str) -> str | None:
+    if request.query_params.keys() - {name} or (await read_body(request)).strip() not in (b"", b"{}"):
+        raise ApiError(400, f"This route takes only ?{name}=, and no body.")
+    return request.query_params.get(name)
+
+
+def _described(replica: Replica) -> dict[str, Any]:
+    load = {"running": replica.load.running, "waiting": replica.waiting, "kv_usage": replica.load.kv_usage}
+    own = {"id": replica.id, "role": replica.side.role, "state": replica.state, "pid": replica.link.process.pid}
+    return own | load | {"failure": replica.failure and replica.failure.message}

@@ -1,0 +1,204 @@
+"""The front end's account of what is open: it places orders with the cores, and hands each report's pieces out."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from testbed.serving.server.api.errors import ApiError
+from testbed.serving.server.api.output_collector import Call, Choice, Question
+from testbed.serving.server.engine.fleet import Fleet, Replica
+from testbed.serving.server.engine.fleet_client import Courier, Sender
+from testbed.serving.server.engine.messages import (
+    Command,
+    CommandName,
+    Failed,
+    FromCore,
+    Order,
+    Ready,
+    Refused,
+    Reply,
+    Report,
+)
+from testbed.serving.server.metrics import Metrics
+from testbed.serving.token_text import TokenBytes
+
+# A step may admit every cached prompt that waits, and other requests queue behind those that are not cached.
+_MAX_UNSTARTED_TOKENS = 1 << 18
+
+
+@dataclass
+class _Backlog:
+    """A call's prompts that are still to be sent to a core, which happens as the earlier ones start."""
+
+    # Each with its order's id.
+    unsent: deque[tuple[int, Sequence[int]]]
+    # By order: the prompt tokens, over all answers, of those that were sent and have no token yet.
+    unstarted: dict[int, int] = field(default_factory=dict)
+
+
+class Desk(Sender):
+    def __init__(self, fleet: Fleet, tokenizer: Any, metrics: Metrics, max_queue: int) -> None:
+        self.fleet, self._tokenizer, self._metrics, self._max_queue = fleet, tokenizer, metrics, max_queue
+        self.courier = Courier(fleet, self)
+        self._token_bytes = TokenBytes(tokenizer)
+        self._ids = count()
+        self._backlogs: dict[Call, _Backlog] = {}
+        # By the order's id, and the answer's index in it.
+        self._open: dict[tuple[int, int], Choice] = {}
+        self._calls: dict[int, Call] = {}
+        self._one_command = asyncio.Lock()
+        self._replies: dict[Replica, asyncio.Future[str | None]] = {}
+        self.asleep = False
+        for replica in fleet.serving():
+            self.hear(replica, replica.ready)
+
+    @property
+    def death(self) -> str | None:
+        """Why it cannot serve, if it cannot."""
+        for side in self.fleet.sides:
+            if not any(self.fleet.serving(side.role)):
+                failure = next(filter(None, (own.failure for own in self.fleet.replicas.values())), None)
+                return f"The engine core has died: {failure.message}" if failure else "No replica is serving."
+        return None
+
+    def check_alive(self) -> None:
+        if death := self.death:
+            raise ApiError(503, death)
+
+    def check_room(self, answers: int = 1) -> None:
+        """Raises `ApiError` unless it can take a request now. A core's count of its queue is a step old."""
+        self.check_alive()
+        if self.asleep:
+            raise ApiError(503, "The engine is asleep. POST /wake_up wakes it.")
+        every = list(self.fleet.serving())
+        shortest = max(min(own.load.waiting for own in self.fleet.serving(side.role)) for side in self.fleet.sides)
+        beyond = len(self._open) + answers - sum(own.ready.config.max_num_seqs for own in every)
+        if self._open and max(shortest + 1, beyond / len(every)) > self._max_queue:
+            self._metrics.turned_away.inc()
+            raise ApiError(429, f"The queue is full, at {self._max_queue:,} requests. Try again later.")
+
+    def place(self, question: Question, arrival_ns: int) -> Call:
+        """The call must be closed. Raises `ApiError`."""
+        self.check_room(len(question.prompts) * question.params.n)
+        call = Call(question, arrival_ns, self._tokenizer, self._token_bytes)
+        choices = iter(call.choices)
+        for _ in question.prompts:
+            call.orders.append(order := next(self._ids))
+            self._calls[order] = call
+            self._open |= {(order, index): next(choices) for index in range(question.params.n)}
+        self._backlogs[call] = _Backlog(deque(zip(call.orders, question.prompts, strict=True)))
+        try:
+            self._send_prompts(call)
+        except BaseException:
+            self.close(call)
+            raise
+        return call
+
+    def _send_prompts(self, call: Call) -> None:
+        question, params, backlog = call.question, call.question.params, self._backlogs[call]
+        arguments = vars(params) | {"stop": (), "logit_bias": dict(params.logit_bias)}
+        terms = question.cache_salt, question.priority, question.tenant, question.adapter
+        task = question.grammar, bool(question.embedding_format)
+        unstarted_tokens = sum(backlog.unstarted.values())
+        while backlog.unsent:
+            order, prompt = backlog.unsent[0]
+            # Every order carries the two lists, which cost as much as tokens of a prompt.
+            tokens = params.n * (len(prompt) + len(params.logit_bias) + len(params.stop_token_ids))
+            if backlog.unstarted and unstarted_tokens + tokens > _MAX_UNSTARTED_TOKENS:
+                return
+            backlog.unsent.popleft()
+            backlog.unstarted[order] = tokens
+            unstarted_tokens += tokens
+            self.courier.place(Order(order, call.arrival_ns, list(prompt), arguments, *terms, *task))
+        del self._backlogs[call]
+
+    def close(self, call: Call) -> None:
+        """Cancels whatever of it has not ended."""
+        self._backlogs.pop(call, None)
+        for order in call.orders:
+            if order in self._calls:
+                self._give_up(order, self.courier.cancel(order), "abort")
+                del self._calls[order]
+        # They refer to it, and so would wait for a garbage collection.
+        call.choices = []
+
+    def fail_all(self, error: ApiError) -> None:
+        for choice in self._open.values():
+            choice.call.fail(error)
+
+    async def command(self, name: CommandName) -> None:
+        """Raises `ApiError`. A sleeping engine has no cache, and one that is awake needs no waking."""
+        async with self._one_command:
+            self.check_alive()
+            if any(own.state in ("starting", "draining") for own in self.fleet.replicas.values()):
+                raise ApiError(409, "A replica is starting or draining. Try again when it has.")
+            self.asleep |= name == "sleep"
+            for replica in [own for own in self.fleet.serving() if own.asleep == (name == "wake_up")]:
+                # A decode replica may seem idle while its next order is still at the prefill side, or here.
+                while name == "sleep" and (self._backlogs or (len(self.fleet.sides) > 1 and self._open)):
+                    await asyncio.sleep(0.05)
+                if replica.state != "serving":
+                    continue
+                self._replies[replica] = reply = asyncio.get_running_loop().create_future()
+                replica.link.send(Command(name))
+                refusal = await reply
+                self.check_alive()
+                if refusal:
+                    raise ApiError(409, refusal)
+                replica.asleep = name == "sleep"
+                self._metrics.of(replica.id).set_asleep(replica.asleep)
+            self.asleep &= name != "wake_up"
+            self.fleet.reset_routers(self.fleet.sides[0].settings.seed)
+
+    def hear(self, replica: Replica, message: FromCore) -> None:
+        if isinstance(message, Report):
+            self._hand_out(replica, message)
+        elif isinstance(message, Ready):
+            self._metrics.add_engine(replica.id, message.config)
+        elif isinstance(message, Refused):
+            if call := self._calls.get(message.order):
+                call.fail(ApiError(400, message.message, call.question.grammar_field))
+                self._give_up(message.order, replica, "error")
+        else:
+            if isinstance(message, Failed):
+                self._metrics.observe_death(replica.id)
+            if (reply := self._replies.pop(replica, None)) and not reply.done():
+                reply.set_result(message.refusal if isinstance(message, Reply) else "The replica has died.")
+
+    def start_over(self, order: int) -> bool:
+        call = self._calls[order]
+        if not (fresh := call.start_over(call.orders.index(order))):
+            return False
+        self._open |= {(order, index): choice for index, choice in enumerate(fresh)}
+        return True
+
+    def lose(self, order: int, replica: Replica | None, why: str) -> None:
+        self._calls[order].fail(ApiError(500, why))
+        self._give_up(order, replica, "error")
+
+    def _give_up(self, order: int, replica: Replica | None, reason: str) -> None:
+        left = [self._open.pop((order, index), None) for index in range(self._calls[order].question.params.n)]
+        if replica:
+            self._metrics.of(replica.id).endings[reason].inc(sum(map(bool, left)))
+
+    def _hand_out(self, replica: Replica, report: Report) -> None:
+        metrics = self._metrics.of(replica.id)
+        metrics.observe_load(report)
+        for piece in report.pieces:
+            if not (choice := self._open.get(key := (piece.order, piece.index))):
+                continue
+            tokens, last_ns = choice.tokens, choice.last_token_ns
+            choice.take(piece, report.time_ns)
+            choice.call.changed(choice)
+            metrics.observe_tokens(choice, choice.tokens - tokens, last_ns, first_answer=not piece.index)
+            if choice.finish_reason:
+                del self._open[key]
+                metrics.observe_end(choice)
+                if not piece.finish_reason:
+                    self.courier.cancel(*key)
+            backlog = self._backlogs.get(choice.call)
+            if backlog and backlog.unstarted.pop(piece.order, None):
+                self._send_prompts(choice.call)

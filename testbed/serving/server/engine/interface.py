@@ -1,0 +1,104 @@
+"""What a core needs of its engine."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
+
+from testbed.policy.core.output import Plan
+from testbed.policy.core.scheduler import Scheduler
+from testbed.policy.request import Limits, Request
+from testbed.serving.answers import Family
+from testbed.serving.outputs import Logprob
+from testbed.serving.params import SamplingParams
+from testbed.serving.server.engine.messages import Ready
+
+
+class Seat(NamedTuple):
+    """A replica's place on this machine."""
+
+    replica: int
+    # Counted from the one that `--device` names.
+    first_device: int
+    # Those of all replicas.
+    devices: int
+
+
+class Answer(Protocol):
+    request: Request
+    # The prompt, and then the output.
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]]
+    stop_reason: int | str | None
+
+
+class ServedEngine(Protocol):
+    """The real engine or a simulated one. The commands come only while it has no work."""
+
+    ready: Ready
+    # Descriptors that become readable when it has failed.
+    alarms: Sequence[int]
+
+    @property
+    def scheduler(self) -> Scheduler: ...
+
+    @property
+    def tally(self) -> Counter[str]:
+        """Has the running totals of `draft_totals`. It may be replaced while there is no work."""
+
+    def front_end_ns(self, prompt_tokens: int) -> int:
+        """How long after its arrival an order is to reach the scheduler, at the soonest."""
+
+    def add(self, family: Family, params: SamplingParams, now_ns: int) -> Sequence[Answer]: ...
+
+    def abort(self, request: Request, now_ns: int) -> None: ...
+
+    def step(self) -> tuple[Plan, int, Iterable[Request]]:
+        """Returns once a step has ended: its plan, its end, and at least the requests that got tokens from it.
+
+        The plan has no tokens if all that wait need blocks that ended requests keep.
+        """
+
+    def reset_prefix_cache(self) -> None: ...
+
+    def sleep(self) -> None: ...
+
+    def wake_up(self) -> None: ...
+
+
+class WeightedEngine(ServedEngine, Protocol):
+    """One that computes. The front end asks what follows of no other."""
+
+    def compile(self, grammar: str) -> Future[Any]:
+        """Returns at once. The future's error is an `InputError`."""
+
+    def add(
+        self,
+        family: Family,
+        params: SamplingParams,
+        now_ns: int,
+        grammar: Any = None,
+        pools: bool = False,
+        kv: Any = None,
+    ) -> Sequence[Answer]:
+        """`grammar` is what `compile` gave, and `kv` what `pull` did."""
+
+    def fault(self, answer: Any) -> str | None:
+        """Why an answer could not keep to its grammar, if it could not."""
+
+    def embedding(self, answer: Any) -> bytes:
+        """In float32, of an answer that pools and has ended."""
+
+    def pull(self, request: Request, address: str) -> Future[Any]:
+        """Returns at once, and fetches the prompt's KV from a prefill replica."""
+
+    def let_go(self, request: Request) -> None:
+        """Of one that has ended and `keeps_blocks`."""
+
+    def new_run(self, seed: int, limits: Limits) -> None: ...
+
+    def page_in(self, lengths: Iterable[int]) -> None:
+        """Writes the KV memory that requests of these lengths will need. Comes straight after `new_run`."""
+
+    def check(self) -> None:
+        """Raises `EngineError` if a worker is lost."""

@@ -1,0 +1,1 @@
+"""Fits cost profiles to measurements."""

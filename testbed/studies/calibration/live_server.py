@@ -1,0 +1,64 @@
+"""Describes a live server to the simulator, from the flags and from what the server tells."""
+
+from typing import Any
+
+from testbed.config.settings import Settings
+from testbed.config.speculation import Speculation
+from testbed.cost.deployment import Deployment
+from testbed.errors import InputError
+from testbed.interop.importers.measured_speculation import (
+    MeasuredDrafts,
+    require_speculative_config,
+    with_measured_drafts,
+)
+from testbed.serving.remote.server import Server
+from testbed.studies.backends.simulated import Simulated
+
+
+def live_server_settings(given: Settings, server: Server) -> Settings:
+    """Adds what the server tells to the flags, which win. Raises `InputError`."""
+    on_known_gpu = "gpu" in given.model_fields_set
+    told = server.limits | _pool_settings(given, server, on_known_gpu)
+    settings = given.but(model=server.model)
+    settings = settings.but(**{name: value for name, value in told.items() if name not in given.model_fields_set})
+    checked = settings
+    if server.speculates:
+        require_speculative_config(settings, "--url: its /metrics counts drafts")
+        # How drafts fare is measured later, under each load.
+        checked = with_measured_drafts(settings, MeasuredDrafts(tokens_per_step=1))
+    try:
+        deployment = Deployment.of(checked)
+        Speculation.simulated(checked)
+        if on_known_gpu:
+            Simulated(checked)
+    except InputError as error:
+        raise InputError(f"The simulator needs to know what the server runs. {error}") from None
+    shares_experts = deployment.model.experts and server.replicas > 1 and server.owner != "testbed"
+    if on_known_gpu and shares_experts and not (given.enable_expert_parallel or given.expert_parallel_size):
+        raise InputError(
+            f"--url: vLLM spreads the experts over all {server.replicas} data-parallel ranks, which step together. "
+            "Add --enable-expert-parallel if the server has it, or leave out --gpu."
+        )
+    return settings
+
+
+def _pool_settings(given: Settings, server: Server, on_known_gpu: bool) -> dict[str, Any]:
+    cache = server.cache
+    if not cache:
+        return {}
+    pool_tokens = cache.num_blocks * cache.block_size
+    # A profile of one server has one kind of layer, so it needs the size that allows for the others.
+    if cache.pool_tokens and not on_known_gpu:
+        pool_tokens = cache.pool_tokens - cache.block_size
+    told: dict[str, Any] = {
+        "replicas": cache.replicas,
+        "num_blocks": max(1, pool_tokens // (given.block_size or cache.block_size)),
+        "gpu_memory_utilization": cache.gpu_memory_utilization,
+    }
+    if on_known_gpu and cache.cache_dtype.startswith("fp8"):
+        told["kv_cache_dtype"] = "fp8"
+    elif on_known_gpu and cache.cache_dtype in ("bfloat16", "float16"):
+        told["kv_cache_dtype"] = cache.cache_dtype
+    elif on_known_gpu and "fp4" in cache.cache_dtype:
+        raise InputError(f"--url: the GPU cost model has no KV cache of type {cache.cache_dtype}. Leave out --gpu.")
+    return told

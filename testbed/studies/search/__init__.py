@@ -1,0 +1,1 @@
+"""What the capacity search, the tuner and the planner share."""

@@ -1,0 +1,1 @@
+"""Checks testbed against recorded vLLM decisions and measured runs, and checks users' policies."""

@@ -1,0 +1,69 @@
+"""Sets the simulator's predictions beside measured runs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from testbed.cost.profile import Profile
+from testbed.errors import InputError
+from testbed.interop.importers.measurements import Figures, Measurement
+from testbed.studies.calibration.fitting import SIMULATIONS_WORTH_A_WORKER, try_predict
+from testbed.studies.search.workers import workers
+
+
+@dataclass(frozen=True)
+class Check:
+    id: str
+    measurement: Measurement | None
+    predicted: Figures | InputError
+
+    def error(self, key: str) -> float | None:
+        """By what share the prediction is above the measurement, if there are both."""
+        if self.measurement is None or isinstance(self.predicted, InputError):
+            return None
+        predicted, measured = self.predicted.get(key), self.measurement.measured.get(key)
+        return predicted / measured - 1 if predicted and measured else None
+
+    def as_json(self) -> dict[str, Any]:
+        if isinstance(self.predicted, InputError) or self.measurement is None:
+            return {"id": self.id, "error": str(self.predicted)}
+        measured, warnings = self.measurement.measured, list(self.measurement.warnings)
+        return {"id": self.id, **self.predicted, "measured": measured, "warnings": warnings}
+
+
+def check_rows(rows: Sequence[tuple[str, Measurement | InputError]], profile: Profile | None) -> Iterator[Check]:
+    """One for each row, in order. A row that cannot be simulated holds the reason.
+
+    Raises `InputError` after the last row if none could be simulated.
+    """
+    usable = [row for _, row in rows if isinstance(row, Measurement)]
+    failures: list[Check] = []
+    with workers(len(usable) // SIMULATIONS_WORTH_A_WORKER) as pool:
+        predictions = pool.map(partial(try_predict, profile=profile), usable)
+        for name, row in rows:
+            check = Check(name, row, next(predictions)) if isinstance(row, Measurement) else Check(name, None, row)
+            if isinstance(check.predicted, InputError):
+                failures.append(check)
+            yield check
+    if failures and len(failures) == len(rows):
+        raise InputError(f"No row can be simulated. The first, {failures[0].id[:80]!r}: {failures[0].predicted}")
+
+
+def error_sizes(errors: Iterable[float | None]) -> dict[str, float] | None:
+    """The `count` of relative errors, the `median` and `p90` of their size, and their median with sign, `bias`."""
+    known = np.array([error for error in errors if error is not None])
+    if not len(known):
+        return None
+    median, p90 = np.quantile(np.abs(known), [0.5, 0.9]).tolist()
+    return {"count": len(known), "median": median, "p90": p90, "bias": float(np.median(known))}
+
+
+def grouped(checks: Iterable[Check], *labels: str) -> dict[tuple[str, ...], list[Check]]:
+    groups: dict[tuple[str, ...], list[Check]] = {}
+    for check in checks:
+        if check.measurement:
+            groups.setdefault(tuple(check.measurement.labels[label] for label in labels), []).append(check)
+    return dict(sorted(groups.items()))

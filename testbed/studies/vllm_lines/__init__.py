@@ -1,1 +1,0 @@
-"""The `vllm serve` lines that start an advised deployment."""
