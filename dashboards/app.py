@@ -14,7 +14,7 @@ from testbed.dashboards import form, parts
 from testbed.dashboards.jobs import Jobs
 from testbed.dashboards.pages import compare, curves, run, tuning, what_if
 from testbed.dashboards.parts import Part
-from testbed.dashboards.run_index import Contents, Shelf
+from testbed.dashboards.run_index import Contents, RunIndex
 from testbed.dashboards.spreadsheet import table_csv
 from testbed.dashboards.view import View, url
 from testbed.errors import InputError
@@ -27,13 +27,13 @@ class Page(NamedTuple):
     title: str
     draw: Callable[[Contents, View], list[Part]]
     # The part below, which is drawn again every so often for as long as it says so.
-    follow: Callable[[Shelf, View], tuple[list[Part], bool]] = lambda *_: ([], False)
+    follow: Callable[[RunIndex, View], tuple[list[Part], bool]] = lambda *_: ([], False)
     every_ms: int = 2000
 
 
 def make_app(folder: Path, jobs: Jobs | None = None) -> Dash:
-    shelf, jobs = Shelf(folder), Jobs() if jobs is None else jobs
-    threading.Thread(target=_warm_up, args=[shelf], daemon=True).start()
+    run_index, jobs = RunIndex(folder), Jobs() if jobs is None else jobs
+    threading.Thread(target=_warm_up, args=[run_index], daemon=True).start()
     pages = {
         "": Page("Curves", curves.draw),
         "run": Page("Run", run.draw),
@@ -66,7 +66,7 @@ def make_app(folder: Path, jobs: Jobs | None = None) -> Dash:
         try:
             if view.page not in pages:
                 raise InputError(f"There is no page called {view.page}.")
-            return pages[view.page].draw(shelf.contents(), view), menu, None
+            return pages[view.page].draw(run_index.contents(), view), menu, None
         except InputError as error:
             return parts.notices([str(error)]), menu, None
 
@@ -77,21 +77,21 @@ def make_app(folder: Path, jobs: Jobs | None = None) -> Dash:
         view = View.of(path, query)
         page = pages.get(view.page, pages[""])
         try:
-            found, again = page.follow(shelf, view)
+            found, again = page.follow(run_index, view)
         except InputError as error:
             found, again = parts.notices([str(error)]), False
         return found, not again, page.every_ms
 
     _add_navigation(app)
     _add_actions(app, folder, jobs)
-    _add_downloads(app, shelf)
+    _add_downloads(app, run_index)
     return app
 
 
-def _warm_up(shelf: Shelf) -> None:
+def _warm_up(run_index: RunIndex) -> None:
     """Does what the first page would otherwise wait for. Arrow and Dash both import pandas on first use."""
     import_module("pandas")
-    shelf.contents()
+    run_index.contents()
 
 
 def _add_navigation(app: Dash) -> None:
@@ -133,9 +133,9 @@ def _add_actions(app: Dash, folder: Path, jobs: Jobs) -> None:
             return no_update, parts.notices([str(error)])
 
 
-def _add_downloads(app: Dash, shelf: Shelf) -> None:
+def _add_downloads(app: Dash, run_index: RunIndex) -> None:
     def download(table: str) -> flask.Response:
-        contents = shelf.contents()
+        contents = run_index.contents()
         try:
             entry = contents.named(contents.runs, flask.request.args.get("id", ""))
             return flask.Response(table_csv(read_table(entry.run, table)), mimetype="text/csv")

@@ -26,7 +26,7 @@ _MIN_PREEMPTED = 0.01
 Weights = Mapping[int, NDArray[Any]]
 
 
-class Limit(NamedTuple):
+class Bottleneck(NamedTuple):
     resource: Resource
     sentence: str
 
@@ -35,14 +35,14 @@ def what_limits(records: RunRecords) -> str:
     return find_limit(records).sentence
 
 
-def find_limit(records: RunRecords) -> Limit:
+def find_limit(records: RunRecords) -> Bottleneck:
     """Looks at lost requests first, then at what requests wait for longest, and then at the steps."""
     summary = records.run.summary
     if (lost := np.isnan(records.requests["ttft_ms"]).mean()) >= MAX_LOST_SHARE:
         reason = next((own for own in summary["warnings"] if "were rejected: " in own or " failed: " in own), ": lost.")
-        return Limit("other", f"{percent(lost)} of requests get no answer: {reason.partition(': ')[2]}")
+        return Bottleneck("other", f"{percent(lost)} of requests get no answer: {reason.partition(': ')[2]}")
     if records.run.is_remote:
-        return Limit("other", _from_outside(records))
+        return Bottleneck("other", _from_outside(records))
     focus = focus_of(records)
     waits = waits_ns(records, focus)
     waited_ns = sum(waits.values())
@@ -52,7 +52,7 @@ def find_limit(records: RunRecords) -> Limit:
         # A larger batch makes steps longer, which takes back much of a short wait.
         min_shared = _MIN_SHARED_TIME if is_decisive else max(_MIN_SHARED_TIME, _WAITING / share)
         cause = _root_cause(records, focus, waits, min_shared)
-        return Limit(cause.resource, f"{focus.opening.format(percent(share))} waiting, mostly {cause.phrase}.")
+        return Bottleneck(cause.resource, f"{focus.opening.format(percent(share))} waiting, mostly {cause.phrase}.")
     sat_through = _steps_sat_through(records, focus)
     resource, steps = _step_limit(records, sat_through)
     if summary["steady"] is False:
@@ -66,7 +66,7 @@ def find_limit(records: RunRecords) -> Limit:
     preempted = (records.requests["preemptions"] > 0).mean()
     if preempted >= _MIN_PREEMPTED and summary["steady"] is not False and not focus.slo:
         steps += f". The tail also suffers from a full KV cache, which preempts {percent(preempted)} of requests"
-    return Limit(resource, f"{opening}: {steps}.")
+    return Bottleneck(resource, f"{opening}: {steps}.")
 
 
 def _from_outside(records: RunRecords) -> str:

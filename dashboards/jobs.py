@@ -28,13 +28,13 @@ FOLDER = "what-if"
 # Shares of the most that the deployment can serve.
 _LADDER = (0.05, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9, 1.0, 1.15)
 _BURST = "1000"
-_MOST_AT_ONCE = 4
+_MAX_AT_ONCE = 4
 # The fewest requests with which most runs show whether they are steady, and the most that a page waits for.
 _MIN_REQUESTS = 3000
 _MAX_REQUESTS = 20_000
 
 
-class Job:
+class WhatIfProcess:
     def __init__(self, values: dict[str, str], root: Path) -> None:
         """Without a `request_rate`, it chooses rates from idle to overload, and without `num_prompts` a length."""
         self.name = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
@@ -111,12 +111,12 @@ class Job:
                 raise InputError(last or f"The simulation ended with status {process.returncode}.")
 
 
-class Jobs(dict[str, Job]):
-    def start(self, values: dict[str, str], root: Path) -> Job:
+class Jobs(dict[str, WhatIfProcess]):
+    def start(self, values: dict[str, str], root: Path) -> WhatIfProcess:
         """Raises `InputError`."""
-        if sum(job.state == "running" for job in list(self.values())) >= _MOST_AT_ONCE:
-            raise InputError(f"{_MOST_AT_ONCE} simulations are running already. Wait for one, or cancel it.")
-        job = Job(values, root)
+        if sum(job.state == "running" for job in list(self.values())) >= _MAX_AT_ONCE:
+            raise InputError(f"{_MAX_AT_ONCE} simulations are running already. Wait for one, or cancel it.")
+        job = WhatIfProcess(values, root)
         self[job.name] = job
         return job
 

@@ -112,7 +112,7 @@ def table(name: str, sheet: Sheet, view: View, links: Sequence[str] = ()) -> Par
         turns = {"Previous": page - 1, "Next": page + 1}
         # A link would scroll to the top.
         foot += [
-            html.Button(word, id={"turn_to": view.but(**{param: to})}, className="turn")
+            html.Button(word, id={"turn_to": view.replace(**{param: to})}, className="turn")
             for word, to in turns.items()
             if 0 < to <= pages
         ]

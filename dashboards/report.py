@@ -13,14 +13,14 @@ import testbed
 from testbed.dashboards import parts
 from testbed.dashboards.pages import compare, curves, run, tuning
 from testbed.dashboards.parts import Part
-from testbed.dashboards.run_index import Contents, Shelf
+from testbed.dashboards.run_index import Contents, RunIndex
 from testbed.dashboards.view import View
 from testbed.errors import InputError
 from testbed.results.report.text import printable
 from testbed.results.storage.store import reading
 
 # Of more runs than this, a report has the curves and the table alone.
-MOST_RUNS_EXPLAINED = 12
+MAX_RUNS_EXPLAINED = 12
 _ATTRIBUTES = {"className": "class", "href": "href", "download": "download", "value": "value", "max": "max"}
 _DRAW = """for (const data of document.querySelectorAll("script.plot")) {
   Plotly.newPlot(data.parentNode.appendChild(document.createElement("div")), JSON.parse(data.textContent));
@@ -34,15 +34,15 @@ def report(paths: Sequence[Path]) -> tuple[str, list[str]]:
     """
     folders = [path.parent if path.name in ("run.json", "study.json") and path.exists() else path for path in paths]
     for folder in folders:
-        own = Shelf(folder).contents() if folder.is_dir() else Contents()
+        own = RunIndex(folder).contents() if folder.is_dir() else Contents()
         if not (own.runs or own.studies):
             raise InputError(next(iter(own.damaged.values()), f"{folder} is not a run, a study, or a folder with any."))
-    contents, view = Shelf(*folders).contents(), View(in_report=True)
+    contents, view = RunIndex(*folders).contents(), View(in_report=True)
     runs = list(reversed(contents.runs.values()))
     if len(runs) == len(folders):
         order = [folder.absolute() for folder in folders]
         runs.sort(key=lambda entry: order.index(entry.run.path) if entry.run.path in order else 0)
-    explained = runs if len(runs) <= MOST_RUNS_EXPLAINED else []
+    explained = runs if len(runs) <= MAX_RUNS_EXPLAINED else []
     pages = {name: partial(tuning.explain, study, contents, view) for name, study in contents.studies.items()}
     details = {entry.name: partial(run.explain, entry, view) for entry in explained}
     articles = [_drawn(contents, *own) for own in pages.items()]
@@ -56,7 +56,7 @@ def report(paths: Sequence[Path]) -> tuple[str, list[str]]:
         raise InputError(next(iter(contents.damaged.values())))
     overview = curves.draw(contents, view) if len(runs) > 1 else [curves.damaged(contents, view)]
     if len(explained) < len(runs):
-        overview.append(parts.note(f"Single runs are explained in a report of up to {MOST_RUNS_EXPLAINED}."))
+        overview.append(parts.note(f"Single runs are explained in a report of up to {MAX_RUNS_EXPLAINED}."))
     body = [html.Article(own) for own in (*articles, overview, pair, *last) if any(part is not None for part in own)]
     return _document(body), list(contents.damaged.values())
 

@@ -56,7 +56,7 @@ class Contents:
         return among[name]
 
 
-class Shelf:
+class RunIndex:
     """Only what has changed since the last look is read again."""
 
     def __init__(self, *roots: Path) -> None:

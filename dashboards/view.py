@@ -20,7 +20,7 @@ class View:
     def choice(self, name: str, options: Collection[str], default: str) -> str:
         return self.params[name] if self.params.get(name) in options else default
 
-    def but(self, **changes: object) -> str:
+    def replace(self, **changes: object) -> str:
         return url(self.page, **{**self.params, **changes})
 
     def awaiting(self, name: str) -> str:

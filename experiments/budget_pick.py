@@ -12,8 +12,8 @@ from statistics import geometric_mean
 from harness import print_table
 
 from testbed.config.settings import Settings
-from testbed.studies.backends.base import Backend, Measured
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.base import Backend, RealBackend
+from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.calibration.calibrate import calibrate
 from testbed.studies.runs import perform
 from testbed.workload.source import LoadSource
@@ -25,15 +25,15 @@ LOAD = Settings(model=MODEL, input_len="60-140", output_len=8, num_prompts=REQUE
 
 
 def summary(backend: Backend, rate: float, **changes: int) -> dict[str, float]:
-    settings = LOAD.but(**changes)
+    settings = LOAD.replace(**changes)
     return perform(backend, LoadSource(settings), settings, rate).summary
 
 
 def main() -> None:
     profile, _ = calibrate(Settings(model=MODEL), [])
-    rate = SHARE_OF_CAPACITY * summary(Simulated(LOAD, profile), float("inf"), num_prompts=200)["request_throughput"]
-    arms = [LOAD.but(max_num_batched_tokens=budget) for budget in BUDGETS]
-    backends = [*(Simulated(arm, profile) for arm in arms), *map(Measured, arms)]
+    rate = SHARE_OF_CAPACITY * summary(SimBackend(LOAD, profile), float("inf"), num_prompts=200)["request_throughput"]
+    arms = [LOAD.replace(max_num_batched_tokens=budget) for budget in BUDGETS]
+    backends = [*(SimBackend(arm, profile) for arm in arms), *map(RealBackend, arms)]
     latencies_ms: list[list[float]] = [[] for _ in backends]
     for seed in range(ROUNDS):
         for index in random.Random(seed).sample(range(len(backends)), len(backends)):

@@ -22,9 +22,9 @@ from testbed.kernels.interface import AttentionBatch, Matrix, Rotation
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES, joined, quantize, to_cache
 from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
-from testbed.real.output_processor import FIXED_LENGTH, Generation
+from testbed.real.output_processor import FIXED_LENGTH, RequestState
 from testbed.real.worker.device import Device
-from testbed.studies.backends.base import Measured
+from testbed.studies.backends.base import RealBackend
 from testbed.studies.calibration.calibrate import calibrate
 from testbed.studies.runs import perform
 from testbed.workload.source import LoadSource
@@ -228,9 +228,9 @@ def _formats() -> Iterator[list[str]]:
         yield row(f"{name} KV", wrong, {f"64 decodes over {context:,}": wide_s / narrow_s})
 
 
-def _lone_step_s(backend: Measured) -> float:
+def _lone_step_s(backend: RealBackend) -> float:
     engine, tokens, ends_ns = backend.engine, [5] * 32, []
-    engine.add(Generation(Request(0, len(tokens), 60, TokenKeys(tokens)), tokens, FIXED_LENGTH), 0)
+    engine.add(RequestState(Request(0, len(tokens), 60, TokenKeys(tokens)), tokens, FIXED_LENGTH), 0)
     while engine.scheduler.has_work:
         ends_ns.append(engine.step(time.perf_counter_ns(), time.perf_counter_ns)[1])
     return (ends_ns[-5] - ends_ns[4]) / (len(ends_ns) - 9) / 1e9
@@ -244,7 +244,7 @@ def load() -> None:
         "max_num_batched_tokens": 2048,
         "max_num_seqs": 256,
     }
-    backend = Measured(settings := Settings(**ENGINE, **study))
+    backend = RealBackend(settings := Settings(**ENGINE, **study))
     model = backend.engine.model
     read_bytes = sum(
         own.weight.nbytes for own in (*model.weights.layers, model.weights.head) if isinstance(own, Matrix)
@@ -269,7 +269,7 @@ def load() -> None:
     keys = "completed", "output_throughput", "mean_ttft_ms", "p99_ttft_ms", "mean_tpot_ms", "p99_itl_ms"
 
     def row(rate: int) -> list[object]:
-        own = settings.but(num_prompts=15 * rate // SHRINK)
+        own = settings.replace(num_prompts=15 * rate // SHRINK)
         summary = perform(backend, LoadSource(own), own, rate).summary
         assert summary["completed"] == own.num_prompts
         return [rate, *(f"{summary[key]:,.1f}" for key in keys)]

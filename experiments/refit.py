@@ -23,7 +23,7 @@ from testbed.cost.deployment import Deployment
 from testbed.cost.kernels import CURVES_FILE
 from testbed.interop.importers.measurements import Measurement
 from testbed.interop.importers.serving_table import read_serving_table
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.backends.trust import BAND_KEYS
 from testbed.studies.calibration.fitting import Fit, Mapper, Values, try_predict
 from testbed.studies.calibration.run_fit import constants_profile, shortened
@@ -55,7 +55,7 @@ def error_band(checks: Sequence[Check]) -> dict[str, Any]:
 
 def calibrated_range(runs: Sequence[Measurement], values: Values) -> dict[str, Any]:
     deployments = [Deployment.of(run.settings) for run in runs]
-    budgets = [Simulated(run.settings, constants_profile(values)).config.max_num_batched_tokens for run in runs]
+    budgets = [SimBackend(run.settings, constants_profile(values)).config.max_num_batched_tokens for run in runs]
     loads = (run.workload() for run in runs)
     return {
         "gpus": sorted({each.gpu.key for each in deployments}),

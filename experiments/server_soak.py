@@ -41,13 +41,13 @@ async def visit(session: aiohttp.ClientSession, chance: random.Random, endings: 
     endings[ending] += 1
 
 
-def resident_mb(pid: int) -> float:
+def loaded_model_mb(pid: int) -> float:
     return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1e3
 
 
 async def soak(url: str, pid: int) -> None:
     children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
-    core, endings, rows, chance = max(children, key=resident_mb), Counter[str](), [], random.Random(0)
+    core, endings, rows, chance = max(children, key=loaded_model_mb), Counter[str](), [], random.Random(0)
     async with aiohttp.ClientSession(url) as session:
 
         async def client() -> None:
@@ -59,7 +59,7 @@ async def soak(url: str, pid: int) -> None:
             await asyncio.gather(*(client() for _ in range(AT_ONCE)))
             await asyncio.sleep(1)
             gauges = read_gauges(await (await session.get("/metrics")).text())
-            memory = (f"{resident_mb(own):,.0f}" for own in (pid, core))
+            memory = (f"{loaded_model_mb(own):,.0f}" for own in (pid, core))
             rows.append(
                 [
                     f"{endings.total():,}",

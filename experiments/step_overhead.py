@@ -28,7 +28,7 @@ from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.real.engine import Engine
 from testbed.real.models.loader import locate
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.worker.graphs import Graphs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,7 +54,7 @@ def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES,
 
     engine.reset()
     waiting = (
-        Generation(Request(index, len(tokens), length, TokenKeys(tokens)), tokens, params)
+        RequestState(Request(index, len(tokens), length, TokenKeys(tokens)), tokens, params)
         for index, (tokens, length) in enumerate(requests_for(decodes, engine.model.config.vocab_size, turnover))
     )
     for generation in islice(waiting, decodes):

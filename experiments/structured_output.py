@@ -20,7 +20,7 @@ from jsonschema import Draft202012Validator
 from testbed import LLM, SamplingParams
 from testbed.config.settings import Settings
 from testbed.real.engine import Engine
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.structured.grammars import Grammars, constraint_for
 from testbed.serving.answers import requests_for
 from testbed.serving.prompts import encode_chat
@@ -28,7 +28,7 @@ from testbed.serving.structured import StructuredOutputsParams
 from testbed.serving.tokenizer import find_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ANSWERS_EACH, MOST_TOKENS = 10, 200
+ANSWERS_EACH, MAX_TOKENS = 10, 200
 TIMED_TOKENS = 40
 # Requests at once, the temperature, and rounds.
 TIMED = ((1, 0, 10), (1, 1, 10), (32, 0, 4), (32, 1, 4))
@@ -83,7 +83,7 @@ def verdict(schema: dict[str, Any], text: str, finish_reason: str) -> str:
 
 def validity() -> None:
     params = [
-        SamplingParams(n=ANSWERS_EACH, seed=0, max_tokens=MOST_TOKENS, structured_outputs={"json": schema})
+        SamplingParams(n=ANSWERS_EACH, seed=0, max_tokens=MAX_TOKENS, structured_outputs={"json": schema})
         for schema in SCHEMAS.values()
     ]
     counts: Counter[str] = Counter()
@@ -110,7 +110,7 @@ def step_times_s(
         engine.reset()
         for number, (prompt, grammar) in enumerate(jobs):
             ((request, token_ids),) = requests_for(prompt, params, None, 0, engine.config, iter([number]))
-            generation = Generation(request, token_ids, params)
+            generation = RequestState(request, token_ids, params)
             generation.constraint = constraint_for(grammar, generation) if engine is engines[1] else None
             engine.add(generation, 0)
     with engines[0].serving():

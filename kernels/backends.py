@@ -6,13 +6,13 @@ import os
 import torch
 
 from testbed.errors import InputError, choices_hint
-from testbed.kernels.interface import Backend, FusedLayers, Layers
+from testbed.kernels.interface import FusedLayers, KernelBackend, Layers
 
 BACKEND_NAMES = ("reference", "triton", "cpu")
 _DEFAULT_BY_DEVICE = {"cuda": "triton", "cpu": "cpu"}
 
 
-def select_backend(device: torch.device, name: str | None = None) -> Backend:
+def select_backend(device: torch.device, name: str | None = None) -> KernelBackend:
     """The back end called `name`, or the fastest for `device`. Raises InputError if it cannot run there."""
     if name is None:
         name = _DEFAULT_BY_DEVICE.get(device.type, "reference")
@@ -45,7 +45,7 @@ def select_backend(device: torch.device, name: str | None = None) -> Backend:
     raise InputError(f"--attention-backend {name} is unknown. {choices_hint(name, BACKEND_NAMES)}")
 
 
-def fused_layers(ops: Backend, layers: Layers, num_heads: int, num_kv_heads: int) -> FusedLayers | None:
+def fused_layers(ops: KernelBackend, layers: Layers, num_heads: int, num_kv_heads: int) -> FusedLayers | None:
     """Only the CPU back end has them, and only for dense layers."""
     if getattr(ops, "__name__", None) != "testbed.kernels.cpu" or layers.router:
         return None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from testbed.kernels import reference
-from testbed.kernels.interface import NO_SLOT, AttentionBatch, Backend, HeadNorms, Matrix, Rotation
+from testbed.kernels.interface import NO_SLOT, AttentionBatch, HeadNorms, KernelBackend, Matrix, Rotation
 from testbed.kernels.quantization import CACHE_FLOATS, from_cache, joined, quantize, to_cache
 
 # Each sequence's new tokens and context: a mixed batch, decodes long enough to be split, and short ones with padding.
@@ -38,7 +38,7 @@ def _agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
 
 
 @torch.inference_mode()
-def product_is_wrong(ops: Backend, like: Tensor, name: str, inputs: int, group: int, biased: bool) -> bool:
+def product_is_wrong(ops: KernelBackend, like: Tensor, name: str, inputs: int, group: int, biased: bool) -> bool:
     """With weights that are quantised to `name`, in a model whose other weights are `like` that one."""
     generator, dtype = torch.Generator().manual_seed(0), ops.activation_dtype(like.dtype)
     weight = (torch.randn(_PRODUCT_OUTPUTS, inputs, generator=generator) * inputs**-0.5).to(like.dtype)
@@ -51,7 +51,7 @@ def product_is_wrong(ops: Backend, like: Tensor, name: str, inputs: int, group: 
 
 
 @torch.inference_mode()
-def grouped_product_is_wrong(ops: Backend, like: Tensor, inputs: int, outputs: int) -> bool:
+def grouped_product_is_wrong(ops: KernelBackend, like: Tensor, inputs: int, outputs: int) -> bool:
     """With groups that are empty, short and long, and rows that belong to none."""
     generator, dtype = torch.Generator().manual_seed(0), ops.activation_dtype(like.dtype)
     weights = (torch.randn(4, outputs, inputs, generator=generator) * inputs**-0.5).to(like.dtype)
@@ -65,7 +65,7 @@ def grouped_product_is_wrong(ops: Backend, like: Tensor, inputs: int, outputs: i
 
 
 def wrong_kernels(
-    ops: Backend,
+    ops: KernelBackend,
     like: Tensor,
     hidden: int,
     heads: tuple[int, int, int],

@@ -1,4 +1,4 @@
-"""What every back end takes and gives. Each is a module with the functions of `Backend`.
+"""What every back end takes and gives. Each is a module with the functions of `KernelBackend`.
 
 A layer's keys, and its values, lie in a contiguous `[num_blocks, num_kv_heads, block_size, head_dim]` tensor,
 so one head's share of a block is one run of memory. A slot that was never written may hold anything, NaN too.
@@ -112,7 +112,7 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
-class Backend(Protocol):
+class KernelBackend(Protocol):
     """Activations, biases and the weights of norms have the back end's `activation_dtype`."""
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:

@@ -19,9 +19,9 @@ WEIGHT_FORMATS = {dtype: name for name, dtype in WEIGHT_DTYPES.items()}
 CACHE_DTYPES = {"fp8": torch.uint8, "fp8_e4m3": torch.uint8, "fp8_e5m2": torch.int8}
 CACHE_FLOATS = {torch.uint8: torch.float8_e4m3fn, torch.int8: torch.float8_e5m2}
 # Unless a row is one group, its groups are multiples of this.
-LEAST_GROUP = 32
+MIN_GROUP = 32
 
-_USUAL_GROUPS = (128, 64, LEAST_GROUP)
+_USUAL_GROUPS = (128, 64, MIN_GROUP)
 # Where a group's largest weight may land, on the side of zero that has eight steps. Past -8 it is clipped.
 _PEAK_CODES = (-7.0, -7.5, -8.0, -8.5, -9.0)
 # A CPU reads the scales of this many outputs at once.
@@ -45,10 +45,10 @@ def quantize(weight: Tensor, name: str, group: int | None = None) -> Quantized:
     inputs = weight.shape[1]
     if group is None:
         sizes = _USUAL_GROUPS if name == "w4a16" else (inputs,)
-        group = next((size for size in sizes if inputs % size == 0), LEAST_GROUP)
-    if inputs % group or (name == "w4a16" and inputs % LEAST_GROUP):
+        group = next((size for size in sizes if inputs % size == 0), MIN_GROUP)
+    if inputs % group or (name == "w4a16" and inputs % MIN_GROUP):
         raise InputError(
-            f"--quantization {name} needs widths that are multiples of {max(group, LEAST_GROUP)}, "
+            f"--quantization {name} needs widths that are multiples of {max(group, MIN_GROUP)}, "
             f"and this model has one of {inputs}."
         )
     groups = weight.float().unflatten(1, (-1, group))

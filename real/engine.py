@@ -15,23 +15,23 @@ from testbed.config.settings import Settings
 from testbed.cost.learned_steps import LearnedSteps
 from testbed.cost.work import Work
 from testbed.policy.context import PolicyContext
-from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.dispatch import seed_for
 from testbed.policy.kv_cache.keys import TokenKeys
-from testbed.policy.plugins.registry import Choices, Policies
+from testbed.policy.plugins.registry import Policies, PolicySpecs
 from testbed.policy.predictor import Predictor
 from testbed.policy.request import NO_LIMITS, FinishReason, Limits, Request
 from testbed.real.bench.tracing import Tracer
-from testbed.real.connectors.scheduler import Exchange
-from testbed.real.output_processor import FIXED_LENGTH, Generation, Ledger
+from testbed.real.connectors.scheduler import KVConnectorScheduler
+from testbed.real.output_processor import FIXED_LENGTH, OutputProcessor, RequestState
 from testbed.real.runner.model_runner import Started
 from testbed.real.setup import Setup
 
 _WARM_UP_PROMPTS = (1, 40, 300)
 # A GPU's short steps wait for the host, and so say nothing of what a token costs.
 _LONG_WARM_UP_PROMPTS = (1000, 2000, 6000)
-_NOBODY_STOPPED = Outcome()
+_NOBODY_STOPPED = ModelRunnerOutput()
 
 
 class Engine:
@@ -44,17 +44,17 @@ class Engine:
         """
         self._seed, self._name = settings.seed, settings.model
         self._policy_seed = seed_for(settings.seed, replica)
-        self.choices = Choices.without_oracles(settings)
+        self.choices = PolicySpecs.without_oracles(settings)
         self._tracer = Tracer(settings.torch_profile)
         check_layout(settings)
         exchanges_kv = role != "combined" or settings.kv_tier != "none"
         self._setup = setup = Setup(settings, self.choices.chunk_by_default, exchanges_kv, ignores_eos)
         self.model, self.folder, self.config, self.close = setup.model, setup.folder, setup.config, setup.close
         self.runner, self._speculator = setup.new_runner(), setup.new_speculator()
-        self.exchange = Exchange(settings, role, setup) if exchanges_kv else None
+        self.exchange = KVConnectorScheduler(settings, role, setup) if exchanges_kv else None
         self.hardware, self.warnings = setup.hardware, setup.warnings + self._tracer.warnings
-        self.crew = setup.crew
-        self._ledger = Ledger(self.model.config.vocab_size, self.model.config.eos_token_ids)
+        self.worker_group = setup.worker_group
+        self._ledger = OutputProcessor(self.model.config.vocab_size, self.model.config.eos_token_ids)
         self.step_times = LearnedSteps()
         self.reset()
 
@@ -69,7 +69,10 @@ class Engine:
             model.kv_dtype.itemsize,
         )
         facts = {"hardware": self.hardware, "kv_bytes_per_token": self.model.kv_bytes_per_token}
-        return facts | {"drafts": self._setup.draft_facts, "work": asdict(work) if work and not self.crew else None}
+        return facts | {
+            "drafts": self._setup.draft_facts,
+            "work": asdict(work) if work and not self.worker_group else None,
+        }
 
     def context(self, seed: int, limits: Limits) -> PolicyContext:
         predictor = Predictor(self.step_times.step_ns, self.config.kv_groups.window, self.step_times.overrun)
@@ -89,13 +92,13 @@ class Engine:
         if self.exchange:
             self.exchange.start(self.scheduler, self.runner.executor, self.tally)
         self.runner.reset(self._seed)
-        self._generations: dict[Request, Generation] = {}
+        self._generations: dict[Request, RequestState] = {}
         # Further answers to a request's prompt, which wait until that is computed.
-        self._forks: dict[Request, Sequence[Generation]] = {}
+        self._forks: dict[Request, Sequence[RequestState]] = {}
         # Each with the requests that have ended since it was planned.
-        self._in_flight: deque[tuple[Started, set[Generation]]] = deque()
+        self._in_flight: deque[tuple[Started, set[RequestState]]] = deque()
 
-    def add(self, generation: Generation, now_ns: int, forks: Sequence[Generation] = ()) -> bool:
+    def add(self, generation: RequestState, now_ns: int, forks: Sequence[RequestState] = ()) -> bool:
         """Returns False if the request is rejected, and then its forks are dropped."""
         if not self.scheduler.add(generation.request, now_ns):
             return False
@@ -111,14 +114,14 @@ class Engine:
         self.scheduler.abort(request, now_ns)
         self._forget(request)
 
-    def let_go(self, request: Request) -> None:
+    def free_held_blocks(self, request: Request) -> None:
         """Of one that has ended and `keeps_blocks`."""
         if self.exchange:
             self.exchange.forget(request)
         if request in self.scheduler.held:
-            self.scheduler.let_go(request)
+            self.scheduler.free_held_blocks(request)
 
-    def step(self, now_ns: int, clock_ns: Callable[[], int]) -> tuple[Plan, int, list[Request]]:
+    def step(self, now_ns: int, clock_ns: Callable[[], int]) -> tuple[SchedulerOutput, int, list[Request]]:
         """Takes one turn, while `scheduler.has_work`. Returns the plan that ended, when, and who finished.
 
         Under async scheduling the next step is started before this one is waited for. The plan has no tokens if all
@@ -136,19 +139,19 @@ class Engine:
                     if chunk.samples:
                         self._add_forks(chunk.request)
         if not self._in_flight:
-            return Plan(scheduler.step), now_ns, []
+            return SchedulerOutput(scheduler.step), now_ns, []
         plan, ((generations, draws, wait), ended) = scheduler.in_flight[0], self._in_flight.popleft()
         with span("wait for the step"):
             sampled = wait()
             self.runner.executor.check()
         with span("complete"):
             stopped = self._ledger.enter(generations, draws.settings, sampled, ended)
-            outcome = Outcome(stopped) if stopped else _NOBODY_STOPPED
+            outcome = ModelRunnerOutput(stopped) if stopped else _NOBODY_STOPPED
             if self._speculator:
                 outcome = self._speculator.verify(plan, self.runner, self._ledger, stopped, self.tally)
             self.step_times.observe(plan, time.perf_counter_ns() - began_ns)
             end_ns = max(clock_ns(), now_ns + 1)
-            finished = scheduler.complete(plan, outcome, end_ns)
+            finished = scheduler.update_from_output(plan, outcome, end_ns)
             for request in finished:
                 self._forget(request)
         return plan, end_ns, finished
@@ -178,7 +181,7 @@ class Engine:
             for index, length in enumerate(lengths):
                 token_ids = [index] * min(length, self.config.max_model_len - 1)
                 request = Request(index, len(token_ids), 3 + index, TokenKeys(token_ids))
-                self.add(Generation(request, token_ids, FIXED_LENGTH), 0)
+                self.add(RequestState(request, token_ids, FIXED_LENGTH), 0)
                 self.step(0, lambda: 0)
             while self.scheduler.has_work:
                 self.step(0, lambda: 0)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from testbed.config.settings import parse_settings
 from testbed.errors import InputError, choices_hint
 from testbed.real.engine import Engine
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.runner.pooling import embedding_of
 from testbed.real.structured.grammars import Grammars, constraint_for, fault_of
 from testbed.serving.answers import check_logit_bias, check_prompt, requests_for
@@ -125,7 +125,7 @@ class LLM:
 
     def _run(
         self, prompts: list[Prompt], params: Params, adapters: Adapters, priority: Sequence[int] | None, use_tqdm: bool
-    ) -> list[list[Generation]]:
+    ) -> list[list[RequestState]]:
         if not isinstance(params, Sequence):
             params = [params or self.get_default_sampling_params()] * len(prompts)
         if priority is None:
@@ -153,14 +153,14 @@ class LLM:
             raise
         return families
 
-    def _constrain(self, generations: list[Generation]) -> None:
+    def _constrain(self, generations: list[RequestState]) -> None:
         """The grammars compile side by side."""
         shaped = [(own, shape) for own in generations if (shape := own.params.structured_outputs)]
         futures = {shape: self._grammars.compile_params(shape) for shape in {shape for _, shape in shaped}}
         for generation, shape in shaped:
             generation.constraint = constraint_for(futures[shape].result(), generation)
 
-    def _generations(self, prompt: Prompt, params: SamplingParams, priority: int, adapter: str) -> list[Generation]:
+    def _generations(self, prompt: Prompt, params: SamplingParams, priority: int, adapter: str) -> list[RequestState]:
         config = self._engine.config
         vocab_size = self._engine.model.config.vocab_size
         check_prompt(prompt.token_ids, config.max_model_len, vocab_size)
@@ -171,15 +171,17 @@ class LLM:
         family = requests_for(prompt.token_ids, params, prompt.cache_salt, priority, config, self._ids, adapter)
         for index, (request, token_ids) in enumerate(family):
             detokenizer = None if self._tokenizer is None else Detokenizer(self._tokenizer, token_ids, params)
-            generations.append(Generation(request, token_ids, params, detokenizer, index, pools=params is PROMPT_ONLY))
+            generations.append(
+                RequestState(request, token_ids, params, detokenizer, index, pools=params is PROMPT_ONLY)
+            )
         return generations
 
-    def _output(self, prompt: Prompt, family: list[Generation]) -> RequestOutput:
+    def _output(self, prompt: Prompt, family: list[RequestState]) -> RequestOutput:
         first, answers = family[0].request, list(map(self._answer, family))
         preemptions = sum(own.request.preemptions for own in family)
         return RequestOutput(str(first.id), prompt.text, prompt.token_ids, answers, first.cached_tokens, preemptions)
 
-    def _answer(self, generation: Generation) -> CompletionOutput:
+    def _answer(self, generation: RequestState) -> CompletionOutput:
         request, detokenizer = generation.request, generation.detokenizer
         token_ids, logprobs, wanted = (
             generation.token_ids[request.prompt_tokens :],

@@ -21,7 +21,7 @@ _NEVER, _IF_EOS, _ALWAYS = range(3)
 
 
 @dataclass(eq=False, slots=True)
-class Generation:
+class RequestState:
     request: Request
     # The prompt and then the output. The request's `TokenKeys` read this same list.
     token_ids: list[int]
@@ -70,19 +70,23 @@ class Generation:
         return stop
 
 
-class Ledger:
+class OutputProcessor:
     """Hands a step's samples to their requests. Only a token that may end one takes a turn of a loop."""
 
     def __init__(self, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self._eos_token_ids = frozenset(eos_token_ids)
         self._is_eos = np.isin(np.arange(vocab_size), list(eos_token_ids))
         # The last step's requests, which are often the next one's too, and their lists of tokens.
-        self._generations: list[Generation] = []
+        self._generations: list[RequestState] = []
         self._outputs: list[list[int]] = []
         self._only_eos_stops = True
 
     def enter(
-        self, generations: list[Generation], settings: np.ndarray, sampled: Sequence[np.ndarray], ended: set[Generation]
+        self,
+        generations: list[RequestState],
+        settings: np.ndarray,
+        sampled: Sequence[np.ndarray],
+        ended: set[RequestState],
     ) -> list[Request]:
         """Returns the requests that stop. `settings` and `sampled` are the sampler's.
 

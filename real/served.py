@@ -12,24 +12,24 @@ from testbed.config.engines.defaults import real_memory_utilization
 from testbed.config.pools import Role
 from testbed.config.settings import Settings
 from testbed.errors import InputError
-from testbed.policy.core.output import Plan
+from testbed.policy.core.output import SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.request import Request
 from testbed.real.engine import Engine
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.runner.pooling import embedding_of
 from testbed.real.structured.grammars import Grammars, constraint_for, fault_of
 from testbed.real.worker.device import Device
 from testbed.serving.answers import Family
 from testbed.serving.params import SamplingParams
-from testbed.serving.server.engine.interface import Seat
-from testbed.serving.server.engine.messages import Ready
+from testbed.serving.server.engine.interface import DeviceAssignment
+from testbed.serving.server.engine.messages import EngineCoreReady
 
 if TYPE_CHECKING:
     from testbed.real.structured.matching import Grammar
 
 
-def _seated(settings: Settings, seat: Seat) -> tuple[Settings, list[str]]:
+def _seated(settings: Settings, seat: DeviceAssignment) -> tuple[Settings, list[str]]:
     """Takes its share of this machine's devices, or of its cores. Raises `InputError`."""
     own = settings.devices_per_replica
     if seat.devices == own or settings.distributed_executor_backend == "ray":
@@ -41,25 +41,25 @@ def _seated(settings: Settings, seat: Seat) -> tuple[Settings, list[str]]:
         ]
     first, present = device.torch_device.index + seat.first_device, torch.cuda.device_count()
     if first + own <= present:
-        return settings.but(device=f"cuda:{first}"), []
+        return settings.replace(device=f"cuda:{first}"), []
     if own > 1 or not settings.num_blocks:
         raise InputError(
             f"Replica {seat.replica} needs GPUs up to cuda:{first + own - 1}, and torch sees {present}. "
             "Run fewer. Replicas of one GPU each can share GPUs if --num-blocks sizes their pools."
         )
-    return settings.but(device=f"cuda:{first % present}"), [
+    return settings.replace(device=f"cuda:{first % present}"), [
         "Replicas share GPUs, so their latencies are not a fleet's."
     ]
 
 
 class ServedModel:
-    def __init__(self, settings: Settings, role: Role, seat: Seat) -> None:
+    def __init__(self, settings: Settings, role: Role, seat: DeviceAssignment) -> None:
         """Raises `InputError`."""
         settings, warnings = _seated(settings, seat)
         self._engine = engine = Engine(settings, role, seat.replica)
         engine.warm_up()
         self._direct = engine.exchange.direct if engine.exchange else None
-        self.ready = Ready(
+        self.ready = EngineCoreReady(
             config=engine.config,
             gpu_memory_utilization=real_memory_utilization(settings),
             vocab_size=engine.model.config.vocab_size,
@@ -71,8 +71,8 @@ class ServedModel:
             facts=engine.facts(),
             step_weights=[] if engine.choices.are_built_in else engine.step_times.weights,
         )
-        self.alarms: Sequence[int] = [engine.crew.alarm.fileno()] if engine.crew else []
-        self.let_go, self.new_run = engine.let_go, engine.reset
+        self.alarms: Sequence[int] = [engine.worker_group.alarm.fileno()] if engine.worker_group else []
+        self.free_held_blocks, self.new_run = engine.free_held_blocks, engine.reset
         self.page_in = engine.page_in
         self.abort, self.reset_prefix_cache = engine.abort, engine.reset
         self.sleep, self.wake_up = engine.sleep, engine.wake_up
@@ -97,8 +97,8 @@ class ServedModel:
         grammar: "Grammar | None" = None,
         pools: bool = False,
         kv: Sequence[bytes] | None = None,
-    ) -> list[Generation]:
-        generations = [Generation(*own, params, index=index, pools=pools) for index, own in enumerate(family)]
+    ) -> list[RequestState]:
+        generations = [RequestState(*own, params, index=index, pools=pools) for index, own in enumerate(family)]
         if grammar:
             for generation in generations:
                 generation.constraint = constraint_for(grammar, generation)
@@ -112,12 +112,12 @@ class ServedModel:
         return self._engine.exchange.pull(request, address)
 
     def check(self) -> None:
-        if self._engine.crew:
-            self._engine.crew.check()
+        if self._engine.worker_group:
+            self._engine.worker_group.check()
 
-    def embedding(self, answer: Generation) -> bytes:
+    def embedding(self, answer: RequestState) -> bytes:
         return embedding_of(answer).tobytes()
 
-    def step(self) -> tuple[Plan, int, Iterable[Request]]:
+    def step(self) -> tuple[SchedulerOutput, int, Iterable[Request]]:
         plan, end_ns, _ = self._engine.step(time.monotonic_ns(), time.monotonic_ns)
-        return plan, end_ns, (*plan.cohort, *plan.receivers)
+        return plan, end_ns, (*plan.decode_batch, *plan.receivers)

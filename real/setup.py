@@ -14,14 +14,14 @@ from testbed.real.models.decoder import COMPILED_FROM_TOKENS
 from testbed.real.models.loader import find_model, with_tokenizer_eos
 from testbed.real.models.shard import Shard
 from testbed.real.parallel.executor import ParallelExecutor
-from testbed.real.parallel.messages import Build, Fit, Vacate
-from testbed.real.parallel.worker_group import Crew
-from testbed.real.runner.model_runner import Runner
+from testbed.real.parallel.messages import Build, ProfileMemory, Vacate
+from testbed.real.parallel.worker_group import WorkerGroup
+from testbed.real.runner.model_runner import ModelRunner
 from testbed.real.speculation.loading import load_proposer
 from testbed.real.speculation.speculator import Speculator
 from testbed.real.worker.compiling import try_compiling
 from testbed.real.worker.device import Device
-from testbed.real.worker.loaded_model import SMALLER_MODEL, Resident
+from testbed.real.worker.loaded_model import SMALLER_MODEL, LoadedModel
 from testbed.real.worker.weight_offloader import size_of
 
 _TRIAL_TOKENS = 2048
@@ -41,20 +41,20 @@ class Setup:
             config = with_tokenizer_eos(config, settings, self.folder)
         self._shard = Shard.of(config, settings)
         with ExitStack() as stack:
-            self.crew = None
+            self.worker_group = None
             if settings.devices_per_replica > 1:
-                self.crew = stack.enter_context(Crew(settings, self._device))
-                self._device = self.crew.device
+                self.worker_group = stack.enter_context(WorkerGroup(settings, self._device))
+                self._device = self.worker_group.device
             self._load()
             self._resolve(chunk_by_default)
             self.close = weakref.finalize(self, stack.pop_all().close)
 
-    def new_runner(self) -> Runner:
-        build = partial(self.resident.new_worker, self.config)
-        if not self.crew:
-            return Runner(self.model, self.config, build())
-        worker, _ = self.crew.together(Build(self.config), build)
-        return Runner(self.model, self.config, ParallelExecutor(worker, self.crew, self._shard))
+    def new_runner(self) -> ModelRunner:
+        build = partial(self.loaded_model.new_worker, self.config)
+        if not self.worker_group:
+            return ModelRunner(self.model, self.config, build())
+        worker, _ = self.worker_group.together(Build(self.config), build)
+        return ModelRunner(self.model, self.config, ParallelExecutor(worker, self.worker_group, self._shard))
 
     def new_speculator(self) -> Speculator | None:
         """After `new_runner`."""
@@ -71,9 +71,9 @@ class Setup:
 
     def vacate_devices(self) -> None:
         """Once no runner is left. The next one brings the weights back."""
-        vacate = partial(self.resident.vacate_device, self._proposer and self._proposer.weights)
-        if self.crew:
-            self.crew.together(Vacate(), vacate)
+        vacate = partial(self.loaded_model.vacate_device, self._proposer and self._proposer.weights)
+        if self.worker_group:
+            self.worker_group.together(Vacate(), vacate)
         else:
             vacate()
 
@@ -90,15 +90,15 @@ class Setup:
 
     def _load(self) -> None:
         settings, device, speculation = self._settings, self._device, self._speculation
-        self.resident = Resident(settings, device, self._shard, self.folder)
-        self.model = self.resident.model
+        self.loaded_model = LoadedModel(settings, device, self._shard, self.folder)
+        self.model = self.loaded_model.model
         with device.blaming_memory(SMALLER_MODEL):
             self._proposer = load_proposer(speculation, settings, self.model) if speculation else None
         self._draft_block_bytes = (
             size_of(self._proposer.allocate(1, real_block_size(settings))) if self._proposer else 0
         )
-        if self.crew and self.resident.mesh:
-            self.crew.join(self.resident.mesh)
+        if self.worker_group and self.loaded_model.mesh:
+            self.worker_group.join(self.loaded_model.mesh)
         self.hardware: dict[str, Any] = (
             device.describe() | self.model.describe() | {"count": settings.devices_per_replica}
         )
@@ -116,15 +116,15 @@ class Setup:
             warnings=self.warnings,
             kv_groups=self._kv_groups(),
         )
-        if self.resident.has_graphs and (budget := config.max_num_batched_tokens) >= COMPILED_FROM_TOKENS:
+        if self.loaded_model.has_graphs and (budget := config.max_num_batched_tokens) >= COMPILED_FROM_TOKENS:
             self.warnings += filter(None, [try_compiling(model, min(budget, _TRIAL_TOKENS))])
 
     def _blocks_that_fit(self, budget: int, seqs: int) -> int:
         drafts = self._speculation.num_speculative_tokens if self._speculation else 0
-        fit = partial(self.resident.blocks_that_fit, budget, seqs, drafts, self._draft_block_bytes)
-        if not self.crew:
+        fit = partial(self.loaded_model.blocks_that_fit, budget, seqs, drafts, self._draft_block_bytes)
+        if not self.worker_group:
             return fit()
-        own, replies = self.crew.together(Fit(budget, seqs, drafts), fit)
+        own, replies = self.worker_group.together(ProfileMemory(budget, seqs, drafts), fit)
         return min(own, *(reply.blocks for reply in replies))
 
     def _kv_groups(self) -> KVGroups:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from testbed.policy.request import Request
 
 if TYPE_CHECKING:
-    from testbed.sim.server import Server
+    from testbed.sim.server import SimServer
 
 
 @dataclass(slots=True, eq=False)
@@ -15,7 +15,7 @@ class Attempt(Request):
 
     number: int = 1
     # Where it is, while a scheduler has it.
-    server: "Server | None" = None
+    server: "SimServer | None" = None
     rank: int = 0
     # Whether the client has heard the last of it. A scheduler may have it for one step more.
     settled: bool = False

@@ -8,8 +8,8 @@ from functools import partial
 from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.settings import Settings
 from testbed.config.units import delay_ns
-from testbed.sim.fleet import Fleet
-from testbed.sim.server import Server, State
+from testbed.sim.fleet import SimFleet
+from testbed.sim.server import SimServer, State
 from testbed.sim.timeline import Timeline
 
 _TARGETS = {"queue": 4.0, "kv": 0.7, "utilization": 0.8}
@@ -28,7 +28,7 @@ class Autoscaler:
     scale-down delay wanted it.
     """
 
-    def __init__(self, fleet: Fleet, timeline: Timeline, done: Callable[[], bool]) -> None:
+    def __init__(self, fleet: SimFleet, timeline: Timeline, done: Callable[[], bool]) -> None:
         self._fleet = fleet
         self._timeline = timeline
         self._done = done
@@ -36,9 +36,9 @@ class Autoscaler:
         self._target = settings.autoscale_target or _TARGETS[settings.autoscale]
         self._interval_ns = delay_ns(settings.autoscale_interval)
         self._wishes = deque([(0, len(fleet.servers))])
-        self._busy_ns: dict[Server, int] = {}
+        self._busy_ns: dict[SimServer, int] = {}
         # Those that it has removed. They are draining, asleep or stopped.
-        self._spare: dict[Server, None] = {}
+        self._spare: dict[SimServer, None] = {}
         timeline.at(self._interval_ns, self._decide)
 
     def _decide(self, now_ns: int) -> None:
@@ -56,7 +56,7 @@ class Autoscaler:
             self._remove([server for server in kept if not server.restarting], now_ns)
         self._timeline.at(now_ns + self._interval_ns, self._decide)
 
-    def _wanted(self, kept: list[Server], now_ns: int) -> int:
+    def _wanted(self, kept: list[SimServer], now_ns: int) -> int:
         busy_ns = {server: server.busy_ns(now_ns) for server in self._fleet.servers}
         busy = sum(busy_ns[server] - self._busy_ns.get(server, 0) for server in kept) / self._interval_ns
         self._busy_ns = busy_ns
@@ -77,7 +77,7 @@ class Autoscaler:
         """Takes back the one that is ready soonest."""
         order = [State.DRAINING, State.ASLEEP, State.STOPPED]
         spare = min(self._spare, key=lambda server: order.index(server.state), default=None)
-        server = spare or self._fleet.new_server(self._fleet.servers[0].blueprint)
+        server = spare or self._fleet.new_server(self._fleet.servers[0].replica_spec)
         self._spare.pop(server, None)
         if server.state is State.DRAINING:
             server.enter(State.SERVING, now_ns)
@@ -85,7 +85,7 @@ class Autoscaler:
             asleep = server.state is State.ASLEEP
             server.start(delay_ns(self._settings.wake_time) if asleep else self._fleet.cold_start_ns, now_ns)
 
-    def _remove(self, candidates: list[Server], now_ns: int) -> None:
+    def _remove(self, candidates: list[SimServer], now_ns: int) -> None:
         if not candidates:
             return
         server = min(reversed(candidates), key=lambda each: each.views[0].load if each.is_up else -1)

@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 from testbed.config.settings import Settings
 from testbed.config.units import MAX_NS, delay_ns
 from testbed.errors import InputError
-from testbed.policy.oracle import Future
+from testbed.policy.oracle import OracleTrace
 from testbed.results.records import Period, ReplicaLog
 from testbed.sim.autoscaler import Autoscaler, most_replicas
-from testbed.sim.fleet import Fleet, FleetPlan
+from testbed.sim.fleet import FleetPlan, SimFleet
 from testbed.sim.gateway import Gateway
 from testbed.sim.handoff import Handoff
 from testbed.sim.links import Links
 from testbed.sim.outages import Outages
-from testbed.sim.server import World
+from testbed.sim.server import SimContext
 from testbed.sim.timeline import Timeline
 from testbed.sim.wiring import Wiring
 from testbed.workload.client import Client
 
-_MOST_TIMER_EVENTS = 2_000_000
+_MAX_TIMER_EVENTS = 2_000_000
 
 
 def is_elastic(settings: Settings, fleets: Sequence[Settings]) -> bool:
@@ -36,7 +36,7 @@ class Cluster:
         plans: Sequence[FleetPlan],
         *,
         wiring: Wiring | None = None,
-        future: Future | None = None,
+        future: OracleTrace | None = None,
         skip: bool = True,
         progress: Callable[[int], None] | None = None,
     ) -> None:
@@ -46,11 +46,11 @@ class Cluster:
         """
         _check_timers(settings, plans, int(client.workload.arrival_ns[-1]))
         elastic = is_elastic(settings, [plan.settings for plan in plans])
-        replicas = sum(blueprint.replicas for plan in plans for blueprint in plan.blueprints)
+        replicas = sum(replica_spec.replicas for plan in plans for replica_spec in plan.replica_specs)
         feedback = client.listens or settings.timeout or settings.max_queue or settings.rate_limit or future
         timeline = Timeline()
-        self.world = World(timeline, settings.seed, skip, bool(replicas > 1 or elastic or feedback), elastic)
-        fleets = [Fleet(plan, self.world) for plan in plans]
+        self.world = SimContext(timeline, settings.seed, skip, bool(replicas > 1 or elastic or feedback), elastic)
+        fleets = [SimFleet(plan, self.world) for plan in plans]
         self._gateway = gateway = Gateway(client, settings, timeline, fleets[-1], future, progress)
         self.links = Links(wiring, timeline) if wiring else None
         if self.links:
@@ -85,7 +85,7 @@ class Cluster:
 def _check_timers(settings: Settings, plans: Sequence[FleetPlan], span_ns: int) -> None:
     for own in (plan.settings for plan in plans):
         horizon_ns = span_ns + delay_ns(own.cold_start)
-        if own.autoscale != "none" and horizon_ns > _MOST_TIMER_EVENTS * delay_ns(own.autoscale_interval):
-            raise InputError(f"--autoscale-interval makes over {_MOST_TIMER_EVENTS:,} decisions in this run. Raise it.")
-        if settings.mtbf and horizon_ns * most_replicas(own) > _MOST_TIMER_EVENTS * delay_ns(settings.mtbf):
-            raise InputError(f"--mtbf makes over {_MOST_TIMER_EVENTS:,} crashes in this run. Raise it.")
+        if own.autoscale != "none" and horizon_ns > _MAX_TIMER_EVENTS * delay_ns(own.autoscale_interval):
+            raise InputError(f"--autoscale-interval makes over {_MAX_TIMER_EVENTS:,} decisions in this run. Raise it.")
+        if settings.mtbf and horizon_ns * most_replicas(own) > _MAX_TIMER_EVENTS * delay_ns(settings.mtbf):
+            raise InputError(f"--mtbf makes over {_MAX_TIMER_EVENTS:,} crashes in this run. Raise it.")

@@ -8,7 +8,7 @@ from testbed.config.settings import Settings
 from testbed.config.speculation import Speculation, refusal
 from testbed.cost.proposer import NO_PROPOSER, Proposer
 from testbed.errors import InputError
-from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.speculation import count_drafts
 from testbed.results.storage.store import load_run
 
@@ -65,7 +65,7 @@ class Acceptance:
         self._random = random.Random(seed).random
         self._tally = tally
 
-    def outcome(self, plan: Plan) -> Outcome:
+    def outcome(self, plan: SchedulerOutput) -> ModelRunnerOutput:
         found, chances = self._drafting.found, self._drafting.accepted
         accepted = {}
         for chunk in plan.chunks:
@@ -79,4 +79,4 @@ class Acceptance:
             if chunk.samples:
                 luck = self._random()
                 chunk.request.drafts_found = sum(luck < chance for chance in found)
-        return Outcome(accepted=accepted)
+        return ModelRunnerOutput(accepted=accepted)

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from testbed.cost.step_cost import StepCost
-from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.request import Request
 from testbed.results.records import ReplicaLog
 from testbed.sim.drafts import Acceptance
 
-_NO_SURPRISES = Outcome()
+_NO_SURPRISES = ModelRunnerOutput()
 
 
 class Pipeline:
@@ -19,7 +19,7 @@ class Pipeline:
         self._cost = cost
         self._free_ns = [0] * stages
 
-    def enter(self, plans: Sequence[Plan], now_ns: int) -> tuple[int, int]:
+    def enter(self, plans: Sequence[SchedulerOutput], now_ns: int) -> tuple[int, int]:
         """When a step enters the first stage and leaves the last. A stage that has to wait is a bubble."""
         free_ns = self._free_ns
         start_ns = end_ns = max(now_ns, free_ns[0])
@@ -73,8 +73,8 @@ class SimulatedEngine(ABC):
         elif not self._ends_ns:
             self.turn_ns = now_ns
 
-    def let_go(self, rank: int, request: Request, now_ns: int) -> None:
-        self.schedulers[rank].let_go(request)
+    def free_held_blocks(self, rank: int, request: Request, now_ns: int) -> None:
+        self.schedulers[rank].free_held_blocks(request)
         if not self._ends_ns:
             self.turn_ns = now_ns
 
@@ -93,7 +93,7 @@ class SimulatedEngine(ABC):
     def _complete(self, rank: int, now_ns: int) -> None:
         scheduler = self.schedulers[rank]
         plan = scheduler.in_flight[0]
-        for request in scheduler.complete(
+        for request in scheduler.update_from_output(
             plan, self._acceptance.outcome(plan) if scheduler.config.draft_tokens else _NO_SURPRISES, now_ns
         ):
             self._on_finish(rank, request)

@@ -9,18 +9,18 @@ from testbed.policy.dispatch import Dispatcher
 from testbed.policy.routers.base import ReplicaView, Router
 from testbed.results.records import ReplicaLog
 from testbed.sim.attempt import Attempt
-from testbed.sim.replica_spec import Blueprint
-from testbed.sim.server import Server, State, World
+from testbed.sim.replica_spec import ReplicaSpec
+from testbed.sim.server import SimContext, SimServer, State
 
 
 class FleetPlan(NamedTuple):
-    blueprints: Sequence[Blueprint]
+    replica_specs: Sequence[ReplicaSpec]
     router: Router
     # For the router's delay, autoscaling and the cold start.
     settings: Settings
 
 
-class Fleet:
+class SimFleet:
     """While no server takes requests, they wait here."""
 
     on_finish: Callable[[ReplicaLog, Attempt], None]
@@ -28,23 +28,23 @@ class Fleet:
     on_admit: Callable[[Attempt, int], None] | None = None
     on_pull: Callable[[Attempt, int, int], None] | None = None
 
-    def __init__(self, plan: FleetPlan, world: World) -> None:
+    def __init__(self, plan: FleetPlan, world: SimContext) -> None:
         self.settings = plan.settings
         self.cold_start_ns = delay_ns(plan.settings.cold_start)
         self.unrouted: dict[Attempt, None] = {}
-        self.servers: list[Server] = []
+        self.servers: list[SimServer] = []
         self._world = world
         self._dispatcher = Dispatcher(plan.router, delay_ns(plan.settings.router_delay))
         self.report, self.reads_backlog = self._dispatcher.report, self._dispatcher.reads_backlog
-        self._places: dict[ReplicaView, tuple[Server, int]] = {}
-        self._least_model_len = min(blueprint.config.max_model_len for blueprint in plan.blueprints)
+        self._places: dict[ReplicaView, tuple[SimServer, int]] = {}
+        self._least_model_len = min(replica_spec.config.max_model_len for replica_spec in plan.replica_specs)
         self._views: list[ReplicaView] | None = None
-        for blueprint in plan.blueprints:
-            for _ in range(blueprint.replicas // blueprint.lockstep):
-                self.new_server(blueprint).boot(0)
+        for replica_spec in plan.replica_specs:
+            for _ in range(replica_spec.replicas // replica_spec.lockstep):
+                self.new_server(replica_spec).boot(0)
 
-    def new_server(self, blueprint: Blueprint) -> Server:
-        self.servers.append(Server(blueprint, self, self._world))
+    def new_server(self, replica_spec: ReplicaSpec) -> SimServer:
+        self.servers.append(SimServer(replica_spec, self, self._world))
         return self.servers[-1]
 
     def dispatch(self, attempt: Attempt, now_ns: int, max_queue: int | None = None) -> bool:

@@ -6,15 +6,15 @@ from functools import partial
 from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_S, delay_ns
 from testbed.policy.kv_cache.keys import PrefixKeys
-from testbed.policy.oracle import Future
+from testbed.policy.oracle import OracleTrace
 from testbed.results.records import CRASHED, QUEUE_FULL, RATE_LIMITED, REJECTED, TIMED_OUT, ReplicaLog
 from testbed.sim.attempt import Attempt
-from testbed.sim.fleet import Fleet
+from testbed.sim.fleet import SimFleet
 from testbed.sim.timeline import Timeline
 from testbed.workload.client import Client
 
 _REQUESTS_PER_PROGRESS_REPORT = 1024
-_MOST_DOUBLINGS = 6
+_MAX_DOUBLINGS = 6
 
 
 class TokenBucket:
@@ -40,8 +40,8 @@ class Gateway:
         client: Client,
         settings: Settings,
         timeline: Timeline,
-        fleet: Fleet,
-        future: Future | None,
+        fleet: SimFleet,
+        future: OracleTrace | None,
         progress: Callable[[int], None] | None,
     ) -> None:
         """`fleet` is the one whose replicas finish requests."""
@@ -51,7 +51,7 @@ class Gateway:
         self.forward: Callable[[Attempt, int, int | None], bool] = fleet.dispatch
         # Hears of an attempt that is settled while it has a leg.
         self.abandon: Callable[[Attempt, int], None] | None = None
-        self.front_end_ns = fleet.servers[0].blueprint.cost.front_end_ns
+        self.front_end_ns = fleet.servers[0].replica_spec.cost.front_end_ns
         fleet.on_finish, fleet.on_crash = self._finished, self._crashed
         self._client = client
         self._settings = settings
@@ -144,7 +144,7 @@ class Gateway:
             attempt.verdict = ending, now_ns
             if attempt.number <= self._settings.retries and ending != REJECTED:
                 attempt.retried = True
-                wait_ns = self._backoff_ns << min(attempt.number - 1, _MOST_DOUBLINGS)
+                wait_ns = self._backoff_ns << min(attempt.number - 1, _MAX_DOUBLINGS)
                 self._timeline.at(now_ns + wait_ns, partial(self._submit, attempt.id, attempt.number + 1))
                 return
         self._answered += 1

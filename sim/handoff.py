@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from testbed.policy.request import FinishReason, Parked
+from testbed.policy.request import FinishReason, OffloadedKV
 from testbed.results.records import CRASHED, QUEUE_FULL, REJECTED, ReplicaLog
 from testbed.sim.attempt import Attempt
-from testbed.sim.fleet import Fleet
+from testbed.sim.fleet import SimFleet
 from testbed.sim.gateway import Gateway
 from testbed.sim.links import Links, Transfer
 from testbed.sim.timeline import Timeline
@@ -18,7 +18,7 @@ class Handoff:
     blocks until they have been pulled, so a full decode pool or a slow link holds up prefills too.
     """
 
-    def __init__(self, gateway: Gateway, prefill: Fleet, decode: Fleet, links: Links, timeline: Timeline) -> None:
+    def __init__(self, gateway: Gateway, prefill: SimFleet, decode: SimFleet, links: Links, timeline: Timeline) -> None:
         self._gateway = gateway
         self._prefill = prefill
         self._decode = decode
@@ -57,7 +57,7 @@ class Handoff:
 
     def _hand_over(self, attempt: Attempt, now_ns: int) -> None:
         if not attempt.settled:
-            attempt.parked = Parked(attempt.prompt_tokens - 1, is_remote=self._links.wiring.takes_time)
+            attempt.parked = OffloadedKV(attempt.prompt_tokens - 1, is_remote=self._links.wiring.takes_time)
             if not self._decode.dispatch(attempt, now_ns, self._max_queue):
                 self._gateway.end(attempt, QUEUE_FULL, now_ns)
 
@@ -91,4 +91,4 @@ class Handoff:
 
     def _release(self, leg: Attempt, now_ns: int) -> None:
         if leg.server:
-            (leg.server.let_go if leg.finish_reason else leg.server.abort)(leg, now_ns)
+            (leg.server.free_held_blocks if leg.finish_reason else leg.server.abort)(leg, now_ns)

@@ -8,8 +8,8 @@ from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_S, delay_ns, parse_duration_ns
 from testbed.errors import InputError
 from testbed.sim.autoscaler import most_replicas
-from testbed.sim.fleet import Fleet
-from testbed.sim.server import Server, State, World
+from testbed.sim.fleet import SimFleet
+from testbed.sim.server import SimContext, SimServer, State
 
 
 def planned_crashes(settings: Settings, replicas: int) -> list[tuple[int, int]]:
@@ -30,7 +30,9 @@ def planned_crashes(settings: Settings, replicas: int) -> list[tuple[int, int]]:
 class Outages:
     """A replica that crashes loses its requests and its cache, and serves again after a cold start."""
 
-    def __init__(self, settings: Settings, fleets: Sequence[Fleet], world: World, done: Callable[[], bool]) -> None:
+    def __init__(
+        self, settings: Settings, fleets: Sequence[SimFleet], world: SimContext, done: Callable[[], bool]
+    ) -> None:
         self.warnings: list[str] = []
         self._fleets = fleets
         self._world = world
@@ -45,14 +47,14 @@ class Outages:
         if settings.rolling_restart:
             world.timeline.at(delay_ns(settings.rolling_restart), self._begin_restarts)
 
-    def _cold_start_ns(self, server: Server) -> int:
+    def _cold_start_ns(self, server: SimServer) -> int:
         return next(fleet for fleet in self._fleets if server in fleet.servers).cold_start_ns
 
-    def _crash(self, server: Server, now_ns: int) -> None:
+    def _crash(self, server: SimServer, now_ns: int) -> None:
         self._world.tally["replica_failures"] += 1
         server.crash(self._cold_start_ns(server), now_ns)
 
-    def _planned_crash(self, server: Server, now_ns: int) -> None:
+    def _planned_crash(self, server: SimServer, now_ns: int) -> None:
         if server.is_up and not self._done():
             self._crash(server, now_ns)
         else:
@@ -76,7 +78,7 @@ class Outages:
         else:
             self._restart_next(self._world.servers[::-1], now_ns)
 
-    def _restart_next(self, remaining: list[Server], now_ns: int) -> None:
+    def _restart_next(self, remaining: list[SimServer], now_ns: int) -> None:
         """Each drains and starts afresh, and the next follows once it serves."""
         while remaining and remaining[-1].state is not State.SERVING:
             remaining.pop()

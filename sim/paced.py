@@ -12,24 +12,24 @@ from testbed.config.distributions import parse_lengths
 from testbed.config.groups.load import DEFAULT_OUTPUT_LEN
 from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_MS, NS_PER_S
-from testbed.cost.overheads import with_surcharges
+from testbed.cost.overheads import with_overheads
 from testbed.cost.pricing import price
 from testbed.policy.context import PolicyContext
-from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
-from testbed.policy.plugins.registry import Choices
+from testbed.policy.plugins.registry import PolicySpecs
 from testbed.policy.predictor import Predictor
 from testbed.policy.request import NEVER, Request
 from testbed.serving.answers import Family
 from testbed.serving.outputs import Logprob
 from testbed.serving.params import SamplingParams
-from testbed.serving.server.engine.messages import Ready
+from testbed.serving.server.engine.messages import EngineCoreReady
 from testbed.sim.drafts import Acceptance, Drafting
 from testbed.sim.engines import Pipeline
 from testbed.workload.draws import Stream, draw, generator
 
 # Up to this far behind, it catches up. Beyond that it would send a burst, so it starts afresh.
-_MOST_LAG_NS = 50 * NS_PER_MS
+_MAX_LAG_NS = 50 * NS_PER_MS
 _WARNINGS_APART_NS = 60 * NS_PER_S
 _log = logging.getLogger(__name__)
 
@@ -54,14 +54,14 @@ class PacedEngine:
     def __init__(self, settings: Settings, vocab_size: int, filler_ids: Sequence[int], end_id: int) -> None:
         """`end_id` is the end-of-sequence token. Raises `InputError`."""
         self._settings, self._filler_ids, self._end_id = settings, filler_ids, end_id
-        self._choices = choices = Choices.without_oracles(settings)
+        self._choices = choices = PolicySpecs.without_oracles(settings)
         drafting = Drafting.of(settings)
         self._pricing = pricing = price(settings, None, choices.chunk_by_default, drafting.proposer)
-        self._cost = with_surcharges(pricing, settings, drafting.cost)
+        self._cost = with_overheads(pricing, settings, drafting.cost)
         self._chance, self._lengths = random.Random(settings.seed), generator(settings.seed, Stream.OUTPUT)
         self._spread = parse_lengths(str(settings.output_len or DEFAULT_OUTPUT_LEN))
         device = f"{pricing.hardware['count']} x {pricing.hardware['device']}".removeprefix("1 x ")
-        self.ready = Ready(
+        self.ready = EngineCoreReady(
             pricing.config,
             pricing.gpu_memory_utilization,
             vocab_size,
@@ -98,7 +98,7 @@ class PacedEngine:
         self.scheduler.abort(request, now_ns)
         del self._answers[request]
 
-    def step(self) -> tuple[Plan, int, Iterable[Request]]:
+    def step(self) -> tuple[SchedulerOutput, int, Iterable[Request]]:
         scheduler = self.scheduler
         while plan := scheduler.next_plan(self._turn_ns):
             sampling = [chunk.request for chunk in scheduler.batch(plan) if chunk.samples]
@@ -107,7 +107,7 @@ class PacedEngine:
         accepted = dict(self._acceptance.outcome(plan).accepted) if self._pricing.config.draft_tokens else {}
         stopped = {own for own in sampling if not own.finish_reason and self._extend(own, accepted)}
         end_ns = self._turn_ns = self._wait(end_ns)
-        for request in scheduler.complete(plan, Outcome(stopped, accepted), end_ns):
+        for request in scheduler.update_from_output(plan, ModelRunnerOutput(stopped, accepted), end_ns):
             del self._answers[request]
         return plan, end_ns, sampling
 
@@ -151,7 +151,7 @@ class PacedEngine:
         return ends or answer.stop_reason is not None
 
     def _wait(self, end_ns: int) -> int:
-        if (lag_ns := (now_ns := time.monotonic_ns()) - end_ns) < _MOST_LAG_NS:
+        if (lag_ns := (now_ns := time.monotonic_ns()) - end_ns) < _MAX_LAG_NS:
             time.sleep(max(0, -lag_ns) / NS_PER_S)
             return max(end_ns, self._turn_ns)
         if now_ns > self._warned_ns + _WARNINGS_APART_NS:

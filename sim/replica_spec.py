@@ -11,7 +11,7 @@ from testbed.sim.drafts import Drafting
 
 
 @dataclass(frozen=True, eq=False)
-class Blueprint:
+class ReplicaSpec:
     config: EngineConfig
     cost: StepCost
     # Makes the policies of the replica with a given id.

@@ -16,8 +16,8 @@ from testbed.sim.attempt import Attempt
 from testbed.sim.drafts import Acceptance
 from testbed.sim.engines import SimulatedEngine
 from testbed.sim.lockstep import Lockstep
-from testbed.sim.replica_spec import Blueprint
-from testbed.sim.single_rank import Replica
+from testbed.sim.replica_spec import ReplicaSpec
+from testbed.sim.single_rank import SingleRankEngine
 from testbed.sim.timeline import COMPLETE, PLAN, TIME_SHIFT, Timeline
 
 
@@ -30,7 +30,7 @@ class State(StrEnum):
 
 
 @dataclass
-class World:
+class SimContext:
     """What all servers of a run share."""
 
     timeline: Timeline
@@ -41,7 +41,7 @@ class World:
     watched: bool
     # Whether servers may crash or drain, and so must know their requests.
     elastic: bool
-    servers: list["Server"] = field(default_factory=list)
+    servers: list["SimServer"] = field(default_factory=list)
     tally: Counter[str] = field(default_factory=Counter)
 
 
@@ -62,15 +62,15 @@ class Owner(Protocol):
     def regroup(self, now_ns: int) -> None: ...
 
 
-class Server:
+class SimServer:
     """It keeps its ids and its logs when it restarts, and gets new schedulers."""
 
     engine: SimulatedEngine
 
-    def __init__(self, blueprint: Blueprint, owner: Owner, world: World) -> None:
-        self.blueprint = blueprint
+    def __init__(self, replica_spec: ReplicaSpec, owner: Owner, world: SimContext) -> None:
+        self.replica_spec = replica_spec
         self.id: int = world.servers[-1].logs[-1].replica + 1 if world.servers else 0
-        self.logs: list[ReplicaLog] = [ReplicaLog(self.id + rank) for rank in range(blueprint.lockstep)]
+        self.logs: list[ReplicaLog] = [ReplicaLog(self.id + rank) for rank in range(replica_spec.lockstep)]
         self.views: list[ReplicaView] = []
         self.state = State.STOPPED
         # What to do once it has drained.
@@ -81,7 +81,7 @@ class Server:
         self._owner = owner
         self._world = world
         self._changes: list[tuple[State, int]] = []
-        self._acceptance = Acceptance(blueprint.drafting, f"drafts {world.seed} {self.id}", world.tally)
+        self._acceptance = Acceptance(replica_spec.drafting, f"drafts {world.seed} {self.id}", world.tally)
         self._open: dict[Attempt, None] = {}
         self._timeline = world.timeline
         self._timeline.bells[self.id] = self._ring
@@ -126,17 +126,19 @@ class Server:
 
     def boot(self, now_ns: int) -> None:
         """Starts serving, with an empty cache."""
-        blueprint, world = self.blueprint, self._world
+        replica_spec, world = self.replica_spec, self._world
         schedulers = [
-            Scheduler(blueprint.config, blueprint.policies(log.replica), tier=blueprint.tier(), tally=world.tally)
+            Scheduler(
+                replica_spec.config, replica_spec.policies(log.replica), tier=replica_spec.tier(), tally=world.tally
+            )
             for log in self.logs
         ]
         if self.views:
             for new, old in zip(schedulers, self.engine.schedulers, strict=True):
                 new.step = old.step
-        kind = Lockstep if blueprint.lockstep > 1 else partial(Replica, skip=world.skip)
-        self.engine = kind(schedulers, self.logs, blueprint.cost, self._finished, self._acceptance)
-        self.views = [ReplicaView(log.replica, blueprint.config, blueprint.device) for log in self.logs]
+        kind = Lockstep if replica_spec.lockstep > 1 else partial(SingleRankEngine, skip=world.skip)
+        self.engine = kind(schedulers, self.logs, replica_spec.cost, self._finished, self._acceptance)
+        self.views = [ReplicaView(log.replica, replica_spec.config, replica_spec.device) for log in self.logs]
         self._reported = [[*each, 0, 0, 0, 0.0] for each in zip(schedulers, self.views, strict=True)]
         self.enter(State.SERVING, now_ns)
 
@@ -174,9 +176,9 @@ class Server:
             self.engine.abort(attempt.rank, attempt, now_ns)
             self._disturbed(now_ns)
 
-    def let_go(self, leg: Attempt, now_ns: int) -> None:
+    def free_held_blocks(self, leg: Attempt, now_ns: int) -> None:
         self.engine.advance(now_ns)
-        self.engine.let_go(leg.rank, leg, now_ns)
+        self.engine.free_held_blocks(leg.rank, leg, now_ns)
         self._forget(leg)
         # Its KV use has fallen although no count has changed, so the last report must not stand.
         self._reported[leg.rank][2] = -1

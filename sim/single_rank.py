@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from testbed.policy.core.output import Stretch
+from testbed.policy.core.output import DecodeSpan
 from testbed.results.steps import stretch_ns
 from testbed.sim.engines import SimulatedEngine
 
 
-class Replica(SimulatedEngine):
+class SingleRankEngine(SimulatedEngine):
     def __init__(self, *arguments: Any, skip: bool) -> None:
         super().__init__(*arguments)
         self._scheduler = self.schedulers[0]
@@ -16,7 +16,7 @@ class Replica(SimulatedEngine):
         self._skips = skip
         self._depth = self._scheduler.config.max_plans_in_flight
         # The stretch that `next_change_ns` found at the open turn. Nothing changes an engine before it has advanced.
-        self._foreseen: tuple[Stretch, tuple[int, int, int]] | None = None
+        self._foreseen: tuple[DecodeSpan, tuple[int, int, int]] | None = None
         self._pipelined = self._scheduler.config.pipeline_parallel_size > 1
 
     def advance(self, until_ns: int) -> None:
@@ -76,7 +76,7 @@ class Replica(SimulatedEngine):
         turns = min(stretch.turns, steps, _steps_within(until_ns - start_ns, duration_ns, growth_ns) + lead)
         if not turns:
             return now_ns
-        self._scheduler.skip(turns)
+        self._scheduler.fast_forward(turns)
         self._steps.add_stretch(stretch, start_ns, turns, duration_ns, growth_ns, self._scheduler.load)
         now_ns = start_ns + stretch_ns(turns - lead, duration_ns, growth_ns)
         if lead:

@@ -11,13 +11,13 @@ from testbed.config.engine import EngineConfig
 from testbed.config.settings import Settings
 from testbed.cost.step_cost import FixedStep, StepCost
 from testbed.policy.context import PolicyContext
-from testbed.policy.oracle import Future
-from testbed.policy.plugins.registry import Choices
+from testbed.policy.oracle import OracleTrace
+from testbed.policy.plugins.registry import PolicySpecs
 from testbed.policy.predictor import Predictor
 from testbed.results.records import collect
 from testbed.sim.cluster import Cluster
 from testbed.sim.fleet import FleetPlan
-from testbed.sim.replica_spec import Blueprint
+from testbed.sim.replica_spec import ReplicaSpec
 from testbed.studies.backends.base import asked_of
 from testbed.workload.client import Client
 from testbed.workload.workload import Workload
@@ -75,8 +75,8 @@ def workload_of(rows, **columns):
 
 
 def policies_named(config, cost=TEN_MS, future=None, **names):
-    context = PolicyContext(config, Predictor(cost.step_ns, config.kv_groups.window), future=future or Future([]))
-    return Choices.of(Settings(**names)).for_engine(context)
+    context = PolicyContext(config, Predictor(cost.step_ns, config.kv_groups.window), future=future or OracleTrace([]))
+    return PolicySpecs.of(Settings(**names)).for_engine(context)
 
 
 def records_of(client, logs, slos=()):
@@ -86,7 +86,7 @@ def records_of(client, logs, slos=()):
 def serve(workload, config, *, policies=None, cost=TEN_MS, concurrency=None, skip=True, slos=(), **settings):
     """Simulates a workload, checks that every block came back, and returns the records."""
     client, settings = Client(workload, concurrency), Settings(**settings)
-    choices, future = Choices.of(settings), workload.future(client.closed_loop)
+    choices, future = PolicySpecs.of(settings), workload.future(client.closed_loop)
     predictor = Predictor(cost.step_ns, config.kv_groups.window)
     context = PolicyContext(config, predictor, limits=workload.tightest_limits(), future=future)
 
@@ -95,8 +95,8 @@ def serve(workload, config, *, policies=None, cost=TEN_MS, concurrency=None, ski
         made.scheduler.skips_steps &= skip
         return made
 
-    blueprint = Blueprint(config, cost, make_policies, settings.replicas)
-    plan = FleetPlan([blueprint], choices["router"].build(context), settings)
+    replica_spec = ReplicaSpec(config, cost, make_policies, settings.replicas)
+    plan = FleetPlan([replica_spec], choices["router"].build(context), settings)
     future = future if choices["eviction"].is_oracle else None
     cluster = Cluster(client, settings, [plan], future=future, skip=skip)
     logs = cluster.run()

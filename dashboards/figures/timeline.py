@@ -12,7 +12,7 @@ from testbed.results.storage.store import read_steps_around
 REQUESTS_SHOWN = 24
 # Of those, how many were due before the moment asked for.
 _LEAD = 8
-_MOST_BARS = 400
+_MAX_BARS = 400
 _PHASES = {
     "Queueing": ("due_ns", "admitted_ns", GREY),
     "Prefill": ("admitted_ns", "first_token_ns", ORANGE),
@@ -66,7 +66,7 @@ def timeline_plot(records: RunRecords, replica: int, at_ns: float) -> Plot:
             offset=0,
             marker={
                 "color": _PHASES[name][2],
-                "line": {"width": 0.5 * (len(tokens) < _MOST_BARS / 3), "color": "#fff"},
+                "line": {"width": 0.5 * (len(tokens) < _MAX_BARS / 3), "color": "#fff"},
             },
             hovertemplate="%{y:,} tokens" + " in all" * (name == "Prefill"),
             name=name,
@@ -81,11 +81,11 @@ def _bars(records: RunRecords, replica: int, from_ns: int, to_ns: int) -> tuple[
     ends_ns = steps["start_ns"] + stretch_ns(steps["steps"], steps["duration_ns"], steps["growth_ns"])
     rows = np.flatnonzero((steps["replica"] == replica) & (steps["start_ns"] < to_ns) & (ends_ns >= from_ns))
     own = {name: column[rows] for name, column in steps.items()}
-    if own["steps"].sum() <= _MOST_BARS:
+    if own["steps"].sum() <= _MAX_BARS:
         own = single_steps(own)
         return own["start_ns"], own["duration_ns"], own["prefill_tokens"] + own["decode_tokens"], own["decode_tokens"]
     columns = [own["prefill_tokens"] + own["decode_tokens"], own["decode_tokens"]]
     spans_ns = own["start_ns"] - from_ns, ends_ns[rows] - 1 - from_ns
-    tokens, decodes = peaks(spans_ns, np.zeros_like(rows), columns, to_ns - from_ns, _MOST_BARS)
-    width_ns = (to_ns - from_ns) / _MOST_BARS
-    return from_ns + np.arange(_MOST_BARS) * width_ns, np.full(_MOST_BARS, width_ns), tokens[0], decodes[0]
+    tokens, decodes = peaks(spans_ns, np.zeros_like(rows), columns, to_ns - from_ns, _MAX_BARS)
+    width_ns = (to_ns - from_ns) / _MAX_BARS
+    return from_ns + np.arange(_MAX_BARS) * width_ns, np.full(_MAX_BARS, width_ns), tokens[0], decodes[0]

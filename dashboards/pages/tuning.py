@@ -8,7 +8,7 @@ from testbed.config.groups.deployment import DEFAULT_MODEL
 from testbed.dashboards import parts
 from testbed.dashboards.figures import tuning as figures
 from testbed.dashboards.parts import Part
-from testbed.dashboards.run_index import Contents, Shelf, Study
+from testbed.dashboards.run_index import Contents, RunIndex, Study
 from testbed.dashboards.view import View, url
 from testbed.results.report.run_report import trust_lines
 from testbed.results.report.text import Sheet, number, setting_text
@@ -28,9 +28,9 @@ def draw(contents: Contents, view: View) -> list[Part]:
     return [parts.controls(parts.choice("Study", "id", options, study.name, wide=True))]
 
 
-def follow(shelf: Shelf, view: View) -> tuple[list[Part], bool]:
+def follow(run_index: RunIndex, view: View) -> tuple[list[Part], bool]:
     """Also says whether it may yet change."""
-    if study := _chosen(contents := shelf.contents(), view):
+    if study := _chosen(contents := run_index.contents(), view):
         return explain(study, contents, view), study.info["summary"] is None
     return [
         html.H1("No studies yet"),

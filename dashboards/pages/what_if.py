@@ -11,7 +11,7 @@ from testbed.dashboards.curves import Curve, curves_of
 from testbed.dashboards.jobs import FOLDER, Jobs
 from testbed.dashboards.pages.curves import chart
 from testbed.dashboards.parts import Part
-from testbed.dashboards.run_index import Contents, Shelf
+from testbed.dashboards.run_index import Contents, RunIndex
 from testbed.dashboards.view import View
 
 _EARLIER_SHOWN = 3
@@ -32,14 +32,18 @@ def draw(_: Contents, view: View) -> list[Part]:
     ]
 
 
-def follow(jobs: Jobs, shelf: Shelf, view: View) -> tuple[list[Part], bool]:
+def follow(jobs: Jobs, run_index: RunIndex, view: View) -> tuple[list[Part], bool]:
     """Also says whether the job is still running. One from before a restart is known by its runs alone."""
     if not (name := view.params.get("job") or jobs.newest_running()):
         return [], False
     job = jobs.get(name)
     # Asked first, so that the runs of a job that ends just now are all found.
     running = job is not None and job.state == "running"
-    made = [] if running else [entry for entry in shelf.contents().runs.values() if entry.name.startswith(f"{FOLDER}/")]
+    made = (
+        []
+        if running
+        else [entry for entry in run_index.contents().runs.values() if entry.name.startswith(f"{FOLDER}/")]
+    )
     own = [entry for entry in made if entry.name.startswith(f"{FOLDER}/{name}/")]
     rates = ",".join(f"{rate:g}" for rate in sorted(entry.load.rate for entry in own))
     values = job.values if job else form.checked({"request_rate": rates, **view.params})

@@ -13,11 +13,11 @@ from testbed.kernels.cpu.compiling import as_array, kernel
 from testbed.kernels.cpu.elementwise import add_rms_norm_kernel, rotate_and_store_kernel, silu_and_multiply_kernel
 from testbed.kernels.cpu.matrices import leaves_to_torch, linear_kernel, scales_of
 from testbed.kernels.cpu.threads import match_torch_threads, next_job
-from testbed.kernels.cpu.tiles import MOST_ROWS
+from testbed.kernels.cpu.tiles import MAX_ROWS
 from testbed.kernels.interface import AttentionBatch, Layers, Rotation
 
 # With many tokens, a thread takes about so many by itself from one attention to the next, within its own cache.
-_BLOCK_ROWS = 4 * MOST_ROWS
+_BLOCK_ROWS = 4 * MAX_ROWS
 Several = tuple[np.ndarray, ...]
 
 

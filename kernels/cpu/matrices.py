@@ -15,13 +15,13 @@ from testbed.kernels.cpu import codes, simd
 from testbed.kernels.cpu.compiling import as_array, helper, kernel
 from testbed.kernels.cpu.emit import FEATURES, LANES, Intrinsic
 from testbed.kernels.cpu.threads import match_torch_threads
-from testbed.kernels.cpu.tiles import MOST_PANELS, MOST_ROWS, is_paired_for, multiply_tile
+from testbed.kernels.cpu.tiles import MAX_PANELS, MAX_ROWS, is_paired_for, multiply_tile
 from testbed.kernels.cpu.transposing import SIDE, transpose
 from testbed.kernels.interface import Matrix
 
 # This much of the input stays in a core's own cache while all panels pass by.
 _BLOCK_BYTES = 400_000
-_LEAST_TILES = 4
+_MIN_TILES = 4
 # With a single tile to a panel, the weights are fetched this many ahead.
 _NEAR = 2048
 # oneDNN can use matrix units, which from this many rows on repays unpacking the weights for it.
@@ -80,7 +80,7 @@ def _tiled(pairs: np.ndarray) -> np.ndarray:
     (rows, depth), flat = pairs.shape, pairs.reshape(-1)
     if rows == 1:
         return flat
-    tiles, tiled = -(-rows // MOST_ROWS), np.empty(pairs.size + SIDE, pairs.dtype)
+    tiles, tiled = -(-rows // MAX_ROWS), np.empty(pairs.size + SIDE, pairs.dtype)
     for tile in range(tiles):
         start, end = tile * rows // tiles, (tile + 1) * rows // tiles
         transpose(tiled[start * depth :], flat[start * depth :], end - start, depth)
@@ -134,9 +134,9 @@ def _multiply_panels(
 ) -> None:
     """`out` holds just the rows that `x` does. Tiles and runs of panels are as even as they can be."""
     rows, (_, pairs, width) = len(out), weights.shape
-    tiles, size = -(-rows // MOST_ROWS), pairs * width
-    runs = -(-count // (min(MOST_PANELS, MOST_ROWS // rows) if rows <= 2 else 1))
-    groups, totals = max(1, len(scales)), sums[MOST_ROWS * LANES :] if len(scales) else sums
+    tiles, size = -(-rows // MAX_ROWS), pairs * width
+    runs = -(-count // (min(MAX_PANELS, MAX_ROWS // rows) if rows <= 2 else 1))
+    groups, totals = max(1, len(scales)), sums[MAX_ROWS * LANES :] if len(scales) else sums
     depth, step = pairs // groups, -(-width // tiles)
     for run in range(runs):
         low, high = first + run * count // runs, first + (run + 1) * count // runs
@@ -160,8 +160,8 @@ def _multiply_share(
     out: np.ndarray, x: np.ndarray, weights: np.ndarray, scales: np.ndarray, bias: np.ndarray, share: int, shares: int
 ) -> None:
     """A share is a run of the pairs of a block of rows and a panel, so it reads its weights in order."""
-    rows, panels, sums = len(x), len(weights), np.empty(2 * MOST_ROWS * LANES, np.float32)
-    blocks = -(-rows // (max(_LEAST_TILES, _BLOCK_BYTES // (4 * x.shape[1] * MOST_ROWS)) * MOST_ROWS))
+    rows, panels, sums = len(x), len(weights), np.empty(2 * MAX_ROWS * LANES, np.float32)
+    blocks = -(-rows // (max(_MIN_TILES, _BLOCK_BYTES // (4 * x.shape[1] * MAX_ROWS)) * MAX_ROWS))
     first_job, end_job = share * blocks * panels // shares, (share + 1) * blocks * panels // shares
     for block in range(first_job // panels, -(-end_job // panels)):
         start, end = block * rows // blocks, (block + 1) * rows // blocks

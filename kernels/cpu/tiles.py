@@ -16,16 +16,16 @@ from numba.extending import intrinsic
 from testbed.kernels.cpu import codes, emit
 from testbed.kernels.cpu.emit import FEATURES, FLOATS, I32, INTS, LANES, Intrinsic
 
-MOST_ROWS = 12 if LANES == 32 else 6
+MAX_ROWS = 12 if LANES == 32 else 6
 """Their sums take three quarters of the registers."""
 # Only AMD's processors have SSE4a.
 _IS_AMD = "+sse4a" in FEATURES
-MOST_PANELS = 1 if _IS_AMD else 5
+MAX_PANELS = 1 if _IS_AMD else 5
 """Intel's cores read memory faster from several places at once, so there a tile of few rows takes several panels."""
 SHAPES = [
     (rows, panels)
-    for panels in range(1, MOST_PANELS + 1)
-    for rows in range(1, MOST_ROWS // panels + 1)
+    for panels in range(1, MAX_PANELS + 1)
+    for rows in range(1, MAX_ROWS // panels + 1)
     if panels == 1 or rows <= 2
 ]
 _STRIDED_ROWS = (8 if LANES == 32 else 4, 1)

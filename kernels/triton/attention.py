@@ -22,10 +22,10 @@ from triton.language.target_info import current_target
 _MIN_DOT_SIZE = 16
 # About four for each multiprocessor of a large GPU.
 _PROGRAMS_WANTED = 512
-_MOST_SPLITS = 64
-_MOST_REGISTERS = 255
+_MAX_SPLITS = 64
+_MAX_REGISTERS = 255
 _HOPPER = 90
-_LEAST_KEYS_A_SPLIT = tl.constexpr(128)
+_MIN_KEYS_A_SPLIT = tl.constexpr(128)
 # A peak before any score. It is finite, so that a row that sees none of a tile's keys gives zeros, and not NaN.
 _NO_PEAK = tl.constexpr(-1e30)
 
@@ -106,7 +106,7 @@ def attention_kernel(
     if WINDOW:
         start_key = tl.maximum(0, seq_len - query_len + first_row // GROUP - WINDOW + 1)
     if SPLITS:
-        share = tl.cdiv(tl.cdiv(end_key - start_key, tl.num_programs(2)), _LEAST_KEYS_A_SPLIT) * _LEAST_KEYS_A_SPLIT
+        share = tl.cdiv(tl.cdiv(end_key - start_key, tl.num_programs(2)), _MIN_KEYS_A_SPLIT) * _MIN_KEYS_A_SPLIT
         start_key += tl.program_id(2) * share
         end_key = tl.minimum(end_key, start_key + share)
     table = block_tables + tl.load(table_rows + seq).to(tl.int64) * table_stride
@@ -153,10 +153,10 @@ def merge_kernel(
     num_splits: tl.tensor,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
     """One program takes one head of one token."""
-    head, splits, dims = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED_DIM)
+    head, splits, dims = tl.program_id(0).to(tl.int64), tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
     at, is_split = head * num_splits + splits, splits < num_splits
     logs = tl.load(log_totals + at, is_split, other=float("-inf"))
     weights = tl.exp2(logs - tl.max(logs))
@@ -198,8 +198,8 @@ def paged_attention(
     tiling = _choose_tiling(only_decodes, dims["PADDED_DIM"], query.element_size(), is_fp8)
     tiles, splits = num_tokens * group // tiling.rows + num_seqs, 1
     if only_decodes:
-        worth = triton.cdiv(min(batch.max_seq_len, window or batch.max_seq_len), _LEAST_KEYS_A_SPLIT.value)
-        tiles, splits = num_seqs, max(1, min(_MOST_SPLITS, worth, _PROGRAMS_WANTED // (num_seqs * num_kv_heads)))
+        worth = triton.cdiv(min(batch.max_seq_len, window or batch.max_seq_len), _MIN_KEYS_A_SPLIT.value)
+        tiles, splits = num_seqs, max(1, min(_MAX_SPLITS, worth, _PROGRAMS_WANTED // (num_seqs * num_kv_heads)))
 
     output = parts = log_totals = torch.empty_like(query)
     if splits > 1:
@@ -222,10 +222,10 @@ def paged_attention(
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
         # Left to itself, the assembler spills a few of FP8's registers to fit more programs on a multiprocessor.
-        maxnreg=_MOST_REGISTERS if is_fp8 else None,
+        maxnreg=_MAX_REGISTERS if is_fp8 else None,
         **dims,
     )
     if splits > 1:
         grid = (num_tokens * num_heads,)
-        launch(merge_kernel, grid, output, parts, log_totals, splits, MOST_SPLITS=_MOST_SPLITS, num_warps=8, **dims)
+        launch(merge_kernel, grid, output, parts, log_totals, splits, MAX_SPLITS=_MAX_SPLITS, num_warps=8, **dims)
     return output

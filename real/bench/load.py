@@ -7,7 +7,7 @@ from collections.abc import Callable
 from testbed.config.units import NS_PER_S
 from testbed.policy.request import Request
 from testbed.real.engine import Engine
-from testbed.real.output_processor import FIXED_LENGTH, Generation
+from testbed.real.output_processor import FIXED_LENGTH, RequestState
 from testbed.real.structured.constraints import Constraint
 from testbed.results.records import ReplicaLog
 from testbed.serving.params import SamplingParams
@@ -30,7 +30,7 @@ class LoadRun:
         seed: int,
         params: SamplingParams = FIXED_LENGTH,
         text: Column | None = None,
-        constrain: Callable[[Generation], Constraint] | None = None,
+        constrain: Callable[[RequestState], Constraint] | None = None,
     ) -> None:
         self._engine, self._client, self._params, self._constrain = engine, client, params, constrain
         self._prompts = TokenPrompts(client.workload, engine.model.config.vocab_size, engine.config, seed, text)
@@ -80,7 +80,7 @@ class LoadRun:
                 return
 
     def _send(self, index: int, sent_ns: int) -> None:
-        generation = Generation(*self._prompts.request(index), self._params)
+        generation = RequestState(*self._prompts.request(index), self._params)
         generation.constraint = self._constrain(generation) if self._constrain else None
         if not self._engine.add(generation, sent_ns):
             self._finished(generation.request)

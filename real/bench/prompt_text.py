@@ -9,7 +9,7 @@ from testbed.errors import InputError
 from testbed.serving.tokenizer import load_tokenizer
 from testbed.workload.workload import Column
 
-_MOST_MB = 10
+_MAX_MB = 10
 # With fewer, requests would often start at one place and so share a prefix by chance.
 _FEWEST_TOKENS = 1000
 
@@ -20,8 +20,8 @@ def read_prompt_text(path: str, model_folder: Path | None) -> Column:
         if (tokenizer := load_tokenizer(model_folder) if model_folder else None) is None:
             raise InputError("the model has no tokenizer to read it with.")
         with Path(path).open("rb") as file:
-            if len(content := file.read(_MOST_MB * 10**6 + 1)) > _MOST_MB * 10**6:
-                raise InputError(f"it is over {_MOST_MB} MB. Take a part of it.")
+            if len(content := file.read(_MAX_MB * 10**6 + 1)) > _MAX_MB * 10**6:
+                raise InputError(f"it is over {_MAX_MB} MB. Take a part of it.")
         text = decode(content).replace("\r\n", "\n")
         tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if len(tokens) < _FEWEST_TOKENS:

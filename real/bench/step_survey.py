@@ -12,12 +12,12 @@ from testbed.policy.plugins.registry import Policies
 from testbed.policy.request import Request
 from testbed.policy.view import SchedulerView
 from testbed.real.engine import Engine
-from testbed.real.output_processor import FIXED_LENGTH, Generation
+from testbed.real.output_processor import FIXED_LENGTH, RequestState
 from testbed.results.steps import StepLog
 
 # Requests, each as the step of the scene before which it arrives, its prompt's length and its answer's.
 Scene = list[tuple[int, int, int]]
-_MOST_ROUNDS = 8
+_MAX_ROUNDS = 8
 # No step starts after this.
 SURVEY_S = 130
 # A lone request finds an engine that has been idle, with its threads asleep.
@@ -64,7 +64,7 @@ def survey_steps(engine: Engine, seed: int, progress: Callable[[int], None] | No
     """Returns the steps, and the longest context in them. `progress` hears the seconds passed, less its own."""
     log, rng, longest = StepLog(), np.random.default_rng(seed), 0
     start_s = time.perf_counter()
-    for scene, piece in (own for _ in range(_MOST_ROUNDS) for own in _scenes(engine.config, rng)):
+    for scene, piece in (own for _ in range(_MAX_ROUNDS) for own in _scenes(engine.config, rng)):
         engine.reset(policies=Policies(chunking=_Pieces(piece)))
         engine.page_in(prompt + answer for _, prompt, answer in scene)
         time.sleep(_PAUSE_S)
@@ -85,7 +85,7 @@ def _play(engine: Engine, scene: Scene, rng: np.random.Generator, log: StepLog, 
             if arrival == step:
                 token_ids = rng.integers(engine.model.config.vocab_size, size=prompt).tolist()
                 engine.add(
-                    Generation(Request(index, prompt, answer, TokenKeys(token_ids)), token_ids, FIXED_LENGTH), now_ns
+                    RequestState(Request(index, prompt, answer, TokenKeys(token_ids)), token_ids, FIXED_LENGTH), now_ns
                 )
         if engine.scheduler.has_work:
             plan, end_ns, _ = engine.step(now_ns, time.perf_counter_ns)

@@ -66,7 +66,7 @@ def _identity(settings: Settings, setup: Setup) -> bytes:
     for path in weight_files(setup.folder) if setup.folder and not is_random else ():
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
-    for name, adapter in sorted(setup.resident.adapters.items()):
+    for name, adapter in sorted(setup.loaded_model.adapters.items()):
         for part, update in sorted(adapter.items()):
             digest.update(repr((name, part)).encode() + b"".join(as_bytes(own.to(torch.float32)) for own in update))
     return digest.digest()

@@ -25,7 +25,7 @@ from testbed.real.worker.executor import Arrival, Executor
 _PULLS_AT_ONCE = 4
 
 
-class Exchange(Tier):
+class KVConnectorScheduler(Tier):
     _executor: Executor | None
 
     def __init__(self, settings: Settings, role: Role, setup: Setup) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from testbed.kernels.interface import Backend, Matrix
-from testbed.policy.core.output import Plan
+from testbed.kernels.interface import KernelBackend, Matrix
+from testbed.policy.core.output import SchedulerOutput
 from testbed.real.lora.reading import Adapter, Update, fused_projections
 from testbed.real.models.decoder import Model
 from testbed.real.worker.transfers import upload
@@ -28,7 +28,7 @@ class AdapterUse(NamedTuple):
     tokens: list[int]
 
     @classmethod
-    def of(cls, plan: Plan) -> Self:
+    def of(cls, plan: SchedulerOutput) -> Self:
         slots = [plan.adapter_slots.get(chunk.request.adapter, -1) for chunk in plan.chunks]
         loads = {name: plan.adapter_slots[name] for name in plan.adapter_loads}
         return cls(loads, slots, [chunk.tokens for chunk in plan.chunks])
@@ -55,7 +55,7 @@ class AdapterSlots:
                 self._shares[part] = Update(own, rows[index].split(ranks, dim=3)[index])
             for layer, *own in zip(model.layers, shrink.flatten(1, 2), expand.flatten(2), strict=True):
                 self._ops.updates[id(getattr(layer, name))] = width, own[0].T, own[1].T
-        self._model = model.with_ops(cast(Backend, self._ops))
+        self._model = model.with_ops(cast(KernelBackend, self._ops))
 
     def model_for(self, use: AdapterUse) -> Model:
         """The model is for this one step."""
@@ -78,7 +78,7 @@ class _AdaptedOps:
     # `[tokens, slots, 1]`, as far as the last slot in use: whether a slot is not the token's.
     foreign: Tensor
 
-    def __init__(self, ops: Backend) -> None:
+    def __init__(self, ops: KernelBackend) -> None:
         self._ops = ops
         # By the identity of a layer's matrix: the ranks in a slot, and the two factors.
         self.updates: dict[int, tuple[int, Tensor, Tensor]] = {}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from testbed.errors import InputError
 from testbed.kernels.backends import fused_layers
-from testbed.kernels.interface import AttentionBatch, Backend, Layers, Rotation
+from testbed.kernels.interface import AttentionBatch, KernelBackend, Layers, Rotation
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_FORMATS
 from testbed.real.models.config import ModelConfig
 from testbed.real.models.experts import mix_experts
@@ -25,7 +25,7 @@ def _as_it_is(x: Tensor) -> Tensor:
 
 
 def feed_forward(
-    ops: Backend, mixed: Tensor, residual: Tensor, layer: Layers, merge: Callable[[Tensor], Tensor] = _as_it_is
+    ops: KernelBackend, mixed: Tensor, residual: Tensor, layer: Layers, merge: Callable[[Tensor], Tensor] = _as_it_is
 ) -> Tensor:
     """The rest of a layer, from attention's result to what the layer adds to the residual stream.
 
@@ -53,7 +53,12 @@ def _cache_format(kv_cache_dtype: str, config: ModelConfig, dtype: torch.dtype) 
 
 class Model:
     def __init__(
-        self, config: ModelConfig, weights: Weights, ops: Backend, eager: bool = False, kv_cache_dtype: str = "auto"
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        ops: KernelBackend,
+        eager: bool = False,
+        kv_cache_dtype: str = "auto",
     ) -> None:
         """An `eager` model calls each kernel from Python, even where the back end can run all layers in one call."""
         self.config, self.weights, self.ops = config, weights, ops
@@ -70,7 +75,7 @@ class Model:
         self._fused = None if eager else fused_layers(ops, weights.layers, config.num_heads, config.num_kv_heads)
         self._frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float32, device=self.device)
 
-    def with_ops(self, ops: Backend) -> "Model":
+    def with_ops(self, ops: KernelBackend) -> "Model":
         """The same `layers`, with every operation a call to `ops`."""
         other = copy.copy(self)
         other.ops, other._fused, other.compiled_feed_forward = ops, None, None

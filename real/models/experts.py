@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from testbed.kernels.interface import Backend, Layers
+from testbed.kernels.interface import KernelBackend, Layers
 
 
-def mix_experts(ops: Backend, x: Tensor, layer: Layers) -> Tensor:
+def mix_experts(ops: KernelBackend, x: Tensor, layer: Layers) -> Tensor:
     """The weighted sum over those of each token's experts that are held here."""
     assert layer.router
     assert layer.routing

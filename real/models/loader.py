@@ -14,7 +14,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from testbed.config.settings import Settings
 from testbed.errors import InputError
 from testbed.kernels.backends import select_backend
-from testbed.kernels.interface import Backend
+from testbed.kernels.interface import KernelBackend
 from testbed.models.catalog import QUANTIZATION_FILES, fetch_optional_file, find_config
 from testbed.real.models.checkpoint import Checkpoint
 from testbed.real.models.config import CheckpointError, ModelConfig, parse_config, read_config, read_generation_config
@@ -109,7 +109,7 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Model, Path | 
 
 def load_weights(
     settings: Settings, shard: Shard, folder: Path | None, device: torch.device
-) -> tuple[Weights, Backend]:
+) -> tuple[Weights, KernelBackend]:
     """Takes what `find_model` gave. Raises InputError."""
     ops, config = select_backend(device, settings.attention_backend), shard.config
     with _blaming(settings.model):

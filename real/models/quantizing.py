@@ -4,7 +4,7 @@ import torch
 
 from testbed.config.settings import Settings
 from testbed.errors import InputError
-from testbed.kernels.quantization import LEAST_GROUP, WEIGHT_DTYPES, Quantized, eight_to_a_word, quantize
+from testbed.kernels.quantization import MIN_GROUP, WEIGHT_DTYPES, Quantized, eight_to_a_word, quantize
 from testbed.real.models.checkpoint import Checkpoint
 from testbed.real.models.config import CheckpointError, ModelConfig
 from testbed.real.models.scheme import Scheme
@@ -68,7 +68,7 @@ def stored_quantized(checkpoint: Checkpoint, scheme: Scheme, dtype: torch.dtype)
             raise CheckpointError(f"the weights lack {scale_name}. Every layer's matrices must be quantised alike.")
         if f"{name}.weight_g_idx" in checkpoint:
             raise CheckpointError(f"{name}.weight_g_idx reorders groups as GPTQ does, which is not supported.")
-        if inputs % (multiple := scheme.group or (LEAST_GROUP if scheme.packed or scheme.name == "w4a16" else 1)):
+        if inputs % (multiple := scheme.group or (MIN_GROUP if scheme.packed or scheme.name == "w4a16" else 1)):
             raise CheckpointError(f"{name} has {inputs} inputs, and its format needs a multiple of {multiple}.")
         groups = inputs // (scheme.group or inputs)
         scales = checkpoint.read(scale_name, (1,) if scheme.per_tensor else (outputs, groups)).to(dtype)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from testbed.kernels.quantization import LEAST_GROUP
+from testbed.kernels.quantization import MIN_GROUP
 
 _NAMES = {("int", 8): "int8", ("float", 8): "fp8", ("int", 4): "w4a16"}
 _PACKED = "pack-quantized"
@@ -70,8 +70,8 @@ def _of_group(group: dict[str, Any], config: dict[str, Any]) -> Scheme:
         raise UnsupportedSchemeError(f"with {kind} weights in the format {layout}")
     if strategy not in ("tensor", "channel", "group"):
         raise UnsupportedSchemeError(f"with scales by {strategy}")
-    if strategy == "group" and (type(size) is not int or size < 1 or size % LEAST_GROUP):
-        raise UnsupportedSchemeError(f"with a group_size of {size}, which is no multiple of {LEAST_GROUP},")
+    if strategy == "group" and (type(size) is not int or size < 1 or size % MIN_GROUP):
+        raise UnsupportedSchemeError(f"with a group_size of {size}, which is no multiple of {MIN_GROUP},")
     if not weights.get("symmetric", True):
         raise UnsupportedSchemeError("with zero points (asymmetric weights)")
     if weights.get("actorder") in ("group", "dynamic", True):

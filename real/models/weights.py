@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from testbed.kernels.interface import Backend, Layers, Matrix, Routing
+from testbed.kernels.interface import KernelBackend, Layers, Matrix, Routing
 from testbed.kernels.quantization import Quantized, joined
 from testbed.real.models.config import ModelConfig
 
@@ -41,7 +41,7 @@ def random_source(device: torch.device, dtype: torch.dtype, seed: int) -> Source
 def arrange(
     config: ModelConfig,
     source: Source,
-    ops: Backend,
+    ops: KernelBackend,
     dtype: torch.dtype,
     device: torch.device,
     quantized: QuantizedSource | None = None,

@@ -8,21 +8,21 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from testbed.policy.request import Parked
+from testbed.policy.request import OffloadedKV
 from testbed.real.models.shard import Shard
 from testbed.real.parallel import messages
-from testbed.real.parallel.worker_group import Crew
+from testbed.real.parallel.worker_group import WorkerGroup
 from testbed.real.worker.executor import Arrival, Computed, Executor, Step
 from testbed.real.worker.transfers import as_bytes, from_bytes
 from testbed.real.worker.worker import Worker
 
 
 class ParallelExecutor(Executor):
-    def __init__(self, worker: Worker, crew: Crew, shard: Shard) -> None:
-        self._worker, self._crew = worker, crew
-        self._shards = [replace(shard, rank=rank) for rank in range(len(crew) + 1)]
+    def __init__(self, worker: Worker, worker_group: WorkerGroup, shard: Shard) -> None:
+        self._worker, self._worker_group = worker, worker_group
+        self._shards = [replace(shard, rank=rank) for rank in range(len(worker_group) + 1)]
         self.input_size = worker.input_size
-        self._numbers: WeakKeyDictionary[Parked, int] = WeakKeyDictionary()
+        self._numbers: WeakKeyDictionary[OffloadedKV, int] = WeakKeyDictionary()
         self._next_numbers = count()
         self._unfinished = 0
 
@@ -38,12 +38,12 @@ class ParallelExecutor(Executor):
                 encoded.append(messages.encode(told))
             step = step._replace(arrivals=[Arrival(ids, self._shards[0].of_kv(kv)) for ids, kv in step.arrivals])
         else:
-            encoded = [messages.encode(told)] * len(self._crew)
+            encoded = [messages.encode(told)] * len(self._worker_group)
         self._unfinished += 1
-        self._crew.tell(encoded)
+        self._worker_group.tell(encoded)
 
         def compute() -> Computed:
-            with self._crew.in_step():
+            with self._worker_group.in_step():
                 computed = self._worker.compute(step)
             self._unfinished -= 1
             return computed
@@ -51,7 +51,9 @@ class ParallelExecutor(Executor):
         return compute
 
     def read_blocks(self, block_ids: Sequence[int]) -> Tensor:
-        own, replies = self._crew.together(messages.Read(list(block_ids)), lambda: self._worker.read_blocks(block_ids))
+        own, replies = self._worker_group.together(
+            messages.Read(list(block_ids)), lambda: self._worker.read_blocks(block_ids)
+        )
         sizes = self._shards[0].whole
         whole = own.new_empty(len(own), sizes.num_layers, 2, sizes.num_kv_heads, *own.shape[-2:])
         self._shards[0].of_kv(whole).copy_(own)
@@ -60,14 +62,14 @@ class ParallelExecutor(Executor):
         return whole
 
     def page_in(self, blocks: int) -> None:
-        self._crew.together(messages.PageIn(blocks), lambda: self._worker.page_in(blocks))
+        self._worker_group.together(messages.PageIn(blocks), lambda: self._worker.page_in(blocks))
 
     def check(self) -> None:
-        self._crew.check()
+        self._worker_group.check()
 
     def forget_steps(self) -> None:
         if self._unfinished:
-            self._crew.fail("The engine was reset in a step that its workers had begun. Start another.")
+            self._worker_group.fail("The engine was reset in a step that its workers had begun. Start another.")
 
     def _as_message(self, step: Step) -> messages.Compute:
         copies = [

@@ -22,51 +22,51 @@ class Mesh:
 
     def __init__(self, shard: Shard, device: torch.device) -> None:
         self.shard, self._device = shard, device
-        self._layer: Any = None
-        self._line: Any = None
+        self._tp_group: Any = None
+        self._pp_group: Any = None
 
     def join(self, store: distributed.Store, host: str) -> None:
         """Returns once all ranks have. `host` is the address that this one listens on."""
         shard = self.shard
         if shard.parts > 1:
-            self._layer = self._group(
+            self._tp_group = self._group(
                 distributed.PrefixStore(f"layer {shard.stage}", store), host, shard.part, shard.parts
             )
         if shard.stages > 1:
-            self._line = self._group(
+            self._pp_group = self._group(
                 distributed.PrefixStore(f"line {shard.part}", store), host, shard.stage, shard.stages
             )
 
     def abort(self) -> None:
         """From any thread. A GPU would wait for a dead peer for good, whereas Gloo sees its connection break."""
-        for group in filter(None, (self._layer, self._line)) if self._device.type == "cuda" else ():
+        for group in filter(None, (self._tp_group, self._pp_group)) if self._device.type == "cuda" else ():
             group.abort()
 
     def sum(self, x: Tensor) -> Tensor:
         """Over a layer's parts, in place."""
-        if self._layer:
-            self._layer.allreduce([x]).wait()
+        if self._tp_group:
+            self._tp_group.allreduce([x]).wait()
         return x
 
     def share(self, x: Tensor) -> Tensor:
         """Gives every part the first one's values, in place."""
-        if self._layer:
-            self._layer.broadcast([x], distributed.BroadcastOptions()).wait()
+        if self._tp_group:
+            self._tp_group.broadcast([x], distributed.BroadcastOptions()).wait()
         return x
 
     def gather(self, x: Tensor) -> list[Tensor]:
         """The first part gets those of all, and the others none."""
-        if not self._layer:
+        if not self._tp_group:
             return [x]
         parts = [torch.empty_like(x) for _ in range(0 if self.shard.part else self.shard.parts)]
-        self._layer.gather([parts] if parts else [], [x], distributed.GatherOptions()).wait()
+        self._tp_group.gather([parts] if parts else [], [x], distributed.GatherOptions()).wait()
         return parts
 
     def hand_on(self, x: Tensor) -> None:
-        self._line.send([x], self.shard.stage + 1, 0).wait()
+        self._pp_group.send([x], self.shard.stage + 1, 0).wait()
 
     def take_over(self, x: Tensor) -> Tensor:
-        self._line.recv([x], self.shard.stage - 1, 0).wait()
+        self._pp_group.recv([x], self.shard.stage - 1, 0).wait()
         return x
 
     def _group(self, store: distributed.Store, host: str, rank: int, size: int) -> Any:

@@ -16,7 +16,7 @@ class _Message(Struct, tag=True, array_like=True):
     """All but `Compute` get a `Done`."""
 
 
-class Load(_Message):
+class LoadModel(_Message):
     rank: int
     settings: dict[str, Any]
     device: str
@@ -30,7 +30,7 @@ class Join(_Message):
     port: int
 
 
-class Fit(_Message):
+class ProfileMemory(_Message):
     budget: int
     seqs: int
     drafts: int
@@ -78,14 +78,14 @@ class Done(_Message):
     kv: bytearray = bytearray()
 
 
-class Failed(_Message):
+class RankFailed(_Message):
     """A rank's last word."""
 
     message: str
     bad_input: bool
 
 
-ToRank = Load | Join | Fit | Build | PageIn | Vacate | Read | Compute
+ToRank = LoadModel | Join | ProfileMemory | Build | PageIn | Vacate | Read | Compute
 encode = msgspec.msgpack.encode
 decode_order = msgspec.msgpack.Decoder(ToRank).decode
-decode_reply = msgspec.msgpack.Decoder(Done | Failed).decode
+decode_reply = msgspec.msgpack.Decoder(Done | RankFailed).decode

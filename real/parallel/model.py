@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from testbed.kernels.interface import AttentionBatch, Backend
+from testbed.kernels.interface import AttentionBatch, KernelBackend
 from testbed.real.models.decoder import Model
 from testbed.real.models.weights import Weights
 from testbed.real.parallel.mesh import Mesh
@@ -14,7 +14,7 @@ from testbed.real.parallel.mesh import Mesh
 class ShardedModel(Model):
     """Its `config` has the sizes of what it holds, but the whole vocabulary's."""
 
-    def __init__(self, mesh: Mesh, weights: Weights, ops: Backend, eager: bool, kv_cache_dtype: str) -> None:
+    def __init__(self, mesh: Mesh, weights: Weights, ops: KernelBackend, eager: bool, kv_cache_dtype: str) -> None:
         shard = mesh.shard
         config = replace(shard.config, vocab_size=shard.whole.vocab_size)
         super().__init__(config, weights, ops, eager or shard.parts > 1, kv_cache_dtype)

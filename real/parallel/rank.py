@@ -15,7 +15,7 @@ from torch import distributed
 from testbed.config.settings import Settings
 from testbed.errors import InputError
 from testbed.policy.core.output import Copy
-from testbed.policy.request import Parked
+from testbed.policy.request import OffloadedKV
 from testbed.real.models.loader import find_model
 from testbed.real.models.shard import Shard
 from testbed.real.parallel import messages
@@ -23,7 +23,7 @@ from testbed.real.parallel.mesh import LOOPBACK, TIMEOUT
 from testbed.real.runner.inputs import Shape
 from testbed.real.worker.device import Device
 from testbed.real.worker.executor import Arrival, Step
-from testbed.real.worker.loaded_model import Resident
+from testbed.real.worker.loaded_model import LoadedModel
 from testbed.real.worker.transfers import as_bytes, from_bytes
 
 
@@ -32,7 +32,7 @@ class Rank:
         """`host` is its own address."""
         self._connection, self._host = connection, host
         self._orders: queue.SimpleQueue[messages.ToRank] = queue.SimpleQueue()
-        self._parked: dict[int, Parked] = {}
+        self._parked: dict[int, OffloadedKV] = {}
 
     def run(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
@@ -47,7 +47,7 @@ class Rank:
             bad_input = isinstance(error, InputError)
             text = str(error) if bad_input else "".join(traceback.format_exception(error))
             with suppress(OSError):
-                self._connection.send_bytes(messages.encode(messages.Failed(text, bad_input)))
+                self._connection.send_bytes(messages.encode(messages.RankFailed(text, bad_input)))
         finally:
             os._exit(1)
 
@@ -65,27 +65,29 @@ class Rank:
 
     def _obey(self, order: messages.ToRank) -> messages.Done | None:
         match order:
-            case messages.Load(rank, values, device, threads):
+            case messages.LoadModel(rank, values, device, threads):
                 torch.set_num_threads(threads)
                 config, folder = find_model(settings := Settings(**values))
-                self._resident = Resident(settings, Device.named(device), Shard.of(config, settings, rank), folder)
+                self._loaded_model = LoadedModel(
+                    settings, Device.named(device), Shard.of(config, settings, rank), folder
+                )
             case messages.Join(host, port):
-                assert self._resident.mesh
-                self._resident.mesh.join(distributed.TCPStore(host, port, timeout=TIMEOUT), self._host)
-            case messages.Fit(budget, seqs, drafts):
-                return messages.Done(self._resident.blocks_that_fit(budget, seqs, drafts))
+                assert self._loaded_model.mesh
+                self._loaded_model.mesh.join(distributed.TCPStore(host, port, timeout=TIMEOUT), self._host)
+            case messages.ProfileMemory(budget, seqs, drafts):
+                return messages.Done(self._loaded_model.blocks_that_fit(budget, seqs, drafts))
             case messages.Build(config):
-                self._worker = self._resident.new_worker(config)
+                self._worker = self._loaded_model.new_worker(config)
             case messages.PageIn(blocks):
                 self._worker.page_in(blocks)
             case messages.Vacate():
                 del self._worker
-                self._resident.vacate_device()
+                self._loaded_model.vacate_device()
         return None
 
     def _step(self, told: messages.Compute) -> Step:
         if told.copies:
-            self._parked = {number: self._parked.get(number) or Parked(0) for number in told.parked}
+            self._parked = {number: self._parked.get(number) or OffloadedKV(0) for number in told.parked}
         copies = [Copy(self._parked[number], outward, 0, first, ids) for number, outward, first, ids in told.copies]
         kv = self._worker.kv
         arrivals = [Arrival(ids, from_bytes(data, kv.dtype, kv[:, :, 0].shape)) for ids, data in told.arrivals]

@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 _CAUSE_S = 3
 
 
-class Crew:
+class WorkerGroup:
     """Entering it starts the ranks loading. Once one fails, all are ended, and everything here raises that failure."""
 
     def __init__(self, settings: Settings, first: Device) -> None:
@@ -59,7 +59,7 @@ class Crew:
             self.device = Device.named(posts[0].device)
             names = {name for name, _, flag in definitions() if flag.group in ("Deployment", "Engine")} | {"seed"}
             values = {name: json_value(getattr(settings, name)) for name in settings.model_fields_set & names}
-            self.tell([messages.encode(messages.Load(rank, values, *posts[rank])) for rank in range(1, count)])
+            self.tell([messages.encode(messages.LoadModel(rank, values, *posts[rank])) for rank in range(1, count)])
             self._stack = stack.pop_all()
         return self
 
@@ -146,7 +146,7 @@ class Crew:
                 except (EOFError, OSError):
                     self.fail(f"Worker {index + 1} has died.")
                     return
-                if isinstance(reply, messages.Failed):
+                if isinstance(reply, messages.RankFailed):
                     complaints.append((index + 1, reply))
                 elif reply:
                     self._replies[index].put(reply)

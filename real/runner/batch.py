@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.core.output import Chunk, CohortChanges, Plan
+from testbed.policy.core.output import Chunk, DecodeBatchChanges, SchedulerOutput
 from testbed.policy.request import Request
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.runner.decodes import Decodes
 from testbed.real.runner.inputs import Inputs
 
@@ -25,7 +25,7 @@ class Staged(NamedTuple):
     table_changes: Changes
     # Of the sequences that sample: the rows, their generations, and the lengths before the sample.
     rows: np.ndarray
-    generations: list[Generation]
+    generations: list[RequestState]
     lengths: np.ndarray
     # Of those that have drafts: the rows, and each draft's place in the batch.
     draft_rows: Sequence[int] = ()
@@ -52,7 +52,7 @@ class PersistentBatch:
         self._row_of: dict[Request, int] = {}
         self._free = list(range(self.num_rows - 1, -1, -1))
         # By row.
-        self.generations: dict[int, Generation] = {}
+        self.generations: dict[int, RequestState] = {}
         self._decodes = Decodes(self.num_rows, self._block_size)
 
     def vacate(self, request: Request) -> None:
@@ -61,7 +61,9 @@ class PersistentBatch:
             self._free.append(row)
             del self.generations[row]
 
-    def seat(self, plan: Plan, generations: Mapping[Request, Generation], running: Collection[Request]) -> list[int]:
+    def seat(
+        self, plan: SchedulerOutput, generations: Mapping[Request, RequestState], running: Collection[Request]
+    ) -> list[int]:
         """Gives rows to the requests that the plan admits, and returns those. The preempted lose theirs when needed."""
         if len(plan.admitted) > len(self._free):
             for request in [own for own in self._row_of if own not in running]:
@@ -73,12 +75,12 @@ class PersistentBatch:
             self.generations[row], self._table_ends[row] = generations[request], row * self._width
         return [self._row_of[chunk.request] for chunk in plan.admitted]
 
-    def stage(self, plan: Plan, inputs: Inputs) -> Staged:
+    def stage(self, plan: SchedulerOutput, inputs: Inputs) -> Staged:
         """Fills the inputs, less any padding. It must be given every plan, in order."""
-        if not plan.cohort_changes or plan.cohort_changes.is_new:
+        if not plan.decode_batch_changes or plan.decode_batch_changes.is_new:
             self._decodes.clear()
-        if plan.cohort_changes:
-            staged = self._stage_cohort(plan.cohort_changes, inputs)
+        if plan.decode_batch_changes:
+            staged = self._stage_decode_batch(plan.decode_batch_changes, inputs)
         else:
             staged = Staged(0, 0, ([], []), inputs.sample_rows[:0], [], inputs.seq_lens[:0])
         return self._stage_chunks(plan.chunks, staged, inputs) if plan.chunks else staged
@@ -90,7 +92,7 @@ class PersistentBatch:
         inputs.known_ids[at] = [self.generations[row].token_ids[position] for row, position in wanted]
         inputs.sources[at] = self.num_rows + at
 
-    def _stage_cohort(self, changes: CohortChanges, inputs: Inputs) -> Staged:
+    def _stage_decode_batch(self, changes: DecodeBatchChanges, inputs: Inputs) -> Staged:
         decodes, row_of, table_ends, places = self._decodes, self._row_of, self._table_ends, []
         if changes.left or changes.joined:
             joined = [(row := row_of[own], self.generations[row], position) for own, position in changes.joined]
@@ -102,9 +104,9 @@ class PersistentBatch:
         samplers = decodes.rows, decodes.generations, inputs.seq_lens[: len(decodes.generations)]
         return Staged(1, decodes.longest, (places, changes.new_blocks.copy()), *samplers)
 
-    def _stage_chunks(self, chunks: list[Chunk], cohort: Staged, inputs: Inputs) -> Staged:
+    def _stage_chunks(self, chunks: list[Chunk], decode_batch: Staged, inputs: Inputs) -> Staged:
         """Puts them after the cohort."""
-        first, rows = len(cohort.generations), [self._row_of[chunk.request] for chunk in chunks]
+        first, rows = len(decode_batch.generations), [self._row_of[chunk.request] for chunk in chunks]
         ends = [chunk.start + chunk.tokens for chunk in chunks]
         bounds = list(accumulate((chunk.tokens for chunk in chunks), initial=first))
         seqs = first + len(chunks)
@@ -112,7 +114,7 @@ class PersistentBatch:
         inputs.query_start[first : seqs + 1] = bounds
         self._stage_tokens(chunks, rows, bounds, inputs)
 
-        (places, blocks), generations = cohort.table_changes, cohort.generations.copy()
+        (places, blocks), generations = decode_batch.table_changes, decode_batch.generations.copy()
         sample_at, sample_rows, lengths, draft_rows, drafts_at = [], [], [], [], list[int]()
         for chunk, row, end, after in zip(chunks, rows, ends, bounds[1:], strict=True):
             had, needed = self._table_ends[row] - row * self._width, -(-end // self._block_size)
@@ -131,7 +133,7 @@ class PersistentBatch:
         samples, all_lengths = len(generations), inputs.seq_lens[: len(generations)].copy()
         inputs.sample_at[first:samples], inputs.sample_rows[first:samples] = sample_at, sample_rows
         all_lengths[first:] = lengths
-        most_tokens, longest = max(chunk.tokens for chunk in chunks), max(cohort.max_seq_len, *ends)
+        most_tokens, longest = max(chunk.tokens for chunk in chunks), max(decode_batch.max_seq_len, *ends)
         samplers = inputs.sample_rows[:samples].copy(), generations, all_lengths
         return Staged(most_tokens, longest, (places, blocks), *samplers, draft_rows, drafts_at)
 

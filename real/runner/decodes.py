@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from testbed.policy.core.output import CohortChanges
+from testbed.policy.core.output import DecodeBatchChanges
 from testbed.policy.request import Request
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.runner.inputs import Inputs
 
 
@@ -25,10 +25,10 @@ class Decodes:
         self._place_of: dict[Request, int] = {}
         # Steps in flight hold these two, so they are replaced and never changed.
         self.rows: np.ndarray = self._rows[:0]
-        self.generations: list[Generation] = []
+        self.generations: list[RequestState] = []
         self.longest = 0
 
-    def regroup(self, left: list[Request], joined: list[tuple[int, Generation, int]]) -> None:
+    def regroup(self, left: list[Request], joined: list[tuple[int, RequestState, int]]) -> None:
         """Each that joins comes with its row, and the position that it computes next."""
         generations, state = self.generations.copy(), self._state
         for request in left:
@@ -45,7 +45,7 @@ class Decodes:
         self.generations, self.rows = generations, self._rows[: len(generations)].copy()
         self.longest = int(self._lengths[: len(generations)].max())
 
-    def stage(self, changes: CohortChanges, inputs: Inputs) -> None:
+    def stage(self, changes: DecodeBatchChanges, inputs: Inputs) -> None:
         """Moves each on by one token."""
         self._state += self._stride
         self.longest += 1

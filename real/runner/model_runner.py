@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.core.output import Plan
+from testbed.policy.core.output import SchedulerOutput
 from testbed.policy.request import Request
 from testbed.real.lora.slots import AdapterUse
 from testbed.real.models.decoder import Model
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.runner.batch import PersistentBatch, Staged
 from testbed.real.runner.inputs import Shape, views_of
 from testbed.real.runner.sampling import Draws, Sampler
@@ -29,7 +29,7 @@ Wait = Callable[[], list[np.ndarray]]
 
 class Started(NamedTuple):
     # Those that sample.
-    generations: list[Generation]
+    generations: list[RequestState]
     draws: Draws
     # Waits for the step, and gives what `Sampler.sample` did.
     wait: Wait
@@ -46,7 +46,7 @@ class Scores(NamedTuple):
     rows: np.ndarray
 
 
-class Runner:
+class ModelRunner:
     @torch.inference_mode()
     def __init__(self, model: Model, config: EngineConfig, executor: Executor) -> None:
         self._config, self._device, self.executor = config, model.device, executor
@@ -81,8 +81,8 @@ class Runner:
 
     def start(
         self,
-        plan: Plan,
-        generations: Mapping[Request, Generation],
+        plan: SchedulerOutput,
+        generations: Mapping[Request, RequestState],
         running: Collection[Request],
         arrivals: Sequence[Arrival] = (),
     ) -> Started:
@@ -90,7 +90,7 @@ class Runner:
         if self._put_off:
             self._put_off()
             self._put_off = None
-        batch, seqs = self._batch, len(plan.cohort) + len(plan.chunks)
+        batch, seqs = self._batch, len(plan.decode_batch) + len(plan.chunks)
         for row in batch.seat(plan, generations, running) if plan.admitted else ():
             self.sampler.seat(row, batch.generations[row])
         padded = self.executor.padded_size(seqs) if plan.tokens == seqs and not plan.adapter_slots else None

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.structured.constraints import Constraint, mask_logits
 from testbed.real.worker.transfers import Values, upload
 
@@ -34,7 +34,7 @@ class Draws(NamedTuple):
     # Rows that were newly given to requests with penalties, each with the prompt and the output so far.
     histories: list[tuple[int, np.ndarray, np.ndarray]]
     constrained: Sequence[tuple[int, Constraint]] = ()
-    pooling: Sequence[tuple[int, Generation]] = ()
+    pooling: Sequence[tuple[int, RequestState]] = ()
 
 
 class Sampler:
@@ -47,7 +47,7 @@ class Sampler:
         # Of each row: its bias as tokens and amounts, the tokens that end it, and its generator.
         self._extras: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray, torch.Generator | None]] = {}
         # Those with a constraint, and those that pool.
-        self._special: dict[int, Generation] = {}
+        self._special: dict[int, RequestState] = {}
         # Twice how often each token is in a row's output, and one more if it is in its prompt.
         self._seen = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device)
         self.reset(0)
@@ -58,7 +58,7 @@ class Sampler:
         # The last draws that needed only the likeliest tokens. They serve the same `rows` until anybody is seated.
         self._plain: Draws | None = None
 
-    def seat(self, row: int, generation: Generation) -> None:
+    def seat(self, row: int, generation: RequestState) -> None:
         """The request must have no token pending."""
         params, prompt = generation.params, generation.request.prompt_tokens
         if params.seed is not None and generation.generator is None:

@@ -22,7 +22,7 @@ def load_proposer(given: Speculation, settings: Settings, model: Model) -> Propo
         if given.method in ("medusa", "eagle"):
             stored = Heads(name, model, settings.seed if settings.load_format == "dummy" else None)
             return Medusa(model, stored, count) if given.method == "medusa" else Eagle(model, stored)
-        own = settings.but(model=name, dtype=str(model.dtype).removeprefix("torch."), quantization=None)
+        own = settings.replace(model=name, dtype=str(model.dtype).removeprefix("torch."), quantization=None)
         draft, _ = load_model(own, model.device)
     except InputError as error:
         hint = "" if given.method else " For Medusa's or EAGLE's heads, give the method."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.speculation.proposer import Part, Proposer
 
 
@@ -15,7 +15,7 @@ class Ngram(Proposer):
         self._count = count
         self._lengths = range(longest, shortest - 1, -1)
         # The last step's requests, with a character for each token, since nothing searches as fast as `str.find`.
-        self._texts: dict[Generation, str] = {}
+        self._texts: dict[RequestState, str] = {}
 
     def after(self, parts: Sequence[Part], cache: tuple[Tensor, ...], states: Tensor) -> None:
         earlier, self._texts = self._texts, {}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from testbed.kernels.interface import AttentionBatch
 from testbed.policy.core.output import Chunk
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.runner.inputs import Inputs, Shape
 from testbed.real.worker.transfers import download, upload
 
@@ -18,13 +18,13 @@ class Part(NamedTuple):
     """One request's share of a step."""
 
     chunk: Chunk
-    generation: Generation
+    generation: RequestState
     # Its first token's place in the step.
     at: int
 
 
 class Proposer:
-    """It sets `Generation.drafts`, before a step if it needs the step's blocks for that, and otherwise after one."""
+    """It sets `RequestState.drafts`, before a step if it needs the step's blocks for that, and otherwise after one."""
 
     method: str
     # Any nesting of tuples of tensors.

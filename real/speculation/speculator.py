@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.speculation import count_drafts
 from testbed.policy.request import Request
-from testbed.real.output_processor import Generation, Ledger
-from testbed.real.runner.model_runner import Runner
+from testbed.real.output_processor import OutputProcessor, RequestState
+from testbed.real.runner.model_runner import ModelRunner
 from testbed.real.speculation.proposer import Part, Proposer
 from testbed.real.worker.block_copies import copy_blocks
 from testbed.real.worker.transfers import download, upload
@@ -40,7 +40,7 @@ class Speculator:
             layer[:, :blocks] = 0
 
     @torch.inference_mode()
-    def draft(self, plan: Plan, generations: Mapping[Request, Generation]) -> None:
+    def draft(self, plan: SchedulerOutput, generations: Mapping[Request, RequestState]) -> None:
         """Comes before the runner starts the plan."""
         self._parts = list(_parts(plan, generations))
         if self._layers:
@@ -51,8 +51,13 @@ class Speculator:
 
     @torch.inference_mode()
     def verify(
-        self, plan: Plan, runner: Runner, ledger: Ledger, stopped: list[Request], tally: Counter[str]
-    ) -> Outcome:
+        self,
+        plan: SchedulerOutput,
+        runner: ModelRunner,
+        ledger: OutputProcessor,
+        stopped: list[Request],
+        tally: Counter[str],
+    ) -> ModelRunnerOutput:
         """Comes once the ledger has each request's first token of the step."""
         states, logits, rows = runner.take_scores()
         drafting = [part for part in self._parts if part.chunk.drafts]
@@ -72,10 +77,10 @@ class Speculator:
             stopped += ledger.enter(generations, draws.settings, sampled, set())
         count_drafts(tally, plan, accepted, self._most)
         self._proposer.after(self._parts, self._cache, states)
-        return Outcome(set(stopped), accepted)
+        return ModelRunnerOutput(set(stopped), accepted)
 
 
-def _parts(plan: Plan, generations: Mapping[Request, Generation]) -> Iterator[Part]:
+def _parts(plan: SchedulerOutput, generations: Mapping[Request, RequestState]) -> Iterator[Part]:
     at = 0
     for chunk in plan.chunks:
         yield Part(chunk, generations[chunk.request], at)

@@ -24,12 +24,12 @@ import xgrammar
 
 from testbed.errors import InputError
 from testbed.real.structured.matching import Grammar, GrammarConstraint, Vocabulary
-from testbed.real.structured.schemas import Tightener
+from testbed.real.structured.schemas import SchemaRewriter
 
 _NICENESS = 5
 _TOKENS_TRIED = 16
 # For a fork that is stuck, and so uses no processor time.
-_MOST_WALL_S = 120
+_MAX_WALL_S = 120
 # Less than any thread has, so that what compiles here cannot overflow the stack of the one that compiles it again.
 _STACK_BYTES = 1 << 20
 
@@ -80,7 +80,7 @@ def _answer(job: socket.socket, vocabulary: Vocabulary) -> None:
 def _limit_resources(most_s: float, most_bytes: int) -> None:
     """The time is the processor's, so that a busy machine refuses no more than an idle one."""
     signal.setitimer(signal.ITIMER_PROF, most_s)
-    signal.alarm(_MOST_WALL_S)
+    signal.alarm(_MAX_WALL_S)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, _STACK_BYTES))
     # Only Linux has this file, and keeps to the limit.
@@ -95,10 +95,10 @@ def _int64(digits: str) -> int:
     return number
 
 
-def _tighten(shape: dict[str, Any]) -> list[Tightener]:
+def _tighten(shape: dict[str, Any]) -> list[SchemaRewriter]:
     """Rewrites every schema in it."""
     if shape["type"] == "json_schema":
-        tightener = Tightener(shape["json_schema"], _fit_pattern)
+        tightener = SchemaRewriter(shape["json_schema"], _fit_pattern)
         shape["json_schema"] = tightener.tightened()
         # A structural tag cannot ask for no white space at all.
         if shape.pop("compact"):

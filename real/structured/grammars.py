@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from testbed.errors import InputError
 from testbed.real.engine import Engine
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.serving.extra import require
 from testbed.serving.processes import python_command, python_environment
 from testbed.serving.structured import StructuredOutputsParams, grammar_text
@@ -101,20 +101,20 @@ class Grammars:
         return Vocabulary.of(tokenizer, self._vocab_size, self._end_ids)
 
 
-def constraint_for(grammar: "Grammar", generation: Generation) -> "GrammarConstraint":
+def constraint_for(grammar: "Grammar", generation: RequestState) -> "GrammarConstraint":
     """For an answer that has no token yet."""
     from testbed.real.structured.matching import GrammarConstraint
 
     return GrammarConstraint(grammar, generation.token_ids, generation.params.is_greedy)
 
 
-def constrainer(engine: Engine, structured_outputs: object) -> Callable[[Generation], "GrammarConstraint"]:
-    """Compiles that setting now. The function makes a new `Generation`'s constraint. Raises `InputError`."""
+def constrainer(engine: Engine, structured_outputs: object) -> Callable[[RequestState], "GrammarConstraint"]:
+    """Compiles that setting now. The function makes a new `RequestState`'s constraint. Raises `InputError`."""
     grammar = Grammars(engine).compile_params(StructuredOutputsParams.of(structured_outputs)).result()
     return partial(constraint_for, grammar)
 
 
-def fault_of(generation: Generation) -> str | None:
+def fault_of(generation: RequestState) -> str | None:
     """Why it could not keep to its grammar, if it could not."""
     return getattr(generation.constraint, "fault", None)
 

@@ -15,7 +15,7 @@ from testbed.serving.tools import END_TOOL_CALL, TOOL_CALL
 _FREE_MATCHING_S = 0.5
 _MATCHING_S_A_TOKEN = 0.005
 # A model that does not want to go on would pad its JSON for ever. xgrammar's own limit makes masks five times slower.
-_MOST_WHITESPACE = 20
+_MAX_WHITESPACE = 20
 _DEAD_END = "The grammar leads to a point at which none of the model's tokens fits."
 _CONTROLS = frozenset(range(32)) - {ord("\n")}
 
@@ -77,7 +77,7 @@ class GrammarConstraint:
         self._ask(self._matcher.fill_next_token_bitmask, mask := np.empty_like(vocabulary.ending))
         mask &= self._grammar.usable
         # Where a line may break, it is not in a string.
-        if self._blanks >= _MOST_WHITESPACE and (mask & vocabulary.line_break).any():
+        if self._blanks >= _MAX_WHITESPACE and (mask & vocabulary.line_break).any():
             mask &= ~vocabulary.blank
         if not (self.fault or mask.any()):
             self.fault = _DEAD_END
@@ -91,7 +91,7 @@ class GrammarConstraint:
         return bool(self._grammar.usable.item(token_id >> 5) >> (token_id & 31) & 1) and self._ask(self._fits, token_id)
 
     def _fits(self, token_id: int) -> bool:
-        if fits := self._blanks < _MOST_WHITESPACE and self._matcher.accept_token(token_id):
+        if fits := self._blanks < _MAX_WHITESPACE and self._matcher.accept_token(token_id):
             self._matcher.rollback()
         return bool(fits)
 

@@ -49,7 +49,7 @@ _FORMATS = (
 _NARROWEST_RANGE = 1e-5
 
 
-class Tightener:
+class SchemaRewriter:
     """`fit_pattern` spells a pattern as xgrammar needs it, or raises `InputError`."""
 
     def __init__(self, root: Any, fit_pattern: Callable[[str], str]) -> None:

@@ -11,7 +11,7 @@ from testbed.real.runner.inputs import Inputs, Shape, views_of
 from testbed.real.worker.transfers import Values, as_array, upload
 
 
-class Feed:
+class InputBuffers:
     """Its work is queued on the device, behind any step that still runs there."""
 
     def __init__(self, table_shape: tuple[int, int], input_size: int, device: torch.device) -> None:
@@ -41,7 +41,7 @@ class Feed:
         self._ids.index_copy_(0, rows.long(), torch.as_tensor(tokens).int())
 
 
-class HostFeed(Feed):
+class HostInputBuffers(InputBuffers):
     """The same on a CPU, through NumPy. A forward pass leaves the caches cold, and torch is then far slower."""
 
     def __init__(self, table_shape: tuple[int, int], input_size: int, device: torch.device) -> None:

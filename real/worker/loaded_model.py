@@ -23,20 +23,20 @@ from testbed.real.parallel.model import ShardedModel
 from testbed.real.worker.device import Device
 from testbed.real.worker.graphs import bucket_sizes
 from testbed.real.worker.memory import Peaks, profile_memory
-from testbed.real.worker.weight_offloader import Stowage
+from testbed.real.worker.weight_offloader import WeightOffloader
 from testbed.real.worker.worker import Worker
 
 SMALLER_MODEL = "try a smaller --model, or a 16-bit --dtype"
 
 
-class Resident:
+class LoadedModel:
     """Everything here raises `InputError`. With a mesh, all ranks must make the same calls at the same time."""
 
     def __init__(self, settings: Settings, device: Device, shard: Shard, folder: Path | None) -> None:
         self._settings, self._device, self._shard = settings, device, shard
         self._peaks: Peaks | None = None
         self._slots_bytes = 0
-        self._stowage: Stowage | None = None
+        self._offloader: WeightOffloader | None = None
         self.mesh = Mesh(shard, device.torch_device) if settings.devices_per_replica > 1 else None
         with device.blaming_memory(SMALLER_MODEL):
             weights, ops = load_weights(settings, shard, folder, device.torch_device)
@@ -70,15 +70,15 @@ class Resident:
         if pool_bytes > device.memory_bytes:
             raise InputError(f"--num-blocks asks for {pool_bytes / GIB:,.1f} GiB, more than the device has. Lower it.")
         with device.blaming_memory("lower --gpu-memory-utilization or --num-blocks, or pass --enforce-eager"):
-            if self._stowage:
-                self._stowage.restore()
+            if self._offloader:
+                self._offloader.restore()
             return Worker(self.model, config, bucket_sizes(config) if self.has_graphs else [], self._new_slots())
 
     def vacate_device(self, *more_weights: Any) -> None:
         """Once no worker is left. The next one brings the weights back."""
         gc.collect()
         if self._device.is_gpu:
-            self._stowage = Stowage((self.model.weights, *more_weights))
+            self._offloader = WeightOffloader((self.model.weights, *more_weights))
             torch.cuda.empty_cache()
 
     def _new_slots(self) -> AdapterSlots | None:

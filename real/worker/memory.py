@@ -9,13 +9,13 @@ import torch
 from testbed.kernels.interface import NO_SLOT
 from testbed.policy.request import Request
 from testbed.real.models.decoder import Model
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.runner.inputs import Inputs, Shape
 from testbed.real.runner.sampling import Sampler
 from testbed.real.worker.transfers import upload
-from testbed.serving.params import MOST_LOGPROBS, SamplingParams
+from testbed.serving.params import MAX_LOGPROBS, SamplingParams
 
-_COSTLIEST = SamplingParams(top_k=2, top_p=0.9, min_p=0.1, repetition_penalty=1.1, logprobs=MOST_LOGPROBS)
+_COSTLIEST = SamplingParams(top_k=2, top_p=0.9, min_p=0.1, repetition_penalty=1.1, logprobs=MAX_LOGPROBS)
 
 
 class Peaks(NamedTuple):
@@ -46,7 +46,7 @@ def profile_memory(
     def sample() -> None:
         sampler = Sampler(device, seqs, config.vocab_size, ())
         for row in range(seqs):
-            sampler.seat(row, Generation(Request(row, 1, 1), [0], _COSTLIEST))
+            sampler.seat(row, RequestState(Request(row, 1, 1), [0], _COSTLIEST))
         hidden = model.weights.norm.new_zeros(seqs, config.hidden_size)
         sampler.sample(model.logits(hidden), sampler.draws(np.arange(seqs), np.ones(seqs)))
 

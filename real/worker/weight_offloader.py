@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 
-class Stowage:
+class WeightOffloader:
     """The tensors must not be used until `restore` has returned."""
 
     def __init__(self, nested: tuple[Any, ...]) -> None:

@@ -15,7 +15,7 @@ from testbed.real.runner.inputs import Inputs, Shape
 from testbed.real.worker.block_copies import copy_blocks
 from testbed.real.worker.executor import Computed, Executor, Step
 from testbed.real.worker.graphs import Graphs
-from testbed.real.worker.input_buffers import Feed, HostFeed
+from testbed.real.worker.input_buffers import HostInputBuffers, InputBuffers
 from testbed.real.worker.transfers import upload
 
 
@@ -32,7 +32,7 @@ class Worker(Executor):
         tokens = min(config.max_num_batched_tokens, rows * config.max_model_len)
         self.input_size = Shape(max([tokens, *graph_sizes]), max([rows, *graph_sizes])).size
         # Padded steps on a CPU rehearse a GPU's, and so take its feed.
-        feed = HostFeed if model.device.type == "cpu" and not graph_sizes else Feed
+        feed = HostInputBuffers if model.device.type == "cpu" and not graph_sizes else InputBuffers
         self._feed = feed((rows, width), self.input_size, model.device)
         logits = model.allocate_logits(min(tokens, rows * (1 + config.draft_tokens)) * model.config.has_head)
         self._logits = lru_cache(64)(lambda count: logits[:count])

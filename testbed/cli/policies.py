@@ -62,12 +62,12 @@ def _entries() -> Iterator[dict[str, Any]]:
     from testbed.policy.plugins.built_in import BUILT_IN
     from testbed.policy.plugins.loading import installed
     from testbed.policy.plugins.parameters import REQUIRED
-    from testbed.policy.plugins.registry import Choice
+    from testbed.policy.plugins.registry import PolicySpec
 
     for kind in _KINDS:
         for name in dict.fromkeys([*BUILT_IN[kind], *installed(kind)]):
             try:
-                choice = Choice.named(kind, name)
+                choice = PolicySpec.named(kind, name)
             except InputError as error:
                 yield {"kind": kind, "name": name, "description": str(error), "oracle": None, "parameters": {}}
                 continue

@@ -8,7 +8,7 @@ from typing import Any
 
 from testbed.errors import InputError
 
-_MOST_RANK = 1024
+_MAX_RANK = 1024
 _HOW = "write NAME=PATH, or NAME=RANK for a made-up adapter"
 
 
@@ -21,8 +21,8 @@ def named_adapters(value: Any) -> dict[str, str]:
         if name in named:
             raise ValueError(f"{name} is given twice")
         named[name] = os.path.expanduser(str(place))  # noqa: PTH111
-        if (rank := rank_of(named[name])) is not None and not 1 <= rank <= _MOST_RANK:
-            raise ValueError(f"a rank must be from 1 to {_MOST_RANK}")
+        if (rank := rank_of(named[name])) is not None and not 1 <= rank <= _MAX_RANK:
+            raise ValueError(f"a rank must be from 1 to {_MAX_RANK}")
     return named
 
 

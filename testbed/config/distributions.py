@@ -11,7 +11,7 @@ _WHOLE = r"([0-9]{1,12})"
 _DECIMAL = r"([0-9]{1,12}(?:\.[0-9]{1,12})?)"
 
 
-class Spread(NamedTuple):
+class DistributionSpec(NamedTuple):
     """Whole numbers from `low` to `high`. `mean` and `cv` are those before any draw is cut to that range."""
 
     kind: Literal["uniform", "lognormal", "exponential"]
@@ -21,15 +21,15 @@ class Spread(NamedTuple):
     cv: float = 0.0
 
 
-def parse_lengths(text: str) -> Spread:
+def parse_lengths(text: str) -> DistributionSpec:
     """Reads `512`, `100-900`, `lognormal:MEAN:CV[:MAX]` or `exponential:MEAN[:MAX]`. Raises `ValueError`."""
     text = text.strip().lower()
     if match := re.fullmatch(rf"{_WHOLE}(?:\s*-\s*{_WHOLE})?", text):
         spread = _uniform(int(match[1]), int(match[2] or match[1]))
     elif match := re.fullmatch(rf"lognormal:{_DECIMAL}:{_DECIMAL}(?::{_WHOLE})?", text):
-        spread = Spread("lognormal", 1, int(match[3] or MAX_TOKENS), float(match[1]), float(match[2]))
+        spread = DistributionSpec("lognormal", 1, int(match[3] or MAX_TOKENS), float(match[1]), float(match[2]))
     elif match := re.fullmatch(rf"exponential:{_DECIMAL}(?::{_WHOLE})?", text):
-        spread = Spread("exponential", 1, int(match[2] or MAX_TOKENS), float(match[1]), 1.0)
+        spread = DistributionSpec("exponential", 1, int(match[2] or MAX_TOKENS), float(match[1]), 1.0)
     else:
         raise ValueError(
             "write a positive whole number, a range such as 100-900, lognormal:MEAN:CV[:MAX] or exponential:MEAN[:MAX]"
@@ -39,7 +39,7 @@ def parse_lengths(text: str) -> Spread:
     return spread
 
 
-def parse_pauses(text: str) -> Spread:
+def parse_pauses(text: str) -> DistributionSpec:
     """Reads `5s` or `2s-20s`, in nanoseconds. Raises `ValueError`."""
     low, dash, high = text.partition("-")
     spread = _uniform(*(parse_duration_ns(part, allow_zero=True) for part in (low, high if dash else low)))
@@ -52,5 +52,5 @@ def lognormal_sigma(cv: float) -> float:
     return math.sqrt(math.log1p(cv * cv))
 
 
-def _uniform(low: int, high: int) -> Spread:
-    return Spread("uniform", low, high, (low + high) / 2)
+def _uniform(low: int, high: int) -> DistributionSpec:
+    return DistributionSpec("uniform", low, high, (low + high) / 2)

@@ -18,7 +18,7 @@ from testbed.config.settings import (
     parse_settings,
 )
 from testbed.errors import InputError
-from testbed.policy.plugins.registry import Choices
+from testbed.policy.plugins.registry import PolicySpecs
 
 MAX_CONFIGURATIONS = 10_000
 # Configurations times rates times repeats.
@@ -31,13 +31,13 @@ _OF_PAIRS = [name for name, _, flag in definitions() if flag.metavar == "PAIRS" 
 Axis = tuple[str, str | None]
 
 
-class Arm(NamedTuple):
+class GridPoint(NamedTuple):
     settings: Settings
     # The values that set it apart from the others.
     label: dict[str, Any]
 
 
-def arms_of(command: str, values: Mapping[str, Any]) -> list[Arm]:
+def arms_of(command: str, values: Mapping[str, Any]) -> list[GridPoint]:
     """The first setting varies slowest. Raises `InputError`.
 
     A parameter or a dependent setting is left out of the arms that have no use for it, if any arm has.
@@ -45,16 +45,16 @@ def arms_of(command: str, values: Mapping[str, Any]) -> list[Arm]:
     fixed, axes = split_axes(values)
     if (configurations := math.prod(map(len, axes.values()))) > MAX_CONFIGURATIONS:
         raise InputError(f"The lists make a grid of over {MAX_CONFIGURATIONS:,} configurations. Shorten them.")
-    arms: dict[str, Arm] = {}
+    arms: dict[str, GridPoint] = {}
     never_used: set[Axis] | None = None
     for combination in product(*axes.values()):
-        arm, unused = arm_at(command, fixed, chosen := dict(zip(axes, combination, strict=True)))
+        arm, unused = grid_point(command, fixed, chosen := dict(zip(axes, combination, strict=True)))
         if not arms:
             _check_run_count(configurations, arm.settings)
         never_used = unused if never_used is None else never_used & unused
         arms.setdefault(repr(arm.label), arm)
     if never_used:
-        Choices.of(parse_settings(command, with_chosen(fixed, chosen)))
+        PolicySpecs.of(parse_settings(command, with_chosen(fixed, chosen)))
     return list(arms.values())
 
 
@@ -85,11 +85,11 @@ def split_axes(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Axis, li
     return fixed, axes
 
 
-def arm_at(command: str, fixed: Mapping[str, Any], chosen: Mapping[Axis, Any]) -> tuple[Arm, set[Axis]]:
+def grid_point(command: str, fixed: Mapping[str, Any], chosen: Mapping[Axis, Any]) -> tuple[GridPoint, set[Axis]]:
     """Also returns what it left out for having no use."""
     settings, unused = _without_unused(parse_settings(command, with_chosen(fixed, chosen), allow_idle=True))
     shown = (axis for axis in chosen if axis not in unused and (axis[0], None) not in unused)
-    return Arm(settings, {axis_title(axis): _value(settings, axis) for axis in shown}), unused
+    return GridPoint(settings, {axis_title(axis): _value(settings, axis) for axis in shown}), unused
 
 
 def _axes(values: dict[str, Any], name: str) -> Iterator[tuple[Axis, list[Any]]]:
@@ -164,12 +164,14 @@ def with_chosen(fixed: Mapping[str, Any], chosen: Mapping[Axis, Any]) -> dict[st
 def _without_unused(settings: Settings) -> tuple[Settings, set[Axis]]:
     unused: set[Axis] = set()
     while idle := idle_settings(settings):
-        settings = settings.but(**{name: Settings.model_fields[name].default for name in idle})
+        settings = settings.replace(**{name: Settings.model_fields[name].default for name in idle})
         unused |= {(name, None) for name in idle}
     if parameters := settings.policy_param:
-        takes = Choices.named_in(settings).takes
+        takes = PolicySpecs.named_in(settings).takes
         unused |= {("policy_param", key) for key in parameters if not takes(key)}
-        settings = settings.but(policy_param={key: value for key, value in parameters.items() if takes(key)} or None)
+        settings = settings.replace(
+            policy_param={key: value for key, value in parameters.items() if takes(key)} or None
+        )
     return settings, unused
 
 

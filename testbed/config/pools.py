@@ -9,7 +9,7 @@ from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.settings import Settings, definitions, flag_name
 from testbed.errors import InputError
 
-MOST_REAL_REPLICAS = 64
+MAX_REAL_REPLICAS = 64
 # `testbed serve` takes these only with --simulate.
 OF_A_SIMULATED_SERVER = ("gpu", "engine_version", "gpus_per_node", "network_gb_s", "profile", "step_time")
 Role = Literal["combined", "prefill", "decode"]
@@ -45,8 +45,8 @@ def pools_of(settings: Settings) -> list[Pool]:
     elif settings.prefill_replicas:
         # Both sides must lay out KV in one format.
         allowed = tuple(name for name in (*_OF_A_REPLICA, *_OF_A_FLEET) if name not in ("replicas", "kv_cache_dtype"))
-        prefill = settings.but(replicas=settings.prefill_replicas, speculative_config=None)
-        decode = settings.but(replicas=settings.decode_replicas)
+        prefill = settings.replace(replicas=settings.prefill_replicas, speculative_config=None)
+        decode = settings.replace(replicas=settings.decode_replicas)
         drafting = tuple(name for name in allowed if name != "speculative_config")
         pools = [
             _pool("prefill", prefill, settings.prefill_config or {}, drafting, "--prefill-config"),
@@ -68,14 +68,14 @@ def real_pools_of(settings: Settings) -> list[Pool]:
             if pool.flag and name not in offered:
                 raise InputError(f"{pool.flag}: {name} is only for the simulator. Leave it out.")
         check_layout(pool.settings)
-    first, last = (pool.settings.but(block_size=real_block_size(pool.settings)) for pool in (pools[0], pools[-1]))
+    first, last = (pool.settings.replace(block_size=real_block_size(pool.settings)) for pool in (pools[0], pools[-1]))
     for name in ("block_size", "quantization", "lora_modules"):
         if getattr(first, name) != getattr(last, name):
             raise InputError(f"{flag_name(name)} must be the same for prefill and decode, or their KV is not.")
     if settings.kv_connector == "store" and settings.kv_tier != "shared":
         raise InputError("--kv-connector store needs --kv-tier shared. Add that, or leave it out.")
-    if sum(pool.settings.replicas for pool in pools) > MOST_REAL_REPLICAS:
-        raise InputError(f"--replicas: each is a process, and there can be {MOST_REAL_REPLICAS} in all. Run fewer.")
+    if sum(pool.settings.replicas for pool in pools) > MAX_REAL_REPLICAS:
+        raise InputError(f"--replicas: each is a process, and there can be {MAX_REAL_REPLICAS} in all. Run fewer.")
     return pools
 
 
@@ -107,7 +107,7 @@ def _pool(role: Role, base: Settings, given: Mapping[str, Any], allowed: tuple[s
         parameters = {key: value for key, value in inherited if key.partition(".")[0] not in given} | parameters
     else:
         parameters = (own.policy_param or {}) | parameters
-    return Pool(role, own.but(policy_param=parameters or None), flag)
+    return Pool(role, own.replace(policy_param=parameters or None), flag)
 
 
 def _autoscaled(pool: Pool, study: Settings) -> Settings:
@@ -125,4 +125,4 @@ def _autoscaled(pool: Pool, study: Settings) -> Settings:
         )
     if settings.autoscale != "queue" and (settings.autoscale_target or 0) >= 1:
         raise InputError(f"--autoscale-target is a share for --autoscale {settings.autoscale}, so it must be below 1.")
-    return settings.but(replicas=max(settings.replicas, settings.min_replicas))
+    return settings.replace(replicas=max(settings.replicas, settings.min_replicas))

@@ -27,7 +27,7 @@ _UNSTORED = ("out", "api_key", "preset")
 class Settings(StudySettings, LoadSettings, ServerSettings, ClusterSettings, EngineSettings, DeploymentSettings):
     """What the user asked for."""
 
-    def but(self, **changes: Any) -> "Settings":
+    def replace(self, **changes: Any) -> "Settings":
         """A copy with values that the caller knows to be valid."""
         return self.model_copy(update=changes)
 
@@ -48,7 +48,7 @@ class Settings(StudySettings, LoadSettings, ServerSettings, ClusterSettings, Eng
                 if name not in allowed:
                     raise InputError(f"it does not take {name}. {choices_hint(name, allowed)}")
             own = _validated(overrides)
-            settings = self.but(**{name: getattr(own, name) for name in overrides})
+            settings = self.replace(**{name: getattr(own, name) for name in overrides})
             _refuse_idle(settings, () if allow_idle else overrides)
         except InputError as error:
             raise InputError(f"{flag}: {error}") from None
@@ -118,7 +118,7 @@ def parse_settings(command: str, values: Mapping[str, Any], allow_idle: bool = F
     if command in MEASURED and "model" not in values and not values.get("url"):
         raise InputError("--model is needed: a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
     settings = _validated(values)
-    settings = settings.but(**_from_preset(settings, command, values.keys()))
+    settings = settings.replace(**_from_preset(settings, command, values.keys()))
     if not allow_idle:
         _refuse_idle(settings, values.keys() - OF_ANY_SERVER if command == "serve" else values)
     return settings

@@ -12,10 +12,10 @@ from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
 from testbed.cost.kernels import Kernels
 from testbed.models.config_reader import parse_json
-from testbed.policy.core.output import Plan
+from testbed.policy.core.output import SchedulerOutput
 
 _FILE = "adapter_model.safetensors"
-_MOST_HEADER_BYTES = 1 << 26
+_MAX_HEADER_BYTES = 1 << 26
 # Attention's two products and the MLP's two each gain a kernel that shrinks and one that expands.
 _KERNELS_PER_LAYER = 8
 # PEFT's options that make an adapter more than a low-rank update of each projection.
@@ -67,7 +67,7 @@ class AdapterCost:
         kernels_ns = _KERNELS_PER_LAYER * deployment.model.layers * Kernels(gpu).elementwise_ns(0)
         return cls(sizes, kernels_ns, 1 / gpu.bandwidth_gb_s, 1 / (1e3 * gpu.bf16_tflops))
 
-    def step_ns(self, plan: Plan) -> float:
+    def step_ns(self, plan: SchedulerOutput) -> float:
         """Each adapter in the step is read once, and each token is multiplied by its own."""
         sizes = self.sizes_bytes
         work_bytes = sum(chunk.tokens * sizes[name] for chunk in plan.chunks if (name := chunk.request.adapter))
@@ -84,7 +84,7 @@ def _parameters(name: str, place: str, deployment: Deployment) -> float:
     _check_config(name, Path(place, "adapter_config.json"))
     try:
         with Path(place, _FILE).open("rb") as file:
-            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MOST_HEADER_BYTES)))
+            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
         return int(sum(math.prod(own["shape"]) for key, own in header.items() if key != "__metadata__")) / deployment.tp
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise refusal(name, f"{place} is no folder with a readable {_FILE}. A rank will do, as in {name}=16.") from None

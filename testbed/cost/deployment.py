@@ -16,7 +16,7 @@ from testbed.errors import InputError
 from testbed.models.precision import Precision, find_precision
 from testbed.models.quantization import declares_fp8_kv, quant_method
 from testbed.models.schemes import Scheme
-from testbed.models.spec import Model, blaming_model, find_model
+from testbed.models.spec import ModelSpec, blaming_model, find_model
 
 _MAX_TENSOR_PARALLEL_SIZE = 64
 # Their activations overflow float16, so vLLM refuses it.
@@ -24,7 +24,7 @@ _BFLOAT16_FAMILIES = ("gemma2", "gemma3_text", "glm4")
 
 
 @dataclass(frozen=True)
-class Matrix:
+class LinearShape:
     """One GPU's share of a linear layer, of which the model has `count`."""
 
     outputs: float
@@ -38,7 +38,7 @@ class Deployment:
     """Sizes are those of one GPU's share of a layer."""
 
     settings: Settings
-    model: Model
+    model: ModelSpec
     gpu: Gpu
     precision: Precision
     fp8_kv: bool
@@ -159,11 +159,11 @@ class Deployment:
         return token_bytes * self.engine_settings.block_size * self._group_layers / self.model.layers
 
     @cached_property
-    def matrices(self) -> list[Matrix]:
+    def matrices(self) -> list[LinearShape]:
         """All linear layers but the routed experts and the LM head."""
         return self.matrices_of(range(self.model.layers))
 
-    def matrices_of(self, layers: range) -> list[Matrix]:
+    def matrices_of(self, layers: range) -> list[LinearShape]:
         """Returns the `matrices` of some layers. Modules are fused only where they have one format."""
         counts = Counter[tuple[float, float, Scheme]]()
         layer_kinds = Counter(tuple(self.precision.layers[layer].items()) for layer in layers)
@@ -176,11 +176,11 @@ class Deployment:
                 for scheme, outputs in fused_outputs.items():
                     counts[outputs, projection.inputs, scheme] += count
         matrices = [
-            Matrix(outputs, inputs, count, format_on(scheme, self.gpu))
+            LinearShape(outputs, inputs, count, format_on(scheme, self.gpu))
             for (outputs, inputs, scheme), count in counts.items()
         ]
         if (experts := self.model.experts) and (routers := len(experts.layer_ids.intersection(layers))):
-            matrices.append(Matrix(experts.count, self.model.hidden, routers, weight_format("none", self.gpu)))
+            matrices.append(LinearShape(experts.count, self.model.hidden, routers, weight_format("none", self.gpu)))
         return matrices
 
     @cached_property
@@ -202,8 +202,8 @@ class Deployment:
         return [(width, count) for width, count in mlps if width and count]
 
     @property
-    def head(self) -> Matrix:
-        return Matrix(self.model.vocab / self.tp, self.model.hidden, 1, format_on(self.precision.head, self.gpu))
+    def head(self) -> LinearShape:
+        return LinearShape(self.model.vocab / self.tp, self.model.hidden, 1, format_on(self.precision.head, self.gpu))
 
     @property
     def expert_parameters(self) -> float:
@@ -212,7 +212,7 @@ class Deployment:
         return 3 * self.model.hidden * experts.intermediate / max(1, self.tp // self.ep) if experts else 0
 
 
-def _has_fp8_kv(settings: Settings, model: Model, precision: Precision) -> bool:
+def _has_fp8_kv(settings: Settings, model: ModelSpec, precision: Precision) -> bool:
     declared = model.quantization
     if settings.kv_cache_dtype == "auto":
         with blaming_model(model.name):
@@ -223,7 +223,7 @@ def _has_fp8_kv(settings: Settings, model: Model, precision: Precision) -> bool:
     return settings.kv_cache_dtype.startswith("fp8")
 
 
-def _check_tensor_parallel_size(model: Model, precision: Precision, tp: int, ep: int) -> None:
+def _check_tensor_parallel_size(model: ModelSpec, precision: Precision, tp: int, ep: int) -> None:
     """Raises `InputError`, with the sizes that work, if the weights cannot be split over `tp` GPUs."""
 
     def problem_at(size: int) -> str | None:
@@ -238,12 +238,12 @@ def _check_tensor_parallel_size(model: Model, precision: Precision, tp: int, ep:
         raise InputError(message)
 
 
-def needs_bfloat16(model: Model) -> bool:
+def needs_bfloat16(model: ModelSpec) -> bool:
     """Says whether vLLM refuses to run the model in float16."""
     return model.family in _BFLOAT16_FAMILIES or quant_method(model.quantization) == "mxfp4"
 
 
-def _expert_parallel_size(settings: Settings, model: Model) -> int:
+def _expert_parallel_size(settings: Settings, model: ModelSpec) -> int:
     tp, everyone = settings.tensor_parallel_size, settings.tensor_parallel_size * settings.replicas
     ep = settings.expert_parallel_size or (everyone if settings.enable_expert_parallel else 1)
     if settings.enable_expert_parallel is False and ep > 1:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from testbed.cost.gpus import Gpu
 from testbed.models.precision import find_precision
 from testbed.models.schemes import SCHEMES, Scheme
-from testbed.models.spec import Model
+from testbed.models.spec import ModelSpec
 
 ACTIVATION_BYTES = 2
 # The settings that narrow the weights and the KV cache, on the real engine as in a simulation.
@@ -51,6 +51,6 @@ def format_on(scheme: Scheme, gpu: Gpu) -> Format:
     return Format(scheme.name, scheme.weight_bytes, False, gpu.bf16_tflops, widening_curves)
 
 
-def checkpoint_format(model: Model) -> str:
+def checkpoint_format(model: ModelSpec) -> str:
     """Returns the name of the checkpoint's main format. Raises `InputError` if it cannot be priced."""
     return find_precision(model, None).main.name

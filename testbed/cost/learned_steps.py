@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from testbed.policy.core.output import Plan
+from testbed.policy.core.output import SchedulerOutput
 
 _MEMORY = 0.998
 # Typical sizes of the terms, which keep the equations well conditioned.
 _SCALES = np.array([1.0, 100.0, 10.0, 1e4, 1e5])
 # A hiccup of the machine can at most halve the steps that a policy plans.
-_MOST_OVERRUN = 2.0
+_MAX_OVERRUN = 2.0
 
 
 class LearnedSteps:
@@ -34,7 +34,7 @@ class LearnedSteps:
     def weights(self) -> list[float]:
         return list(map(float, self._fitted()))
 
-    def observe(self, plan: Plan, duration_ns: int) -> None:
+    def observe(self, plan: SchedulerOutput, duration_ns: int) -> None:
         """Steps are only noted until a prediction is asked for, which under most policies is never."""
         self._recent.append((*_terms(plan), duration_ns))
         self._weights = None
@@ -42,7 +42,7 @@ class LearnedSteps:
             self._mixed.append(self._recent[-1])
             self._overrun = None
 
-    def step_ns(self, plan: Plan) -> int:
+    def step_ns(self, plan: SchedulerOutput) -> int:
         return round(float(_terms(plan) / _SCALES @ self._fitted()) * 1e6)
 
     def overrun(self) -> float:
@@ -50,7 +50,7 @@ class LearnedSteps:
         if self._overrun is None:
             steps = np.array(self._mixed, dtype=float)
             ratios = steps[:, -1] / np.maximum(1, steps[:, :-1] / _SCALES @ self._fitted() * 1e6)
-            self._overrun = float(np.clip(np.sort(ratios)[len(ratios) * 9 // 10], 1, _MOST_OVERRUN))
+            self._overrun = float(np.clip(np.sort(ratios)[len(ratios) * 9 // 10], 1, _MAX_OVERRUN))
         return self._overrun
 
     def _fitted(self) -> np.ndarray:
@@ -71,7 +71,7 @@ class LearnedSteps:
         return self._weights
 
 
-def _terms(plan: Plan) -> tuple[int, ...]:
+def _terms(plan: SchedulerOutput) -> tuple[int, ...]:
     sampled, pairs = plan.decodes, 0
     for chunk in plan.prefills:
         sampled += chunk.samples

@@ -8,11 +8,11 @@ from testbed.config.settings import Settings
 from testbed.cost.adapters import AdapterCost
 from testbed.cost.pricing import Pricing
 from testbed.cost.step_cost import StepCost
-from testbed.policy.core.output import Plan, Stretch
+from testbed.policy.core.output import DecodeSpan, SchedulerOutput
 
 
 @dataclass(frozen=True)
-class Surcharged(StepCost):
+class OverheadCost(StepCost):
     """None overlaps with the pass."""
 
     inner: StepCost
@@ -24,23 +24,23 @@ class Surcharged(StepCost):
     adapters: AdapterCost | None
     host_byte_ns: float
 
-    def step_ns(self, plan: Plan) -> int:
+    def step_ns(self, plan: SchedulerOutput) -> int:
         return self.inner.step_ns(plan) + self._extra_ns(plan)
 
-    def decode_ramp(self, stretch: Stretch) -> tuple[int, int, int]:
+    def decode_ramp(self, stretch: DecodeSpan) -> tuple[int, int, int]:
         return self.inner.decode_ramp(stretch)
 
     def front_end_ns(self, prompt_tokens: int) -> int:
         return self.inner.front_end_ns(prompt_tokens)
 
-    def stages_ns(self, plans: Sequence[Plan], stages: int) -> list[int]:
+    def stages_ns(self, plans: Sequence[SchedulerOutput], stages: int) -> list[int]:
         first_ns, *others_ns = self.inner.stages_ns(plans, stages)
         return [first_ns + max(map(self._extra_ns, plans)), *others_ns]
 
-    def _extra_ns(self, plan: Plan) -> int:
+    def _extra_ns(self, plan: SchedulerOutput) -> int:
         extra_ns = plan.tier_tokens * self.tier_token_ns + sum(copy.tokens for copy in plan.copies) * self.swap_token_ns
         if plan.drafts:
-            decode_ns = self.inner.decode_ramp(Stretch(1, plan.decodes, plan.decode_context, plan.short))[0]
+            decode_ns = self.inner.decode_ramp(DecodeSpan(1, plan.decodes, plan.decode_context, plan.short))[0]
             extra_ns += max(chunk.drafts for chunk in plan.chunks) * self.draft_cost * decode_ns
         if self.draft_prompt_share and (prompt_tokens := sum(c.tokens for c in plan.prefills if not c.drafts)):
             extra_ns += self.draft_prompt_share * self.inner.step_ns(plan) * prompt_tokens / plan.tokens
@@ -55,7 +55,7 @@ def ns_per_byte(given_gb_s: float | None, default_gb_s: float, settings: Setting
     return 0.0 if settings.step_time and not given_gb_s else 1 / (given_gb_s or default_gb_s)
 
 
-def with_surcharges(pricing: Pricing, settings: Settings, draft_cost: float) -> StepCost:
+def with_overheads(pricing: Pricing, settings: Settings, draft_cost: float) -> StepCost:
     """Each GPU copies its own share, over a link that it has to itself."""
     if not (draft_cost or settings.lora_modules or settings.preemption_mode == "swap" or settings.kv_tier != "none"):
         return pricing.cost
@@ -68,6 +68,6 @@ def with_surcharges(pricing: Pricing, settings: Settings, draft_cost: float) -> 
     prompt_share = 0.0
     if pricing.deployment and not settings.step_time:
         prompt_share = pricing.deployment.proposer.layer_share(pricing.deployment.model)
-    return Surcharged(
+    return OverheadCost(
         pricing.cost, token_bytes * host_ns, token_bytes * tier_ns, draft_cost, prompt_share, adapters, host_ns
     )

@@ -111,9 +111,9 @@ def with_profile_defaults(settings: Settings) -> Settings:
     if not isinstance(profile, DeviceProfile):
         return settings
     if "model" not in settings.model_fields_set and profile.model != settings.model:
-        settings = settings.but(model=profile.model)
+        settings = settings.replace(model=profile.model)
     if settings.async_scheduling is None and not profile.async_scheduling:
-        settings = settings.but(async_scheduling=False)
+        settings = settings.replace(async_scheduling=False)
     return settings
 
 

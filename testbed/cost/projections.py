@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from testbed.models.precision import Precision
-from testbed.models.spec import Model
+from testbed.models.spec import ModelSpec
 
 # vLLM pads the vocabulary to a multiple of this, and then splits it evenly.
 _VOCAB_PADDING = 64
@@ -19,7 +19,7 @@ class Projection(NamedTuple):
     split: Literal["outputs", "inputs"] | None
 
 
-def projections(model: Model, tp: int) -> list[Projection]:
+def projections(model: ModelSpec, tp: int) -> list[Projection]:
     """Returns all that any layer has, but for the routed experts and their router."""
     heads, hidden = model.heads // tp, model.hidden
     if latent := model.latent:
@@ -43,7 +43,7 @@ def projections(model: Model, tp: int) -> list[Projection]:
     return found
 
 
-def dense_split_problem(model: Model, precision: Precision, tp: int) -> str | None:
+def dense_split_problem(model: ModelSpec, precision: Precision, tp: int) -> str | None:
     """Says why vLLM cannot split all but the routed experts over `tp` GPUs, or returns None if it can."""
     kv_heads = 1 if model.latent else model.kv_heads
     if model.heads % tp or (kv_heads % tp and tp % kv_heads):
@@ -67,7 +67,7 @@ def dense_split_problem(model: Model, precision: Precision, tp: int) -> str | No
     return None
 
 
-def expert_split_problem(model: Model, precision: Precision, parts: int) -> str | None:
+def expert_split_problem(model: ModelSpec, precision: Precision, parts: int) -> str | None:
     """Says why vLLM cannot split each routed expert into `parts`, or returns None if it can."""
     if model.experts is None or parts == 1:
         return None

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from testbed.models.spec import Model
+from testbed.models.spec import ModelSpec
 
 
 class Proposer(NamedTuple):
@@ -12,7 +12,7 @@ class Proposer(NamedTuple):
     # The time to draft a token, as a share of a decode step. Both are bound by reading weights.
     draft_cost: float
 
-    def layer_share(self, model: Model) -> float:
+    def layer_share(self, model: ModelSpec) -> float:
         """Returns its layers as a share of the model's: in weights, in KV, and in the time to read a prompt."""
         if self.method in ("ngram", "medusa"):
             return 0.0

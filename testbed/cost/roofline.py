@@ -8,9 +8,9 @@ from testbed.config.engine import EngineConfig
 from testbed.cost.constants import Constants
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
-from testbed.cost.layers.operators import Attention, Operators, Part
+from testbed.cost.layers.operators import Attention, Operators, OperatorTime
 from testbed.cost.step_cost import StepCost
-from testbed.policy.core.output import Plan, Stretch
+from testbed.policy.core.output import DecodeSpan, SchedulerOutput
 from testbed.policy.request import NEVER
 
 
@@ -33,13 +33,13 @@ class Roofline(StepCost):
         self._sampling_ns = cache(self._sampling_ns)  # type: ignore[method-assign]
         self._overheads_ns = cache(self._overheads_ns)  # type: ignore[method-assign]
 
-    def step_ns(self, plan: Plan) -> int:
+    def step_ns(self, plan: SchedulerOutput) -> int:
         device_ns, sampled = self._attention_ns(plan)
         device_ns += self._dense_ns(plan.tokens) + self._sampling_ns(sampled)
         before_ns, least_ns = self._overheads_ns(plan.decodes, len(plan.prefills), self._in_graph(plan.tokens))
         return before_ns + max(device_ns, least_ns)
 
-    def decode_ramp(self, stretch: Stretch) -> tuple[int, int, int]:
+    def decode_ramp(self, stretch: DecodeSpan) -> tuple[int, int, int]:
         _, decodes, context, short = stretch
         device_ns, growth_ns = self._attention.decode_ns(decodes, context, short)
         device_ns += self._dense_ns(decodes) + self._sampling_ns(decodes)
@@ -51,7 +51,7 @@ class Roofline(StepCost):
     def front_end_ns(self, prompt_tokens: int) -> int:
         return round(self._constants.front_end_ms * 1e6 + prompt_tokens * self._constants.front_end_token_us * 1e3)
 
-    def stages_ns(self, plans: Sequence[Plan], stages: int) -> list[int]:
+    def stages_ns(self, plans: Sequence[SchedulerOutput], stages: int) -> list[int]:
         """Layers, and so time, are shared out as the stages hold them. The last also samples."""
         total_ns = self.step_ns(plans[0]) if self._deployment.lockstep == 1 else self._lockstep_ns(plans)
         if stages == 1:
@@ -62,24 +62,24 @@ class Roofline(StepCost):
         ]
         return [*shares_ns, total_ns - sum(shares_ns)]
 
-    def breakdown(self, plan: Plan) -> list[Part]:
+    def breakdown(self, plan: SchedulerOutput) -> list[OperatorTime]:
         """Where a step's time goes. Replicas in lockstep are taken to have the same plan."""
         attention_ns, sampled = self._attention_ns(plan)
         decode_ns = self._attention.decode_ns(plan.decodes, plan.decode_context, plan.short)[0] if plan.decodes else 0
         parts = [
             *self._dense_parts(plan.tokens, plan.tokens * self._deployment.lockstep),
-            Part("prefill attention", attention_ns - decode_ns, "compute"),
-            Part("decode attention", decode_ns, self._attention.decode_bound),
+            OperatorTime("prefill attention", attention_ns - decode_ns, "compute"),
+            OperatorTime("decode attention", decode_ns, self._attention.decode_bound),
             *self._operators.sampling(sampled),
         ]
         device_ns = sum(part.time_ns for part in parts)
         host_ns, launch_ns = self._host_ns(plan.decodes, len(plan.prefills), self._in_graph(plan.tokens))
-        parts.append(Part("waiting for launches", max(0, launch_ns - device_ns), "launches"))
+        parts.append(OperatorTime("waiting for launches", max(0, launch_ns - device_ns), "launches"))
         hidden_ns = max(0, device_ns - launch_ns) if self._overlaps else 0
-        parts.append(Part("waiting for the scheduler", max(0, host_ns - hidden_ns), "host"))
+        parts.append(OperatorTime("waiting for the scheduler", max(0, host_ns - hidden_ns), "host"))
         return [part for part in parts if part.time_ns]
 
-    def _lockstep_ns(self, plans: Sequence[Plan]) -> int:
+    def _lockstep_ns(self, plans: Sequence[SchedulerOutput]) -> int:
         """Every layer ends in an exchange, so each part of it takes as long as on the slowest rank."""
         most_tokens = max(plan.tokens for plan in plans)
         attention_ns, sampled = map(max, zip(*map(self._attention_ns, plans), strict=True))
@@ -91,7 +91,7 @@ class Roofline(StepCost):
     def _in_graph(self, tokens: int) -> bool:
         return bool(self._graphs) and tokens <= self._graphs[-1]
 
-    def _attention_ns(self, plan: Plan) -> tuple[int, int]:
+    def _attention_ns(self, plan: SchedulerOutput) -> tuple[int, int]:
         """Attention's time, and the number of positions that sample."""
         sampled = plan.decodes
         time_ns = self._attention.decode_ns(sampled, plan.decode_context, plan.short)[0] if sampled else 0
@@ -101,14 +101,14 @@ class Roofline(StepCost):
                 sampled += chunk.samples
         return time_ns, sampled + plan.drafts
 
-    def _dense_parts(self, tokens: int, expert_tokens: int) -> list[Part]:
+    def _dense_parts(self, tokens: int, expert_tokens: int) -> list[OperatorTime]:
         deployment, operators = self._deployment, self._operators
         padded = self._graphs[bisect_left(self._graphs, tokens)] if self._in_graph(tokens) else tokens
         # Each GPU hands on its share of the hidden states and of the residual stream.
         handed_bytes = 2 * padded * deployment.model.hidden * ACTIVATION_BYTES / deployment.tp
         firsts = range(deployment.tp, deployment.tp * deployment.pp, deployment.tp)
         sends_ns = sum(operators.network.send_ns(first - deployment.tp, first, handed_bytes) for first in firsts)
-        sends = Part("pipeline sends", sends_ns, "network")
+        sends = OperatorTime("pipeline sends", sends_ns, "network")
         return [*operators.per_token(padded), *operators.experts(expert_tokens, tokens), sends]
 
     def _dense_ns(self, tokens: int) -> int:

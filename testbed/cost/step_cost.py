@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from testbed.policy.core.output import Plan, Stretch
+from testbed.policy.core.output import DecodeSpan, SchedulerOutput
 from testbed.policy.request import NEVER
 
 
 class StepCost(Protocol):
-    def step_ns(self, plan: Plan) -> int:
+    def step_ns(self, plan: SchedulerOutput) -> int:
         """How long a step takes: at least 1."""
 
-    def decode_ramp(self, stretch: Stretch) -> tuple[int, int, int]:
+    def decode_ramp(self, stretch: DecodeSpan) -> tuple[int, int, int]:
         """The duration of a stretch's first step, how much longer each next one is, and for how many steps.
 
         These must equal what `step_ns` gives for each step, to the nanosecond.
@@ -21,7 +21,7 @@ class StepCost(Protocol):
     def front_end_ns(self, prompt_tokens: int) -> int:
         """The time from sending a request until the scheduler has it."""
 
-    def stages_ns(self, plans: Sequence[Plan], stages: int) -> list[int]:
+    def stages_ns(self, plans: Sequence[SchedulerOutput], stages: int) -> list[int]:
         """How long each pipeline stage takes over one step of ranks in lockstep.
 
         For one plan of an engine by itself, these add up to `step_ns`.
@@ -51,10 +51,10 @@ class FixedStep(StepCost):
 
     duration_ns: int
 
-    def step_ns(self, plan: Plan) -> int:
+    def step_ns(self, plan: SchedulerOutput) -> int:
         return self.duration_ns
 
-    def decode_ramp(self, stretch: Stretch) -> tuple[int, int, int]:
+    def decode_ramp(self, stretch: DecodeSpan) -> tuple[int, int, int]:
         return self.duration_ns, 0, NEVER
 
     def front_end_ns(self, prompt_tokens: int) -> int:

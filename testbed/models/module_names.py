@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from testbed.models.spec import Model
+from testbed.models.spec import ModelSpec
 
 
 class Module(NamedTuple):
@@ -86,13 +86,13 @@ _FUSED_INTO = {
 }
 
 
-def table_modules(model: Model) -> tuple[Module, Module]:
+def table_modules(model: ModelSpec) -> tuple[Module, Module]:
     """Returns the embedding and the LM head."""
     names = _NAMES.get(model.family, _LLAMA)
     return Module("embedding", names.embedding, names.embedding), Module("head", names.head, names.head)
 
 
-def layer_modules(model: Model, layer: int) -> Iterator[Module]:
+def layer_modules(model: ModelSpec, layer: int) -> Iterator[Module]:
     """Yields a layer's linear modules but the router. As in vLLM, the first routed expert stands for all."""
     names = _NAMES.get(model.family, _LLAMA)
     prefix = f"{names.layers}.{layer}"

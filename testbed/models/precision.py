@@ -9,7 +9,7 @@ from testbed.models.config_reader import ConfigError
 from testbed.models.module_names import layer_modules, table_modules
 from testbed.models.quantization import SchemeOf, UnpricedError, read_schemes, uniform
 from testbed.models.schemes import SCHEMES, UNQUANTIZED, Scheme
-from testbed.models.spec import Model, blaming_model
+from testbed.models.spec import ModelSpec, blaming_model
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Precision:
 
 # A search lays out one model hundreds of times, and a checkpoint may list thousands of modules.
 @lru_cache(maxsize=32)
-def find_precision(model: Model, requested: str | None) -> Precision:
+def find_precision(model: ModelSpec, requested: str | None) -> Precision:
     """Takes `--quantization`, which changes nothing if it names the checkpoint's format. Raises `InputError`."""
     has_experts = model.experts is not None
     with blaming_model(model.name):
@@ -50,13 +50,13 @@ def find_precision(model: Model, requested: str | None) -> Precision:
         return _resolve(model, uniform(SCHEMES[requested], has_experts), is_declared=False)
 
 
-def _declared(model: Model) -> Precision:
+def _declared(model: ModelSpec) -> Precision:
     if not model.quantization:
         return _resolve(model, lambda module: UNQUANTIZED, is_declared=True)
     return _resolve(model, read_schemes(model.quantization, model.experts is not None), is_declared=True)
 
 
-def _resolve(model: Model, scheme_of: SchemeOf, is_declared: bool) -> Precision:
+def _resolve(model: ModelSpec, scheme_of: SchemeOf, is_declared: bool) -> Precision:
     layers = []
     for layer in range(model.layers):
         schemes: dict[str, Scheme] = {}

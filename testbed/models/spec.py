@@ -22,7 +22,7 @@ _UNPRICED_KEYS = {
 
 
 @dataclass(frozen=True)
-class Experts:
+class MoeSpec:
     layer_ids: frozenset[int]
     count: int
     per_token: int
@@ -36,7 +36,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Latent:
+class LatentAttentionSpec:
     """Multi-head latent attention. The cache holds one vector a token, which all heads share."""
 
     query_rank: int
@@ -47,7 +47,7 @@ class Latent:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSpec:
     name: str
     family: str
     layers: int
@@ -62,8 +62,8 @@ class Model:
     max_len: int | None
     window: int
     window_layers: int
-    experts: Experts | None
-    latent: Latent | None
+    experts: MoeSpec | None
+    latent: LatentAttentionSpec | None
     # The checkpoint's quantisation config, from whichever file declares it, or empty.
     quantization: dict[str, Any] = field(hash=False)
 
@@ -77,11 +77,11 @@ def blaming_model(name: str) -> Iterator[None]:
         raise InputError(f"--model {name}: {error}.") from None
 
 
-def find_model(name: str) -> Model:
+def find_model(name: str) -> ModelSpec:
     return read_model(name, find_config(name))
 
 
-def read_model(name: str, values: dict[str, Any]) -> Model:
+def read_model(name: str, values: dict[str, Any]) -> ModelSpec:
     """Raises `InputError` for an architecture that cannot be priced."""
     kind = values.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES or not _is_text_decoder(values):
@@ -94,7 +94,7 @@ def read_model(name: str, values: dict[str, Any]) -> Model:
         return _read_sizes(name, ConfigReader(kind, values), quantization_config(values))
 
 
-def _read_sizes(name: str, config: ConfigReader, quantization: dict[str, Any]) -> Model:
+def _read_sizes(name: str, config: ConfigReader, quantization: dict[str, Any]) -> ModelSpec:
     kind, family = config.model_type, config.family
     if kind.endswith(("moe", "mixtral", "gpt_oss", "minimax_m2")):
         config.size("num_experts")
@@ -113,9 +113,9 @@ def _read_sizes(name: str, config: ConfigReader, quantization: dict[str, Any]) -
     latent = None
     if config.get("kv_lora_rank"):
         sizes = (config.size(key) for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-        latent = Latent(config.count("q_lora_rank"), *sizes)
+        latent = LatentAttentionSpec(config.count("q_lora_rank"), *sizes)
     windows = layer_windows(config)
-    return Model(
+    return ModelSpec(
         name=name,
         family=kind,
         layers=layers,
@@ -145,7 +145,7 @@ def _is_text_decoder(values: dict[str, Any]) -> bool:
     return isinstance(names, list) and all(str(name).lower() in known for name in names) and not towers
 
 
-def _experts(config: ConfigReader, layers: int) -> Experts | None:
+def _experts(config: ConfigReader, layers: int) -> MoeSpec | None:
     if not (count := config.count("num_experts")):
         return None
     per_token = config.size("num_experts_per_tok")
@@ -158,4 +158,4 @@ def _experts(config: ConfigReader, layers: int) -> Experts | None:
         raise ConfigError("mlp_only_layers in its config must be a list")
     sparse = [i for i in range(first, layers) if (i + 1) % step == 0 and i % frequency == 0 and i not in dense]
     shared = config.count("shared_expert_intermediate_size") or config.count("n_shared_experts") * intermediate
-    return Experts(frozenset(sparse), count, per_token, intermediate, shared) if sparse else None
+    return MoeSpec(frozenset(sparse), count, per_token, intermediate, shared) if sparse else None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.oracle import Future
+from testbed.policy.oracle import OracleTrace
 from testbed.policy.predictor import Predictor
 from testbed.policy.request import NO_LIMITS, Limits
 
@@ -21,7 +21,7 @@ class PolicyContext:
     # The tightest of the study's SLOs, over all tenants.
     limits: Limits = NO_LIMITS
     # None unless the class sets `oracle = True`.
-    future: Future | None = None
+    future: OracleTrace | None = None
 
 
 class Search(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from testbed.policy.request import NEVER
 
 
-class Future:
+class OracleTrace:
     """Shared by all replicas. It knows the order in which requests are due, and not where they will be routed."""
 
     def __init__(self, prompts: Iterable[tuple[int, int, Sequence[tuple[int, Hashable]]]]) -> None:
@@ -26,10 +26,10 @@ class Future:
             self.past.append(turn)
 
 
-class Outlook:
+class OracleView:
     """One replica's picture of the future. It changes only when told to, whatever other replicas do meanwhile."""
 
-    def __init__(self, future: Future) -> None:
+    def __init__(self, future: OracleTrace) -> None:
         self._future = future
         self._past: set[int] = set()
         # For each identity, how many of its first uses are past.

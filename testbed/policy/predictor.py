@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from testbed.policy.core.output import Chunk, Plan
+from testbed.policy.core.output import Chunk, SchedulerOutput
 from testbed.policy.request import Request
 
 _ANYONE = Request(-1, 1, 1)
@@ -21,9 +21,9 @@ class Batch(NamedTuple):
     def plus(self, start: int, tokens: int) -> "Batch":
         return Batch(self.decodes, self.context, (*self.prefills, (start, tokens)))
 
-    def as_plan(self, window: int) -> Plan:
+    def as_plan(self, window: int) -> SchedulerOutput:
         """Every piece samples, and every decode has the mean context."""
-        plan = Plan(0)
+        plan = SchedulerOutput(0)
         plan.decodes, plan.decode_context = self.decodes, self.context
         if self.context < self.decodes * window:
             plan.short = self.decodes, self.context
@@ -36,7 +36,7 @@ class Predictor:
     """The cost model in the simulator, and in the real engine a fit to the steps that it has taken."""
 
     def __init__(
-        self, plan_ns: Callable[[Plan], int], window: int = 0, overrun: Callable[[], float] = lambda: 1.0
+        self, plan_ns: Callable[[SchedulerOutput], int], window: int = 0, overrun: Callable[[], float] = lambda: 1.0
     ) -> None:
         self._plan_ns = plan_ns
         self._window = window

@@ -32,7 +32,7 @@ NO_LIMITS = Limits()
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
-class Parked:
+class OffloadedKV:
     """The KV of a waiting request's first `tokens`, kept outside the pool."""
 
     tokens: int
@@ -90,7 +90,7 @@ class Request:
     drafts_found: int = field(default=NEVER, init=False)
     # While it runs, one for each KV group.
     tables: Sequence[BlockTable] = field(default=(), init=False)
-    parked: Parked | None = field(default=None, init=False)
+    parked: OffloadedKV | None = field(default=None, init=False)
 
     # True while it leaves the waiting queue because its adapter has no slot, and when it rejoins.
     passed_over: bool = field(default=False, init=False)

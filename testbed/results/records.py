@@ -55,7 +55,7 @@ _COLUMNS = (
 )
 # Steps are spelled out for this many requests at a time, which bounds the memory that it takes.
 _REQUESTS_PER_PASS = 4096
-_MOST_TENANTS_LISTED = 32
+_MAX_TENANTS_LISTED = 32
 
 
 class Period(NamedTuple):
@@ -68,7 +68,7 @@ class Period(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Asked:
+class WorkloadInfo:
     """What the workload says of the requests sent."""
 
     # `due_ns` and `sent_ns`, and any of `wanted_tokens`, `max_tokens`, `tenant`, `priority`, `session`, `pause_ns`
@@ -95,7 +95,7 @@ class Asked:
     def listed(self) -> list[int]:
         """The tenants that get figures of their own: those with SLOs, and the largest of the others."""
         counts = np.bincount(self.columns["tenant"], minlength=len(self.tenants)) if self.tenants else np.zeros(0)
-        largest = set(np.argsort(-counts, kind="stable")[:_MOST_TENANTS_LISTED].tolist())
+        largest = set(np.argsort(-counts, kind="stable")[:_MAX_TENANTS_LISTED].tolist())
         return [index for index, (_, slos) in enumerate(self.tenants) if slos or index in largest]
 
     def class_of(self, ids: NDArray[Any]) -> NDArray[Any]:
@@ -112,7 +112,7 @@ class Records:
 
     requests: Table
     steps: Table
-    asked: Asked
+    asked: WorkloadInfo
     # For each class of `asked`, the gaps of its completed requests that count.
     sketches: Sequence[GapSketch]
     periods: Sequence[Period]
@@ -184,7 +184,9 @@ class ReplicaLog:
     def column(self, name: str) -> NDArray[np.int64]:
         return np.frombuffer(self._rows, dtype=np.int64)[_COLUMNS.index(name) :: len(_COLUMNS)]
 
-    def tables(self, asked: Asked, counted: NDArray[np.bool_], sketches: Sequence[GapSketch]) -> tuple[Table, Table]:
+    def tables(
+        self, asked: WorkloadInfo, counted: NDArray[np.bool_], sketches: Sequence[GapSketch]
+    ) -> tuple[Table, Table]:
         """The requests, in the order in which they ended, and the steps. Gaps that count go to their class's sketch."""
         steps = self.steps.table()
         rows = np.frombuffer(self._rows, dtype=np.int64).reshape(-1, len(_COLUMNS))
@@ -235,7 +237,7 @@ def latencies_ns(requests: Table) -> dict[str, NDArray[np.float64]]:
 
 
 def collect(
-    logs: Sequence[ReplicaLog], asked: Asked, periods: Sequence[Period] = (), samples: Table | None = None
+    logs: Sequence[ReplicaLog], asked: WorkloadInfo, periods: Sequence[Period] = (), samples: Table | None = None
 ) -> Records:
     """Joins the replicas' logs. Every request sent must have ended in exactly one of them."""
     due_ns, order = asked.columns["due_ns"], np.argsort(ids := np.concatenate([log.column("id") for log in logs]))

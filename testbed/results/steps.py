@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.policy.core.output import Plan, Stretch
+from testbed.policy.core.output import DecodeSpan, SchedulerOutput
 
 # Step i of a row takes `duration_ns + i * growth_ns`, and starts when the one before it ends. The tokens
 # are those of each step, `decode_context` is that of the first, and the last four hold after the last.
@@ -35,7 +35,7 @@ def stretch_ns(steps: Whole, duration_ns: Whole, growth_ns: Whole) -> Whole:
     return steps * duration_ns + steps * (steps - 1) // 2 * growth_ns
 
 
-def step_figures(plan: Plan) -> tuple[int, ...]:
+def step_figures(plan: SchedulerOutput) -> tuple[int, ...]:
     """Its columns from `prefill_tokens` on."""
     pairs = samples = 0
     for chunk in plan.prefills:
@@ -51,7 +51,7 @@ class StepLog:
         self._rows = bytearray()
         self._packed: list[list[NDArray[np.integer]]] = [[] for _ in COLUMNS]
 
-    def add(self, plan: Plan, start_ns: int, duration_ns: int) -> None:
+    def add(self, plan: SchedulerOutput, start_ns: int, duration_ns: int) -> None:
         self.add_figures(step_figures(plan), start_ns, duration_ns)
 
     def add_figures(self, figures: Sequence[int], start_ns: int, duration_ns: int) -> None:
@@ -60,7 +60,7 @@ class StepLog:
             self._pack()
 
     def add_stretch(
-        self, stretch: Stretch, start_ns: int, steps: int, duration_ns: int, growth_ns: int, load: tuple[int, ...]
+        self, stretch: DecodeSpan, start_ns: int, steps: int, duration_ns: int, growth_ns: int, load: tuple[int, ...]
     ) -> None:
         self._rows += _row(
             start_ns, steps, duration_ns, growth_ns, 0, 0, 0, stretch.decodes, stretch.decode_context, *load

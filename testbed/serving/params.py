@@ -11,9 +11,9 @@ from testbed.errors import InputError, choices_hint
 from testbed.serving.structured import StructuredOutputsParams
 
 _GREEDY_BELOW_TEMPERATURE = 1e-5
-MOST_LOGPROBS = 20
-_MOST_ANSWERS = 16_384
-_MOST_BIAS = 100.0
+MAX_LOGPROBS = 20
+_MAX_ANSWERS = 16_384
+_MAX_BIAS = 100.0
 DEFAULT_MAX_TOKENS = 16
 
 _VLLM_FIELDS_WE_LACK = frozenset(
@@ -126,14 +126,14 @@ class SamplingParams:
             ignore_eos=_flag("ignore_eos", ignore_eos),
             skip_special_tokens=_flag("skip_special_tokens", skip_special_tokens),
             include_stop_str_in_output=_flag("include_stop_str_in_output", include_stop_str_in_output),
-            n=_integer("n", n, 1, _MOST_ANSWERS),
+            n=_integer("n", n, 1, _MAX_ANSWERS),
             min_p=_within("min_p", min_p, 0, 1),
             presence_penalty=_within("presence_penalty", presence_penalty, -2, 2),
             frequency_penalty=_within("frequency_penalty", frequency_penalty, -2, 2),
             repetition_penalty=_within("repetition_penalty", repetition_penalty, 1e-6, 1e6),
             logit_bias=_biases(logit_bias),
             min_tokens=_integer("min_tokens", min_tokens, 0, MAX_TOKENS),
-            logprobs=None if logprobs is None else _integer("logprobs", logprobs, 0, MOST_LOGPROBS),
+            logprobs=None if logprobs is None else _integer("logprobs", logprobs, 0, MAX_LOGPROBS),
             structured_outputs=None if structured_outputs is None else StructuredOutputsParams.of(structured_outputs),
         )
         if self.structured_outputs:
@@ -185,7 +185,7 @@ def _biases(given: object) -> tuple[tuple[int, float], ...]:
     return tuple(
         (
             _integer("each key of logit_bias", int(key) if isinstance(key, str) and key.isdecimal() else key, 0),
-            max(-_MOST_BIAS, min(_MOST_BIAS, _within("each value of logit_bias", value, -math.inf, math.inf))),
+            max(-_MAX_BIAS, min(_MAX_BIAS, _within("each value of logit_bias", value, -math.inf, math.inf))),
         )
         for key, value in (given or {}).items()
     )

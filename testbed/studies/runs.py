@@ -23,9 +23,9 @@ from testbed.results.records import Records, collect
 from testbed.results.run import Run
 from testbed.results.storage import store
 from testbed.studies.backends.base import Backend, asked_of
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.backends.trust import assess
-from testbed.studies.search.early_stopper import Patience
+from testbed.studies.search.early_stopper import EarlyStopper
 from testbed.workload.client import Client
 from testbed.workload.source import LoadSource
 from testbed.workload.workload import Workload
@@ -68,7 +68,7 @@ def perform(
     if settings.in_batches and workload.pause_ns is not None:
         raise InputError("Conversations cannot be sent in batches. Use --turns 1, or a load without them.")
     impatient &= bool(slos) and not any(tenant.slos for tenant in source.tenants) and not source.timed
-    patience = Patience(slos, len(workload)).exhausted_by if impatient else None
+    patience = EarlyStopper(slos, len(workload)).exhausted_by if impatient else None
     client = Client(workload, settings.max_concurrency, hopeless=patience, in_batches=settings.in_batches)
     label = "Requests" if rate is None else f"Requests at {rate:g}/s"
     _warm_up(backend, source, settings)
@@ -80,7 +80,7 @@ def perform(
     served.logs.clear()
     sent = len(records.requests["id"])
     pace: Any = "closed" if client.closed_loop else "flat" if settings.rate_shape == "flat" else "shaped"
-    lengths = [pool.pricing.config.max_model_len for pool in backend.pools] if isinstance(backend, Simulated) else []
+    lengths = [pool.pricing.config.max_model_len for pool in backend.pools] if isinstance(backend, SimBackend) else []
     longest = (min if settings.prefill_replicas else max)(lengths, default=backend.limits.get("max_model_len"))
     summary = summarize(records, pace=pace, max_model_len=longest)
     warnings = [*backend.warnings, *source.warnings, *_idle_policies(backend, settings, workload)]
@@ -106,7 +106,7 @@ def perform(
         "backend": backend.name,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "seed": settings.seed,
-        "config": _to_repeat(settings.but(**served.settings), rate, sent).as_config(backend.name),
+        "config": _to_repeat(settings.replace(**served.settings), rate, sent).as_config(backend.name),
         "engine": backend.limits,
         "policies": {kind: choice.as_json() for kind, choice in backend.choices.items()},
         "hardware": backend.hardware,
@@ -115,7 +115,7 @@ def perform(
         "trace_sha256": workload.sha256,
         "profile": None,
     }
-    if isinstance(backend, Simulated):
+    if isinstance(backend, SimBackend):
         trust, warnings = assess(backend, settings, records, summary)
         summary |= _token_prices(summary) | trust | {"warnings": summary["warnings"] + warnings}
         info["profile"] = backend.pricing.profile.model_dump(mode="json") if backend.pricing.profile else None
@@ -167,7 +167,7 @@ def with_absolute_paths(settings: Settings) -> Settings:
     changes |= {
         name: _absolute(own) for name in ("prefill_config", "decode_config") if (own := getattr(settings, name))
     }
-    return settings.but(**changes, pool=tuple(map(_absolute, settings.pool)))
+    return settings.replace(**changes, pool=tuple(map(_absolute, settings.pool)))
 
 
 def _absolute(values: dict[str, Any]) -> dict[str, Any]:
@@ -182,7 +182,7 @@ def _absolute(values: dict[str, Any]) -> dict[str, Any]:
 
 def _to_repeat(settings: Settings, rate: float | None, requests: int) -> Settings:
     """Settings that give this one run again, from any folder."""
-    return with_absolute_paths(settings).but(
+    return with_absolute_paths(settings).replace(
         request_rate=() if rate is None else (rate,),
         burstiness=1.0 if rate == math.inf else settings.burstiness,
         num_prompts=None if settings.duration else requests,

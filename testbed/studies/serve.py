@@ -14,14 +14,14 @@ from testbed.cost.pricing import price, with_profile_defaults
 from testbed.errors import InputError
 from testbed.models.catalog import hub_id
 from testbed.policy.dispatch import seed_for
-from testbed.policy.plugins.registry import Choices
+from testbed.policy.plugins.registry import PolicySpecs
 from testbed.results.report.text import printable
 from testbed.serving.generation_config import SamplingDefaults
 from testbed.serving.origins import loopback_names
 from testbed.serving.server.api.app import Api
 from testbed.serving.server.draining import DrainingServer
-from testbed.serving.server.engine.fleet import Fleet, Side
-from testbed.serving.server.engine.interface import Seat, ServedEngine
+from testbed.serving.server.engine.fleet import Fleet, ReplicaGroup
+from testbed.serving.server.engine.interface import DeviceAssignment, ServedEngine
 from testbed.serving.sockets import allow_many_connections, listen
 from testbed.serving.tokenizer import find_folder, find_tokenizer, load_tokenizer, stand_in_tokenizer
 from testbed.serving.words import WORDS
@@ -49,12 +49,12 @@ def serve(settings: Settings) -> bool:
     defaults = SamplingDefaults.load(settings, folder)
     if tokenizer is None and folder and (tokenizer := load_tokenizer(folder)) is not None:
         # The core needs it too, for the end-of-sequence token and for grammars.
-        settings = settings.but(tokenizer=str(folder))
+        settings = settings.replace(tokenizer=str(folder))
     with ExitStack() as stack:
         stack.enter_context(listener)
         if settings.simulate:
             make_engine, tokenizer = _simulated(settings, tokenizer)
-            fleet = stack.enter_context(closing(Fleet([Side("combined", settings, make_engine)])))
+            fleet = stack.enter_context(closing(Fleet([ReplicaGroup("combined", settings, make_engine)])))
         else:
             fleet = stack.enter_context(real_fleet(settings))
         # This takes seconds, which pass while the model loads.
@@ -71,24 +71,24 @@ def serve(settings: Settings) -> bool:
         address = listener.getsockname()[0]
         if not (settings.key or loopback_names(address, settings.host)):
             _warn(f"Anyone who can reach {url} can use this server. Set TESTBED_API_KEY to require a key.")
-        server = DrainingServer(api.app(address), api.desk, settings.shutdown_timeout)
+        server = DrainingServer(api.app(address), api.async_llm, settings.shutdown_timeout)
         kind = "Simulating" if settings.simulate else "Serving"
         replicas = f"{len(fleet.replicas)} replicas of " * (len(fleet.replicas) > 1)
         print(f"{kind} {replicas}{printable(api.model_name)} on {ready.device} at {url} (Ctrl-C stops it)", flush=True)
         server.run([listener])
-    return not api.desk.death
+    return not api.async_llm.death
 
 
 def _resolved(settings: Settings) -> Settings:
     if blocks := settings.num_gpu_blocks_override:
         if settings.num_blocks:
             raise InputError("--num-blocks and --num-gpu-blocks-override each size the KV pool. Leave one out.")
-        settings = settings.but(num_blocks=blocks - 1)
+        settings = settings.replace(num_blocks=blocks - 1)
     if (name := settings.served_model_name or settings.model) in (settings.lora_modules or ()):
         raise InputError(f"--lora-modules: {name} is the model's own name. Give the adapter another.")
     refuse_changed(settings, _OF_THE_REAL_ENGINE if settings.simulate else (), "--simulate")
     for pool in real_pools_of(settings):
-        Choices.without_oracles(pool.settings)
+        PolicySpecs.without_oracles(pool.settings)
     if settings.simulate:
         return with_profile_defaults(settings)
     refuse_changed(settings, _OF_THE_SIMULATOR, "the real engine, only to --simulate")
@@ -99,14 +99,16 @@ def _resolved(settings: Settings) -> Settings:
     return settings
 
 
-def _paced_engine(settings: Settings, vocab_size: int, filler: list[int], end_id: int, seat: Seat) -> ServedEngine:
+def _paced_engine(
+    settings: Settings, vocab_size: int, filler: list[int], end_id: int, seat: DeviceAssignment
+) -> ServedEngine:
     from testbed.sim.paced import PacedEngine
 
-    return PacedEngine(settings.but(seed=seed_for(settings.seed, seat.replica)), vocab_size, filler, end_id)
+    return PacedEngine(settings.replace(seed=seed_for(settings.seed, seat.replica)), vocab_size, filler, end_id)
 
 
-def _simulated(settings: Settings, tokenizer: Any) -> tuple[Callable[[Seat], ServedEngine], Any]:
-    deployment = price(settings, None, Choices.of(settings).chunk_by_default).deployment
+def _simulated(settings: Settings, tokenizer: Any) -> tuple[Callable[[DeviceAssignment], ServedEngine], Any]:
+    deployment = price(settings, None, PolicySpecs.of(settings).chunk_by_default).deployment
     vocab_size = deployment.model.vocab if deployment else _UNKNOWN_VOCAB_SIZE
     tokenizer = _or_stand_in(tokenizer, vocab_size)
     ids = {token for word in WORDS for token in tokenizer.encode(f" {word}", add_special_tokens=False)}

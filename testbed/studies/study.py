@@ -10,7 +10,7 @@ from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
-from testbed.config.grid import Arm
+from testbed.config.grid import GridPoint
 from testbed.config.groups.load import DEFAULT_NUM_PROMPTS, MAX_REQUESTS
 from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_S, delay_ns
@@ -21,7 +21,7 @@ from testbed.results.run import Run
 from testbed.results.storage import store
 from testbed.studies.backends.base import check_measurable
 from testbed.studies.backends.explain import Explainer
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.runs import Reporter, Result, perform
 from testbed.studies.search.capacity import find_capacity, refuse_fixed_pace
 from testbed.studies.search.probe import Interrupted, Probe
@@ -30,13 +30,13 @@ from testbed.workload.source import LoadSource
 
 # Fewer simulated requests than this take less time than starting workers, and more in one run too much memory.
 _WORTH_WORKERS = 40_000
-_MOST_IN_A_WORKER = 200_000
+_MAX_IN_A_WORKER = 200_000
 _IDENTICAL_REPEATS = "Every repeat gave the same result, so they are one sample: nothing in this load is random."
 Job = tuple[Settings, float | None]
 
 
 def run_study(
-    command: str, arms: Sequence[Arm], report: Reporter | None = None, explain: bool = False
+    command: str, arms: Sequence[GridPoint], report: Reporter | None = None, explain: bool = False
 ) -> Iterator[Run]:
     """All input is checked before the first run starts, but for what only loading a real model shows.
 
@@ -53,7 +53,7 @@ def run_study(
     if command == "real":
         order.sort(key=lambda place: place[2])
     jobs = [
-        (sources[arm].settings.but(seed=sources[arm].settings.seed + repeat), rates[rate])
+        (sources[arm].settings.replace(seed=sources[arm].settings.seed + repeat), rates[rate])
         for arm, rate, repeat in order
     ]
     results = _simulate_all(jobs, sources, report, explain) if command == "sim" else _measure_all(jobs, report)
@@ -77,7 +77,7 @@ def _simulate_all(
     jobs: list[Job], sources: list[LoadSource], report: Reporter | None, explain: bool
 ) -> Generator[Result, None, None]:
     longest = max(map(_length, sources))
-    worth_it = len(jobs) > 1 and longest * len(jobs) >= _WORTH_WORKERS and longest <= _MOST_IN_A_WORKER
+    worth_it = len(jobs) > 1 and longest * len(jobs) >= _WORTH_WORKERS and longest <= _MAX_IN_A_WORKER
     address = jobs[0][0].ray_address
     with workers(len(jobs) if worth_it else 1, address) as pool:
         shared_out = bool(worth_it or address)
@@ -91,7 +91,7 @@ def _simulate(report: Reporter | None, explain: bool, job: Job) -> Result:
     settings, rate = job
     probe = Probe("sim", settings, report=report, keeps=True)
     result = _run(probe, settings, rate, report)
-    if explain and isinstance(probe.backend, Simulated):
+    if explain and isinstance(probe.backend, SimBackend):
         result.summary["explain"] = Explainer(probe.backend).explain(result.records.steps)
     return result
 
@@ -105,7 +105,7 @@ def _run(probe: Probe, settings: Settings, rate: float | None, report: Reporter 
 
 def _measure_all(jobs: list[Job], report: Reporter | None) -> Generator[Result, None, None]:
     """One engine is in memory at a time, and serves all the jobs in a row that have its settings."""
-    for _, own in groupby(jobs, lambda job: job[0].but(seed=0)):
+    for _, own in groupby(jobs, lambda job: job[0].replace(seed=0)):
         (settings, _), *_ = of_one_engine = list(own)
         with closing(Probe("real", settings, report=report, keeps=True)) as probe:
             for settings, rate in of_one_engine:
@@ -122,19 +122,19 @@ def _length(source: LoadSource) -> int:
     """Roughly."""
     settings = source.settings
     if settings.find_capacity:
-        return _MOST_IN_A_WORKER
+        return _MAX_IN_A_WORKER
     if settings.duration and settings.request_rate:
         return round(min(MAX_REQUESTS, max(settings.request_rate) * delay_ns(settings.duration) / NS_PER_S))
     return len(source.trace.workload) if source.trace else settings.num_prompts or DEFAULT_NUM_PROMPTS
 
 
-def _prepare(command: str, arm: Arm, explain: bool) -> LoadSource:
+def _prepare(command: str, arm: GridPoint, explain: bool) -> LoadSource:
     try:
         source = LoadSource(with_profile_defaults(arm.settings)).with_recorded_concurrency()
         _check_rates(source, source.settings)
         if command == "real":
             check_measurable(source.settings)
-        elif (simulated := Simulated(source.settings)) and explain:
+        elif (simulated := SimBackend(source.settings)) and explain:
             Explainer(simulated)
         return source
     except InputError as error:

@@ -12,7 +12,7 @@ from testbed.workload.workload import Column
 
 Floats = NDArray[np.floating]
 _PIECES_PER_CYCLE = 512
-_MOST_CYCLES = 4000
+_MAX_CYCLES = 4000
 
 
 class Arrivals:
@@ -64,8 +64,8 @@ def _shape(settings: Settings, duration_ns: int) -> tuple[Floats, Floats]:
             raise InputError(f"--spike-at {settings.spike_at} is not within --duration {settings.duration}.")
         return np.array([0, start, min(1, start + share_of_run("spike_length", 0.1)), 1]), np.array([1, peak, 1])
     cycles = 1 / share_of_run("day_length", 1)
-    if cycles > _MOST_CYCLES:
-        raise InputError(f"--day-length gives over {_MOST_CYCLES:,} cycles in --duration. Raise it.")
+    if cycles > _MAX_CYCLES:
+        raise InputError(f"--day-length gives over {_MAX_CYCLES:,} cycles in --duration. Raise it.")
     edges = np.linspace(0, 1, _PIECES_PER_CYCLE * math.ceil(cycles) + 1)
     middles = (edges[1:] + edges[:-1]) / 2
     heights = middles if settings.rate_shape == "ramp" else (1 - np.cos(2 * np.pi * cycles * middles)) / 2

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from testbed.config.distributions import Spread, lognormal_sigma
+from testbed.config.distributions import DistributionSpec, lognormal_sigma
 from testbed.workload.workload import Column
 
 
@@ -25,7 +25,7 @@ def generator(seed: int, stream: Stream, tenant: int = 0) -> np.random.Generator
     return np.random.default_rng([seed, stream, tenant])
 
 
-def draw(spread: Spread, rng: np.random.Generator, count: int) -> Column:
+def draw(spread: DistributionSpec, rng: np.random.Generator, count: int) -> Column:
     if spread.low == spread.high:
         return np.full(count, spread.low, dtype=np.int64)
     if spread.kind == "uniform":
@@ -38,7 +38,7 @@ def draw(spread: Spread, rng: np.random.Generator, count: int) -> Column:
     return np.clip(np.rint(values), spread.low, spread.high).astype(np.int64)
 
 
-def mean_of(spread: Spread) -> float:
+def mean_of(spread: DistributionSpec) -> float:
     """After rounding and cutting to the range."""
     return spread.mean if spread.kind == "uniform" else float(draw(spread, np.random.default_rng(0), 100_000).mean())
 

@@ -43,7 +43,7 @@ class LoadSource:
             self._synthetic = Synthetic(settings, [tenant.load for tenant in self.tenants] or [{}], self._shares)
             content = content_settings(settings, {})
             if not self.tenants:
-                settings = settings.but(input_len=content["input_len"], output_len=content["output_len"])
+                settings = settings.replace(input_len=content["input_len"], output_len=content["output_len"])
         else:
             self.trace = self._read_trace(settings)
         self._arrivals = Arrivals(settings)
@@ -60,7 +60,7 @@ class LoadSource:
         settings = self.settings
         is_paced = settings.request_rate or settings.max_concurrency or settings.find_capacity
         if (trace := self.trace) and trace.max_concurrency and not is_paced:
-            return LoadSource(settings.but(max_concurrency=trace.max_concurrency, in_batches=trace.in_batches))
+            return LoadSource(settings.replace(max_concurrency=trace.max_concurrency, in_batches=trace.in_batches))
         return self
 
     def check_rate(self, rate: float | None) -> None:

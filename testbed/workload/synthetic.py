@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from testbed.config.distributions import Spread, parse_lengths, parse_pauses
+from testbed.config.distributions import DistributionSpec, parse_lengths, parse_pauses
 from testbed.config.groups.load import CONTENT, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, MAX_REQUESTS
 from testbed.config.settings import Settings, flag_name
 from testbed.errors import InputError
@@ -36,11 +36,11 @@ def content_settings(settings: Settings, own: Mapping[str, Any]) -> dict[str, An
 class Content:
     """Of one tenant."""
 
-    input_len: Spread
-    output_len: Spread
-    turns: Spread
-    turn_len: Spread
-    think_time: Spread
+    input_len: DistributionSpec
+    output_len: DistributionSpec
+    turns: DistributionSpec
+    turn_len: DistributionSpec
+    think_time: DistributionSpec
     shared_prefix_len: int
     num_prefixes: int
     max_tokens: int | None

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.policy.kv_cache.keys import BlockKeys
-from testbed.policy.oracle import Future
+from testbed.policy.oracle import OracleTrace
 from testbed.policy.request import NO_LIMITS, Limits, Request
 
 Column = NDArray[np.int64]
@@ -139,9 +139,9 @@ class Workload:
     def abort_delay_ns(self, index: int) -> int:
         return -1 if self.abort_after_ns is None else self.abort_after_ns.item(index)
 
-    def future(self, closed_loop: bool) -> Future:
+    def future(self, closed_loop: bool) -> OracleTrace:
         order = range(len(self)) if closed_loop else np.argsort(self.earliest_ns(), kind="stable").tolist()
-        return Future((index, self.input_tokens.item(index), self.prefix(index)) for index in order)
+        return OracleTrace((index, self.input_tokens.item(index), self.prefix(index)) for index in order)
 
     def tightest_limits(self) -> Limits:
         return Limits(*(min(filter(None, each), default=None) for each in zip(*self.limits, strict=True)))

@@ -15,12 +15,12 @@ from testbed.config.units import GIB
 from testbed.config.versions import nearest_version, version_on
 from testbed.cost.memory import plan_memory
 from testbed.errors import InputError
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from tests.helpers import ROOT
 
 
 def pricing(**values):
-    return Simulated(parse_settings("sim", values)).pricing
+    return SimBackend(parse_settings("sim", values)).pricing
 
 
 @pytest.mark.parametrize(

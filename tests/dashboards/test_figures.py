@@ -21,7 +21,7 @@ from testbed.dashboards.figures.roofline import roofline_plot
 from testbed.dashboards.pages import curves, run
 from testbed.dashboards.records import RunRecords
 from testbed.dashboards.report import report
-from testbed.dashboards.run_index import Shelf
+from testbed.dashboards.run_index import RunIndex
 from testbed.dashboards.view import View
 from testbed.results.storage import outline, store, tables
 from testbed.results.storage.stored import statistic_of
@@ -29,7 +29,7 @@ from tests.helpers import FIXED, run_cli, write_mooncake
 
 
 def stored_curves():
-    return list(curves_of(Shelf(Path("runs")).contents().runs.values()).values())
+    return list(curves_of(RunIndex(Path("runs")).contents().runs.values()).values())
 
 
 def test_each_configuration_is_one_curve_named_by_what_sets_it_apart():
@@ -131,7 +131,7 @@ def test_thinning_keeps_the_peak_of_every_bin(rows):
 )
 def test_the_sentence_names_the_limit_that_was_built_in_and_the_page_is_drawn(settings, words):
     assert words in what_limits(RunRecords(simulate(num_prompts=200, **settings)))
-    assert run.draw(Shelf(Path("runs")).contents(), View("run"))
+    assert run.draw(RunIndex(Path("runs")).contents(), View("run"))
 
 
 def test_a_lone_decode_reads_each_weight_once_for_two_operations():
@@ -181,7 +181,7 @@ def test_any_key_lost_or_spoilt_leaves_the_first_page_standing():
             for own in ({}, {key: None}, {key: [{}]}):
                 rest = {name: value for name, value in whole.info[section].items() if name != key}
                 file.write_text(json.dumps(whole.info | {"created": "9", section: rest | own}))
-                contents = Shelf(Path("runs")).contents()
+                contents = RunIndex(Path("runs")).contents()
                 assert whole.path.name in contents.runs
                 assert curves.draw(contents, View())
                 listed += "edited/run.json is damaged" in contents.damaged.get("edited", "")

@@ -56,7 +56,7 @@ def test_a_trace_has_a_slice_for_each_step_in_microseconds(capsys, monkeypatch):
     run = simulate(**FIXED | {"out": "runs"}, num_prompts=1, input_len=8, output_len=30)
     expected = [("decode" if step else "prefill", 10_000 * step, 10_000) for step in range(30)]
     assert [(own["name"], own["ts"], own["dur"]) for own in slices_of(capsys, run)] == expected
-    monkeypatch.setattr(perfetto, "MOST_SINGLE_STEPS", 10)
+    monkeypatch.setattr(perfetto, "MAX_SINGLE_STEPS", 10)
     merged = slices_of(capsys, run)
     assert (len(merged) < 10, sum(own["dur"] for own in merged)) == (True, 300_000)
 

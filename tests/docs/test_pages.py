@@ -34,7 +34,7 @@ CUT_SHORT = {
     "^dashboard": "testbed.dashboards.server.serve",
     "--launch": "testbed.studies.tuning.tuner.Tuner.run",
     "^calibrate": "testbed.studies.calibration.server_survey.Survey.run",
-    "^real .*--prefill-replicas": "testbed.studies.backends.real_fleet.MeasuredFleet",
+    "^real .*--prefill-replicas": "testbed.studies.backends.real_fleet.RealFleetBackend",
 }
 
 

@@ -10,7 +10,7 @@ from testbed import tune_config
 from testbed.config.settings import parse_settings
 from testbed.interop.exporters.vllm_serve import vllm_advice
 from testbed.models.catalog import catalog
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from tests.helpers import ROOT, reference_data
 
 RECORD = json.loads((ROOT / "tests/data/vllm_lines.json").read_text())
@@ -39,7 +39,7 @@ def assert_same_engine(pool, vllm):
 
 @pytest.mark.parametrize("bare", RECORD["bare"], ids=lambda bare: bare["gpu"])
 def test_the_defaults_are_those_of_a_bare_vllm_serve(bare):
-    (pool,) = Simulated(parse_settings("sim", {"gpu": bare["gpu"]})).pools
+    (pool,) = SimBackend(parse_settings("sim", {"gpu": bare["gpu"]})).pools
     assert bare["vllm"]["version"].startswith(pool.settings.engine_version)
     assert_same_engine(pool, bare["vllm"])
     config = pool.pricing.config
@@ -55,7 +55,7 @@ def test_vllm_takes_the_lines_for_the_deployment_that_was_simulated(recorded):
     settings = parse_settings("sim", recorded["settings"] | {"model": model})
     lines = [shlex.join(shlex.split(line)[3:]) for line in vllm_advice(settings).command.splitlines()]
     assert lines == [line["flags"] for line in recorded["lines"]], "Run experiments/vllm_lines.py."
-    pools = Simulated(settings).pools
+    pools = SimBackend(settings).pools
     lines_per_pool = len(lines) // len(pools)
     for index, line in enumerate(recorded["lines"]):
         pool = pools[index // lines_per_pool]

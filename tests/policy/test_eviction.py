@@ -8,7 +8,7 @@ import pytest
 
 from testbed import simulate
 from testbed.policy import RankedEviction
-from testbed.policy.core.output import Outcome
+from testbed.policy.core.output import ModelRunnerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.kv_cache.keys import PrefixKeys
 from testbed.policy.plugins.built_in import BUILT_IN
@@ -106,7 +106,7 @@ def test_no_block_is_left_behind_an_evicted_parent(eviction, seed):
             Request(index, workload.input_tokens.item(index), rng.randint(1, 9), PrefixKeys(workload.prefix(index))), 0
         )
     while plan := scheduler.next_plan(0):
-        scheduler.complete(plan, Outcome(), 0)
+        scheduler.update_from_output(plan, ModelRunnerOutput(), 0)
         cached = {key for key in scheduler.pool._index if isinstance(key, tuple)}
         assert all(len(key) == 1 or key[:-1] in cached for key in cached)
     assert not scheduler.has_work

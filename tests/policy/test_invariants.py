@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from testbed.config.engine import KVGroups
-from testbed.policy.core.output import Outcome
+from testbed.policy.core.output import ModelRunnerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.plugins.built_in import BUILT_IN
@@ -31,7 +31,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         flags=st.tuples(*[st.sampled_from([True, True, False])] * 4),
     )
     def start(self, names, swap_blocks, drafts, loras, block_size, room, budget, seqs, cap, groups, stages, flags):
-        caching, chunked, overlap, cohort = flags
+        caching, chunked, overlap, decode_batch = flags
         budget = budget if chunked else max(budget, 24)
         self.config = engine_config(
             kv_groups=groups,
@@ -51,7 +51,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             max_loras=loras,
         )
         policies = policies_named(self.config, GrowingSteps(), **names)
-        policies.scheduler.skips_steps &= cohort
+        policies.scheduler.skips_steps &= decode_batch
         self.scheduler = Scheduler(self.config, policies, physical=True)
         self.tokens, self.salts, self.memory, self.batches = {}, {}, {}, deque()
 
@@ -108,7 +108,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             batch = self.batches.popleft()
             accepted = {chunk.request: stop % (chunk.drafts + 1) for chunk, _ in batch}
             sampled = self.compute(batch, accepted)
-            self.scheduler.complete(plan, Outcome(sampled[stop : stop + 1], accepted), 0)
+            self.scheduler.update_from_output(plan, ModelRunnerOutput(sampled[stop : stop + 1], accepted), 0)
 
     def copy(self, copies):
         offsets = range(self.config.block_size)

@@ -1,7 +1,7 @@
 import pytest
 
 from testbed.policy import RankedScheduler
-from testbed.policy.core.output import Outcome
+from testbed.policy.core.output import ModelRunnerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.kv_cache.keys import PrefixKeys, TokenKeys
 from testbed.policy.plugins.registry import Policies
@@ -69,7 +69,7 @@ def test_a_victim_taken_out_of_the_batch_leaves_no_key_on_blocks_it_never_filled
         if step == 1:
             scheduler.add(urgent, 0)
         plan = scheduler.schedule(0)
-        scheduler.complete(plan, Outcome(), 0)
+        scheduler.update_from_output(plan, ModelRunnerOutput(), 0)
     assert plan.preempted == [idle]
     assert scheduler.pool.lookup(idle.keys, 5)[-1][1] == 3
 

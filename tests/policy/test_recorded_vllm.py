@@ -18,10 +18,10 @@ def test_all_ninety_cases_are_here():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.parametrize("cohort", [True, False])
-def test_every_step_is_as_recorded(case, cohort):
+@pytest.mark.parametrize("decode_batch", [True, False])
+def test_every_step_is_as_recorded(case, decode_batch):
     policies = policies_named(engine_config(), scheduler=case.config.policy)
-    policies.scheduler.skips_steps = cohort
+    policies.scheduler.skips_steps = decode_batch
     verdict = replay(case, policies)
     assert verdict.steps == case.steps
     assert verdict.first_difference is None

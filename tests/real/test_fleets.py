@@ -8,8 +8,8 @@ import pytest
 from testbed import InputError, benchmark, simulate
 from testbed.config.settings import parse_settings
 from testbed.policy.plugins.built_in import BUILT_IN
-from testbed.serving.server.engine.core_client import CoreLink
-from testbed.studies.backends.real_fleet import MeasuredFleet
+from testbed.serving.server.engine.core_client import EngineCoreClient
+from testbed.studies.backends.real_fleet import RealFleetBackend
 from testbed.studies.runs import perform
 from testbed.workload.source import LoadSource
 
@@ -32,7 +32,7 @@ class Spy:
 def both(tiny):
     """Gives a measured run and a simulated one. The processes are started only once."""
     fleet = {"model": tiny, "replicas": 2, "num_blocks": 600, "block_size": 16, "out": None}
-    with closing(MeasuredFleet(parse_settings("real", fleet))) as backend:
+    with closing(RealFleetBackend(parse_settings("real", fleet))) as backend:
 
         def runs(**load):
             settings = parse_settings("real", fleet | load)
@@ -56,8 +56,8 @@ def test_every_router_makes_the_simulators_choices(both, router, pace):
 
 def test_each_replica_pages_in_the_loads_kv_before_the_run_and_not_after(both, monkeypatch):
     sent = []
-    send = CoreLink.send
-    monkeypatch.setattr(CoreLink, "send", lambda link, message: (sent.append(message), send(link, message)))
+    send = EngineCoreClient.send
+    monkeypatch.setattr(EngineCoreClient, "send", lambda link, message: (sent.append(message), send(link, message)))
     both(request_rate="inf", input_len=80, output_len=3, num_prompts=2)
     assert [message.lengths for message in sent[:2] + sent[-2:]] == [[83, 83], [83, 83], [], []]
 

@@ -21,12 +21,12 @@ from testbed.real.engine import Engine
 from testbed.real.models.checking import check_kernels
 from testbed.real.models.decoder import Model
 from testbed.real.models.weights import arrange, random_source
-from testbed.real.output_processor import FIXED_LENGTH, Generation
+from testbed.real.output_processor import FIXED_LENGTH, RequestState
 from testbed.real.runner import model_runner
 from testbed.real.worker import compiling
 from testbed.real.worker.graphs import bucket_sizes
 from testbed.real.worker.memory import profile_memory
-from testbed.real.worker.weight_offloader import Stowage
+from testbed.real.worker.weight_offloader import WeightOffloader
 from testbed.real.worker.worker import Worker
 from tests.kernels.cases import process_with
 from tests.real.oracle import greedy_tokens
@@ -39,7 +39,7 @@ META = torch.device("meta")
 def as_on_a_gpu(folder, model=None, **settings):
     engine = Engine(Settings(model=str(folder), device="cpu", **TIGHT | settings))
     engine.model = model(engine.model.config) if model else engine.model
-    engine.runner = model_runner.Runner(
+    engine.runner = model_runner.ModelRunner(
         engine.model, engine.config, Worker(engine.model, engine.config, bucket_sizes(engine.config))
     )
     engine.runner.runs_ahead = True
@@ -49,7 +49,7 @@ def as_on_a_gpu(folder, model=None, **settings):
 def add_all(engine, count=12, params=(FIXED_LENGTH,) * 6, prompts=PROMPTS):
     sequences = [list(prompt) for prompt in prompts]
     for index, (tokens, own) in enumerate(zip(sequences, params, strict=False)):
-        engine.add(Generation(Request(index, len(tokens), count, TokenKeys(tokens)), tokens, own), 0)
+        engine.add(RequestState(Request(index, len(tokens), count, TokenKeys(tokens)), tokens, own), 0)
     return sequences
 
 
@@ -244,7 +244,7 @@ def test_compiled_code_is_kept_only_if_it_is_faster_and_gives_the_same_tokens(ti
 
 def test_stowed_tensors_take_no_memory_and_come_back_under_their_views():
     whole = torch.arange(12.0).clone().view(3, 4)
-    row, stowage = whole[1], Stowage((whole, (None, whole[2]), 1e-5))
+    row, offloader = whole[1], WeightOffloader((whole, (None, whole[2]), 1e-5))
     assert whole.untyped_storage().nbytes() == 0
-    stowage.restore()
+    offloader.restore()
     assert row.tolist() == [4, 5, 6, 7]

@@ -16,7 +16,7 @@ from testbed.models.catalog import find_config
 from testbed.real.models.checking import check_kernels
 from testbed.real.models.loader import load_model
 from testbed.real.worker import compiling
-from testbed.real.worker.weight_offloader import Stowage
+from testbed.real.worker.weight_offloader import WeightOffloader
 from tests.helpers import run_cli
 from tests.real.oracle import greedy_tokens
 from tests.real.test_gpu_path import answers, as_on_a_gpu
@@ -103,9 +103,9 @@ def test_sleep_moves_the_scales_too(tiny):
     )[0]
     codes, _, outputs, scales = model.weights.layers.down
     matrix = Matrix(codes.clone(), None, outputs, scales.clone())
-    stowage = Stowage(model.weights.layers._replace(down=matrix)[7:])
+    offloader = WeightOffloader(model.weights.layers._replace(down=matrix)[7:])
     assert matrix.scales.untyped_storage().nbytes() == matrix.weight.untyped_storage().nbytes() == 0
-    stowage.restore()
+    offloader.restore()
     assert torch.equal(matrix.scales, scales)
 
 
@@ -126,7 +126,7 @@ def test_a_run_records_the_formats_and_its_profile_has_them_built_in(capsys, tin
 
 
 def test_calibrating_times_the_formats_that_are_asked_for(capsys, tiny, monkeypatch):
-    monkeypatch.setattr("testbed.real.bench.step_survey._MOST_ROUNDS", 1)
+    monkeypatch.setattr("testbed.real.bench.step_survey._MAX_ROUNDS", 1)
     monkeypatch.setattr("testbed.real.bench.step_survey._PAUSE_S", 0)
     flags = "--dtype", "bfloat16", "-q", "int8", "--kv-cache-dtype", "fp8", "--max-num-seqs", 8
     (line,) = run_cli(capsys, "calibrate", "--model", tiny, *flags, "--json").json

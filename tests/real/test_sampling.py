@@ -4,7 +4,7 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from testbed.policy.request import Request
-from testbed.real.output_processor import Generation
+from testbed.real.output_processor import RequestState
 from testbed.real.runner.sampling import Sampler
 from testbed.serving.params import SamplingParams
 
@@ -39,7 +39,7 @@ def sampler_of(params, seed=0, history=(0,), prompt_tokens=1):
     sampler, rows = Sampler(DEVICE, len(params), VOCAB_SIZE, ()), np.arange(len(params))[::-1]
     sampler.reset(seed)
     for row, own in zip(rows, params, strict=True):
-        sampler.seat(row, Generation(Request(0, prompt_tokens, 1), list(history), own))
+        sampler.seat(row, RequestState(Request(0, prompt_tokens, 1), list(history), own))
     lengths = np.full(len(rows), len(history))
     return lambda logits: torch.as_tensor(sampler.sample(logits.clone(), sampler.draws(rows, lengths))[0])
 

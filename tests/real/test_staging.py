@@ -12,7 +12,7 @@ from testbed.config.settings import Settings
 from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import FinishReason, Request
 from testbed.real.engine import Engine
-from testbed.real.output_processor import FIXED_LENGTH, Generation
+from testbed.real.output_processor import FIXED_LENGTH, RequestState
 from tests.real.test_gpu_path import as_on_a_gpu
 
 BLOCK_SIZE, TOKENS, STOP = 4, 23, 7
@@ -71,7 +71,7 @@ def test_requests_that_come_and_go_read_their_own_context(tiny, on_a_gpu, async_
             params = SamplingParams(temperature=0, presence_penalty=rng.choice([0, 0, 0, 2]), **ending)
             stops = {*params.stop_token_ids, *(() if params.ignore_eos else engine.model.config.eos_token_ids)}
             request = Request(len(wanted), len(tokens), count, TokenKeys(tokens), priority=-len(wanted))
-            generation = Generation(request, tokens, params)
+            generation = RequestState(request, tokens, params)
             wanted[generation] = expected(tokens, count, stops, params.presence_penalty)
             engine.add(generation, 0)
         if rng.random() < 0.05 and (live := [own for own in wanted if not own.request.finish_reason]):
@@ -89,7 +89,9 @@ def test_decodes_that_have_ended_are_not_kept_while_only_prompts_follow(tiny):
     for answers in ([9] * 20, [1], [1]):
         for index, count in enumerate(answers):
             tokens = [5] * 3
-            engine.add(Generation(Request(index, 3, count, TokenKeys(tokens), tenant="kept"), tokens, FIXED_LENGTH), 0)
+            engine.add(
+                RequestState(Request(index, 3, count, TokenKeys(tokens), tenant="kept"), tokens, FIXED_LENGTH), 0
+            )
         while engine.scheduler.has_work:
             engine.step(0, lambda: 0)
     gc.collect()

@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoTokenizer
 from testbed import LLM, InputError, SamplingParams, StructuredOutputsParams
 from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
-from testbed.real.output_processor import FIXED_LENGTH, Generation
+from testbed.real.output_processor import FIXED_LENGTH, RequestState
 from testbed.real.runner.pooling import embedding_of
 from testbed.real.structured import grammars as compiling
 from testbed.real.structured import matching
@@ -196,7 +196,7 @@ def test_steps_queued_ahead_give_the_same_constrained_tokens(llm, compiled, tiny
     for index, ids in enumerate(sequences):
         constraint = None if index % 2 else GrammarConstraint(compiled(shape.format()), ids)
         engine.add(
-            Generation(Request(index, len(ids), 30, TokenKeys(ids)), ids, FIXED_LENGTH, constraint=constraint), 0
+            RequestState(Request(index, len(ids), 30, TokenKeys(ids)), ids, FIXED_LENGTH, constraint=constraint), 0
         )
     while engine.scheduler.has_work:
         engine.step(0, lambda: 0)
@@ -277,7 +277,7 @@ def test_embeddings_are_transformers_last_states_when_chunked_cached_or_queued_a
     for index, ids in enumerate(map(list, PROMPTS * 2)):
         params, count = (PROMPT_ONLY, 1) if (pools := index % 2 == index // len(PROMPTS)) else (FIXED_LENGTH, 9)
         engine.add(
-            generation := Generation(Request(index, len(ids), count, TokenKeys(ids)), ids, params, pools=pools), 0
+            generation := RequestState(Request(index, len(ids), count, TokenKeys(ids)), ids, params, pools=pools), 0
         )
         pooling += [(index % len(PROMPTS), generation)] * pools
     while engine.scheduler.has_work:

@@ -13,8 +13,8 @@ from testbed.serving.remote.cache_info import read_cache_info
 from testbed.serving.remote.connection import Connection
 from testbed.serving.remote.ignored_fields import ignored_field_warnings
 from testbed.serving.remote.launch import Launched, free_port
-from testbed.serving.remote.server import Server
-from testbed.studies.backends.remote import Remote
+from testbed.serving.remote.server import RemoteServer
+from testbed.studies.backends.remote import RemoteBackend
 from testbed.studies.calibration.live_server import live_server_settings
 from testbed.studies.calibration.server_survey import default_batch_limits
 from tests.helpers import workload_of, write_mooncake
@@ -31,7 +31,7 @@ def described(page, **flags):
     """Returns the settings that `calibrate --url` would simulate the server with."""
     with mock(metrics=lambda: page, version="0.19.1") as server:
         settings = Settings(url=server.url, served_model_name="mock", **{"model": "Llama-3.1-8B"} | flags)
-        return live_server_settings(settings, Remote(settings).server)
+        return live_server_settings(settings, RemoteBackend(settings).server)
 
 
 def test_vllms_key_is_never_sent(monkeypatch):
@@ -97,7 +97,7 @@ def test_priorities_are_in_doubt_unless_we_launched_the_server_with_them():
     with mock() as server:
         assert warned(measure(server, num_prompts=2, tenant=["name=a priority=2"]), "may have had no effect")
         assert not warned(measure(server, num_prompts=4), "riorit")
-    server = Server("m", "m", "completions", takes_priority=True)
+    server = RemoteServer("m", "m", "completions", takes_priority=True)
     workload = workload_of([(0, 8, 2), (0, 8, 2)], priority=[0, 1])
     for words in (["--scheduling-policy", "priority"], ["--scheduling_policy=priority"]):
         assert not ignored_field_warnings(server, workload, ["vllm", *words])
@@ -118,7 +118,7 @@ def test_other_fields_that_are_taken_and_ignored_are_named():
         assert warned(measure(server, num_prompts=1), "did not ignore EOS")
         assert warned(measure(server, num_prompts=1, structured_outputs={"regex": "[a-z]+"}), "did not keep to")
     workload = replace(workload_of([(0, 8, 2)], adapter=[1]), adapter_names=("", "sql"))
-    assert "adapter sql" in ignored_field_warnings(Server("m", "m", "completions"), workload, None)[0]
+    assert "adapter sql" in ignored_field_warnings(RemoteServer("m", "m", "completions"), workload, None)[0]
 
 
 @pytest.mark.parametrize(

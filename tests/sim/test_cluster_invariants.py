@@ -12,7 +12,7 @@ from testbed.policy.plugins.built_in import BUILT_IN
 from testbed.results.records import CRASHED, ENDINGS, REJECTED, collect
 from testbed.sim.cluster import Cluster
 from testbed.studies.backends.base import asked_of
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from testbed.workload.client import Client
 from testbed.workload.source import LoadSource
 from tests.helpers import MS
@@ -81,7 +81,7 @@ def test_every_request_ends_once_and_skipping_changes_nothing(clusters, first_se
         results = []
         for skip in (True, False):
             client = Client(workload, settings.max_concurrency)
-            served = Simulated(settings).serve(client, seed, skip=skip)
+            served = SimBackend(settings).serve(client, seed, skip=skip)
             results.append((collect(served.logs, asked_of(client)), served.periods, served.figures))
             for server in clusters[-1].world.servers:
                 for scheduler in server.engine.schedulers if server.is_up else ():

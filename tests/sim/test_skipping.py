@@ -7,7 +7,7 @@ import pytest
 
 from testbed.config.engine import KVGroups
 from testbed.config.slo import parse_slos
-from testbed.policy.core.output import Outcome
+from testbed.policy.core.output import ModelRunnerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.kv_cache.keys import PrefixKeys, TokenKeys
 from testbed.policy.plugins.built_in import BUILT_IN
@@ -117,7 +117,7 @@ def test_runs_of_blocks_behave_as_blocks_hashed_one_by_one(seed):
             while plan := scheduler.next_plan(0):
                 log.append(([(c.request.id, c.start, c.tokens) for c in scheduler.batch(plan)], plan.load))
             if scheduler.in_flight:
-                scheduler.complete(scheduler.in_flight[0], Outcome(), 0)
+                scheduler.update_from_output(scheduler.in_flight[0], ModelRunnerOutput(), 0)
         return log
 
     assert decisions(physical=False) == decisions(physical=True)

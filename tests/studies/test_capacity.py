@@ -93,7 +93,7 @@ def test_too_few_samples_are_said_outright(capsys):
 
 def test_a_short_light_run_is_not_taken_for_overload():
     settings = parse_settings("sim", {"slo": "p90_e2e<9s", **FIXED, "output_len": 80})
-    assert all(Probe("sim", settings.but(seed=seed))(2, 100).holds for seed in range(40))
+    assert all(Probe("sim", settings.replace(seed=seed))(2, 100).holds for seed in range(40))
 
 
 def test_shed_load_is_not_steady():

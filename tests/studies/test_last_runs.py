@@ -3,10 +3,10 @@
 import pytest
 
 from testbed.config.settings import Settings
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.search import probe
-from testbed.studies.search.capacity import Effort
-from testbed.studies.tuning.trials import Check, check_rate
+from testbed.studies.search.capacity import SearchBudget
+from testbed.studies.tuning.trials import RateCheck, check_rate
 
 # One request at a time, of five steps: at 10 ms a step it can serve 20 requests/s.
 QUEUE = {"max_num_seqs": 1, "input_len": 8, "output_len": 5, "step_time": "10ms", "out": None}
@@ -16,18 +16,18 @@ def checked(monkeypatch, rate, slo, slow_runs=()):
     """Also returns how many runs there were. Those in `slow_runs`, counted from 1, take 20 times as long."""
     runs = []
 
-    class Stalling(Simulated):
+    class Stalling(SimBackend):
         def close(self):
             pass
 
         def serve(self, *arguments):
             runs.append(arguments)
             step_time = "200ms" if len(runs) in slow_runs else "10ms"
-            return Simulated(settings.but(step_time=step_time)).serve(*arguments)
+            return SimBackend(settings.replace(step_time=step_time)).serve(*arguments)
 
     monkeypatch.setattr(probe, "Measured", Stalling)
     settings = Settings(slo=slo, **QUEUE)
-    return check_rate(Check("real", settings, rate, Effort(200, 1, 1, 0), back_off=0.15)), len(runs)
+    return check_rate(RateCheck("real", settings, rate, SearchBudget(200, 1, 1, 0), back_off=0.15)), len(runs)
 
 
 @pytest.mark.parametrize(("slow_runs", "advised", "runs"), [((), 8, 4), ((4,), 6.8, 5), ((4, 5, 6), 4.91, 7)])

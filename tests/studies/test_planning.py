@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from testbed import InputError, load_study, plan_fleet, simulate
-from testbed.studies.planning.fleets import Question, fewest, screen
+from testbed.studies.planning.fleets import SizingJob, fewest, screen
 from testbed.studies.planning.layouts import layouts
 from tests.helpers import FIXED, run_cli, write_mooncake
 
@@ -130,7 +130,7 @@ def test_a_short_trace_without_times_goes_round_again_and_takes_a_link(tmp_path,
 
 
 def test_pauses_in_conversations_do_not_lower_the_bound_on_a_layouts_rate():
-    bound = screen(Question(QUEUE | {"turns": 4, "think_time": "1h"}, rate=1))
+    bound = screen(SizingJob(QUEUE | {"turns": 4, "think_time": "1h"}, rate=1))
     assert bound["most_rate"] == pytest.approx(20)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from testbed import InputError, load_run, load_study, simulate, tune_config
 from testbed.config.engines.defaults import real_memory_utilization
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.search import probe, workers
 from tests.helpers import FIXED, run_cli, write_mooncake
 
@@ -181,7 +181,7 @@ def test_advice_stays_below_the_memory_at_which_an_engine_fails_under_load(monke
 
         def __init__(self, settings):
             self.utilization = real_memory_utilization(settings)
-            self.inner = Simulated(settings.but(step_time=f"{10 / self.utilization**8:.3f}ms"))
+            self.inner = SimBackend(settings.replace(step_time=f"{10 / self.utilization**8:.3f}ms"))
 
         def __getattr__(self, name):
             return "real" if name == "name" else getattr(self.inner, name)

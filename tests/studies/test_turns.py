@@ -5,7 +5,7 @@ import weakref
 import pytest
 
 from testbed import tune_config
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.search import probe
 from tests.helpers import run_cli
 
@@ -21,7 +21,7 @@ def served(monkeypatch):
         def __init__(self, settings):
             assert not engines or settings.slo, "A grid holds two engines in memory."
             engines.add(self)
-            self.inner = Simulated(settings.but(step_time="10ms"))
+            self.inner = SimBackend(settings.replace(step_time="10ms"))
 
         def __getattr__(self, name):
             return getattr(self.inner, name)

@@ -6,7 +6,7 @@ from testbed.cli.render.terminal import say, show_facts, show_table, show_warnin
 from testbed.results.report.text import number, percent
 
 _STATISTICS = ("mean", "median", "p90", "p99", "max")
-_MOST_TENANTS = 10
+_MAX_TENANTS = 10
 
 
 def show_workload(figures: dict[str, Any]) -> None:
@@ -31,9 +31,9 @@ def show_workload(figures: dict[str, Any]) -> None:
         facts["Burstiness"] = f"{number(shape)} (1 is Poisson, and less is burstier)" if shape else "evenly spaced"
     facts["Reusable"] = f"{percent(figures['reusable_prefix_share'])} of input tokens, with one unbounded prefix cache"
     if tenants := sorted(figures["tenants"].items(), key=lambda item: -item[1]):
-        shares = [f"{name} {percent(count / figures['requests'])}" for name, count in tenants[:_MOST_TENANTS]]
-        facts["Tenants"] = ", ".join(shares) + f", and {len(tenants) - _MOST_TENANTS:,} more" * (
-            len(tenants) > _MOST_TENANTS
+        shares = [f"{name} {percent(count / figures['requests'])}" for name, count in tenants[:_MAX_TENANTS]]
+        facts["Tenants"] = ", ".join(shares) + f", and {len(tenants) - _MAX_TENANTS:,} more" * (
+            len(tenants) > _MAX_TENANTS
         )
     show_facts(facts)
     show_warnings(figures["warnings"])

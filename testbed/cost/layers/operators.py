@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from testbed.cost.constants import Constants
-from testbed.cost.deployment import Deployment, Matrix
+from testbed.cost.deployment import Deployment, LinearShape
 from testbed.cost.formats import ACTIVATION_BYTES, Format
 from testbed.cost.kernels import ExpertLoad, Kernels, expert_load, experts_roofline_ns, interpolate, ridge_tokens
 from testbed.cost.network import Network
@@ -17,7 +17,7 @@ _OTHER_KERNELS_PER_LAYER = 5
 _EXPERT_KERNELS = 6
 
 
-class Part(NamedTuple):
+class OperatorTime(NamedTuple):
     name: str
     time_ns: float
     # What limits it: compute, bandwidth, launches, network or host.
@@ -44,7 +44,7 @@ class Operators:
             + self._all_reduces
         )
 
-    def _gemm_curve(self, matrices: Sequence[Matrix]) -> tuple[list[int], list[float]]:
+    def _gemm_curve(self, matrices: Sequence[LinearShape]) -> tuple[list[int], list[float]]:
         """Their total time at some batch sizes."""
         constants, sizes, totals = self._constants, list[int](), [0.0]
         for index, matrix in enumerate(matrices):
@@ -60,7 +60,7 @@ class Operators:
     def _gemm_bound(self, form: Format, tokens: int) -> str:
         return "compute" if tokens > ridge_tokens(self._deployment.gpu, form) else "bandwidth"
 
-    def per_token(self, tokens: int) -> list[Part]:
+    def per_token(self, tokens: int) -> list[OperatorTime]:
         """The operators whose time follows from the size of the batch, padding included."""
         deployment, model, kernels = self._deployment, self._model, self._kernels
         row_bytes = tokens * ACTIVATION_BYTES
@@ -71,15 +71,15 @@ class Operators:
         small_ns += sum(count * kernels.elementwise_ns(3 * width * row_bytes) for width, count in deployment.mlps)
         all_reduce_ns = self._collective_ns(self.network.all_reduce_ns(deployment.tp, model.hidden * row_bytes))
         return [
-            Part(
+            OperatorTime(
                 "matrix products", interpolate(*self._linear, tokens), self._gemm_bound(deployment.dense_format, tokens)
             ),
-            Part("norms and activations", small_ns, "bandwidth"),
-            Part("all-reduce", self._all_reduces * all_reduce_ns, "network"),
-            Part("gaps between kernels", self.kernel_count * self._constants.kernel_gap_us * 1e3, "launches"),
+            OperatorTime("norms and activations", small_ns, "bandwidth"),
+            OperatorTime("all-reduce", self._all_reduces * all_reduce_ns, "network"),
+            OperatorTime("gaps between kernels", self.kernel_count * self._constants.kernel_gap_us * 1e3, "launches"),
         ]
 
-    def experts(self, tokens: int, busiest_rank_tokens: int) -> list[Part]:
+    def experts(self, tokens: int, busiest_rank_tokens: int) -> list[OperatorTime]:
         """The routed experts, over the `tokens` of all replicas that share them."""
         deployment, experts = self._deployment, self._model.experts
         if experts is None:
@@ -97,16 +97,16 @@ class Operators:
         )
         commonest_format = deployment.expert_formats.most_common(1)[0][0]
         compute_ns, memory_ns = experts_roofline_ns(deployment.gpu, commonest_format, load, parameters)
-        parts = [Part("experts", time_ns, "compute" if compute_ns > memory_ns else "bandwidth")]
+        parts = [OperatorTime("experts", time_ns, "compute" if compute_ns > memory_ns else "bandwidth")]
         if deployment.lockstep > 1:
             # A token goes once to each GPU that has any of its experts, and comes back.
             copies = deployment.ep * (1 - (1 - 1 / deployment.ep) ** experts.per_token)
             sent_bytes = busiest_rank_tokens / deployment.tp * copies * hidden * ACTIVATION_BYTES
             one_way_ns = self._collective_ns(self.network.all_to_all_ns(deployment.ep, sent_bytes))
-            parts.append(Part("all-to-all", 2 * experts.layers * one_way_ns, "network"))
+            parts.append(OperatorTime("all-to-all", 2 * experts.layers * one_way_ns, "network"))
         return parts
 
-    def sampling(self, sampled: int) -> list[Part]:
+    def sampling(self, sampled: int) -> list[OperatorTime]:
         """Logits are computed only for the positions that sample."""
         if not sampled:
             return []
@@ -116,8 +116,8 @@ class Operators:
         head_ns = interpolate(*self._head, sampled) + self._collective_ns(gather_ns)
         other_ns = self._kernels.sampling_ns(logits) + sampled * self._constants.device_request_us * 1e3
         return [
-            Part("LM head", head_ns, self._gemm_bound(deployment.head.format, sampled)),
-            Part("sampling", other_ns, "bandwidth"),
+            OperatorTime("LM head", head_ns, self._gemm_bound(deployment.head.format, sampled)),
+            OperatorTime("sampling", other_ns, "bandwidth"),
         ]
 
     def _collective_ns(self, time_ns: float) -> float:

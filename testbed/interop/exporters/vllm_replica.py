@@ -15,7 +15,7 @@ from testbed.cost.formats import checkpoint_format
 from testbed.errors import InputError
 from testbed.models.catalog import NEEDS_VLLM_FLAG, hub_id
 from testbed.models.quantization import quant_method
-from testbed.models.spec import Model, find_model
+from testbed.models.spec import ModelSpec, find_model
 from testbed.policy.plugins.loading import file_of
 
 # vLLM does not start if one request of --max-model-len is above its pool, whose size we only estimate. Two starts of
@@ -253,7 +253,7 @@ def setting_text(value: Any) -> str:
     return Path(value).name if file_of(value) else str(value)
 
 
-def _known_model(name: str) -> Model | None:
+def _known_model(name: str) -> ModelSpec | None:
     """Returns None for a model that the cost model cannot read, which a measured study may have."""
     try:
         return find_model(name)
@@ -261,7 +261,7 @@ def _known_model(name: str) -> Model | None:
         return None
 
 
-def _declared_format(model: Model | None) -> str | None:
+def _declared_format(model: ModelSpec | None) -> str | None:
     """Returns None for a checkpoint in a format that has no name here."""
     try:
         return checkpoint_format(model) if model else "none"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from testbed.config.settings import Settings, flag_name
 from testbed.interop.exporters.vllm_nodes import HEAD_ADDRESS, ServerLines, server_lines
 from testbed.interop.exporters.vllm_replica import ReplicaFlags, setting_text
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from testbed.workload.source import LoadSource
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -30,7 +30,7 @@ def vllm_advice(settings: Settings, measured_engine: Mapping[str, Any] | None = 
     if measured_engine is None:
         pools = [
             (pool.role, ReplicaFlags(pool.settings, asdict(pool.pricing.config), pool.pricing.deployment, longest))
-            for pool in Simulated(settings).pools
+            for pool in SimBackend(settings).pools
         ]
     else:
         pools = [("combined", ReplicaFlags(settings, measured_engine, None, longest))]
@@ -56,7 +56,7 @@ def vllm_advice(settings: Settings, measured_engine: Mapping[str, Any] | None = 
 
 
 def _longest_request(settings: Settings) -> int:
-    source = LoadSource(settings.but(duration=None))
+    source = LoadSource(settings.replace(duration=None))
     workload = source.workload(None, settings.seed, None if source.trace else _SAMPLED_REQUESTS)
     return int((workload.input_tokens + workload.output_tokens).max())
 

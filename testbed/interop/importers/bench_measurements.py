@@ -21,7 +21,7 @@ _MAX_TOKENS_PER_CHUNK = 1.25
 
 def bench_measurements(name: str, result: BenchResult, server: Settings, warnings: list[str]) -> list[Measurement]:
     """`server` says how the server was set up. What the result leaves in doubt is added to `warnings`."""
-    settings = server.but(max_concurrency=result.max_concurrency)
+    settings = server.replace(max_concurrency=result.max_concurrency)
     warnings += _doubts(name, result, server)
     rows = result.completed_rows()
     if rows:
@@ -47,7 +47,9 @@ def _lengths_near_means(result: BenchResult) -> tuple[Column, Column]:
         ends = (total / result.completed * (1 + side) for side in (-LENGTH_SPREAD, LENGTH_SPREAD))
         return "-".join(str(min(MAX_TOKENS, max(1, round(end)))) for end in ends)
 
-    load = Settings().but(input_len=spread(result.total_input_tokens), output_len=spread(result.total_output_tokens))
+    load = Settings().replace(
+        input_len=spread(result.total_input_tokens), output_len=spread(result.total_output_tokens)
+    )
     requests = LoadSource(load).sample(0, result.completed)
     return requests.input_tokens, requests.output_tokens
 

@@ -39,12 +39,12 @@ def with_measured_drafts(settings: Settings, drafts: MeasuredDrafts) -> Settings
     """Fills in what `--speculative-config` leaves out from how the drafts fared. Raises `InputError`."""
     config: dict[str, Any] = dict(settings.speculative_config or {})
     config.setdefault("num_speculative_tokens", drafts.draft_length or max(1, math.ceil(drafts.tokens_per_step - 1)))
-    speculation = Speculation.of(settings.but(speculative_config=config))
+    speculation = Speculation.of(settings.replace(speculative_config=config))
     if speculation and speculation.acceptance_rate is None and speculation.measured is None:
         # vLLM's rate is accepted over drafted tokens. Ours is the chance of a draft once all before it were accepted.
         tokens_per_step = sum(_CHANCES**position for position in range(speculation.num_speculative_tokens + 1))
         config["acceptance_rate"] = round(float(np.interp(drafts.tokens_per_step, tokens_per_step, _CHANCES)), 3)
-    return settings.but(speculative_config=config)
+    return settings.replace(speculative_config=config)
 
 
 def speculation_notes(measured: list[Settings]) -> list[str]:

@@ -11,8 +11,8 @@ from testbed.cost.profile import Profile
 from testbed.errors import InputError
 from testbed.results.metrics.distribution import Distribution
 from testbed.results.metrics.sample import STATISTICS, latency_key
-from testbed.results.records import ENDINGS, REJECTED, Asked, Records, collect, latencies_ns
-from testbed.studies.backends.simulated import Simulated
+from testbed.results.records import ENDINGS, REJECTED, Records, WorkloadInfo, collect, latencies_ns
+from testbed.studies.backends.simulated import SimBackend
 from testbed.workload.client import Client
 from testbed.workload.workload import Workload
 
@@ -42,9 +42,9 @@ class Measurement:
 def replay(measurement: Measurement, profile: Profile | None) -> Records:
     """Simulates the same load. As in the benchmarks that measure it, latency counts from sending."""
     client = Client(measurement.workload(), measurement.settings.max_concurrency, measurement.window_ns)
-    logs = Simulated(measurement.settings, profile).serve(client, 0).logs
+    logs = SimBackend(measurement.settings, profile).serve(client, 0).logs
     sent_ns = client.times_ns()[1][: client.sent]
-    return collect(logs, Asked({"due_ns": sent_ns, "sent_ns": sent_ns}))
+    return collect(logs, WorkloadInfo({"due_ns": sent_ns, "sent_ns": sent_ns}))
 
 
 def predict(measurement: Measurement, profile: Profile | None = None) -> Figures:

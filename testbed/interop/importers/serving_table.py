@@ -43,7 +43,7 @@ def read_serving_table(path: Path) -> list[tuple[str, Measurement | InputError]]
     numeric = (*NUMERIC_SETTINGS, *NUMERIC_LOAD_COLUMNS, *dict.fromkeys(_FIGURES.values()), *_REPORTED)
     table = Table(path, "runs", _column_keys(), numeric)
     if missing := [name for name in _REQUIRED if name not in table.columns]:
-        raise table.reading.fault(
+        raise table.reading.error(
             f"no header has the columns {', '.join(missing)}. It should be a table of measured runs"
         )
     rows: list[tuple[str, Measurement | InputError]] = []
@@ -52,9 +52,9 @@ def read_serving_table(path: Path) -> list[tuple[str, Measurement | InputError]]
         try:
             rows.append((name, _measurement(row, path.parent, list(table.reading.warnings))))
         except InputError as error:
-            rows.append((name, row.fault(error)))
+            rows.append((name, row.error(error)))
     if not rows:
-        raise table.reading.fault("it holds no runs")
+        raise table.reading.error("it holds no runs")
     return rows
 
 
@@ -77,7 +77,7 @@ def _measurement(row: Row, folder: Path, warnings: list[str]) -> Measurement:
     if engine not in ("vllm-v0", "vllm-v1"):
         raise InputError(f"engine is {engine!r}. It must be vllm-v1 or vllm-v0.")
     load = row_load(row, folder, warnings)
-    settings = row_settings(row, folder, engine, load.longest, warnings).but(max_concurrency=load.max_concurrency)
+    settings = row_settings(row, folder, engine, load.longest, warnings).replace(max_concurrency=load.max_concurrency)
     if row.has("trace"):
         check_adapters(load.workload(), settings)
     workload = partial(_with_adapters, load.workload, list(settings.lora_modules or ()))

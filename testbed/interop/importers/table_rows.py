@@ -11,10 +11,10 @@ from testbed.config.settings import Settings
 from testbed.config.tables import plain
 from testbed.config.units import NS_PER_S
 from testbed.errors import InputError
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.dates import calendar_days
 from testbed.workload.traces.files import open_grid
-from testbed.workload.traces.json_records import JsonGrid
+from testbed.workload.traces.json_records import JsonSource
 from testbed.workload.traces.numbers import is_number, numbers, shown_decimal_mark
 from testbed.workload.traces.table_source import GAP_WORDS, CellError, Cells, is_blank
 from testbed.workload.traces.times import NS_PER_UNIT, WITH_UNIT, Nanoseconds, epoch_ns
@@ -32,9 +32,9 @@ class Table:
     def __init__(self, path: Path, items: str, keys: Mapping[str, str], numeric: Collection[str]) -> None:
         """The `numeric` keys' columns share one decimal mark. Raises `InputError`."""
         self._keys = keys
-        self.reading = Reading(path, Settings(), "", items)
+        self.reading = ReadContext(path, Settings(), "", items)
         grid, _ = open_grid(self.reading, self._recognise)
-        if isinstance(grid, JsonGrid):
+        if isinstance(grid, JsonSource):
             grid.load()
         self.grid = grid
         named = [index for index, name in enumerate(grid.names) if name]
@@ -138,8 +138,8 @@ class Row:
         """The keys of the filled cells that nothing has asked for."""
         return [key for key in self._table.columns if key not in self._asked and self.has(key)]
 
-    def fault(self, cause: object) -> InputError:
-        return self._table.reading.fault(str(cause).rstrip("."), self._table.grid.place(self._index))
+    def error(self, cause: object) -> InputError:
+        return self._table.reading.error(str(cause).rstrip("."), self._table.grid.place(self._index))
 
     def _filled(self, key: str) -> list[Cells]:
         return [cells for cells in self._table.columns.get(key, ()) if cells.values[self._index] is not None]
@@ -157,7 +157,7 @@ class Row:
         try:
             value = self._table.number(cells, self._index, whole)
             if not 0 <= value < _MAX_NUMBER:
-                raise cells.fault(self._index, _NUMBER_ADVICE)
+                raise cells.error(self._index, _NUMBER_ADVICE)
         except CellError as error:
             raise InputError(error.cause) from None
         return value
@@ -170,7 +170,7 @@ class Row:
                 return bool(number)
         elif text in _SWITCHES:
             return _SWITCHES[text]
-        raise InputError(cells.fault(self._index, "It must be true or false, or 1 or 0").cause)
+        raise InputError(cells.error(self._index, "It must be true or false, or 1 or 0").cause)
 
 
 def _is_gap(value: Any) -> bool:

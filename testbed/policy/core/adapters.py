@@ -1,6 +1,6 @@
 """The scheduler's side of LoRA: only `max_loras` adapters run at once, each in a slot on the device."""
 
-from testbed.policy.core.output import Plan
+from testbed.policy.core.output import SchedulerOutput
 from testbed.policy.request import Request
 from testbed.policy.schedulers.base import SchedulerPolicy
 from testbed.policy.view import SchedulerView
@@ -51,7 +51,7 @@ class AdapterGate(SchedulerPolicy):
         if not self._policy.skips_steps:
             self._policy.progressed(request, tokens)
 
-    def place_adapters(self, plan: Plan) -> None:
+    def place_adapters(self, plan: SchedulerOutput) -> None:
         """Gives each of a settled plan's adapters a slot."""
         wanted = {name: None for chunk in plan.chunks if (name := chunk.request.adapter)}
         slot_of = {name: self._slot_of.pop(name) for name in wanted if name in self._slot_of}

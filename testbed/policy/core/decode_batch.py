@@ -9,25 +9,25 @@ import heapq
 from collections import deque
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.core.output import Chunk, CohortChanges, Plan, Stretch
-from testbed.policy.kv_cache.manager import KVCache
-from testbed.policy.kv_cache.windows import WindowedKVCache, WindowLedger
+from testbed.policy.core.output import Chunk, DecodeBatchChanges, DecodeSpan, SchedulerOutput
+from testbed.policy.kv_cache.manager import KVCacheManager
+from testbed.policy.kv_cache.windows import SlidingWindowManager, WindowLedger
 from testbed.policy.request import Request
 
 # Each keeps a request that has ended in memory, for up to `max_tokens` steps.
-_MOST_STALE_ENDS = 64
+_MAX_STALE_ENDS = 64
 
 
-class Cohort:
+class DecodeBatch:
     """Every plan made while it has members must include it; otherwise `disband` comes first."""
 
-    def __init__(self, config: EngineConfig, kv: KVCache, in_flight: deque[Plan]) -> None:
+    def __init__(self, config: EngineConfig, kv: KVCacheManager, in_flight: deque[SchedulerOutput]) -> None:
         self._kv = kv
         self._pool = pool = kv.pool
         self._in_flight = in_flight
         self._lead = int(config.runs_ahead)
         self._full_groups = config.kv_groups.full
-        self._windows = WindowLedger(kv) if isinstance(kv, WindowedKVCache) else None
+        self._windows = WindowLedger(kv) if isinstance(kv, SlidingWindowManager) else None
         # Each member, with its first step in the cohort.
         self.members: dict[Request, int] = {}
         # Plans share this list for as long as the members stay the same.
@@ -87,22 +87,22 @@ class Cohort:
         blocks = len(self._phases[self._next_step % len(self._phases)]) * self._full_groups
         return blocks + self._windows.most_blocks(self._next_step) if self._windows else blocks
 
-    def serve(self, plan: Plan, blocks_taken: int) -> None:
+    def serve(self, plan: SchedulerOutput, blocks_taken: int) -> None:
         """Puts the members in a plan. The blocks that they need, less those taken for them, must be free."""
         step, windows = self._next_step, self._windows
         if self._pool.physical:
-            plan.cohort_changes = self._advance_physically()
-            plan.cohort = self._listed = self._listed or list(self.members)
+            plan.decode_batch_changes = self._advance_physically()
+            plan.decode_batch = self._listed = self._listed or list(self.members)
         elif blocks := len(self._phases[step % len(self._phases)]) * self._full_groups - blocks_taken:
             self._pool.take(blocks)
         if windows:
             windows.visit(step)
             plan.short = windows.short(step)
         self._next_step = step + 1
-        plan.cohort_size = plan.decodes = size = len(self.members)
+        plan.decode_batch_size = plan.decodes = size = len(self.members)
         plan.decode_context = self._computed_offset + size * (step + 1)
 
-    def stretch(self) -> Stretch | None:
+    def stretch(self) -> DecodeSpan | None:
         """The turns until a member's last token comes in, the free blocks run out, or a window needs a visit."""
         step, size, short = self._next_step, len(self.members), (0, 0)
         turns = self._ends[0][0] - step + self._lead
@@ -116,7 +116,7 @@ class Cohort:
                 if spare < 0:
                     turns = fitting
                 fitting += 1
-        return Stretch(turns, size, self._computed_offset + size * (step + 1), short) if turns else None
+        return DecodeSpan(turns, size, self._computed_offset + size * (step + 1), short) if turns else None
 
     def skip(self, steps: int) -> None:
         """Takes the blocks for that many steps of the stretch."""
@@ -129,12 +129,12 @@ class Cohort:
         self._pool.take(blocks * self._full_groups)
         self._next_step += steps
 
-    def _advance_physically(self) -> CohortChanges:
+    def _advance_physically(self) -> DecodeBatchChanges:
         """One step with real tokens: a block needs an id, and its key must be known at once to others."""
         pool, step = self._pool, self._next_step
         growing = list(self._phases[step % pool.block_size])
         is_new = len(self._joined) == len(self.members)
-        changes = CohortChanges(
+        changes = DecodeBatchChanges(
             is_new, [] if is_new else self._left, list(self._joined.items()), growing, pool.take(len(growing))
         )
         self._left, self._joined = [], {}
@@ -150,7 +150,7 @@ class Cohort:
                 pool.register(request.tables[0], request.keys, length // pool.block_size)
         return changes
 
-    def retire(self, plan: Plan) -> None:
+    def retire(self, plan: SchedulerOutput) -> None:
         """Deals with the members for which `plan`, the newest in flight, samples the last token."""
         while self._ends and self._ends[0][0] <= plan.step:
             _, admission_order, request = heapq.heappop(self._ends)
@@ -167,7 +167,7 @@ class Cohort:
         step = self._next_step - 1
         return [Chunk(member, member.computed + step - first, 1, True) for member, first in self.members.items()]
 
-    def part_of(self, plan: Plan) -> list[Chunk]:
+    def part_of(self, plan: SchedulerOutput) -> list[Chunk]:
         """The same in order of admission, with those that this plan retired."""
         loose = {chunk.request for chunk in plan.chunks}
         retired = [Chunk(own, own.computed - 1, 1, True) for own in plan.receivers if own not in loose]
@@ -187,7 +187,7 @@ class Cohort:
             # Entries of those who left early are dropped as steps pass them, which now stops.
             self._ends.clear()
             self._left.clear()
-        elif len(self._ends) > 2 * len(self.members) + _MOST_STALE_ENDS:
+        elif len(self._ends) > 2 * len(self.members) + _MAX_STALE_ENDS:
             self._ends[:] = sorted(entry for entry in self._ends if entry[2] in self.members)
         block_size = self._pool.block_size
         del self._phases[(first_step - request.computed) % block_size][request]

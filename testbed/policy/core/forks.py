@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from testbed.policy.core.output import Plan
+from testbed.policy.core.output import SchedulerOutput
 from testbed.policy.request import Request
 
 
@@ -15,7 +15,7 @@ def forked_tokens(fork: Request, cached: int, block_size: int, running: Collecti
     return tokens if holds_it and cached < tokens < cached + block_size else 0
 
 
-def copy_on_write(fork: Request, block_size: int, plan: Plan) -> None:
+def copy_on_write(fork: Request, block_size: int, plan: SchedulerOutput) -> None:
     """For a fork that has just been admitted after `forked_tokens`."""
     assert fork.fork_of
     block = fork.computed // block_size

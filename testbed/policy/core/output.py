@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from testbed.policy.request import Parked, Request
+from testbed.policy.request import OffloadedKV, Request
 
 _NO_ADAPTERS: Mapping[str, int] = {}
 
@@ -30,7 +30,7 @@ class Chunk:
 class Copy(NamedTuple):
     """Blocks to move between the pool and the swap space, from the request's `first_block` on."""
 
-    parked: Parked
+    parked: OffloadedKV
     outward: bool
     # Its size, in tokens of all layers.
     tokens: int
@@ -38,7 +38,7 @@ class Copy(NamedTuple):
     block_ids: list[int]
 
 
-class CohortChanges(NamedTuple):
+class DecodeBatchChanges(NamedTuple):
     """How a step's decode cohort differs from that of the last step that had one. A request may leave and join."""
 
     # Whether all its members have joined since then. If so, `left` names nobody.
@@ -51,8 +51,8 @@ class CohortChanges(NamedTuple):
     new_blocks: list[int]
 
 
-class Stretch(NamedTuple):
-    """Up to `turns` turns that only decode the same requests. The rest is as in the first turn's `Plan`."""
+class DecodeSpan(NamedTuple):
+    """Up to `turns` turns that only decode the same requests. The rest is as in the first turn's `SchedulerOutput`."""
 
     turns: int
     decodes: int
@@ -60,7 +60,7 @@ class Stretch(NamedTuple):
     short: tuple[int, int]
 
 
-class Plan:
+class SchedulerOutput:
     """One step. `Scheduler.batch` spells it out request by request; the totals here are enough to price it."""
 
     __slots__ = (
@@ -68,10 +68,10 @@ class Plan:
         "adapter_slots",
         "admitted",
         "chunks",
-        "cohort",
-        "cohort_changes",
-        "cohort_size",
         "copies",
+        "decode_batch",
+        "decode_batch_changes",
+        "decode_batch_size",
         "decode_context",
         "decodes",
         "drafts",
@@ -115,10 +115,10 @@ class Plan:
         self.load = (0, 0, 0, 0)
 
         # The scheduler's own notes. The batch is the decode cohort followed by `chunks`.
-        self.cohort_size = 0
+        self.decode_batch_size = 0
         # Its members are listed only for a pool that backs real memory. A runner may put them in another order.
-        self.cohort: Sequence[Request] = ()
-        self.cohort_changes: CohortChanges | None = None
+        self.decode_batch: Sequence[Request] = ()
+        self.decode_batch_changes: DecodeBatchChanges | None = None
         self.chunks: list[Chunk] = []
         # Requests that get a token from this step other than through the cohort.
         self.receivers: list[Request] = []
@@ -144,7 +144,7 @@ class Plan:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class ModelRunnerOutput:
     """What running a plan showed that the scheduler could not know."""
 
     # Requests whose token from this step ends them: end of sequence, a stop token or a stop string.

@@ -4,15 +4,15 @@ from collections import Counter, deque
 from operator import attrgetter
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.core.decode_batch import Cohort
+from testbed.policy.core.decode_batch import DecodeBatch
 from testbed.policy.core.forks import copy_on_write, forked_tokens
-from testbed.policy.core.output import Chunk, Outcome, Plan, Stretch
+from testbed.policy.core.output import Chunk, DecodeSpan, ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.speculation import draft_count, settle_drafts
 from testbed.policy.core.waiting import Waiting
 from testbed.policy.kv_cache.blocks import BlockPool
-from testbed.policy.kv_cache.manager import KVCache
+from testbed.policy.kv_cache.manager import KVCacheManager
 from testbed.policy.kv_cache.offload import Offload, Tier
-from testbed.policy.kv_cache.windows import WindowedKVCache
+from testbed.policy.kv_cache.windows import SlidingWindowManager
 from testbed.policy.plugins.guard import Guard, left_idle
 from testbed.policy.plugins.registry import Policies
 from testbed.policy.predictor import Batch
@@ -46,7 +46,7 @@ class Scheduler(SchedulerView):
         """
         self.config = config
         self.pool = BlockPool(config.num_blocks, config.block_size, policies.eviction, physical)
-        self.in_flight: deque[Plan] = deque()
+        self.in_flight: deque[SchedulerOutput] = deque()
         self.running = {}
         # Requests that have ended, and whose blocks another replica has yet to read.
         self.held: set[Request] = set()
@@ -56,7 +56,7 @@ class Scheduler(SchedulerView):
         self.step = self.now_ns = self.budget = self.num_waiting = 0
         self._depth = config.max_plans_in_flight
         self._lead = int(config.runs_ahead)
-        self._kv = (WindowedKVCache if config.kv_groups.windowed else KVCache)(config, self.pool)
+        self._kv = (SlidingWindowManager if config.kv_groups.windowed else KVCacheManager)(config, self.pool)
         # Then a full pool need not disband the cohort, which is what keeps overload cheap to simulate.
         self._preempts_from_the_back = type(policies.preemption) is Latest and not (
             physical or config.kv_groups.windowed or config.kv_groups.full > 1
@@ -67,12 +67,12 @@ class Scheduler(SchedulerView):
         self._offload = Offload(config, tier, Counter() if tally is None else tally)
         self._gathers = self._queue.skips_steps and policies.chunking.skips_steps and not config.draft_tokens
         # The running list is the cohort and then `_loose`, less those that await their last token or their KV.
-        self._cohort = Cohort(config, self._kv, self.in_flight)
-        self._loose: list[Request] = []
+        self._decode_batch = DecodeBatch(config, self._kv, self.in_flight)
+        self._unbatched: list[Request] = []
         self._arrivals = self._admissions = self._preemptions = 0
         # The last plan admitted nobody, and nothing has happened since that could change that.
         self._admission_blocked = False
-        self._plan = Plan(0)
+        self._plan = SchedulerOutput(0)
         for policy in policies:
             if isinstance(policy, Guard):
                 policy.where = lambda: f"step {self.step}"
@@ -88,7 +88,7 @@ class Scheduler(SchedulerView):
 
     @property
     def backlog(self) -> int:
-        return self._waiting.backlog(self, self._loose)
+        return self._waiting.backlog(self, self._unbatched)
 
     @property
     def has_work(self) -> bool:
@@ -98,10 +98,12 @@ class Scheduler(SchedulerView):
         return self._kv.lookup(request, 0, 0)[0]
 
     def planned(self) -> Batch:
-        contexts = [r.computed + 1 for r in self._loose if r.uncomputed <= 1 and r.computed >= r.prompt_tokens]
+        contexts = [r.computed + 1 for r in self._unbatched if r.uncomputed <= 1 and r.computed >= r.prompt_tokens]
         pieces = [c for c in self._plan.chunks if c.tokens > 1 + c.drafts or c.start < c.request.prompt_tokens]
-        context = self._cohort.context(self.step) + sum(contexts)
-        return Batch(len(self._cohort.members) + len(contexts), context, tuple((c.start, c.tokens) for c in pieces))
+        context = self._decode_batch.context(self.step) + sum(contexts)
+        return Batch(
+            len(self._decode_batch.members) + len(contexts), context, tuple((c.start, c.tokens) for c in pieces)
+        )
 
     def add(self, request: Request, now_ns: int) -> bool:
         """Queues a request. Returns False, and marks it rejected, if its prompt can never be served."""
@@ -120,7 +122,7 @@ class Scheduler(SchedulerView):
         """Ends an unfinished request at once. Tokens still in flight for it are dropped."""
         self._finish(request, FinishReason.ABORT, now_ns)
 
-    def let_go(self, request: Request) -> None:
+    def free_held_blocks(self, request: Request) -> None:
         """Releases the blocks of a request in `held`."""
         self.held.remove(request)
         self._kv.release(request)
@@ -136,31 +138,31 @@ class Scheduler(SchedulerView):
         self._receiving.remove(request)
         del self.running[request]
         self._seat(request)
-        self._loose.append(request)
+        self._unbatched.append(request)
         self._kv.register(request, request.computed)
         self._admission_blocked = False
 
-    def schedule(self, now_ns: int) -> Plan:
+    def schedule(self, now_ns: int) -> SchedulerOutput:
         """Plans the next step. A plan with no tokens is not in flight, and needs no completing."""
         self.now_ns = now_ns
         self.budget = self.config.max_num_batched_tokens
-        plan = self._plan = Plan(self.step)
+        plan = self._plan = SchedulerOutput(self.step)
         if self._queue.prefills_first(self):
-            self._serve_loose(plan, [r for r in self._loose if r.uncomputed > 1 or r.computed < r.prompt_tokens])
+            self._serve_loose(plan, [r for r in self._unbatched if r.uncomputed > 1 or r.computed < r.prompt_tokens])
             self._admit(plan)
         if not plan.chunks:
             if len(self.in_flight) <= self._lead:
-                self._serve_cohort(plan)
-            if self._loose:
-                self._serve_loose(plan, self._loose.copy())
+                self._serve_decode_batch(plan)
+            if self._unbatched:
+                self._serve_loose(plan, self._unbatched.copy())
             if self.num_waiting:
                 self._admit(plan)
-        if plan.chunks and not plan.cohort_size:
+        if plan.chunks and not plan.decode_batch_size:
             self._disband()
         self._launch(plan)
         return plan
 
-    def next_plan(self, now_ns: int) -> Plan | None:
+    def next_plan(self, now_ns: int) -> SchedulerOutput | None:
         """A new plan to run, or None if the back end should complete one or wait for a request."""
         while len(self.in_flight) < self._depth and (self.running or self.num_waiting):
             plan = self.schedule(now_ns)
@@ -170,19 +172,19 @@ class Scheduler(SchedulerView):
                 break
         return None
 
-    def batch(self, plan: Plan) -> list[Chunk]:
+    def batch(self, plan: SchedulerOutput) -> list[Chunk]:
         """Every chunk of the plan that `schedule` has just returned, the cohort's first."""
-        return self._cohort.part_of(plan) + plan.chunks if plan.cohort_size else plan.chunks
+        return self._decode_batch.part_of(plan) + plan.chunks if plan.decode_batch_size else plan.chunks
 
-    def complete(self, plan: Plan, outcome: Outcome, now_ns: int) -> list[Request]:
+    def update_from_output(self, plan: SchedulerOutput, outcome: ModelRunnerOutput, now_ns: int) -> list[Request]:
         """Takes in the tokens of the oldest plan in flight. Returns the requests that they finish."""
-        cohort = self._cohort
+        decode_batch = self._decode_batch
         if plan.stopping or outcome.stopped:
             for request in (*plan.stopping, *outcome.stopped):
-                if request in cohort.members:
-                    cohort.leave(request)
+                if request in decode_batch.members:
+                    decode_batch.leave(request)
         self.in_flight.popleft()
-        cohort.fresh_tokens = True
+        decode_batch.fresh_tokens = True
         if len(plan.receivers) > 1:
             plan.receivers.sort(key=_batch_order)
         if plan.drafts:
@@ -206,7 +208,7 @@ class Scheduler(SchedulerView):
             finished.append(request)
         return finished
 
-    def repeats(self) -> Stretch | None:
+    def repeats(self) -> DecodeSpan | None:
         """The turns of planning and then completing that would do nothing but decode the same requests.
 
         It holds until a request is added or aborted.
@@ -219,58 +221,62 @@ class Scheduler(SchedulerView):
         for plan in self.in_flight:
             if plan.receivers or plan.chunks or plan.stopping:
                 return None
-        if self._loose:
+        if self._unbatched:
             self._gather()
-        if self._loose or self.pool.physical or not 0 < len(self._cohort.members) <= self.config.max_num_batched_tokens:
+        if (
+            self._unbatched
+            or self.pool.physical
+            or not 0 < len(self._decode_batch.members) <= self.config.max_num_batched_tokens
+        ):
             return None
-        return self._cohort.stretch()
+        return self._decode_batch.stretch()
 
-    def skip(self, turns: int) -> None:
+    def fast_forward(self, turns: int) -> None:
         """Has the effect of that many turns, at most what `repeats` has just allowed, in constant time."""
-        self._cohort.skip(turns)
-        self._cohort.fresh_tokens = True
+        self._decode_batch.skip(turns)
+        self._decode_batch.fresh_tokens = True
         self.step += turns
         for plan in self.in_flight:
             plan.step += turns
-            self._cohort.retire(plan)
+            self._decode_batch.retire(plan)
 
     def faults(self) -> list[str]:
         """What is wrong with the block accounts. Slow: it is for tests."""
         tables = (table for request in (*self.running, *self.held) for table in request.tables)
-        return self.pool.faults(tables, self._cohort.unlisted_blocks())
+        return self.pool.faults(tables, self._decode_batch.unlisted_blocks())
 
     def _gather(self) -> None:
         if self._gathers:
-            self._cohort.gather(self._loose, self.step)
+            self._decode_batch.gather(self._unbatched, self.step)
 
     def _disband(self) -> None:
-        self._loose[:0] = self._cohort.disband()
+        self._unbatched[:0] = self._decode_batch.disband()
 
-    def _serve_cohort(self, plan: Plan) -> None:
+    def _serve_decode_batch(self, plan: SchedulerOutput) -> None:
         """Steps the cohort, or disbands it if a member might be preempted after it has been served."""
-        cohort, pool = self._cohort, self.pool
-        if self._loose:
+        decode_batch, pool = self._decode_batch, self.pool
+        if self._unbatched:
             self._gather()
-        if not cohort.members:
+        if not decode_batch.members:
             return
         taken = 0
-        if len(cohort.members) > self.budget:
+        if len(decode_batch.members) > self.budget:
             self._disband()
         elif self._preempts_from_the_back:
             # Members use up the free blocks in order, and those at the back make room for the rest.
-            while cohort.blocks_needed() - taken > pool.free:
+            while decode_batch.blocks_needed() - taken > pool.free:
                 taken += pool.free
                 pool.take(pool.free)
                 self._preempt(plan)
         else:
-            wanted = sum(self._kv.missing(request, min(request.uncomputed, self.budget)) for request in self._loose)
-            if cohort.blocks_needed() + wanted > pool.free:
+            wanted = sum(self._kv.missing(request, min(request.uncomputed, self.budget)) for request in self._unbatched)
+            if decode_batch.blocks_needed() + wanted > pool.free:
                 self._disband()
-        if cohort.members:
-            cohort.serve(plan, taken)
-            self.budget -= plan.cohort_size
+        if decode_batch.members:
+            decode_batch.serve(plan, taken)
+            self.budget -= plan.decode_batch_size
 
-    def _serve_loose(self, plan: Plan, requests: list[Request]) -> None:
+    def _serve_loose(self, plan: SchedulerOutput, requests: list[Request]) -> None:
         """Gives running requests their tokens in order, preempting for blocks."""
         for request in requests:
             if not self.budget:
@@ -295,7 +301,7 @@ class Scheduler(SchedulerView):
         for chunk in plan.chunks:
             self._kv.register(chunk.request, min(chunk.start + chunk.tokens, chunk.request.length))
 
-    def _preempt(self, plan: Plan) -> None:
+    def _preempt(self, plan: SchedulerOutput) -> None:
         if not self._preempts_from_the_back:
             self._disband()
         candidates = list(self.running)
@@ -317,7 +323,7 @@ class Scheduler(SchedulerView):
         plan.preempted.append(victim)
         self._enqueue(victim)
 
-    def _admit(self, plan: Plan) -> None:
+    def _admit(self, plan: SchedulerOutput) -> None:
         """Admits from the head of the queue until somebody does not fit. Nobody overtakes."""
         config, kv = self.config, self._kv
         while self.num_waiting and self.budget and len(self.running) < config.max_num_seqs and not plan.preempted:
@@ -349,7 +355,7 @@ class Scheduler(SchedulerView):
                 self._receiving.add(request)
                 self._new_pulls.append((request, cached))
                 continue
-            self._loose.append(request)
+            self._unbatched.append(request)
             if restored or request.parked:
                 self._offload.restore(request, cached, plan)
             elif forked:
@@ -365,9 +371,9 @@ class Scheduler(SchedulerView):
         request.admission_order = self._admissions
         self._admissions += 1
 
-    def _launch(self, plan: Plan) -> None:
+    def _launch(self, plan: SchedulerOutput) -> None:
         """Puts a settled plan in flight."""
-        self._cohort.fresh_tokens = False
+        self._decode_batch.fresh_tokens = False
         self._admission_blocked = not (plan.chunks or plan.preempted or self._new_pulls)
         plan.tokens = self.config.max_num_batched_tokens - self.budget
         if not plan.tokens:
@@ -379,7 +385,7 @@ class Scheduler(SchedulerView):
         for chunk in plan.chunks:
             request = chunk.request
             if chunk.samples and request.length + request.pending >= request.final_length:
-                self._loose.remove(request)
+                self._unbatched.remove(request)
             if not self._queue.skips_steps:
                 self._queue.progressed(request, chunk.tokens)
         if self._offload.copies:
@@ -389,8 +395,8 @@ class Scheduler(SchedulerView):
         plan.load = self.load
         self.in_flight.append(plan)
         self.step += 1
-        if plan.cohort_size:
-            self._cohort.retire(plan)
+        if plan.decode_batch_size:
+            self._decode_batch.retire(plan)
 
     def _chunk(self, request: Request, remaining: int) -> int:
         if remaining == 1 or not self.config.enable_chunked_prefill:
@@ -406,10 +412,10 @@ class Scheduler(SchedulerView):
     def _vacate(self, request: Request) -> None:
         del self.running[request]
         self._receiving.discard(request)
-        if request in self._cohort.members:
-            self._cohort.leave(request)
-        if request in self._loose:
-            self._loose.remove(request)
+        if request in self._decode_batch.members:
+            self._decode_batch.leave(request)
+        if request in self._unbatched:
+            self._unbatched.remove(request)
 
     def _finish(self, request: Request, reason: FinishReason, now_ns: int) -> None:
         request.finish_reason, request.finish_ns = reason, now_ns

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Mapping
 
-from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.request import Request
 
 
@@ -12,7 +12,7 @@ def draft_count(request: Request, most: int) -> int:
     return min(most, request.drafts_found, request.final_length - request.length - 1) if request.output_tokens else 0
 
 
-def settle_drafts(plan: Plan, outcome: Outcome, running: Container[Request]) -> None:
+def settle_drafts(plan: SchedulerOutput, outcome: ModelRunnerOutput, running: Container[Request]) -> None:
     """Adds the accepted drafts to their requests. Each then gets the step's own token as usual."""
     for chunk in plan.chunks:
         request = chunk.request
@@ -23,7 +23,7 @@ def settle_drafts(plan: Plan, outcome: Outcome, running: Container[Request]) -> 
                 request.computed -= chunk.drafts - accepted
 
 
-def count_drafts(tally: Counter[str], plan: Plan, accepted: Mapping[Request, int], most: int) -> None:
+def count_drafts(tally: Counter[str], plan: SchedulerOutput, accepted: Mapping[Request, int], most: int) -> None:
     """Counts by position what the proposer found, what the step had room for, and what it judged and accepted."""
     kinds = Counter(
         (min(most, chunk.request.drafts_found), chunk.drafts, accepted.get(chunk.request, 0))

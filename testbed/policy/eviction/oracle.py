@@ -3,7 +3,7 @@
 from testbed.policy.context import PolicyContext
 from testbed.policy.eviction.base import CachedRun, EvictionPolicy
 from testbed.policy.kv_cache.keys import GroupKey
-from testbed.policy.oracle import Outlook
+from testbed.policy.oracle import OracleView
 from testbed.policy.ranking import Ranking
 from testbed.policy.request import NEVER
 
@@ -16,7 +16,7 @@ class FarthestNextUse(EvictionPolicy):
     def __init__(self, context: PolicyContext) -> None:
         assert context.future is not None
         self._future = context.future
-        self._outlook = Outlook(context.future)
+        self._outlook = OracleView(context.future)
         self._block_size = context.config.block_size
         # A run is ranked by its last block. Those before may be needed sooner, but never later.
         self._ranking: Ranking[CachedRun] = Ranking()

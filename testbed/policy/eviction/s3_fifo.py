@@ -9,7 +9,7 @@ from testbed.policy.context import PolicyContext, Search
 from testbed.policy.eviction.base import CachedRun, EvictionPolicy
 from testbed.policy.eviction.block_queue import BlockQueue
 
-_MOST_CREDIT = 3
+_MAX_CREDIT = 3
 
 
 class S3Fifo(EvictionPolicy):
@@ -41,7 +41,7 @@ class S3Fifo(EvictionPolicy):
         while True:
             queue = self._small if self._small.blocks > self._small_blocks or not self._main.sizes else self._main
             run = queue.first()
-            credit = min(run.hits - self._spent[run], _MOST_CREDIT)
+            credit = min(run.hits - self._spent[run], _MAX_CREDIT)
             if not (credit or run.holders):
                 return run
             queue.drop(run)

@@ -198,7 +198,7 @@ class BlockPool:
         """Empties a table. Its keyed blocks stay cached until they are evicted."""
         self._make_blank(table.size - table.keyed, table.block_ids[table.keyed :])
         for run in table.runs_backwards():
-            self._let_go(run)
+            self._free_held_blocks(run)
         # The blocks of a window are of use without those behind it.
         if self._lineage and not table.first:
             for run, parent in pairwise(table.runs_backwards()):
@@ -220,7 +220,7 @@ class BlockPool:
                 self._unindex(run)
                 self._make_blank(run.end - run.start, run.block_ids)
             else:
-                self._let_go(run)
+                self._free_held_blocks(run)
         self._make_blank(max(0, min(first, table.size) - table.keyed), table.block_ids[table.keyed : first])
         table.runs = kept[::-1]
         table.first, table.keyed, table.size = first, max(first, table.keyed), max(first, table.size)
@@ -234,7 +234,7 @@ class BlockPool:
         self.free += count
         self._blank_ids += block_ids[::-1]
 
-    def _let_go(self, run: CachedRun) -> None:
+    def _free_held_blocks(self, run: CachedRun) -> None:
         run.holders -= 1
         if not run.holders:
             self.free += run.end - run.start

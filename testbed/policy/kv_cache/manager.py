@@ -7,7 +7,7 @@ from testbed.policy.kv_cache.blocks import BlockPool, BlockTable
 from testbed.policy.request import Request
 
 
-class KVCache:
+class KVCacheManager:
     """Speaks to the scheduler in tokens, and to the pool in blocks."""
 
     def __init__(self, config: EngineConfig, pool: BlockPool) -> None:

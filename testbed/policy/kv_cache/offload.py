@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Protocol
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.core.output import Copy, Plan
-from testbed.policy.request import Parked, Request
+from testbed.policy.core.output import Copy, SchedulerOutput
+from testbed.policy.request import OffloadedKV, Request
 
 
 class Tier(Protocol):
@@ -37,7 +37,7 @@ class Offload:
         blocks = sum(filled - table.first for table in request.tables)
         if 0 < blocks <= self.swap_free:
             self.swap_free -= blocks
-            request.parked = Parked(request.computed, blocks)
+            request.parked = OffloadedKV(request.computed, blocks)
             self._tally["swapped_tokens"] += request.computed
             tokens = blocks * self._block_size // len(request.tables)
             self.copies.append(Copy(request.parked, True, tokens, 0, request.tables[0].block_ids[:filled]))
@@ -48,7 +48,7 @@ class Offload:
             return min(request.parked.tokens, request.length - 1)
         return self.tier.available(request) if self.tier else 0
 
-    def restore(self, request: Request, cached: int, plan: Plan) -> None:
+    def restore(self, request: Request, cached: int, plan: SchedulerOutput) -> None:
         """Fills a request that has just got its blocks, from its hit in the pool up to `computed`."""
         if request.computed > cached:
             if request.parked is None:

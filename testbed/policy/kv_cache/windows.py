@@ -7,7 +7,7 @@ from typing import NamedTuple
 from testbed.config.engine import EngineConfig
 from testbed.policy.kv_cache.blocks import BlockPool, BlockTable, Hit
 from testbed.policy.kv_cache.keys import BlockKeys, GroupKey
-from testbed.policy.kv_cache.manager import KVCache
+from testbed.policy.kv_cache.manager import KVCacheManager
 from testbed.policy.request import NEVER, Request
 
 
@@ -20,7 +20,7 @@ class _GroupKeys(NamedTuple):
         return GroupKey(self.group, key), end
 
 
-class WindowedKVCache(KVCache):
+class SlidingWindowManager(KVCacheManager):
     """A request has one table for each group, the full ones first.
 
     A windowed group of a decoding request gives up a block just when it needs a new one, so its share of
@@ -124,7 +124,7 @@ class WindowLedger:
     and at the step where its context fills the window.
     """
 
-    def __init__(self, kv: WindowedKVCache) -> None:
+    def __init__(self, kv: SlidingWindowManager) -> None:
         self._kv = kv
         # Each member's context in any step, less the number of that step.
         self._offsets: dict[Request, int] = {}

@@ -36,7 +36,7 @@ class Policies:
 
 
 @dataclass(frozen=True)
-class Choice:
+class PolicySpec:
     """A policy's class, and the values given for its parameters."""
 
     kind: str
@@ -47,7 +47,7 @@ class Choice:
     values: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def named(cls, kind: str, name: str | type[Any]) -> "Choice":
+    def named(cls, kind: str, name: str | type[Any]) -> "PolicySpec":
         """Raises `InputError` if there is no such policy, or it is not of that kind."""
         if isinstance(name, type):
             choice = cls(kind, json_value(name), name, loading.source_of(name))
@@ -85,7 +85,7 @@ class Choice:
         """A class attribute, or the protocol's default for it."""
         return getattr(self.policy, name, getattr(PROTOCOLS[self.kind], name, None))
 
-    def given(self, values: Mapping[str, Any]) -> "Choice":
+    def given(self, values: Mapping[str, Any]) -> "PolicySpec":
         """Raises `InputError` for a parameter that it lacks, needs, or cannot take such a value for."""
         parameters, parsed = self.parameters, {}
         for name, value in values.items():
@@ -120,19 +120,19 @@ class Choice:
         return {"name": self.name, "parameters": json_value(values), "source": self.source}
 
 
-class Choices(dict[str, Choice]):
+class PolicySpecs(dict[str, PolicySpec]):
     """One of each kind."""
 
     @classmethod
-    def named_in(cls, settings: Settings) -> "Choices":
+    def named_in(cls, settings: Settings) -> "PolicySpecs":
         """With no values for their parameters yet. Raises `InputError`."""
-        scheduler = Choice.named("scheduler", settings.scheduler)
+        scheduler = PolicySpec.named("scheduler", settings.scheduler)
         others = {kind: getattr(settings, kind) for kind in PROTOCOLS if kind != "scheduler"}
         others["preemption"] = settings.preemption or scheduler.trait("default_preemption")
-        return cls(scheduler=scheduler, **{kind: Choice.named(kind, name) for kind, name in others.items()})
+        return cls(scheduler=scheduler, **{kind: PolicySpec.named(kind, name) for kind, name in others.items()})
 
     @classmethod
-    def of(cls, settings: Settings) -> "Choices":
+    def of(cls, settings: Settings) -> "PolicySpecs":
         """Raises `InputError`."""
         values: dict[str, dict[str, Any]] = {kind: {} for kind in PROTOCOLS}
         for key, value in (settings.policy_param or {}).items():
@@ -143,7 +143,7 @@ class Choices(dict[str, Choice]):
         return cls({kind: choice.given(values[kind]) for kind, choice in cls.named_in(settings).items()})
 
     @classmethod
-    def without_oracles(cls, settings: Settings) -> "Choices":
+    def without_oracles(cls, settings: Settings) -> "PolicySpecs":
         """For an engine on the wall clock. Raises `InputError`."""
         choices = cls.of(settings)
         for kind, choice in choices.items():

@@ -24,7 +24,7 @@ _SHARE_OF_MAXIMUM = 0.97
 _HORIZON = 128
 # Beside a piece of this size the weights are read anyway, so decodes add only their own time.
 _PIECE_TOKENS = 512
-_LEAST_SHARE_FOR_PROMPTS = 0.25
+_MIN_SHARE_FOR_PROMPTS = 0.25
 # A prompt that is overtaken keeps this share of its time in hand, since predictions err.
 _SPARE = 0.1
 # Predictions are kept until the predictor has moved by this share.
@@ -157,7 +157,7 @@ class Triage(SchedulerPolicy):
         decodes = view.planned()._replace(prefills=())
         step_ns = max(1, min(self._itl_ns, self._step_ns(decodes.plus(0, view.config.max_num_batched_tokens))))
         decodes_ns = self._step_ns(decodes.plus(0, _PIECE_TOKENS)) - self._step_ns(Batch().plus(0, _PIECE_TOKENS))
-        return step_ns, 1 / max(_LEAST_SHARE_FOR_PROMPTS, 1 - decodes_ns / step_ns)
+        return step_ns, 1 / max(_MIN_SHARE_FOR_PROMPTS, 1 - decodes_ns / step_ns)
 
     def _limits_ns(self, request: Request) -> tuple[float, float]:
         """How long it may wait, and how long if it is put off. One that was preempted may be amid its answer."""

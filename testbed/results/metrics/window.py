@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 Table = dict[str, NDArray[Any]]
 WARM_UP_SHARE = 0.2
 # A run whose warm-up and drain take more of it than this is too short to show a steady state.
-MOST_LEFT_OUT = 0.6
+MAX_LEFT_OUT = 0.6
 
 
 class Window(NamedTuple):
@@ -51,6 +51,6 @@ def steady_window(requests: Table) -> Window:
     span_ns, stay_ns = last_ns - first_ns, float(np.quantile(served_ns(requests), 0.9))
     filling_ns = max(2 * stay_ns, conversation_ns(requests))
     warm_up_ns, wanted_ns = max(WARM_UP_SHARE * span_ns, filling_ns), round(filling_ns / WARM_UP_SHARE)
-    if warm_up_ns + stay_ns > MOST_LEFT_OUT * span_ns:
+    if warm_up_ns + stay_ns > MAX_LEFT_OUT * span_ns:
         return Window(first_ns + int(WARM_UP_SHARE * span_ns), last_ns, wanted_ns, False)
     return Window(first_ns + int(warm_up_ns), last_ns - int(stay_ns), wanted_ns, True)

@@ -11,7 +11,7 @@ from testbed.results.steps import COLUMNS, single_steps, stretch_ns
 from testbed.results.storage.store import read_columns
 
 # Beyond this many, a stretch of repeated decode steps stays one slice.
-MOST_SINGLE_STEPS = 300_000
+MAX_SINGLE_STEPS = 300_000
 _COUNTERS = ("running", "waiting", "used_blocks", "total_preemptions")
 _ROWS_AT_ONCE = 10_000
 
@@ -22,7 +22,7 @@ def write_trace(run: Run, file: TextIO) -> tuple[int, int]:
         raise InputError("--perfetto shows a run's steps, and those of a server cannot be seen from outside.")
     steps = read_columns(run, "steps", "replica", "first_step", *COLUMNS)
     count = int(steps["steps"].sum())
-    steps = single_steps(steps) if count <= MOST_SINGLE_STEPS else steps
+    steps = single_steps(steps) if count <= MAX_SINGLE_STEPS else steps
     file.write('{"displayTimeUnit": "ms", "traceEvents": [')
     for index, event in enumerate(_events(run, steps)):
         file.write(("," if index else "") + "\n" + json.dumps(event))

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from testbed.config.units import NS_PER_MS
-from testbed.results.records import ENDINGS, Asked, Records, Table, latencies_ns
+from testbed.results.records import ENDINGS, Records, Table, WorkloadInfo, latencies_ns
 from testbed.results.storage.outline import FROM_ROWS, outline
 
 TABLES = ("requests", "steps", "gaps", "replicas")
@@ -56,7 +56,7 @@ def arrow_table(records: Records, name: str, rows: slice = slice(None)) -> pa.Ta
     return pa.Table.from_arrays(list(columns.values()), names=list(columns))
 
 
-def _asked_columns(asked: Asked, requests: Table, rows: slice) -> dict[str, pa.Array]:
+def _asked_columns(asked: WorkloadInfo, requests: Table, rows: slice) -> dict[str, pa.Array]:
     """All that it takes to send the same requests again."""
     count = len(requests["id"])
     columns = {"wanted_tokens": _array(requests.get("wanted_tokens", requests["output_tokens"]))}

@@ -12,7 +12,7 @@ from testbed.serving.remote.exchange import Exchange
 from testbed.serving.remote.streams import Streams
 
 PATHS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
-_MOST_PAGE_BYTES = 8 << 20
+_MAX_PAGE_BYTES = 8 << 20
 _LONGEST_FAULT = 300
 
 
@@ -74,6 +74,6 @@ class Connection:
 
 async def _body(response: aiohttp.ClientResponse) -> bytes:
     body = b""
-    while len(body) < _MOST_PAGE_BYTES and (part := await response.content.readany()):
+    while len(body) < _MAX_PAGE_BYTES and (part := await response.content.readany()):
         body += part
     return body

@@ -9,7 +9,7 @@ import msgspec
 from testbed.results.records import BROKEN, LENGTH, SERVER_ERROR, STOP
 
 _CONTENT = ("content", "reasoning_content", "reasoning", "tool_calls", "refusal")
-_MOST_TOKENS = 1 << 40
+_MAX_TOKENS = 1 << 40
 
 
 class Exchange:
@@ -107,4 +107,4 @@ def _decode(data: bytes) -> Any:
 
 
 def _count(value: Any, least: int = 1) -> int | None:
-    return int(value) if isinstance(value, int | float) and least <= value < _MOST_TOKENS else None
+    return int(value) if isinstance(value, int | float) and least <= value < _MAX_TOKENS else None

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from testbed.serving.remote.server import Server
+from testbed.serving.remote.server import RemoteServer
 from testbed.workload.workload import Workload
 
 _POLICY_FLAGS = ("--scheduling-policy", "--scheduler")
@@ -15,7 +15,7 @@ def schedules_by_priority(command: list[str]) -> bool:
     return policies[-1:] == ["priority"]
 
 
-def ignored_field_warnings(server: Server, workload: Workload, command: list[str] | None) -> list[str]:
+def ignored_field_warnings(server: RemoteServer, workload: Workload, command: list[str] | None) -> list[str]:
     """`command` started the server, if we did. Nothing else shows how a server schedules."""
     warnings = []
     if workload.priority is not None and not server.takes_priority:

@@ -17,7 +17,7 @@ from testbed.serving.remote.connection import Connection
 from testbed.serving.remote.exchange import Exchange
 from testbed.serving.remote.gauges import Gauges
 from testbed.serving.remote.prompter import Prompter
-from testbed.serving.remote.server import Server
+from testbed.serving.remote.server import RemoteServer
 from testbed.workload.client import Client
 
 Result = TypeVar("Result")
@@ -53,7 +53,7 @@ def run_apart(work: Coroutine[Any, Any, Result]) -> Result:
 
 
 class RemoteLoad:
-    def __init__(self, connection: Connection, server: Server, client: Client, timeout_ns: int) -> None:
+    def __init__(self, connection: Connection, server: RemoteServer, client: Client, timeout_ns: int) -> None:
         self._connection, self._client, self._timeout_ns = connection, client, timeout_ns
         self._prompter = Prompter(server, client.workload)
         self._timer: asyncio.TimerHandle | None = None

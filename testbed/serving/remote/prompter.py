@@ -7,7 +7,7 @@ import numpy as np
 
 from testbed.results.records import REJECTED
 from testbed.serving.remote.exchange import Exchange
-from testbed.serving.remote.server import Server
+from testbed.serving.remote.server import RemoteServer
 from testbed.serving.words import WORDS
 from testbed.workload.prompts import prompt_token_ids
 from testbed.workload.workload import Workload
@@ -21,7 +21,7 @@ class Prompter:
     A chat template is the same in every run, and so by chance are very short prompts. A `cache_salt` hides those too.
     """
 
-    def __init__(self, server: Server, workload: Workload) -> None:
+    def __init__(self, server: RemoteServer, workload: Workload) -> None:
         self._server, self._workload = server, workload
         self._salt = secrets.randbits(64)
         # By the row that goes on from them: a conversation's turns so far, and their tokens once it has its answer.

@@ -21,7 +21,7 @@ _TOLERATED_SHARE = 0.02
 _MERGED_SHARE = 0.1
 
 
-class Account:
+class RunRecorder:
     """The requests that left are numbered anew, since an interrupted run has gaps between its rows."""
 
     def __init__(self, load: RemoteLoad, workload: Workload, released_ns: np.ndarray) -> None:

@@ -33,7 +33,7 @@ _OPTIONAL: dict[str, tuple[Any, str]] = {
 
 
 @dataclass
-class Server:
+class RemoteServer:
     # In requests, and the checkpoint behind that if the server tells.
     name: str
     model: str
@@ -73,7 +73,7 @@ async def meet(
     name: str | None,
     timeout_s: float,
     structured_outputs: dict[str, Any] | None = None,
-) -> Server:
+) -> RemoteServer:
     """`model`, `name` and `structured_outputs` are those that the user gave. Raises `InputError`."""
     server = await _listed(connection, model, name)
     metrics = await fetch_page(connection)
@@ -137,7 +137,7 @@ async def _vllm_version(connection: Connection) -> str | None:
         return None
 
 
-async def _listed(connection: Connection, model: str | None, name: str | None) -> Server:
+async def _listed(connection: Connection, model: str | None, name: str | None) -> RemoteServer:
     status, body = await connection.page("/v1/models", _LISTING_S)
     cause = connection.without_key(error_message(body))
     if not status:
@@ -163,7 +163,7 @@ async def _listed(connection: Connection, model: str | None, name: str | None) -
             raise InputError(f"--url {connection.root}: it lists no models at /v1/models. Check it, or give --model.")
     entry = listed.get(name, {})
     limits = {"max_model_len": own} if type(own := entry.get("max_model_len")) is int and own > 1 else {}
-    return Server(
+    return RemoteServer(
         name,
         model or str(entry.get("root") or name),
         connection.endpoint,

@@ -18,7 +18,7 @@ from testbed.serving.remote.exchange import Exchange, error_message
 
 # Uvicorn closes an idle connection after 5 s.
 _KEEP_ALIVE_S = 2
-_MOST_ERROR_BYTES = 1 << 20
+_MAX_ERROR_BYTES = 1 << 20
 
 
 class Streams:
@@ -123,7 +123,7 @@ class _Socket(asyncio.Protocol):
             return
         if self._exchange.status != 200:
             self._error += received
-            if len(self._error) > _MOST_ERROR_BYTES:
+            if len(self._error) > _MAX_ERROR_BYTES:
                 self._conclude()
             return
         for kind, data in self._events.feed(received):

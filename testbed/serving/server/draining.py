@@ -9,7 +9,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from testbed.serving.server.api.errors import ApiError
-from testbed.serving.server.engine.async_llm import Desk
+from testbed.serving.server.engine.async_llm import AsyncLLM
 
 # Clients keep an idle connection for less, so they never reuse one that is just being closed.
 _KEEP_ALIVE_S = 75
@@ -17,7 +17,7 @@ _LAST_WORDS_S = 2
 
 
 class DrainingServer(uvicorn.Server):
-    def __init__(self, app: FastAPI, desk: Desk, drain_s: float) -> None:
+    def __init__(self, app: FastAPI, async_llm: AsyncLLM, drain_s: float) -> None:
         config = uvicorn.Config(
             app,
             log_level="warning",
@@ -28,12 +28,12 @@ class DrainingServer(uvicorn.Server):
             timeout_graceful_shutdown=math.ceil(drain_s) + _LAST_WORDS_S,
         )
         super().__init__(config)
-        self._desk, self._drain_s = desk, drain_s
+        self._async_llm, self._drain_s = async_llm, drain_s
         # Uvicorn raises a signal again once it has drained, which would otherwise end the process by that signal.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(self, "should_exit", True))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         too_late = ApiError(503, "The server is shutting down, and --shutdown-timeout has run out.")
-        asyncio.get_running_loop().call_later(self._drain_s, self._desk.fail_all, too_late)
+        asyncio.get_running_loop().call_later(self._drain_s, self._async_llm.fail_all, too_late)
         await super().shutdown(sockets)

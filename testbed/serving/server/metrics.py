@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from testbed.config.engine import EngineConfig
 from testbed.config.units import NS_PER_S
 from testbed.serving.server.api.output_collector import Choice
-from testbed.serving.server.engine.messages import Report
+from testbed.serving.server.engine.messages import EngineCoreOutputs
 
 _REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 _LONG_S = (1, 2.5, 5, 7.5, 10, 20, 40, 80)
@@ -48,7 +48,7 @@ class Metrics:
 
     def observe_death(self, number: int) -> None:
         if engine := self._engines.get(number):
-            engine.observe_load(Report([], 0, 0, 0, 0, 0, 0))
+            engine.observe_load(EngineCoreOutputs([], 0, 0, 0, 0, 0, 0))
 
     def observe_http(self, handler: str, method: str, status: int, seconds: float) -> None:
         self._http.labels(handler, method, f"{status // 100}xx").inc()
@@ -117,7 +117,7 @@ class EngineMetrics:
         self._sleep["awake"].set(not asleep)
         self._sleep["weights_offloaded"].set(asleep)
 
-    def observe_load(self, report: Report) -> None:
+    def observe_load(self, report: EngineCoreOutputs) -> None:
         self._running.set(report.running)
         self._waiting.set(report.waiting)
         self._kv_usage.set(report.kv_usage)

@@ -10,10 +10,10 @@ from testbed.config.engine import EngineConfig
 from testbed.config.pools import real_pools_of
 from testbed.config.settings import Settings, definitions, flag_name, refuse_changed
 from testbed.errors import InputError
-from testbed.policy.plugins.registry import Choices
+from testbed.policy.plugins.registry import PolicySpecs
 from testbed.results.metrics.drafts import draft_figures
 from testbed.results.metrics.window import Table
-from testbed.results.records import Asked, Period, ReplicaLog
+from testbed.results.records import Period, ReplicaLog, WorkloadInfo
 from testbed.workload.client import Client
 from testbed.workload.workload import Column
 
@@ -21,7 +21,7 @@ from testbed.workload.workload import Column
 Progress = Callable[[int], None]
 
 
-class Served(NamedTuple):
+class BackendResult(NamedTuple):
     logs: list[ReplicaLog]
     periods: Sequence[Period]
     # For the summary.
@@ -30,7 +30,7 @@ class Served(NamedTuple):
     # For `run.json`: each kind of replica, with the ids of those that ran.
     pools: Sequence[dict[str, Any]] = ()
     # From a server: the requests as they really left, samples of its metrics, and the settings that it decided.
-    asked: Asked | None = None
+    asked: WorkloadInfo | None = None
     samples: Table | None = None
     settings: Mapping[str, Any] = {}
 
@@ -39,18 +39,18 @@ class Backend(Protocol):
     name: str
     # The fields of an `EngineConfig`: of the first pool that decodes, or those that a server tells.
     limits: dict[str, Any]
-    choices: Choices
+    choices: PolicySpecs
     hardware: dict[str, Any]
     warnings: list[str]
 
     @property
     def kv_bytes_per_token(self) -> int | None: ...
 
-    def serve(self, client: Client, seed: int, progress: Progress | None) -> Served:
+    def serve(self, client: Client, seed: int, progress: Progress | None) -> BackendResult:
         """Serves all of a client's requests, starting with an empty cache."""
 
 
-class Measured:
+class RealBackend:
     name = "real"
 
     def __init__(self, settings: Settings) -> None:
@@ -67,7 +67,7 @@ class Measured:
         self._constrain = None if shape is None else constrainer(engine, shape)
         engine.warm_up()
 
-    def serve(self, client: Client, seed: int, progress: Progress | None) -> Served:
+    def serve(self, client: Client, seed: int, progress: Progress | None) -> BackendResult:
         from testbed.real.bench.load import LoadRun
 
         run, facts = LoadRun(self.engine, client, seed, text=self._text, constrain=self._constrain), self.engine.facts()
@@ -76,7 +76,7 @@ class Measured:
         pool = {"role": "combined", "replicas": 1, **self.hardware, "engine": self.limits}
         pool |= {"work": facts["work"], "replica_ids": [0]}
         figures = measured_figures(self.engine.tally, self.config, facts)
-        return Served(logs, [Period(0, "serving", 0, run.last_ns)], figures, (), [pool])
+        return BackendResult(logs, [Period(0, "serving", 0, run.last_ns)], figures, (), [pool])
 
 
 def prompt_text_of(settings: Settings, folder: Path | None, config: EngineConfig, warnings: list[str]) -> Column | None:
@@ -114,7 +114,7 @@ def check_measurable(settings: Settings) -> None:
     else:
         refuse_changed(settings, ["timeout"], "the engine in this process, only with --url")
         for pool in real_pools_of(settings):
-            Choices.without_oracles(pool.settings)
+            PolicySpecs.without_oracles(pool.settings)
         if has_fleet(settings):
             refuse_changed(settings, ["torch_profile"], "several replicas")
 
@@ -123,7 +123,7 @@ def has_fleet(settings: Settings) -> bool:
     return settings.replicas > 1 or bool(settings.prefill_replicas)
 
 
-def asked_of(client: Client, rows: Column | None = None) -> Asked:
+def asked_of(client: Client, rows: Column | None = None) -> WorkloadInfo:
     """With no SLOs and no tenants. Unless `rows` says which were sent, those are the first."""
     workload, sent = client.workload, slice(client.sent) if rows is None else rows
     traits = dict(zip(("due_ns", "sent_ns"), client.times_ns(), strict=True))
@@ -133,4 +133,4 @@ def asked_of(client: Client, rows: Column | None = None) -> Asked:
     columns = {name: column[sent] for name, column in traits.items() if column is not None}
     prefixes = workload.prefixes if rows is None or not workload.prefixes else list(map(workload.prefix, rows.tolist()))
     tenants = [(name, ()) for name in workload.tenant_names]
-    return Asked(columns, (), tenants, prefixes, adapter_names=workload.adapter_names)
+    return WorkloadInfo(columns, (), tenants, prefixes, adapter_names=workload.adapter_names)

@@ -11,11 +11,11 @@ from testbed.cost.roofline import Roofline
 from testbed.errors import InputError
 from testbed.policy.predictor import Batch
 from testbed.results.records import Table
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 
 
 class Explainer:
-    def __init__(self, backend: Simulated) -> None:
+    def __init__(self, backend: SimBackend) -> None:
         pricing = backend.pricing
         if len(backend.pools) > 1 or pricing.config.draft_tokens or pricing.config.max_loras:
             raise InputError(

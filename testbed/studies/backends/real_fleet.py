@@ -9,15 +9,15 @@ from typing import Any
 
 from testbed.config.pools import Role, real_pools_of
 from testbed.config.settings import Settings
-from testbed.policy.plugins.registry import Choices
+from testbed.policy.plugins.registry import PolicySpecs
 from testbed.results.records import Period
 from testbed.serving.scratch import scratch_folder
-from testbed.serving.server.engine.fleet import Fleet, Side
+from testbed.serving.server.engine.fleet import Fleet, ReplicaGroup
 from testbed.serving.server.engine.fleet_load import FleetLoad
-from testbed.serving.server.engine.interface import Seat, ServedEngine
+from testbed.serving.server.engine.interface import DeviceAssignment, ServedEngine
 from testbed.serving.structured import StructuredOutputsParams, grammar_text
 from testbed.serving.token_prompts import TokenPrompts
-from testbed.studies.backends.base import Progress, Served, measured_figures, prompt_text_of
+from testbed.studies.backends.base import BackendResult, Progress, measured_figures, prompt_text_of
 from testbed.workload.client import Client
 
 _HOST_MEMORY = Path("/dev/shm")
@@ -29,20 +29,21 @@ def real_fleet(settings: Settings) -> Iterator[Fleet]:
     with ExitStack() as stack:
         if settings.kv_tier == "shared" and not settings.kv_tier_dir:
             where = _HOST_MEMORY if _HOST_MEMORY.is_dir() else None
-            settings = settings.but(kv_tier_dir=str(stack.enter_context(scratch_folder("kv", where))))
+            settings = settings.replace(kv_tier_dir=str(stack.enter_context(scratch_folder("kv", where))))
         sides = [
-            Side(own.role, own.settings, partial(_engine, own.settings, own.role)) for own in real_pools_of(settings)
+            ReplicaGroup(own.role, own.settings, partial(_engine, own.settings, own.role))
+            for own in real_pools_of(settings)
         ]
         yield stack.enter_context(closing(Fleet(sides)))
 
 
-def _engine(settings: Settings, role: Role, seat: Seat) -> ServedEngine:
+def _engine(settings: Settings, role: Role, seat: DeviceAssignment) -> ServedEngine:
     from testbed.real.served import ServedModel
 
     return ServedModel(settings, role, seat)
 
 
-class MeasuredFleet:
+class RealFleetBackend:
     """It must be closed."""
 
     name = "real"
@@ -56,7 +57,7 @@ class MeasuredFleet:
             self.limits, self.warnings, self.choices = (
                 asdict(ready.config),
                 ready.warnings,
-                Choices.of(fleet.sides[-1].settings),
+                PolicySpecs.of(fleet.sides[-1].settings),
             )
             self._text = prompt_text_of(
                 settings, Path(ready.folder) if ready.folder else None, ready.config, self.warnings
@@ -66,14 +67,14 @@ class MeasuredFleet:
             self.hardware = self._facts["hardware"] | {"count": sum(own.devices for own in fleet.serving())}
             self.close = stack.pop_all().close
 
-    def serve(self, client: Client, seed: int, progress: Progress | None) -> Served:
+    def serve(self, client: Client, seed: int, progress: Progress | None) -> BackendResult:
         prompts = TokenPrompts(client.workload, self._ready.vocab_size, self._ready.config, seed, self._text)
         logs = (run := FleetLoad(self.fleet, client, prompts, seed, self._grammar)).run(progress)
         figures = measured_figures(run.tally, self._ready.config, self._facts)
         periods = [Period(number, "serving", 0, run.last_ns) for number in self.fleet.replicas]
-        return Served(logs, periods, figures, run.warnings, list(map(self._described, self.fleet.sides)))
+        return BackendResult(logs, periods, figures, run.warnings, list(map(self._described, self.fleet.sides)))
 
-    def _described(self, side: Side) -> dict[str, Any]:
+    def _described(self, side: ReplicaGroup) -> dict[str, Any]:
         first, *_ = replicas = list(self.fleet.serving(side.role))
         sizes = {"role": side.role, "replicas": len(replicas), **first.ready.facts["hardware"]}
         return sizes | {

@@ -8,21 +8,21 @@ from testbed.config.groups.cluster import CLIENT_TIMEOUT
 from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_S, delay_ns
 from testbed.errors import InputError
-from testbed.policy.plugins.registry import Choices
+from testbed.policy.plugins.registry import PolicySpecs
 from testbed.results.records import Period
 from testbed.serving.remote.connection import Connection, split_url
 from testbed.serving.remote.ignored_fields import ignored_field_warnings
 from testbed.serving.remote.launch import Launched, free_port
 from testbed.serving.remote.load import RemoteLoad, run_apart
-from testbed.serving.remote.recorder import Account
-from testbed.serving.remote.server import Server, meet
+from testbed.serving.remote.recorder import RunRecorder
+from testbed.serving.remote.server import RemoteServer, meet
 from testbed.serving.sockets import allow_many_connections
 from testbed.serving.structured import StructuredOutputsParams
-from testbed.studies.backends.base import Progress, Served, asked_of
+from testbed.studies.backends.base import BackendResult, Progress, asked_of
 from testbed.workload.client import Client
 
 
-class Remote:
+class RemoteBackend:
     name = "real"
     kv_bytes_per_token = None
 
@@ -51,7 +51,7 @@ class Remote:
             if getattr(settings, name) is not None
         )
         self.limits: dict[str, Any] = {name: getattr(settings, name) for name in sorted(told)} | server.limits
-        self.choices = Choices()
+        self.choices = PolicySpecs()
         kind = "simulated server" if server.simulated else "server"
         device = f"the launched {kind}" if settings.launch else f"the {kind} at {root}"
         self.hardware: dict[str, Any] = {
@@ -67,13 +67,13 @@ class Remote:
         if self._launched:
             self._launched.stop()
 
-    def serve(self, client: Client, seed: int, progress: Progress | None) -> Served:
+    def serve(self, client: Client, seed: int, progress: Progress | None) -> BackendResult:
         """Raises `RuntimeError` if a launched server ends under the load."""
         load = RemoteLoad(self._connection, self.server, client, self._timeout_ns)
         run_apart(load.run(progress))
         if self._launched and (ending := self._launched.ending()):
             raise RuntimeError(f"Under load, {ending}")
-        account = Account(load, client.workload, client.times_ns()[1])
+        account = RunRecorder(load, client.workload, client.times_ns()[1])
         asked = asked_of(client, account.rows)
         columns = asked.columns | {"sent_ns": account.sent_ns, "released_ns": asked.columns["sent_ns"]}
         warnings = account.warnings() + ignored_field_warnings(self.server, client.workload, self._command)
@@ -85,7 +85,7 @@ class Remote:
             "work": None,
             "replica_ids": [0],
         }
-        return Served(
+        return BackendResult(
             [account.log],
             [Period(0, "serving", 0, int(account.log.column("finish_ns").max()))],
             account.figures() | {"partial": load.interrupted, "replicas": self.server.replicas},
@@ -100,7 +100,7 @@ class Remote:
             },
         )
 
-    async def _meet(self, settings: Settings) -> Server:
+    async def _meet(self, settings: Settings) -> RemoteServer:
         if self._launched:
             await self._launched.start(delay_ns(settings.launch_timeout) / NS_PER_S)
         model = settings.model if "model" in settings.model_fields_set else None

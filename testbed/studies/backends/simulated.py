@@ -9,7 +9,7 @@ from typing import Any
 from testbed.config.pools import Pool, check_tier, pools_of
 from testbed.config.settings import Settings, refuse_changed
 from testbed.config.units import GIB, NS_PER_MS, NS_PER_S
-from testbed.cost.overheads import with_surcharges
+from testbed.cost.overheads import with_overheads
 from testbed.cost.prices import hourly_price
 from testbed.cost.pricing import Pricing, price
 from testbed.cost.profile import Profile
@@ -18,8 +18,8 @@ from testbed.errors import InputError
 from testbed.policy.context import PolicyContext
 from testbed.policy.dispatch import seed_for
 from testbed.policy.kv_cache.prefix_store import PrefixStore
-from testbed.policy.oracle import Future
-from testbed.policy.plugins.registry import Choices
+from testbed.policy.oracle import OracleTrace
+from testbed.policy.plugins.registry import PolicySpecs
 from testbed.policy.predictor import Predictor
 from testbed.policy.request import Limits
 from testbed.results.metrics.drafts import draft_figures
@@ -28,9 +28,9 @@ from testbed.sim.cluster import Cluster, is_elastic
 from testbed.sim.drafts import Drafting
 from testbed.sim.fleet import FleetPlan
 from testbed.sim.outages import planned_crashes
-from testbed.sim.replica_spec import Blueprint
+from testbed.sim.replica_spec import ReplicaSpec
 from testbed.sim.wiring import Side, wiring_of
-from testbed.studies.backends.base import Progress, Served
+from testbed.studies.backends.base import BackendResult, Progress
 from testbed.workload.client import Client
 
 _NS_PER_HOUR = 3600 * NS_PER_S
@@ -41,14 +41,14 @@ _COUNTED = ("swapped_tokens", "tier_tokens", "replica_failures")
 class PricedPool:
     role: str
     settings: Settings
-    choices: Choices
+    choices: PolicySpecs
     pricing: Pricing
     drafting: Drafting
 
     @classmethod
     def of(cls, pool: Pool, profile: Profile | None) -> "PricedPool":
         try:
-            choices = Choices.of(settings := pool.settings)
+            choices = PolicySpecs.of(settings := pool.settings)
             drafting = Drafting.of(settings)
             pricing = price(settings, profile, choices.chunk_by_default, drafting.proposer)
             return cls(pool.role, settings, choices, pricing, drafting)
@@ -59,7 +59,7 @@ class PricedPool:
     def gpus_each(self) -> int:
         return int(self.pricing.hardware["count"]) // self.settings.replicas
 
-    def context(self, seed: int, limits: Limits, future: Future | None) -> PolicyContext:
+    def context(self, seed: int, limits: Limits, future: OracleTrace | None) -> PolicyContext:
         config = self.pricing.config
         return PolicyContext(
             config, Predictor(self.pricing.cost.step_ns, config.kv_groups.window), seed, limits, future
@@ -77,7 +77,7 @@ class PricedPool:
         return {"role": self.role, **sizes, "engine": asdict(self.pricing.config), "policies": policies, "work": work}
 
 
-class Simulated:
+class SimBackend:
     name = "sim"
 
     def __init__(self, settings: Settings, profile: Profile | None = None) -> None:
@@ -117,18 +117,20 @@ class Simulated:
         ]
         return sum(prices) if len(prices) == len(self.pools) else None
 
-    def serve(self, client: Client, seed: int, progress: Progress | None = None, skip: bool = True) -> Served:
-        settings, pools = self._settings.but(seed=seed), self.pools
+    def serve(self, client: Client, seed: int, progress: Progress | None = None, skip: bool = True) -> BackendResult:
+        settings, pools = self._settings.replace(seed=seed), self.pools
         wants_future = any(choice.is_oracle for pool in pools for choice in pool.choices.values())
         future = client.workload.future(client.closed_loop) if wants_future else None
         limits = client.workload.tightest_limits()
         shared = pools[0].new_tier() if settings.kv_tier == "shared" else None
         context_of = [partial(pool.context, limits=limits, future=future) for pool in pools]
-        blueprints = [self._blueprint(pool, own, seed, shared) for pool, own in zip(pools, context_of, strict=True)]
+        replica_specs = [
+            self._replica_spec(pool, own, seed, shared) for pool, own in zip(pools, context_of, strict=True)
+        ]
         fleets = [[0], [1]] if settings.prefill_replicas else [list(range(len(pools)))]
         plans = [
             FleetPlan(
-                [blueprints[index] for index in own],
+                [replica_specs[index] for index in own],
                 pools[own[0]].choices["router"].build(context_of[own[0]](seed_for(seed, -1 - own[0]))),
                 pools[own[0]].settings,
             )
@@ -139,7 +141,7 @@ class Simulated:
             wiring = wiring_of(settings, *(Side(pool.settings, pool.pricing) for pool in pools))
         cluster = Cluster(client, settings, plans, wiring=wiring, future=future, skip=skip, progress=progress)
         logs, periods = cluster.run(), cluster.periods()
-        pool_of = {log.replica: blueprints.index(s.blueprint) for s in cluster.world.servers for log in s.logs}
+        pool_of = {log.replica: replica_specs.index(s.replica_spec) for s in cluster.world.servers for log in s.logs}
         figures = {name: cluster.world.tally[name] for name in _COUNTED} | self._bill(periods, pool_of)
         figures |= draft_figures(cluster.world.tally, max(pool.pricing.config.draft_tokens for pool in pools))
         if links := cluster.links:
@@ -150,15 +152,15 @@ class Simulated:
             pool.as_json() | {"replica_ids": [replica for replica, own in pool_of.items() if own == index]}
             for index, pool in enumerate(pools)
         ]
-        return Served(logs, periods, figures, cluster.warnings, described)
+        return BackendResult(logs, periods, figures, cluster.warnings, described)
 
-    def _blueprint(
+    def _replica_spec(
         self, pool: PricedPool, context: Callable[[int], PolicyContext], seed: int, shared: PrefixStore | None
-    ) -> Blueprint:
+    ) -> ReplicaSpec:
         settings, pricing = pool.settings, pool.pricing
-        return Blueprint(
+        return ReplicaSpec(
             pricing.config,
-            with_surcharges(pricing, settings, pool.drafting.cost),
+            with_overheads(pricing, settings, pool.drafting.cost),
             lambda replica: pool.choices.for_engine(context(seed_for(seed, replica))),
             replicas=settings.replicas,
             lockstep=pricing.lockstep,

@@ -9,14 +9,14 @@ from testbed.cost.pricing import Pricing
 from testbed.cost.profile import ConstantsProfile, DeviceProfile, Profile
 from testbed.cost.step_cost import FixedStep
 from testbed.results.records import Records
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 
 BAND_KEYS = ("mean_ttft_ms", "mean_tpot_ms")
 _FEWEST_FOR_A_BAND = 10
 
 
 def assess(
-    backend: Simulated, settings: Settings, records: Records, summary: dict[str, Any]
+    backend: SimBackend, settings: Settings, records: Records, summary: dict[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """The `error_band` and `unvalidated` entries of a summary, and warnings. The band is for means alone."""
     priced = [pool for pool in backend.pools if not isinstance(pool.pricing.cost, FixedStep)]

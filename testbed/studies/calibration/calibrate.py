@@ -22,8 +22,8 @@ from testbed.interop.importers.measurements import Measurement
 from testbed.interop.importers.serving_table import is_serving_table, read_serving_table
 from testbed.results.run import Run
 from testbed.results.storage.store import find_runs
-from testbed.studies.backends.base import Measured
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.base import RealBackend
+from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.calibration.run_fit import fit_constants, fit_live_server, fit_server
 from testbed.studies.calibration.step_fit import fit_steps
 from testbed.studies.runs import Reporter
@@ -79,7 +79,7 @@ def _fault(row: Measurement | InputError) -> str | None:
     if row.settings.step_time or row.settings.profile:
         return "its step_time or profile takes the place of the constants."
     try:
-        Simulated(row.settings)
+        SimBackend(row.settings)
     except InputError as error:
         return str(error)
     return None if row.measured else "it has no measurements."
@@ -102,7 +102,7 @@ def _refuse(settings: Settings, names: Iterable[str], job: str) -> None:
 def _from_engine(settings: Settings, report: Reporter | None) -> DeviceProfile:
     if "model" not in settings.model_fields_set:
         raise InputError("--model is needed to time the real engine, or --from to fit measured runs.")
-    backend = Measured(settings)
+    backend = RealBackend(settings)
     from testbed.real.bench.step_survey import SURVEY_S, survey_steps
 
     progress = (lambda seconds: report("Seconds", seconds, SURVEY_S)) if report else None
@@ -113,14 +113,14 @@ def _from_engine(settings: Settings, report: Reporter | None) -> DeviceProfile:
 
 
 def _from_server(settings: Settings, report: Reporter | None) -> tuple[Profile, list[str]]:
-    from testbed.studies.backends.remote import Remote
+    from testbed.studies.backends.remote import RemoteBackend
     from testbed.studies.calibration.live_server import live_server_settings
     from testbed.studies.calibration.server_survey import Survey
 
     on_known_gpu = "gpu" in settings.model_fields_set
     if not on_known_gpu:
         _refuse(settings, FIXED_BY_DEVICE_PROFILE, "a server whose --gpu is not given")
-    remote = Remote(settings)
+    remote = RemoteBackend(settings)
     settings = live_server_settings(settings, remote.server)
     measurements = (survey := Survey(remote, settings, report)).run()
     profile = (
@@ -217,7 +217,7 @@ def _from_bench_results(
         models = {result.tokenizer_id or result.model_id for _, result in results}
         if len(models) > 1 or not all(models):
             raise InputError("--from: the results do not name one model. Say which it was with --model.")
-        settings = settings.but(model=models.pop())
+        settings = settings.replace(model=models.pop())
     on_known_gpu = "gpu" in settings.model_fields_set
     if not on_known_gpu:
         _refuse(settings, FIXED_BY_DEVICE_PROFILE, "a server whose --gpu is not given")
@@ -229,7 +229,7 @@ def _from_bench_results(
         # A setting that cannot be simulated would otherwise drop its result from the fit without a word.
         Speculation.simulated(server)
         if on_known_gpu:
-            Simulated(server)
+            SimBackend(server)
         measurements += bench_measurements(name, result, server, warnings)
     profile = fit_constants(measurements, report) if on_known_gpu else fit_server(measurements, report)
     return profile, [*dict.fromkeys(warnings), *_notes_on_use(profile, measurements)]

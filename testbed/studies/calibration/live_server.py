@@ -11,16 +11,16 @@ from testbed.interop.importers.measured_speculation import (
     require_speculative_config,
     with_measured_drafts,
 )
-from testbed.serving.remote.server import Server
-from testbed.studies.backends.simulated import Simulated
+from testbed.serving.remote.server import RemoteServer
+from testbed.studies.backends.simulated import SimBackend
 
 
-def live_server_settings(given: Settings, server: Server) -> Settings:
+def live_server_settings(given: Settings, server: RemoteServer) -> Settings:
     """Adds what the server tells to the flags, which win. Raises `InputError`."""
     on_known_gpu = "gpu" in given.model_fields_set
     told = server.limits | _pool_settings(given, server, on_known_gpu)
-    settings = given.but(model=server.model)
-    settings = settings.but(**{name: value for name, value in told.items() if name not in given.model_fields_set})
+    settings = given.replace(model=server.model)
+    settings = settings.replace(**{name: value for name, value in told.items() if name not in given.model_fields_set})
     checked = settings
     if server.speculates:
         require_speculative_config(settings, "--url: its /metrics counts drafts")
@@ -30,7 +30,7 @@ def live_server_settings(given: Settings, server: Server) -> Settings:
         deployment = Deployment.of(checked)
         Speculation.simulated(checked)
         if on_known_gpu:
-            Simulated(checked)
+            SimBackend(checked)
     except InputError as error:
         raise InputError(f"The simulator needs to know what the server runs. {error}") from None
     shares_experts = deployment.model.experts and server.replicas > 1 and server.owner != "testbed"
@@ -42,7 +42,7 @@ def live_server_settings(given: Settings, server: Server) -> Settings:
     return settings
 
 
-def _pool_settings(given: Settings, server: Server, on_known_gpu: bool) -> dict[str, Any]:
+def _pool_settings(given: Settings, server: RemoteServer, on_known_gpu: bool) -> dict[str, Any]:
     cache = server.cache
     if not cache:
         return {}

@@ -21,7 +21,7 @@ from testbed.studies.validation.serving_checks import Check, error_sizes
 AnyProfile = TypeVar("AnyProfile", ConstantsProfile, DeviceProfile)
 _FOLDS = 5
 # A larger table is thinned evenly for the fit, and all its rows are predicted.
-_MOST_RUNS = 100
+_MAX_RUNS = 100
 # A user's own measurements may move the constants this much further than the public ones were allowed to.
 _FREEDOM = 2
 # A run that stops at a time is fitted on this much of it for each token of an answer, and a fifth as much
@@ -66,7 +66,7 @@ def fit_server(
     With `bends`, a token's time may differ with the size of the step, which takes measurements of all sizes.
     """
     settings, workloads = measurements[0].settings, [each.workload() for each in measurements]
-    deployment = Deployment.of(settings.but(dtype="auto"))
+    deployment = Deployment.of(settings.replace(dtype="auto"))
     model, weights = deployment.model, weight_bytes(deployment, 0)
     # The lightest load's TPOT is about the time to read the weights, and its TTFT that of the prompt's tokens.
     step_ns = 0.8e6 * min(each.measured.get("mean_tpot_ms", each.measured["mean_ttft_ms"]) for each in measurements)
@@ -106,7 +106,9 @@ def fit_live_server(measurements: Sequence[Measurement], report: Reporter | None
     """A server does not tell whether it plans a step ahead, which costs a new request a step's wait. Both are tried."""
     given = measurements[0].settings
     ways = [given.async_scheduling] if given.async_scheduling is not None else [True, False]
-    readings = ([replace(own, settings=own.settings.but(async_scheduling=way)) for own in measurements] for way in ways)
+    readings = (
+        [replace(own, settings=own.settings.replace(async_scheduling=way)) for own in measurements] for way in ways
+    )
     profiles = [fit_server(each, report, device, bends=True) for each in readings]
     return min(profiles, key=lambda own: sum(error["median"] + error["p90"] for error in own.held_out.values()))
 
@@ -133,7 +135,7 @@ def _fit(
     rounds: int,
     report: Reporter | None,
 ) -> AnyProfile:
-    stride = -(-len(measurements) // _MOST_RUNS)
+    stride = -(-len(measurements) // _MAX_RUNS)
     fitted = [shortened(each) for each in measurements[::stride]]
     groups = [(each.settings.model, each.settings.gpu) for each in fitted]
     done, checks = count(1), list[Check]()

@@ -17,8 +17,8 @@ from testbed.errors import InputError
 from testbed.interop.importers.measured_speculation import MeasuredDrafts, with_measured_drafts
 from testbed.interop.importers.measurements import Measurement
 from testbed.results.records import REJECTED, collect, latencies_ns
-from testbed.studies.backends.base import Served
-from testbed.studies.backends.remote import Remote
+from testbed.studies.backends.base import BackendResult
+from testbed.studies.backends.remote import RemoteBackend
 from testbed.studies.runs import Reporter
 from testbed.workload.client import Client
 from testbed.workload.source import LoadSource
@@ -29,19 +29,19 @@ _TYPICAL = {"input_len": "128-384", "output_len": "16-48"}
 _SHARES_OF_CAPACITY = (0.25, 0.55, 0.1, 0.4, 0.7)
 _STEADY_LOADS = 10
 # A series of growing loads ends with the first that takes this share of all the time, and this long.
-_LONGEST_SHARE, _LEAST_LONGEST_S = 1 / 80, 1.0
+_LONGEST_SHARE, _MIN_LONGEST_S = 1 / 80, 1.0
 _SHORT, _ANSWER = 16, 24
 
 
 class Survey:
     """Lone prompts, then batches of decodes with short and long contexts, then Poisson loads of typical requests."""
 
-    def __init__(self, remote: Remote, settings: Settings, report: Reporter | None) -> None:
+    def __init__(self, remote: RemoteBackend, settings: Settings, report: Reporter | None) -> None:
         """`settings` describe the server to the simulator."""
         self._remote, self._settings, self._report = remote, settings, report
         self._seconds = delay_ns(settings.duration or SURVEY) / NS_PER_S
         lengths = {name: getattr(settings, name) or default for name, default in _TYPICAL.items()}
-        self._typical = LoadSource(settings.but(**lengths, duration=None))
+        self._typical = LoadSource(settings.replace(**lengths, duration=None))
         self._seeds = count(settings.seed)
         self._room = (settings.max_model_len or remote.limits.get("max_model_len", 2048)) - 2 * _ANSWER
         self._began_s = time.monotonic()
@@ -87,10 +87,10 @@ class Survey:
         if guessed:
             flags = " and ".join(f"{flag_name(name)} {limits[name]}" for name in guessed)
             self.warnings[f"The server is taken to have {flags}. If it has not, calibrate again with its own."] = None
-        self._settings = self._settings.but(**limits)
-        self.measurements = [replace(own, settings=own.settings.but(**limits)) for own in self.measurements]
+        self._settings = self._settings.replace(**limits)
+        self.measurements = [replace(own, settings=own.settings.replace(**limits)) for own in self.measurements]
 
-    def _with_drafts(self, served: Served, seen: Workload) -> Settings:
+    def _with_drafts(self, served: BackendResult, seen: Workload) -> Settings:
         """Adds to the server's settings how its drafts fared under one load."""
         if self._remote.server.speculates:
             figures = served.figures
@@ -111,7 +111,7 @@ class Survey:
         for name, workload, concurrency in loads:
             seconds = self._measure(name, workload, concurrency)
             most = max(most, len(workload) / seconds)
-            if seconds > max(_LONGEST_SHARE * self._seconds, _LEAST_LONGEST_S):
+            if seconds > max(_LONGEST_SHARE * self._seconds, _MIN_LONGEST_S):
                 break
         return most
 
@@ -133,7 +133,7 @@ class Survey:
         latencies = latencies_ns(requests | {"due_ns": requests["sent_ns"]})
         means = {f"mean_{own}_ms": values[values > 0] / NS_PER_MS for own, values in latencies.items() if own != "e2e"}
         measured = {key: float(values.mean()) for key, values in means.items() if len(values)}
-        settings = self._with_drafts(served, seen).but(max_concurrency=concurrency)
+        settings = self._with_drafts(served, seen).replace(max_concurrency=concurrency)
         self.measurements.append(Measurement(name, settings, partial(seen.first, len(seen)), measured))
         if self._report:
             # The time that the reporter takes does not count.

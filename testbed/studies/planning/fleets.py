@@ -14,13 +14,13 @@ from testbed.config.settings import Settings, parse_settings
 from testbed.config.slo import parse_slos
 from testbed.errors import InputError
 from testbed.results.metrics.holding import KEEPING_UP
-from testbed.studies.backends.simulated import Simulated
-from testbed.studies.search.capacity import Effort, find_edge, judge, why_infeasible
+from testbed.studies.backends.simulated import SimBackend
+from testbed.studies.search.capacity import SearchBudget, find_edge, judge, why_infeasible
 from testbed.studies.search.journal import Journal
-from testbed.studies.search.probe import Point, Probe
+from testbed.studies.search.probe import Probe, ProbeResult
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Holdout
-from testbed.studies.tuning.search import Search
+from testbed.studies.tuning.search import TrialSearch
 from testbed.studies.tuning.space import Space
 from testbed.studies.tuning.trials import Job, statistics_of, tightest_of
 from testbed.studies.tuning.tuner import without_search
@@ -38,13 +38,13 @@ _CONFIRMING_GROWTH = 2
 # Of the length at which the warm-up would be its usual share.
 _SIZING_LENGTH = 0.7
 # A larger fleet is simulated as one of several equal cells, each with its share of the load.
-_MOST_IN_A_CELL = 32
+_MAX_IN_A_CELL = 32
 # One run can be lucky, so a fleet is sized for this much more than it is asked to serve.
 _SIZING_MARGIN = 1.02
 _FAR_BELOW = math.log(0.6)
 
 
-class Question(NamedTuple):
+class SizingJob(NamedTuple):
     # A layout's values.
     values: Json
     rate: float
@@ -64,12 +64,12 @@ class _WithoutPauses(LoadSource):
         return replace(workload, pause_ns=np.minimum(workload.pause_ns, 0))
 
 
-def screen(question: Question) -> Json:
+def screen(question: SizingJob) -> Json:
     settings = without_search(parse_settings("plan", question.values))
     probe = Probe("sim", settings)
     probe.source = _WithoutPauses(settings)
     rate = probe.saturation_rate(_SCREENING_REQUESTS)
-    backend = cast(Simulated, probe.backend)
+    backend = cast(SimBackend, probe.backend)
     return {
         "most_rate": rate,
         "gpus": backend.hardware["count"],
@@ -78,7 +78,7 @@ def screen(question: Question) -> Json:
     }
 
 
-def size_combined(question: Question) -> Json:
+def size_combined(question: SizingJob) -> Json:
     """Tunes one replica, and finds the fewest that serve the rate."""
     best, defaults, sent = _tuned(question.values, _TUNING_TRIALS)
     trace = Holdout.of(parse_settings("plan", question.values), split=False)
@@ -89,7 +89,7 @@ def size_combined(question: Question) -> Json:
         return facts | {"reason": best.get("reason") or best["error"], "sent": sent}
     rate_each = best.get("request_rate", 0)
     estimate = question.rate / rate_each if rate_each else 2
-    cells = 1 if timed else math.ceil(estimate / _MOST_IN_A_CELL)
+    cells = 1 if timed else math.ceil(estimate / _MAX_IN_A_CELL)
     requests = int(max(_SIZING_REQUESTS, round(_SIZING_LENGTH * best.get("warm_up_s", 0) * question.rate / cells, -2)))
     if not timed and requests * _CONFIRMING_TIMES * _CONFIRMING_GROWTH > MAX_REQUESTS:
         raise InputError(
@@ -104,7 +104,7 @@ def size_combined(question: Question) -> Json:
         "requests": trace.covering_run(requests) if trace else requests,
         "selection": trace.whole if trace else {},
         "prefill": 0,
-        "replicas": min(_MOST_IN_A_CELL, math.ceil(estimate / cells)),
+        "replicas": min(_MAX_IN_A_CELL, math.ceil(estimate / cells)),
     }
     cell = Cell(question._replace(fleet=fleet))
     replicas = fewest(lambda count: cell.suffices(0, count), fleet["replicas"], MAX_REPLICAS // 4 if timed else 0)
@@ -118,7 +118,7 @@ def size_combined(question: Question) -> Json:
     return fleet | {"replicas": replicas, "sent": sent + cell.sent}
 
 
-def size_disaggregated(question: Question) -> Json:
+def size_disaggregated(question: SizingJob) -> Json:
     """Starts from the combined fleet of the same replicas. The prefill side is tuned by itself."""
     combined = question.fleet or {}
     slos = [
@@ -141,15 +141,15 @@ def size_disaggregated(question: Question) -> Json:
     return {"reason": "It would cost much more than combined replicas.", "sent": sent + cell.sent}
 
 
-def confirm(question: Question) -> Json:
+def confirm(question: SizingJob) -> Json:
     """On a fresh seed, with runs that lengthen until they are clear: the fewest that hold.
 
     A fleet that fails for the first time comes back one larger and unconfirmed, since another may now be cheaper.
     """
     fleet = question.fleet or {}
     cell = Cell(question, seed_offset=1)
-    effort = Effort(_CONFIRMING_TIMES * fleet["requests"], _CONFIRMING_GROWTH, _CONFIRMING_GROWTH, 0)
-    points: dict[int, Point] = {}
+    effort = SearchBudget(_CONFIRMING_TIMES * fleet["requests"], _CONFIRMING_GROWTH, _CONFIRMING_GROWTH, 0)
+    points: dict[int, ProbeResult] = {}
 
     def holds(count: int) -> bool:
         probe = cell.probe(cell.prefill_for(count), count)
@@ -182,7 +182,7 @@ def confirm(question: Question) -> Json:
     }
 
 
-def one_fewer(question: Question) -> Json:
+def one_fewer(question: SizingJob) -> Json:
     """On the requests that confirmed the fleet."""
     fleet, cell = question.fleet or {}, Cell(question, seed_offset=1)
     probe = cell.probe(cell.prefill_for(fleet["replicas"] - 1), fleet["replicas"] - 1)
@@ -190,7 +190,7 @@ def one_fewer(question: Question) -> Json:
     return {"holds": point.holds, "clear": point.clear, "statistics": statistics_of(point), "sent": cell.sent}
 
 
-def estimate_headroom(question: Question) -> Json:
+def estimate_headroom(question: SizingJob) -> Json:
     fleet, cell = question.fleet or {}, Cell(question)
     probe = cell.probe(fleet["prefill"], fleet["replicas"])
     guess = max(cell.rate, fleet["replicas"] * fleet["rate_each"] * (not fleet["prefill"]))
@@ -201,13 +201,13 @@ def estimate_headroom(question: Question) -> Json:
     return {"headroom": max(0.0, edge.rate / cell.rate - 1), "binds": edge.binds, "sent": cell.sent}
 
 
-def at_defaults(question: Question) -> Json:
+def at_defaults(question: SizingJob) -> Json:
     fleet, cell = question.fleet or {}, Cell(question)
     point = cell.probe(fleet["prefill"], fleet["replicas"]).exactly(cell.rate, fleet["requests"])
     return {"holds": point.holds, "good_share": point.summary["good_share"], "sent": cell.sent}
 
 
-def resize(question: Question) -> Json:
+def resize(question: SizingJob) -> Json:
     """Steps that are slower by some factor are the same as that much more load, under limits that much tighter."""
     fleet, factors = question.fleet or {}, question.factors or {}
     cell = Cell(question._replace(rate=question.rate * factors[""]))
@@ -223,15 +223,15 @@ def fleet_settings(values: Json, fleet: Json, prefill: int, replicas: int) -> Se
     """Without `prefill` replicas, the others are combined ones."""
     settings = without_search(parse_settings("plan", values | fleet["tuned"]))
     if not prefill:
-        return settings.but(replicas=replicas)
+        return settings.replace(replicas=replicas)
     sides = {"prefill_replicas": prefill, "decode_replicas": replicas, "prefill_config": fleet["prefill_tuned"] or None}
-    return settings.but(**sides).but(**fleet.get("link", {}))
+    return settings.replace(**sides).replace(**fleet.get("link", {}))
 
 
 class Cell:
     """One fleet at any size."""
 
-    def __init__(self, question: Question, seed_offset: int = 0) -> None:
+    def __init__(self, question: SizingJob, seed_offset: int = 0) -> None:
         self._question = question
         self._fleet = question.fleet or {}
         self._seed_offset = seed_offset
@@ -249,7 +249,7 @@ class Cell:
     def probe(self, prefill: int, replicas: int) -> Probe:
         if (prefill, replicas) not in self._probes:
             settings = fleet_settings(self._question.values, self._fleet, prefill, replicas)
-            settings = settings.but(seed=settings.seed + self._seed_offset, **self._fleet["selection"])
+            settings = settings.replace(seed=settings.seed + self._seed_offset, **self._fleet["selection"])
             self._probes[prefill, replicas] = Probe("sim", settings, self._question.factors or {})
         return self._probes[prefill, replicas]
 
@@ -290,11 +290,11 @@ def _tuned(values: Json, trials: int) -> tuple[Json, Json | None, int]:
     space, journal = Space(values, "plan"), Journal()
     settings = without_search(space.defaults)
     settings = (
-        settings.but(num_prompts=min(settings.num_prompts or math.inf, 2 * _TUNING_REQUESTS))
+        settings.replace(num_prompts=min(settings.num_prompts or math.inf, 2 * _TUNING_REQUESTS))
         if settings.trace
         else settings
     )
-    search = Search(space, Goal(), journal, Job("sim", settings, _TUNING_REQUESTS, _TUNING_PRECISION))
+    search = TrialSearch(space, Goal(), journal, Job("sim", settings, _TUNING_REQUESTS, _TUNING_PRECISION))
     search.run(trials, 3, lambda _: None, in_turn=True)
     best, defaults = search.ranked[0], search.trials[0]
     comparable = best is not defaults and best["state"] == defaults["state"] == "complete"

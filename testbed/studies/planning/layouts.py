@@ -5,21 +5,21 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
-from testbed.config.grid import arm_at, split_axes
+from testbed.config.grid import grid_point, split_axes
 from testbed.config.settings import Settings, definitions, flag_name, parse_settings
 from testbed.cost.formats import checkpoint_format
 from testbed.cost.gpus import GPUS, find_gpu
 from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
 from testbed.models.spec import find_model
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 
 Values = dict[str, Any]
 TP, PP = "tensor_parallel_size", "pipeline_parallel_size"
-_MOST_GPUS = 64
+_MAX_GPUS = 64
 MAX_LAYOUTS = 1000
 # Layouts go up to this many times the fewest GPUs that hold the model, and pipelines to twice.
-_MOST_TIMES = 8
+_MAX_TIMES = 8
 _VARIABLE = [
     name for name, _, flag in definitions("plan") if flag.group in ("Deployment", "Engine", "Policy", "KV tier")
 ]
@@ -43,7 +43,7 @@ def first_settings(values: Mapping[str, Any]) -> Settings:
     if not axes:
         parse_settings("plan", fixed)
     return with_profile_defaults(
-        arm_at("plan", fixed, {axis: choices[0] for axis, choices in axes.items()})[0].settings
+        grid_point("plan", fixed, {axis: choices[0] for axis, choices in axes.items()})[0].settings
     )
 
 
@@ -59,7 +59,9 @@ def layouts(values: Mapping[str, Any], longest_request: int, warnings: list[str]
     found: list[Values] = []
     faults: list[InputError] = []
     for combination in product(*axes.values()):
-        settings = with_profile_defaults(arm_at("plan", fixed, dict(zip(axes, combination, strict=True)))[0].settings)
+        settings = with_profile_defaults(
+            grid_point("plan", fixed, dict(zip(axes, combination, strict=True)))[0].settings
+        )
         given = {
             name: getattr(settings, name) for name in settings.model_fields_set if getattr(settings, name) is not None
         }
@@ -78,7 +80,7 @@ def layouts(values: Mapping[str, Any], longest_request: int, warnings: list[str]
 
 def _is_fixed_hardware(settings: Settings) -> bool:
     """Whether step times come from something that knows of no other hardware."""
-    return bool(settings.step_time or (settings.profile and Simulated(settings).pricing.deployment is None))
+    return bool(settings.step_time or (settings.profile and SimBackend(settings).pricing.deployment is None))
 
 
 def _kinds(given: Values, settings: Settings) -> Iterator[Values]:
@@ -101,17 +103,17 @@ def _sizes(kind: Values, settings: Settings, longest_request: int, faults: list[
             (tp, pp)
             for tp in tps
             for pp in ([kind[PP]] if PP in kind else (1, 2, 4, 8))
-            if tp * pp <= _MOST_GPUS or PP in kind
+            if tp * pp <= _MAX_GPUS or PP in kind
         ]
     fewest = None
     for tp, pp in sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape[1])):
-        if fewest and tp * pp > fewest * (_MOST_TIMES if pp == 1 or PP in kind else 2):
+        if fewest and tp * pp > fewest * (_MAX_TIMES if pp == 1 or PP in kind else 2):
             continue
         if pp > 2 and PP not in kind and TP not in kind and tp < min(8, settings.gpus_per_node):
             continue
         layout = kind | {TP: tp, PP: pp}
         try:
-            pricing = Simulated(parse_settings("plan", layout)).pricing
+            pricing = SimBackend(parse_settings("plan", layout)).pricing
             limit = settings.max_model_len or (pricing.deployment.model.max_len if pricing.deployment else None)
             if pricing.config.max_model_len < min(longest_request, limit or longest_request) and pricing.deployment:
                 raise InputError(f"The KV pool holds no request of {longest_request:,} tokens. Use a larger --gpu.")

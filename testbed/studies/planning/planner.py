@@ -9,10 +9,10 @@ from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.settings import Settings, canonical, flag_name, parse_settings
 from testbed.errors import InputError
 from testbed.interop.exporters.vllm_serve import vllm_advice
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.backends.trust import shipped_or_own_band
 from testbed.studies.planning import fleets
-from testbed.studies.planning.fleets import Question, fleet_settings
+from testbed.studies.planning.fleets import SizingJob, fleet_settings
 from testbed.studies.planning.layouts import LINK, PP, TP, first_settings, layouts
 from testbed.studies.runs import Reporter
 from testbed.studies.search.advice import advised_config
@@ -30,7 +30,7 @@ _LAYOUTS_AT_ONCE = 4
 # A tuned replica in a steady state may beat its own rate on a burst of requests: by as much as any other has
 # been seen to, and this much more.
 _OPTIMISM = 1.04
-_MOST_SHOWN = 8
+_MAX_SHOWN = 8
 MAX_PLANNED_RATE = 1_000_000
 # A layout is too slow for the largest fleet if it would be so at this many times its rate on a burst.
 _BURST_RATE_SLACK = 1.5
@@ -103,7 +103,7 @@ class Planner:
         settings = self._settings
         with (
             workers(_LAYOUTS_AT_ONCE, settings.ray_address) as pool,
-            open_journal("plan", self._values, settings.but(**self._link), pool) as journal,
+            open_journal("plan", self._values, settings.replace(**self._link), pool) as journal,
         ):
             self._journal = journal
             sized = self._size(self._screen())
@@ -133,7 +133,7 @@ class Planner:
 
     def _ask(self, job: Any, candidates: list[Candidate]) -> list[Json]:
         quiet = {"out": None, "ray_address": None}
-        return self._journal.run(job, [Question(own.values | quiet, self._rate, own.fleet) for own in candidates])
+        return self._journal.run(job, [SizingJob(own.values | quiet, self._rate, own.fleet) for own in candidates])
 
     def _cost(self, candidate: Candidate) -> float:
         return sum(candidate.counts(self._settings.spare)) * candidate.unit_cost
@@ -218,7 +218,7 @@ class Planner:
             (best.fleet,) = self._ask(fleets.confirm, [best])
             if "replicas" not in best.fleet or self._is_too_large(best):
                 candidates = [own for own in candidates if own is not best]
-        ranked = sorted(candidates, key=self._order)[:_MOST_SHOWN]
+        ranked = sorted(candidates, key=self._order)[:_MAX_SHOWN]
         self._report("Confirming", 1, 2)
         for candidate in ranked[:1]:
             candidate.fleet = self._untuned_if_as_good(candidate) | {"best": True}
@@ -253,7 +253,7 @@ class Planner:
         )
         return {
             "config": advised_config(settings, "sim", always),
-            "device": Simulated(settings).hardware["device"],
+            "device": SimBackend(settings).hardware["device"],
             "gpus": (prefill + replicas) * candidate.gpus,
             "replicas": prefill + replicas,
             "usd_per_hour": usd,
@@ -280,7 +280,7 @@ class Planner:
             )
         untuned: tuple[Json, Json] = best.values, fleet | {"tuned": {}, "prefill_tuned": {}}
         (baseline,) = self._journal.run(
-            fleets.at_defaults, [Question(untuned[0] | {"out": None, "ray_address": None}, self._rate, untuned[1])]
+            fleets.at_defaults, [SizingJob(untuned[0] | {"out": None, "ray_address": None}, self._rate, untuned[1])]
         )
         fewer = self._ask(fleets.one_fewer, [best] * (fleet["replicas"] > 1))
         defaults = LoadSource(fleet_settings(*untuned, *best.counts(self._settings.spare))).settings
@@ -306,14 +306,14 @@ class Planner:
 
     def _band(self, best: Candidate, settings: Settings) -> Json | None:
         """The same kind of fleet, sized again with step times and TTFT at each end of the band."""
-        if not (band := shipped_or_own_band(Simulated(settings).pricing)):
+        if not (band := shipped_or_own_band(SimBackend(settings).pricing)):
             return None
         ends = [
             {"": steps, "ttft": ttft} for steps, ttft in zip(band["mean_tpot_ms"], band["mean_ttft_ms"], strict=True)
         ]
         values = best.values | {"out": None, "ray_address": None}
         results = self._journal.run(
-            fleets.resize, [Question(values, self._rate, best.fleet, factors) for factors in ends]
+            fleets.resize, [SizingJob(values, self._rate, best.fleet, factors) for factors in ends]
         )
         own = sum(best.counts(self._settings.spare))
         sides: Json = {}

@@ -8,16 +8,16 @@ from testbed.config.settings import Settings, refuse_changed
 from testbed.results.metrics.holding import KEEPING_UP, LOST_REQUESTS, MAX_PRESSURE, slo_name
 from testbed.results.metrics.worst_period import worst_five_minutes
 from testbed.studies.runs import Result
-from testbed.studies.search.probe import Point, Probe
+from testbed.studies.search.probe import Probe, ProbeResult
 
 # A search gives up this far from where it began.
 _REACH = 4096
 _MISSES_BEFORE_IDLE = 3
 _LONGEST_RUN = 400_000
-_MOST_MEASURED_GROWTH = 16
+_MAX_MEASURED_GROWTH = 16
 
 
-class Effort(NamedTuple):
+class SearchBudget(NamedTuple):
     """How long runs are at first, how much they may lengthen at a time and in all, and the precision sought."""
 
     requests: int
@@ -26,19 +26,19 @@ class Effort(NamedTuple):
     precision: float
 
     @classmethod
-    def of(cls, backend: str, requests: int | None = None) -> "Effort":
+    def of(cls, backend: str, requests: int | None = None) -> "SearchBudget":
         return cls(requests or 2000, 4, 16, 0.03) if backend == "sim" else cls(requests or 100, 2, 4, 0.1)
 
 
 @dataclass(frozen=True)
-class Edge:
+class CapacityBracket:
     """Where the runs of one length and seed go from holding to failing."""
 
     # Interpolated between the two runs. It is 0 if nothing held.
     rate: float
-    below: Point | None
+    below: ProbeResult | None
     # If nothing held, this is the run that came nearest.
-    above: Point
+    above: ProbeResult
     binds: str
 
     @property
@@ -46,7 +46,7 @@ class Edge:
         return self.rate * self.below.summary["good_share"] if self.below else 0.0
 
 
-def find_edge(probe: Probe, guess: float, requests: int, step: float, precision: float) -> Edge:
+def find_edge(probe: Probe, guess: float, requests: int, step: float, precision: float) -> CapacityBracket:
     """Widens a bracket from `guess` in growing steps, and narrows it until it is within `precision`."""
     below = above = probe(guess, requests)
     # Latencies far below their limits call for a longer first step up.
@@ -54,14 +54,14 @@ def find_edge(probe: Probe, guess: float, requests: int, step: float, precision:
     factor, misses = 1 + (max(step, min(0.12, slack / 3)) if below.holds else step), 0
     while above.holds:
         if above.rate > guess * _REACH:
-            return Edge(above.rate, above, above, "nothing")
+            return CapacityBracket(above.rate, above, above, "nothing")
         below, above, factor = above, probe(above.rate * factor, requests), min(4, factor**1.6)
     while not below.holds:
         misses += 1
         if misses == _MISSES_BEFORE_IDLE and not (idle := probe.idle(requests)).holds:
-            return Edge(0, None, idle, _worst(idle))
+            return CapacityBracket(0, None, idle, _worst(idle))
         if below.rate < guess / _REACH:
-            return Edge(0, None, below, _worst(below))
+            return CapacityBracket(0, None, below, _worst(below))
         # An engine that falls behind shows how much it can do.
         keeps_up = 1 - min(0.5, max(0, below.pressures[KEEPING_UP]))
         above, below, factor = below, probe(below.rate * keeps_up / factor, requests), min(4, factor**1.6)
@@ -70,16 +70,16 @@ def find_edge(probe: Probe, guess: float, requests: int, step: float, precision:
         middle = probe(below.rate * (above.rate / below.rate) ** share, requests)
         below, above = (middle, above) if middle.holds else (below, middle)
     share, binds = _crossing(below, above)
-    return Edge(below.rate * (above.rate / below.rate) ** share, below, above, binds)
+    return CapacityBracket(below.rate * (above.rate / below.rate) ** share, below, above, binds)
 
 
-def first_edge(probe: Probe, requests: int, precision: float) -> tuple[Edge, int]:
+def first_edge(probe: Probe, requests: int, precision: float) -> tuple[CapacityBracket, int]:
     """With no guess to start from. Also returns the length of its runs, which grows until they can warm up."""
     short = max(30, requests // 4)
     if not (guess := 0.7 * probe.saturation_rate(short)):
-        return Edge(0, None, idle := probe.idle(short), _worst(idle)), requests
+        return CapacityBracket(0, None, idle := probe.idle(short), _worst(idle)), requests
     edge = find_edge(probe, guess, short, 0.35, max(0.1, precision))
-    longest = _LONGEST_RUN if probe.backend_name == "sim" else _MOST_MEASURED_GROWTH * requests
+    longest = _LONGEST_RUN if probe.backend_name == "sim" else _MAX_MEASURED_GROWTH * requests
     while edge.below:
         edge = find_edge(probe, edge.rate, requests, 1.5 * precision, 1.5 * precision)
         wanted = min(longest, long_enough(edge.below)) if edge.below else 0
@@ -89,12 +89,12 @@ def first_edge(probe: Probe, requests: int, precision: float) -> tuple[Edge, int
     return edge, requests
 
 
-def long_enough(point: Point) -> int:
+def long_enough(point: ProbeResult) -> int:
     """The requests that a run needs for its warm-up to be no more than the usual share."""
     return math.ceil(point.rate * (point.summary["window"] or {}).get("wanted_s", 0))
 
 
-def judge(probe: Probe, rate: float, effort: Effort) -> Point:
+def judge(probe: Probe, rate: float, effort: SearchBudget) -> ProbeResult:
     """Lengthens a run that holds until it does so clearly, or fails, or the effort is spent."""
     requests, most = effort.requests, effort.requests * effort.most_growth
     while (point := probe.exactly(rate, requests)).holds and not point.clear and requests < most:
@@ -112,7 +112,7 @@ def find_capacity(probe: Probe) -> Result:
 
     The bounds are the rates of runs whose verdicts are clear. Runs lengthen until those are close together.
     """
-    effort = Effort.of(probe.backend_name, probe.settings.num_prompts)
+    effort = SearchBudget.of(probe.backend_name, probe.settings.num_prompts)
     spread = (1 + effort.precision) / (1 - effort.precision) - 1
     edge, requests = first_edge(probe, effort.requests, effort.precision)
     most = min(requests * effort.most_growth, max(requests, _LONGEST_RUN))
@@ -158,7 +158,7 @@ def find_capacity(probe: Probe) -> Result:
     return result
 
 
-def why_infeasible(nearest: Point) -> str:
+def why_infeasible(nearest: ProbeResult) -> str:
     summary = nearest.summary
     if summary["rejected"] or summary["failed"]:
         lost = next(warning for warning in summary["warnings"] if "rejected" in warning or " failed: " in warning)
@@ -173,7 +173,7 @@ def why_infeasible(nearest: Point) -> str:
     return f"At {nearest.rate:g} requests/s the backlog keeps growing, so no limit holds for long."
 
 
-def _clear_point(probe: Probe, edge: Edge, requests: int, precision: float, side: int) -> Point | None:
+def _clear_point(probe: Probe, edge: CapacityBracket, requests: int, precision: float, side: int) -> ProbeResult | None:
     """The nearest run with a clear verdict below the edge, for a `side` of -1, or above it."""
     candidates = [edge.below if side < 0 else edge.above]
     for distance in (0, 1, 1.7, 3, 5, 8):
@@ -185,7 +185,7 @@ def _clear_point(probe: Probe, edge: Edge, requests: int, precision: float, side
     return None
 
 
-def _crossing(below: Point, above: Point) -> tuple[float, str]:
+def _crossing(below: ProbeResult, above: ProbeResult) -> tuple[float, str]:
     """How far from one run to the other the first limit is crossed, and which it is."""
     shares = {
         name: 0.5 if pressure >= MAX_PRESSURE else -below.pressures[name] / (pressure - below.pressures[name])
@@ -200,5 +200,5 @@ def _crossing(below: Point, above: Point) -> tuple[float, str]:
     return min(1, max(0, shares[binds])), binds
 
 
-def _worst(point: Point) -> str:
+def _worst(point: ProbeResult) -> str:
     return max(point.pressures, key=point.pressures.__getitem__)

@@ -12,7 +12,7 @@ _SPARE_MISSES = 8
 _TIMES_THE_MEAN = 4
 
 
-class Patience:
+class EarlyStopper:
     """It goes by the time in the queue and in the engine, which no TTFT or e2e latency is shorter than."""
 
     def __init__(self, slos: Sequence[Slo], requests: int) -> None:

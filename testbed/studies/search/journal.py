@@ -126,7 +126,7 @@ def open_journal(kind: str, values: Json, settings: Settings, pool: Workers) -> 
     # Flags give text where Python gives numbers.
     lists = {str(axis): [str(each).lower() for each in json_value(own)] for axis, own in split_axes(values)[1].items()}
     files = list(_file_digests([config, str(FIT_FILE), str(CURVES_FILE)]))
-    question = settings.but(**dict.fromkeys(_BESIDE_THE_QUESTION))
+    question = settings.replace(**dict.fromkeys(_BESIDE_THE_QUESTION))
     fingerprint = _digest([kind, question, sorted(config), lists, sorted(files), testbed.__version__, _JOBS_REVISION])
     unfinished = (path for path in sorted(root.glob(f"*-{kind}-*"), reverse=True) if _awaits(path, fingerprint))
     new = root / f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(4)}"

@@ -11,8 +11,8 @@ from testbed.config.settings import Settings
 from testbed.results.metrics.holding import KEEPING_UP, judge_run
 from testbed.results.metrics.steadiness import GROWTH_LIMIT
 from testbed.results.report.describe import requests_sent
-from testbed.studies.backends.base import Backend, Measured, has_fleet
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.base import Backend, RealBackend, has_fleet
+from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.runs import Reporter, Result, perform
 from testbed.workload.source import LoadSource
 
@@ -23,7 +23,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 @dataclass(frozen=True)
-class Point:
+class ProbeResult:
     """One run."""
 
     rate: float
@@ -74,21 +74,21 @@ class Probe:
         self._closing = ExitStack()
         self.backend = self._start()
         self.sent = 0
-        self.kept: dict[str, tuple[Point, Result]] = {}
-        self._points: dict[tuple[float, int], Point] = {}
+        self.kept: dict[str, tuple[ProbeResult, Result]] = {}
+        self._points: dict[tuple[float, int], ProbeResult] = {}
 
     def close(self) -> None:
         """Stops any processes that it started."""
         self._closing.close()
 
     @property
-    def points(self) -> list[Point]:
+    def points(self) -> list[ProbeResult]:
         return list(self._points.values())
 
     def reseeded(self, offset: int) -> "Probe":
         """The same back end, with other requests."""
         other = copy.copy(self)
-        other.settings = self.settings.but(seed=self.settings.seed + offset)
+        other.settings = self.settings.replace(seed=self.settings.seed + offset)
         other.source, other.sent, other.kept, other._points = LoadSource(other.settings), 0, {}, {}
         return other
 
@@ -96,11 +96,11 @@ class Probe:
         """A trace with its own times is run whole."""
         return len(self.source.trace.workload) if self.source.trace and self.source.timed else wanted
 
-    def __call__(self, rate: float, requests: int) -> Point:
+    def __call__(self, rate: float, requests: int) -> ProbeResult:
         """At the rate rounded to four digits."""
         return self.exactly(float(f"{rate:.4g}"), requests)
 
-    def exactly(self, rate: float, requests: int) -> Point:
+    def exactly(self, rate: float, requests: int) -> ProbeResult:
         requests = self.length(requests)
         if (key := (rate, requests)) not in self._points:
             result = self._run(rate, requests, trim=not self.source.timed)
@@ -109,11 +109,11 @@ class Probe:
                 self._keep(point, result)
         return self._points[key]
 
-    def idle(self, requests: int) -> Point:
+    def idle(self, requests: int) -> ProbeResult:
         """One request at a time: no rate gives lower latencies."""
         result = self._run(math.inf, self.length(requests), max_concurrency=1)
         point = self._judge(0.0, result)
-        return Point(0.0, point.summary, point.pressures | {KEEPING_UP: -1.0}, True)
+        return ProbeResult(0.0, point.summary, point.pressures | {KEEPING_UP: -1.0}, True)
 
     def saturation_rate(self, requests: int) -> float:
         """Requests completed per second when all are sent at once."""
@@ -121,19 +121,19 @@ class Probe:
 
     def _start(self) -> Backend:
         if self.backend_name == "sim":
-            return Simulated(self.settings)
+            return SimBackend(self.settings)
         if not (self.settings.url or self.settings.launch):
             if not has_fleet(self.settings):
-                return self._closing.enter_context(closing(Measured(self.settings)))
-            from testbed.studies.backends.real_fleet import MeasuredFleet
+                return self._closing.enter_context(closing(RealBackend(self.settings)))
+            from testbed.studies.backends.real_fleet import RealFleetBackend
 
-            return self._closing.enter_context(closing(MeasuredFleet(self.settings)))
-        from testbed.studies.backends.remote import Remote
+            return self._closing.enter_context(closing(RealFleetBackend(self.settings)))
+        from testbed.studies.backends.remote import RemoteBackend
 
-        return self._closing.enter_context(closing(Remote(self.settings)))
+        return self._closing.enter_context(closing(RemoteBackend(self.settings)))
 
     def _run(self, rate: float, requests: int, **changes: Any) -> Result:
-        settings = self.source.settings.but(num_prompts=requests, **changes)
+        settings = self.source.settings.replace(num_prompts=requests, **changes)
         result = perform(
             self.backend, self.source, settings, rate, self.report, impatient=not self.factors and rate < math.inf
         )
@@ -143,14 +143,14 @@ class Probe:
         self.sent += len(result.records.requests["id"])
         return result
 
-    def _judge(self, rate: float, result: Result) -> Point:
+    def _judge(self, rate: float, result: Result) -> ProbeResult:
         pressures, clear = judge_run(result.summary, rate, self.factors)
         if result.stopped_early and max(pressures.values()) <= 0:
             pressures[KEEPING_UP] = GROWTH_LIMIT
-        return Point(rate, result.summary, pressures, clear or result.stopped_early)
+        return ProbeResult(rate, result.summary, pressures, clear or result.stopped_early)
 
-    def _keep(self, point: Point, result: Result) -> None:
-        def merit(own: Point) -> tuple[bool, int, float]:
+    def _keep(self, point: ProbeResult, result: Result) -> None:
+        def merit(own: ProbeResult) -> tuple[bool, int, float]:
             return own.clear, own.requests, own.rate
 
         if point.holds and ("best" not in self.kept or merit(point) > merit(self.kept["best"][0])):

@@ -10,7 +10,7 @@ from testbed.config.settings import definitions, flag_name, parse_settings, refu
 from testbed.cost.formats import FORMAT_SETTINGS
 from testbed.errors import InputError
 from testbed.studies.backends.base import check_measurable
-from testbed.studies.backends.simulated import Simulated
+from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.search import OF_THE_SEARCH
 from testbed.studies.tuning.space import DEFAULT_SEARCH, Space
@@ -34,7 +34,7 @@ def check_backend(space: Space, goal: Goal, values: Mapping[str, Any]) -> None:
         if settings.changed("device"):
             raise InputError("--device is where the real engine runs. Add --backend real or hybrid, or use --gpu.")
         refuse_changed(settings, ["num_warmups"], "--backend sim")
-        if "cost" in goal.objectives and space.is_default and not Simulated(settings).usd_per_hour:
+        if "cost" in goal.objectives and space.is_default and not SimBackend(settings).usd_per_hour:
             raise InputError("--objective cost needs a --gpu-price for this device.")
         return
     of_real = {name for name, _, _ in definitions("real")} | {*OF_THE_SEARCH}

@@ -7,22 +7,22 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from testbed.results.metrics.intervals import mean_with_bounds
-from testbed.studies.search.capacity import Effort
+from testbed.studies.search.capacity import SearchBudget
 from testbed.studies.search.journal import Journal
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Holdout, Selection
-from testbed.studies.tuning.trials import Check, Job, check_rate, lowered, try_settings
+from testbed.studies.tuning.trials import Job, RateCheck, check_rate, lowered, try_settings
 
 Json = dict[str, Any]
 # Standard deviations of one run's capacity between the estimate and the advice.
 _DEVIATIONS = 2.6
-_MOST_MARGIN = 0.1
+_MAX_MARGIN = 0.1
 _MARGIN_WITHOUT_CHANCE = 0.02
 # The last simulated run may grow to this many times its first length, to give a clear verdict.
 LAST_RUN_GROWTH = 3
 
 
-class Rigour(NamedTuple):
+class ConfirmationBudget(NamedTuple):
     seeds: int
     # The lengths of the runs that find the capacity and of the last one, as multiples of a trial's.
     longer: float
@@ -31,7 +31,7 @@ class Rigour(NamedTuple):
     back_off: float
 
     @classmethod
-    def of(cls, backend: str) -> "Rigour":
+    def of(cls, backend: str) -> "ConfirmationBudget":
         return cls(4, 2.5, 5, 0.055, 0.03) if backend == "sim" else cls(3, 1, 2, 0.1, 0.1)
 
 
@@ -59,7 +59,7 @@ class Capacities:
         return [cls(job, results[index :: len(jobs)]) for index, job in enumerate(jobs)]
 
     @property
-    def fault(self) -> str | None:
+    def error(self) -> str | None:
         return next(
             (trial.get("error") or trial["reason"] for trial in self.trials if trial["state"] != "complete"), None
         )
@@ -78,11 +78,11 @@ class Capacities:
 
     @property
     def safe_rate(self) -> float:
-        rates, margin = self.rates, Rigour.of(self.job.backend).least_margin
+        rates, margin = self.rates, ConfirmationBudget.of(self.job.backend).least_margin
         if len(rates) > 1 and len(set(rates)) == 1:
             margin = _MARGIN_WITHOUT_CHANCE
         elif len(rates) > 1:
-            margin = max(margin, min(_MOST_MARGIN, _DEVIATIONS * statistics.stdev(rates) / statistics.fmean(rates)))
+            margin = max(margin, min(_MAX_MARGIN, _DEVIATIONS * statistics.stdev(rates) / statistics.fmean(rates)))
         return lowered(statistics.fmean(rates), margin)
 
     def gain_over(self, other: "Capacities", merit: Callable[[Json], float]) -> Json | None:
@@ -116,14 +116,14 @@ class Confirmation:
 
     @classmethod
     def of(cls, jobs: list[Job], journal: Journal, holdout: Holdout | None) -> "list[Confirmation]":
-        rigour = Rigour.of(jobs[0].backend)
-        requests = round(jobs[0].requests * rigour.longer)
+        effort = ConfirmationBudget.of(jobs[0].backend)
+        requests = round(jobs[0].requests * effort.longer)
         if holdout is None:
-            return [cls(each, None, each, None) for each in Capacities.of(jobs, journal, [{}] * rigour.seeds, requests)]
+            return [cls(each, None, each, None) for each in Capacities.of(jobs, journal, [{}] * effort.seeds, requests)]
         jobs = [selecting(job, holdout.whole) for job in jobs]
         simulated = jobs[0].backend == "sim"
         # No seed changes a simulated trace that has its own times.
-        seeds = 1 if holdout.timed and simulated else rigour.seeds
+        seeds = 1 if holdout.timed and simulated else effort.seeds
         wholes = Capacities.of(jobs, journal, [{}] * seeds, holdout.covering_run(requests) if simulated else requests)
         if holdout.held_back is None:
             return [cls(each, None, each, holdout) for each in wholes]
@@ -134,7 +134,7 @@ class Confirmation:
     @property
     def safe_rate(self) -> float:
         """For the whole load, and for any part that was held back."""
-        if self.held_back is None or self.held_back.fault:
+        if self.held_back is None or self.held_back.error:
             return self.whole.safe_rate
         return min(self.whole.safe_rate, self.held_back.safe_rate)
 
@@ -157,7 +157,7 @@ class Confirmation:
     def checked(self, journal: Journal, rate: float | None, out: str | None) -> Json:
         """The last run, on a seed of its own: at `rate`, or at the safe one and then lower until it holds."""
         job = self.whole.job
-        back_off = 0 if rate else Rigour.of(job.backend).back_off
+        back_off = 0 if rate else ConfirmationBudget.of(job.backend).back_off
         return self._check(journal, job, rate or self.safe_rate, back_off, out)
 
     def holds_on_held_back(self, journal: Journal, rate: float) -> bool | None:
@@ -168,17 +168,17 @@ class Confirmation:
         return bool(self._check(journal, job, rate, 0, None).get("holds"))
 
     def _check(self, journal: Journal, job: Job, rate: float, back_off: float, out: str | None) -> Json:
-        settings = _reseeded(job, 1 + len(self.whole.trials)).settings.but(out=out)
-        requests = round(job.requests * Rigour.of(job.backend).longest)
+        settings = _reseeded(job, 1 + len(self.whole.trials)).settings.replace(out=out)
+        requests = round(job.requests * ConfirmationBudget.of(job.backend).longest)
         simulated = job.backend == "sim"
         if self.holdout and simulated:
             requests = self.holdout.covering_run(requests)
-        effort = Effort(requests, LAST_RUN_GROWTH, LAST_RUN_GROWTH if simulated else 1, 0)
-        return journal.run(check_rate, [Check(job.backend, settings, rate, effort, back_off)], here=True)[0]
+        effort = SearchBudget(requests, LAST_RUN_GROWTH, LAST_RUN_GROWTH if simulated else 1, 0)
+        return journal.run(check_rate, [RateCheck(job.backend, settings, rate, effort, back_off)], here=True)[0]
 
 
 def selecting(job: Job, selection: Selection) -> Job:
-    return job._replace(settings=job.settings.but(**selection))
+    return job._replace(settings=job.settings.replace(**selection))
 
 
 def _is_complete(trial: Json) -> bool:
@@ -186,4 +186,4 @@ def _is_complete(trial: Json) -> bool:
 
 
 def _reseeded(job: Job, offset: int) -> Job:
-    return job._replace(settings=job.settings.but(seed=job.settings.seed + offset))
+    return job._replace(settings=job.settings.replace(seed=job.settings.seed + offset))

@@ -32,7 +32,7 @@ class Holdout:
     @classmethod
     def of(cls, settings: Settings, split: bool = True) -> "Holdout | None":
         """Holds back the second half, if `split` and the trace allow it. Returns None for a synthetic load."""
-        source = LoadSource(settings.but(num_prompts=None))
+        source = LoadSource(settings.replace(num_prompts=None))
         if source.trace is None:
             return None
         workload = source.trace.workload

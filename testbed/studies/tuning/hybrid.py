@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from testbed.config.settings import Settings
 from testbed.studies.calibration.calibrate import calibrate
-from testbed.studies.search.capacity import Effort
+from testbed.studies.search.capacity import SearchBudget
 from testbed.studies.search.journal import Journal
-from testbed.studies.tuning.trials import Check, check_rate
+from testbed.studies.tuning.trials import RateCheck, check_rate
 
 Json = dict[str, Any]
 REAL_REQUESTS = 200
@@ -25,9 +25,9 @@ def calibrated(job: Calibration) -> Json:
 
 def measure_finalists(finalists: list[Settings], rate: float, requests: int, journal: Journal) -> list[Json]:
     """Each on the same requests, simulated and then measured."""
-    effort = Effort(requests, 1, 1, 0)
+    effort = SearchBudget(requests, 1, 1, 0)
     checks = [
-        Check(backend, _for(backend, own), rate, effort, final=False)
+        RateCheck(backend, _for(backend, own), rate, effort, final=False)
         for own in finalists
         for backend in ("sim", "real")
     ]
@@ -40,11 +40,13 @@ def measure_finalists(finalists: list[Settings], rate: float, requests: int, jou
 
 def settle(settings: Settings, rate: float, fixed: bool, requests: int, journal: Journal) -> Json:
     """The last runs, on the real engine and on requests that it has not seen."""
-    fresh = _for("real", settings).but(seed=settings.seed + 1)
+    fresh = _for("real", settings).replace(seed=settings.seed + 1)
     return journal.run(
-        check_rate, [Check("real", fresh, rate, Effort(requests, 1, 1, 0), 0 if fixed else _BACK_OFF)], here=True
+        check_rate,
+        [RateCheck("real", fresh, rate, SearchBudget(requests, 1, 1, 0), 0 if fixed else _BACK_OFF)],
+        here=True,
     )[0]
 
 
 def _for(backend: str, settings: Settings) -> Settings:
-    return settings.but(profile=None) if backend == "real" else settings
+    return settings.replace(profile=None) if backend == "real" else settings

@@ -29,7 +29,7 @@ _ADJUSTMENT = 2
 _LAST = {BUDGET: -1, CAP: 1, SEQS: 2}
 
 
-class Search:
+class TrialSearch:
     """Trials are chosen in batches, from the results of whole earlier batches, so workers change nothing.
 
     All of them see the same requests. The first has the defaults.
@@ -68,7 +68,7 @@ class Search:
 
     def job(self, values: Values, like: Json | None) -> Job:
         """One that starts from the capacity of the trial `like`. Raises `InputError`."""
-        settings = self.space.at(values).settings.but(**self._changes())
+        settings = self.space.at(values).settings.replace(**self._changes())
         return self._template._replace(
             settings=settings, guess=self._goal.per_unit(like, "request_rate") if like else None
         )
@@ -117,7 +117,7 @@ class Search:
         source = LoadSource(space.defaults)
         workload = source.workload(None, space.defaults.seed, None if source.trace else self.requests)
         (trial,) = self._journal.run(
-            try_settings, [self._template._replace(settings=space.defaults.but(**self._changes()))]
+            try_settings, [self._template._replace(settings=space.defaults.replace(**self._changes()))]
         )
         engine = trial.get("engine", {})
         space.complete(engine, int(workload.input_tokens.max()))

@@ -8,13 +8,13 @@ from typing import Any, Literal, get_args, get_origin
 
 from testbed.config.engines.defaults import TESTBED_DEFAULTS
 from testbed.config.engines.vllm import LATENT_BLOCK_SIZE_MULTIPLE, Vllm
-from testbed.config.grid import Arm, Axis, arm_at, axis_title, split_axes, with_chosen
+from testbed.config.grid import Axis, GridPoint, axis_title, grid_point, split_axes, with_chosen
 from testbed.config.launch import places
 from testbed.config.settings import Settings, canonical, definitions, flag_name, json_value, parse_settings
 from testbed.errors import InputError, choices_hint
 from testbed.models.spec import find_model
 from testbed.policy.plugins.built_in import BUILT_IN
-from testbed.policy.plugins.registry import Choice, Choices
+from testbed.policy.plugins.registry import PolicySpec, PolicySpecs
 
 BUDGET, SEQS, CAP = DEFAULT_SEARCH = ("max_num_batched_tokens", "max_num_seqs", "long_prefill_token_threshold")
 _SEARCHABLE = ("Deployment", "Engine", "Policy", "Pools", "KV tier", "Admission", "Autoscaling")
@@ -85,7 +85,7 @@ class Space:
         self.dimensions = list((usual | self._asked).values())
 
     def default_values(self, engine: Mapping[str, Any]) -> Values:
-        choices = Choices.named_in(self.defaults)
+        choices = PolicySpecs.named_in(self.defaults)
         values = {}
         for dimension in self.dimensions:
             name, key = dimension.axis
@@ -118,7 +118,7 @@ class Space:
             return (name, None) not in self._asked
         return all(value in json_value(dimension.values) for dimension in self.dimensions if dimension.name == name)
 
-    def at(self, values: Values) -> Arm:
+    def at(self, values: Values) -> GridPoint:
         """The settings, and the values that have any effect. Raises `InputError`."""
         values = dict(values)
         budget = values.get(BUDGET) or self.defaults.max_num_batched_tokens or math.inf
@@ -133,13 +133,13 @@ class Space:
         """A setting must have an effect with the others' first values, or with another value of one of them."""
         first = {dimension.axis: dimension.values[0] for dimension in self.dimensions}
         others = (first | {d.axis: value} for d in self.dimensions for value in d.values[1:])
-        if idle := set.intersection(*(arm_at(self._command, self._fixed, own)[1] for own in (first, *others))):
+        if idle := set.intersection(*(grid_point(self._command, self._fixed, own)[1] for own in (first, *others))):
             last = {d.axis: d.values[-1] if d.axis in idle else d.values[0] for d in self.dimensions}
             for own in (first, last):
-                Choices.of(parse_settings(self._command, with_chosen(self._fixed, own)))
+                PolicySpecs.of(parse_settings(self._command, with_chosen(self._fixed, own)))
 
-    def _arm(self, chosen: Mapping[Axis, Any]) -> Arm:
-        return arm_at(self._command, self._fixed, chosen)[0]
+    def _arm(self, chosen: Mapping[Axis, Any]) -> GridPoint:
+        return grid_point(self._command, self._fixed, chosen)[0]
 
     def _listed(self, axis: Axis, choices: Sequence[Any]) -> Dimension:
         """Each value is checked by itself, so that a mistyped one is refused and not just a failed trial."""
@@ -151,7 +151,7 @@ class Space:
                 getattr(self.defaults.overridden({name: each}, [name], "--search", True), name) for each in choices
             ]
             for policy in parsed if name in BUILT_IN else ():
-                Choice.named(name, policy)
+                PolicySpec.named(name, policy)
         else:
             parsed = [_number(each) for each in choices]
         if name == "gpu_memory_utilization" and self.defaults.backend == "sim" and max(parsed) > SAFE_UTILIZATION:
@@ -215,9 +215,9 @@ class Space:
         kind, _, name = key.partition(".")
         searched = self._asked.get((kind, None))
         policies = (
-            [Choice.named(kind, each) for each in searched.values]
+            [PolicySpec.named(kind, each) for each in searched.values]
             if searched
-            else [Choices.named_in(self.defaults)[kind]]
+            else [PolicySpecs.named_in(self.defaults)[kind]]
         )
         found = [policy.parameters[name] for policy in policies if name in policy.parameters]
         if not found:
@@ -280,4 +280,4 @@ def _ladder(name: str, low: float, high: float, whole: bool = True) -> list[Any]
 def _chunks(settings: Settings) -> bool:
     if settings.enable_chunked_prefill is not None:
         return settings.enable_chunked_prefill
-    return settings.changed("chunking") or Choices.named_in(settings).chunk_by_default
+    return settings.changed("chunking") or PolicySpecs.named_in(settings).chunk_by_default

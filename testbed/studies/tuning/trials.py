@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 from testbed.config.settings import Settings
 from testbed.errors import InputError, PolicyError
 from testbed.results.metrics.holding import KEEPING_UP, slo_name
-from testbed.studies.backends.simulated import Simulated
-from testbed.studies.search.capacity import Edge, Effort, find_edge, first_edge, judge, why_infeasible
-from testbed.studies.search.probe import Point, Probe
+from testbed.studies.backends.simulated import SimBackend
+from testbed.studies.search.capacity import CapacityBracket, SearchBudget, find_edge, first_edge, judge, why_infeasible
+from testbed.studies.search.probe import Probe, ProbeResult
 
 Json = dict[str, Any]
-AnyJob = TypeVar("AnyJob", bound="Job | Check")
+AnyJob = TypeVar("AnyJob", bound="Job | RateCheck")
 # Near capacity a latency grows with about this power of the rate. It only orders trials that were pruned.
 _STEEPNESS = 4
-_MOST_TRIES = 8
+_MAX_TRIES = 8
 # An engine that falls behind keeps up with some lower rate, whereas a limit may be missed at every rate.
-_MOST_TRIES_IF_OVERLOADED = 16
+_MAX_TRIES_IF_OVERLOADED = 16
 # A measured run is seldom long enough to be clear, and a machine's speed drifts. So advice must hold on a machine
 # that is slower by this share: runs on this many seeds must be that far within every limit, and the advice is
 # that far below their rate.
@@ -45,11 +45,11 @@ class Job(NamedTuple):
     least_model_len: int = 0
 
 
-class Check(NamedTuple):
+class RateCheck(NamedTuple):
     backend: str
     settings: Settings
     rate: float
-    effort: Effort
+    effort: SearchBudget
     # The share by which to lower the rate after each failure. With 0 it is tried once.
     back_off: float = 0
     # Whether advice rests on it, and not just a comparison.
@@ -83,7 +83,7 @@ def try_settings(job: Job, probe: Probe) -> Json:
     backend = probe.backend
     facts = {
         "gpus": backend.hardware["count"],
-        "usd_per_hour": backend.usd_per_hour if isinstance(backend, Simulated) else None,
+        "usd_per_hour": backend.usd_per_hour if isinstance(backend, SimBackend) else None,
         "requests": job.requests,
     }
     if backend.limits.get("max_model_len", math.inf) < job.least_model_len:
@@ -101,7 +101,7 @@ def try_settings(job: Job, probe: Probe) -> Json:
     return facts | _at_edge(edge, probe.exactly(job.rate, facts["requests"]) if job.rate and edge.below else None)
 
 
-def _at_edge(edge: Edge, at_rate: Point | None) -> Json:
+def _at_edge(edge: CapacityBracket, at_rate: ProbeResult | None) -> Json:
     if edge.below is None:
         facts = {
             "reason": why_infeasible(edge.above),
@@ -125,19 +125,19 @@ def _at_edge(edge: Edge, at_rate: Point | None) -> Json:
 
 
 @reporting_faults
-def check_rate(job: Check, probe: Probe) -> Json:
+def check_rate(job: RateCheck, probe: Probe) -> Json:
     """Backs off until a run holds clearly, or if it is measured, until several hold with slack. The last is stored."""
     rate, effort = job.rate, job.effort
     several = job.backend == "real" and job.final
     probes = [probe, *(probe.reseeded(n) for n in range(1, _MEASURED_SEEDS) if several)]
-    for tries in range(1, _MOST_TRIES_IF_OVERLOADED + 1):
+    for tries in range(1, _MAX_TRIES_IF_OVERLOADED + 1):
         for last in probes:
             point = judge(last, rate, effort)
             slack = -max(own for name, own in point.pressures.items() if name != KEEPING_UP)
             safe = point.holds and (point.clear if job.backend == "sim" else slack >= _MEASURED_SLACK)
             if not (safe if job.back_off else point.holds):
                 break
-        if safe or not job.back_off or (tries >= _MOST_TRIES and not point.overloaded):
+        if safe or not job.back_off or (tries >= _MAX_TRIES and not point.overloaded):
             break
         rate = lowered(rate, job.back_off)
     if several and safe and job.back_off:
@@ -159,7 +159,7 @@ def check_rate(job: Check, probe: Probe) -> Json:
     }
 
 
-def _last_run(job: Check, probe: Probe, rate: float) -> Point:
+def _last_run(job: RateCheck, probe: Probe, rate: float) -> ProbeResult:
     for _ in range(_LAST_RUN_TRIES):
         if (point := judge(probe, rate, job.effort)).holds:
             break
@@ -171,9 +171,9 @@ def lowered(rate: float, share: float) -> float:
     return float(f"{rate * (1 - share):.3g}")
 
 
-def tightest_of(point: Point) -> Json | None:
+def tightest_of(point: ProbeResult) -> Json | None:
     return None if point.overloaded else statistics_of(point)
 
 
-def statistics_of(point: Point) -> Json:
+def statistics_of(point: ProbeResult) -> Json:
     return {slo_name(verdict): verdict["value_ms"] for verdict in point.summary["slos"]}

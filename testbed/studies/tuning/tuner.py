@@ -13,7 +13,7 @@ from testbed.config.units import NS_PER_S
 from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
 from testbed.interop.exporters.vllm_serve import vllm_advice
-from testbed.results.metrics.window import MOST_LEFT_OUT, WARM_UP_SHARE
+from testbed.results.metrics.window import MAX_LEFT_OUT, WARM_UP_SHARE
 from testbed.results.report.describe import requests_sent
 from testbed.serving.scratch import scratch_folder
 from testbed.studies.runs import Reporter
@@ -22,10 +22,10 @@ from testbed.studies.search.answer import Answer
 from testbed.studies.search.journal import open_journal
 from testbed.studies.search.workers import workers
 from testbed.studies.tuning.backends import check_backend, launch_values
-from testbed.studies.tuning.confirmation import LAST_RUN_GROWTH, Confirmation, Rigour
+from testbed.studies.tuning.confirmation import LAST_RUN_GROWTH, Confirmation, ConfirmationBudget
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Holdout
-from testbed.studies.tuning.search import OF_THE_SEARCH, Search
+from testbed.studies.tuning.search import OF_THE_SEARCH, TrialSearch
 from testbed.studies.tuning.space import DEFAULT_SEARCH, Space
 from testbed.studies.tuning.trials import Job
 from testbed.workload.source import LoadSource
@@ -38,12 +38,12 @@ _FINALISTS = 3
 # A setting that gains less than this goes back to its default.
 _WORTH_CHANGING = 0.003
 # The last run is many times as long as a trial, and must still be within the limit on any run.
-MAX_TRIAL_REQUESTS = int(MAX_REQUESTS / Rigour.of("sim").longest / LAST_RUN_GROWTH)
+MAX_TRIAL_REQUESTS = int(MAX_REQUESTS / ConfirmationBudget.of("sim").longest / LAST_RUN_GROWTH)
 MAX_PAUSED_HOURS = 6
 
 
 def without_search(settings: Settings) -> Settings:
-    return settings.but(**{name: getattr(Settings(), name) for name in OF_THE_SEARCH} | {"out": None})
+    return settings.replace(**{name: getattr(Settings(), name) for name in OF_THE_SEARCH} | {"out": None})
 
 
 def needs_slos(source: LoadSource) -> None:
@@ -93,7 +93,9 @@ class Tuner:
 
     def run(self) -> Answer:
         settings = self._settings
-        at_once = 1 if self._backend == "real" else max(settings.parallel_trials, 2 * Rigour.of("sim").seeds)
+        at_once = (
+            1 if self._backend == "real" else max(settings.parallel_trials, 2 * ConfirmationBudget.of("sim").seeds)
+        )
         with (
             workers(at_once, settings.ray_address) as pool,
             open_journal("tune", self._values, settings, pool) as journal,
@@ -137,13 +139,13 @@ class Tuner:
                 calibrated, [Calibration(settings.model, settings.dtype, settings.device)], here=True
             )
             (folder / "profile.json").write_text(json.dumps(profile, indent=1), encoding="utf-8")
-            base = base.but(profile=str(folder / "profile.json"))
+            base = base.replace(profile=str(folder / "profile.json"))
         if settings.num_prompts and settings.backend != "hybrid":
             requests = settings.num_prompts
         trials = settings.trials or trials
         if self._holdout:
-            base = base.but(**self._holdout.searched)
-        search = self._search = Search(
+            base = base.replace(**self._holdout.searched)
+        search = self._search = TrialSearch(
             self._space, self._goal, self._journal, Job(self._backend, base, requests, precision)
         )
         self._report("Trials", 0, trials)
@@ -159,7 +161,7 @@ class Tuner:
         if self._backend != "sim" or self._source.timed or trial["state"] != "complete":
             return
         warm_up_requests = WARM_UP_SHARE * trial["warm_up_s"] * trial["request_rate"]
-        if warm_up_requests > MOST_LEFT_OUT * trial["requests"]:
+        if warm_up_requests > MAX_LEFT_OUT * trial["requests"]:
             raise InputError(
                 f"This load does not reach a steady state within {trial['requests']:,} requests, the most in a trial. "
                 "Lower --think-time or --turns."
@@ -226,8 +228,8 @@ class Tuner:
         is_part = bool(self._holdout and self._holdout.held_back)
         compares = defaults["state"] == "complete" or (is_part and defaults["state"] == "infeasible")
         ours, *others = self._confirmations([trial, defaults] if compares else [trial], trial)
-        theirs = others[0] if others and not others[0].whole.fault else None
-        if fault := ours.whole.fault:
+        theirs = others[0] if others and not others[0].whole.error else None
+        if fault := ours.whole.error:
             return summary | {"reason": f"The best settings failed when they were run again: {fault}"}, None
         self._report("Confirming", 2, 3)
         if theirs and self._keeps_defaults(ours, theirs):
@@ -236,7 +238,7 @@ class Tuner:
         if chosen is not trial:
             (ours,) = self._confirmations([chosen], trial)
             summary = summary | {"importance": {}}
-        if fault := check.get("error") or ours.whole.fault:
+        if fault := check.get("error") or ours.whole.error:
             return summary | {"reason": f"The best settings failed when they were run again: {fault}"}, None
         baseline = check if chosen is defaults else self._checked_baseline(theirs) if theirs else None
         facts = {
@@ -257,8 +259,8 @@ class Tuner:
 
     def _on_given_load(self, job: Job) -> Settings:
         """A trial's settings, with the requests that the user gave in place of those that the search saw."""
-        given = job.settings.but(trace_part=self._settings.trace_part, num_prompts=self._settings.num_prompts)
-        return given.but(**self._holdout.whole) if self._holdout else given
+        given = job.settings.replace(trace_part=self._settings.trace_part, num_prompts=self._settings.num_prompts)
+        return given.replace(**self._holdout.whole) if self._holdout else given
 
     def _keeps_defaults(self, winner: Confirmation, defaults: Confirmation) -> bool:
         """Whether the defaults will do, since the winner's gain cannot be told from none."""
@@ -317,7 +319,7 @@ class Tuner:
             }.values()
         )
         finalists = [
-            self._on_given_load(self._search.job(each["asked"], None)).but(out=settings.out) for each in trials
+            self._on_given_load(self._search.job(each["asked"], None)).replace(out=settings.out) for each in trials
         ]
         at, requests = rate or confirmation.safe_rate, settings.num_prompts or hybrid.REAL_REQUESTS
         self._report("Measuring", 0, 2)
@@ -372,7 +374,7 @@ class Tuner:
         command = "sim" if self._settings.backend == "sim" else "real"
         settings = self._space.at(trial["asked"]).settings if trial.get("engine") else self._settings
         resolved = {name: trial["engine"][name] for name in DEFAULT_SEARCH if name in trial.get("engine", ())}
-        settings = LoadSource(settings.but(**resolved)).settings
+        settings = LoadSource(settings.replace(**resolved)).settings
         check = check or {}
         return {
             "config": advised_config(

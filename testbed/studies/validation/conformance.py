@@ -16,13 +16,13 @@ from testbed.errors import InputError, PolicyError
 from testbed.policy.context import PolicyContext
 from testbed.policy.plugins.built_in import PROTOCOLS
 from testbed.policy.plugins.guard import Guard
-from testbed.policy.plugins.registry import Choices, Policies
+from testbed.policy.plugins.registry import Policies, PolicySpecs
 from testbed.policy.predictor import Predictor
 from testbed.policy.request import Limits
 from testbed.results.records import ABORTED, Records, collect
 from testbed.sim.cluster import Cluster
 from testbed.sim.fleet import FleetPlan
-from testbed.sim.replica_spec import Blueprint
+from testbed.sim.replica_spec import ReplicaSpec
 from testbed.studies.backends.base import asked_of
 from testbed.workload.client import Client
 from testbed.workload.source import LoadSource
@@ -57,7 +57,7 @@ def check_policy(*, cases: int = CASES, **settings: Any) -> list[str]:
     for name in settings:
         if name not in (*PROTOCOLS, "policy_param"):
             raise InputError(f"The check takes only policies and their parameters, not {name}.")
-    choices = Choices.of(parse_settings("sim", settings))
+    choices = PolicySpecs.of(parse_settings("sim", settings))
     named = [choice for kind, choice in choices.items() if kind in settings]
     if not named:
         raise InputError("Name a policy to check, as in --scheduler mine.py:Mine.")
@@ -111,7 +111,7 @@ def _cases(count: int) -> Iterator[Case]:
         yield Case(seed, config, replace(workload, abort_after_ns=aborts_ms * NS_PER_MS), settings)
 
 
-def _run(case: Case, choices: Choices, single_steps: bool = False) -> Records:
+def _run(case: Case, choices: PolicySpecs, single_steps: bool = False) -> Records:
     client = Client(case.workload)
     future = case.workload.future(False)
     predictor = Predictor(_COST.step_ns, case.config.kv_groups.window)
@@ -126,8 +126,8 @@ def _run(case: Case, choices: Choices, single_steps: bool = False) -> Records:
             setattr(made.scheduler, "skips_steps", False)  # noqa: B010
         return made
 
-    blueprint = Blueprint(case.config, _COST, policies, case.settings.replicas)
-    plan = FleetPlan([blueprint], choices["router"].build(context), case.settings)
+    replica_spec = ReplicaSpec(case.config, _COST, policies, case.settings.replicas)
+    plan = FleetPlan([replica_spec], choices["router"].build(context), case.settings)
     cluster = Cluster(client, case.settings, [plan], future=future, skip=not single_steps)
     records = collect(cluster.run(), asked_of(client))
     for scheduler in (own for server in cluster.world.servers for own in server.engine.schedulers):

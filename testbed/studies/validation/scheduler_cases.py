@@ -18,7 +18,7 @@ from pydantic import (
 from testbed.config.engine import EngineConfig
 from testbed.config.tables import as_text, read_bytes
 from testbed.errors import InputError
-from testbed.policy.core.output import Outcome, Plan
+from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.plugins.registry import Policies
@@ -53,7 +53,7 @@ class _Request(BaseModel):
     output: tuple[int, PositiveInt]
 
 
-class Case(BaseModel):
+class RecordedCase(BaseModel):
     """One line of a case file. `steps` are vLLM's decisions, if they were recorded."""
 
     name: str
@@ -75,7 +75,7 @@ class Case(BaseModel):
 
 @dataclass(frozen=True)
 class Verdict:
-    case: Case
+    case: RecordedCase
     steps: list[Step]
 
     @property
@@ -89,14 +89,14 @@ class Verdict:
         return None if len(self.steps) == len(self.case.steps) else min(len(self.steps), len(self.case.steps))
 
 
-def read_cases(path: Path) -> list[Case]:
+def read_cases(path: Path) -> list[RecordedCase]:
     """Reads JSON Lines, gzipped or not. Raises `InputError` with the line of any fault."""
     text = as_text(read_bytes(path, "")[0], path, "")
     cases = []
     for number, line in enumerate(text.split("\n"), 1):
         try:
             if line.strip():
-                cases.append(Case.model_validate_json(line))
+                cases.append(RecordedCase.model_validate_json(line))
         except ValidationError as error:
             fault = error.errors()[0]
             where = ".".join(map(str, fault["loc"])) or "not a scheduling case"
@@ -106,13 +106,13 @@ def read_cases(path: Path) -> list[Case]:
     return cases
 
 
-def replay(case: Case, policies: Policies | None = None) -> Verdict:
+def replay(case: RecordedCase, policies: Policies | None = None) -> Verdict:
     """Runs a case to its end, under the policy that it names unless others are given."""
     named = Policies(Priority(), LowestPriority()) if case.config.policy == "priority" else Policies()
     return Verdict(case, list(_steps(case, policies or named)))
 
 
-def _steps(case: Case, policies: Policies) -> Iterator[Step]:
+def _steps(case: RecordedCase, policies: Policies) -> Iterator[Step]:
     config = EngineConfig(**case.config.model_dump(exclude={"policy"}))
     scheduler = Scheduler(config, policies, physical=True)
     specs = case.requests
@@ -122,7 +122,7 @@ def _steps(case: Case, policies: Policies) -> Iterator[Step]:
     for sequence, spec in zip(tokens, specs, strict=True):
         sequence += range(spec.output[0], spec.output[0] + min(spec.output[1], config.max_model_len))
     unborn = sorted(range(len(specs)), key=lambda index: (specs[index].arrival_step, index), reverse=True)
-    previous: Plan | None = None
+    previous: SchedulerOutput | None = None
     turn = 0
     while unborn or scheduler.has_work:
         while unborn and specs[unborn[-1]].arrival_step <= turn:
@@ -133,7 +133,7 @@ def _steps(case: Case, policies: Policies) -> Iterator[Step]:
         plan = scheduler.schedule(turn)
         scheduled = {specs[chunk.request.id].id: chunk.tokens for chunk in scheduler.batch(plan)}
         due, previous = (previous, plan) if config.async_scheduling else (plan, None)
-        finished = scheduler.complete(due, Outcome(), turn) if due and due.tokens else []
+        finished = scheduler.update_from_output(due, ModelRunnerOutput(), turn) if due and due.tokens else []
         yield {
             "scheduled": scheduled,
             "preempted": [specs[request.id].id for request in plan.preempted],

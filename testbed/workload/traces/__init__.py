@@ -1,6 +1,7 @@
 """Reads recorded traffic. The format is told from a file's content, never from its name.
 
-`files` opens a file as a `Grid` of named columns. `names` says which column is which, and `table` or `chats` makes
+`files` opens a file as a `TableSource` of named columns. `names` says which column is which, and `table` or
+`chats` makes
 requests of them. `bench` and `runs` read the two kinds of result.
 """
 
@@ -16,14 +17,14 @@ from testbed.workload.trace import Trace
 from testbed.workload.traces import bench, runs
 from testbed.workload.traces.chats import holds_whole_chats, read_chats
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.files import open_grid
 from testbed.workload.traces.formats import refuse_unsupported
-from testbed.workload.traces.json_records import JsonGrid
+from testbed.workload.traces.json_records import JsonSource
 from testbed.workload.traces.names import assign_roles, recognised_roles
 from testbed.workload.traces.outcomes import refuse_unsupported_rows
 from testbed.workload.traces.table import read_table
-from testbed.workload.traces.table_source import CellError, Grid
+from testbed.workload.traces.table_source import CellError, TableSource
 
 __all__ = ["read_trace"]
 
@@ -33,7 +34,7 @@ def read_trace(settings: Settings, flag: str = "--trace", default_block_size: in
 
     Raises `InputError` for a file that is faulty, ambiguous or too large, and for a flag that it has no use for.
     """
-    reading = Reading(Path(settings.trace or ""), settings, flag)
+    reading = ReadContext(Path(settings.trace or ""), settings, flag)
     reading.default_block_size = default_block_size
     trace, stored = _read(reading)
     reading.refuse_idle_flags(trace.format)
@@ -42,18 +43,18 @@ def read_trace(settings: Settings, flag: str = "--trace", default_block_size: in
             workload=trace.workload.between(*(round(own * len(trace.workload)) for own in shares_of(part)))
         )
         if not len(trace.workload):
-            raise reading.fault(f"--trace-part {part} of it holds no request")
+            raise reading.error(f"--trace-part {part} of it holds no request")
     # `trace_digest` goes by this name, whatever the file holds. Any other file need not be read twice.
     digest = trace_digest(reading.path) if reading.path.name == runs.INFO else hashlib.sha256(stored).hexdigest()
     return trace._replace(workload=replace(trace.workload, sha256=digest), warnings=tuple(reading.warnings))
 
 
-def _read(reading: Reading) -> tuple[Trace, bytes]:
+def _read(reading: ReadContext) -> tuple[Trace, bytes]:
     """Also returns the bytes of the file that held the requests."""
     if runs.is_folder(reading.path):
         return runs.read_folder(reading, reading.path)
     grid, stored = open_grid(reading, partial(recognised_roles, reading))
-    if isinstance(grid, JsonGrid):
+    if isinstance(grid, JsonSource):
         if runs.is_info(grid.first):
             return runs.read_beside(reading)
         if bench.is_result(grid.first):
@@ -65,7 +66,7 @@ def _read(reading: Reading) -> tuple[Trace, bytes]:
     return _rows(reading, grid), stored
 
 
-def _rows(reading: Reading, grid: Grid) -> Trace:
+def _rows(reading: ReadContext, grid: TableSource) -> Trace:
     columns = Columns.read(grid, assign_roles(reading, grid))
     try:
         refuse_unsupported_rows(columns)
@@ -73,4 +74,4 @@ def _rows(reading: Reading, grid: Grid) -> Trace:
             return read_chats(reading, columns)
         return read_table(reading, grid, columns)
     except CellError as error:
-        raise reading.fault(error.cause, grid.place(error.row)) from None
+        raise reading.error(error.cause, grid.place(error.row)) from None

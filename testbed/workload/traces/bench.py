@@ -10,8 +10,8 @@ from testbed.config.tables import plain
 from testbed.config.units import NS_PER_S
 from testbed.workload.trace import Trace
 from testbed.workload.traces.bench_load import BenchLoad, describe_error
-from testbed.workload.traces.context import Reading
-from testbed.workload.traces.json_records import JsonGrid
+from testbed.workload.traces.context import ReadContext
+from testbed.workload.traces.json_records import JsonSource
 from testbed.workload.traces.numbers import numbers, token_counts
 from testbed.workload.traces.table import usable_rows
 from testbed.workload.traces.table_source import CellError, Cells
@@ -27,17 +27,17 @@ def is_result(record: dict[str, Any]) -> bool:
     return has_lists or {"completed", "totalinputtokens"} <= names
 
 
-def read_bench(reading: Reading, records: JsonGrid) -> Trace:
+def read_bench(reading: ReadContext, records: JsonSource) -> Trace:
     """Raises `InputError`."""
     if records.has_several:
-        raise reading.fault(f"it holds several results of `{_FORMAT}`. Save the one to replay in a file of its own")
+        raise reading.error(f"it holds several results of `{_FORMAT}`. Save the one to replay in a file of its own")
     fields = {plain(name): value for name, value in records.first.items()}
     try:
         load = BenchLoad.model_validate(records.first)
     except ValidationError as error:
-        raise reading.fault(f"this result of `{_FORMAT}` cannot be replayed: {describe_error(error)}") from None
+        raise reading.error(f"this result of `{_FORMAT}` cannot be replayed: {describe_error(error)}") from None
     if fields.get("inputlens") is None or fields.get("outputlens") is None:
-        raise reading.fault(
+        raise reading.error(
             f"this result of `{_FORMAT}` has only totals. Measure again with --save-result --save-detailed"
         )
     lists: dict[str, Cells] = {}
@@ -45,13 +45,13 @@ def read_bench(reading: Reading, records: JsonGrid) -> Trace:
         values = fields.get(plain(name))
         if values or name.endswith("lens"):
             if not isinstance(values, list) or (lists and len(values) != len(lists["input_lens"].values)):
-                raise reading.fault(f"{name} must be a list with one value for each request. Save the result again")
+                raise reading.error(f"{name} must be a list with one value for each request. Save the result again")
             reading.check_count(len(values))
             lists[name] = Cells.whole(name, values)
     try:
         workload = _requests(reading, lists)
     except CellError as error:
-        raise reading.fault(error.cause, f"request {error.row + 1}") from None
+        raise reading.error(error.cause, f"request {error.row + 1}") from None
     has_times = "start_times" in lists
     reading.warnings += _warnings(load, has_times)
     if has_times:
@@ -78,7 +78,7 @@ def _warnings(load: BenchLoad, has_times: bool) -> list[str]:
     return warnings
 
 
-def _requests(reading: Reading, lists: dict[str, Cells]) -> Workload:
+def _requests(reading: ReadContext, lists: dict[str, Cells]) -> Workload:
     inputs, outputs = (token_counts(lists[name], "") for name in ("input_lens", "output_lens"))
     usable = (inputs > 0) & (outputs > 0)
     if "errors" in lists:

@@ -10,7 +10,7 @@ from testbed.config.distributions import MAX_TOKENS
 from testbed.config.tables import plain
 from testbed.workload.trace import Trace
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.context import Reading, counted
+from testbed.workload.traces.context import ReadContext, counted
 from testbed.workload.traces.outcomes import served_rows
 from testbed.workload.traces.sessions import arrivals
 from testbed.workload.traces.table_source import CellError, is_blank, shown
@@ -38,7 +38,7 @@ class _Message(NamedTuple):
     has_time: bool = False
 
 
-def holds_whole_chats(reading: Reading, columns: Columns) -> bool:
+def holds_whole_chats(reading: ReadContext, columns: Columns) -> bool:
     """Whether a row is a conversation, and not one request whose messages end in a question. Raises `InputError`."""
     has_answer = "output" in columns or "answer" in columns
     if not has_answer and "max_tokens" not in columns:
@@ -50,7 +50,7 @@ def holds_whole_chats(reading: Reading, columns: Columns) -> bool:
         return True
     if has_answer:
         return False
-    raise reading.fault(
+    raise reading.error(
         "its rows are requests with no answer's length. "
         f"To let each run to its limit, add --trace-columns output={columns['max_tokens'].name}"
     )
@@ -61,11 +61,11 @@ def prompt_lengths(columns: Columns, counter: TokenCounter) -> Column:
     return counter.count(["".join(message.text for message in chat) for chat in _chats(columns)])
 
 
-def read_chats(reading: Reading, columns: Columns) -> Trace:
+def read_chats(reading: ReadContext, columns: Columns) -> Trace:
     """A request for each answer, whose prompt is all that came before. Raises `InputError` and `CellError`."""
     if "delay" in columns and columns.where("delay", bool).any():
         advice = "Add --trace-columns delay=none, and give the pause between turns with --think-time"
-        raise reading.fault(f"{columns['delay'].name} does not say which turn of a conversation waits. {advice}")
+        raise reading.error(f"{columns['delay'].name} does not say which turn of a conversation waits. {advice}")
     columns = columns.only(np.flatnonzero(served_rows(reading, columns)).tolist())
     starts_ns, order = arrivals(reading, columns, None)
     columns = columns.only(order)
@@ -94,7 +94,7 @@ def read_chats(reading: Reading, columns: Columns) -> Trace:
         session += len(rows) > before
         reading.check_count(len(rows))
     if not rows:
-        raise reading.fault("it holds no requests: no conversation has a question and then an answer")
+        raise reading.error("it holds no requests: no conversation has a question and then an answer")
     if session < len(chats):
         reading.warnings.append(f"Left out {counted(len(chats) - session, 'conversation')} with no answered question.")
     if any(message.has_time for chat in chats for message in chat):

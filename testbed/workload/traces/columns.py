@@ -8,7 +8,7 @@ import numpy as np
 
 from testbed.config.distributions import MAX_TOKENS
 from testbed.workload.traces.numbers import whole_numbers
-from testbed.workload.traces.table_source import GAP_WORDS, Cells, Grid, is_blank
+from testbed.workload.traces.table_source import GAP_WORDS, Cells, TableSource, is_blank
 from testbed.workload.workload import Column
 
 # How logs and exports write a count that a request does not have.
@@ -24,7 +24,7 @@ class Columns:
     count: int
 
     @classmethod
-    def read(cls, grid: Grid, roles: dict[str, list[int]]) -> "Columns":
+    def read(cls, grid: TableSource, roles: dict[str, list[int]]) -> "Columns":
         indices = [index for indices in roles.values() for index in indices]
         values = dict(zip(indices, grid.columns(indices), strict=True))
         by_role = {

@@ -16,7 +16,7 @@ _IDLE_BECAUSE = {
 }
 
 
-class Reading:
+class ReadContext:
     def __init__(self, path: Path, settings: Settings, flag: str = "--trace", items: str = "requests") -> None:
         """Messages name the file by `flag`, and call its rows `items`."""
         self.path = path
@@ -45,13 +45,13 @@ class Reading:
                     f"{flag_name(setting)} does nothing for {self.path} ({format_name}), {reason}. Leave it out."
                 )
 
-    def fault(self, cause: str, place: str = "") -> InputError:
+    def error(self, cause: str, place: str = "") -> InputError:
         return InputError(f"{self.path}, {place}: {cause}." if place else f"{self.flag} {self.path}: {cause}.".lstrip())
 
     def check_count(self, count: int, things: str = "") -> None:
         if count > MAX_REQUESTS:
             things = things or self.items
-            raise self.fault(f"it has over {MAX_REQUESTS:,} {things}, which is the limit. Cut it to the part you need")
+            raise self.error(f"it has over {MAX_REQUESTS:,} {things}, which is the limit. Cut it to the part you need")
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from testbed.config.units import NS_PER_S
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.table_source import CellError, Cells
 
 _DAY_NS = 86_400 * NS_PER_S
@@ -45,7 +45,7 @@ def is_time_of_day(value: Any) -> bool:
     return isinstance(value, str) and bool(_CLOCK.fullmatch(value.strip().lower()))
 
 
-def dates_ns(reading: Reading, cells: Cells) -> list[int]:
+def dates_ns(reading: ReadContext, cells: Cells) -> list[int]:
     """To the microsecond. Raises `InputError` and `CellError`."""
     if (times := _iso_ns(cells.values)) is not None:
         return times
@@ -55,20 +55,20 @@ def dates_ns(reading: Reading, cells: Cells) -> list[int]:
         try:
             day, clock_ns, zone = _parts(value)
         except ValueError as error:
-            raise cells.fault(index, f"{error}{_MEND}") from None
+            raise cells.error(index, f"{error}{_MEND}") from None
         if days and (day is None) != (days[0] is None):
-            raise cells.fault(index, "Either every time has a date, or none has")
+            raise cells.error(index, "Either every time has a date, or none has")
         days.append(day)
         times.append(clock_ns or 0)
         has_clock |= clock_ns is not None
         zones.setdefault(zone, index)
     if not has_clock:
-        raise cells.fault(0, f"It has no time of day. {_MEND}, or do without times with --trace-columns time=none")
+        raise cells.error(0, f"It has no time of day. {_MEND}, or do without times with --trace-columns time=none")
     _check_zones(cells, zones)
     if days[0] is None:
         for index, (earlier, later) in enumerate(pairwise(times), 1):
             if earlier - later > _DAY_NS // 2:
-                raise cells.fault(index, f"It has no date, and may be on the next day. {_MEND}")
+                raise cells.error(index, f"It has no date, and may be on the next day. {_MEND}")
         return times
     starts = _starts_ns(reading, cells, days)
     return [starts[day] + time for day, time in zip(days, times, strict=True)]
@@ -87,14 +87,14 @@ def calendar_days(cells: Cells) -> list[date | CellError]:
     dates: list[date | CellError] = []
     for index, day in enumerate(days):
         if day is None:
-            dates.append(cells.fault(index, advice))
+            dates.append(cells.error(index, advice))
         elif day.either and day.month != day.day and not order:
-            dates.append(cells.fault(index, f"No row shows whether the day or the month comes first. {advice}"))
+            dates.append(cells.error(index, f"No row shows whether the day or the month comes first. {advice}"))
         else:
             try:
                 dates.append(day.as_date(order))
             except ValueError:
-                dates.append(cells.fault(index, f"There is no such date. {advice}"))
+                dates.append(cells.error(index, f"There is no such date. {advice}"))
     return dates
 
 
@@ -114,7 +114,7 @@ def _iso_ns(values: list[Any]) -> list[int] | None:
 def _check_zones(cells: Cells, zones: dict[str, int]) -> None:
     """One zone throughout moves no request against another, whatever it is. Several must all be known."""
     if len(zones) > 1 and zones.keys() not in ({"utc", "offset"}, {"utc", ""}):
-        raise cells.fault(
+        raise cells.error(
             sorted(zones.values())[1], "Its time zone is not that of the rows above. Give each an offset such as +01:00"
         )
 
@@ -161,7 +161,7 @@ def _day(text: str) -> _Day:
     return _Day(year, int(digits[0]), int(digits[1]), either=True, short_year=short)
 
 
-def _starts_ns(reading: Reading, cells: Cells, days: list[_Day | None]) -> dict[_Day | None, int]:
+def _starts_ns(reading: ReadContext, cells: Cells, days: list[_Day | None]) -> dict[_Day | None, int]:
     """When each distinct date begins."""
     first_at: dict[_Day, int] = {}
     for index, day in enumerate(days):
@@ -170,14 +170,14 @@ def _starts_ns(reading: Reading, cells: Cells, days: list[_Day | None]) -> dict[
     order = _order(reading, cells, {day: index for day, index in first_at.items() if day.either})
     short = {day.year: index for day, index in first_at.items() if day.short_year}
     if len(short) > 1 and not reading.settings.trace_date_order:
-        raise cells.fault(max(short.values()), f"Its year could be the first number or the last. {_MEND}")
+        raise cells.error(max(short.values()), f"Its year could be the first number or the last. {_MEND}")
     starts: dict[_Day | None, int] = {}
     for day, index in first_at.items():
         try:
             starts[day] = day.as_date(order).toordinal() * _DAY_NS
         except ValueError:
             mend = f" in the order {order}. Mend it, or set --trace-date-order" if day.either else f". {_MEND}"
-            raise cells.fault(index, f"There is no such date{mend}") from None
+            raise cells.error(index, f"There is no such date{mend}") from None
     return starts
 
 
@@ -188,7 +188,7 @@ def _shown_order(days: Iterable[_Day]) -> str | None:
     return None
 
 
-def _order(reading: Reading, cells: Cells, first_at: dict[_Day, int]) -> str:
+def _order(reading: ReadContext, cells: Cells, first_at: dict[_Day, int]) -> str:
     if not first_at:
         return ""
     if given := reading.use("trace_date_order"):
@@ -197,7 +197,7 @@ def _order(reading: Reading, cells: Cells, first_at: dict[_Day, int]) -> str:
         return shown
     for day, index in first_at.items():
         if day.month != day.day:
-            raise cells.fault(
+            raise cells.error(
                 index, "No row shows whether the day or the month comes first. Add --trace-date-order dmy or mdy"
             )
     return "mdy"

@@ -7,20 +7,20 @@ from itertools import islice
 from typing import Any
 
 from testbed.config.tables import Header, cells_below, lines_of, plain, possible_headers
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.table_source import Recogniser
 
 _SUMS = {"total", "totals", "sum", "grandtotal"}
 
 
-class DelimitedGrid:
-    def __init__(self, reading: Reading, text: str, recognise: Recogniser) -> None:
+class DelimitedSource:
+    def __init__(self, reading: ReadContext, text: str, recognise: Recogniser) -> None:
         reading.check_count(text.count("\n") - 1, "lines")
         self._reading, self._text = reading, text
         self._recognise = recognise
         header = max(possible_headers(lines_of(text)), key=self._likelihood, default=None)
         if header is None:
-            raise reading.fault("it has no header. Save it as CSV, with the columns' names in the first line")
+            raise reading.error("it has no header. Save it as CSV, with the columns' names in the first line")
         self._header = header
         self.names, self.delimiter = header.names, header.delimiter
         self.kind = "TSV" if header.delimiter == "\t" else "CSV"
@@ -78,11 +78,11 @@ class DelimitedGrid:
             if footer:
                 note = footer[1][0].strip()[:40]
                 cause = f"{note!r} stands among the {self._reading.items} and is not one. Remove that line"
-                raise self._reading.fault(cause, f"line {footer[0]}")
+                raise self._reading.error(cause, f"line {footer[0]}")
             if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
                 mend = "Give every column a field" if len(cells) < width else f"Quote a value with {self.delimiter!r}"
                 cause = f"it has {len(cells)} fields where the header has {width}. {mend}"
-                raise self._reading.fault(cause, f"line {line}")
+                raise self._reading.error(cause, f"line {line}")
             if possible_sum:
                 yield possible_sum
                 possible_sum = None

@@ -3,23 +3,23 @@
 import re
 
 from testbed.config.tables import as_text, read_bytes
-from testbed.workload.traces.context import Reading
-from testbed.workload.traces.delimited import DelimitedGrid
-from testbed.workload.traces.json_records import JsonGrid, json_start
-from testbed.workload.traces.table_source import Grid, Recogniser
+from testbed.workload.traces.context import ReadContext
+from testbed.workload.traces.delimited import DelimitedSource
+from testbed.workload.traces.json_records import JsonSource, json_start
+from testbed.workload.traces.table_source import Recogniser, TableSource
 
 
-def open_grid(reading: Reading, recognise: Recogniser) -> tuple[Grid, bytes]:
-    """Returns the grid and the file's bytes. A `JsonGrid` has yet to be loaded. Raises `InputError`."""
+def open_grid(reading: ReadContext, recognise: Recogniser) -> tuple[TableSource, bytes]:
+    """Returns the grid and the file's bytes. A `JsonSource` has yet to be loaded. Raises `InputError`."""
     content, stored = read_bytes(reading.path, reading.flag)
     if content.startswith(b"PAR1"):
-        from testbed.workload.traces.parquet import ParquetGrid
+        from testbed.workload.traces.parquet import ParquetSource
 
-        return ParquetGrid(reading, content), stored
+        return ParquetSource(reading, content), stored
     text = as_text(content, reading.path, reading.flag)
     del content
     if not re.search(r"\S", text):
-        raise reading.fault(f"it is empty, so it holds no {reading.items}")
+        raise reading.error(f"it is empty, so it holds no {reading.items}")
     if (start := json_start(text)) is None:
-        return DelimitedGrid(reading, text, recognise), stored
-    return JsonGrid(reading, text, start, recognise), stored
+        return DelimitedSource(reading, text, recognise), stored
+    return JsonSource(reading, text, start, recognise), stored

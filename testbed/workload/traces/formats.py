@@ -7,11 +7,11 @@ import numpy as np
 from testbed.config.distributions import MAX_TOKENS
 from testbed.config.tables import plain
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.hash_ids import id_counts
 from testbed.workload.traces.names import UNIT_OF
 from testbed.workload.traces.numbers import is_number, labels, whole_numbers
-from testbed.workload.traces.table_source import CellError, Cells, Grid, is_blank, shown
+from testbed.workload.traces.table_source import CellError, Cells, TableSource, is_blank, shown
 from testbed.workload.workload import Column
 
 
@@ -30,7 +30,7 @@ _MOONCAKE_FIELDS = {"timestamp", "inputlength", "outputlength"}
 _AIPERF_FIELDS = _MOONCAKE_FIELDS | {"sessionid", "delay", "hashids", "type", "extra"}
 
 
-def refuse_unsupported(reading: Reading, record: dict[str, Any]) -> None:
+def refuse_unsupported(reading: ReadContext, record: dict[str, Any]) -> None:
     """Raises `InputError` for a format whose nested structure would be lost if it were read as rows."""
     if _has_objects(record, "benchmarks"):
         name = "a GuideLLM report"
@@ -42,7 +42,7 @@ def refuse_unsupported(reading: Reading, record: dict[str, Any]) -> None:
         name = "a Weka trace"
     else:
         return
-    raise reading.fault(
+    raise reading.error(
         f"it is {name}, a format that is not supported. "
         "Save its requests as a table of arrival_s, input_tokens and output_tokens"
     )
@@ -53,7 +53,7 @@ def _has_objects(record: dict[str, Any], field: str) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value[:1])
 
 
-def recognise(reading: Reading, grid: Grid, columns: Columns, inputs: Column) -> Format:
+def recognise(reading: ReadContext, grid: TableSource, columns: Columns, inputs: Column) -> Format:
     """Returns the table's format, overridden by any unit or block size that is stated. Raises `CellError`."""
     stated_unit = _stated_unit(columns)
     stated_size = _stated_block_size(reading, columns)
@@ -74,7 +74,7 @@ def recognise(reading: Reading, grid: Grid, columns: Columns, inputs: Column) ->
     return Format(known.name, stated_unit or known.time_unit, stated_size or known.tokens_per_id)
 
 
-def _is_mooncake(reading: Reading, grid: Grid, columns: Columns, inputs: Column) -> bool:
+def _is_mooncake(reading: ReadContext, grid: TableSource, columns: Columns, inputs: Column) -> bool:
     """Other traces have Mooncake's names with times in seconds, so the names alone are not enough."""
     names = [plain(name) for name in grid.names]
     is_aiperf = grid.kind.startswith("JSON") and "delay" in names and set(names) <= _AIPERF_FIELDS
@@ -101,7 +101,7 @@ def _is_fractional(value: Any) -> bool:
     return isinstance(value, float) and value % 1 > 0
 
 
-def _ids_fit_mooncake(reading: Reading, columns: Columns, counts: Column, inputs: Column) -> bool:
+def _ids_fit_mooncake(reading: ReadContext, columns: Columns, counts: Column, inputs: Column) -> bool:
     """Raises `CellError` if they do not, and the file's times then have no unit."""
     size = MOONCAKE.tokens_per_id or 1
     blocks = -(-inputs // size)
@@ -123,10 +123,10 @@ def _stated_unit(columns: Columns) -> str | None:
         return None
     if unit := UNIT_OF.get(str(cells.values[0]).strip().lower()):
         return unit
-    raise cells.fault(0, "It must be s, ms, us or ns")
+    raise cells.error(0, "It must be s, ms, us or ns")
 
 
-def _stated_block_size(reading: Reading, columns: Columns) -> int | None:
+def _stated_block_size(reading: ReadContext, columns: Columns) -> int | None:
     if "hash_ids" not in columns:
         return None
     if given := reading.use("trace_block_size"):
@@ -145,5 +145,5 @@ def _constant(columns: Columns, role: str) -> Cells | None:
     texts = labels(cells)
     for index, text in enumerate(texts):
         if text != texts[0]:
-            raise cells.fault(index, f"It is {shown(cells.values[0])} above, and must be the same in every row")
+            raise cells.error(index, f"It is {shown(cells.values[0])} above, and must be the same in every row")
     return cells.only([0]) if texts else None

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.table_source import CellError, Cells, is_blank
 from testbed.workload.workload import Column, Prefix
 
@@ -21,7 +21,7 @@ def id_counts(cells: Cells) -> Column:
 
 
 def read_prefixes(
-    reading: Reading, cells: Cells, inputs: Column, block_size: int | None, salts: list[str] | None
+    reading: ReadContext, cells: Cells, inputs: Column, block_size: int | None, salts: list[str] | None
 ) -> list[Prefix] | None:
     """The last id covers whatever is left of the prompt, so it is shared only up to the prompt's end.
 
@@ -66,12 +66,12 @@ def _ids(cells: Cells, index: int, value: Any) -> list[Any]:
     elif isinstance(value, str):
         # NumPy shortens a long array when it prints one.
         if "..." in value:
-            raise cells.fault(index, "It has been shortened with '...'. Write every id")
+            raise cells.error(index, "It has been shortened with '...'. Write every id")
         return _ID.findall(value)
-    raise cells.fault(index, "It must be a list of ids")
+    raise cells.error(index, "It must be a list of ids")
 
 
-def _block_size(reading: Reading, name: str, counts: Column, inputs: Column) -> int:
+def _block_size(reading: ReadContext, name: str, counts: Column, inputs: Column) -> int:
     """A file names either only the full blocks, or the last and partial one too."""
     full = range(int((inputs // (counts + 1)).max()) + 1, int((inputs // counts).min()) + 1)
     several = counts > 1
@@ -86,7 +86,7 @@ def _block_size(reading: Reading, name: str, counts: Column, inputs: Column) -> 
             "the only power of two among them."
         )
         return powers[0]
-    raise reading.fault(
+    raise reading.error(
         f"{'several block sizes fit' if sizes else 'no block size fits'} the counts of {name}. Say how many tokens "
         "an id covers with --trace-block-size, or do without prefixes with --trace-columns hash_ids=none"
     )

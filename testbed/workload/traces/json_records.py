@@ -10,7 +10,7 @@ from typing import Any
 
 from testbed.config.tables import plain
 from testbed.errors import InputError
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.table_source import Recogniser
 
 # Comments, and the fences of text pasted from a chat, may stand between records.
@@ -22,7 +22,7 @@ _BETWEEN = re.compile(r"(?:[\s,]+|(?:#|//|```)[^\n]*)*+")
 _DEEPEST = 4
 # Fields beside a list of rows that say how to read those rows.
 _OF_EVERY_ROW = ("blocksize", "timeunit", "timestampunit")
-_MOST_FIELDS = 10_000
+_MAX_FIELDS = 10_000
 
 
 def json_start(text: str) -> int | None:
@@ -30,12 +30,12 @@ def json_start(text: str) -> int | None:
     return match.end() if (match := _START.match(text) or _BELOW_A_TITLE.match(text)) else None
 
 
-class JsonGrid:
+class JsonSource:
     """A record is an object. Its fields are the columns, and those of an inner object have names with dots."""
 
     delimiter = ""
 
-    def __init__(self, reading: Reading, text: str, start: int, recognise: Recogniser) -> None:
+    def __init__(self, reading: ReadContext, text: str, start: int, recognise: Recogniser) -> None:
         self._reading, self._text = reading, text
         self._recognise = recognise
         self._in_array = text[start] == "["
@@ -44,7 +44,7 @@ class JsonGrid:
         self._records = self._parse(start)
         self._head = list(islice(self._records, 2))
         if not self._head:
-            raise reading.fault(f"it holds no {reading.items}")
+            raise reading.error(f"it holds no {reading.items}")
         self.first = self._head[0]
         self.has_several = len(self._head) > 1
         self.kind = "JSON" if self._in_array else "JSON Lines"
@@ -53,7 +53,7 @@ class JsonGrid:
         self._shapes: dict[tuple[str, ...], tuple[list[int], list[tuple[Any, ...]], dict[int, int]]] = {}
         self._count = 0
 
-    def load(self) -> "JsonGrid":
+    def load(self) -> "JsonSource":
         """Reads the rest of the records, and so fills `names`."""
         records = chain(self._head, self._records)
         if not self.has_several and (inner := self._inner_records()) is not None:
@@ -103,8 +103,8 @@ class JsonGrid:
             if (index := indices.setdefault((name, seen[name]), len(indices))) == len(self.names):
                 self.names.append(field.strip())
             positions[index] = position
-        if len(self.names) > _MOST_FIELDS:
-            raise self._reading.fault(f"it has over {_MOST_FIELDS:,} different fields. Write one object a request")
+        if len(self.names) > _MAX_FIELDS:
+            raise self._reading.error(f"it has over {_MAX_FIELDS:,} different fields. Write one object a request")
         return positions
 
     def _inner_records(self) -> list[dict[str, Any]] | None:
@@ -136,7 +136,7 @@ class JsonGrid:
                 continue
             if text[at] != "{":
                 cause = 'not valid JSON for a trace. Each request is one object, as in {"input_tokens": 5, ...}'
-                raise self._reading.fault(cause, f"line {self._line(at)}")
+                raise self._reading.error(cause, f"line {self._line(at)}")
             self._offsets.append(at)
             try:
                 record, at = decode(text, at)
@@ -147,15 +147,15 @@ class JsonGrid:
             self._reading.check_count(len(self._offsets))
             yield record
         if is_open:
-            raise self._reading.fault("not valid JSON: the array is never closed, so the file may be cut short")
+            raise self._reading.error("not valid JSON: the array is never closed, so the file may be cut short")
 
     def _invalid(self, error: Exception, start: int) -> InputError:
         if not isinstance(error, json.JSONDecodeError):
             cause = "not valid JSON: a number is too long, or values are nested too deeply. Mend that record"
-            return self._reading.fault(cause, f"line {self._line(start)}")
+            return self._reading.error(cause, f"line {self._line(start)}")
         # A line that is cut short is noticed only at the start of the next.
         line = self._line(start) if error.colno == 1 and not self._in_array else error.lineno
-        return self._reading.fault(f"not valid JSON: {error.msg.removesuffix(' at')}. Mend that line", f"line {line}")
+        return self._reading.error(f"not valid JSON: {error.msg.removesuffix(' at')}. Mend that line", f"line {line}")
 
 
 def _skip(text: str, at: int) -> int:

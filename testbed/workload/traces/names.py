@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from testbed.config.tables import plain
 from testbed.errors import InputError, choices_hint
-from testbed.workload.traces.context import Reading
-from testbed.workload.traces.table_source import Grid
+from testbed.workload.traces.context import ReadContext
+from testbed.workload.traces.table_source import TableSource
 
 # The value in --trace-columns that does without a role.
 NONE = "none"
@@ -126,7 +126,7 @@ def _qualifier(name: str) -> str | None:
     return None if plain(last_part) in _WHOLE_NAMES_ONLY else _QUALIFIER_OF.get(plain(last_part))
 
 
-def _mapping(reading: Reading) -> dict[str, str]:
+def _mapping(reading: ReadContext) -> dict[str, str]:
     mapping = {}
     for role, name in (reading.settings.trace_columns or {}).items():
         if role.lower() not in _NAMES | _QUALIFIERS:
@@ -135,13 +135,13 @@ def _mapping(reading: Reading) -> dict[str, str]:
     return mapping
 
 
-def recognised_roles(reading: Reading, names: Sequence[str]) -> set[str]:
+def recognised_roles(reading: ReadContext, names: Sequence[str]) -> set[str]:
     """The roles that some of these names could have."""
     mapped = {plain(name): role for role, name in _mapping(reading).items()}
     return {role for name in names if (role := mapped.get(plain(name)) or _role(name)) and role in _NAMES}
 
 
-def assign_roles(reading: Reading, grid: Grid) -> dict[str, list[int]]:
+def assign_roles(reading: ReadContext, grid: TableSource) -> dict[str, list[int]]:
     """Each role's columns: `messages` or an input and an output, and any others. Raises `InputError`."""
     reading.use("trace_columns")
     mapping = _mapping(reading)
@@ -176,13 +176,13 @@ def assign_roles(reading: Reading, grid: Grid) -> dict[str, list[int]]:
         if len(indices) > 1 and role in _NAMES:
             first, second = (grid.names[index] for index in indices[:2])
             mend = "Rename one" if first == second else f"Choose with --trace-columns '{role}={first}'"
-            raise reading.fault(f"the columns {first} and {second} could both be the {role}. {mend}")
+            raise reading.error(f"the columns {first} and {second} could both be the {role}. {mend}")
     if not candidates.keys() & {"cache_read", "cache_write", "reasoning"}:
         candidates.pop("total", None)
     return candidates
 
 
-def _mapped(reading: Reading, names: list[str], role: str, wanted: str) -> int | None:
+def _mapped(reading: ReadContext, names: list[str], role: str, wanted: str) -> int | None:
     for spelling in (str, plain, lambda name: plain(name.rpartition(".")[2])):
         matches = [index for index, name in enumerate(names) if spelling(name) == spelling(wanted) != ""]
         if len(matches) > 1:
@@ -199,11 +199,11 @@ def _mapped(reading: Reading, names: list[str], role: str, wanted: str) -> int |
     return None
 
 
-def _no_lengths(reading: Reading, grid: Grid, missing: list[str]) -> InputError:
+def _no_lengths(reading: ReadContext, grid: TableSource, missing: list[str]) -> InputError:
     flag = " ".join(f"{role}=NAME" for role in missing)
     if grid.delimiter and not any(name[:1].isalpha() for name in grid.names):
-        return reading.fault("it has no header. Add a first line such as arrival_s,input_tokens,output_tokens")
-    return reading.fault(
+        return reading.error("it has no header. Add a first line such as arrival_s,input_tokens,output_tokens")
+    return reading.error(
         f"no column is recognised as the {' or the '.join(missing)} length. Its columns are: "
         f"{', '.join(_listed(grid.names)) or 'none'}. Say which is which with --trace-columns '{flag}'"
     )

@@ -41,7 +41,7 @@ def whole_numbers(cells: Cells, delimiter: str, least: int, most: int, mend: str
     """Raises `CellError`, which ends in `mend`."""
     values = numbers(cells, delimiter, mend, whole=True)
     if values and (min(values) < least or max(values) > most or any(value % 1 for value in set(values))):
-        raise cells.fault(next(at for at, value in enumerate(values) if not least <= value <= most or value % 1), mend)
+        raise cells.error(next(at for at, value in enumerate(values) if not least <= value <= most or value % 1), mend)
     return np.fromiter(map(int, values), np.int64, len(values))
 
 
@@ -75,7 +75,7 @@ def numbers(cells: Cells, delimiter: str, mend: str, whole: bool = False, mark: 
     parsed: list[Exact] = []
     for index, text in enumerate(texts):
         if (number := _exact(text, mark)) is None:
-            raise cells.fault(index, "Write it with the same decimal mark as the others" if is_number(text) else mend)
+            raise cells.error(index, "Write it with the same decimal mark as the others" if is_number(text) else mend)
         parsed.append(number)
     return parsed
 
@@ -132,7 +132,7 @@ def _decimal_mark(cells: Cells, texts: list[str], delimiter: str, whole: bool) -
         return "."
     fraction = f"{text[:-4]}.{text[-3:]}0"
     mend = f"Write it as {text.replace(mark, '')} or {fraction.removesuffix('.0000') if whole else fraction}"
-    raise cells.fault(index, f"Its {mark!r} could mark thousands or decimals. {mend}")
+    raise cells.error(index, f"Its {mark!r} could mark thousands or decimals. {mend}")
 
 
 def labels(cells: Cells) -> list[str]:
@@ -140,7 +140,7 @@ def labels(cells: Cells) -> list[str]:
     texts = []
     for index, value in enumerate(cells.values):
         if isinstance(value, list | dict):
-            raise cells.fault(index, "It must be a name or a number")
+            raise cells.error(index, "It must be a name or a number")
         # pandas turns whole numbers into floats in a column with gaps.
         text = "" if is_blank(value) else str(value).strip()
         texts.append(text.removesuffix(".0") if text[:-2].removeprefix("-").isdigit() else text)

@@ -7,7 +7,7 @@ import numpy as np
 
 from testbed.config.tables import plain
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.context import Reading, counted
+from testbed.workload.traces.context import ReadContext, counted
 from testbed.workload.traces.numbers import is_number, numbers
 from testbed.workload.traces.table_source import Cells, is_blank
 
@@ -29,12 +29,12 @@ def refuse_unsupported_rows(columns: Columns) -> None:
             is_row_number = len(counts) > 2 and counts == list(range(counts[0], counts[0] + len(counts)))
             if not is_row_number and max(counts, default=0) > 1:
                 index = next(index for index, count in enumerate(counts) if count > 1)
-                raise cells.fault(index, f"{advice}, or ignore the column with --trace-columns {role}=none")
+                raise cells.error(index, f"{advice}, or ignore the column with --trace-columns {role}=none")
     for cells in columns.each("media"):
         for index, value in enumerate(cells.values):
             if _is_set(value):
                 advice = "To replay the tokens alone, add --trace-columns media=none"
-                raise cells.fault(index, f"Images, audio and video are not supported. {advice}")
+                raise cells.error(index, f"Images, audio and video are not supported. {advice}")
 
 
 def _counts(cells: Cells, delimiter: str) -> list[int]:
@@ -44,7 +44,7 @@ def _counts(cells: Cells, delimiter: str) -> list[int]:
     return list(map(int, numbers(cells._replace(values=values), delimiter, "It must be a count", whole=True)))
 
 
-def served_rows(reading: Reading, columns: Columns) -> np.ndarray:
+def served_rows(reading: ReadContext, columns: Columns) -> np.ndarray:
     """Returns which rows to replay, and counts the others in a warning. Raises `InputError` if none is left."""
     failed = columns.where("error", _is_error) | columns.where("status", _is_failure)
     failed |= columns.where("success", lambda value: not is_blank(value) and not _is_set(value))
@@ -60,7 +60,7 @@ def served_rows(reading: Reading, columns: Columns) -> np.ndarray:
         flag = " ".join(f"{role}=none" for role in roles)
         reason = f"failed or warm-up, going by {names}. To keep them, add --trace-columns '{flag}'"
         if failed.all():
-            raise reading.fault(f"all its requests are {reason}")
+            raise reading.error(f"all its requests are {reason}")
         reading.warnings.append(f"Left out {int(failed.sum()):,} of the trace's {len(failed):,} requests as {reason}.")
     return ~failed
 

@@ -10,17 +10,17 @@ import pyarrow.parquet as pq
 
 from testbed.config.tables import MAX_BYTES
 from testbed.errors import InputError
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.times import NS_PER_UNIT, Nanoseconds
 
 _ROWS_PER_BATCH = 1 << 16
 
 
-class ParquetGrid:
+class ParquetSource:
     kind = "Parquet"
     delimiter = ""
 
-    def __init__(self, reading: Reading, content: bytes) -> None:
+    def __init__(self, reading: ReadContext, content: bytes) -> None:
         self._reading = reading
         with self._guarded():
             self._metadata = metadata = pq.read_metadata(pa.BufferReader(content))
@@ -71,7 +71,7 @@ class ParquetGrid:
 
     def _check_size(self, size: int) -> None:
         if size > MAX_BYTES:
-            raise self._reading.fault(
+            raise self._reading.error(
                 f"it unpacks to over {MAX_BYTES >> 20} MiB, which is the limit. Cut it to the part that you need"
             )
 
@@ -83,7 +83,7 @@ class ParquetGrid:
             raise
         except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
             cause = " ".join(str(error).split())[:120].rstrip(".")
-            raise self._reading.fault(f"this Parquet file is damaged or cut short ({cause}). Save it again") from None
+            raise self._reading.error(f"this Parquet file is damaged or cut short ({cause}). Save it again") from None
 
 
 def _fields(fields: Any, outer: str) -> Iterator[tuple[str, Any]]:

@@ -13,9 +13,9 @@ from testbed.config.distributions import MAX_TOKENS
 from testbed.config.tables import read_bytes
 from testbed.config.units import MAX_NS
 from testbed.workload.trace import Trace
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.numbers import labels, whole_numbers
-from testbed.workload.traces.table_source import CellError, Cells, Grid
+from testbed.workload.traces.table_source import CellError, Cells, TableSource
 from testbed.workload.traces.terms import adapters, tenants
 from testbed.workload.workload import Column, Prefix, Workload
 
@@ -48,38 +48,38 @@ def is_info(record: dict[str, Any]) -> bool:
     return "format_version" in record and ("backend" in record or "config" in record)
 
 
-def is_requests(grid: Grid) -> bool:
+def is_requests(grid: TableSource) -> bool:
     return set(_COLUMNS) <= set(grid.names)
 
 
-def read_beside(reading: Reading) -> tuple[Trace, bytes]:
+def read_beside(reading: ReadContext) -> tuple[Trace, bytes]:
     """For a file that describes a run."""
     if reading.path.name != INFO:
-        raise reading.fault("it is a copy of a run's run.json, which holds no requests. Give the run's folder")
+        raise reading.error("it is a copy of a run's run.json, which holds no requests. Give the run's folder")
     return read_folder(reading, reading.path.parent)
 
 
-def read_folder(reading: Reading, folder: Path) -> tuple[Trace, bytes]:
+def read_folder(reading: ReadContext, folder: Path) -> tuple[Trace, bytes]:
     """Also returns the bytes of the table. Raises `InputError`."""
-    from testbed.workload.traces.parquet import ParquetGrid
+    from testbed.workload.traces.parquet import ParquetSource
 
     info = _read_info(reading, folder)
     if not os.path.lexists(folder / _REQUESTS):
-        raise reading.fault(f"it has no {_REQUESTS}. Give a trace's file, or the whole folder of one run")
+        raise reading.error(f"it has no {_REQUESTS}. Give a trace's file, or the whole folder of one run")
     content, stored = read_bytes(folder / _REQUESTS, "--trace")
-    grid = ParquetGrid(reading, content)
+    grid = ParquetSource(reading, content)
     if missing := [name for name in _COLUMNS if name not in grid.names]:
-        raise reading.fault(f"its {_REQUESTS} has no column {missing[0]}, which a replay needs. Make the run again")
+        raise reading.error(f"its {_REQUESTS} has no column {missing[0]}, which a replay needs. Make the run again")
     return _replay(reading, grid, info), stored
 
 
-def read_requests(reading: Reading, grid: Grid) -> Trace:
+def read_requests(reading: ReadContext, grid: TableSource) -> Trace:
     """For a run's table, which may have been copied out of its folder. Raises `InputError`."""
     info = _read_info(reading, reading.path.parent) if reading.path.name == _REQUESTS else {}
     return _replay(reading, grid, info)
 
 
-def _read_info(reading: Reading, folder: Path) -> dict[str, Any]:
+def _read_info(reading: ReadContext, folder: Path) -> dict[str, Any]:
     """Returns the run's description, or nothing if the folder has none. Raises `InputError`."""
     if not os.path.lexists(folder / INFO):
         return {}
@@ -90,17 +90,17 @@ def _read_info(reading: Reading, folder: Path) -> dict[str, Any]:
     except (ValueError, LookupError, TypeError, RecursionError):
         version = None
     if type(version) is not int:
-        raise reading.fault(f"its {INFO} has no format_version that can be read. {_DAMAGED}")
+        raise reading.error(f"its {INFO} has no format_version that can be read. {_DAMAGED}")
     if version > FORMAT_VERSION:
-        raise reading.fault(f"the run has format {version}, from a newer release. Upgrade testbed")
+        raise reading.error(f"the run has format {version}, from a newer release. Upgrade testbed")
     return dict(info)
 
 
-def _replay(reading: Reading, grid: Grid, info: dict[str, Any]) -> Trace:
+def _replay(reading: ReadContext, grid: TableSource, info: dict[str, Any]) -> Trace:
     names = [*_COLUMNS, *(name for name in _OPTIONAL_COLUMNS if name in grid.names)]
     values = grid.columns([grid.names.index(name) for name in names])
     if not values[0]:
-        raise reading.fault("it holds no requests")
+        raise reading.error("it holds no requests")
     cells = {name: Cells.whole(name, own) for name, own in zip(names, values, strict=True)}
     config = _section(info, "config")
     # The table of an earlier release has no column for the limit.
@@ -109,10 +109,10 @@ def _replay(reading: Reading, grid: Grid, info: dict[str, Any]) -> Trace:
     try:
         workload = _workload(cells)
     except CellError as error:
-        raise reading.fault(error.cause, grid.place(error.row)) from None
+        raise reading.error(error.cause, grid.place(error.row)) from None
     concurrency = config.get("max_concurrency")
     if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
-        raise reading.fault(f"its max_concurrency is {concurrency!r:.40}, where a count belongs")
+        raise reading.error(f"its max_concurrency is {concurrency!r:.40}, where a count belongs")
     # A closed loop's times follow from that server's speed, and are no part of the traffic.
     if concurrency and _section(info, "summary").get("request_rate") is None:
         workload = replace(workload, arrival_ns=np.zeros_like(workload.arrival_ns))
@@ -134,7 +134,7 @@ def _workload(cells: dict[str, Cells]) -> Workload:
         columns[name] = whole_numbers(filled, "", least, most, _DAMAGED)
     opens = columns["pause_ns"] < 0
     if not opens[0]:
-        raise cells["pause_ns"].fault(0, "The first request follows no other, so start at a conversation's first turn")
+        raise cells["pause_ns"].error(0, "The first request follows no other, so start at a conversation's first turn")
     # When a later turn was due depended on how fast the answers came, so it takes its opener's time.
     due_ns = columns["due_ns"][opens][np.cumsum(opens) - 1]
     order = np.argsort(due_ns, kind="stable")
@@ -175,5 +175,5 @@ def _prefix(all_ends: Cells, all_ids: Cells, row: int) -> Prefix:
         and max(ends + ids) <= _INT64
         and all(earlier <= later for earlier, later in pairwise([0, *ends]))
     ):
-        raise all_ends.fault(row, f"It must rise, and match prefix_ids. {_DAMAGED}")
+        raise all_ends.error(row, f"It must rise, and match prefix_ids. {_DAMAGED}")
     return tuple(zip(ends, ids, strict=True))

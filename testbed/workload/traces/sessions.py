@@ -8,7 +8,7 @@ import numpy as np
 from testbed.config.tables import plain
 from testbed.config.units import MAX_NS
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.formats import MOONCAKE, Format
 from testbed.workload.traces.numbers import labels, numbers
 from testbed.workload.traces.table_source import is_blank
@@ -53,7 +53,7 @@ def session_numbers(names: list[str], rows: Sequence[int]) -> Column | None:
 
 
 def schedule(
-    reading: Reading, columns: Columns, rows: Sequence[int], sessions: list[str] | None, known: Format
+    reading: ReadContext, columns: Columns, rows: Sequence[int], sessions: list[str] | None, known: Format
 ) -> Schedule:
     """Puts the usable `rows` in the order in which they are sent. Raises `InputError` and `CellError`.
 
@@ -78,7 +78,7 @@ def schedule(
     return Schedule(rows, arrival_ns)
 
 
-def arrivals(reading: Reading, columns: Columns, format_unit: str | None) -> tuple[Column, Sequence[int]]:
+def arrivals(reading: ReadContext, columns: Columns, format_unit: str | None) -> tuple[Column, Sequence[int]]:
     """Returns the rows' times in order, from 0, and the position of the row that has each."""
     positions = range(columns.count)
     if "time" not in columns:
@@ -87,7 +87,9 @@ def arrivals(reading: Reading, columns: Columns, format_unit: str | None) -> tup
     return in_order(reading, times_ns(reading, columns["time"], days, columns.delimiter, format_unit), positions)
 
 
-def _chained(reading: Reading, columns: Columns, rows: Sequence[int], sessions: list[str], known: Format) -> Schedule:
+def _chained(
+    reading: ReadContext, columns: Columns, rows: Sequence[int], sessions: list[str], known: Format
+) -> Schedule:
     pauses = _pauses_ns(reading, columns, known)
     has_time = columns.where("time", lambda value: not is_blank(value))
     usable = set(rows)
@@ -99,7 +101,7 @@ def _chained(reading: Reading, columns: Columns, rows: Sequence[int], sessions: 
         if has_time[row] or not sessions[row] or sessions[row] not in latest:
             if pauses[row] and "time" not in columns and row in usable and not reading.ignores("time"):
                 advice = "Give the row a time or an earlier turn in its session, or add --trace-columns delay=none"
-                raise columns["delay"].fault(row, f"It counts from the answer before, and there is none. {advice}")
+                raise columns["delay"].error(row, f"It counts from the answer before, and there is none. {advice}")
             chains[row] = latest[sessions[row]] = []
             waited_ns[sessions[row]] = 0
         else:
@@ -116,7 +118,7 @@ def _chained(reading: Reading, columns: Columns, rows: Sequence[int], sessions: 
         return Schedule(sent, starts_ns)
     pause_ns = [pauses[row] if turn else -1 for chain in ordered for turn, row in enumerate(chain)]
     if sum(pause_ns) > MAX_NS:
-        raise reading.fault("its delays add up to over a century. Check the longest, and their unit")
+        raise reading.error("its delays add up to over a century. Check the longest, and their unit")
     reading.warnings.append(
         "A session's later turns wait for the answer before them. Each prompt has the length that its row gives, "
         "as in Dynamo; the conversation's history is not added to it, as it is in AIPerf."
@@ -124,7 +126,7 @@ def _chained(reading: Reading, columns: Columns, rows: Sequence[int], sessions: 
     return Schedule(sent, np.repeat(starts_ns, list(map(len, ordered))), np.array(pause_ns, dtype=np.int64))
 
 
-def _pauses_ns(reading: Reading, columns: Columns, known: Format) -> list[int]:
+def _pauses_ns(reading: ReadContext, columns: Columns, known: Format) -> list[int]:
     pauses = [0] * columns.count
     for cells in columns.each("delay"):
         given = cells.only([row for row, value in enumerate(cells.values) if not is_blank(value)])

@@ -10,21 +10,21 @@ from testbed.config.units import NS_PER_S
 from testbed.workload.trace import Trace
 from testbed.workload.traces.chats import prompt_lengths
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.context import Reading, counted
+from testbed.workload.traces.context import ReadContext, counted
 from testbed.workload.traces.formats import BURSTGPT, MOONCAKE, recognise
 from testbed.workload.traces.hash_ids import read_prefixes
 from testbed.workload.traces.names import TEXT_ROLES
 from testbed.workload.traces.numbers import is_number, labels, token_counts
 from testbed.workload.traces.outcomes import served_rows
 from testbed.workload.traces.sessions import schedule, session_names, session_numbers
-from testbed.workload.traces.table_source import Grid, is_blank
+from testbed.workload.traces.table_source import TableSource, is_blank
 from testbed.workload.traces.terms import with_terms
 from testbed.workload.traces.text import TokenCounter
 from testbed.workload.traces.usage import whole_lengths
 from testbed.workload.workload import Column, Workload
 
 
-def read_table(reading: Reading, grid: Grid, columns: Columns) -> Trace:
+def read_table(reading: ReadContext, grid: TableSource, columns: Columns) -> Trace:
     """Raises `InputError` and `CellError`."""
     served = served_rows(reading, columns)
     inputs, outputs = _lengths_of_served(reading, columns, served)
@@ -53,17 +53,17 @@ def read_table(reading: Reading, grid: Grid, columns: Columns) -> Trace:
     return Trace(with_terms(reading, workload, columns), known.name, timed="time" in columns)
 
 
-def usable_rows(reading: Reading, usable: np.ndarray, why_not: str) -> Sequence[int]:
+def usable_rows(reading: ReadContext, usable: np.ndarray, why_not: str) -> Sequence[int]:
     """Counts the others in a warning. Raises `InputError` if none is left."""
     if not usable.any():
-        raise reading.fault(f"it holds no requests{' with both input and output tokens' if len(usable) else ''}")
+        raise reading.error(f"it holds no requests{' with both input and output tokens' if len(usable) else ''}")
     if usable.all():
         return range(len(usable))
     reading.warnings.append(f"Left out {int((~usable).sum()):,} of the trace's {len(usable):,} requests, {why_not}")
     return np.flatnonzero(usable).tolist()
 
 
-def _lengths_of_served(reading: Reading, columns: Columns, served: np.ndarray) -> tuple[Column, Column]:
+def _lengths_of_served(reading: ReadContext, columns: Columns, served: np.ndarray) -> tuple[Column, Column]:
     """Every row's input and output. A failed row's are 0, since its cells may be blank."""
     counter = TokenCounter(reading)
     filled = columns if served.all() else columns.only(np.flatnonzero(served).tolist())
@@ -77,7 +77,7 @@ def _lengths_of_served(reading: Reading, columns: Columns, served: np.ndarray) -
     return inputs, outputs
 
 
-def _lengths(reading: Reading, columns: Columns, role: str, counter: TokenCounter) -> Column:
+def _lengths(reading: ReadContext, columns: Columns, role: str, counter: TokenCounter) -> Column:
     if role in columns:
         return token_counts(columns[role], columns.delimiter)
     cells = columns[TEXT_ROLES[role]]
@@ -88,14 +88,14 @@ def _lengths(reading: Reading, columns: Columns, role: str, counter: TokenCounte
             return token_counts(cells, columns.delimiter)
     for index, value in enumerate(cells.values):
         if isinstance(value, list | dict):
-            raise cells.fault(index, f"It must be text. Or name a column of counts with --trace-columns {role}=NAME")
+            raise cells.error(index, f"It must be text. Or name a column of counts with --trace-columns {role}=NAME")
     lengths = counter.count(list(map(str, cells.filled("").values)))
     if role == "input" and "system" in columns:
         lengths += counter.count(list(map(str, columns["system"].filled("").values)))
     return lengths
 
 
-def _warn_of_ties(reading: Reading, arrival_ns: Column) -> None:
+def _warn_of_ties(reading: ReadContext, arrival_ns: Column) -> None:
     if not (arrival_ns % NS_PER_S).any() and (ties := int((np.diff(arrival_ns) == 0).sum())):
         reading.warnings.append(
             f"The trace's times are whole seconds, with {counted(ties, 'request')} in the same second as the one "
@@ -103,7 +103,7 @@ def _warn_of_ties(reading: Reading, arrival_ns: Column) -> None:
         )
 
 
-def _warn_of_unmapped_times(reading: Reading, grid: Grid, columns: Columns) -> None:
+def _warn_of_unmapped_times(reading: ReadContext, grid: TableSource, columns: Columns) -> None:
     if "time" in map(str.lower, reading.settings.trace_columns or {}):
         return
     used = {cells.name for role in columns.by_role for cells in columns.each(role)}

@@ -10,7 +10,7 @@ Recogniser = Callable[[Sequence[str]], set[str]]
 GAP_WORDS = ("-", "\u2013", "\u2014", "n/a", "#n/a", "na", "nan", "null")
 
 
-class Grid(Protocol):
+class TableSource(Protocol):
     # The syntax, for people.
     kind: str
     names: list[str]
@@ -57,7 +57,7 @@ class Cells(NamedTuple):
         """With `default` in the blank cells."""
         return self._replace(values=[default if is_blank(value) else value for value in self.values])
 
-    def fault(self, index: int, mend: str) -> CellError:
+    def error(self, index: int, mend: str) -> CellError:
         value = self.values[index]
         return CellError(self.rows[index], f"{self.name} is {'missing' if is_blank(value) else shown(value)}. {mend}")
 

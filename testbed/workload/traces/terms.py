@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.numbers import labels, whole_numbers
 from testbed.workload.traces.table_source import Cells, shown
 from testbed.workload.workload import Column, Workload
@@ -15,7 +15,7 @@ _UNNAMED_TENANT = "default"
 _MAX_PRIORITY = 1 << 31
 
 
-def with_terms(reading: Reading, workload: Workload, columns: Columns) -> Workload:
+def with_terms(reading: ReadContext, workload: Workload, columns: Columns) -> Workload:
     """Adds those that the trace has. `columns` has a row for each request. Raises `CellError`."""
     if "tenant" in columns:
         tenant, tenant_names = tenants(_one_spelling(reading, columns["tenant"]))
@@ -57,7 +57,7 @@ def _numbered(names: list[str], indices: dict[str, int]) -> tuple[Column, tuple[
     return column, tuple(name.encode(errors="backslashreplace").decode() for name in indices)
 
 
-def _one_spelling(reading: Reading, cells: Cells) -> list[str]:
+def _one_spelling(reading: ReadContext, cells: Cells) -> list[str]:
     """Names that differ only in letter case or in how Unicode spells them take the first one's form."""
     names = labels(cells)
     firsts: dict[str, str] = {}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from testbed.errors import InputError, MissingExtraError
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.workload import Column
 
 _CHARACTERS_PER_TOKEN = 4
@@ -21,7 +21,7 @@ _FILE = "tokenizer.json"
 class TokenCounter:
     """Counts text alone: no special tokens, and no chat template."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ReadContext) -> None:
         self._reading = reading
 
     def count(self, texts: Sequence[str]) -> Column:

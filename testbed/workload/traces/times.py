@@ -10,7 +10,7 @@ import numpy as np
 
 from testbed.config.units import MAX_NS, NS_PER_MS, NS_PER_S
 from testbed.errors import InputError
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.dates import dates_ns, is_time_of_day
 from testbed.workload.traces.names import split_unit
 from testbed.workload.traces.numbers import Exact, is_number, numbers
@@ -27,7 +27,9 @@ class Nanoseconds(int):
     """A time whose unit the file's own types gave."""
 
 
-def times_ns(reading: Reading, cells: Cells, days: Cells | None, delimiter: str, format_unit: str | None) -> list[int]:
+def times_ns(
+    reading: ReadContext, cells: Cells, days: Cells | None, delimiter: str, format_unit: str | None
+) -> list[int]:
     """From any origin. `days` is a column of dates, for times of day. Raises `InputError` and `CellError`."""
     first = list(islice((value for value in cells.values if not is_blank(value)), 21))
     if days is not None and first and is_time_of_day(first[0]):
@@ -37,7 +39,7 @@ def times_ns(reading: Reading, cells: Cells, days: Cells | None, delimiter: str,
         raise InputError(f"--trace-columns date= does nothing, since {cells.name} is not a time of day. Leave it out.")
     if first and isinstance(first[0], Nanoseconds):
         if None in cells.values:
-            raise cells.fault(cells.values.index(None), "Every request needs a time")
+            raise cells.error(cells.values.index(None), "Every request needs a time")
         return cells.values
     if first and WITH_UNIT.fullmatch(str(first[0])):
         return _with_units(cells, delimiter)
@@ -45,12 +47,12 @@ def times_ns(reading: Reading, cells: Cells, days: Cells | None, delimiter: str,
         return dates_ns(reading, cells)
     values = numbers(cells, delimiter, "It must be a number, or every time must be a date and a time of day")
     if len(values) > 1 and all(map(_is_rounded, values)) and len(set(values)) < len(values):
-        raise cells.fault(0, "A spreadsheet has rounded these times. Save the column with all its digits")
+        raise cells.error(0, "A spreadsheet has rounded these times. Save the column with all its digits")
     unit_ns = NS_PER_UNIT[_unit(reading, cells.name, values, format_unit)]
     return [round(value * unit_ns) for value in values]
 
 
-def delays_ns(reading: Reading, cells: Cells, delimiter: str, format_unit: str | None) -> list[int]:
+def delays_ns(reading: ReadContext, cells: Cells, delimiter: str, format_unit: str | None) -> list[int]:
     """Reads a column of durations with no blank cell. Raises `InputError` and `CellError`."""
     if not cells.values:
         return []
@@ -62,20 +64,20 @@ def delays_ns(reading: Reading, cells: Cells, delimiter: str, format_unit: str |
         values = numbers(cells, delimiter, "It must be a number, or add --trace-columns delay=none")
         unit = split_unit(cells.name)[1] or reading.use("trace_time_unit") or format_unit
         if not unit and any(values):
-            raise reading.fault(
+            raise reading.error(
                 f"nothing says in which unit {cells.name} is. Add --trace-time-unit with s, ms, us or ns"
             )
         delays = [round(value * NS_PER_UNIT[unit or "s"]) for value in values]
     if min(delays) < 0:
-        raise cells.fault(delays.index(min(delays)), "It must be 0 or more")
+        raise cells.error(delays.index(min(delays)), "It must be 0 or more")
     return delays
 
 
-def in_order(reading: Reading, times: list[int], rows: Sequence[int]) -> tuple[Column, Sequence[int]]:
+def in_order(reading: ReadContext, times: list[int], rows: Sequence[int]) -> tuple[Column, Sequence[int]]:
     """Arrivals from 0, and the row of each. Equal times keep their order."""
     first = min(times)
     if max(times) - first > MAX_NS:
-        raise reading.fault("its times span over a century. Check the earliest, the latest and --trace-time-unit")
+        raise reading.error("its times span over a century. Check the earliest, the latest and --trace-time-unit")
     arrival_ns = np.fromiter((time - first for time in times), np.int64, len(times))
     if (np.diff(arrival_ns) >= 0).all():
         return arrival_ns, rows
@@ -88,7 +90,7 @@ def _with_units(cells: Cells, delimiter: str) -> list[int]:
     amounts, units_ns = [], []
     for index, value in enumerate(cells.values):
         if not (match := WITH_UNIT.fullmatch(str(value))):
-            raise cells.fault(index, mend)
+            raise cells.error(index, mend)
         amounts.append(match[1])
         units_ns.append(NS_PER_UNIT[match[2].lower()])
     values = numbers(cells._replace(values=amounts), delimiter, mend)
@@ -119,7 +121,7 @@ def _epoch_unit(least: Exact, most: Exact) -> str | None:
     return None
 
 
-def _unit(reading: Reading, name: str, values: list[Exact], format_unit: str | None) -> str:
+def _unit(reading: ReadContext, name: str, values: list[Exact], format_unit: str | None) -> str:
     named = split_unit(name)[1]
     if given := reading.use("trace_time_unit"):
         if (own := named or format_unit) and own != given:
@@ -132,13 +134,13 @@ def _unit(reading: Reading, name: str, values: list[Exact], format_unit: str | N
     least, most = min(values), max(values)
     epoch = _epoch_unit(least, most)
     if epoch and format_unit and epoch != format_unit:
-        raise reading.fault(
+        raise reading.error(
             f"{name} is in {format_unit} in this format, but its values look like Unix times in {epoch}. "
             f"Say which with --trace-time-unit {epoch} or {format_unit}"
         )
     if unit := format_unit or epoch:
         return unit
-    raise reading.fault(
+    raise reading.error(
         f"{name} runs from {str(least)[:24]} to {str(most)[:24]}, and nothing says in which unit. "
         "Add --trace-time-unit with s, ms, us or ns"
     )

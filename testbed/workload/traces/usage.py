@@ -5,14 +5,14 @@ import numpy as np
 from testbed.config.distributions import MAX_TOKENS
 from testbed.config.tables import plain
 from testbed.workload.traces.columns import Columns
-from testbed.workload.traces.context import Reading
+from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.table_source import CellError
 from testbed.workload.workload import Column
 
 _CACHE_ROLES = ("cache_read", "cache_write")
 
 
-def whole_lengths(reading: Reading, columns: Columns, inputs: Column, outputs: Column) -> tuple[Column, Column]:
+def whole_lengths(reading: ReadContext, columns: Columns, inputs: Column, outputs: Column) -> tuple[Column, Column]:
     """Returns the lengths of the whole prompts and answers. Raises `CellError`.
 
     Anthropic and Bedrock count cached tokens apart from the input, and Gemini reasoning apart from the output.
@@ -47,7 +47,7 @@ def _shown_by_totals(uncounted: Column, part: Column, other_part: Column) -> boo
     return bool(fits[part > 0].all())
 
 
-def _cache_is_apart(reading: Reading, columns: Columns, inputs: Column, cached: Column, uncounted: Column) -> bool:
+def _cache_is_apart(reading: ReadContext, columns: Columns, inputs: Column, cached: Column, uncounted: Column) -> bool:
     input_name = plain(columns["input"].name)
     if (cached > inputs).any() or "uncached" in input_name:
         return True
@@ -62,7 +62,7 @@ def _cache_is_apart(reading: Reading, columns: Columns, inputs: Column, cached: 
     return False
 
 
-def _reasoning_is_apart(reading: Reading, columns: Columns, outputs: Column, uncounted: Column) -> bool:
+def _reasoning_is_apart(reading: ReadContext, columns: Columns, outputs: Column, uncounted: Column) -> bool:
     reasoning = columns.optional_counts("reasoning")
     name = columns["reasoning"].name
     if (reasoning > outputs).any() or "thought" in plain(name):
@@ -72,11 +72,11 @@ def _reasoning_is_apart(reading: Reading, columns: Columns, outputs: Column, unc
     return False
 
 
-def _warn_of_doubt(reading: Reading, whole: str, part: str) -> None:
+def _warn_of_doubt(reading: ReadContext, whole: str, part: str) -> None:
     reading.warnings.append(f"{whole} is taken to include {part}. If it does not, add a column total_tokens.")
 
 
-def _warn_of_unknown_prefixes(reading: Reading, columns: Columns, inputs: Column) -> None:
+def _warn_of_unknown_prefixes(reading: ReadContext, columns: Columns, inputs: Column) -> None:
     if "hash_ids" not in columns and (hits := int(columns.optional_counts("cache_read").sum())):
         reading.warnings.append(
             f"By {columns['cache_read'].name}, {hits / inputs.sum():.0%} of the prompts' tokens came from a cache. "

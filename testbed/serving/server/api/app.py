@@ -20,33 +20,33 @@ from testbed.serving.generation_config import SamplingDefaults
 from testbed.serving.origins import loopback_names
 from testbed.serving.server.api import scaling
 from testbed.serving.server.api.errors import ApiError
-from testbed.serving.server.api.middleware import MOST_BODY_BYTES, Doorman, LoopbackGuard, read_body
-from testbed.serving.server.api.output_collector import Question
-from testbed.serving.server.api.request_parser import Reader
+from testbed.serving.server.api.middleware import MAX_BODY_BYTES, AuthMiddleware, LoopbackGuard, read_body
+from testbed.serving.server.api.output_collector import ParsedRequest
+from testbed.serving.server.api.request_parser import RequestParser
 from testbed.serving.server.api.responses import ChatCompletion, Completion, Embeddings, json_response
-from testbed.serving.server.engine.async_llm import Desk
+from testbed.serving.server.engine.async_llm import AsyncLLM
 from testbed.serving.server.engine.fleet import Fleet
-from testbed.serving.server.engine.messages import CommandName, Ready
+from testbed.serving.server.engine.messages import CommandName, EngineCoreReady
 from testbed.serving.server.metrics import Metrics
 
 # A larger body is read in a thread, so that tokenising it holds up no stream.
 _MAX_BYTES_IN_THE_LOOP = 4096
 # Threads for the bodies of up to each size. A prompt never waits for a far larger one, and few large ones take memory.
-_THREADS_BY_BODY_BYTES = {64 << 10: 2, 1 << 20: 1, MOST_BODY_BYTES: 1}
+_THREADS_BY_BODY_BYTES = {64 << 10: 2, 1 << 20: 1, MAX_BODY_BYTES: 1}
 Read = TypeVar("Read")
 
 
 class Api:
     def __init__(
-        self, settings: Settings, fleet: Fleet, ready: Ready, tokenizer: Any, defaults: SamplingDefaults
+        self, settings: Settings, fleet: Fleet, ready: EngineCoreReady, tokenizer: Any, defaults: SamplingDefaults
     ) -> None:
         self._settings, self._ready = settings, ready
         self.model_name = settings.served_model_name or settings.model
         self._created = int(time.time())
         self._metrics = Metrics(self.model_name, ready.config.max_model_len, ready.gpu_memory_utilization)
-        self._reader = Reader(tokenizer, ready, self.model_name, settings, defaults)
+        self._reader = RequestParser(tokenizer, ready, self.model_name, settings, defaults)
         self._threads = {size: ThreadPoolExecutor(count) for size, count in _THREADS_BY_BODY_BYTES.items()}
-        self.desk = Desk(fleet, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE)
+        self.async_llm = AsyncLLM(fleet, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE)
 
     def app(self, address: str) -> FastAPI:
         """`address` is the one that it listens on."""
@@ -67,9 +67,9 @@ class Api:
             "/sleep": ("POST", self._sleep),
             "/wake_up": ("POST", self._wake_up),
             "/is_sleeping": ("GET", self._is_sleeping),
-            "/replicas": ("GET", partial(scaling.list_replicas, self.desk)),
-            "/replicas/add": ("POST", partial(scaling.add_replica, self.desk)),
-            "/replicas/drain": ("POST", partial(scaling.drain_replica, self.desk)),
+            "/replicas": ("GET", partial(scaling.list_replicas, self.async_llm)),
+            "/replicas/add": ("POST", partial(scaling.add_replica, self.async_llm)),
+            "/replicas/drain": ("POST", partial(scaling.drain_replica, self.async_llm)),
         }
         for path, (method, route) in control_routes.items():
             routes[path] = method, route if self._settings.enable_control_routes else _turned_off
@@ -77,19 +77,19 @@ class Api:
             app.add_route(path, route, [method])
         for kind in (ApiError, InputError, HTTPException, Exception):
             app.add_exception_handler(kind, _as_json)
-        app.add_middleware(Doorman, self._settings.key, routes, self._metrics)
+        app.add_middleware(AuthMiddleware, self._settings.key, routes, self._metrics)
         app.add_middleware(LoopbackGuard, loopback_names(address, self._settings.host))
         return app
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        self.desk.fleet.listen()
+        self.async_llm.fleet.listen()
         # A full collection over all that is imported would stall every stream.
         gc.freeze()
         with ExitStack() as stack:
             for pool in self._threads.values():
                 stack.enter_context(pool)
-            stack.enter_context(closing(self.desk.fleet))
+            stack.enter_context(closing(self.async_llm.fleet))
             yield
 
     async def _read(self, request: Request, read: Callable[[bytes], Read]) -> Read:
@@ -98,10 +98,12 @@ class Api:
         threads = next(pool for size, pool in self._threads.items() if len(body) <= size)
         return await asyncio.get_running_loop().run_in_executor(threads, read, body)
 
-    async def _answer(self, request: Request, read: Callable[[bytes], Question], reply: type[Completion]) -> Response:
+    async def _answer(
+        self, request: Request, read: Callable[[bytes], ParsedRequest], reply: type[Completion]
+    ) -> Response:
         arrival_ns = time.monotonic_ns()
-        self.desk.check_room()
-        return reply(self.desk, await self._read(request, read), arrival_ns, self.model_name)
+        self.async_llm.check_room()
+        return reply(self.async_llm, await self._read(request, read), arrival_ns, self.model_name)
 
     async def _completions(self, request: Request) -> Response:
         return await self._answer(request, self._reader.completion, Completion)
@@ -135,14 +137,14 @@ class Api:
         return json_response({"object": "list", "data": [model, *adapters]})
 
     async def _health(self, _: Request) -> Response:
-        self.desk.check_alive()
+        self.async_llm.check_alive()
         return Response()
 
     async def _scrape(self, _: Request) -> Response:
         return Response(self._metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
     async def _is_sleeping(self, _: Request) -> Response:
-        return json_response({"is_sleeping": self.desk.asleep})
+        return json_response({"is_sleeping": self.async_llm.asleep})
 
     async def _reset_prefix_cache(self, request: Request) -> Response:
         return await self._command(request, "reset_prefix_cache")
@@ -158,7 +160,7 @@ class Api:
             if only.get(key) != value:
                 mend = f"Only {key}={only[key]} is." if key in only else "Leave it out."
                 raise ApiError(400, f"{key}={value} is not supported. {mend}", key)
-        await self.desk.command(name)
+        await self.async_llm.command(name)
         return json_response({"success": True})
 
 

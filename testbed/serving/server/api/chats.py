@@ -15,7 +15,7 @@ from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.limits import MAX_MESSAGES
 from testbed.serving.tools import END_TOOL_CALL, STYLES, TOOL_CALL, Toolbox, spelled_out, with_calls_in_content
 
-MOST_TOOLS = 128
+MAX_TOOLS = 128
 
 
 class Chat(Struct):
@@ -23,7 +23,7 @@ class Chat(Struct):
     add_generation_prompt: bool = True
     # The template has put them in.
     add_special_tokens: bool = False
-    tools: Annotated[list[Json], Meta(max_length=MOST_TOOLS)] = []
+    tools: Annotated[list[Json], Meta(max_length=MAX_TOOLS)] = []
     chat_template_kwargs: Json = {}
 
 

@@ -14,7 +14,7 @@ from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.responses import json_response
 from testbed.serving.server.metrics import Metrics
 
-MOST_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES = 8 << 20
 # Probes and scrapers carry no key. These neither compute nor change anything, and are not counted.
 _OPEN_PATHS = ("/health", "/metrics")
 
@@ -35,7 +35,7 @@ class LoopbackGuard:
         await self._app(scope, receive, send)
 
 
-class Doorman:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, key: str | None, paths: Collection[str], metrics: Metrics) -> None:
         self._app, self._key, self._paths, self._metrics = app, key and key.encode(), paths, metrics
 
@@ -71,14 +71,14 @@ class Doorman:
 
 async def read_body(request: Request) -> bytes:
     """Raises `ApiError` as soon as it is known to be too large."""
-    too_large = ApiError(413, f"A request's body can have {MOST_BODY_BYTES >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    too_large = ApiError(413, f"A request's body can have {MAX_BODY_BYTES >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     try:
         async for part in request.stream():
             body += part
-            if len(body) > MOST_BODY_BYTES:
+            if len(body) > MAX_BODY_BYTES:
                 raise too_large
     except ClientDisconnect:
         raise ApiError(499, "The client has gone.") from None

@@ -11,13 +11,13 @@ from testbed.serving.reasoning import Thinking
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.limits import MAX_UNWRITTEN_LOGPROB_BYTES
 from testbed.serving.server.api.logprobs import ChatLogprobs, CompletionLogprobs
-from testbed.serving.server.engine.messages import Piece
+from testbed.serving.server.engine.messages import EngineCoreOutput
 from testbed.serving.token_text import TokenBytes
 from testbed.serving.tools import Toolbox
 
 
 @dataclass(frozen=True)
-class Question:
+class ParsedRequest:
     # Arrays, which take a ninth of the memory of lists.
     prompts: Sequence[Sequence[int]]
     params: SamplingParams
@@ -41,7 +41,7 @@ class Question:
 
 
 class Choice:
-    def __init__(self, call: "Call", index: int, prompt: Sequence[int], tokenizer: Any) -> None:
+    def __init__(self, call: "OutputCollector", index: int, prompt: Sequence[int], tokenizer: Any) -> None:
         self.call, self.index, self.prompt_tokens = call, index, len(prompt)
         self._params = params = call.question.params
         self._detokenizer = Detokenizer(tokenizer, prompt, params)
@@ -59,7 +59,7 @@ class Choice:
         self.stop_reason: int | str | None = None
         self.embedding = b""
 
-    def take(self, piece: Piece, time_ns: int) -> None:
+    def take(self, piece: EngineCoreOutput, time_ns: int) -> None:
         """Tokens after a stop string are dropped."""
         params, text = self._params, self._detokenizer
         self.admitted_ns, self.cached_tokens, self.preemptions = (
@@ -88,7 +88,7 @@ class Choice:
         if self._logprobs:
             self._add_logprobs(self._logprobs, piece, text_offsets)
 
-    def _add_logprobs(self, writer: CompletionLogprobs, piece: Piece, text_offsets: list[int]) -> None:
+    def _add_logprobs(self, writer: CompletionLogprobs, piece: EngineCoreOutput, text_offsets: list[int]) -> None:
         bytes_before = writer.unwritten_bytes
         pieces = self._detokenizer.pieces[self.tokens - len(text_offsets) :]
         for candidates, text, offset in zip(piece.logprobs, [*pieces, None], text_offsets, strict=False):
@@ -106,10 +106,10 @@ class Choice:
         return text[start:end], self._logprobs.take()
 
 
-class Call:
+class OutputCollector:
     """Nothing waits for its reader. One that is slow gets several steps' tokens in one chunk."""
 
-    def __init__(self, question: Question, arrival_ns: int, tokenizer: Any, token_bytes: TokenBytes) -> None:
+    def __init__(self, question: ParsedRequest, arrival_ns: int, tokenizer: Any, token_bytes: TokenBytes) -> None:
         self.question, self.arrival_ns, self._tokenizer = question, arrival_ns, tokenizer
         self.token_bytes = token_bytes
         self._unwritten_logprob_bytes = 0

@@ -19,17 +19,17 @@ from testbed.serving.server.api.bodies import Json, refuse_the_rest, take, take_
 from testbed.serving.server.api.chats import Chat, ChatReader
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.formats import take_format
-from testbed.serving.server.api.output_collector import Question
-from testbed.serving.server.engine.messages import Ready
+from testbed.serving.server.api.output_collector import ParsedRequest
+from testbed.serving.server.engine.messages import EngineCoreReady
 from testbed.serving.structured import Format, grammar_text
 
-MOST_N = 64
-MOST_CHOICES = 1024
+MAX_N = 64
+MAX_CHOICES = 1024
 # Of the lists that every step of a request goes through.
-MOST_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024}
+MAX_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024}
 LONGEST_STOP = 1024
 # The core gets a copy with each prompt.
-_MOST_GRAMMAR_BYTES = 16 << 20
+_MAX_GRAMMAR_BYTES = 16 << 20
 _SAMPLING = [field.name for field in fields(SamplingParams)]
 _NEEDS_WEIGHTS = "needs a model's weights, and this server only simulates its engine."
 
@@ -74,11 +74,11 @@ class _Tokens(Struct):
     tokens: list[int]
 
 
-class Reader:
+class RequestParser:
     """Every method raises `ApiError` or `InputError`."""
 
     def __init__(
-        self, tokenizer: Any, ready: Ready, model_name: str, settings: Settings, defaults: SamplingDefaults
+        self, tokenizer: Any, ready: EngineCoreReady, model_name: str, settings: Settings, defaults: SamplingDefaults
     ) -> None:
         self._tokenizer, self._ready, self._simulated = tokenizer, ready, settings.simulate
         # By the name in a request.
@@ -87,7 +87,7 @@ class Reader:
         self._defaults = defaults
         self._max_tokenized = max(limits.MAX_TOKENIZED, ready.config.max_model_len)
 
-    def completion(self, raw: bytes) -> Question:
+    def completion(self, raw: bytes) -> ParsedRequest:
         body, adapter = self._body(raw, nullable="max_tokens")
         terms, text, asked, sampling = take(body, _Terms), take(body, _Text), take_format(body), _take_sampling(body)
         refuse_the_rest(body)
@@ -96,7 +96,7 @@ class Reader:
         question = self._question(prompts, params, terms, adapter, "prompt")
         return self._constrained(question, *asked) if asked else question
 
-    def embeddings(self, raw: bytes) -> Question:
+    def embeddings(self, raw: bytes) -> ParsedRequest:
         body, adapter = self._body(raw)
         if self._simulated:
             raise ApiError(400, f"An embedding {_NEEDS_WEIGHTS}")
@@ -106,7 +106,7 @@ class Reader:
         question = self._question(prompts, PROMPT_ONLY, terms, adapter, "input")
         return replace(question, embedding_format=given.encoding_format)
 
-    def chat(self, raw: bytes) -> Question:
+    def chat(self, raw: bytes) -> ParsedRequest:
         body, adapter = self._body(raw)
         terms, chat, own = take(body, _Terms), take(body, Chat), take(body, _ChatSampling)
         asked, toolbox = take_format(body), self._chats.take_toolbox(body, chat)
@@ -175,8 +175,8 @@ class Reader:
 
     def _encode_each(self, given: str | list[Any], add_special_tokens: bool, n: int, field: str) -> list[Sequence[int]]:
         prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-        if len(prompts) * n > MOST_CHOICES:
-            raise ApiError(400, f"A request can have {MOST_CHOICES:,} answers over all its prompts.", field)
+        if len(prompts) * n > MAX_CHOICES:
+            raise ApiError(400, f"A request can have {MAX_CHOICES:,} answers over all its prompts.", field)
         return [self._encode(own, add_special_tokens, field) for own in prompts]
 
     def _encode(self, prompt: Any, add_special_tokens: bool, field: str) -> Sequence[int]:
@@ -199,12 +199,12 @@ class Reader:
             raise ApiError(400, str(error), field) from None
         return array("i", token_ids)
 
-    def _constrained(self, question: Question, field: str, shape: Format) -> Question:
+    def _constrained(self, question: ParsedRequest, field: str, shape: Format) -> ParsedRequest:
         try:
             if self._simulated:
                 raise InputError(f"Keeping to {field} {_NEEDS_WEIGHTS}")
             question.params.check_constrainable()
-            if len(grammar := grammar_text(shape)) * len(question.prompts) > _MOST_GRAMMAR_BYTES:
+            if len(grammar := grammar_text(shape)) * len(question.prompts) > _MAX_GRAMMAR_BYTES:
                 raise InputError(f"{field} is too long for so many prompts. Send them in several requests.")
             return replace(question, grammar=grammar, grammar_field=field)
         except InputError as error:
@@ -212,7 +212,7 @@ class Reader:
 
     def _question(
         self, prompts: Sequence[Sequence[int]], params: SamplingParams, terms: _Terms, adapter: str, field: str
-    ) -> Question:
+    ) -> ParsedRequest:
         if terms.stream_options is not None and not terms.stream:
             raise ApiError(400, "stream_options needs stream to be true.", "stream_options")
         options = take_all(terms.stream_options or {}, _StreamOptions)
@@ -223,7 +223,7 @@ class Reader:
         except InputError as error:
             raise ApiError(400, str(error), "logit_bias") from None
         limits.check_answers(list(map(len, prompts)), params, self._ready.config.max_model_len, field)
-        return Question(
+        return ParsedRequest(
             prompts=prompts,
             params=params,
             priority=terms.priority,
@@ -242,11 +242,11 @@ def _take_sampling(body: Json) -> Json:
 
 
 def _params(sampling: Json) -> SamplingParams:
-    for name, most in MOST_ITEMS.items():
+    for name, most in MAX_ITEMS.items():
         if isinstance(items := sampling.get(name), list | dict) and len(items) > most:
             raise ApiError(400, f"{name} can hold {most:,} items, not {len(items):,}.", name)
-    if isinstance(n := sampling.get("n"), int) and not 1 <= n <= MOST_N:
-        raise ApiError(400, f"n must be from 1 to {MOST_N}.", "n")
+    if isinstance(n := sampling.get("n"), int) and not 1 <= n <= MAX_N:
+        raise ApiError(400, f"n must be from 1 to {MAX_N}.", "n")
     try:
         params = SamplingParams(**sampling)
     except (ValueError, OverflowError) as error:

@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from testbed.serving.reasoning import ReasoningSplitter, Thinking
 from testbed.serving.server.api.errors import ApiError
-from testbed.serving.server.api.output_collector import Call, Choice, Question
-from testbed.serving.server.engine.async_llm import Desk
+from testbed.serving.server.api.output_collector import Choice, OutputCollector, ParsedRequest
+from testbed.serving.server.engine.async_llm import AsyncLLM
 from testbed.serving.tool_calls import CallSplitter
 
 Json = dict[str, Any]
@@ -34,9 +34,9 @@ class Completion(Response):
 
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, desk: Desk, question: Question, arrival_ns: int, model_name: str) -> None:
+    def __init__(self, async_llm: AsyncLLM, question: ParsedRequest, arrival_ns: int, model_name: str) -> None:
         super().__init__()
-        self._desk, self._question, self._arrival_ns = desk, question, arrival_ns
+        self._async_llm, self._question, self._arrival_ns = async_llm, question, arrival_ns
         kind = self._CHUNK if question.stream else self._WHOLE
         self._head = {
             "id": f"{self._PREFIX}-{uuid.uuid4().hex}",
@@ -46,7 +46,7 @@ class Completion(Response):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = self._desk.place(self._question, self._arrival_ns)
+        call = self._async_llm.place(self._question, self._arrival_ns)
         watcher = asyncio.create_task(self._watch(call, receive))
         try:
             if self._question.stream:
@@ -59,17 +59,17 @@ class Completion(Response):
                 await json_response(whole)(scope, receive, send)
         finally:
             watcher.cancel()
-            self._desk.close(call)
+            self._async_llm.close(call)
 
-    def _whole(self, call: Call) -> Json:
+    def _whole(self, call: OutputCollector) -> Json:
         return self._head | {"choices": list(map(self._choice, call.choices)), "usage": call.usage()}
 
-    async def _watch(self, call: Call, receive: Receive) -> None:
+    async def _watch(self, call: OutputCollector, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         call.fail(ApiError(499, "The client has gone."))
 
-    async def _stream(self, call: Call, send: Send) -> None:
+    async def _stream(self, call: OutputCollector, send: Send) -> None:
         def event(choices: list[Json], usage: Json | None) -> bytes:
             return b"data: " + _encode({**self._head, "choices": choices, "usage": usage}) + b"\n\n"
 
@@ -138,7 +138,7 @@ class ChatCompletion(Completion):
 class Embeddings(Completion):
     _PREFIX, _WHOLE = "embd", "list"
 
-    def _whole(self, call: Call) -> Json:
+    def _whole(self, call: OutputCollector) -> Json:
         def encoded(vector: bytes) -> Any:
             if self._question.embedding_format == "base64":
                 return base64.b64encode(vector).decode()

@@ -4,35 +4,37 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from testbed.config.pools import MOST_REAL_REPLICAS
+from testbed.config.pools import MAX_REAL_REPLICAS
 from testbed.errors import InputError
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.middleware import read_body
 from testbed.serving.server.api.responses import json_response
-from testbed.serving.server.engine.async_llm import Desk
+from testbed.serving.server.engine.async_llm import AsyncLLM
 from testbed.serving.server.engine.fleet import Replica
 
 
-async def list_replicas(desk: Desk, _: Request) -> Response:
-    return json_response({"replicas": list(map(_described, desk.fleet.replicas.values()))})
+async def list_replicas(async_llm: AsyncLLM, _: Request) -> Response:
+    return json_response({"replicas": list(map(_described, async_llm.fleet.replicas.values()))})
 
 
-async def add_replica(desk: Desk, request: Request) -> Response:
+async def add_replica(async_llm: AsyncLLM, request: Request) -> Response:
     role = await _only_parameter(request, "role") or "combined"
-    if desk.asleep or sum(own.state != "dead" for own in desk.fleet.replicas.values()) >= MOST_REAL_REPLICAS:
-        raise ApiError(409, "The engine is asleep." if desk.asleep else f"There can be {MOST_REAL_REPLICAS} replicas.")
-    return json_response(_described(desk.fleet.add(role)), 202)
+    if async_llm.asleep or sum(own.state != "dead" for own in async_llm.fleet.replicas.values()) >= MAX_REAL_REPLICAS:
+        raise ApiError(
+            409, "The engine is asleep." if async_llm.asleep else f"There can be {MAX_REAL_REPLICAS} replicas."
+        )
+    return json_response(_described(async_llm.fleet.add(role)), 202)
 
 
-async def drain_replica(desk: Desk, request: Request) -> Response:
+async def drain_replica(async_llm: AsyncLLM, request: Request) -> Response:
     wanted = await _only_parameter(request, "id")
-    if not (replica := next((own for own in desk.fleet.replicas.values() if str(own.id) == wanted), None)):
+    if not (replica := next((own for own in async_llm.fleet.replicas.values() if str(own.id) == wanted), None)):
         raise ApiError(404, "Give the id of a replica, as in /replicas/drain?id=1. GET /replicas lists them.", "id")
     try:
-        desk.fleet.drain(replica)
+        async_llm.fleet.drain(replica)
     except InputError as error:
         raise ApiError(409, str(error)) from None
-    desk.courier.retire_drained()
+    async_llm.fleet_client.retire_drained()
     return json_response(_described(replica), 202)
 
 

@@ -8,19 +8,19 @@ from itertools import count
 from typing import Any
 
 from testbed.serving.server.api.errors import ApiError
-from testbed.serving.server.api.output_collector import Call, Choice, Question
+from testbed.serving.server.api.output_collector import Choice, OutputCollector, ParsedRequest
 from testbed.serving.server.engine.fleet import Fleet, Replica
-from testbed.serving.server.engine.fleet_client import Courier, Sender
+from testbed.serving.server.engine.fleet_client import FleetClient, OutputHandler
 from testbed.serving.server.engine.messages import (
     Command,
     CommandName,
-    Failed,
+    EngineCoreFailed,
+    EngineCoreOutputs,
+    EngineCoreReady,
+    EngineCoreRequest,
     FromCore,
-    Order,
-    Ready,
     Refused,
     Reply,
-    Report,
 )
 from testbed.serving.server.metrics import Metrics
 from testbed.serving.token_text import TokenBytes
@@ -39,21 +39,21 @@ class _Backlog:
     unstarted: dict[int, int] = field(default_factory=dict)
 
 
-class Desk(Sender):
+class AsyncLLM(OutputHandler):
     def __init__(self, fleet: Fleet, tokenizer: Any, metrics: Metrics, max_queue: int) -> None:
         self.fleet, self._tokenizer, self._metrics, self._max_queue = fleet, tokenizer, metrics, max_queue
-        self.courier = Courier(fleet, self)
+        self.fleet_client = FleetClient(fleet, self)
         self._token_bytes = TokenBytes(tokenizer)
         self._ids = count()
-        self._backlogs: dict[Call, _Backlog] = {}
+        self._backlogs: dict[OutputCollector, _Backlog] = {}
         # By the order's id, and the answer's index in it.
         self._open: dict[tuple[int, int], Choice] = {}
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, OutputCollector] = {}
         self._one_command = asyncio.Lock()
         self._replies: dict[Replica, asyncio.Future[str | None]] = {}
         self.asleep = False
         for replica in fleet.serving():
-            self.hear(replica, replica.ready)
+            self.on_message(replica, replica.ready)
 
     @property
     def death(self) -> str | None:
@@ -80,10 +80,10 @@ class Desk(Sender):
             self._metrics.turned_away.inc()
             raise ApiError(429, f"The queue is full, at {self._max_queue:,} requests. Try again later.")
 
-    def place(self, question: Question, arrival_ns: int) -> Call:
+    def place(self, question: ParsedRequest, arrival_ns: int) -> OutputCollector:
         """The call must be closed. Raises `ApiError`."""
         self.check_room(len(question.prompts) * question.params.n)
-        call = Call(question, arrival_ns, self._tokenizer, self._token_bytes)
+        call = OutputCollector(question, arrival_ns, self._tokenizer, self._token_bytes)
         choices = iter(call.choices)
         for _ in question.prompts:
             call.orders.append(order := next(self._ids))
@@ -97,7 +97,7 @@ class Desk(Sender):
             raise
         return call
 
-    def _send_prompts(self, call: Call) -> None:
+    def _send_prompts(self, call: OutputCollector) -> None:
         question, params, backlog = call.question, call.question.params, self._backlogs[call]
         arguments = vars(params) | {"stop": (), "logit_bias": dict(params.logit_bias)}
         terms = question.cache_salt, question.priority, question.tenant, question.adapter
@@ -112,15 +112,15 @@ class Desk(Sender):
             backlog.unsent.popleft()
             backlog.unstarted[order] = tokens
             unstarted_tokens += tokens
-            self.courier.place(Order(order, call.arrival_ns, list(prompt), arguments, *terms, *task))
+            self.fleet_client.place(EngineCoreRequest(order, call.arrival_ns, list(prompt), arguments, *terms, *task))
         del self._backlogs[call]
 
-    def close(self, call: Call) -> None:
+    def close(self, call: OutputCollector) -> None:
         """Cancels whatever of it has not ended."""
         self._backlogs.pop(call, None)
         for order in call.orders:
             if order in self._calls:
-                self._give_up(order, self.courier.cancel(order), "abort")
+                self._give_up(order, self.fleet_client.cancel(order), "abort")
                 del self._calls[order]
         # They refer to it, and so would wait for a garbage collection.
         call.choices = []
@@ -153,17 +153,17 @@ class Desk(Sender):
             self.asleep &= name != "wake_up"
             self.fleet.reset_routers(self.fleet.sides[0].settings.seed)
 
-    def hear(self, replica: Replica, message: FromCore) -> None:
-        if isinstance(message, Report):
+    def on_message(self, replica: Replica, message: FromCore) -> None:
+        if isinstance(message, EngineCoreOutputs):
             self._hand_out(replica, message)
-        elif isinstance(message, Ready):
+        elif isinstance(message, EngineCoreReady):
             self._metrics.add_engine(replica.id, message.config)
         elif isinstance(message, Refused):
             if call := self._calls.get(message.order):
                 call.fail(ApiError(400, message.message, call.question.grammar_field))
                 self._give_up(message.order, replica, "error")
         else:
-            if isinstance(message, Failed):
+            if isinstance(message, EngineCoreFailed):
                 self._metrics.observe_death(replica.id)
             if (reply := self._replies.pop(replica, None)) and not reply.done():
                 reply.set_result(message.refusal if isinstance(message, Reply) else "The replica has died.")
@@ -184,7 +184,7 @@ class Desk(Sender):
         if replica:
             self._metrics.of(replica.id).endings[reason].inc(sum(map(bool, left)))
 
-    def _hand_out(self, replica: Replica, report: Report) -> None:
+    def _hand_out(self, replica: Replica, report: EngineCoreOutputs) -> None:
         metrics = self._metrics.of(replica.id)
         metrics.observe_load(report)
         for piece in report.pieces:
@@ -198,7 +198,7 @@ class Desk(Sender):
                 del self._open[key]
                 metrics.observe_end(choice)
                 if not piece.finish_reason:
-                    self.courier.cancel(*key)
+                    self.fleet_client.cancel(*key)
             backlog = self._backlogs.get(choice.call)
             if backlog and backlog.unstarted.pop(piece.order, None):
                 self._send_prompts(choice.call)

@@ -24,18 +24,18 @@ from testbed.policy.request import Request
 from testbed.results.steps import step_figures
 from testbed.serving.answers import Family, requests_for
 from testbed.serving.params import SamplingParams
-from testbed.serving.server.engine.interface import Answer, ServedEngine, WeightedEngine
+from testbed.serving.server.engine.interface import OutputSequence, ServedEngine, WeightedEngine
 from testbed.serving.server.engine.messages import (
     Cancel,
     Command,
-    Failed,
+    EngineCoreFailed,
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    EngineCoreRequest,
     FromCore,
     NewRun,
-    Order,
-    Piece,
     Refused,
     Reply,
-    Report,
     ToCore,
     draft_totals,
 )
@@ -45,7 +45,7 @@ _LAST_WORD_MS = 2000
 
 @dataclass(slots=True)
 class _Open:
-    answer: Answer
+    answer: OutputSequence
     order: int
     index: int
     # How many of its tokens the front end has.
@@ -74,17 +74,17 @@ def run_core(orders_address: str, reports_address: str) -> None:
         reports.connect(reports_address)
         encode = msgspec.msgpack.Encoder().encode
         try:
-            Core(pickle.load(sys.stdin.buffer)(), orders, lambda message: reports.send(encode(message))).run()
+            EngineCoreProc(pickle.load(sys.stdin.buffer)(), orders, lambda message: reports.send(encode(message))).run()
         except (InputError, PolicyError) as error:
-            reports.send(encode(Failed(str(error), "input" if isinstance(error, InputError) else "policy")))
+            reports.send(encode(EngineCoreFailed(str(error), "input" if isinstance(error, InputError) else "policy")))
         except EngineError as error:
-            reports.send(encode(Failed(str(error))))
+            reports.send(encode(EngineCoreFailed(str(error))))
         except Exception as error:
             traceback.print_exc()
-            reports.send(encode(Failed(repr(error))))
+            reports.send(encode(EngineCoreFailed(repr(error))))
 
 
-class Core:
+class EngineCoreProc:
     def __init__(self, engine: ServedEngine, orders: zmq.Socket[bytes], send: Callable[[FromCore], object]) -> None:
         self._engine, self._orders, self._send = engine, orders, send
         self._weighted = cast(WeightedEngine, engine)
@@ -93,7 +93,7 @@ class Core:
         self._open: dict[Request, _Open] = {}
         self._families: dict[int, list[Request]] = {}
         # Orders that are not yet due at the scheduler, and when they are.
-        self._held: dict[int, Order] = {}
+        self._held: dict[int, EngineCoreRequest] = {}
         self._due: list[tuple[int, int]] = []
         self._orders_read = 0
         self._last_params: tuple[dict[str, Any], SamplingParams] = {}, SamplingParams()
@@ -145,7 +145,7 @@ class Core:
     def _read(self) -> None:
         while self._orders.get(zmq.EVENTS) == zmq.POLLIN:
             message = self._decode(self._orders.recv())
-            if isinstance(message, Order):
+            if isinstance(message, EngineCoreRequest):
                 self._held[message.id] = message
                 self._orders_read += 1
                 due_ns = message.arrival_ns + self._engine.front_end_ns(len(message.token_ids))
@@ -162,13 +162,13 @@ class Core:
             elif order:
                 self._add(self._held.pop(number), self._family(order), due_ns)
 
-    def _params(self, order: Order) -> SamplingParams:
+    def _params(self, order: EngineCoreRequest) -> SamplingParams:
         """The prompts of one request have the same settings, whose long lists are slow to check."""
         if order.params != self._last_params[0]:
             self._last_params = order.params, SamplingParams(**order.params)
         return self._last_params[1]
 
-    def _family(self, order: Order) -> Family:
+    def _family(self, order: EngineCoreRequest) -> Family:
         params, ready = self._params(order), self._engine.ready
         family = requests_for(
             order.token_ids, params, order.cache_salt, order.priority, ready.config, self._ids, order.adapter
@@ -178,7 +178,7 @@ class Core:
             request.keeps_blocks = order.hands_over and bool(ready.kv_address)
         return family
 
-    def _prepare(self, order: Order) -> None:
+    def _prepare(self, order: EngineCoreRequest) -> None:
         family = self._family(order)
         grammar = self._weighted.compile(order.grammar) if order.grammar else None
         kv = self._weighted.pull(family[0][0], order.kv_from) if order.kv_from else None
@@ -203,7 +203,7 @@ class Core:
                     results = (future.result() if future else None for future in (own.grammar, own.kv))
                     self._add(order, own.family, time.monotonic_ns(), *results)
 
-    def _add(self, order: Order, family: Family, due_ns: int, grammar: Any = None, kv: Any = None) -> None:
+    def _add(self, order: EngineCoreRequest, family: Family, due_ns: int, grammar: Any = None, kv: Any = None) -> None:
         params = self._params(order)
         self._families[order.id] = [request for request, _ in family]
         if order.grammar or order.pools or kv:
@@ -219,7 +219,7 @@ class Core:
         self._held.pop(cancel.order, None)
         self._preparing.pop(cancel.order, None)
         if keeper := self._keepers.pop(cancel.order, None):
-            self._weighted.let_go(keeper)
+            self._weighted.free_held_blocks(keeper)
         for index, request in enumerate(self._families.get(cancel.order, ())):
             if cancel.index in (None, index) and request in self._open:
                 if not request.finish_reason:
@@ -231,13 +231,13 @@ class Core:
         if not any(own in self._open for own in self._families[order]):
             del self._families[order]
 
-    def _pieces(self, receivers: Iterable[Request]) -> list[Piece]:
+    def _pieces(self, receivers: Iterable[Request]) -> list[EngineCoreOutput]:
         pieces = []
         for request in receivers:
             if not (own := self._open.get(request)) or not (new := own.answer.token_ids[own.known :]):
                 continue
             answer, reason = own.answer, request.finish_reason
-            if own.constrained and (fault := self._weighted.fault(answer)):
+            if own.constrained and (fault := self._weighted.error(answer)):
                 self._cancel(Cancel(own.order, None))
                 self._send(Refused(own.order, fault))
                 continue
@@ -246,7 +246,7 @@ class Core:
             answer.logprobs.clear()
             stop_token = answer.stop_reason if isinstance(answer.stop_reason, int) else None
             history = request.first_admitted_ns, request.cached_tokens, request.preemptions
-            pieces.append(Piece(own.order, own.index, new, logprobs, reason, stop_token, *history))
+            pieces.append(EngineCoreOutput(own.order, own.index, new, logprobs, reason, stop_token, *history))
             if own.pools:
                 pieces[-1].token_ids, pieces[-1].embedding = [], self._weighted.embedding(answer)
             if reason:
@@ -255,11 +255,15 @@ class Core:
                 self._close(request)
         return pieces
 
-    def _report(self, pieces: list[Piece], time_ns: int, tokens: int, preempted: int, step: list[int]) -> None:
+    def _report(
+        self, pieces: list[EngineCoreOutput], time_ns: int, tokens: int, preempted: int, step: list[int]
+    ) -> None:
         scheduler = self._engine.scheduler
         load = len(scheduler.running), scheduler.num_waiting, scheduler.kv_usage
         drafts, orders = self._new_drafts() if self._draft_totals else [], self._orders_read - len(self._held)
-        self._send(Report(pieces, time_ns, tokens, preempted, *load, drafts, orders, step, scheduler.backlog))
+        self._send(
+            EngineCoreOutputs(pieces, time_ns, tokens, preempted, *load, drafts, orders, step, scheduler.backlog)
+        )
 
     def _new_drafts(self) -> list[int]:
         tally = self._engine.tally

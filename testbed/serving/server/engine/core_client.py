@@ -16,7 +16,13 @@ from testbed.errors import InputError
 from testbed.serving.processes import python_command, python_environment
 from testbed.serving.scratch import scratch_folder
 from testbed.serving.server.engine.interface import ServedEngine
-from testbed.serving.server.engine.messages import Failed, FromCore, Ready, Report, ToCore
+from testbed.serving.server.engine.messages import (
+    EngineCoreFailed,
+    EngineCoreOutputs,
+    EngineCoreReady,
+    FromCore,
+    ToCore,
+)
 
 # A last word is still on its way when the process has ended.
 _IN_TRANSIT_MS = 100
@@ -26,14 +32,14 @@ _OLD_NS = 50 * NS_PER_MS
 _MAX_DRAIN_NS = 20 * NS_PER_MS
 
 
-class CoreLink:
+class EngineCoreClient:
     """Making it starts the process. Nothing here ever waits for a step.
 
-    `hear` gets each message, and a `Failed` when the process ends. Nothing follows the first `Failed`, or `close`.
+    """Starts an engine core's process and exchanges messages with it. A failed core's last message says why."""
     """
 
-    def __init__(self, make_engine: Callable[[], ServedEngine], hear: Callable[[FromCore], None]) -> None:
-        self._hear, self._closed = hear, False
+    def __init__(self, make_engine: Callable[[], ServedEngine], on_message: Callable[[FromCore], None]) -> None:
+        self._hear, self._closed = on_message, False
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(FromCore).decode
         with ExitStack() as stack:
@@ -75,11 +81,15 @@ class CoreLink:
             deadline_ns = time.monotonic_ns() + _MAX_DRAIN_NS
             while message := self.receive():
                 now_ns = time.monotonic_ns()
-                if not isinstance(message, Report) or now_ns - message.time_ns < _OLD_NS or now_ns > deadline_ns:
+                if (
+                    not isinstance(message, EngineCoreOutputs)
+                    or now_ns - message.time_ns < _OLD_NS
+                    or now_ns > deadline_ns
+                ):
                     loop.call_soon(drain)
                     return
 
-        for descriptor, reader in ((self.reports.fileno(), drain), (self.sentinel, self.mourn)):
+        for descriptor, reader in ((self.reports.fileno(), drain), (self.sentinel, self.handle_exit)):
             loop.add_reader(descriptor, reader)
             self._stack.callback(loop.remove_reader, descriptor)
         drain()
@@ -89,22 +99,22 @@ class CoreLink:
         if self._closed or self.reports.get(zmq.EVENTS) != zmq.POLLIN:
             return None
         message: FromCore = self._decode(self.reports.recv())
-        if isinstance(message, Ready):
+        if isinstance(message, EngineCoreReady):
             self._orders.poll(_CONNECTING_MS, zmq.POLLOUT)
             self._until_connected.close()
-        elif isinstance(message, Failed):
+        elif isinstance(message, EngineCoreFailed):
             self.close()
         self._hear(message)
         return message
 
-    def mourn(self) -> None:
+    def handle_exit(self) -> None:
         """Once `sentinel` is readable."""
         while not self._closed and self.reports.poll(_IN_TRANSIT_MS):
             self.receive()
         if not self._closed:
             code = self.process.wait()
             self.close()
-            self._hear(Failed(f"its process ended with {'signal' if code < 0 else 'status'} {abs(code)}."))
+            self._hear(EngineCoreFailed(f"its process ended with {'signal' if code < 0 else 'status'} {abs(code)}."))
 
     def send(self, message: ToCore) -> None:
         """It is dropped if the core has gone."""

@@ -18,26 +18,32 @@ from testbed.cost.pricing import price
 from testbed.errors import InputError
 from testbed.policy.context import PolicyContext
 from testbed.policy.dispatch import Dispatcher, seed_for
-from testbed.policy.plugins.registry import Choices
+from testbed.policy.plugins.registry import PolicySpecs
 from testbed.policy.predictor import Predictor
 from testbed.policy.request import NO_LIMITS, Limits, Request
 from testbed.policy.routers.base import ReplicaView
 from testbed.results.report.text import printable
-from testbed.serving.server.engine.core_client import CoreLink
-from testbed.serving.server.engine.interface import Seat, ServedEngine
-from testbed.serving.server.engine.messages import Failed, FromCore, Order, Ready, Report
+from testbed.serving.server.engine.core_client import EngineCoreClient
+from testbed.serving.server.engine.interface import DeviceAssignment, ServedEngine
+from testbed.serving.server.engine.messages import (
+    EngineCoreFailed,
+    EngineCoreOutputs,
+    EngineCoreReady,
+    EngineCoreRequest,
+    FromCore,
+)
 
-_NO_LOAD = Report([], 0, 0, 0, 0, 0, 0)
+_NO_LOAD = EngineCoreOutputs([], 0, 0, 0, 0, 0, 0)
 _log = logging.getLogger(__name__)
 
 
-class Side(NamedTuple):
+class ReplicaGroup(NamedTuple):
     """Replicas that are alike. There is one side, or one for prefill and one for decode."""
 
     role: Role
     settings: Settings
     # It is called in the core's process.
-    make_engine: Callable[[Seat], ServedEngine]
+    make_engine: Callable[[DeviceAssignment], ServedEngine]
 
 
 @dataclass(eq=False)
@@ -45,17 +51,17 @@ class Replica:
     """It keeps its id when it restarts."""
 
     id: int
-    side: Side
+    side: ReplicaGroup
     first_device: int
     state: Literal["starting", "serving", "draining", "dead"] = "starting"
     asleep: bool = False
-    link: CoreLink = field(init=False)
-    ready: Ready = field(init=False)
+    link: EngineCoreClient = field(init=False)
+    ready: EngineCoreReady = field(init=False)
     view: ReplicaView = field(init=False)
     # Its last report, and the prompt tokens of each order that had not reached its scheduler by then.
-    load: Report = field(init=False)
+    load: EngineCoreOutputs = field(init=False)
     on_the_way: list[int] = field(default_factory=list)
-    failure: Failed | None = None
+    failure: EngineCoreFailed | None = None
 
     @property
     def devices(self) -> int:
@@ -69,7 +75,7 @@ class Replica:
     def backlog(self) -> int:
         return self.load.backlog + sum(self.on_the_way)
 
-    def take_report(self, report: Report) -> None:
+    def take_report(self, report: EngineCoreOutputs) -> None:
         del self.on_the_way[: report.orders - self.load.orders]
         self.load = report
 
@@ -78,11 +84,11 @@ class Replica:
 
 
 class Fleet:
-    def __init__(self, sides: Sequence[Side]) -> None:
+    def __init__(self, sides: Sequence[ReplicaGroup]) -> None:
         """Starts the cores. It must be closed."""
         self.sides, self.replicas = sides, dict[int, Replica]()
         # It gets every message, once the fleet has taken note of it.
-        self.hear: Callable[[Replica, FromCore], None] = lambda *_: None
+        self.on_message: Callable[[Replica, FromCore], None] = lambda *_: None
         self._ids, self._listens, self._has_begun = count(), False, False
         self._dispatchers: dict[Role, Dispatcher] = {}
         # The least of any replica, once they are ready.
@@ -101,7 +107,7 @@ class Fleet:
             if hasattr(replica, "link"):
                 replica.link.close()
 
-    def wait_until_ready(self) -> Ready:
+    def wait_until_ready(self) -> EngineCoreReady:
         """That of the first replica that decodes, with what holds for all. Raises what kept one from starting."""
         while any(own.state == "starting" for own in self.replicas.values()):
             self.wait(None)
@@ -113,7 +119,7 @@ class Fleet:
         self.max_model_len = min(own.config.max_model_len for own in every)
         config = replace(main.config, max_model_len=self.max_model_len)
         warnings = list(dict.fromkeys(warning for own in every for warning in own.warnings))
-        return Ready(
+        return EngineCoreReady(
             config,
             main.gpu_memory_utilization,
             main.vocab_size,
@@ -133,7 +139,7 @@ class Fleet:
             while link.receive():
                 pass
             if link.sentinel in ready:
-                link.mourn()
+                link.handle_exit()
 
     def listen(self) -> None:
         """From now on the running loop does the hearing."""
@@ -146,7 +152,7 @@ class Fleet:
         for index, side in enumerate(self.sides):
             ready = next(own.ready for own in self.replicas.values() if own.side is side and hasattr(own, "ready"))
             context = PolicyContext(ready.config, _predictor(side.settings, ready), seed_for(seed, -1 - index), limits)
-            router = Choices.of(side.settings)["router"].build(context)
+            router = PolicySpecs.of(side.settings)["router"].build(context)
             self._dispatchers[side.role] = Dispatcher(router, delay_ns(side.settings.router_delay))
         for replica in self.serving():
             replica.view = ReplicaView(replica.id, replica.ready.config, replica.ready.device)
@@ -154,7 +160,7 @@ class Fleet:
     def serving(self, role: Role | None = None) -> Iterator[Replica]:
         return (own for own in self.replicas.values() if own.state == "serving" and role in (None, own.side.role))
 
-    def route(self, role: Role, request: Request, order: Order) -> Replica | None:
+    def route(self, role: Role, request: Request, order: EngineCoreRequest) -> Replica | None:
         """Sends the order to the replica that the side's router picks, unless none serves."""
         if not (views := [own.view for own in self.serving(role)]):
             return None
@@ -183,7 +189,7 @@ class Fleet:
         replica.link.close()
         del self.replicas[replica.id]
 
-    def _enrol(self, side: Side) -> Replica:
+    def _enrol(self, side: ReplicaGroup) -> Replica:
         """On the first free run of devices."""
         taken = {own.first_device + at for own in self.replicas.values() for at in range(own.devices)}
         first = next(own for own in count() if taken.isdisjoint(range(own, own + side.settings.devices_per_replica)))
@@ -193,23 +199,23 @@ class Fleet:
     def _start(self, replica: Replica) -> None:
         replica.state, replica.asleep = "starting", False
         replica.forget_load()
-        seat = Seat(replica.id, replica.first_device, sum(own.devices for own in self.replicas.values()))
-        replica.link = CoreLink(partial(replica.side.make_engine, seat), partial(self._note, replica))
+        seat = DeviceAssignment(replica.id, replica.first_device, sum(own.devices for own in self.replicas.values()))
+        replica.link = EngineCoreClient(partial(replica.side.make_engine, seat), partial(self._note, replica))
         if self._listens:
             replica.link.listen()
 
     def _note(self, replica: Replica, message: FromCore) -> None:
-        if isinstance(message, Report):
+        if isinstance(message, EngineCoreOutputs):
             replica.take_report(message)
             self._tell_router(replica)
-        elif isinstance(message, Ready):
+        elif isinstance(message, EngineCoreReady):
             replica.state, replica.ready, replica.failure = "serving", message, None
             replica.view = ReplicaView(replica.id, message.config, message.device)
-        elif isinstance(message, Failed):
+        elif isinstance(message, EngineCoreFailed):
             self._bury(replica, message)
-        self.hear(replica, message)
+        self.on_message(replica, message)
 
-    def _bury(self, replica: Replica, failure: Failed) -> None:
+    def _bury(self, replica: Replica, failure: EngineCoreFailed) -> None:
         """A lone core is left dead, for whatever watches the server. So is one that could not start."""
         state, replica.state, replica.failure = replica.state, "dead", failure
         replica.forget_load()
@@ -232,7 +238,7 @@ class Fleet:
             dispatcher.report(replica.view, *load, time.monotonic_ns())
 
 
-def _predictor(settings: Settings, ready: Ready) -> Predictor:
+def _predictor(settings: Settings, ready: EngineCoreReady) -> Predictor:
     """Predicts a replica's step times for a router, which runs in another process."""
     window = ready.config.kv_groups.window
     if settings.simulate:

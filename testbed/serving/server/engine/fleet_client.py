@@ -10,16 +10,24 @@ from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.serving.answers import adapter_salt
 from testbed.serving.server.engine.fleet import Fleet, Replica
-from testbed.serving.server.engine.messages import Cancel, Failed, FromCore, Order, Piece, Refused, Report
+from testbed.serving.server.engine.messages import (
+    Cancel,
+    EngineCoreFailed,
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    FromCore,
+    Refused,
+)
 
 # An order that kills whatever runs it must not take the whole fleet down.
-_MOST_ATTEMPTS = 2
+_MAX_ATTEMPTS = 2
 _PROMPT_ONLY = {"temperature": 0, "max_tokens": 1}
 
 
-class Sender(Protocol):
-    def hear(self, replica: Replica, message: FromCore) -> None:
-        """A report has only the pieces of open orders. A `Failed` comes before what follows from it."""
+class OutputHandler(Protocol):
+    def on_message(self, replica: Replica, message: FromCore) -> None:
+        """A report has only the pieces of open orders. A `EngineCoreFailed` comes before what follows from it."""
 
     def start_over(self, order: int) -> bool:
         """Its replica has died. Forgets the order's tokens and returns True, unless some have been passed on."""
@@ -30,7 +38,7 @@ class Sender(Protocol):
 
 @dataclass(eq=False, slots=True)
 class _Job:
-    order: Order
+    order: EngineCoreRequest
     # For routers.
     request: Request
     open_answers: set[int] = field(default_factory=set)
@@ -38,16 +46,16 @@ class _Job:
     replica: Replica | None = None
     # The prefill replica, while it keeps the prompt's blocks, and its last piece.
     holder: Replica | None = None
-    prefilled: Piece | None = None
+    prefilled: EngineCoreOutput | None = None
 
 
-class Courier:
-    def __init__(self, fleet: Fleet, sender: Sender) -> None:
+class FleetClient:
+    def __init__(self, fleet: Fleet, sender: OutputHandler) -> None:
         self._fleet, self._sender = fleet, sender
         self._jobs: dict[int, _Job] = {}
-        fleet.hear = self._hear
+        fleet.on_message = self._hear
 
-    def place(self, order: Order) -> None:
+    def place(self, order: EngineCoreRequest) -> None:
         keys = TokenKeys(order.token_ids, adapter_salt(order.adapter, order.cache_salt))
         max_tokens = order.params.get("max_tokens") or self._fleet.max_model_len
         request = Request(order.id, len(order.token_ids), max_tokens, keys, order.priority)
@@ -81,23 +89,23 @@ class Courier:
         else:
             self._send(job, role, job.order)
 
-    def _send(self, job: _Job, role: Role, order: Order) -> None:
+    def _send(self, job: _Job, role: Role, order: EngineCoreRequest) -> None:
         job.replica = self._fleet.route(role, job.request, order)
         if not job.replica:
             self._end(job)
             self._sender.lose(order.id, None, f"No {'' if role == 'combined' else f'{role} '}replica is serving.")
 
     def _hear(self, replica: Replica, message: FromCore) -> None:
-        if isinstance(message, Report):
+        if isinstance(message, EngineCoreOutputs):
             message.pieces = [piece for piece in message.pieces if self._passes(replica, piece)]
         elif isinstance(message, Refused) and (job := self._jobs.get(message.order)):
             self._end(job)
-        self._sender.hear(replica, message)
-        if isinstance(message, Failed):
+        self._sender.on_message(replica, message)
+        if isinstance(message, EngineCoreFailed):
             self._rescue(replica, f"The engine core has died: {message.message}")
         self.retire_drained()
 
-    def _passes(self, replica: Replica, piece: Piece) -> bool:
+    def _passes(self, replica: Replica, piece: EngineCoreOutput) -> bool:
         """Whether it is for the sender. As in the simulator, the admission and the hits are those of the prefill."""
         if not (job := self._jobs.get(piece.order)) or job.replica is not replica:
             return False
@@ -123,7 +131,7 @@ class Courier:
             if job.replica is dead:
                 self._release(job)
                 has_others = any(self._fleet.serving(dead.side.role))
-                if has_others and job.attempts < _MOST_ATTEMPTS and self._sender.start_over(job.order.id):
+                if has_others and job.attempts < _MAX_ATTEMPTS and self._sender.start_over(job.order.id):
                     self._begin(job)
                 else:
                     self._end(job)

@@ -11,20 +11,29 @@ from testbed.policy.dispatch import seed_for
 from testbed.policy.request import FinishReason, Request
 from testbed.results.records import CRASHED, ReplicaLog
 from testbed.serving.server.engine.fleet import Fleet, Replica
-from testbed.serving.server.engine.fleet_client import Courier, Sender
-from testbed.serving.server.engine.messages import Failed, FromCore, NewRun, Order, Refused, Reply, Report, Traits
+from testbed.serving.server.engine.fleet_client import FleetClient, OutputHandler
+from testbed.serving.server.engine.messages import (
+    EngineCoreFailed,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    FromCore,
+    NewRun,
+    Refused,
+    Reply,
+    RequestTraits,
+)
 from testbed.serving.token_prompts import TokenPrompts
 from testbed.workload.client import Client
 
 _NOWHERE = -1
 
 
-class FleetLoad(Sender):
+class FleetLoad(OutputHandler):
     """A token's time is the end of its step, as with one engine. A request's way to its core counts as waiting."""
 
     def __init__(self, fleet: Fleet, client: Client, prompts: TokenPrompts, seed: int, grammar: str | None) -> None:
         self._fleet, self._client, self._prompts, self._seed, self._grammar = fleet, client, prompts, seed, grammar
-        self._courier = Courier(fleet, self)
+        self._fleet_client = FleetClient(fleet, self)
         self._logs = {number: ReplicaLog(number) for number in (*fleet.replicas, _NOWHERE)}
         self._steps: Counter[int] = Counter()
         # By index: the request, its tokens, and the replica that has given some.
@@ -52,20 +61,20 @@ class FleetLoad(Sender):
         self._renew(page_in=False)
         return [log for number, log in self._logs.items() if number != _NOWHERE or len(log.column("id"))]
 
-    def hear(self, replica: Replica, message: FromCore) -> None:
-        if isinstance(message, Report) and message.step and self._origin_ns:
+    def on_message(self, replica: Replica, message: FromCore) -> None:
+        if isinstance(message, EngineCoreOutputs) and message.step and self._origin_ns:
             self._record(replica.id, message)
         elif isinstance(message, Reply):
             self.tally.update(message.tally)
             self._asked.discard(replica)
         elif isinstance(message, Refused):
             raise InputError(f"--structured-outputs: {message.message}")
-        elif isinstance(message, Failed):
+        elif isinstance(message, EngineCoreFailed):
             if message.cause != "engine" or replica.state == "dead":
                 raise message.error()
             self._asked.discard(replica)
             self.warnings.append(f"Replica {replica.id} died during the run, and was restarted: {message.message}")
-        elif not isinstance(message, Report):
+        elif not isinstance(message, EngineCoreOutputs):
             self._ask(replica, [])
 
     def start_over(self, order: int) -> bool:
@@ -105,7 +114,7 @@ class FleetLoad(Sender):
             if send_ns is not None and send_ns <= now_ns:
                 self._send(self._client.send(send_ns), send_ns)
             elif abort_ns is not None and abort_ns <= now_ns:
-                self._courier.cancel(index := self._aborts[0][1])
+                self._fleet_client.cancel(index := self._aborts[0][1])
                 self._end(index, now_ns)
             else:
                 return min((own for own in (send_ns, abort_ns) if own is not None), default=None)
@@ -120,10 +129,12 @@ class FleetLoad(Sender):
             heapq.heappush(self._aborts, (sent_ns + delay_ns, index))
         params = {"temperature": 0, "ignore_eos": True, "max_tokens": request.max_tokens}
         terms = self._prompts.salt, request.priority, request.tenant, request.adapter, self._grammar, False
-        traits = Traits(request.limits, request.session, request.predicted_tokens, request.stop_length)
-        self._courier.place(Order(index, self._origin_ns + sent_ns, token_ids.copy(), params, *terms, traits))
+        traits = RequestTraits(request.limits, request.session, request.predicted_tokens, request.stop_length)
+        self._fleet_client.place(
+            EngineCoreRequest(index, self._origin_ns + sent_ns, token_ids.copy(), params, *terms, traits)
+        )
 
-    def _record(self, replica: int, report: Report) -> None:
+    def _record(self, replica: int, report: EngineCoreOutputs) -> None:
         (began_ns, *figures), step = report.step, self._steps[replica]
         self._logs[replica].steps.add_figures(figures, began_ns - self._origin_ns, report.time_ns - began_ns)
         self._steps[replica] += 1

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
-from testbed.policy.core.output import Plan
+from testbed.policy.core.output import SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.request import Limits, Request
 from testbed.serving.answers import Family
 from testbed.serving.outputs import Logprob
 from testbed.serving.params import SamplingParams
-from testbed.serving.server.engine.messages import Ready
+from testbed.serving.server.engine.messages import EngineCoreReady
 
 
-class Seat(NamedTuple):
+class DeviceAssignment(NamedTuple):
     """A replica's place on this machine."""
 
     replica: int
@@ -24,7 +24,7 @@ class Seat(NamedTuple):
     devices: int
 
 
-class Answer(Protocol):
+class OutputSequence(Protocol):
     request: Request
     # The prompt, and then the output.
     token_ids: list[int]
@@ -35,7 +35,7 @@ class Answer(Protocol):
 class ServedEngine(Protocol):
     """The real engine or a simulated one. The commands come only while it has no work."""
 
-    ready: Ready
+    ready: EngineCoreReady
     # Descriptors that become readable when it has failed.
     alarms: Sequence[int]
 
@@ -49,11 +49,11 @@ class ServedEngine(Protocol):
     def front_end_ns(self, prompt_tokens: int) -> int:
         """How long after its arrival an order is to reach the scheduler, at the soonest."""
 
-    def add(self, family: Family, params: SamplingParams, now_ns: int) -> Sequence[Answer]: ...
+    def add(self, family: Family, params: SamplingParams, now_ns: int) -> Sequence[OutputSequence]: ...
 
     def abort(self, request: Request, now_ns: int) -> None: ...
 
-    def step(self) -> tuple[Plan, int, Iterable[Request]]:
+    def step(self) -> tuple[SchedulerOutput, int, Iterable[Request]]:
         """Returns once a step has ended: its plan, its end, and at least the requests that got tokens from it.
 
         The plan has no tokens if all that wait need blocks that ended requests keep.
@@ -80,10 +80,10 @@ class WeightedEngine(ServedEngine, Protocol):
         grammar: Any = None,
         pools: bool = False,
         kv: Any = None,
-    ) -> Sequence[Answer]:
+    ) -> Sequence[OutputSequence]:
         """`grammar` is what `compile` gave, and `kv` what `pull` did."""
 
-    def fault(self, answer: Any) -> str | None:
+    def error(self, answer: Any) -> str | None:
         """Why an answer could not keep to its grammar, if it could not."""
 
     def embedding(self, answer: Any) -> bytes:
@@ -92,7 +92,7 @@ class WeightedEngine(ServedEngine, Protocol):
     def pull(self, request: Request, address: str) -> Future[Any]:
         """Returns at once, and fetches the prompt's KV from a prefill replica."""
 
-    def let_go(self, request: Request) -> None:
+    def free_held_blocks(self, request: Request) -> None:
         """Of one that has ended and `keeps_blocks`."""
 
     def new_run(self, seed: int, limits: Limits) -> None: ...

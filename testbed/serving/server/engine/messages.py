@@ -17,7 +17,7 @@ class _Message(Struct, tag=True, array_like=True):
     pass
 
 
-class Traits(Struct, array_like=True):
+class RequestTraits(Struct, array_like=True):
     """What a workload says of a request, and no client can."""
 
     limits: Limits
@@ -26,7 +26,7 @@ class Traits(Struct, array_like=True):
     stop_length: int
 
 
-class Order(_Message):
+class EngineCoreRequest(_Message):
     """A prompt to answer. `params` are the arguments of `SamplingParams`, less the stop strings and the shape."""
 
     id: int
@@ -41,7 +41,7 @@ class Order(_Message):
     grammar: str | None
     # Whether it is for an embedding.
     pools: bool
-    traits: Traits | None = None
+    traits: RequestTraits | None = None
     # For a prefill replica: another will want the prompt's KV. It is kept for a `Cancel`, unless it goes to a store.
     hands_over: bool = False
     # For that other: the first one's `kv_address`.
@@ -77,7 +77,7 @@ class NewRun(_Message):
     lengths: list[int]
 
 
-class Ready(_Message):
+class EngineCoreReady(_Message):
     config: EngineConfig
     gpu_memory_utilization: float
     vocab_size: int
@@ -93,7 +93,7 @@ class Ready(_Message):
     step_weights: list[float] = []
 
 
-class Failed(_Message):
+class EngineCoreFailed(_Message):
     """The core's last word."""
 
     message: str
@@ -117,7 +117,7 @@ class Reply(_Message):
     tally: dict[str, int] = {}
 
 
-class Piece(Struct, array_like=True, gc=False):
+class EngineCoreOutput(Struct, array_like=True, gc=False):
     """What one answer got from a step."""
 
     order: int
@@ -135,10 +135,10 @@ class Piece(Struct, array_like=True, gc=False):
     embedding: bytes = b""
 
 
-class Report(_Message):
+class EngineCoreOutputs(_Message):
     """After each step, and after any other change to the load."""
 
-    pieces: list[Piece]
+    pieces: list[EngineCoreOutput]
     time_ns: int
     step_tokens: int
     preempted: int
@@ -161,5 +161,5 @@ def draft_totals(config: EngineConfig) -> list[str]:
     return ["drafted_at_0", "draft_tokens", "accepted_tokens", *positions] if positions else []
 
 
-ToCore = Order | Cancel | Command | NewRun
-FromCore = Ready | Failed | Refused | Reply | Report
+ToCore = EngineCoreRequest | Cancel | Command | NewRun
+FromCore = EngineCoreReady | EngineCoreFailed | Refused | Reply | EngineCoreOutputs
