@@ -35,7 +35,8 @@ _MAX_DRAIN_NS = 20 * NS_PER_MS
 class EngineCoreClient:
     """Making it starts the process. Nothing here ever waits for a step.
 
-    """Starts an engine core's process and exchanges messages with it. A failed core's last message says why."""
+    `on_message` gets each message, and an `EngineCoreFailed` when the process ends. Nothing follows the first
+    `EngineCoreFailed`, or `close`.
     """
 
     def __init__(self, make_engine: Callable[[], ServedEngine], on_message: Callable[[FromCore], None]) -> None:
