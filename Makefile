@@ -15,7 +15,7 @@ test: .venv/.dev
 
 # It installs nothing, so that it needs no network. PYTHON must have the `real` extra's packages, and a CUDA torch.
 gpu-check:
-	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) experiments/gpu_check.py
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) experiments/gpu/check.py
 
 reference: .venv/.base
 	$(BIN)/python docs/reference.py > docs/reference.md

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 TESTBED = (sys.executable, "-m", "testbed")
+PEERS = Path(__file__).with_name("peers")
 THREADS = str(len(os.sched_getaffinity(0)))
 PEER_ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": THREADS, "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
 # By default vLLM leaves a core idle, and reports its use.
@@ -65,13 +66,13 @@ def vllm_environment(python: str) -> dict[str, str]:
 
 
 class Helper:
-    """A script of this folder, which answers each line of JSON with one. It ends when the stack closes."""
+    """A script of `peers/`, which answers each line of JSON with one. It ends when the stack closes."""
 
     def __init__(
         self, python: str, script: str, *arguments: Any, environment: dict[str, str], stack: ExitStack
     ) -> None:
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        command = [python, Path(__file__).with_name(script), *arguments]
+        command = [python, PEERS / script, *arguments]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         self.process = stack.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes))
 

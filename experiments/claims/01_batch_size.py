@@ -1,6 +1,6 @@
 """Step time is nearly flat in the batch size until compute saturates."""
 
-from common import REAL, SEEDS, Table, curves, per_seed, report, run
+from experiments.claims.common import REAL, SEEDS, Table, curves, per_seed, report, run
 
 SIZES = (1, 2, 4, 8, 32, 128, 256) if REAL else (1, 4, 16, 64, 128, 256, 512, 768, 1024)
 rows = []

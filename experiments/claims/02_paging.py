@@ -1,7 +1,8 @@
 """Reserving the longest length wastes most of the KV memory, and paging almost none."""
 
 import numpy as np
-from common import SEEDS, Estimate, curves, only_simulated, per_seed, report, run
+
+from experiments.claims.common import SEEDS, Estimate, curves, only_simulated, per_seed, report, run
 
 only_simulated()
 # A running request holds 400 tokens on average.

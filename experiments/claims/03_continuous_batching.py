@@ -1,6 +1,6 @@
 """Continuous batching beats static batching, the more so the heavier the tail of output lengths."""
 
-from common import REAL, SEEDS, curves, per_seed, report, run
+from experiments.claims.common import REAL, SEEDS, curves, per_seed, report, run
 
 MEAN, SIZE, COUNT, PROMPT = (24, 8, 48, 16) if REAL else (200, 64, 2000, 256)
 SPREADS, X, Y = (0.1, 1, 2), "CV of output lengths", "Throughput over static batching's"

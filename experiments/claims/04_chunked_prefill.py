@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from common import REAL, SEEDS, Estimate, as_trace, curves, per_seed, report, run
+
+from experiments.claims.common import REAL, SEEDS, Estimate, as_trace, curves, per_seed, report, run
 
 LONG, BUDGETS, CAPPED = (1000, [64, 256, 2048], 256) if REAL else (8000, [512, 1024, 2048, 4096, 16384], 2048)
 X, Y, OUTPUT = "Token budget", "Largest gap, ms", 100 if REAL else 400

@@ -1,6 +1,6 @@
 """Prefix caching cuts the TTFT of later turns by up to ten times."""
 
-from common import REAL, SEEDS, curves, per_seed, report, run
+from experiments.claims.common import REAL, SEEDS, curves, per_seed, report, run
 
 TURNS = 4 if REAL else 8
 LENGTHS = {"input_len": "400-600", "turn_len": "30-50", "output_len": 8, "num_prompts": 2 * TURNS}

@@ -1,6 +1,6 @@
 """Round-robin over many replicas loses more than half of the prefix hits."""
 
-from common import SEEDS, Estimate, curves, only_simulated, per_seed, report, run
+from experiments.claims.common import SEEDS, Estimate, curves, only_simulated, per_seed, report, run
 
 only_simulated()
 Y, rows = "Hits lost, %", []

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import numpy as np
-from common import REAL, SEEDS, SMALL, Table, curves, estimate, per_seed, report, run
+
+from experiments.claims.common import REAL, SEEDS, SMALL, Table, curves, estimate, per_seed, report, run
 
 DRAFTS, X, Y = 4, "Requests at once", "TPOT without drafts, over that with them"
 if REAL:

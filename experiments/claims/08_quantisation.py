@@ -1,6 +1,6 @@
 """FP8 KV doubles concurrency, and 4-bit weights nearly double the speed of a small batch."""
 
-from common import SEEDS, curves, estimate, only_simulated, per_seed, report, run
+from experiments.claims.common import SEEDS, curves, estimate, only_simulated, per_seed, report, run
 
 only_simulated()
 X, Y, rows, concurrency = "Requests at once", "TPOT in 16 bits, over that in 4", [], []

@@ -4,7 +4,8 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 
 import plotly.express as px
-from common import SEEDS, Estimate, Table, estimate, only_simulated, report, run
+
+from experiments.claims.common import SEEDS, Estimate, Table, estimate, only_simulated, report, run
 
 OUTPUT, Y = 128, "Capacity disaggregated, over combined"
 CASES = list(product((512, 4096), (10, 15, 50), (2, 8)))

@@ -2,7 +2,8 @@
 
 import pandas as pd
 import plotly.express as px
-from common import SEEDS, estimate, only_simulated, report, run
+
+from experiments.claims.common import SEEDS, estimate, only_simulated, report, run
 
 only_simulated()
 LOAD = {"input_len": "2000-6000", "output_len": "100-300", "request_rate": 3, "rate_shape": "daily", "peak_factor": 5}

@@ -3,9 +3,9 @@
 from bisect import bisect_left
 
 import numpy as np
-from common import REAL, SEEDS, SMALL, as_trace, curves, per_seed, report, run
 
 import testbed
+from experiments.claims.common import REAL, SEEDS, SMALL, as_trace, curves, per_seed, report, run
 
 Y, OUTPUT, BLOCK = "KV memory saved, %", 32 if REAL else 256, 16
 

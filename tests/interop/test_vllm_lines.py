@@ -1,4 +1,4 @@
-"""The advised lines start the deployment that was simulated. `experiments/vllm_lines.py` recorded vLLM's verdicts."""
+"""The advised lines start the deployment that was simulated. `experiments/accuracy/vllm_lines.py` recorded vLLM's verdicts."""
 
 import json
 import shlex
@@ -54,7 +54,7 @@ def test_vllm_takes_the_lines_for_the_deployment_that_was_simulated(recorded):
         model = reference_data("frontier/models") / model.replace("/", "--")
     settings = parse_settings("sim", recorded["settings"] | {"model": model})
     lines = [shlex.join(shlex.split(line)[3:]) for line in vllm_advice(settings).command.splitlines()]
-    assert lines == [line["flags"] for line in recorded["lines"]], "Run experiments/vllm_lines.py."
+    assert lines == [line["flags"] for line in recorded["lines"]], "Run experiments/accuracy/vllm_lines.py."
     pools = SimBackend(settings).pools
     lines_per_pool = len(lines) // len(pools)
     for index, line in enumerate(recorded["lines"]):

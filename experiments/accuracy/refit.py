@@ -1,0 +1,131 @@
+"""Refits everything that the cost model ships, and measures its error on runs left out of the fit.
+
+    python experiments/accuracy/refit.py ../shared/data
+
+It rewrites `testbed/cost/data/{kernels,serving}.json` and prints the tables of `docs/accuracy.md`.
+It takes about six minutes on two cores.
+"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from experiments.accuracy.kernel_fits import fit_kernels
+from experiments.harness import print_table
+from testbed.cost.constants import FIT_FILE, Constants
+from testbed.cost.deployment import Deployment
+from testbed.cost.kernels import CURVES_FILE
+from testbed.interop.importers.measurements import Measurement
+from testbed.interop.importers.serving_table import read_serving_table
+from testbed.studies.backends.simulated import SimBackend
+from testbed.studies.backends.trust import BAND_KEYS
+from testbed.studies.calibration.fitting import Fit, Mapper, Values, try_predict
+from testbed.studies.calibration.run_fit import constants_profile, shortened
+from testbed.studies.search.workers import workers
+from testbed.studies.validation.serving_checks import Check, error_sizes, grouped
+
+COVERAGE = 0.9
+TPOT, TTFT = "mean_tpot_ms", "mean_ttft_ms"
+
+
+def pair(run: Measurement) -> tuple[str, str]:
+    return run.labels["model"], run.labels["gpu"]
+
+
+def check(runs: Sequence[Measurement], values: Values, mapper: Mapper) -> list[Check]:
+    predictions = mapper(partial(try_predict, profile=constants_profile(values)), runs)
+    checks = [Check(run.id, run, figures) for run, figures in zip(runs, predictions, strict=True)]
+    if failed := [f"{each.id}: {each.predicted}" for each in checks if isinstance(each.predicted, Exception)]:
+        raise SystemExit("\n".join(failed))
+    return checks
+
+
+def error_band(checks: Sequence[Check]) -> dict[str, Any]:
+    """The factors of the prediction between which most measurements lay."""
+    edges = [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2]
+    ratios = {key: [1 / (1 + error) for each in checks if (error := each.error(key)) is not None] for key in BAND_KEYS}
+    return {"coverage": COVERAGE} | {key: np.quantile(ratios[key], edges).round(3).tolist() for key in BAND_KEYS}
+
+
+def calibrated_range(runs: Sequence[Measurement], values: Values) -> dict[str, Any]:
+    deployments = [Deployment.of(run.settings) for run in runs]
+    budgets = [SimBackend(run.settings, constants_profile(values)).config.max_num_batched_tokens for run in runs]
+    loads = (run.workload() for run in runs)
+    return {
+        "gpus": sorted({each.gpu.key for each in deployments}),
+        "formats": sorted({each.expert_format.name for each in deployments}),
+        "least_layers_times_hidden": min(each.model.layers * each.model.hidden for each in deployments),
+        "budget": [min(budgets), max(budgets)],
+        "sequences": max(run.settings.max_concurrency or 0 for run in runs),
+        "context": max(int(load.input_tokens.max() + load.output_tokens.max()) for load in loads),
+    }
+
+
+def print_errors(title: str, groups: dict[tuple[str, ...], list[Check]], keys: Sequence[str]) -> None:
+    rows = []
+    for name, checks in groups.items():
+        sizes = [error_sizes(each.error(key) for each in checks) for key in keys]
+        if all(sizes):
+            cells = [f"{size['median']:.1%} / {size['p90']:.0%} / {size['bias']:+.0%}" for size in sizes if size]
+            count = sum(each.error(keys[0]) is not None for each in checks)
+            rows.append([", ".join(part.rpartition("/")[2] for part in name), count, *cells])
+    print_table([title, "Rows", *keys], rows)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """A line for each entry, so that a refit has a readable diff."""
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with kernels/, models/ and serving/")
+    data = parser.parse_args().data
+
+    curves, errors = fit_kernels(data / "kernels")
+    write_json(CURVES_FILE, curves)
+    rows = [[kind, f"{len(e):,}", f"{np.median(e):.0%}", f"{np.quantile(e, 0.9):.0%}"] for kind, e in errors.items()]
+    print_table(["Kernel", "Points", "Median error", "p90 error"], rows)
+
+    runs = []
+    for _, run in read_serving_table(data / "serving/runs.csv"):
+        if not isinstance(run, Measurement):
+            raise SystemExit(str(run))
+        runs.append(run)
+    v1 = [run for run in runs if run.labels["engine"] == "vllm-v1"]
+    priors = {field.name: (field.default, field.metadata["spread"]) for field in fields(Constants)}
+    with workers(len(runs)) as pool:
+        mapper = pool.map
+        fit = Fit([shortened(run) for run in v1], [pair(run) for run in v1], priors, constants_profile, mapper)
+        fit.differentiate()
+        fit.improve()
+        fit.improve()
+        left_out = []
+        for chosen in sorted(set(map(pair, v1))):
+            values = fit.without([pair(run) == chosen for run in v1])
+            left_out += check([run for run in v1 if pair(run) == chosen], values, mapper)
+        facts = {"constants": fit.values, "band": error_band(left_out), "range": calibrated_range(v1, fit.values)}
+        write_json(FIT_FILE, facts)
+
+        print_table(["Constant", "Prior", "Fitted"], [[name, priors[name][0], v] for name, v in fit.values.items()])
+        print("\nEach cell is the median size of the error, its 90th percentile, and the median with its sign.")
+        print_errors("Left out", {("All",): left_out} | grouped(left_out, "model", "gpu"), [TPOT, TTFT])
+        print_errors("Source", grouped(left_out, "source"), [TPOT, TTFT])
+        print_errors("Tails", grouped(left_out, "source"), ["p90_tpot_ms", "p99_tpot_ms", "p90_ttft_ms", "p99_ttft_ms"])
+        for key in (TPOT, TTFT):
+            worst = sorted(left_out, key=lambda each, key=key: -abs(np.log1p(each.error(key) or 0)))[:6]
+            print_table(["Worst", key], [[each.id, f"{each.error(key):+.0%}"] for each in worst])
+        print(f"\nError band: {facts['band']}")
+        v0 = check([run for run in runs if run.labels["engine"] == "vllm-v0"], fit.values, mapper)
+        print_errors("V0, never fitted", {("All",): v0} | grouped(v0, "model", "gpu"), ["output_throughput"])
+
+
+if __name__ == "__main__":
+    main()

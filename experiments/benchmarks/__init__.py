@@ -1,0 +1,1 @@
+"""How fast testbed is, beside its peers where it has any."""

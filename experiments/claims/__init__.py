@@ -1,0 +1,1 @@
+"""Claims about serving policies, put to the test."""

@@ -1,0 +1,1 @@
+"""`make gpu-check`: the checks and measurements that need a GPU."""

@@ -1,0 +1,112 @@
+"""The `features` part of `gpu_check.py`: drafts, adapters, grammars and more, beside the plain engine or a CPU.
+
+It makes a small random model of its own, in float32, so that tokens can be compared and a grammar has a tokenizer.
+"""
+
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from experiments.harness import print_table
+from testbed import LLM, SamplingParams, StructuredOutputsParams
+
+sys.path.append(str(Path(__file__).parents[2]))
+from tests.real.tiny import make_tiny_llama
+
+DEVICE = sys.argv[2]
+ENGINE = {"device": DEVICE, "num_blocks": 40, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
+REFERENCE = {"device": "cpu", "attention_backend": "reference"}
+PROMPTS = ["the north wind and the sun " * count for count in (1, 2, 3)] + ["an inn on the river"]
+
+
+def drawn(**settings: Any) -> SamplingParams:
+    return SamplingParams(max_tokens=24, ignore_eos=True, **settings)
+
+
+GREEDY = drawn(temperature=0)
+
+
+def tokens(llm: LLM, params: SamplingParams = GREEDY, **options: Any) -> list[list[int]]:
+    return [output.outputs[0].token_ids for output in llm.generate(PROMPTS, params, **options)]
+
+
+def checks(model: Path) -> dict[str, Callable[[], bool]]:
+    def engine(**settings: Any) -> LLM:
+        return LLM(model, **ENGINE | settings)
+
+    def drafts(method: str) -> bool:
+        config = {"prompt_lookup_max": 1} if method == "ngram" else {"model": model}
+        dummy = {"load_format": "dummy", "async_scheduling": False}
+        drafting = engine(speculative_config=config | {"method": method, "num_speculative_tokens": 3}, **dummy)
+        return tokens(drafting) == tokens(engine(**dummy)) and drafting._engine.tally["draft_tokens"] > 0
+
+    def preemption(mode: str) -> bool:
+        outputs = engine(num_blocks=8, preemption_mode=mode).generate(PROMPTS, drawn(n=3, top_k=1))
+        answers = [[own.token_ids for own in output.outputs] for output in outputs]
+        return answers == [[own] * 3 for own in tokens(plain)] and any(own.num_preemptions for own in outputs)
+
+    def sampling() -> bool:
+        """Each filter at its tightest leaves only the likeliest token."""
+        greedy, seeded = tokens(plain), tokens(plain, drawn(seed=1))
+        penalized = drawn(temperature=0, repetition_penalty=1.5, frequency_penalty=1, presence_penalty=1)
+        return (
+            all(tokens(plain, drawn(**own)) == greedy for own in ({"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}))
+            and tokens(plain, drawn(seed=1)) == seeded != greedy
+            and tokens(plain, penalized) == tokens(engine(**REFERENCE), penalized) != greedy
+        )
+
+    def adapters() -> bool:
+        module = "base_model.model.model.layers.0.mlp.down_proj"
+        factors = {f"{module}.lora_A.weight": torch.randn(4, 96), f"{module}.lora_B.weight": torch.randn(64, 4) / 20}
+        save_file(factors, model / "adapter_model.safetensors")
+        (model / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": 4}))
+        given = {"lora_modules": {"a": model, "b": 8}, "max_loras": 2}
+        ours, theirs = (tokens(engine(**own, **given), lora_request=["a", "b", None, "a"]) for own in ({}, REFERENCE))
+        return ours == theirs != tokens(plain)
+
+    def grammars() -> bool:
+        shape = StructuredOutputsParams(regex=(pattern := "[a-c]{4}-[0-9]{3}"))
+        outputs = plain.generate(PROMPTS, SamplingParams(structured_outputs=shape))
+        return all(re.fullmatch(pattern, output.outputs[0].text) for output in outputs)
+
+    def embeddings() -> bool:
+        ours, theirs = ([own.outputs.embedding for own in llm.embed(PROMPTS)] for llm in (plain, engine(**REFERENCE)))
+        return torch.allclose(torch.tensor(ours), torch.tensor(theirs), atol=1e-3)
+
+    def quantized(name: str) -> bool:
+        return tokens(engine(quantization=name)) == tokens(engine(quantization=name, **REFERENCE))
+
+    def sleep() -> bool:
+        before = tokens(plain)
+        plain._engine.sleep()
+        plain._engine.wake_up()
+        return tokens(plain) == before
+
+    plain = engine()
+    formats = {f"A model in {own}": lambda own=own: quantized(own) for own in ("int8", "fp8", "w4a16")}
+    proposers = {f"Drafts by {own}": lambda own=own: drafts(own) for own in ("ngram", "draft_model", "medusa", "eagle")}
+    others = {"Adapters": adapters, "Grammars": grammars, "Embeddings": embeddings, "Sleep and waking": sleep}
+    modes = {f"Forks, preempted by {own}": lambda own=own: preemption(own) for own in ("recompute", "swap")}
+    return {"Sampling": sampling} | modes | proposers | formats | others
+
+
+def verdict(check: Callable[[], bool]) -> str:
+    try:
+        return "yes" if check() else "no"
+    # One that fails must not hide the others.
+    except Exception as error:
+        return f"no: {error!r:.300}"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        named = checks(make_tiny_llama(folder, head_dim=64))
+        rows = print_table(["Feature", "Agrees"], ([name, verdict(check)] for name, check in named.items()))
+    sys.exit(any(agrees != "yes" for _, agrees in rows))

@@ -1,0 +1,1 @@
+"""Programs that run beside testbed, most of them in another engine's own environment."""
