@@ -2,13 +2,57 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NotRequired, TypedDict, TypeVar
+
+# The statistic of each SLO in milliseconds, under the SLO's name.
+SloStatistics = dict[str, float | None]
+
+
+class TraceCoverage(TypedDict):
+    """Which requests of a trace a study searched on, and which confirmed its advice."""
+
+    requests: int
+    timed: bool
+    held_back_requests: int
+    # As `--trace-part` takes it.
+    held_back_part: str | None
+    # Only the tuner's advice has these two.
+    last_run_requests: NotRequired[int]
+    held_back_holds: NotRequired[bool | None]
+
+
+class StudySummary(TypedDict):
+    """The keys that a tuning study's summary and a plan's share. Unless it is `feasible`, the advice is None."""
+
+    feasible: bool
+    # Why nothing is feasible, and the tightest limits that the nearest configuration would meet.
+    reason: str | None
+    tightest: SloStatistics | None
+    # The advice: settings for `--config`, and what they serve.
+    config: dict[str, Any] | None
+    config_file: str | None
+    gpus: int | None
+    request_rate: float | None
+    request_goodput: float | None
+    vllm_command: str | None
+    vllm_notes: NotRequired[list[str]]
+    # None for a synthetic load.
+    trace: TraceCoverage | None
+    requests_run: int
+    resumed_jobs: int
+    warnings: list[str]
+    study_dir: str | None
+
+
+SummaryT_co = TypeVar("SummaryT_co", bound=StudySummary, covariant=True)
 
 
 @dataclass(frozen=True)
-class Answer:
+class Answer(Generic[SummaryT_co]):
+    """The result of a tuning study or a plan."""
+
     # What `--json` prints.
-    summary: dict[str, Any] = field(repr=False)
+    summary: SummaryT_co = field(repr=False)
     # The study's folder, if it is stored.
     path: Path | None = None
     # The `run.json` of the run that confirmed the advice.
@@ -18,14 +62,17 @@ class Answer:
 
     @property
     def feasible(self) -> bool:
-        return bool(self.summary["feasible"])
+        return self.summary["feasible"]
 
     @property
     def config(self) -> dict[str, Any] | None:
         """Settings for `simulate` or `benchmark`, or None if none meet the SLOs."""
-        return dict(self.summary["config"]) if self.feasible else None
+        config = self.summary["config"]
+        if config is None:
+            return None
+        return dict(config)
 
     @property
     def reason(self) -> str | None:
         """Why nothing is feasible."""
-        return self.summary["reason"] and str(self.summary["reason"])
+        return self.summary["reason"]

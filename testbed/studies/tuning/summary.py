@@ -1,0 +1,108 @@
+"""The keys of a tuning study's summary, which `tune --json` prints and `study.json` stores."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+from testbed.studies.search.answer import SloStatistics, StudySummary
+
+# A pruned trial failed one run at the best rate so far, an infeasible one holds at no rate, and a failed one raised.
+TrialState = Literal["complete", "pruned", "infeasible", "failed"]
+
+
+class TrialSummary(TypedDict):
+    """One trial, as users see it."""
+
+    # The values of the searched settings.
+    config: dict[str, Any]
+    state: TrialState
+    # Its capacity, and the goodput there.
+    request_rate: float | None
+    request_goodput: float | None
+    gpus: int | None
+    # The limit that is crossed first.
+    binds: str | None
+    error: str | None
+    # The value of each objective, if the trial is complete.
+    objectives: dict[str, float] | None
+
+
+class SearchSummary(TypedDict):
+    """What has been searched. `progress.json` has these keys too, while the search runs."""
+
+    objectives: list[str]
+    given_rate: float | None
+    searched: list[str]
+    trials: list[TrialSummary]
+    pareto: list[TrialSummary]
+
+
+class CapacityEstimate(TypedDict):
+    """The mean capacity over fresh seeds in requests/s, with its 95% interval if the seeds differ."""
+
+    rate: float
+    low: float | None
+    high: float | None
+
+
+class GainEstimate(TypedDict):
+    """A gain over the defaults as a share of their result, with its 95% interval if there is one."""
+
+    share: float
+    low: float | None
+    high: float | None
+
+
+class Gain(GainEstimate):
+    within_noise: bool
+    # Within the part of a trace that the search did not see.
+    held_back: NotRequired[GainEstimate]
+
+
+class OperatingPoint(TypedDict):
+    """A configuration, and its last run at the rate that holds. Without such a run, those keys are None."""
+
+    config: dict[str, Any] | None
+    # The values of the searched settings.
+    values: dict[str, Any]
+    request_rate: float | None
+    request_goodput: float | None
+    statistics: SloStatistics | None
+    capacity: CapacityEstimate | None
+    gpus: int | None
+    run_dir: str | None
+
+
+class FinalistRun(TypedDict):
+    holds: bool | None
+    statistics: SloStatistics | None
+    error: str | None
+    run_dir: str | None
+
+
+class Finalist(TypedDict):
+    """A configuration that a hybrid search ran on both back ends."""
+
+    config: dict[str, Any]
+    request_rate: float
+    predicted: FinalistRun
+    measured: FinalistRun
+
+
+class TuningSummary(StudySummary, SearchSummary):
+    """The summary of `tune_config`. If it is feasible, it has the keys of the advice's `OperatingPoint`."""
+
+    backend: str
+    values: NotRequired[dict[str, Any]]
+    statistics: SloStatistics | None
+    capacity: CapacityEstimate | None
+    run_dir: str | None
+    # The share by which the capacity is above the advised rate.
+    headroom: float | None
+    binds: str | None
+    # The defaults. Without a `gain`, they meet the SLOs at no rate.
+    baseline: OperatingPoint
+    gain: Gain | None
+    # For each changed setting, the share of the result that is lost by putting it back to its default.
+    importance: dict[str, float]
+    # With `--launch`, this takes the place of `vllm_command`.
+    launch_command: str | None
+    finalists: list[Finalist] | None
