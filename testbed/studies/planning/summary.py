@@ -38,7 +38,7 @@ class OneFewer(TypedDict):
     statistics: SloStatistics
 
 
-class ErrorBandEnd(TypedDict):
+class BandEndFleet(TypedDict):
     """The cheapest kind of fleet, sized again at one end of the cost model's error band."""
 
     step_time_factor: float
@@ -48,9 +48,9 @@ class ErrorBandEnd(TypedDict):
     usd_per_hour: float | None
 
 
-class ErrorBand(TypedDict):
-    fast: ErrorBandEnd
-    slow: ErrorBandEnd
+class BandFleets(TypedDict):
+    fast: BandEndFleet
+    slow: BandEndFleet
 
 
 class PlanSummary(StudySummary):
@@ -64,7 +64,7 @@ class PlanSummary(StudySummary):
     # Cheapest first.
     fleets: list[FleetSummary]
     baseline: PlanBaseline
-    error_band: ErrorBand | None
+    error_band: BandFleets | None
     # Only a feasible plan has the rest. They describe the cheapest fleet, first as its `FleetSummary` does.
     device: NotRequired[str]
     replicas: NotRequired[int]
