@@ -15,7 +15,7 @@ from testbed.errors import InputError
 from testbed.serving.remote.connection import Connection
 from testbed.serving.remote.exchange import error_message
 
-_GUARDIAN = Path(__file__).with_name("guardian.py")
+_GUARDIAN = Path(__file__).with_name("watchdog.py")
 _POLL_S = 0.2
 _PATIENCE_S = 5
 _LAST_BYTES = 2000
