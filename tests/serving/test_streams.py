@@ -91,6 +91,14 @@ def test_metrics_pages():
     assert math.isnan(values["total_preemptions"])
 
 
+@given(st.text('{}",= \\#a1.e-', max_size=12))
+def test_a_malformed_metrics_line_loses_no_other(garbage):
+    page = (ROOT / "tests/data/formats/vllm_metrics.txt").read_text()
+    broken = f"# TYPE cut\nvllm:num_requests_running{garbage}\nvllm:cache_config_info{{cut\n"
+    assert read_gauges(f"{broken}vllm:num_requests_waiting 2\nvllm:num_requests_waiting_by_reason 5")["waiting"] == 2
+    assert read_cache_info(broken + page).num_blocks == 727
+
+
 KEYS = st.sampled_from(
     [
         "choices",

@@ -2,4 +2,4 @@
 
 from testbed.serving.extra import require
 
-require("Measuring a server", "aiohttp", "msgspec", "uvloop")
+require("Measuring a server", "aiohttp", "msgspec", "prometheus_client", "uvloop")

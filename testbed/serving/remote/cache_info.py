@@ -3,11 +3,14 @@
 import re
 from typing import NamedTuple
 
-_LINE = re.compile(r"^vllm:cache_config_info\{.*", re.MULTILINE)
-_LABEL = re.compile(r'[{,] ?(\w+)="([^"]*)"')
+from testbed.serving.remote.metrics_page import parse_samples
+
+_CACHE_INFO_METRIC = "vllm:cache_config_info"
 
 
 class CacheInfo(NamedTuple):
+    """A server's KV pool."""
+
     replicas: int
     # The usable blocks of one replica. vLLM keeps one more for itself.
     num_blocks: int
@@ -19,34 +22,44 @@ class CacheInfo(NamedTuple):
 
 
 def read_cache_info(page: str, sums_blocks: bool = True) -> CacheInfo | None:
-    """Returns None unless the page gives the blocks and their size.
+    """Returns the KV pool, or None unless the page gives the blocks and their size.
 
     vLLM `sums_blocks`: it writes a line for each data-parallel engine, and on every one the blocks of them all.
     """
-    lines = [dict(_LABEL.findall(line)) for line in _LINE.findall(page)]
-    totals = {count for labels in lines if (count := _count(labels, "num_gpu_blocks"))}
-    block_size = _count(lines[0], "block_size") if lines else None
-    if not totals or not block_size:
+    lines = [sample.labels for sample in parse_samples(page, [_CACHE_INFO_METRIC])]
+    if not lines:
         return None
-    engines = len({labels.get("engine") for labels in lines})
-    blocks = min(totals)
+    first = lines[0]
+    block_size = _positive_int(first, "block_size")
+    block_counts = {count for labels in lines if (count := _positive_int(labels, "num_gpu_blocks"))}
+    if not block_counts or not block_size:
+        return None
+    blocks = min(block_counts)
     # Lines that differ cannot hold a sum.
-    if sums_blocks and len(totals) == 1:
-        blocks //= engines
+    if sums_blocks and len(block_counts) == 1:
+        blocks //= len({labels.get("engine") for labels in lines})
     if blocks < 2:
         return None
-    labels = lines[0]
-    utilization = labels.get("gpu_memory_utilization", "")
     return CacheInfo(
         replicas=len(lines),
         num_blocks=blocks - 1,
         block_size=block_size,
-        pool_tokens=_count(labels, "kv_cache_size_tokens"),
-        cache_dtype=labels.get("cache_dtype", "auto"),
-        gpu_memory_utilization=float(utilization) if re.fullmatch(r"0\.0?[1-9]\d*|1(\.0)?", utilization) else None,
+        pool_tokens=_positive_int(first, "kv_cache_size_tokens"),
+        cache_dtype=first.get("cache_dtype", "auto"),
+        gpu_memory_utilization=_share(first, "gpu_memory_utilization"),
     )
 
 
-def _count(labels: dict[str, str], name: str) -> int | None:
+def _positive_int(labels: dict[str, str], name: str) -> int | None:
     text = labels.get(name, "")
-    return int(text) if re.fullmatch(r"[1-9][0-9]{0,11}", text) else None
+    if re.fullmatch(r"[1-9][0-9]{0,11}", text):
+        return int(text)
+    return None
+
+
+def _share(labels: dict[str, str], name: str) -> float | None:
+    """Returns a label's value if it is a number from 0.01 to 1."""
+    text = labels.get(name, "")
+    if re.fullmatch(r"0\.0?[1-9]\d*|1(\.0)?", text):
+        return float(text)
+    return None

@@ -2,13 +2,13 @@
 
 import asyncio
 import math
-import re
 import time
-from contextlib import suppress
 
 from testbed.serving.remote.connection import Connection
+from testbed.serving.remote.metrics_page import fetch_metrics_page, parse_samples
 
-_NAMES = {
+# For each column, the metrics that may hold it. The first that a page has counts.
+_METRIC_NAMES = {
     "running": ("vllm:num_requests_running", "sglang:num_running_reqs", "llamacpp:requests_processing"),
     "waiting": ("vllm:num_requests_waiting", "sglang:num_queue_reqs", "llamacpp:requests_deferred"),
     "kv_usage": ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "sglang:token_usage"),
@@ -18,41 +18,43 @@ _NAMES = {
     "total_draft_tokens": ("vllm:spec_decode_num_draft_tokens_total",),
     "total_accepted_tokens": ("vllm:spec_decode_num_accepted_tokens_total",),
 }
-COLUMNS = ("time_ns", *_NAMES)
-_SAMPLE = re.compile(rf"\n({'|'.join(name for own in _NAMES.values() for name in own)})(?:\{{.*\}})?[ \t]+(\S+)")
-_EVERY_S = 1.0
-_PATIENCE_S = 5.0
+_ALL_METRIC_NAMES = frozenset().union(*_METRIC_NAMES.values())
+COLUMNS = ("time_ns", *_METRIC_NAMES)
+_INTERVAL_S = 1.0
+_MAX_VALUE = 1e18
 
 
 def read_gauges(page: str) -> dict[str, float]:
-    """Engines add up, and their KV use is averaged. What the page lacks is NaN."""
-    found: dict[str, list[float]] = {}
-    for name, value in _SAMPLE.findall(f"\n{page}"):
-        with suppress(ValueError):
-            if 0 <= (number := float(value)) < 1e18:
-                found.setdefault(name, []).append(number)
-    values = {column: next(filter(None, map(found.get, names)), [math.nan]) for column, names in _NAMES.items()}
-    return {column: sum(own) / (len(own) if column == "kv_usage" else 1) for column, own in values.items()}
-
-
-async def fetch_page(connection: Connection) -> str:
-    status, body = await connection.page("/metrics", _PATIENCE_S)
-    return body.decode(errors="replace") if status == 200 else ""
+    """Returns each column's sum over the server's engines, or their mean for KV usage. What the page lacks is NaN."""
+    values_by_name: dict[str, list[float]] = {}
+    for sample in parse_samples(page, _ALL_METRIC_NAMES):
+        if 0 <= sample.value < _MAX_VALUE:
+            values_by_name.setdefault(sample.name, []).append(float(sample.value))
+    gauges = {}
+    for column, names in _METRIC_NAMES.items():
+        values = next((values_by_name[name] for name in names if name in values_by_name), [math.nan])
+        gauges[column] = sum(values)
+        if column == "kv_usage":
+            gauges[column] /= len(values)
+    return gauges
 
 
 class Gauges:
+    """Collects samples of a server's gauges during a run."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         # Times are `time.perf_counter_ns`.
         self.samples: list[dict[str, float]] = []
 
     async def sample(self) -> None:
-        values = read_gauges(await fetch_page(self._connection))
+        """Adds a sample, unless the server reports none of the metrics."""
+        values = read_gauges(await fetch_metrics_page(self._connection))
         if not all(map(math.isnan, values.values())):
             self.samples.append({"time_ns": time.perf_counter_ns(), **values})
 
     async def keep_sampling(self) -> None:
-        """Unless the first sample found nothing."""
+        """Samples once a second until cancelled. Returns at once if the first sample found nothing."""
         while self.samples:
-            await asyncio.sleep(_EVERY_S)
+            await asyncio.sleep(_INTERVAL_S)
             await self.sample()

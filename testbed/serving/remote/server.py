@@ -15,7 +15,8 @@ from testbed.errors import InputError, choices_hint
 from testbed.serving.remote.cache_info import CacheInfo, read_cache_info
 from testbed.serving.remote.connection import PATHS, Connection
 from testbed.serving.remote.exchange import Exchange, error_message
-from testbed.serving.remote.gauges import fetch_page, read_gauges
+from testbed.serving.remote.gauges import read_gauges
+from testbed.serving.remote.metrics_page import fetch_metrics_page
 from testbed.serving.words import WORDS
 
 _LISTING_S = 15
@@ -76,7 +77,7 @@ async def meet(
 ) -> RemoteServer:
     """`model`, `name` and `structured_outputs` are those that the user gave. Raises `InputError`."""
     server = await _listed(connection, model, name)
-    metrics = await fetch_page(connection)
+    metrics = await fetch_metrics_page(connection)
     server.cache = read_cache_info(metrics, sums_blocks=server.owner != "testbed")
     if server.cache:
         server.limits |= {"num_blocks": server.cache.num_blocks, "block_size": server.cache.block_size}

@@ -1,6 +1,7 @@
-"""Streamed answers over HTTP/1.1. A chunk is timed and read in the call that receives it.
+"""A small HTTP/1.1 client for streamed responses. A chunk is timed and parsed in the callback that receives it.
 
-aiohttp wakes a task for each one, so a step's burst of a hundred would hold up the next request for 5 ms.
+aiohttp is not used here because it wakes a task for each chunk, which takes about 1.6 times the CPU per chunk.
+A step's chunks come in one burst, and a request that falls due meanwhile waits until all of them have been read.
 """
 
 import asyncio
