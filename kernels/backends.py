@@ -6,7 +6,7 @@ import os
 import torch
 
 from testbed.errors import InputError, choices_hint
-from testbed.kernels.interface import FusedLayers, KernelBackend, Layers
+from testbed.kernels.interface import KernelBackend
 
 BACKEND_NAMES = ("reference", "triton", "cpu")
 _DEFAULT_BY_DEVICE = {"cuda": "triton", "cpu": "cpu"}
@@ -43,15 +43,6 @@ def select_backend(device: torch.device, name: str | None = None) -> KernelBacke
         return triton
 
     raise InputError(f"--attention-backend {name} is unknown. {choices_hint(name, BACKEND_NAMES)}")
-
-
-def fused_layers(ops: KernelBackend, layers: Layers, num_heads: int, num_kv_heads: int) -> FusedLayers | None:
-    """Only the CPU back end has them, and only for dense layers."""
-    if getattr(ops, "__name__", None) != "testbed.kernels.cpu" or layers.router:
-        return None
-    from testbed.kernels.cpu.decoder import Decoder
-
-    return Decoder(layers, num_heads, num_kv_heads)
 
 
 def _require_package(package: str, backend: str) -> None:

@@ -1,8 +1,6 @@
-"""What every back end takes and gives. Each is a module with the functions of `KernelBackend`.
+"""What every kernel back end takes and gives. Each is a package with the members of `KernelBackend`.
 
-A layer's keys, and its values, lie in a contiguous `[num_blocks, num_kv_heads, block_size, head_dim]` tensor,
-so one head's share of a block is one run of memory. A slot that was never written may hold anything, NaN too.
-A cache of integers holds FP8, as `quantization.py` says. All tensors are contiguous and on the cache's device.
+Attention has an interface of its own, in `attention/base.py`. All tensors are contiguous and on the model's device.
 """
 
 from dataclasses import dataclass
@@ -115,6 +113,11 @@ class Rotation(NamedTuple):
 class KernelBackend(Protocol):
     """Activations, biases and the weights of norms have the back end's `activation_dtype`."""
 
+    NAME: str
+    """Its value of `--attention-backend`, under which `attention/registry.py` lists its attention."""
+    NEEDS_STARTUP_CHECK: bool
+    """Whether its kernels are compiled for the GPU at hand, and so must be compared with the reference there."""
+
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """For a model whose matrices and cache are of `dtype`."""
 
@@ -138,27 +141,8 @@ class KernelBackend(Protocol):
     def silu_and_multiply(self, gate_up: Tensor) -> Tensor:
         """SiLU of each row's first half, times its second."""
 
-    def rotate_and_store(
-        self,
-        qkv: Tensor,
-        rotation: Rotation,
-        norms: HeadNorms | None,
-        key_cache: Tensor,
-        value_cache: Tensor,
-        slots: Tensor,
-    ) -> Tensor:
-        """Takes `[T, num_heads + 2 * num_kv_heads, head_dim]`, stores keys and values, and returns the queries.
-
-        Queries and keys are turned: a dimension's partner lies half a head away. `qkv` may be overwritten.
-        """
-
-    def paged_attention(
-        self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: AttentionBatch, window: int = 0
-    ) -> Tensor:
-        """Causal attention of `query`, `[T, num_heads, head_dim]`, to a cache that already holds the batch.
-
-        Neighbouring query heads share a KV head. With a `window` a token sees only that many, itself included.
-        """
+    def fuse_layers(self, layers: Layers, num_heads: int, num_kv_heads: int) -> "FusedLayers | None":
+        """Returns a way to run all these layers in one call, or None if the back end has none."""
 
 
 class FusedLayers(Protocol):

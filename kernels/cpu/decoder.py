@@ -172,5 +172,12 @@ class Decoder:
         decoder_kernel(tokens, self._arrays, kv, batch, phases, blocks, scratch, threads)
 
 
+def fuse_layers(layers: Layers, num_heads: int, num_kv_heads: int) -> Decoder | None:
+    """Returns the layers as one compiled call, or None if they have experts."""
+    if layers.router:
+        return None
+    return Decoder(layers, num_heads, num_kv_heads)
+
+
 def _at_least(memory: np.ndarray, size: int) -> np.ndarray:
     return memory if len(memory) >= size else torch.empty(size).numpy()

@@ -5,6 +5,7 @@ from testbed.kernels.reference.dense import (
     activation_dtype,
     add_rms_norm,
     embed,
+    fuse_layers,
     grouped_linear,
     linear,
     pack,
@@ -12,10 +13,16 @@ from testbed.kernels.reference.dense import (
     silu_and_multiply,
 )
 
+NAME = "reference"
+NEEDS_STARTUP_CHECK = False
+
 __all__ = [
+    "NAME",
+    "NEEDS_STARTUP_CHECK",
     "activation_dtype",
     "add_rms_norm",
     "embed",
+    "fuse_layers",
     "grouped_linear",
     "linear",
     "pack",

@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from testbed.kernels.interface import Matrix
+from testbed.kernels.interface import FusedLayers, Layers, Matrix
 from testbed.kernels.quantization import dequantize
 
 
 def activation_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype
+
+
+def fuse_layers(layers: Layers, num_heads: int, num_kv_heads: int) -> FusedLayers | None:
+    return None
 
 
 def pack(weight: Tensor) -> Tensor:

@@ -3,12 +3,15 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from testbed.errors import InputError
-from testbed.kernels.backends import fused_layers
+from testbed.kernels.attention.base import AttentionBackend, AttentionSpec
+from testbed.kernels.attention.registry import create_attention_backend
 from testbed.kernels.interface import AttentionBatch, KernelBackend, Layers, Rotation
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_FORMATS
 from testbed.real.models.config import ModelConfig
@@ -16,6 +19,8 @@ from testbed.real.models.experts import mix_experts
 from testbed.real.models.weights import Weights, large_tensor
 
 FeedForward = Callable[[Tensor, Tensor, Layers], Tensor]
+# What each of a model's attention back ends has built for one step.
+AttentionMetadata = dict[AttentionBackend, Any]
 # With fewer tokens, a compiled function's guards take longer than its kernels.
 COMPILED_FROM_TOKENS = 256
 
@@ -51,6 +56,13 @@ def _cache_format(kv_cache_dtype: str, config: ModelConfig, dtype: torch.dtype) 
     return "auto"
 
 
+def _attention_by_layer(ops: KernelBackend, config: ModelConfig, windows: tuple[int, ...]) -> list[AttentionBackend]:
+    """Returns each layer's attention back end. Layers with equal specs share one."""
+    specs = [AttentionSpec(config.num_heads, config.num_kv_heads, config.head_dim, window) for window in windows]
+    backends = {spec: create_attention_backend(ops.NAME, spec) for spec in set(specs)}
+    return [backends[spec] for spec in specs]
+
+
 class Model:
     def __init__(
         self,
@@ -72,7 +84,11 @@ class Model:
         self.layers = [weights.layers.of_layer(index) for index in range(config.num_layers)]
         self.compiled_feed_forward: FeedForward | None = None
         self._merge: Callable[[Tensor], Tensor] = _as_it_is
-        self._fused = None if eager else fused_layers(ops, weights.layers, config.num_heads, config.num_kv_heads)
+        self.attention = _attention_by_layer(ops, config, weights.layers.windows)
+        self._attention_backends = list(dict.fromkeys(self.attention))
+        self._fused = None
+        if not eager and all(backend.supports_fused_layers for backend in self._attention_backends):
+            self._fused = ops.fuse_layers(weights.layers, config.num_heads, config.num_kv_heads)
         self._frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float32, device=self.device)
 
     def with_ops(self, ops: KernelBackend) -> "Model":
@@ -91,17 +107,23 @@ class Model:
         return Rotation(angles.cos(), angles.sin())
 
     @property
+    def supports_graphs(self) -> bool:
+        """Whether a CUDA graph can capture every layer's attention."""
+        return all(backend.supports_graphs for backend in self._attention_backends)
+
+    @property
     def kv_bytes_per_token(self) -> int:
-        return 2 * self.config.num_layers * self.config.num_kv_heads * self.config.head_dim * self.kv_dtype.itemsize
+        return prod(self.kv_shape(num_blocks=1, block_size=1)) * self.kv_dtype.itemsize
+
+    def kv_shape(self, num_blocks: int, block_size: int) -> tuple[int, ...]:
+        """Returns the shape of the whole cache: the layers, and then their attention back ends' `cache_shape`."""
+        layer_shapes = {backend.cache_shape(num_blocks, block_size) for backend in self._attention_backends}
+        assert len(layer_shapes) == 1, "The cache is one tensor, so all layers must give it the same shape."
+        return len(self.layers), *layer_shapes.pop()
 
     def allocate_kv(self, num_blocks: int, block_size: int) -> Tensor:
-        """The cache, `[num_layers, 2, num_blocks, num_kv_heads, block_size, head_dim]`, keys before values.
-
-        It is left uninitialised, so on a CPU a page costs nothing until it is first written.
-        """
-        config = self.config
-        shape = (config.num_layers, 2, num_blocks, config.num_kv_heads, block_size, config.head_dim)
-        return large_tensor(shape, self.kv_dtype, self.device)
+        """Returns an uninitialised cache, so on a CPU a page costs nothing until it is first written."""
+        return large_tensor(self.kv_shape(num_blocks, block_size), self.kv_dtype, self.device)
 
     def allocate_logits(self, rows: int) -> Tensor:
         return torch.empty(rows, self.config.vocab_size, dtype=torch.float32, device=self.device)
@@ -118,13 +140,18 @@ class Model:
             hidden_rows, self.weights.head, self.allocate_logits(len(hidden_rows)) if out is None else out
         )
 
-    def attend(self, normed: Tensor, layer: Layers, rotation: Rotation, kv: Tensor, batch: AttentionBatch) -> Tensor:
-        """Attention's result in one layer, whose part of the cache `kv` is."""
-        ops, (keys, values) = self.ops, kv
-        qkv = ops.linear(normed, layer.qkv).view(len(normed), -1, self.config.head_dim)
-        # The whole batch is written first: a sequence may read blocks that another is filling in this step.
-        query = ops.rotate_and_store(qkv, rotation, layer.head_norms, keys, values, batch.slots)
-        return ops.paged_attention(query, keys, values, batch, layer.windows[0]).flatten(1)
+    def build_attention_metadata(self, batch: AttentionBatch) -> AttentionMetadata:
+        """Returns what `attend` needs to know of a step, in every layer."""
+        return {backend: backend.build_metadata(batch) for backend in self._attention_backends}
+
+    def attend(
+        self, layer_index: int, normed: Tensor, rotation: Rotation, layer_kv: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        """Returns one layer's attention, and writes the tokens to `layer_kv`, its part of the cache."""
+        layer = self.layers[layer_index]
+        backend = self.attention[layer_index]
+        qkv = self.ops.linear(normed, layer.qkv)
+        return backend.forward(qkv, rotation, layer.head_norms, layer_kv, metadata[backend])
 
     def _final_states(
         self, x: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None
@@ -146,7 +173,8 @@ class Model:
         ops, rest = self.ops, self.compiled_feed_forward
         if not (rest and batch.max_query_len > 1 and len(x) >= COMPILED_FROM_TOKENS):
             rest = partial(feed_forward, ops, merge=self._merge)
-        for layer, own_kv in zip(self.layers, kv, strict=True):
+        metadata = self.build_attention_metadata(batch)
+        for index, (layer, layer_kv) in enumerate(zip(self.layers, kv, strict=True)):
             normed = ops.add_rms_norm(x, residual, layer.attention_norm, layer.eps)
-            x = rest(self.attend(normed, layer, rotation, own_kv, batch), residual, layer)
+            x = rest(self.attend(index, normed, rotation, layer_kv, metadata), residual, layer)
         return x

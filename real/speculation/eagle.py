@@ -84,7 +84,8 @@ class Eagle(Proposer):
         embedded = ops.embed(ids, self._target.weights.embedding)
         x = ops.linear(torch.cat([embedded, states.to(embedded.dtype)], dim=1), self._join)
         residual = x.clone()
-        for index, (layer, own_kv) in enumerate(zip(model.layers, kv, strict=True)):
+        metadata = model.build_attention_metadata(batch)
+        for index, (layer, layer_kv) in enumerate(zip(model.layers, kv, strict=True)):
             normed = ops.add_rms_norm(x, residual, layer.attention_norm, layer.eps) if index else x
-            x = feed_forward(ops, model.attend(normed, layer, rotation, own_kv, batch), residual, layer)
+            x = feed_forward(ops, model.attend(index, normed, rotation, layer_kv, metadata), residual, layer)
         return x + residual

@@ -44,11 +44,10 @@ class LoadedModel:
         self.model = ShardedModel(self.mesh, *options) if self.mesh else Model(shard.config, *options)
         # They are whole, and on the host.
         self.adapters = load_adapters(settings, self.model)
-        on_triton = device.is_gpu and settings.attention_backend != "reference"
-        if on_triton:
+        if device.is_gpu and ops.NEEDS_STARTUP_CHECK:
             check_kernels(self.model, real_block_size(settings), device.name)
-        # The reference back end reads lengths on the host, which a graph cannot.
-        self.has_graphs = on_triton and not settings.enforce_eager and shard.stages == 1
+        can_capture = device.is_gpu and self.model.supports_graphs and shard.stages == 1
+        self.has_graphs = can_capture and not settings.enforce_eager
 
     def blocks_that_fit(self, budget: int, seqs: int, drafts: int = 0, more_block_bytes: int = 0) -> int:
         """A GPU is profiled once, and the forward pass is taken to grow with the budget."""

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from testbed.errors import InputError
+from testbed.kernels.attention.base import AttentionSpec
+from testbed.kernels.attention.registry import ATTENTION_BACKENDS, create_attention_backend
 from testbed.kernels.backends import select_backend
 
 
@@ -35,10 +37,31 @@ def test_a_missing_package_is_named(monkeypatch):
         select_backend(torch.device("cuda"))
 
 
+@pytest.mark.parametrize("window", [0, 8], ids=["full", "sliding"])
+@pytest.mark.parametrize(("device", "name"), [("cpu", "cpu"), ("cuda", "triton"), ("cuda", "reference")])
+def test_one_name_selects_attention_with_the_other_kernels(device, name, window):
+    if name == "triton":
+        pytest.importorskip("triton")
+    ops = select_backend(torch.device(device), name)
+    attention = create_attention_backend(ops.NAME, AttentionSpec(4, 2, 16, window))
+    assert attention.kernels is ops
+    assert attention.cache_shape(5, 3) == (2, 5, 2, 3, 16)
+    assert attention.supports_graphs == ops.NEEDS_STARTUP_CHECK == (name == "triton")
+    assert attention.supports_fused_layers == (name == "cpu")
+
+
+def test_attention_is_chosen_by_the_kind_of_layer(monkeypatch):
+    monkeypatch.setitem(ATTENTION_BACKENDS, "sliding", {})
+    create_attention_backend("reference", AttentionSpec(4, 2, 16))
+    with pytest.raises(InputError, match=r"--attention-backend reference cannot run .* sliding attention"):
+        create_attention_backend("reference", AttentionSpec(4, 2, 16, window=8))
+
+
 def test_only_the_chosen_back_end_is_imported():
     script = (
         "import sys, torch; from testbed.kernels.backends import select_backend;"
-        "select_backend(torch.device('cpu'), 'reference');"
+        "from testbed.kernels.attention.registry import AttentionSpec, create_attention_backend;"
+        "create_attention_backend(select_backend(torch.device('cpu'), 'reference').NAME, AttentionSpec(4, 2, 16));"
         "print([name for name in ('numba', 'testbed.kernels.triton') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

@@ -1,0 +1,63 @@
+"""Multi-head and grouped-query attention over paged keys and values, with or without a sliding window.
+
+A layer's keys, and its values, lie in a contiguous `[num_blocks, num_kv_heads, block_size, head_dim]` tensor,
+so one head's share of a block is one run of memory. A slot that was never written may hold anything, NaN too.
+A cache of integers holds FP8, as `quantization.py` says.
+"""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from testbed.kernels.attention.base import AttentionBackend
+from testbed.kernels.interface import AttentionBatch, HeadNorms, Rotation
+
+
+class PagedKernels(Protocol):
+    """The two kernels that paged attention is made of."""
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotation: Rotation,
+        norms: HeadNorms | None,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        slots: Tensor,
+    ) -> Tensor:
+        """Applies RoPE to queries and keys, writes keys and values to the cache, and returns the queries.
+
+        `qkv` is `[T, num_heads + 2 * num_kv_heads, head_dim]`, and may be overwritten. RoPE pairs each dimension with
+        the one half a head away.
+        """
+
+    def paged_attention(
+        self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: AttentionBatch, window: int = 0
+    ) -> Tensor:
+        """Returns the causal attention of `query`, `[T, num_heads, head_dim]`, to a cache that already holds the batch.
+
+        Neighbouring query heads share a KV head. With a `window` a token sees only that many, itself included.
+        """
+
+
+class PagedAttention(AttentionBackend):
+    """The part that the paged back ends share. A subclass names its `kernels`."""
+
+    kernels: PagedKernels
+
+    def cache_shape(self, num_blocks: int, block_size: int) -> tuple[int, ...]:
+        """Returns the shape of a layer's keys and values stacked, keys first."""
+        return 2, num_blocks, self.spec.num_kv_heads, block_size, self.spec.head_dim
+
+    def build_metadata(self, batch: AttentionBatch) -> AttentionBatch:
+        """Returns the batch itself, which the kernels read as the runner staged it."""
+        return batch
+
+    def forward(
+        self, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None, kv_cache: Tensor, metadata: AttentionBatch
+    ) -> Tensor:
+        key_cache, value_cache = kv_cache
+        heads = qkv.view(len(qkv), -1, self.spec.head_dim)
+        # The whole batch is written first: a sequence may read blocks that another is filling in this step.
+        query = self.kernels.rotate_and_store(heads, rotation, norms, key_cache, value_cache, metadata.slots)
+        return self.kernels.paged_attention(query, key_cache, value_cache, metadata, self.spec.window).flatten(1)
