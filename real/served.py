@@ -76,7 +76,7 @@ class ServedModel:
         self.page_in = engine.page_in
         self.abort, self.reset_prefix_cache = engine.abort, engine.reset
         self.sleep, self.wake_up = engine.sleep, engine.wake_up
-        self.compile, self.fault = Grammars(engine, settings.tokenizer).compile, fault_of
+        self.compile, self.error = Grammars(engine, settings.tokenizer).compile, fault_of
 
     @property
     def scheduler(self) -> Scheduler:
