@@ -77,11 +77,15 @@ _LIMITS = {
         ("Answers times (`logprobs` + 1)", "", "serving.server.api.limits:MAX_LOGPROBS_PER_STEP"),
         ("Logprobs that wait to be sent", "MiB", "serving.server.api.limits:MAX_UNWRITTEN_LOGPROB_BYTES"),
         ("Items in a list", "", "serving.server.api.request_parser:MAX_ITEMS"),
-        ("A stop string", "characters", "serving.server.api.request_parser:LONGEST_STOP"),
-        ("A schema or grammar ([more](structured.md#limits))", "characters", "serving.structured:LONGEST_GRAMMAR"),
+        ("A stop string", "characters", "serving.server.api.request_parser:MAX_STOP_CHARACTERS"),
+        (
+            "A schema or grammar ([more](structured.md#limits))",
+            "characters",
+            "serving.structured:MAX_GRAMMAR_CHARACTERS",
+        ),
         ("A grammar times the prompts", "MiB", "serving.server.api.request_parser:_MAX_GRAMMAR_BYTES"),
         ("`/metrics` or `/v1/models` of a server at `--url`", "MiB", "serving.remote.connection:_MAX_PAGE_BYTES"),
-        ("An event in the stream of a server at `--url`", "MiB", "serving.remote.events:_LONGEST_EVENT"),
+        ("An event in the stream of a server at `--url`", "MiB", "serving.remote.events:_MAX_EVENT_BYTES"),
     ],
 }
 _PER_UNIT = {"MiB": 1 << 20, "days": 86_400 * 10**9}

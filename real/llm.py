@@ -191,7 +191,7 @@ class LLM:
         if detokenizer and self._token_bytes:
             generation.spell()
             detokenizer.finish()
-            logprobs = _with_text(logprobs, token_ids, detokenizer.pieces, self._token_bytes)
+            logprobs = _with_text(logprobs, token_ids, detokenizer.token_texts, self._token_bytes)
         return CompletionOutput(
             index=generation.index,
             text=detokenizer.text if detokenizer else "",

@@ -20,7 +20,7 @@ from testbed.real.output_processor import RequestState
 from testbed.real.runner.pooling import embedding_of
 from testbed.real.structured.grammars import Grammars, constraint_for, fault_of
 from testbed.real.worker.device import Device
-from testbed.serving.answers import Family
+from testbed.serving.answers import SiblingRequests
 from testbed.serving.params import SamplingParams
 from testbed.serving.server.engine.interface import DeviceAssignment
 from testbed.serving.server.engine.messages import EngineCoreReady
@@ -68,7 +68,7 @@ class ServedModel:
             reads_priority=engine.choices.read_priority,
             warnings=engine.warnings + warnings,
             kv_address=self._direct.address if self._direct else None,
-            facts=engine.facts(),
+            engine_info=engine.facts(),
             step_weights=[] if engine.choices.are_built_in else engine.step_times.weights,
         )
         self.alarms: Sequence[int] = [engine.worker_group.alarm.fileno()] if engine.worker_group else []
@@ -91,7 +91,7 @@ class ServedModel:
 
     def add(
         self,
-        family: Family,
+        family: SiblingRequests,
         params: SamplingParams,
         now_ns: int,
         grammar: "Grammar | None" = None,

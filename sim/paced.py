@@ -20,7 +20,7 @@ from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.plugins.registry import PolicySpecs
 from testbed.policy.predictor import Predictor
 from testbed.policy.request import NEVER, Request
-from testbed.serving.answers import Family
+from testbed.serving.answers import SiblingRequests
 from testbed.serving.outputs import Logprob
 from testbed.serving.params import SamplingParams
 from testbed.serving.server.engine.messages import EngineCoreReady
@@ -82,7 +82,7 @@ class PacedEngine:
     def front_end_ns(self, prompt_tokens: int) -> int:
         return self._cost.front_end_ns(prompt_tokens)
 
-    def add(self, family: Family, params: SamplingParams, now_ns: int) -> list[Filler]:
+    def add(self, family: SiblingRequests, params: SamplingParams, now_ns: int) -> list[Filler]:
         if not self.scheduler.has_work:
             self._turn_ns = max(self._turn_ns, now_ns)
         answers = []

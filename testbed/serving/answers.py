@@ -11,7 +11,7 @@ from testbed.policy.request import Request
 from testbed.serving.params import SamplingParams
 
 # The requests for one prompt, each with the list that its keys read.
-Family = Sequence[tuple[Request, list[int]]]
+SiblingRequests = Sequence[tuple[Request, list[int]]]
 
 
 def check_prompt(token_ids: Sequence[int], max_model_len: int, vocab_size: int) -> None:
@@ -46,7 +46,7 @@ def requests_for(
     config: EngineConfig,
     ids: Iterator[int],
     adapter: str = "",
-) -> Family:
+) -> SiblingRequests:
     """Each request's tokens are to be appended to its list."""
     numbers = [next(ids) for _ in range(params.n)]
     # With the prefix cache off, several answers to one prompt still look for its blocks. Only they may find them.

@@ -20,7 +20,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Any, prompt_token_ids: Sequence[int], params: SamplingParams) -> None:
         self.text = ""
         # What each token added to the text, before a stop string cut it. Kept only for log-probabilities.
-        self.pieces: list[str] = []
+        self.token_texts: list[str] = []
         self._tokenizer = tokenizer.backend_tokenizer
         self._params = params
         self._held_ids: list[int] = []
@@ -33,7 +33,7 @@ class Detokenizer:
             return None
         self._held_ids.append(token_id)
         if self._params.logprobs is not None:
-            self.pieces.append("")
+            self.token_texts.append("")
         try:
             piece = self._stream.step(self._tokenizer, token_id)
         except Exception as error:  # The library raises nothing narrower.
@@ -63,8 +63,8 @@ class Detokenizer:
         self._held_ids = []
         searched = len(self.text)
         self.text += piece
-        if self.pieces:
-            self.pieces[-1] += piece
+        if self.token_texts:
+            self.token_texts[-1] += piece
         matches = [
             (start, stop)
             for stop in self._params.stop

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from testbed.serving.structured import Format, between, in_turn, matching
+from testbed.serving.structured import GrammarFormat, regex_of, sequence_of, tagged
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -22,16 +22,16 @@ class Thinking(Enum):
             return cls.NOT
         return cls.ALREADY if parser == "deepseek_r1" or prompt.endswith(THINK) else cls.MAYBE
 
-    def before(self, answer: Format) -> Format:
+    def before(self, answer: GrammarFormat) -> GrammarFormat:
         """The grammar of the reasoning, which is free, and then of the answer."""
         if self is Thinking.NOT:
             return answer
-        reasoning = between(THINK if self is Thinking.MAYBE else "", {"type": "any_text"}, END_THINK)
-        reasoning = in_turn(reasoning, matching(r"\n{0,2}"))
-        return in_turn({"type": "optional", "content": reasoning} if self is Thinking.MAYBE else reasoning, answer)
+        reasoning = tagged(THINK if self is Thinking.MAYBE else "", {"type": "any_text"}, END_THINK)
+        reasoning = sequence_of(reasoning, regex_of(r"\n{0,2}"))
+        return sequence_of({"type": "optional", "content": reasoning} if self is Thinking.MAYBE else reasoning, answer)
 
 
-class ReasoningSplitter:
+class ReasoningParser:
     """The tags and the line breaks after them belong to neither part. How the text is cut up makes no difference."""
 
     def __init__(self, thinking: Thinking) -> None:

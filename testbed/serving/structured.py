@@ -8,9 +8,9 @@ from typing import Any
 
 from testbed.errors import InputError, choices_hint
 
-Format = dict[str, Any]
+GrammarFormat = dict[str, Any]
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
-LONGEST_GRAMMAR = 256 << 10
+MAX_GRAMMAR_CHARACTERS = 256 << 10
 _VLLM_FIELDS_WE_LACK = ("disable_additional_properties", "whitespace_pattern", "structural_tag")
 _EBNF_RULE = re.compile(r"^[ \t]*[\w.-]+\s*::=", re.MULTILINE)
 
@@ -72,9 +72,9 @@ class StructuredOutputsParams:
             raise InputError(f"structured_outputs must be a mapping with one of {', '.join(KINDS)}.")
         return cls(**{name: value for name, value in given.items() if value is not None})
 
-    def format(self) -> Format:
+    def format(self) -> GrammarFormat:
         if self.regex:
-            return matching(self.regex)
+            return regex_of(self.regex)
         if self.choice:
             return one_of(*map(literal, self.choice))
         if self.grammar:
@@ -100,12 +100,12 @@ def _schema_text(schema: Any) -> str:
 
 
 def _bounded(text: str) -> str:
-    if len(text) > LONGEST_GRAMMAR:
-        raise InputError(f"A schema or grammar can have {LONGEST_GRAMMAR:,} characters, not {len(text):,}.")
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise InputError(f"A schema or grammar can have {MAX_GRAMMAR_CHARACTERS:,} characters, not {len(text):,}.")
     return text
 
 
-def grammar_text(shape: Format) -> str:
+def grammar_text(shape: GrammarFormat) -> str:
     """What an engine compiles, and the key of its cache. Raises `InputError`."""
     try:
         return _bounded(json.dumps(shape, separators=(",", ":")))
@@ -113,26 +113,26 @@ def grammar_text(shape: Format) -> str:
         raise InputError("The schema is nested too deeply.") from None
 
 
-def json_of(schema: Any, compact: bool = False) -> Format:
+def json_of(schema: Any, compact: bool = False) -> GrammarFormat:
     """`compact` is ours, and the engine rewrites a format that has it."""
     return {"type": "json_schema", "json_schema": schema, "compact": compact}
 
 
-def literal(text: str) -> Format:
+def literal(text: str) -> GrammarFormat:
     return {"type": "const_string", "value": text}
 
 
-def matching(pattern: str) -> Format:
+def regex_of(pattern: str) -> GrammarFormat:
     return {"type": "regex", "pattern": pattern}
 
 
-def one_of(*shapes: Format) -> Format:
+def one_of(*shapes: GrammarFormat) -> GrammarFormat:
     return {"type": "or", "elements": list(shapes)}
 
 
-def in_turn(*shapes: Format) -> Format:
+def sequence_of(*shapes: GrammarFormat) -> GrammarFormat:
     return {"type": "sequence", "elements": list(shapes)}
 
 
-def between(begin: str, content: Format, end: str) -> Format:
+def tagged(begin: str, content: GrammarFormat, end: str) -> GrammarFormat:
     return {"type": "tag", "begin": begin, "content": content, "end": end}

@@ -35,7 +35,7 @@ class _Candidate:
             self.depth += (character == "{") - (character == "}")
 
 
-class CallSplitter:
+class ToolCallParser:
     """Arguments that follow their name are passed on as they come. What calls no function on offer stays text."""
 
     def __init__(self, toolbox: Toolbox) -> None:

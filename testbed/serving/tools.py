@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from testbed.serving.structured import Format, between, in_turn, json_of, literal, matching, one_of
+from testbed.serving.structured import GrammarFormat, json_of, literal, one_of, regex_of, sequence_of, tagged
 
 Json = dict[str, Any]
 TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
@@ -45,27 +45,27 @@ class Toolbox:
     choice: str
     parallel: bool
 
-    def format(self, otherwise: Format | None) -> Format | None:
+    def format(self, otherwise: GrammarFormat | None) -> GrammarFormat | None:
         """`otherwise` is the shape of an answer that calls nothing. None leaves the model free."""
         if self.choice == "auto" and not otherwise and not any(own.get("strict") for own in self.functions.values()):
             return None
         tags = list(map(self._tag, self.functions))
         call = calls = one_of(*tags)
         if self.parallel:
-            calls = in_turn(call, {"type": "star", "content": in_turn(literal(self.style.separator), call)})
+            calls = sequence_of(call, {"type": "star", "content": sequence_of(literal(self.style.separator), call)})
         if self.choice != "auto":
             return calls
         if otherwise or not self.style.opener:
-            return one_of(calls, otherwise or matching(r"[ \n]*[^{\s][\s\S]*"))
+            return one_of(calls, otherwise or regex_of(r"[ \n]*[^{\s][\s\S]*"))
         triggers = [self.style.opener]
         return {"type": "triggered_tags", "triggers": triggers, "tags": tags, "stop_after_first": not self.parallel}
 
-    def _tag(self, name: str) -> Format:
+    def _tag(self, name: str) -> GrammarFormat:
         function, schema = self.functions[name], dict[str, Any](type="object")
         if self.choice != "auto" or function.get("strict"):
             schema |= function.get("parameters") or _NO_PARAMETERS
         begin, end = self.style.around_arguments(name)
-        return between(begin, json_of(schema), end)
+        return tagged(begin, json_of(schema), end)
 
 
 def with_calls_in_content(message: Json, style: CallStyle) -> Json:
@@ -77,7 +77,7 @@ def with_calls_in_content(message: Json, style: CallStyle) -> Json:
     return message | {"content": f"{message['content']}\n{written}".lstrip("\n")}
 
 
-def spelled_out(messages: Sequence[Json], tools: Sequence[Json], style: CallStyle) -> list[Json]:
+def with_tools_as_text(messages: Sequence[Json], tools: Sequence[Json], style: CallStyle) -> list[Json]:
     """For a chat template that knows nothing of tools: the offer, the calls and their results as plain messages."""
     plain = []
     for message in messages:

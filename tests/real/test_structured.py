@@ -24,7 +24,7 @@ from testbed.real.structured.matching import GrammarConstraint
 from testbed.serving.params import PROMPT_ONLY
 from testbed.serving.reasoning import Thinking
 from testbed.serving.structured import grammar_text, json_of, literal
-from testbed.serving.tool_calls import CallSplitter
+from testbed.serving.tool_calls import ToolCallParser
 from testbed.serving.tools import STYLES, Toolbox
 from tests.real.test_gpu_path import META, as_on_a_gpu
 from tests.real.test_llm import GREEDY, PROMPTS, TIGHT, generate
@@ -238,7 +238,7 @@ def test_the_calls_that_a_grammar_allows_are_found_and_fit_their_functions(walks
     functions = {"add": {"parameters": record(b=INT, a=INT), "strict": True}, "wait": {"strict": True}}
     toolbox, names = Toolbox(functions, STYLES[style], choice, parallel=True), []
     for text in walks(toolbox.format(literal("No.") if choice == "auto" else None)):
-        content, calls = CallSplitter(toolbox).feed(text, final=True)
+        content, calls = ToolCallParser(toolbox).feed(text, final=True)
         assert content == ("" if calls or choice == "required" else "No.")
         names.append([call["function"]["name"] for call in calls])
         for name, call in zip(names[-1], calls, strict=True):

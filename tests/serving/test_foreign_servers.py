@@ -12,7 +12,7 @@ from testbed.config.settings import Settings
 from testbed.serving.remote.cache_info import read_cache_info
 from testbed.serving.remote.connection import Connection
 from testbed.serving.remote.ignored_fields import ignored_field_warnings
-from testbed.serving.remote.launch import Launched, free_port
+from testbed.serving.remote.launch import LaunchedServer, free_port
 from testbed.serving.remote.server import RemoteServer
 from testbed.studies.backends.remote import RemoteBackend
 from testbed.studies.calibration.live_server import live_server_settings
@@ -45,7 +45,7 @@ def test_vllms_key_is_never_sent(monkeypatch):
 def test_a_launched_server_is_guarded_by_a_key_of_its_own(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "not-ours")
     connection = Connection(f"http://127.0.0.1:{free_port()}", "completions", None)
-    launched = Launched(["sh", "-c", 'printf %s "$VLLM_API_KEY" > key'], connection)
+    launched = LaunchedServer(["sh", "-c", 'printf %s "$VLLM_API_KEY" > key'], connection)
     with pytest.raises(InputError, match="the server ended"):
         asyncio.run(launched.start(60))
     launched.stop()

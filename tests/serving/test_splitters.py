@@ -5,9 +5,9 @@ import random
 import pytest
 
 from testbed.serving.answers import adapter_salt
-from testbed.serving.reasoning import ReasoningSplitter, Thinking
-from testbed.serving.tool_calls import CallSplitter
-from testbed.serving.tools import STYLES, Toolbox, spelled_out
+from testbed.serving.reasoning import ReasoningParser, Thinking
+from testbed.serving.tool_calls import ToolCallParser
+from testbed.serving.tools import STYLES, Toolbox, with_tools_as_text
 
 TRICKY = r'{"a": "}\" </tool_call>\\", "b": {"c": [{}]}}'
 F = f'{{"name": "f", "arguments": {TRICKY}}}'
@@ -26,7 +26,7 @@ def cuts(text):
 
 
 def found(pieces, style, parallel=True):
-    splitter, content, calls = CallSplitter(Toolbox({"f": {}, "g": {}}, STYLES[style], "auto", parallel)), "", []
+    splitter, content, calls = ToolCallParser(Toolbox({"f": {}, "g": {}}, STYLES[style], "auto", parallel)), "", []
     for piece in pieces:
         text, deltas = splitter.feed(*piece)
         content += text
@@ -77,7 +77,7 @@ def test_arguments_are_passed_on_before_the_call_ends_and_a_second_call_can_be_d
 )
 def test_reasoning(thinking, text, parts):
     for pieces in cuts(text):
-        splitter = ReasoningSplitter(thinking)
+        splitter = ReasoningParser(thinking)
         assert tuple(map("".join, zip(*(splitter.feed(*piece) for piece in pieces), strict=True))) == parts
 
 
@@ -91,7 +91,9 @@ def test_the_prompt_says_where_the_reasoning_stands():
 def test_a_template_without_tools_gets_calls_as_the_model_is_to_write_them(style):
     call = {"function": {"name": "g", "arguments": {"x": 1}}}
     history = [{"role": "assistant", "content": "", "tool_calls": [call] * 2}, {"role": "tool", "content": "42"}]
-    offer, called, result = spelled_out(history, [{"function": {"name": "g", "description": "Gets."}}], STYLES[style])
+    offer, called, result = with_tools_as_text(
+        history, [{"function": {"name": "g", "description": "Gets."}}], STYLES[style]
+    )
     assert (offer["role"], "Gets." in offer["content"]) == ("system", True)
     assert found([(called["content"], True)], style) == ("", BOTH[1:] * 2)
     assert (result["role"], "42" in result["content"]) == ("user", True)

@@ -25,7 +25,7 @@ def answer(tokenizer, prompt, token_ids):
     for token_id in token_ids:
         detokenizer.push(token_id)
     texts = AnswerTokenText(TokenBytes(tokenizer))
-    pairs = zip(token_ids, detokenizer.pieces, strict=True)
+    pairs = zip(token_ids, detokenizer.token_texts, strict=True)
     return detokenizer.text, [texts.advance(token_id, piece, range(len(tokenizer) + 1)) for token_id, piece in pairs]
 
 

@@ -2,7 +2,7 @@
 
 import codecs
 
-_LONGEST_EVENT = 16 << 20
+_MAX_EVENT_BYTES = 16 << 20
 
 
 class EventParser:
@@ -40,6 +40,6 @@ class EventParser:
                 self._kind = self._kind if name == b"data" else name
                 self._data.append(value)
                 self._size += len(line)
-        if self._size + len(self._rest) > _LONGEST_EVENT:
-            raise ValueError(f"an event is longer than {_LONGEST_EVENT >> 20} MiB")
+        if self._size + len(self._rest) > _MAX_EVENT_BYTES:
+            raise ValueError(f"an event is longer than {_MAX_EVENT_BYTES >> 20} MiB")
         return events

@@ -27,7 +27,7 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-class Launched:
+class LaunchedServer:
     """`stop` must follow `start`, however that went."""
 
     def __init__(self, command: list[str], connection: Connection) -> None:

@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 _QUIET_NS = 8 * NS_PER_MS
 
 
-def run_apart(work: Coroutine[Any, Any, Result]) -> Result:
+def run_in_thread(work: Coroutine[Any, Any, Result]) -> Result:
     """On a loop of its own, since a notebook has one running. Ctrl-C cancels the work, which may still return."""
     loop, begun = uvloop.new_event_loop(), threading.Event()
     task = loop.create_task(work)

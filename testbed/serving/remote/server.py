@@ -68,7 +68,7 @@ class RemoteServer:
         return {"model": self.name, **prompt, "max_tokens": max_tokens, "temperature": 0, "stream": True, **self.extras}
 
 
-async def meet(
+async def probe_server(
     connection: Connection,
     model: str | None,
     name: str | None,

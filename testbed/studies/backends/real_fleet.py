@@ -62,7 +62,7 @@ class RealFleetBackend:
             self._text = prompt_text_of(
                 settings, Path(ready.folder) if ready.folder else None, ready.config, self.warnings
             )
-            self._facts = next(fleet.serving(fleet.sides[-1].role)).ready.facts
+            self._facts = next(fleet.serving(fleet.sides[-1].role)).ready.engine_info
             self.kv_bytes_per_token = self._facts["kv_bytes_per_token"]
             self.hardware = self._facts["hardware"] | {"count": sum(own.devices for own in fleet.serving())}
             self.close = stack.pop_all().close
@@ -76,9 +76,9 @@ class RealFleetBackend:
 
     def _described(self, side: ReplicaGroup) -> dict[str, Any]:
         first, *_ = replicas = list(self.fleet.serving(side.role))
-        sizes = {"role": side.role, "replicas": len(replicas), **first.ready.facts["hardware"]}
+        sizes = {"role": side.role, "replicas": len(replicas), **first.ready.engine_info["hardware"]}
         return sizes | {
             "engine": asdict(first.ready.config),
-            "work": first.ready.facts["work"],
+            "work": first.ready.engine_info["work"],
             "replica_ids": [own.id for own in replicas],
         }

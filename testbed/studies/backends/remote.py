@@ -12,10 +12,10 @@ from testbed.policy.plugins.registry import PolicySpecs
 from testbed.results.records import Period
 from testbed.serving.remote.connection import Connection, split_url
 from testbed.serving.remote.ignored_fields import ignored_field_warnings
-from testbed.serving.remote.launch import Launched, free_port
-from testbed.serving.remote.load import RemoteLoad, run_apart
+from testbed.serving.remote.launch import LaunchedServer, free_port
+from testbed.serving.remote.load import RemoteLoad, run_in_thread
 from testbed.serving.remote.recorder import RunRecorder
-from testbed.serving.remote.server import RemoteServer, meet
+from testbed.serving.remote.server import RemoteServer, probe_server
 from testbed.serving.sockets import allow_many_connections
 from testbed.serving.structured import StructuredOutputsParams
 from testbed.studies.backends.base import BackendResult, Progress, asked_of
@@ -38,10 +38,10 @@ class RemoteBackend:
         self._connection = Connection(root, endpoint or settings.endpoint or "completions", settings.client_key)
         self._timeout_ns = delay_ns(settings.timeout or CLIENT_TIMEOUT)
         self._command = launch.filled(settings, port) if settings.launch else None
-        self._launched = Launched(self._command, self._connection) if self._command else None
+        self._launched = LaunchedServer(self._command, self._connection) if self._command else None
         allow_many_connections()
         try:
-            self.server = server = run_apart(self._meet(settings))
+            self.server = server = run_in_thread(self._meet(settings))
         except BaseException:
             self.close()
             raise
@@ -70,7 +70,7 @@ class RemoteBackend:
     def serve(self, client: Client, seed: int, progress: Progress | None) -> BackendResult:
         """Raises `RuntimeError` if a launched server ends under the load."""
         load = RemoteLoad(self._connection, self.server, client, self._timeout_ns)
-        run_apart(load.run(progress))
+        run_in_thread(load.run(progress))
         if self._launched and (ending := self._launched.ending()):
             raise RuntimeError(f"Under load, {ending}")
         account = RunRecorder(load, client.workload, client.times_ns()[1])
@@ -106,4 +106,6 @@ class RemoteBackend:
         model = settings.model if "model" in settings.model_fields_set else None
         async with self._connection as connection:
             timeout_s = self._timeout_ns / NS_PER_S
-            return await meet(connection, model, settings.served_model_name, timeout_s, settings.structured_outputs)
+            return await probe_server(
+                connection, model, settings.served_model_name, timeout_s, settings.structured_outputs
+            )

@@ -13,7 +13,7 @@ from testbed.serving.reasoning import END_THINK, THINK
 from testbed.serving.server.api.bodies import Json, refuse_the_rest, take, take_all
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.limits import MAX_MESSAGES
-from testbed.serving.tools import END_TOOL_CALL, STYLES, TOOL_CALL, Toolbox, spelled_out, with_calls_in_content
+from testbed.serving.tools import END_TOOL_CALL, STYLES, TOOL_CALL, Toolbox, with_calls_in_content, with_tools_as_text
 
 MAX_TOOLS = 128
 
@@ -88,7 +88,7 @@ class ChatReader:
         messages = list(map(dict, developer_as_system(list(map(_message, chat.messages)), self._tokenizer)))
         tools = _tools(chat.tools)
         if messages and "tools" not in self._template_words:
-            messages, tools = spelled_out(messages, tools, self._style), []
+            messages, tools = with_tools_as_text(messages, tools, self._style), []
         elif "tool_calls" not in self._template_words:
             messages = [with_calls_in_content(message, self._style) for message in messages]
         options = chat.chat_template_kwargs | ({"tools": tools} if tools else {})

@@ -7,7 +7,7 @@ from msgspec import Struct
 from testbed.errors import InputError
 from testbed.serving.server.api.bodies import Json, take, take_all
 from testbed.serving.server.api.errors import ApiError
-from testbed.serving.structured import KINDS, Format, StructuredOutputsParams
+from testbed.serving.structured import KINDS, GrammarFormat, StructuredOutputsParams
 
 
 class _Fields(Struct):
@@ -28,7 +28,7 @@ class _NamedSchema(Struct):
     strict: bool = True
 
 
-def take_format(body: Json) -> tuple[str, Format] | None:
+def take_format(body: Json) -> tuple[str, GrammarFormat] | None:
     """The field that asks for a shape, and that shape. Raises `ApiError`."""
     fields = take(body, _Fields)
     asked: dict[str, Any] = {name: {kind: body.pop(name)} for kind in KINDS if (name := f"guided_{kind}") in body}

@@ -90,7 +90,7 @@ class Choice:
 
     def _add_logprobs(self, writer: CompletionLogprobs, piece: EngineCoreOutput, text_offsets: list[int]) -> None:
         bytes_before = writer.unwritten_bytes
-        pieces = self._detokenizer.pieces[self.tokens - len(text_offsets) :]
+        pieces = self._detokenizer.token_texts[self.tokens - len(text_offsets) :]
         for candidates, text, offset in zip(piece.logprobs, [*pieces, None], text_offsets, strict=False):
             writer.add(candidates, text, offset)
         self.call.count_logprob_bytes(writer.unwritten_bytes - bytes_before)

@@ -21,13 +21,13 @@ from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.formats import take_format
 from testbed.serving.server.api.output_collector import ParsedRequest
 from testbed.serving.server.engine.messages import EngineCoreReady
-from testbed.serving.structured import Format, grammar_text
+from testbed.serving.structured import GrammarFormat, grammar_text
 
 MAX_N = 64
 MAX_CHOICES = 1024
 # Of the lists that every step of a request goes through.
 MAX_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024}
-LONGEST_STOP = 1024
+MAX_STOP_CHARACTERS = 1024
 # The core gets a copy with each prompt.
 _MAX_GRAMMAR_BYTES = 16 << 20
 _SAMPLING = [field.name for field in fields(SamplingParams)]
@@ -199,7 +199,7 @@ class RequestParser:
             raise ApiError(400, str(error), field) from None
         return array("i", token_ids)
 
-    def _constrained(self, question: ParsedRequest, field: str, shape: Format) -> ParsedRequest:
+    def _constrained(self, question: ParsedRequest, field: str, shape: GrammarFormat) -> ParsedRequest:
         try:
             if self._simulated:
                 raise InputError(f"Keeping to {field} {_NEEDS_WEIGHTS}")
@@ -253,6 +253,6 @@ def _params(sampling: Json) -> SamplingParams:
         raise ApiError(
             400, str(error), next((word for word in str(error).split() if word in _SAMPLING), None)
         ) from None
-    if max(map(len, params.stop), default=0) > LONGEST_STOP:
-        raise ApiError(400, f"A stop string can have {LONGEST_STOP:,} characters.", "stop")
+    if max(map(len, params.stop), default=0) > MAX_STOP_CHARACTERS:
+        raise ApiError(400, f"A stop string can have {MAX_STOP_CHARACTERS:,} characters.", "stop")
     return params

@@ -12,11 +12,11 @@ import numpy as np
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from testbed.serving.reasoning import ReasoningSplitter, Thinking
+from testbed.serving.reasoning import ReasoningParser, Thinking
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.output_collector import Choice, OutputCollector, ParsedRequest
 from testbed.serving.server.engine.async_llm import AsyncLLM
-from testbed.serving.tool_calls import CallSplitter
+from testbed.serving.tool_calls import ToolCallParser
 
 Json = dict[str, Any]
 # More choices than this are encoded in a thread, so that they hold up no stream.
@@ -107,14 +107,14 @@ class ChatCompletion(Completion):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._splitters: dict[int, tuple[ReasoningSplitter, CallSplitter | None]] = {}
+        self._splitters: dict[int, tuple[ReasoningParser, ToolCallParser | None]] = {}
 
     def _content(self, choice: Choice, text: str) -> Json:
         """The role comes with the first token, since some clients take any chunk for one."""
         question, message = self._question, dict[str, Any]()
         if choice.index not in self._splitters:
-            calls = CallSplitter(question.toolbox) if question.toolbox else None
-            self._splitters[choice.index] = ReasoningSplitter(question.thinking), calls
+            calls = ToolCallParser(question.toolbox) if question.toolbox else None
+            self._splitters[choice.index] = ReasoningParser(question.thinking), calls
             message["role"] = "assistant"
         fields: Json = {"delta" if question.stream else "message": message}
         (thoughts, calls), final = self._splitters[choice.index], bool(choice.finish_reason)

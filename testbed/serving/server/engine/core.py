@@ -22,7 +22,7 @@ from testbed.config.units import NS_PER_MS
 from testbed.errors import EngineError, InputError, PolicyError
 from testbed.policy.request import Request
 from testbed.results.steps import step_figures
-from testbed.serving.answers import Family, requests_for
+from testbed.serving.answers import SiblingRequests, requests_for
 from testbed.serving.params import SamplingParams
 from testbed.serving.server.engine.interface import OutputSequence, ServedEngine, WeightedEngine
 from testbed.serving.server.engine.messages import (
@@ -56,7 +56,7 @@ class _Open:
 
 @dataclass(slots=True)
 class _Preparing:
-    family: Family
+    family: SiblingRequests
     grammar: Future[Any] | None
     kv: Future[Any] | None
 
@@ -168,7 +168,7 @@ class EngineCoreProc:
             self._last_params = order.params, SamplingParams(**order.params)
         return self._last_params[1]
 
-    def _family(self, order: EngineCoreRequest) -> Family:
+    def _family(self, order: EngineCoreRequest) -> SiblingRequests:
         params, ready = self._params(order), self._engine.ready
         family = requests_for(
             order.token_ids, params, order.cache_salt, order.priority, ready.config, self._ids, order.adapter
@@ -203,7 +203,9 @@ class EngineCoreProc:
                     results = (future.result() if future else None for future in (own.grammar, own.kv))
                     self._add(order, own.family, time.monotonic_ns(), *results)
 
-    def _add(self, order: EngineCoreRequest, family: Family, due_ns: int, grammar: Any = None, kv: Any = None) -> None:
+    def _add(
+        self, order: EngineCoreRequest, family: SiblingRequests, due_ns: int, grammar: Any = None, kv: Any = None
+    ) -> None:
         params = self._params(order)
         self._families[order.id] = [request for request, _ in family]
         if order.grammar or order.pools or kv:

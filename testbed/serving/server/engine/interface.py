@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from testbed.policy.core.output import SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.request import Limits, Request
-from testbed.serving.answers import Family
+from testbed.serving.answers import SiblingRequests
 from testbed.serving.outputs import Logprob
 from testbed.serving.params import SamplingParams
 from testbed.serving.server.engine.messages import EngineCoreReady
@@ -49,7 +49,7 @@ class ServedEngine(Protocol):
     def front_end_ns(self, prompt_tokens: int) -> int:
         """How long after its arrival an order is to reach the scheduler, at the soonest."""
 
-    def add(self, family: Family, params: SamplingParams, now_ns: int) -> Sequence[OutputSequence]: ...
+    def add(self, family: SiblingRequests, params: SamplingParams, now_ns: int) -> Sequence[OutputSequence]: ...
 
     def abort(self, request: Request, now_ns: int) -> None: ...
 
@@ -74,7 +74,7 @@ class WeightedEngine(ServedEngine, Protocol):
 
     def add(
         self,
-        family: Family,
+        family: SiblingRequests,
         params: SamplingParams,
         now_ns: int,
         grammar: Any = None,

@@ -88,7 +88,7 @@ class EngineCoreReady(_Message):
     warnings: list[str]
     kv_address: str | None = None
     # For a stored run.
-    facts: dict[str, Any] = {}
+    engine_info: dict[str, Any] = {}
     # For a user's router: the `LearnedSteps.weights` of a real engine's warm-up.
     step_weights: list[float] = []
 
