@@ -17,7 +17,7 @@ PEERS = Path(__file__).with_name("peers")
 THREADS = str(len(os.sched_getaffinity(0)))
 PEER_ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": THREADS, "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
 # By default vLLM leaves a core idle, and reports its use.
-_OF_VLLM = {
+_VLLM_VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -51,7 +51,7 @@ def serving(*arguments: Any) -> AbstractContextManager[tuple[str, int]]:
 
 @contextmanager
 def listening(*command: Any) -> Iterator[tuple[str, int]]:
-    """The URL and the process id of a server, whose first line must name the URL."""
+    """Starts a server, whose first line must name its URL, and yields that URL and its process id."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield re.search(r"http://\S+", server.stdout.readline())[0], server.pid
@@ -62,11 +62,11 @@ def listening(*command: Any) -> Iterator[tuple[str, int]]:
 def vllm_environment(python: str) -> dict[str, str]:
     tcmalloc = Path("/usr/lib").glob("*/libtcmalloc_minimal.so.4")
     preloads = [*tcmalloc, *Path(python).parent.parent.glob("lib/libiomp5.so")]
-    return PEER_ENVIRONMENT | _OF_VLLM | {"LD_PRELOAD": ":".join(map(str, preloads))}
+    return PEER_ENVIRONMENT | _VLLM_VARIABLES | {"LD_PRELOAD": ":".join(map(str, preloads))}
 
 
-class Helper:
-    """A script of `peers/`, which answers each line of JSON with one. It ends when the stack closes."""
+class PeerProcess:
+    """Runs a script of `peers/`, which answers each line of JSON with one, until the stack closes."""
 
     def __init__(
         self, python: str, script: str, *arguments: Any, environment: dict[str, str], stack: ExitStack

@@ -19,7 +19,9 @@ from testbed.workload.source import LoadSource
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUDGETS = (8, 16, 32, 64, 128, 2048)
-ROUNDS, REQUESTS, SHARE_OF_CAPACITY = 12, 10, 0.7
+ROUNDS = 12
+REQUESTS = 10
+SHARE_OF_CAPACITY = 0.7
 LOAD = Settings(model=MODEL, input_len="60-140", output_len=8, num_prompts=REQUESTS, num_blocks=1024)
 
 
@@ -31,15 +33,16 @@ def summary(backend: Backend, rate: float, **changes: int) -> dict[str, float]:
 def main() -> None:
     profile, _ = calibrate(Settings(model=MODEL), [])
     rate = SHARE_OF_CAPACITY * summary(SimBackend(LOAD, profile), float("inf"), num_prompts=200)["request_throughput"]
-    arms = [LOAD.replace(max_num_batched_tokens=budget) for budget in BUDGETS]
-    backends = [*(SimBackend(arm, profile) for arm in arms), *map(RealBackend, arms)]
+    configurations = [LOAD.replace(max_num_batched_tokens=budget) for budget in BUDGETS]
+    backends = [*(SimBackend(settings, profile) for settings in configurations), *map(RealBackend, configurations)]
     latencies_ms: list[list[float]] = [[] for _ in backends]
     for seed in range(ROUNDS):
         for index in random.Random(seed).sample(range(len(backends)), len(backends)):
             latencies_ms[index].append(summary(backends[index], rate, seed=seed)["mean_e2el_ms"])
     means_ms = list(map(geometric_mean, latencies_ms))
-    predicted_ms, measured_ms = means_ms[: len(arms)], means_ms[len(arms) :]
-    rows = [[f"{own:,.0f}" for own in row] for row in zip(BUDGETS, predicted_ms, measured_ms, strict=True)]
+    predicted_ms = means_ms[: len(configurations)]
+    measured_ms = means_ms[len(configurations) :]
+    rows = [[f"{value:,.0f}" for value in row] for row in zip(BUDGETS, predicted_ms, measured_ms, strict=True)]
     print_table(["Token budget", "Predicted e2e, ms", "Measured, ms"], rows)
     pick = predicted_ms.index(min(predicted_ms))
     behind = measured_ms[pick] / min(measured_ms) - 1

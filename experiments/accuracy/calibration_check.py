@@ -19,7 +19,7 @@ Values = dict[str, Any]
 
 
 def calibrate_and_check(described: Values, server: Values, loads: Mapping[str, Values], turns: int) -> None:
-    """Each load is measured on `server` so many times, evenly through the calibration, with a new seed each time."""
+    """Calibrates, and prints the profile's errors. Each load is measured `turns` times meanwhile, on new seeds."""
     slices = [(name, load | {"seed": 100 + turn, "out": None}) for turn in range(turns) for name, load in loads.items()]
     measured: list[Values] = []
 
@@ -42,7 +42,9 @@ def calibrate_and_check(described: Values, server: Values, loads: Mapping[str, V
 
 
 def _error(predicted: list[Values], measured: list[Values], key: str) -> str:
-    ours, theirs = (np.array([own[key] for own in runs]) for runs in (predicted, measured))
-    ratio = ours.sum() / theirs.sum()
-    reach = stats.t.ppf(0.975, len(ours) - 1) * stats.sem(ours - ratio * theirs) / theirs.mean()
+    predictions, measurements = (np.array([summary[key] for summary in runs]) for runs in (predicted, measured))
+    ratio = predictions.sum() / measurements.sum()
+    reach = (
+        stats.t.ppf(0.975, len(predictions) - 1) * stats.sem(predictions - ratio * measurements) / measurements.mean()
+    )
     return f"{ratio - 1:+.1%} ± {reach:.0%}"

@@ -18,12 +18,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=14)
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     capacity = testbed.benchmark(num_prompts=60, out=None, **ENGINE, **LENGTHS).summary["request_throughput"]
     print(f"Capacity is {capacity:.1f} requests/s.")
     rates = {f"{share:.0%}": share * capacity for share in SHARES}
     loads = {
-        name: LENGTHS | {"request_rate": own, "num_prompts": max(4, round(given.seconds * own))}
-        for name, own in rates.items()
+        name: LENGTHS | {"request_rate": rate, "num_prompts": max(4, round(arguments.seconds * rate))}
+        for name, rate in rates.items()
     }
-    calibrate_and_check({}, ENGINE, loads, turns=given.turns)
+    calibrate_and_check({}, ENGINE, loads, turns=arguments.turns)

@@ -92,7 +92,8 @@ def faster_gpu(name: str, file: Path, compute: float = 1, bandwidth: float = 1) 
 
 def check(rng: random.Random, folder: Path) -> tuple[str, str]:
     """Returns the resource that is named for a random run, and what doubling it does."""
-    settings, statistic = draw_settings(rng), rng.choice(STATISTICS)
+    settings = draw_settings(rng)
+    statistic = rng.choice(STATISTICS)
     run = simulate(**settings, out=folder)
     if run.summary["steady"] is False:
         statistic = "mean_e2e"
@@ -122,9 +123,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     verdicts: Counter[tuple[str, str]] = Counter()
-    for seed in range(given.seed, given.seed + given.runs):
+    for seed in range(arguments.seed, arguments.seed + arguments.runs):
         with tempfile.TemporaryDirectory() as folder:
             try:
                 verdicts[check(random.Random(seed), Path(folder))] += 1

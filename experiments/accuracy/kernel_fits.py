@@ -46,7 +46,7 @@ Errors = dict[str, list[float]]
 def fit(
     predict: Callable[..., Any], measured_us: Any, start: Sequence[float], upper: Sequence[float], errors: list[float]
 ) -> list[float]:
-    """Positive parameters of a function that gives nanoseconds. Adds each point's relative error to `errors`."""
+    """Fits the positive parameters of a function that gives nanoseconds. Adds each point's relative error to `errors`."""
     target = np.log(np.asarray(measured_us) * 1e3)
     result = least_squares(
         lambda logs: np.log(predict(*np.exp(logs))) - target,
@@ -60,12 +60,12 @@ def fit(
 
 
 def uncached(gpu: Gpu, read_bytes: Any) -> Any:
-    """Points that read either too much for the L2 cache, or too little for it to matter."""
+    """Selects the points that read either too much for the L2 cache, or too little for it to matter."""
     return (read_bytes > L2_BYTES[gpu.key]) | (read_bytes / gpu.bandwidth_gb_s < 2500)
 
 
 def gemm_point(gpu: Gpu, name: str, rows: pd.DataFrame, errors: list[float], fixed: Any = None) -> list[float]:
-    """The fixed time, the time for each input feature, and the efficiency at one batch size."""
+    """Fits the fixed time, the time for each input feature, and the efficiency at one batch size."""
     form = weight_format(name, gpu)
     rows = rows[uncached(gpu, rows.n * rows.k * form.weight_bytes)]
     depth = rows.k.to_numpy()
@@ -83,19 +83,19 @@ def gemm_curves(gpu: Gpu, table: pd.DataFrame, errors: list[float]) -> dict[str,
     for name, rows in table.groupby("dtype"):
         curve = curves[FORMATS.get(name, name)] = []
         for index, batch in enumerate(BATCHES):
-            own = rows[rows.m == batch]
-            if own.empty:
+            at_batch = rows[rows.m == batch]
+            if at_batch.empty:
                 # Each neighbour's fixed costs and efficiency, since this size was not measured.
                 nearest = rows.m.unique()[np.argsort(np.abs(np.log(rows.m.unique() / batch)))[:2]]
                 points = [gemm_point(gpu, FORMATS.get(name, name), rows[rows.m == size], []) for size in nearest]
                 curve.append([batch, *np.mean(points, axis=0).round(4).tolist()])
             elif name == "fp8_block":
                 # Timed without a graph, so only products that outlast their launch show the kernel.
-                slow = own[own.latency_us > 2.5 * own.latency_us.quantile(0.1)]
+                slow = at_batch[at_batch.latency_us > 2.5 * at_batch.latency_us.quantile(0.1)]
                 plain = curves["fp8"][index]
                 curve.append([batch, *gemm_point(gpu, name, slow, errors, plain[1:3])] if len(slow) > 5 else plain)
             else:
-                curve.append([batch, *gemm_point(gpu, FORMATS.get(name, name), own, errors)])
+                curve.append([batch, *gemm_point(gpu, FORMATS.get(name, name), at_batch, errors)])
     return curves
 
 
@@ -106,11 +106,14 @@ def attention_curves(gpu: Gpu, table: pd.DataFrame, phase: str, errors: list[flo
         if phase == "decode":
             read_bytes = tokens * rows.num_kv_heads * 2 * head_dim * (1 if name == "fp8" else 2)
             keep = uncached(gpu, read_bytes) & (rows.seq_len >= 128)
-            heads, roofline = rows.batch_size * rows.num_kv_heads, read_bytes / gpu.bandwidth_gb_s
+            heads = rows.batch_size * rows.num_kv_heads
+            roofline = read_bytes / gpu.bandwidth_gb_s
         else:
-            keep, heads = rows.seq_len >= 16, tokens * rows.num_heads
+            keep = rows.seq_len >= 16
+            heads = tokens * rows.num_heads
             roofline = 2 * heads * (rows.seq_len + 1) * head_dim / (gpu.bf16_tflops * 1e3)
-        x, y = heads[keep].to_numpy(), roofline[keep].to_numpy()
+        x = heads[keep].to_numpy()
+        y = roofline[keep].to_numpy()
         curves[f"{FORMATS.get(name, name)}/{head_dim}"] = fit(
             lambda a, b, e, x=x, y=y: a + b * x + y / e,
             rows.latency_us[keep],
@@ -125,7 +128,9 @@ def attention_curves(gpu: Gpu, table: pd.DataFrame, phase: str, errors: list[flo
 def expert_curves(gpu: Gpu, table: pd.DataFrame, errors: list[float]) -> dict[str, list[float]]:
     curves = {}
     for name, rows in table[table.routing != "power_law_1.2"].groupby("dtype"):
-        form, points, times_us = weight_format(FORMATS.get(name, name), gpu), [], []
+        form = weight_format(FORMATS.get(name, name), gpu)
+        points = []
+        times_us = []
         for row in rows.itertuples():
             if row.routing == "balanced":
                 routed = row.num_tokens * row.topk / row.ep
@@ -170,7 +175,7 @@ def all_reduce_curves(gpu: Gpu, table: pd.DataFrame, errors: list[float]) -> dic
 
 
 def rtx_4090_curves(folder: Path, sibling: dict[str, Any], errors: Errors) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its own curves where one model's layers show them, and else the L40S's, which has the same chip.
+    """Returns the RTX 4090's own curves where one model's layers show them. The rest are those of the L40S.
 
     Also returns the curves of the small kernels, which only these tables have.
     """
@@ -193,7 +198,7 @@ def rtx_4090_curves(folder: Path, sibling: dict[str, Any], errors: Errors) -> tu
         name: [[*point[:-1], round(min(1.0, point[-1] * gains.get(point[0], 1)), 4)] for point in points]
         for name, points in sibling["gemm"].items()
     }
-    own = sibling | {
+    curves = sibling | {
         "gemm": scaled | {"none": curve},
         "decode": attention_curves(gpu, decode, "decode", errors["decode attention"]),
         "prefill": attention_curves(gpu, prefill, "prefill", errors["prefill attention"]),
@@ -203,16 +208,17 @@ def rtx_4090_curves(folder: Path, sibling: dict[str, Any], errors: Errors) -> tu
     rows = dense[dense.layer == "act_fn"]
     moved_bytes = rows.tokens * 3 * 14336 * ACTIVATION_BYTES
     keep = uncached(gpu, moved_bytes)
-    wire, small = (moved_bytes / gpu.bandwidth_gb_s)[keep].to_numpy(), errors["norms and sampling"]
+    wire = (moved_bytes / gpu.bandwidth_gb_s)[keep].to_numpy()
+    small = errors["norms and sampling"]
     elementwise = fit(lambda a, e: a + wire / e, rows.time_us[keep], [2e3, 0.8], [1e5, 1], small)
     rows = last[last.layer == "sampler"]
     logits = (rows.sequences * 128256 / gpu.bandwidth_gb_s).to_numpy()
     sampling = fit(lambda a, b: a + b * logits, rows.time_us, [2e4, 8], [1e6, 100], small)
-    return own, {"elementwise": elementwise, "sampling": sampling}
+    return curves, {"elementwise": elementwise, "sampling": sampling}
 
 
 def fit_kernels(folder: Path) -> tuple[dict[str, Any], Errors]:
-    """The content of `kernels.json`, and the relative error at every point fitted, by kind of kernel."""
+    """Returns the content of `kernels.json`, and the relative error at every point fitted, by kind of kernel."""
     files = ("gemm.csv.gz", "attention_decode.csv.gz", "attention_prefill.csv.gz", "moe.csv.gz", "allreduce.csv")
     tables = [pd.read_csv(folder / name) for name in files]
     kinds = ("matrix products", "decode attention", "prefill attention", "experts", "all-reduce", "norms and sampling")

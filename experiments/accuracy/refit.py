@@ -1,6 +1,6 @@
 """Refits everything that the cost model ships, and measures its error on runs left out of the fit.
 
-    python experiments/accuracy/refit.py ../shared/data
+    python experiments/accuracy/refit.py DATA
 
 It rewrites `testbed/cost/data/{kernels,serving}.json` and prints the tables of `docs/accuracy.md`.
 It takes about six minutes on two cores.
@@ -31,7 +31,17 @@ from testbed.studies.search.workers import workers
 from testbed.studies.validation.serving_checks import Check, error_sizes, grouped
 
 COVERAGE = 0.9
-TPOT, TTFT = "mean_tpot_ms", "mean_ttft_ms"
+TPOT = "mean_tpot_ms"
+TTFT = "mean_ttft_ms"
+
+
+def read_runs(path: Path) -> list[Measurement]:
+    runs = []
+    for _, run in read_serving_table(path):
+        if not isinstance(run, Measurement):
+            raise SystemExit(str(run))
+        runs.append(run)
+    return runs
 
 
 def pair(run: Measurement) -> tuple[str, str]:
@@ -41,15 +51,17 @@ def pair(run: Measurement) -> tuple[str, str]:
 def check(runs: Sequence[Measurement], values: Values, mapper: Mapper) -> list[Check]:
     predictions = mapper(partial(try_predict, profile=constants_profile(values)), runs)
     checks = [Check(run.id, run, figures) for run, figures in zip(runs, predictions, strict=True)]
-    if failed := [f"{each.id}: {each.predicted}" for each in checks if isinstance(each.predicted, Exception)]:
+    if failed := [f"{result.id}: {result.predicted}" for result in checks if isinstance(result.predicted, Exception)]:
         raise SystemExit("\n".join(failed))
     return checks
 
 
 def error_band(checks: Sequence[Check]) -> dict[str, Any]:
-    """The factors of the prediction between which most measurements lay."""
+    """Returns the factors of the prediction between which most measurements lay."""
     edges = [(1 - COVERAGE) / 2, (1 + COVERAGE) / 2]
-    ratios = {key: [1 / (1 + error) for each in checks if (error := each.error(key)) is not None] for key in BAND_KEYS}
+    ratios = {
+        key: [1 / (1 + error) for result in checks if (error := result.error(key)) is not None] for key in BAND_KEYS
+    }
     return {"coverage": COVERAGE} | {key: np.quantile(ratios[key], edges).round(3).tolist() for key in BAND_KEYS}
 
 
@@ -58,9 +70,11 @@ def calibrated_range(runs: Sequence[Measurement], values: Values) -> dict[str, A
     budgets = [SimBackend(run.settings, constants_profile(values)).config.max_num_batched_tokens for run in runs]
     loads = (run.workload() for run in runs)
     return {
-        "gpus": sorted({each.gpu.key for each in deployments}),
-        "formats": sorted({each.expert_format.name for each in deployments}),
-        "least_layers_times_hidden": min(each.model.layers * each.model.hidden for each in deployments),
+        "gpus": sorted({deployment.gpu.key for deployment in deployments}),
+        "formats": sorted({deployment.expert_format.name for deployment in deployments}),
+        "least_layers_times_hidden": min(
+            deployment.model.layers * deployment.model.hidden for deployment in deployments
+        ),
         "budget": [min(budgets), max(budgets)],
         "sequences": max(run.settings.max_concurrency or 0 for run in runs),
         "context": max(int(load.input_tokens.max() + load.output_tokens.max()) for load in loads),
@@ -70,16 +84,16 @@ def calibrated_range(runs: Sequence[Measurement], values: Values) -> dict[str, A
 def print_errors(title: str, groups: dict[tuple[str, ...], list[Check]], keys: Sequence[str]) -> None:
     rows = []
     for name, checks in groups.items():
-        sizes = [error_sizes(each.error(key) for each in checks) for key in keys]
+        sizes = [error_sizes(result.error(key) for result in checks) for key in keys]
         if all(sizes):
             cells = [f"{size['median']:.1%} / {size['p90']:.0%} / {size['bias']:+.0%}" for size in sizes if size]
-            count = sum(each.error(keys[0]) is not None for each in checks)
+            count = sum(result.error(keys[0]) is not None for result in checks)
             rows.append([", ".join(part.rpartition("/")[2] for part in name), count, *cells])
     print_table([title, "Rows", *keys], rows)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    """A line for each entry, so that a refit has a readable diff."""
+    """Writes a line for each entry, so that a refit has a readable diff."""
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -94,11 +108,7 @@ def main() -> None:
     rows = [[kind, f"{len(e):,}", f"{np.median(e):.0%}", f"{np.quantile(e, 0.9):.0%}"] for kind, e in errors.items()]
     print_table(["Kernel", "Points", "Median error", "p90 error"], rows)
 
-    runs = []
-    for _, run in read_serving_table(data / "serving/runs.csv"):
-        if not isinstance(run, Measurement):
-            raise SystemExit(str(run))
-        runs.append(run)
+    runs = read_runs(data / "serving/runs.csv")
     v1 = [run for run in runs if run.labels["engine"] == "vllm-v1"]
     priors = {field.name: (field.default, field.metadata["spread"]) for field in fields(Constants)}
     with workers(len(runs)) as pool:
@@ -120,8 +130,8 @@ def main() -> None:
         print_errors("Source", grouped(left_out, "source"), [TPOT, TTFT])
         print_errors("Tails", grouped(left_out, "source"), ["p90_tpot_ms", "p99_tpot_ms", "p90_ttft_ms", "p99_ttft_ms"])
         for key in (TPOT, TTFT):
-            worst = sorted(left_out, key=lambda each, key=key: -abs(np.log1p(each.error(key) or 0)))[:6]
-            print_table(["Worst", key], [[each.id, f"{each.error(key):+.0%}"] for each in worst])
+            worst = sorted(left_out, key=lambda result, key=key: -abs(np.log1p(result.error(key) or 0)))[:6]
+            print_table(["Worst", key], [[result.id, f"{result.error(key):+.0%}"] for result in worst])
         print(f"\nError band: {facts['band']}")
         v0 = check([run for run in runs if run.labels["engine"] == "vllm-v0"], fit.values, mapper)
         print_errors("V0, never fitted", {("All",): v0} | grouped(v0, "model", "gpu"), ["output_throughput"])

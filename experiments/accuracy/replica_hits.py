@@ -28,10 +28,10 @@ if __name__ == "__main__":
         for weight in LOAD_TOKENS:
             study |= {"policy_param": f"router.load_tokens={weight}", "repeats": 3}
             real, simulated = (
-                [own.summary["cached_tokens"] for own in runs]
+                [run.summary["cached_tokens"] for run in runs]
                 for runs in (testbed.benchmark(**study), testbed.simulate(profile=profile, **study))
             )
-            errors = ", ".join(f"{own / truth - 1:+.0%}" for own, truth in zip(simulated, real, strict=True))
+            errors = ", ".join(f"{hits / truth - 1:+.0%}" for hits, truth in zip(simulated, real, strict=True))
             rows.append(
                 (weight, f"{sum(real):,}", f"{sum(simulated):,}", f"{sum(simulated) / sum(real) - 1:+.1%}", errors)
             )

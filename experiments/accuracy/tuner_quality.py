@@ -28,9 +28,12 @@ SEQUENCES = (16, 32, 64, 128, 256, 1024)
 CAPS = (0, 256, 768)
 GRID_REQUESTS = 6000
 # The tuned settings and the grid's best few meet on these seeds, in runs of this length.
-FINAL_SEEDS, FINAL_REQUESTS, FINALISTS = range(100, 104), 16_000, 4
+FINAL_SEEDS = range(100, 104)
+FINAL_REQUESTS = 16_000
+FINALISTS = 4
 # Ten times the length of a trial.
-SAFETY_SEEDS, SAFETY_REQUESTS = list(range(1000, 1020)), 40_000
+SAFETY_SEEDS = list(range(1000, 1020))
+SAFETY_REQUESTS = 40_000
 
 
 def capacities(journal: Journal, studies: list[dict[str, Any]], requests: int, guess: float | None) -> list[float]:
@@ -51,8 +54,8 @@ def against_the_grid(load: dict[str, Any], tuning: dict[str, Any]) -> list[str]:
         grid_requests = journal.requests
         finalists = [grid[index] for index in sorted(range(len(grid)), key=scores.__getitem__)[-FINALISTS:]]
         ours, *theirs = (
-            mean(capacities(journal, [own | {"seed": seed} for seed in FINAL_SEEDS], FINAL_REQUESTS, max(scores)))
-            for own in (load | tuning["values"], *finalists)
+            mean(capacities(journal, [study | {"seed": seed} for seed in FINAL_SEEDS], FINAL_REQUESTS, max(scores)))
+            for study in (load | tuning["values"], *finalists)
         )
     return [f"{ours / max(theirs) - 1:+.1%}", f"{len(grid)}", f"{tuning['requests_run'] / grid_requests:.3f}"]
 
@@ -61,7 +64,7 @@ def on_new_seeds(tuning: dict[str, Any]) -> list[str]:
     study = tuning["config"] | {"num_prompts": SAFETY_REQUESTS, "seed": SAFETY_SEEDS, "out": None}
     rates = (tuning["request_rate"], 1.15 * tuning["request_rate"])
     summaries = ([run.summary for run in testbed.simulate(**study, request_rate=rate)] for rate in rates)
-    return [f"{sum(own['slo_met'] for own in each)} of {len(SAFETY_SEEDS)}" for each in summaries]
+    return [f"{sum(summary['slo_met'] for summary in each)} of {len(SAFETY_SEEDS)}" for each in summaries]
 
 
 def main() -> None:

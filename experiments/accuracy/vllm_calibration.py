@@ -28,7 +28,7 @@ def compare(url: str) -> None:
     capacity = testbed.benchmark(url=url, num_prompts=24, out=None, **LENGTHS).summary["request_throughput"]
     rates = {f"{share * capacity:.2f}/s": share * capacity for share in SHARES}
     loads = {
-        name: LENGTHS | {"request_rate": own, "num_prompts": max(4, round(20 * own))} for name, own in rates.items()
+        name: LENGTHS | {"request_rate": rate, "num_prompts": max(4, round(20 * rate))} for name, rate in rates.items()
     }
     calibrate_and_check(ENGINE | LENGTHS, {"url": url}, loads, turns=6)
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from experiments.harness import Helper, print_table, vllm_environment
+from experiments.harness import PeerProcess, print_table, vllm_environment
 from testbed.config.settings import parse_settings
 from testbed.cost.gpus import find_gpu
 from testbed.interop.exporters.vllm_nodes import HEAD_ADDRESS
@@ -81,7 +81,7 @@ REFUSED = (
 
 
 class Checker:
-    def __init__(self, vllm: Helper, data: Path) -> None:
+    def __init__(self, vllm: PeerProcess, data: Path) -> None:
         self._vllm = vllm
         self._data = data
 
@@ -107,7 +107,7 @@ class Checker:
 
 def main(python: str, data: Path) -> None:
     with ExitStack() as stack:
-        vllm = Helper(python, "vllm_config.py", environment=vllm_environment(python), stack=stack)
+        vllm = PeerProcess(python, "vllm_config.py", environment=vllm_environment(python), stack=stack)
         checker = Checker(vllm, data.resolve())
         record = {
             "bare": [{"gpu": gpu, "vllm": checker.check(LLAMA_8B, "", gpu)} for gpu in CAPABILITIES],

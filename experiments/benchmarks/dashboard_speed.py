@@ -38,7 +38,10 @@ def seconds_to_draw(folder: Path, page_name: str, in_open_tab: bool) -> float:
             # As long as it takes to click on the address.
             time.sleep(2)
             began = time.perf_counter()
-            page.click(f"header a[href='/{page_name}']") if in_open_tab else page.goto(f"{url}/{page_name}")
+            if in_open_tab:
+                page.click(f"header a[href='/{page_name}']")
+            else:
+                page.goto(f"{url}/{page_name}")
             page.wait_for_function(ALL_DRAWN)
             return time.perf_counter() - began
         finally:

@@ -22,7 +22,9 @@ from transformers import AutoModelForCausalLM
 import testbed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HEADS, LENGTH, BATCH = 3, 128, 4
+HEADS = 3
+LENGTH = 128
+BATCH = 4
 ASKS = (
     "Explain {} to a child.",
     "Write a short essay about {}.",
@@ -42,11 +44,11 @@ TOPICS = (
 
 
 def answers() -> Tensor:
-    """The end of each prompt and its answer, `[conversations, LENGTH]`."""
+    """Returns each prompt with its answer, `[conversations, LENGTH]`."""
     chats = [[{"role": "user", "content": ask.format(topic)}] for ask, topic in product(ASKS, TOPICS.split(", "))]
     params = testbed.SamplingParams(temperature=0.5, top_k=10, max_tokens=LENGTH - 32, ignore_eos=True)
     outputs = testbed.LLM(MODEL).chat(chats, params)
-    return torch.tensor([[*own.prompt_token_ids, *own.outputs[0].token_ids][:LENGTH] for own in outputs])
+    return torch.tensor([[*output.prompt_token_ids, *output.outputs[0].token_ids][:LENGTH] for output in outputs])
 
 
 def train(parameters: Iterable[Tensor], loss_of: Callable[[Tensor], Tensor], count: int, epochs: int) -> None:
@@ -63,13 +65,14 @@ def train(parameters: Iterable[Tensor], loss_of: Callable[[Tensor], Tensor], cou
 
 
 class Teacher:
-    """Training leaves out the tokens that the model never chose, which are nearly all of them."""
+    """Holds the model's answers and states. Training leaves out the tokens that it never chose, which are nearly all."""
 
     @torch.no_grad()
     def __init__(self) -> None:
-        self.tokens, self.model = answers(), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        self.tokens = answers()
+        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         self.model.requires_grad_(False)
-        self.states = torch.cat([self.model.model(own).last_hidden_state for own in self.tokens.split(16)])
+        self.states = torch.cat([self.model.model(batch).last_hidden_state for batch in self.tokens.split(16)])
         self.chosen, self.labels = self.tokens.unique(return_inverse=True)
         self.head = self.model.lm_head.weight[self.chosen]
 
@@ -78,19 +81,21 @@ class Teacher:
 
 
 def medusa(teacher: Teacher) -> tuple[dict[str, Tensor], dict[str, object]]:
-    hidden, tensors = teacher.states.shape[-1], {}
+    hidden = teacher.states.shape[-1]
+    tensors = {}
     layers = nn.ModuleList(nn.Linear(hidden, hidden) for _ in range(HEADS))
 
     def loss_of(rows: Tensor) -> Tensor:
-        states, labels = teacher.states[rows], teacher.labels[rows]
+        states = teacher.states[rows]
+        labels = teacher.labels[rows]
         guesses = (states + functional.silu(layer(states)) for layer in layers)
-        return sum(teacher.loss(own[:, :-ahead], labels[:, ahead:]) for ahead, own in enumerate(guesses, 2)) / HEADS
+        return sum(teacher.loss(guess[:, :-ahead], labels[:, ahead:]) for ahead, guess in enumerate(guesses, 2)) / HEADS
 
     train(layers.parameters(), loss_of, len(teacher.tokens), epochs=5)
     # The others get the mean of those tokens' rows, and so never have the highest logit.
     head = teacher.head.mean(dim=0).expand_as(teacher.model.lm_head.weight).index_copy(0, teacher.chosen, teacher.head)
     for index, layer in enumerate(layers):
-        tensors |= {f"{index}.0.linear.{name}": own for name, own in layer.state_dict().items()}
+        tensors |= {f"{index}.0.linear.{name}": tensor for name, tensor in layer.state_dict().items()}
         tensors[f"{index}.1.weight"] = head
     return tensors, {"medusa_num_heads": HEADS, "medusa_num_layers": 1}
 
@@ -98,22 +103,24 @@ def medusa(teacher: Teacher) -> tuple[dict[str, Tensor], dict[str, object]]:
 def eagle(teacher: Teacher) -> tuple[dict[str, Tensor], dict[str, object]]:
     config = copy.deepcopy(teacher.model.config)
     config.num_hidden_layers = 1
-    own, embed = type(teacher.model.model)(config), teacher.model.model.embed_tokens
-    own.embed_tokens = own.norm = own.layers[0].input_layernorm = nn.Identity()
-    own.fc = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+    draft_model = type(teacher.model.model)(config)
+    embed = teacher.model.model.embed_tokens
+    draft_model.embed_tokens = draft_model.norm = draft_model.layers[0].input_layernorm = nn.Identity()
+    draft_model.fc = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
     # Embeddings are much smaller than states. This scale goes into the weights at the end.
     scale = teacher.states.std() / embed(teacher.chosen).std()
 
     def loss_of(rows: Tensor) -> Tensor:
-        states, embedded = teacher.states[rows], embed(teacher.tokens[rows, 1:-1]) * scale
-        joined = own.fc(torch.cat([embedded, states[:, :-2]], dim=-1))
-        guesses = own(inputs_embeds=joined, use_cache=False).last_hidden_state
+        states = teacher.states[rows]
+        embedded = embed(teacher.tokens[rows, 1:-1]) * scale
+        joined = draft_model.fc(torch.cat([embedded, states[:, :-2]], dim=-1))
+        guesses = draft_model(inputs_embeds=joined, use_cache=False).last_hidden_state
         miss = functional.smooth_l1_loss(guesses, states[:, 1:-1])
         return miss + 0.1 * teacher.loss(guesses, teacher.labels[rows, 2:])
 
-    train(own.parameters(), loss_of, len(teacher.tokens), epochs=8)
-    own.fc.weight.data[:, : config.hidden_size] *= scale
-    return own.state_dict(), json.loads(config.to_json_string())
+    train(draft_model.parameters(), loss_of, len(teacher.tokens), epochs=8)
+    draft_model.fc.weight.data[:, : config.hidden_size] *= scale
+    return draft_model.state_dict(), json.loads(config.to_json_string())
 
 
 def distil(folder: Path) -> None:
@@ -121,9 +128,11 @@ def distil(folder: Path) -> None:
     teacher = Teacher()
     for method in (medusa, eagle):
         tensors, config = method(teacher)
-        (own := folder / method.__name__).mkdir(parents=True, exist_ok=True)
-        save_file({name: tensor.bfloat16().contiguous() for name, tensor in tensors.items()}, own / "model.safetensors")
-        (own / "config.json").write_text(json.dumps(config))
+        (target := folder / method.__name__).mkdir(parents=True, exist_ok=True)
+        save_file(
+            {name: tensor.bfloat16().contiguous() for name, tensor in tensors.items()}, target / "model.safetensors"
+        )
+        (target / "config.json").write_text(json.dumps(config))
 
 
 if __name__ == "__main__":

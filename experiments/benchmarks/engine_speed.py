@@ -1,4 +1,4 @@
-"""The real engine on this CPU beside transformers, and beside vLLM and llama.cpp if their interpreters are given.
+"""The real engine on this CPU beside transformers, and beside vLLM and llama.cpp if their interpreters are arguments.
 
     python experiments/benchmarks/engine_speed.py [--vllm PYTHON] [--llama-cpp PYTHON] [--rounds 3]
 
@@ -14,7 +14,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from experiments.harness import PEER_ENVIRONMENT, THREADS, Helper, print_table, vllm_environment
+from experiments.harness import PEER_ENVIRONMENT, THREADS, PeerProcess, print_table, vllm_environment
 from testbed.real.models.loader import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,9 +22,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOADS = {"Decode": (1, 32, 128), "Prefill": (1, 1024, 1), "Batch": (32, 256, 64)}
 
 
-class Peer(Helper):
+class Peer(PeerProcess):
     def __init__(self, name: str, python: str, folder: Path, stack: ExitStack) -> None:
-        environment, began_s = vllm_environment(python) if name == "vllm" else PEER_ENVIRONMENT, time.perf_counter()
+        environment = vllm_environment(python) if name == "vllm" else PEER_ENVIRONMENT
+        began_s = time.perf_counter()
         super().__init__(python, "engines.py", name, folder, environment=environment, stack=stack)
         self.ask([[5] * 32], 1)
         self.start_s = time.perf_counter() - began_s
@@ -39,12 +40,14 @@ def main() -> None:
     parser.add_argument("--vllm", metavar="PYTHON")
     parser.add_argument("--llama-cpp", metavar="PYTHON")
     parser.add_argument("--rounds", type=int, default=3)
-    given, folder, rng = parser.parse_args(), locate(MODEL), random.Random(0)
+    arguments = parser.parse_args()
+    folder = locate(MODEL)
+    rng = random.Random(0)
     pythons = {
         "testbed": sys.executable,
         "transformers": sys.executable,
-        "vllm": given.vllm,
-        "llama_cpp": given.llama_cpp,
+        "vllm": arguments.vllm,
+        "llama_cpp": arguments.llama_cpp,
     }
     with ExitStack() as stack:
         # Our start is timed once its kernels are compiled.
@@ -52,23 +55,33 @@ def main() -> None:
     with ExitStack() as stack:
         peers = {name: Peer(name, python, folder, stack) for name, python in pythons.items() if python}
         rates = {name: {load: [] for load in LOADS} for name in peers}
-        for _ in range(given.rounds):
+        for _ in range(arguments.rounds):
             for load, (requests, length, count) in LOADS.items():
                 prompts = [[rng.randrange(100, 40_000) for _ in range(length)] for _ in range(requests)]
                 for name, peer in peers.items():
                     if seconds := peer.ask(prompts, count):
                         rates[name][load].append(requests * (count if count > 1 else length) / seconds)
-                print(load, {name: round(own[load][-1]) for name, own in rates.items() if own[load]}, file=sys.stderr)
+                print(
+                    load,
+                    {name: round(by_load[load][-1]) for name, by_load in rates.items() if by_load[load]},
+                    file=sys.stderr,
+                )
 
         def cell(name: str, load: str) -> str:
-            best, ours = max(rates[name][load], default=None), max(rates["testbed"][load])
-            return "" if best is None else f"{best:,.0f}" + f" ({ours / best:.2f})" * (name != "testbed")
+            if not rates[name][load]:
+                return ""
+            best = max(rates[name][load])
+            if name == "testbed":
+                return f"{best:,.0f}"
+            return f"{best:,.0f} ({max(rates['testbed'][load]) / best:.2f})"
 
         rows = [
             [name, *(cell(name, load) for load in LOADS), f"{peer.start_s:.1f}", f"{peer.peak_mb():,.0f}"]
             for name, peer in peers.items()
         ]
-    print(f"Tokens a second on {THREADS} threads, the best of {given.rounds}. In brackets, testbed's as a multiple.")
+    print(
+        f"Tokens a second on {THREADS} threads, the best of {arguments.rounds}. In brackets, testbed's as a multiple."
+    )
     print_table(["Engine", *LOADS, "To first token, s", "Peak MB"], rows)
 
 

@@ -1,6 +1,6 @@
 """The fewest H100s for 100 requests/s, asked of `testbed plan` and of AISimulate, and our answer on new seeds.
 
-python experiments/benchmarks/plan_speed.py /tmp/aisim/bin/aisimulate
+python experiments/benchmarks/plan_speed.py aisim/bin/aisimulate
 """
 
 import argparse
@@ -30,7 +30,8 @@ PEER = {
     "optimization": {"target": "min_gpus", "constraints": {"max_candidate_gpus": 8, "min_goodput_rps": 80}},
     "optimizer": {"max_trials": 16},
 }
-SEEDS, REQUESTS = list(range(100, 110)), 20_000
+SEEDS = list(range(100, 110))
+REQUESTS = 20_000
 
 
 def main() -> None:

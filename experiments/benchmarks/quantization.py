@@ -1,4 +1,4 @@
-"""Each quantised format's memory, speed and divergence from bfloat16, for docs/quantization.md.
+"""Each quantised format's memory, speed and divergence from bfloat16.
 
     python experiments/benchmarks/quantization.py [--model MODEL] [--rounds 3] [--only int8 ...]
 
@@ -34,17 +34,19 @@ LOADS = {
     "16 requests, 128 in and 64 out": (16, 128, 64),
 }
 # A text that never changes, and that comes with the code.
-TEXT, TEXT_TOKENS = Path(__file__).parents[2] / "LICENSE", 1024
+TEXT = Path(__file__).parents[2] / "LICENSE"
+TEXT_TOKENS = 1024
 
 
 @torch.inference_mode()
 def log_probabilities(model: Model, token_ids: list[int]) -> torch.Tensor:
-    """After each token of one prompt, whose keys and values pass through the cache."""
+    """Returns the log-probabilities after each token of one prompt, whose KV passes through the cache."""
 
     def ints(values: object) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=model.device)
 
-    count, places = len(token_ids), ints(range(len(token_ids)))
+    count = len(token_ids)
+    places = ints(range(len(token_ids)))
     batch = AttentionBatch(ints([0, count]), ints([count]), ints([[0]]), ints([0]), places, count, count)
     hidden = model.forward(ints(token_ids), places, model.allocate_kv(1, count), batch)
     return model.logits(hidden).log_softmax(-1).cpu()
@@ -52,19 +54,21 @@ def log_probabilities(model: Model, token_ids: list[int]) -> torch.Tensor:
 
 def weight_bytes(model: Model) -> int:
     embedding, layers, _, head = model.weights
-    matrices = [own for own in (*layers, embedding, *[head] * (head is not embedding)) if isinstance(own, Matrix)]
-    return sum(own.weight.nbytes + (0 if own.scales is None else own.scales.nbytes) for own in matrices)
+    tables = [embedding] if head is embedding else [embedding, head]
+    matrices = [weight for weight in (*layers, *tables) if isinstance(weight, Matrix)]
+    return sum(matrix.weight.nbytes + (0 if matrix.scales is None else matrix.scales.nbytes) for matrix in matrices)
 
 
 def print_divergence(llms: dict[str, testbed.LLM]) -> None:
     text = " ".join(TEXT.read_text().split())
     token_ids = llms[BASELINE].get_tokenizer().encode(text)[: TEXT_TOKENS + 1]
-    rows, exact = [], log_probabilities(llms[BASELINE]._engine.model, token_ids[:-1])
+    rows = []
+    exact = log_probabilities(llms[BASELINE]._engine.model, token_ids[:-1])
     for name, llm in llms.items():
-        own = log_probabilities(model := llm._engine.model, token_ids[:-1])
-        divergence = (exact.exp() * (exact - own)).sum(-1).mean()
-        agreement = (own.argmax(-1) == exact.argmax(-1)).float().mean()
-        perplexity = (-own[range(len(own)), token_ids[1:]].mean()).exp()
+        logprobs = log_probabilities(model := llm._engine.model, token_ids[:-1])
+        divergence = (exact.exp() * (exact - logprobs)).sum(-1).mean()
+        agreement = (logprobs.argmax(-1) == exact.argmax(-1)).float().mean()
+        perplexity = (-logprobs[range(len(logprobs)), token_ids[1:]].mean()).exp()
         sizes = f"{weight_bytes(model) / 1e6:,.0f}", f"{llm._engine.config.num_blocks:,}"
         rows.append([name, *sizes, f"{divergence:.4f}", f"{agreement:.1%}", f"{perplexity:.2f}"])
     print_table(["Format", "Weights, MB", "KV blocks", "KL divergence", "Same top token", "Perplexity"], rows)
@@ -78,7 +82,8 @@ def tokens_per_s(llm: testbed.LLM, prompts: list[list[int]], count: int) -> floa
 
 
 def print_speeds(llms: dict[str, testbed.LLM], rounds: int) -> None:
-    rng, rates = random.Random(0), {name: {load: [] for load in LOADS} for name in llms}
+    rng = random.Random(0)
+    rates = {name: {load: [] for load in LOADS} for name in llms}
     for llm in llms.values():
         tokens_per_s(llm, [[5] * 40], 4)
     for _ in range(rounds):
@@ -88,8 +93,9 @@ def print_speeds(llms: dict[str, testbed.LLM], rounds: int) -> None:
                 rates[name][load].append(tokens_per_s(llm, prompts, count))
 
     def cell(name: str, load: str) -> str:
-        gains = (own / plain for own, plain in zip(rates[name][load], rates[BASELINE][load], strict=True))
-        return f"{median(rates[name][load]):,.0f}" + f" ({median(gains):.2f})" * (name != BASELINE)
+        gains = (rate / plain for rate, plain in zip(rates[name][load], rates[BASELINE][load], strict=True))
+        speed = f"{median(rates[name][load]):,.0f}"
+        return speed if name == BASELINE else f"{speed} ({median(gains):.2f})"
 
     print_table(["Format", *LOADS], [[name, *(cell(name, load) for load in LOADS)] for name in llms])
 
@@ -99,15 +105,15 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3, help="With 0, nothing is timed.")
     parser.add_argument("--only", nargs="+", choices=FORMATS, default=list(FORMATS))
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     llms = {
-        name: testbed.LLM(given.model, device="cpu", dtype=BASELINE, enable_prefix_caching=False, **FORMATS[name])
-        for name in dict.fromkeys([BASELINE, *given.only])
+        name: testbed.LLM(arguments.model, device="cpu", dtype=BASELINE, enable_prefix_caching=False, **FORMATS[name])
+        for name in dict.fromkeys([BASELINE, *arguments.only])
     }
     print(*llms[BASELINE]._engine.hardware.values(), sep=", ")
     print_divergence(llms)
-    if given.rounds:
-        print_speeds(llms, given.rounds)
+    if arguments.rounds:
+        print_speeds(llms, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,10 @@ from testbed.serving.remote.gauges import read_gauges
 from testbed.serving.words import WORDS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROUNDS, REQUESTS, AT_ONCE, BLOCKS = 5, 2000, 32, 40
+ROUNDS = 5
+REQUESTS = 2000
+AT_ONCE = 32
+BLOCKS = 40
 BAD = ({"temperature": -1}, {"prompt": ""}, {"prompt": [10**9]}, {"n": 1000}, {"echo": True}, {"prompt": "a " * 9000})
 
 
@@ -28,11 +31,13 @@ async def visit(session: aiohttp.ClientSession, chance: random.Random, endings: 
     body = {"prompt": " ".join(chance.choices(WORDS, k=chance.randint(1, 20))), "stream": chance.random() < 0.8}
     body |= {"max_tokens": chance.randint(1, 8), "n": chance.choice([1, 1, 1, 3]), "stop": chance.choice([None, "the"])}
     body |= {"logprobs": chance.choice([None, None, 2]), "cache_salt": chance.choice([None, str(chance.random())])}
-    patience_s, kind = None, chance.random()
+    patience_s = None
+    kind = chance.random()
     if kind < 0.15:
         body |= chance.choice(BAD)
     elif kind < 0.45:
-        patience_s, body = chance.random(), body | {"max_tokens": 500, "ignore_eos": True, "stop": None}
+        patience_s = chance.random()
+        body = body | {"max_tokens": 500, "ignore_eos": True, "stop": None}
     ending = "disconnected"
     with suppress(TimeoutError):
         async with asyncio.timeout(patience_s), session.post("/v1/completions", json=body) as response:
@@ -41,13 +46,16 @@ async def visit(session: aiohttp.ClientSession, chance: random.Random, endings: 
     endings[ending] += 1
 
 
-def loaded_model_mb(pid: int) -> float:
+def resident_mb(pid: int) -> float:
     return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1e3
 
 
 async def soak(url: str, pid: int) -> None:
     children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
-    core, endings, rows, chance = max(children, key=loaded_model_mb), Counter[str](), [], random.Random(0)
+    core = max(children, key=resident_mb)
+    endings = Counter[str]()
+    rows = []
+    chance = random.Random(0)
     async with aiohttp.ClientSession(url) as session:
 
         async def client() -> None:
@@ -59,7 +67,7 @@ async def soak(url: str, pid: int) -> None:
             await asyncio.gather(*(client() for _ in range(AT_ONCE)))
             await asyncio.sleep(1)
             gauges = read_gauges(await (await session.get("/metrics")).text())
-            memory = (f"{loaded_model_mb(own):,.0f}" for own in (pid, core))
+            memory = (f"{resident_mb(process_id):,.0f}" for process_id in (pid, core))
             rows.append(
                 [
                     f"{endings.total():,}",

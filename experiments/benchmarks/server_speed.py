@@ -29,7 +29,7 @@ ROUNDS = 5
 
 @contextmanager
 def on_core(index: int) -> Iterator[None]:
-    """Threads and processes that start meanwhile stay there."""
+    """Pins this process to one core. Threads and processes that start meanwhile stay there."""
     os.sched_setaffinity(0, {CORES[index]})
     try:
         yield
@@ -44,7 +44,8 @@ def generator() -> None:
             began_s = time.process_time()
             load = {"request_rate": rate, "duration": "30s", "input_len": 256, "output_len": 50}
             run = testbed.benchmark(url=url, model=MODEL, out=None, **load)
-            summary, busy_s = run.summary, time.process_time() - began_s
+            summary = run.summary
+            busy_s = time.process_time() - began_s
             # Tokens that came in one chunk have gaps of 0, and so have the few chunks that came in one read.
             chunks = summary["completed"] + run.gaps["count"][run.gaps.gap_ns > 0].sum()
             rates = (f"{count / summary['duration']:,.0f}" for count in (summary["completed"], chunks))
@@ -66,7 +67,7 @@ def http_against_offline() -> None:
 
 
 def against_vllm_bench(python: str) -> None:
-    """The two draw different arrivals, so each sends enough for its means to settle."""
+    """Measures one server with both load generators. Their arrivals differ, so each sends enough for a stable mean."""
     load = {"request_rate": 15, "num_prompts": 1000}
     with serving(*SIMULATED, "--gpu", "h100") as (url, _), tempfile.TemporaryDirectory() as folder:
         ours = testbed.benchmark(url=url, input_len=512, output_len=64, out=None, **load).summary
@@ -89,8 +90,8 @@ def against_vllm_bench(python: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", metavar="PYTHON")
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     http_against_offline()
     generator()
-    if given.vllm:
-        against_vllm_bench(given.vllm)
+    if arguments.vllm:
+        against_vllm_bench(arguments.vllm)

@@ -1,7 +1,7 @@
 """Whole-process CPU time of `testbed sim` beside AISimulate, taking turns. Both store their results.
 
-python -m venv /tmp/aisim && /tmp/aisim/bin/pip install --only-binary :all: aisimulate
-python experiments/benchmarks/sim_speed.py /tmp/aisim/bin/aisimulate ../shared/data/traces/mooncake_conversation_trace.jsonl
+python -m venv aisim && aisim/bin/pip install --only-binary :all: aisimulate
+python experiments/benchmarks/sim_speed.py aisim/bin/aisimulate mooncake_conversation_trace.jsonl
 """
 
 import argparse
@@ -18,7 +18,7 @@ ENGINE = flags(model="Llama-3.1-8B", gpu="h100", max_num_batched_tokens=2048, ma
 
 
 def peer_config(traffic: dict[str, Any], replicas: int) -> dict[str, Any]:
-    """Prefix caching is on by default there, as it is here."""
+    """Returns AISimulate's config. Prefix caching is on by default in both."""
     workers = {
         "parallelism": {"replicas": replicas, "tensor": 1},
         "scheduler": {"max_batched_tokens": 2048, "max_sequences": 256},
@@ -58,8 +58,8 @@ def main() -> None:
             file.flush()
             peer = (arguments.aisimulate.absolute(), "predict", "-c", file.name, "--output-dir", "out", "--overwrite")
             turns = [(measure(*TESTBED, "sim", *ENGINE, *our_flags), measure(*peer)) for _ in range(REPEATS)]
-        ours, theirs = (median(usage.cpu_s for usage in side) for side in zip(*turns, strict=True))
-        rows.append([name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}"])
+        testbed_s, peer_s = (median(usage.cpu_s for usage in side) for side in zip(*turns, strict=True))
+        rows.append([name, f"{testbed_s:.2f}", f"{peer_s:.2f}", f"{testbed_s / peer_s:.2f}"])
     print_table(["Load", "testbed, CPU-s", "AISimulate, CPU-s", "Ratio"], rows)
 
 

@@ -36,14 +36,15 @@ TASKS = {
     "Copying": [f"Add type hints to this code, and repeat all of it.\n\n```python\n{CODE}```"],
     "Chat": ["How do I get better at swimming?", "What makes a good library?", "Why do leaves change colour?"],
 }
-PARAMS, ROUNDS = SamplingParams(temperature=0, max_tokens=128), 3
+PARAMS = SamplingParams(temperature=0, max_tokens=128)
+ROUNDS = 3
 
 
 def answer(llm: LLM, task: str) -> tuple[list[list[int]], float]:
-    """The tokens, and how many came a second, prompts included."""
+    """Returns the answers' tokens, and the tokens a second, counting the time of the prompts."""
     llm.reset_prefix_cache()
     began_s = time.perf_counter()
-    tokens = [llm.chat([{"role": "user", "content": own}], PARAMS)[0].outputs[0].token_ids for own in TASKS[task]]
+    tokens = [llm.chat([{"role": "user", "content": prompt}], PARAMS)[0].outputs[0].token_ids for prompt in TASKS[task]]
     return tokens, sum(map(len, tokens)) / (time.perf_counter() - began_s)
 
 
@@ -76,8 +77,8 @@ if __name__ == "__main__":
         ),
         compare(LARGE, "Chat", method="draft_model", model=SMALL, num_speculative_tokens=2),
         *(
-            compare(SMALL, "Chat", method=own, model=heads / own, num_speculative_tokens=2)
-            for own in ("medusa", "eagle")
+            compare(SMALL, "Chat", method=method, model=heads / method, num_speculative_tokens=2)
+            for method in ("medusa", "eagle")
         ),
     ]
     print_table(["Proposer", "Model and task", "Accepted", "Mean length", "Speed-up", "Same in float32"], rows)

@@ -5,7 +5,7 @@
 It is a whole turn of the engine, less the time within the model and the sampler. The contexts differ in length,
 the prefix cache is on, and the end-of-sequence token is watched for. The model is a stand-in that answers at once,
 one that pauses as a GPU would, or the real one on the CPU. With turnover, one request ends and another is admitted in
-every step. A piece of the standard library shows how much a pause alone slows Python on this machine.
+every step.
 `make gpu-check` takes the same measure beside a real GPU, less the wait for it. With `--vllm`, vLLM's scheduler takes
 turns with the engine on the same requests.
 """
@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 
-from experiments.harness import Helper, print_table, vllm_environment
+from experiments.harness import PeerProcess, print_table, vllm_environment
 from experiments.peers.probes import pause, timed
 from testbed import SamplingParams
 from testbed.config.settings import Settings
@@ -33,17 +33,20 @@ from testbed.real.worker.graphs import Graphs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The first steps take the prompts, and are not counted.
-DECODES, FIRST_STEPS, STEPS = 256, 4, 48
+DECODES = 256
+FIRST_STEPS = 4
+STEPS = 48
 # Roughly a step of an 8B model on an H100.
 PAUSE_S = 0.01
-# Each with its pause, which the real one lacks, and how many rounds it takes for each that is asked for.
-# Those of a stand-in are so short that one disturbance of the machine would cover a few.
+# Each model's pause, which the real one lacks, and a factor on --rounds. A stand-in's rounds are so short that one
+# disturbance of the machine would cover several.
 MODELS = {"A stand-in": (0, 30), "A stand-in that pauses": (PAUSE_S, 10), "On this CPU": (None, 1)}
 
 
 def requests_for(decodes: int, vocab_size: int, turnover: bool) -> list[tuple[list[int], int]]:
-    """Each prompt, and the length of its answer. Those after the first `decodes` take the places of those that end."""
-    rng, count = random.Random(0), decodes + turnover * (FIRST_STEPS + STEPS)
+    """Returns each prompt with its answer's length. Requests after the first `decodes` replace those that end."""
+    rng = random.Random(0)
+    count = decodes + turnover * (FIRST_STEPS + STEPS)
     prompts = [[rng.randrange(100, vocab_size) for _ in range(1 + index % 16)] for index in range(count)]
     lengths = chain(range(2, 2 + decodes), repeat(decodes - 1)) if turnover else repeat(2 * STEPS)
     return list(zip(prompts, lengths, strict=False))
@@ -59,10 +62,10 @@ def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES,
     )
     for generation in islice(waiting, decodes):
         engine.add(generation, 0)
-    own = (engine.model, "forward"), (engine.model, "logits"), (engine.runner.sampler, "sample")
+    computing = (engine.model, "forward"), (engine.model, "logits"), (engine.runner.sampler, "sample")
     overheads = []
     with engine.serving(), ExitStack() as stack:
-        for owner, name in (*own, (Graphs, "replay"), (torch.cuda.Event, "synchronize")):
+        for owner, name in (*computing, (Graphs, "replay"), (torch.cuda.Event, "synchronize")):
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), computing_ns)))
         for _ in range(FIRST_STEPS + STEPS):
             computing_ns[0], began_ns = 0, time.perf_counter_ns()
@@ -80,46 +83,41 @@ def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES,
 def cpu_engine(pause_s: float | None) -> Engine:
     engine = Engine(Settings(model=MODEL, load_format="dummy", device="cpu"))
     if pause_s is not None:
-        states, samples = torch.zeros(engine.config.max_num_batched_tokens, 1), torch.arange(100, 100 + DECODES)
+        states = torch.zeros(engine.config.max_num_batched_tokens, 1)
+        samples = torch.arange(100, 100 + DECODES)
 
         def forward(ids: torch.Tensor, *_: object) -> torch.Tensor:
             pause(pause_s)
             return states[: len(ids)]
 
-        engine.model.forward, engine.model.logits = forward, lambda _, out: out
+        engine.model.forward = forward
+        engine.model.logits = lambda _, out: out
         engine.runner.sampler.sample = lambda logits, _: [samples[: len(logits)]]
     return engine
-
-
-def standard_library_us(pause_s: float) -> float:
-    spent_ns, parse = [], lambda: argparse.ArgumentParser().parse_args([])
-    for _ in range(500):
-        pause(pause_s)
-        spent_ns.append(0)
-        timed(parse, spent_ns)()
-    return median(spent_ns) / 1e3
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", metavar="PYTHON")
     parser.add_argument("--rounds", type=int, default=3)
-    given, rows = parser.parse_args(), []
+    arguments = parser.parse_args()
+    rows = []
     with ExitStack() as stack:
-        if given.vllm:
-            environment = vllm_environment(given.vllm)
-            peer = Helper(given.vllm, "vllm_scheduler.py", locate(MODEL), environment=environment, stack=stack)
+        if arguments.vllm:
+            environment = vllm_environment(arguments.vllm)
+            peer = PeerProcess(arguments.vllm, "vllm_scheduler.py", locate(MODEL), environment=environment, stack=stack)
         for (model, (pause_s, rounds)), turnover in product(MODELS.items(), (False, True)):
-            engine, ours, theirs = cpu_engine(pause_s), [], []
-            for _ in range(given.rounds * rounds):
-                if given.vllm:
+            engine = cpu_engine(pause_s)
+            ours = []
+            theirs = []
+            for _ in range(arguments.rounds * rounds):
+                if arguments.vllm:
                     requests = requests_for(DECODES, engine.model.config.vocab_size, turnover)
                     theirs += peer.ask(requests, DECODES, FIRST_STEPS + STEPS, pause_s)[FIRST_STEPS:]
                 ours += overheads_us(engine, SamplingParams(temperature=0), turnover=turnover)
             beside = f"{median(theirs):,.0f} ({median(ours) / median(theirs):.2f})" if theirs else ""
             rows.append([model + ", with turnover" * turnover, f"{median(ours):,.0f}", f"{mean(ours):,.0f}", beside])
     print_table(["The model", "Median, µs", "Mean, µs", "Median of vLLM's scheduler, and ours as a share"], rows)
-    print(f"argparse takes {standard_library_us(0):.0f} µs, and {standard_library_us(PAUSE_S):.0f} after a pause.")
 
 
 if __name__ == "__main__":

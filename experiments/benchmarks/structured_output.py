@@ -28,19 +28,22 @@ from testbed.serving.structured import StructuredOutputsParams
 from testbed.serving.tokenizer import find_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ANSWERS_EACH, MAX_TOKENS = 10, 200
+ANSWERS_EACH = 10
+MAX_TOKENS = 200
 TIMED_TOKENS = 40
 # Requests at once, the temperature, and rounds.
 TIMED = ((1, 0, 10), (1, 1, 10), (32, 0, 4), (32, 1, 4))
-TEXT, WHOLE, FLAG = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
+TEXT = {"type": "string"}
+WHOLE = {"type": "integer"}
+FLAG = {"type": "boolean"}
 
 
 def record(**properties: Any) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def several(item: Any, least: int, most: int) -> dict[str, Any]:
-    return {"type": "array", "items": item, "minItems": least, "maxItems": most}
+def several(item: Any, min_items: int, max_items: int) -> dict[str, Any]:
+    return {"type": "array", "items": item, "minItems": min_items, "maxItems": max_items}
 
 
 PLACE = record(city=TEXT, country=TEXT)
@@ -89,8 +92,9 @@ def validity() -> None:
     counts: Counter[str] = Counter()
     for schema, output in zip(SCHEMAS.values(), LLM(MODEL).chat(list(map(chat_about, SCHEMAS)), params), strict=True):
         for answer in output.outputs:
-            counts[own := verdict(schema, answer.text, answer.finish_reason)] += 1
-            if own == "invalid":
+            outcome = verdict(schema, answer.text, answer.finish_reason)
+            counts[outcome] += 1
+            if outcome == "invalid":
                 print(f"{answer.text!r} does not fit {json.dumps(schema)}")
     row = len(SCHEMAS), counts.total(), counts["valid"], counts["cut"], counts["invalid"]
     print_table(("Schemas", "Answers", "Valid", "Cut by length", "Invalid"), [row])
@@ -99,11 +103,12 @@ def validity() -> None:
 def step_times_s(
     engines: list[Engine], jobs: list[tuple[list[int], Any]], temperature: float
 ) -> Iterator[tuple[float, ...]]:
-    """Of the first engine, which is free, and of the second."""
+    """Yields the times of each decode step on the first engine, without grammars, and on the second, with them."""
 
     def timed_step(engine: Engine) -> float:
         began_s = time.perf_counter()
-        return time.perf_counter() - began_s if engine.step(0, lambda: 0)[0].decodes == len(jobs) else 0
+        output = engine.step(0, lambda: 0)[0]
+        return time.perf_counter() - began_s if output.decodes == len(jobs) else 0
 
     params = SamplingParams(temperature=temperature, ignore_eos=True, max_tokens=TIMED_TOKENS)
     for engine in engines:
@@ -120,7 +125,8 @@ def step_times_s(
 
 
 def speed() -> None:
-    engine, tokenizer = Engine(Settings(model=MODEL)), find_tokenizer(MODEL)
+    engine = Engine(Settings(model=MODEL))
+    tokenizer = find_tokenizer(MODEL)
     engine.warm_up()
     grammars = Grammars(engine)
     jobs = [
@@ -130,12 +136,13 @@ def speed() -> None:
         )
         for subject, schema in SCHEMAS.items()
     ]
-    engines, rows = [engine, Engine(Settings(model=MODEL))], []
+    engines = [engine, Engine(Settings(model=MODEL))]
+    rows = []
     engines[1].warm_up()
     for count, temperature, rounds in TIMED:
         batches = [[jobs[(2 * start + at) % len(jobs)] for at in range(count)] for start in range(rounds)]
         pairs = [pair for batch in batches for pair in step_times_s(engines, batch, temperature)]
-        free_ms, shaped_ms = (1000 * mean(own) for own in zip(*pairs, strict=True))
+        free_ms, shaped_ms = (1000 * mean(times_s) for times_s in zip(*pairs, strict=True))
         rows.append((count, temperature, f"{free_ms:.1f}", f"{shaped_ms:.1f}", f"{shaped_ms / free_ms - 1:+.1%}"))
     print_table(("Requests", "Temperature", "Mean step, ms", "With schemas, ms", "Change"), rows)
 

@@ -3,7 +3,9 @@
 from experiments.claims.common import REAL, SEEDS, curves, per_seed, report, run
 
 MEAN, SIZE, COUNT, PROMPT = (24, 8, 48, 16) if REAL else (200, 64, 2000, 256)
-SPREADS, X, Y = (0.1, 1, 2), "CV of output lengths", "Throughput over static batching's"
+SPREADS = (0.1, 1, 2)
+X = "CV of output lengths"
+Y = "Throughput over static batching's"
 rows = []
 for spread in SPREADS:
     load = {"input_len": PROMPT, "output_len": f"lognormal:{MEAN}:{spread}:{20 * MEAN}", "num_prompts": COUNT}
@@ -14,7 +16,7 @@ for spread in SPREADS:
 report(
     curves(rows, X, Y),
     *(
-        (f"Gain at a CV of {spread}", "Above 1, and rising", per_seed(rows, lambda own, at=at: own[Y].iloc[at]))
+        (f"Gain at a CV of {spread}", "Above 1, and rising", per_seed(rows, lambda table, at=at: table[Y].iloc[at]))
         for at, spread in enumerate(SPREADS)
     ),
 )

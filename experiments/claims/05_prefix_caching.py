@@ -6,18 +6,19 @@ TURNS = 4 if REAL else 8
 LENGTHS = {"input_len": "400-600", "turn_len": "30-50", "output_len": 8, "num_prompts": 2 * TURNS}
 if not REAL:
     LENGTHS = {"input_len": "1000-3000", "turn_len": "100-300", "output_len": "200-600", "num_prompts": 20 * TURNS}
-Y, rows = "TTFT without the cache, over that with it", []
+Y = "TTFT without the cache, over that with it"
+rows = []
 for seed in SEEDS:
     runs = run(enable_prefix_caching=[False, True], turns=TURNS, max_concurrency=1, seed=seed, **LENGTHS)
     without, cached = (
-        own.requests.groupby(own.requests.groupby("session").cumcount() + 1).ttft_ms.mean() for own in runs
+        result.requests.groupby(result.requests.groupby("session").cumcount() + 1).ttft_ms.mean() for result in runs
     )
     rows += [{"seed": seed, "Turn": turn, Y: ratio} for turn, ratio in (without / cached).items()]
 
 report(
     curves(rows, "Turn", Y),
     *(
-        (f"Gain at turn {turn}", "Up to 10", per_seed(rows, lambda own, turn=turn: own[Y].iloc[turn - 1]))
+        (f"Gain at turn {turn}", "Up to 10", per_seed(rows, lambda table, turn=turn: table[Y].iloc[turn - 1]))
         for turn in (2, TURNS)
     ),
 )

@@ -7,40 +7,49 @@ import plotly.express as px
 
 from experiments.claims.common import SEEDS, Estimate, Table, estimate, only_simulated, report, run
 
-OUTPUT, Y = 128, "Capacity disaggregated, over combined"
+OUTPUT = 128
+Y = "Capacity disaggregated, over combined"
 CASES = list(product((512, 4096), (10, 15, 50), (2, 8)))
 
 
-def most(prompt: int, output: int) -> float:
-    """Requests/s of one replica, with no limit on latency."""
+def peak_throughput(prompt: int, output: int) -> float:
+    """Returns the requests/s of one replica, with no limit on latency."""
     return run(input_len=prompt, output_len=output, num_prompts=600).summary["request_throughput"]
 
 
 def capacity(ceiling: float, **settings: object) -> float:
-    """The same short runs on both sides cost far less than `find_capacity`, and flatter both a little."""
-    low, high = ceiling / 8, ceiling
+    """Bisects for the highest rate that meets the SLOs. Its short runs flatter both fleets a little."""
+    low = ceiling / 8
+    high = ceiling
     for _ in range(6):
         rate = (low * high) ** 0.5
-        low, high = (rate, high) if run(request_rate=rate, **settings).summary["slo_met"] else (low, rate)
+        if run(request_rate=rate, **settings).summary["slo_met"]:
+            low = rate
+        else:
+            high = rate
     assert low > ceiling / 8, "The capacity is below the range that was searched."
     return low
 
 
 def gain(prompt: int, itl_ms: int, gpus: int) -> Estimate:
-    """Chunks are the largest that the limit allows. The split is the best on a seed of its own."""
-    saturated = gpus * most(prompt, OUTPUT)
+    """Returns the ratio of capacities, with adaptive chunks, and the split that is best on a separate seed."""
+    saturated = gpus * peak_throughput(prompt, OUTPUT)
     load = {"input_len": f"{prompt // 2}-{3 * prompt // 2}", "output_len": OUTPUT, "num_prompts": 200 * gpus}
     load |= {"slo": f"p99_ttft<{200 + prompt // 5}ms,p99_itl<{itl_ms}ms", "ceiling": 1.2 * saturated}
-    splits = [{"prefill_replicas": own, "decode_replicas": gpus - own} for own in range(1, gpus)]
+    splits = [{"prefill_replicas": prefills, "decode_replicas": gpus - prefills} for prefills in range(1, gpus)]
     # A tight limit shrinks the decode batches, so the prefill side needs at most its share of the work.
-    splits = splits[: 1 + int(saturated / most(prompt, 1))]
-    split, best = splits[0], 0.0
-    for own in reversed(splits if gpus > 2 else []):
-        if (rate := capacity(seed=99, **load, **own)) < best:
+    splits = splits[: 1 + int(saturated / peak_throughput(prompt, 1))]
+    split = splits[0]
+    best = 0.0
+    for candidate in reversed(splits if gpus > 2 else []):
+        if (rate := capacity(seed=99, **load, **candidate)) < best:
             break
-        split, best = own, rate
+        split = candidate
+        best = rate
     combined = {"replicas": gpus, "chunking": "adaptive"}
-    return estimate(capacity(seed=own, **load, **split) / capacity(seed=own, **load, **combined) for own in SEEDS[:3])
+    return estimate(
+        capacity(seed=seed, **load, **split) / capacity(seed=seed, **load, **combined) for seed in SEEDS[:3]
+    )
 
 
 if __name__ == "__main__":
@@ -48,14 +57,14 @@ if __name__ == "__main__":
     with ProcessPoolExecutor() as processes:
         gains = list(processes.map(gain, *zip(*CASES, strict=True)))
     names = [(f"{prompt:,} tokens", f"ITL {itl_ms} ms, {gpus} GPUs") for prompt, itl_ms, gpus in CASES]
-    table = Table(names, columns=["Prompt", "Fleet"]).assign(gain=[own.mean for own in gains])
+    table = Table(names, columns=["Prompt", "Fleet"]).assign(gain=[result.mean for result in gains])
     table = table.pivot(index="Fleet", columns="Prompt", values="gain")
     report(
         px.imshow(
             table, text_auto=".2f", color_continuous_scale="RdBu", color_continuous_midpoint=1, labels={"color": Y}
         ),
         *(
-            (", ".join(name), "Over 1" * (case == (4096, 10, 8)), own)
-            for name, case, own in zip(names, CASES, gains, strict=True)
+            (", ".join(name), "Over 1" if case == (4096, 10, 8) else "", result)
+            for name, case, result in zip(names, CASES, gains, strict=True)
         ),
     )

@@ -5,24 +5,30 @@ from bisect import bisect_left
 import numpy as np
 
 import testbed
-from experiments.claims.common import REAL, SEEDS, SMALL, as_trace, curves, per_seed, report, run
+from experiments.claims.common import REAL, SEEDS, SMALL_MODEL, as_trace, curves, per_seed, report, run
 
-Y, OUTPUT, BLOCK = "KV memory saved, %", 32 if REAL else 256, 16
+Y = "KV memory saved, %"
+OUTPUT = 32 if REAL else 256
+BLOCK = 16
 
 
 def simulated(prompt: int, n: int) -> list[int]:
-    """The simulator has no `n`, but the answers are requests with one prompt. The most blocks, shared and not."""
+    """Returns the peak blocks with sharing and without. The simulator has no `n`, so the answers are requests."""
     request = {"input_tokens": prompt, "output_tokens": OUTPUT}
     trace = as_trace([request | {"time_s": 0, "hash_ids": list(range(-(-prompt // BLOCK)))}] * n)
-    return [own.steps.used_blocks.max() for own in run(trace=trace, enable_prefix_caching=[True, False])]
+    return [
+        result.steps.used_blocks.max()
+        for result in run(trace=trace, block_size=BLOCK, enable_prefix_caching=[True, False])
+    ]
 
 
 def measured(prompt: int, n: int) -> list[int]:
-    """The smallest pool in which nothing is preempted, and the blocks of so many requests by themselves."""
-    each, params = -(-(prompt + OUTPUT) // BLOCK), testbed.SamplingParams(n=n, max_tokens=OUTPUT, ignore_eos=True)
+    """Returns the smallest pool in which nothing is preempted, and the blocks of `n` separate requests."""
+    each = -(-(prompt + OUTPUT) // BLOCK)
+    params = testbed.SamplingParams(n=n, max_tokens=OUTPUT, ignore_eos=True)
 
     def fits(blocks: int) -> bool:
-        llm = testbed.LLM(SMALL, num_blocks=blocks, max_model_len=prompt + OUTPUT, enable_prefix_caching=False)
+        llm = testbed.LLM(SMALL_MODEL, num_blocks=blocks, max_model_len=prompt + OUTPUT, enable_prefix_caching=False)
         return not llm.generate({"prompt_token_ids": list(range(prompt))}, params)[0].num_preemptions
 
     return [bisect_left(range(n * each + 1), True, each, key=fits), n * each]
@@ -36,8 +42,8 @@ for seed in SEEDS:
         arithmetic = 100 * (1 - 1 / n) * prompt / (prompt + OUTPUT)
         rows.append({"seed": seed, "Answers": n, Y: 100 * (1 - shared / apart), "arithmetic": arithmetic})
 
-claim = f"{per_seed(rows, lambda own: own.arithmetic.iloc[1]).mean:.0f}, the prompt's share of three answers"
+claim = f"{per_seed(rows, lambda table: table.arithmetic.iloc[1]).mean:.0f}, the prompt's share of three answers"
 report(
     curves(rows, "Answers", Y),
-    ("Saved with 4 answers a fourth as long as their prompt, %", claim, per_seed(rows, lambda own: own[Y].iloc[1])),
+    ("Saved with 4 answers a fourth as long as their prompt, %", claim, per_seed(rows, lambda table: table[Y].iloc[1])),
 )

@@ -16,9 +16,10 @@ def study(script: Path) -> subprocess.CompletedProcess[str]:
 
 
 if __name__ == "__main__":
-    scripts, began_s = sorted(Path(__file__).parent.glob("[0-9]*.py")), time.monotonic()
+    scripts = sorted(Path(__file__).parent.glob("[0-9]*.py"))
+    began_s = time.monotonic()
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         # The longest are near the end of the list.
         results = list(threads.map(study, scripts[::-1]))[::-1]
-    print(*(own.stdout for own in results), f"That took {time.monotonic() - began_s:.0f} s.", sep="")
-    sys.exit(any(own.returncode for own in results))
+    print(*(result.stdout for result in results), f"That took {time.monotonic() - began_s:.0f} s.", sep="")
+    sys.exit(any(result.returncode for result in results))

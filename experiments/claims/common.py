@@ -18,7 +18,8 @@ _parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
 _parser.add_argument("--real", action="store_true", help="Measure the real engine, at small scale.")
 _parser.add_argument("--out", type=Path, default=Path("figures"), help="Where the figure goes.")
 ARGUMENTS = _parser.parse_args()
-REAL, SMALL = ARGUMENTS.real, "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL = ARGUMENTS.real
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEEDS = range(3 if REAL else 5)
 Table = pd.DataFrame
 _SCRATCH = tempfile.TemporaryDirectory()
@@ -47,10 +48,10 @@ def only_simulated() -> None:
 
 
 def run(**settings: Any) -> Any:
-    """Llama-3.1-8B on a simulated H100, or with --real a small model on this machine."""
-    return (
-        testbed.benchmark(out=None, **{"model": SMALL} | settings) if REAL else testbed.simulate(out=None, **settings)
-    )
+    """Simulates Llama-3.1-8B on an H100, or with --real measures a small model on this machine."""
+    if REAL:
+        return testbed.benchmark(out=None, **{"model": SMALL_MODEL} | settings)
+    return testbed.simulate(out=None, **settings)
 
 
 def as_trace(rows: list[dict[str, Any]]) -> Path:
@@ -59,24 +60,28 @@ def as_trace(rows: list[dict[str, Any]]) -> Path:
 
 
 def curves(rows: list[dict[str, Any]], x: str, y: str, color: str | None = None, **options: Any) -> Any:
-    """A line for each `color`, through the means over seeds, with their intervals."""
+    """Draws a line for each `color`, through the means over seeds, with their intervals."""
     groups = pd.DataFrame(rows).groupby([color, x] if color else [x])[y]
     points = (
-        groups.mean().to_frame().assign(reach=groups.agg(lambda own: estimate(own).high - own.mean())).reset_index()
+        groups.mean()
+        .to_frame()
+        .assign(reach=groups.agg(lambda values: estimate(values).high - values.mean()))
+        .reset_index()
     )
     return px.line(points, x, y, color=color, error_y="reach", markers=True, **options)
 
 
 def per_seed(rows: list[dict[str, Any]], figure: Callable[[Table], float]) -> Estimate:
-    return estimate(figure(own) for _, own in pd.DataFrame(rows).groupby("seed"))
+    return estimate(figure(table) for _, table in pd.DataFrame(rows).groupby("seed"))
 
 
 def report(figure: Any, *findings: tuple[str, str, Estimate | str]) -> None:
-    """Each finding is what was looked at, what is claimed of it, and our figure."""
-    title, kind = (sys.modules["__main__"].__doc__ or "").splitlines()[0], "measured" if REAL else "simulated"
+    """Writes the figure and prints the findings: what was looked at, what is claimed of it, and our result."""
+    title = (sys.modules["__main__"].__doc__ or "").splitlines()[0]
+    kind = "measured" if REAL else "simulated"
     figure.update_layout(title=f"{title} ({kind.title()})", title_font_size=14, template="simple_white")
     ARGUMENTS.out.mkdir(parents=True, exist_ok=True)
     path = ARGUMENTS.out / f"{Path(sys.argv[0]).stem}-{kind}.html"
     figure.write_html(path, include_plotlyjs="directory")
     lines = [f"\n{title}\n", f"| | Claimed | {kind.title()} |", "| --- | --- | --- |"]
-    print("\n".join([*lines, *(f"| {' | '.join(map(str, own))} |" for own in findings), f"\nFigure: {path}"]))
+    print("\n".join([*lines, *(f"| {' | '.join(map(str, finding))} |" for finding in findings), f"\nFigure: {path}"]))

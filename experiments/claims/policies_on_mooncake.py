@@ -1,6 +1,6 @@
 """Prefix hits under each router and each eviction policy, on the Mooncake conversation trace.
 
-python experiments/claims/policies_on_mooncake.py ../shared/data/traces/mooncake_conversation_trace.jsonl
+python experiments/claims/policies_on_mooncake.py mooncake_conversation_trace.jsonl
 """
 
 import argparse
@@ -14,13 +14,12 @@ def hit_rate(run: testbed.Run) -> float:
     return run.summary["cached_tokens"] / run.summary["total_input_tokens"]
 
 
-def show(title: str, kind: str, runs: Sequence[testbed.Run], latency: bool) -> None:
-    rows = [
-        [f"`{run.config[kind]}`", f"{hit_rate(run):.1%}", f"{hit_rate(run) / hit_rate(runs[0]):.2f}"]
-        + [f"{run.summary['p99_ttft_ms']:,.0f}"] * latency
-        for run in runs
-    ]
-    print_table([title, "Input tokens hit", "Against the first"] + ["p99 TTFT, ms"] * latency, rows)
+def show(title: str, kind: str, runs: Sequence[testbed.Run]) -> None:
+    rows = []
+    for run in runs:
+        hits = [f"{hit_rate(run):.1%}", f"{hit_rate(run) / hit_rate(runs[0]):.2f}"]
+        rows.append([f"`{run.config[kind]}`", *hits, f"{run.summary['p99_ttft_ms']:,.0f}"])
+    print_table([title, "Input tokens hit", "Against the first", "p99 TTFT, ms"], rows)
 
 
 def main() -> None:
@@ -28,9 +27,9 @@ def main() -> None:
     parser.add_argument("trace")
     study = {"trace": parser.parse_args().trace, "out": None}
     routers = ["round-robin", "least-loaded", "power-of-two", "prefix-aware", "prefix-backlog"]
-    show("Router, 8 replicas", "router", testbed.simulate(replicas=8, router=routers, **study), True)
+    show("Router, 8 replicas", "router", testbed.simulate(replicas=8, router=routers, **study))
     alone = {"request_rate": "inf", "max_concurrency": 1, "eviction": ["lru", "lfu", "s3-fifo", "proven", "oracle"]}
-    show("Eviction, one request at a time", "eviction", testbed.simulate(**alone, **study), False)
+    show("Eviction, one request at a time", "eviction", testbed.simulate(**alone, **study))
 
 
 if __name__ == "__main__":

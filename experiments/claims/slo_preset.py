@@ -13,7 +13,8 @@ import testbed
 from experiments.harness import print_table
 
 TRIALS = 16
-FIRST, SECOND = "0:0.5", "0.5:1"
+FIRST = "0:0.5"
+SECOND = "0.5:1"
 Values = dict[str, Any]
 
 
@@ -32,8 +33,8 @@ def at_capacity(load: Values, slo: list[str], settings: Values) -> Values:
 def tuned(load: Values, slo: list[str], **settings: Any) -> Values:
     values = testbed.tune_config(**load, **settings, slo=slo, trials=TRIALS).summary["values"]
     print(f"Tuned: {values}", flush=True)
-    return {name: own for name, own in values.items() if "." not in name} | {
-        "policy_param": {name: own for name, own in values.items() if "." in name}
+    return {name: value for name, value in values.items() if "." not in name} | {
+        "policy_param": {name: value for name, value in values.items() if "." in name}
     }
 
 
@@ -42,25 +43,32 @@ def no_starving(baseline: Values) -> list[str]:
 
 
 def main(trace: str, replicas: int) -> None:
-    first, second = ({"trace": trace, "trace_part": own, "replicas": replicas, "out": None} for own in (FIRST, SECOND))
+    first, second = (
+        {"trace": trace, "trace_part": part, "replicas": replicas, "out": None} for part in (FIRST, SECOND)
+    )
     slo = limits(first)
     vllm = tuned(first, slo, **({"router": ["least-loaded", "round-robin"]} if replicas > 1 else {}))
     # The tuner moves one setting at a time, and so can miss that a cap on chunks allows a larger budget.
     budget = vllm["max_num_batched_tokens"] * 4 // 3
     capped = vllm | {"max_num_batched_tokens": budget, "long_prefill_token_threshold": budget // 2}
-    best, vllm = max(((at_capacity(first, slo, own), own) for own in (vllm, capped)), key=lambda own: own[0]["rate"])
+    best, vllm = max(
+        ((at_capacity(first, slo, candidate), candidate) for candidate in (vllm, capped)),
+        key=lambda pair: pair[0]["rate"],
+    )
     print(f"The baseline serves {best['rate']:.3g} requests/s of the first half: {vllm}", flush=True)
     slo += no_starving(best)
     # Adaptive chunks take the place of the three limits that are searched by default.
     preset = {"preset": "slo", "max_num_batched_tokens": 8192, "max_num_seqs": 1024, "long_prefill_token_threshold": 0}
     search = ["scheduler.lag", "scheduler.slowdown", "chunking.margin=0:0.1"]
-    search += ["router.backlog_weight=0.01:0.1"] * (replicas > 1)
-    ours = tuned(first, slo, search=search, **preset)
+    if replicas > 1:
+        search.append("router.backlog_weight=0.01:0.1")
+    tuned_preset = tuned(first, slo, search=search, **preset)
 
-    baseline = at_capacity(second, slo := limits(second), vllm)
-    rivals = {"`--preset slo`, tuned": preset | ours, "`--preset slo`": {"preset": "slo"}}
+    slo = limits(second)
+    baseline = at_capacity(second, slo, vllm)
+    rivals = {"`--preset slo`, tuned": preset | tuned_preset, "`--preset slo`": {"preset": "slo"}}
     results = {"vLLM, tuned": baseline}
-    results |= {name: at_capacity(second, slo + no_starving(baseline), own) for name, own in rivals.items()}
+    results |= {name: at_capacity(second, slo + no_starving(baseline), settings) for name, settings in rivals.items()}
     if replicas == 1:
         # No order of service has a lower worst wait than that of arrival, so this is about the most that any can reach.
         results["Tuned vLLM, with no limit on p99 TTFT"] = at_capacity(second, slo[1:] + no_starving(baseline), vllm)
@@ -71,12 +79,12 @@ def main(trace: str, replicas: int) -> None:
         [
             [
                 name,
-                f"{own['rate']:.4g}",
-                f"{own['rate'] / baseline['rate'] - 1:+.1%}",
-                *(f"{own[key]:,.0f}" for key in keys),
-                own["capacity"]["binds"],
+                f"{result['rate']:.4g}",
+                f"{result['rate'] / baseline['rate'] - 1:+.1%}",
+                *(f"{result[key]:,.0f}" for key in keys),
+                result["capacity"]["binds"],
             ]
-            for name, own in results.items()
+            for name, result in results.items()
         ],
     )
 

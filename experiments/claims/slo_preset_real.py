@@ -19,10 +19,14 @@ from testbed.results.metrics.intervals import t_interval
 
 Values = dict[str, Any]
 # From `slo_preset.py`: the tuned baseline, the limits, and a fifth more than the baseline's capacity.
-BASELINE, TTFT_MS, ITL_MS, RATE = {"max_num_batched_tokens": 1536}, 703, 50, 1.2 * 1.16
+BASELINE = {"max_num_batched_tokens": 1536}
+TTFT_MS = 703
+ITL_MS = 50
+RATE = 1.2 * 1.16
 # The second half begins with its worst burst.
 COUNT = 116
-BUDGETS, MARGINS = (128, 96, 64, 48, 32), (0.05, 0.15, 0.25, 0.35, 0.45)
+BUDGETS = (128, 96, 64, 48, 32)
+MARGINS = (0.05, 0.15, 0.25, 0.35, 0.45)
 # On an H100, a limit of 50 ms is about so many lone steps.
 STEPS_IN_A_GAP = 8
 
@@ -32,8 +36,8 @@ def burst_of(trace: str) -> pd.DataFrame:
     return requests[["input_tokens", "output_tokens"]].assign(arrival_s=requests.due_ns / 1e9)
 
 
-def boldest(candidates: list[Values], load: Values, itl_ms: int) -> tuple[Values, float]:
-    """The first settings that hold the ITL limit under `load`, and their requests/s."""
+def first_that_holds(candidates: list[Values], load: Values, itl_ms: int) -> tuple[Values, float]:
+    """Returns the first settings that hold the ITL limit under `load`, and their requests/s."""
     for settings in candidates:
         summary = testbed.benchmark(**load, **settings).summary
         if summary["p99_itl_ms"] <= itl_ms:
@@ -54,30 +58,32 @@ def on_a_cpu(burst: pd.DataFrame, path: Path) -> None:
     burst.to_csv(path, index=False)
     load = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "device": "cpu", "trace": path, "out": None}
     idle = testbed.benchmark(**load, request_rate="inf", max_concurrency=1).summary
-    ttft_ms, itl_ms = round(3 * idle["p99_ttft_ms"]), round(STEPS_IN_A_GAP * idle["median_itl_ms"])
+    ttft_ms = round(3 * idle["p99_ttft_ms"])
+    itl_ms = round(STEPS_IN_A_GAP * idle["median_itl_ms"])
     full = load | {"request_rate": "inf", "max_concurrency": 8}
-    theirs, measured = boldest([{"max_num_batched_tokens": own} for own in BUDGETS], full, itl_ms)
+    vllm, measured = first_that_holds([{"max_num_batched_tokens": budget} for budget in BUDGETS], full, itl_ms)
     burst.assign(arrival_s=burst.arrival_s * simulated / measured).to_csv(path, index=False)
-    presets = [{"preset": "slo", "policy_param": {"chunking.margin": own}} for own in MARGINS]
-    ours, _ = boldest(presets, load | {"slo": f"p99_ttft<{ttft_ms}ms,p99_itl<{itl_ms}ms"}, itl_ms)
-    compare(theirs, ours, load, ttft_ms, itl_ms, rounds=6)
+    presets = [{"preset": "slo", "policy_param": {"chunking.margin": margin}} for margin in MARGINS]
+    preset, _ = first_that_holds(presets, load | {"slo": f"p99_ttft<{ttft_ms}ms,p99_itl<{itl_ms}ms"}, itl_ms)
+    compare(vllm, preset, load, ttft_ms, itl_ms, rounds=6)
 
 
-def compare(theirs: Values, ours: Values, load: Values, ttft_ms: int, itl_ms: int, rounds: int) -> None:
+def compare(vllm: Values, preset: Values, load: Values, ttft_ms: int, itl_ms: int, rounds: int) -> None:
     def figures(settings: Values, slo: list[str]) -> list[float]:
         run = testbed.benchmark(**load, **settings, slo=slo)
         times = run.requests.ttft_ms
         row = [(times > ttft_ms).sum(), times.max(), run.summary["p99_itl_ms"], run.requests.max_gap_ns.max() / 1e6]
-        print(f"{settings} under {slo}:", *(f"{own:,.0f}" for own in row), flush=True)
+        print(f"{settings} under {slo}:", *(f"{value:,.0f}" for value in row), flush=True)
         return row
 
-    slo, turns = [f"p99_ttft<{ttft_ms}ms", f"p99_itl<{itl_ms}ms"], []
+    slo = [f"p99_ttft<{ttft_ms}ms", f"p99_itl<{itl_ms}ms"]
+    turns = []
     for _ in range(rounds):
-        baseline = figures(theirs, slo)
-        turns.append((baseline, figures(ours, [*slo, f"max_ttft<{2 * baseline[1]:.0f}ms"])))
-    tables = [pd.DataFrame(own) for own in zip(*turns, strict=True)]
-    changes = [t_interval(list(own)) for _, own in (tables[1] - tables[0]).items()]
-    means = [[f"{own:,.0f}" for own in side.mean()] for side in tables]
+        baseline = figures(vllm, slo)
+        turns.append((baseline, figures(preset, [*slo, f"max_ttft<{2 * baseline[1]:.0f}ms"])))
+    tables = [pd.DataFrame(side) for side in zip(*turns, strict=True)]
+    changes = [t_interval(list(differences)) for _, differences in (tables[1] - tables[0]).items()]
+    means = [[f"{value:,.0f}" for value in side.mean()] for side in tables]
     print_table(
         ["", f"Late, of {COUNT}", "Worst TTFT, ms", "p99 ITL, ms", "Worst gap, ms"],
         [
@@ -90,5 +96,8 @@ def compare(theirs: Values, ours: Values, load: Values, ttft_ms: int, itl_ms: in
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        given = burst_of(sys.argv[1]), Path(folder, "burst.csv")
-        on_a_gpu(*given, sys.argv[2]) if sys.argv[2:] not in ([], ["cpu"]) else on_a_cpu(*given)
+        burst_path = Path(folder, "burst.csv")
+        if sys.argv[2:] in ([], ["cpu"]):
+            on_a_cpu(burst_of(sys.argv[1]), burst_path)
+        else:
+            on_a_gpu(burst_of(sys.argv[1]), burst_path, sys.argv[2])

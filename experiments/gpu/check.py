@@ -28,9 +28,10 @@ PARTS = CHECKS | {"kernel_speed": 40, "load": 120, "quantization": 70, "calibrat
 
 class Part:
     def __init__(self, name: str, arguments: list[str], end_s: float, stack: ExitStack) -> None:
-        """Starts it. It is killed when the stack closes."""
+        """Starts the part's process, which is killed when the stack closes."""
         script = Path(__file__).with_name(f"{name}.py" if name in ("features", "layouts") else "parts.py")
-        self.name, self._began_s = name, time.monotonic()
+        self.name = name
+        self._began_s = time.monotonic()
         self._end_s = min(end_s, self._began_s + PARTS[name])
         self._out = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self._errors = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
@@ -44,7 +45,7 @@ class Part:
         stack.callback(self._kill)
 
     def wait(self) -> tuple[str, str]:
-        """The verdict, and its section of the report. If it failed, the end of its errors comes too."""
+        """Returns the verdict and the part's section of the report, with the end of its errors unless it passed."""
         try:
             verdict = "failed" if self._process.wait(max(0, self._end_s - time.monotonic())) else "passed"
         except subprocess.TimeoutExpired:
@@ -52,7 +53,9 @@ class Part:
         self._kill()
         self._out.seek(0)
         self._errors.seek(0)
-        text = self._out.read() + f"\n```\n{self._errors.read()[-3000:]}\n```\n" * (verdict != "passed")
+        text = self._out.read()
+        if verdict != "passed":
+            text += f"\n```\n{self._errors.read()[-3000:]}\n```\n"
         return verdict, f"\n## {self.name}: {verdict} within {time.monotonic() - self._began_s:.0f} s\n\n{text}"
 
     def _kill(self) -> None:
@@ -63,8 +66,11 @@ class Part:
 
 def run_parts(chosen: list[str], arguments: list[str], report: TextIO) -> list[str]:
     """Runs the chosen parts, adds their sections to the report, and returns their verdicts."""
-    verdicts, began_s = [], time.monotonic()
-    for names in ([own for own in chosen if own in CHECKS], *([own] for own in chosen if own not in CHECKS)):
+    verdicts = []
+    began_s = time.monotonic()
+    side_by_side = [name for name in chosen if name in CHECKS]
+    alone = [[name] for name in chosen if name not in CHECKS]
+    for names in (side_by_side, *alone):
         with ExitStack() as stack:
             for part in [Part(name, arguments, began_s + ALL_S, stack) for name in names]:
                 verdict, section = part.wait()
@@ -83,17 +89,17 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--model", default="meta-llama/Llama-3.1-8B", help="It gets random weights.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    given = parser.parse_args()
-    out = given.out or unused_path(Path("gpu-check.md"))
+    arguments = parser.parse_args()
+    out = arguments.out or unused_path(Path("gpu-check.md"))
     # The parts are in sessions of their own, and would keep the GPU.
     for ending_signal in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending_signal, lambda *_: sys.exit(1))
     # Each section is written as it comes, so that a check that is cut short leaves what it found.
     with out.open("w", encoding="utf-8", buffering=1) as report:
         print(f"Writing {out}", flush=True)
-        report.write(f"# testbed on {given.device}, with {given.model} on random weights\n")
+        report.write(f"# testbed on {arguments.device}, with {arguments.model} on random weights\n")
         profile = out.with_suffix(".profile.json") if out.is_file() else Path("gpu-check.profile.json")
-        verdicts = run_parts(given.only, [given.device, given.model, str(unused_path(profile))], report)
+        verdicts = run_parts(arguments.only, [arguments.device, arguments.model, str(unused_path(profile))], report)
     sys.exit(set(verdicts) != {"passed"})
 
 

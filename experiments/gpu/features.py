@@ -1,4 +1,4 @@
-"""The `features` part of `gpu_check.py`: drafts, adapters, grammars and more, beside the plain engine or a CPU.
+"""The `features` part of `make gpu-check`: drafts, adapters, grammars and more, beside the plain engine or a CPU.
 
 It makes a small random model of its own, in float32, so that tokens can be compared and a grammar has a tokenizer.
 """
@@ -8,6 +8,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,6 @@ from safetensors.torch import save_file
 
 from experiments.harness import print_table
 from testbed import LLM, SamplingParams, StructuredOutputsParams
-
-sys.path.append(str(Path(__file__).parents[2]))
 from tests.real.tiny import make_tiny_llama
 
 DEVICE = sys.argv[2]
@@ -49,15 +48,18 @@ def checks(model: Path) -> dict[str, Callable[[], bool]]:
 
     def preemption(mode: str) -> bool:
         outputs = engine(num_blocks=8, preemption_mode=mode).generate(PROMPTS, drawn(n=3, top_k=1))
-        answers = [[own.token_ids for own in output.outputs] for output in outputs]
-        return answers == [[own] * 3 for own in tokens(plain)] and any(own.num_preemptions for own in outputs)
+        answers = [[answer.token_ids for answer in output.outputs] for output in outputs]
+        return answers == [[expected] * 3 for expected in tokens(plain)] and any(
+            output.num_preemptions for output in outputs
+        )
 
     def sampling() -> bool:
         """Each filter at its tightest leaves only the likeliest token."""
-        greedy, seeded = tokens(plain), tokens(plain, drawn(seed=1))
+        greedy = tokens(plain)
+        seeded = tokens(plain, drawn(seed=1))
         penalized = drawn(temperature=0, repetition_penalty=1.5, frequency_penalty=1, presence_penalty=1)
         return (
-            all(tokens(plain, drawn(**own)) == greedy for own in ({"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}))
+            all(tokens(plain, drawn(**setting)) == greedy for setting in ({"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}))
             and tokens(plain, drawn(seed=1)) == seeded != greedy
             and tokens(plain, penalized) == tokens(engine(**REFERENCE), penalized) != greedy
         )
@@ -68,7 +70,9 @@ def checks(model: Path) -> dict[str, Callable[[], bool]]:
         save_file(factors, model / "adapter_model.safetensors")
         (model / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": 4}))
         given = {"lora_modules": {"a": model, "b": 8}, "max_loras": 2}
-        ours, theirs = (tokens(engine(**own, **given), lora_request=["a", "b", None, "a"]) for own in ({}, REFERENCE))
+        ours, theirs = (
+            tokens(engine(**backend, **given), lora_request=["a", "b", None, "a"]) for backend in ({}, REFERENCE)
+        )
         return ours == theirs != tokens(plain)
 
     def grammars() -> bool:
@@ -77,7 +81,9 @@ def checks(model: Path) -> dict[str, Callable[[], bool]]:
         return all(re.fullmatch(pattern, output.outputs[0].text) for output in outputs)
 
     def embeddings() -> bool:
-        ours, theirs = ([own.outputs.embedding for own in llm.embed(PROMPTS)] for llm in (plain, engine(**REFERENCE)))
+        ours, theirs = (
+            [output.outputs.embedding for output in llm.embed(PROMPTS)] for llm in (plain, engine(**REFERENCE))
+        )
         return torch.allclose(torch.tensor(ours), torch.tensor(theirs), atol=1e-3)
 
     def quantized(name: str) -> bool:
@@ -90,11 +96,14 @@ def checks(model: Path) -> dict[str, Callable[[], bool]]:
         return tokens(plain) == before
 
     plain = engine()
-    formats = {f"A model in {own}": lambda own=own: quantized(own) for own in ("int8", "fp8", "w4a16")}
-    proposers = {f"Drafts by {own}": lambda own=own: drafts(own) for own in ("ngram", "draft_model", "medusa", "eagle")}
-    others = {"Adapters": adapters, "Grammars": grammars, "Embeddings": embeddings, "Sleep and waking": sleep}
-    modes = {f"Forks, preempted by {own}": lambda own=own: preemption(own) for own in ("recompute", "swap")}
-    return {"Sampling": sampling} | modes | proposers | formats | others
+    named = {"Sampling": sampling}
+    for mode in ("recompute", "swap"):
+        named[f"Forks, preempted by {mode}"] = partial(preemption, mode)
+    for method in ("ngram", "draft_model", "medusa", "eagle"):
+        named[f"Drafts by {method}"] = partial(drafts, method)
+    for weight_format in ("int8", "fp8", "w4a16"):
+        named[f"A model in {weight_format}"] = partial(quantized, weight_format)
+    return named | {"Adapters": adapters, "Grammars": grammars, "Embeddings": embeddings, "Sleep and waking": sleep}
 
 
 def verdict(check: Callable[[], bool]) -> str:

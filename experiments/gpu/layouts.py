@@ -1,4 +1,4 @@
-"""The `layouts` part of `gpu_check.py`: each layout that the GPUs allow, beside one process, on tiny float32 models.
+"""The `layouts` part of `make gpu-check`: each layout that the GPUs allow, beside one process, on tiny float32 models.
 
 A layout is judged by its greedy tokens. The experts' kernel is checked with a single GPU too.
 """
@@ -13,8 +13,6 @@ import torch
 
 from experiments.harness import flags, print_table
 from testbed import LLM
-
-sys.path.append(str(Path(__file__).parents[2]))
 from tests.real.tiny import EXPERTS, generated, make_tiny_llama
 from tests.serving.servers import running
 
@@ -22,7 +20,8 @@ DEVICE = sys.argv[2]
 # A rehearsal runs them all.
 DEVICES = 4 if DEVICE == "cpu" else torch.cuda.device_count()
 ENGINE = {"num_blocks": 40, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
-PROMPTS, COUNT = [list(range(5, 5 + length)) for length in (3, 40, 90)], 16
+PROMPTS = [list(range(5, 5 + length)) for length in (3, 40, 90)]
+COUNT = 16
 # The devices that each needs, whether its model has experts, and its flags.
 LAYOUTS: dict[str, tuple[int, bool, dict[str, Any]]] = {
     "Experts on one device": (1, True, {}),
@@ -36,7 +35,7 @@ LAYOUTS: dict[str, tuple[int, bool, dict[str, Any]]] = {
 
 
 def verdict(model: Path, expected: list[list[int]], layout: dict[str, Any]) -> str:
-    switches = ["--enable-expert-parallel"] * ("enable_expert_parallel" in layout)
+    switches = ["--enable-expert-parallel"] if "enable_expert_parallel" in layout else []
     valued = {name: value for name, value in layout.items() if value is not True}
     try:
         with running(model, *flags(device=DEVICE, **ENGINE, **valued), *switches) as server:
@@ -50,10 +49,12 @@ if __name__ == "__main__":
     # Starting is most of the work, so the servers run side by side. Their pools are tiny.
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2 if DEVICE == "cpu" else len(LAYOUTS)) as threads:
         models = [
-            make_tiny_llama(Path(folder, str(n)), head_dim=64, **own) for n, own in enumerate(({}, EXPERTS["qwen3"]))
+            make_tiny_llama(Path(folder, str(n)), head_dim=64, **sizes)
+            for n, sizes in enumerate(({}, EXPERTS["qwen3"]))
         ]
         expected = [
-            generated(LLM(own, device="cpu", attention_backend="reference", **ENGINE), PROMPTS, COUNT) for own in models
+            generated(LLM(model, device="cpu", attention_backend="reference", **ENGINE), PROMPTS, COUNT)
+            for model in models
         ]
         futures = {
             name: threads.submit(verdict, models[has_experts], expected[has_experts], layout)

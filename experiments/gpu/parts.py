@@ -1,4 +1,4 @@
-"""The parts of `gpu_check.py`. Each prints Markdown, and fails if a result is wrong. A missed aim is only reported."""
+"""The parts of `make gpu-check`. Each prints Markdown, and fails if a result is wrong. A missed aim is only reported."""
 
 import sys
 import time
@@ -36,11 +36,15 @@ ACTIVATIONS = OPS.activation_dtype(torch.bfloat16)
 ENGINE = {"model": MODEL, "device": DEVICE_NAME, "load_format": "dummy"}
 # A rehearsal's sizes are this many times smaller.
 SHRINK = 1 if DEVICE.type == "cuda" else 16
-HEADS, KV_HEADS, HEAD_DIM, HIDDEN, BLOCK = 32, 8, 128, 4096, 16
+HEADS = 32
+KV_HEADS = 8
+HEAD_DIM = 128
+HIDDEN = 4096
+BLOCK = 16
 
 
 def seconds(work: Callable[[], object], calls: int = 10) -> float:
-    """On a GPU the calls are replayed from a graph, so that launching them takes no time."""
+    """Returns the median time of one call. A GPU replays the calls from a graph, so that launches take no time."""
     work()
 
     def repeat() -> None:
@@ -71,7 +75,7 @@ def random(*shape: int, dtype: torch.dtype = ACTIVATIONS) -> torch.Tensor:
 
 
 def copy_bytes_per_s() -> float:
-    """Read and written. In a graph `copy_` is slower than a kernel that does the same, so the faster counts."""
+    """Returns the bytes that a copy reads and writes a second. In a graph, `copy_` may be slower than a kernel."""
     source, target = random(2, (1 << 29) // SHRINK)
     copies = partial(target.copy_, source), partial(torch.neg, source, out=target)
     return 2 * source.nbytes / min(map(seconds, copies))
@@ -96,7 +100,7 @@ def kernels() -> None:
 
 
 def graphs() -> None:
-    """A bias fixes the tokens, so that both see the same input whatever their rounding."""
+    """Compares graphs with eager steps. A bias fixes the tokens, so that rounding cannot change the inputs."""
     results = []
     for eager in (True, False):
         llm = testbed.LLM(
@@ -114,7 +118,7 @@ def graphs() -> None:
         ]
         answers = (output.outputs[0] for output in llm.generate(prompts, params))
         results.append(
-            torch.tensor([each.logprob for own in answers for step in own.logprobs for each in step.values()])
+            torch.tensor([entry.logprob for answer in answers for step in answer.logprobs for entry in step.values()])
         )
         del llm
     worst = (results[0] - results[1]).abs().max()
@@ -136,7 +140,7 @@ def _scattered(seqs: int, new: int, context: int) -> tuple[torch.Tensor, Attenti
 
 
 def _attention(seqs: int, new: int, context: int) -> tuple[float, float]:
-    """Our seconds over scattered blocks, and those of torch's SDPA over contiguous keys."""
+    """Returns our seconds over scattered blocks, and those of torch's SDPA over contiguous keys."""
     caches, batch = _scattered(seqs, new, context)
     ours = seconds(partial(OPS.paged_attention, random(seqs * new, HEADS, HEAD_DIM), *caches, batch))
     dense = random(seqs, HEADS, new, HEAD_DIM, dtype=torch.bfloat16), *caches.view(2, seqs, KV_HEADS, context, HEAD_DIM)
@@ -144,7 +148,8 @@ def _attention(seqs: int, new: int, context: int) -> tuple[float, float]:
 
 
 def kernel_speed() -> None:
-    size, bandwidth = 8192 // SHRINK, copy_bytes_per_s()
+    size = 8192 // SHRINK
+    bandwidth = copy_bytes_per_s()
     square = Matrix(OPS.pack(random(size, size, dtype=torch.bfloat16)), None, size)
     arithmetic = 2 * size**3 / seconds(partial(OPS.linear, random(size, size), square))
     print(
@@ -157,11 +162,11 @@ def kernel_speed() -> None:
 def _kernel_rates(bandwidth: float, arithmetic: float) -> Iterator[list[str]]:
     tokens = 8192 // SHRINK
 
-    def moved(name: str, size_bytes: int, ours_s: float, theirs_s: float | None = None, aim: float = 0) -> list[str]:
-        share = size_bytes / ours_s / bandwidth
-        verdict = f" (aim {aim:.0%}: {_verdict(share >= aim)})" * bool(aim)
-        gain = f"{theirs_s / ours_s:.2f}" if theirs_s else ""
-        return [name, f"{size_bytes / ours_s / 1e9:,.0f} GB/s", f"{share:.0%}{verdict}", gain]
+    def moved(name: str, size_bytes: int, kernel_s: float, sdpa_s: float | None = None, aim: float = 0) -> list[str]:
+        share = size_bytes / kernel_s / bandwidth
+        verdict = f" (aim {aim:.0%}: {_verdict(share >= aim)})" if aim else ""
+        gain = f"{sdpa_s / kernel_s:.2f}" if sdpa_s else ""
+        return [name, f"{size_bytes / kernel_s / 1e9:,.0f} GB/s", f"{share:.0%}{verdict}", gain]
 
     # Each reads more than any cache holds.
     for seqs, context in ((1, 131_072 // SHRINK), (8, 8192 // SHRINK), (64, 2048 // SHRINK), (256, 1024 // SHRINK)):
@@ -172,24 +177,21 @@ def _kernel_rates(bandwidth: float, arithmetic: float) -> Iterator[list[str]]:
             0.8,
         )
     for seqs, length in ((8, 1024 // SHRINK), (1, 8192 // SHRINK)):
-        flops, (ours_s, theirs_s) = 2 * seqs * length**2 * HEADS * HEAD_DIM, _attention(seqs, length, length)
+        flops = 2 * seqs * length**2 * HEADS * HEAD_DIM
+        (kernel_s, sdpa_s) = _attention(seqs, length, length)
         yield [
             f"Prefill attention, {seqs} x {length:,}",
-            f"{flops / ours_s / 1e12:,.3g} TFLOP/s",
-            f"{flops / ours_s / arithmetic:.0%}",
-            f"{theirs_s / ours_s:.2f}",
+            f"{flops / kernel_s / 1e12:,.3g} TFLOP/s",
+            f"{flops / kernel_s / arithmetic:.0%}",
+            f"{sdpa_s / kernel_s:.2f}",
         ]
-    (x, residual), gate_up, qkv = (
-        random(2, tokens, HIDDEN),
-        random(tokens, 7 * HIDDEN),
-        random(tokens, HEADS + 2 * KV_HEADS, HEAD_DIM),
-    )
+    (x, residual) = random(2, tokens, HIDDEN)
+    gate_up = random(tokens, 7 * HIDDEN)
+    qkv = random(tokens, HEADS + 2 * KV_HEADS, HEAD_DIM)
     yield moved("Add and RMSNorm", 4 * x.nbytes, seconds(partial(OPS.add_rms_norm, x, residual, random(HIDDEN), 1e-5)))
     yield moved("SiLU and multiply", gate_up.nbytes * 3 // 2, seconds(partial(OPS.silu_and_multiply, gate_up)))
-    turn, slots = (
-        Rotation(*random(2, tokens, HEAD_DIM // 2, dtype=torch.float32)),
-        torch.randperm(tokens, device=DEVICE).int(),
-    )
+    turn = Rotation(*random(2, tokens, HEAD_DIM // 2, dtype=torch.float32))
+    slots = torch.randperm(tokens, device=DEVICE).int()
     caches = random(2, tokens // BLOCK, KV_HEADS, BLOCK, HEAD_DIM, dtype=torch.bfloat16)
     rotation_s = seconds(partial(OPS.rotate_and_store, qkv, turn, None, *caches, slots))
     yield moved("RoPE and KV write", 2 * qkv.nbytes, rotation_s)
@@ -204,7 +206,7 @@ def _formats() -> Iterator[list[str]]:
     like = random(1, dtype=torch.bfloat16)
 
     def row(name: str, wrong: object, gains: dict[str, float]) -> list[str]:
-        return [name, "no" if wrong else "yes", ", ".join(f"{own:.2f} at {size}" for size, own in gains.items())]
+        return [name, "no" if wrong else "yes", ", ".join(f"{gain:.2f} at {size}" for size, gain in gains.items())]
 
     # Even in 4 bits it is larger than any cache.
     weight = random(14 * HIDDEN // SHRINK, HIDDEN, dtype=torch.bfloat16)
@@ -229,7 +231,9 @@ def _formats() -> Iterator[list[str]]:
 
 
 def _lone_step_s(backend: RealBackend) -> float:
-    engine, tokens, ends_ns = backend.engine, [5] * 32, []
+    engine = backend.engine
+    tokens = [5] * 32
+    ends_ns = []
     engine.add(RequestState(Request(0, len(tokens), 60, TokenKeys(tokens)), tokens, FIXED_LENGTH), 0)
     while engine.scheduler.has_work:
         ends_ns.append(engine.step(time.perf_counter_ns(), time.perf_counter_ns)[1])
@@ -247,7 +251,7 @@ def load() -> None:
     backend = RealBackend(settings := Settings(**ENGINE, **study))
     model = backend.engine.model
     read_bytes = sum(
-        own.weight.nbytes for own in (*model.weights.layers, model.weights.head) if isinstance(own, Matrix)
+        weight.weight.nbytes for weight in (*model.weights.layers, model.weights.head) if isinstance(weight, Matrix)
     )
     ratio = (step_s := _lone_step_s(backend)) / (read_bytes / bandwidth)
     print(
@@ -269,9 +273,9 @@ def load() -> None:
     keys = "completed", "output_throughput", "mean_ttft_ms", "p99_ttft_ms", "mean_tpot_ms", "p99_itl_ms"
 
     def row(rate: int) -> list[object]:
-        own = settings.replace(num_prompts=15 * rate // SHRINK)
-        summary = perform(backend, LoadSource(own), own, rate).summary
-        assert summary["completed"] == own.num_prompts
+        at_rate = settings.replace(num_prompts=15 * rate // SHRINK)
+        summary = perform(backend, LoadSource(at_rate), at_rate, rate).summary
+        assert summary["completed"] == at_rate.num_prompts
         return [rate, *(f"{summary[key]:,.1f}" for key in keys)]
 
     print_table(["Poisson requests/s", *keys], map(row, (5, 15)))

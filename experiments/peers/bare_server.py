@@ -30,7 +30,8 @@ async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) ->
     try:
         while (head := await reader.readuntil(b"\r\n\r\n")).startswith(b"POST"):
             body = json.loads(await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1])))
-            prompt, count = body["prompt"], body["max_tokens"]
+            prompt = body["prompt"]
+            count = body["max_tokens"]
             usage = {"prompt_tokens": len(prompt.split() if isinstance(prompt, str) else prompt)}
             ending = _chunk(json.dumps({"choices": [], "usage": usage | {"completion_tokens": count}}))
             writer.write(_HEAD)

@@ -57,11 +57,12 @@ def transformers(folder: str) -> Generate:
 
 
 def _write_gguf(folder: Path, path: Path) -> None:
-    """The same matrices in bfloat16, with no tokenizer and in the checkpoint's order of rows, which costs the same."""
+    """Writes the same matrices in bfloat16, in the checkpoint's order of rows, which costs the same."""
     import gguf
     import numpy as np
 
-    config, writer = json.loads((folder / "config.json").read_text()), gguf.GGUFWriter(path, "llama")
+    config = json.loads((folder / "config.json").read_text())
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(2048)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])
@@ -90,7 +91,7 @@ def _write_gguf(folder: Path, path: Path) -> None:
 
 
 def llama_cpp(folder: str) -> Generate:
-    """One request at a time, with no sampling."""
+    """Loads llama.cpp, which takes one request at a time and does not sample."""
     import llama_cpp as api
 
     api.llama_backend_init()
@@ -98,14 +99,16 @@ def llama_cpp(folder: str) -> Generate:
         _write_gguf(Path(folder), path := Path(scratch, "model.gguf"))
         model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
     params = api.llama_context_default_params()
-    params.n_ctx, params.n_threads, params.n_threads_batch = 2048, THREADS, THREADS
+    params.n_ctx = 2048
+    params.n_threads = THREADS
+    params.n_threads_batch = THREADS
     context = api.llama_init_from_model(model, params)
 
     def generate(prompts: list[list[int]], count: int) -> bool:
         api.llama_memory_clear(api.llama_get_memory(context), False)
         steps = [(api.llama_token * len(ids))(*ids) for ids in (prompts[0], *[prompts[0][:1]] * (count - 1))]
         return len(prompts) == 1 and not any(
-            api.llama_decode(context, api.llama_batch_get_one(own, len(own))) for own in steps
+            api.llama_decode(context, api.llama_batch_get_one(step, len(step))) for step in steps
         )
 
     return generate
@@ -113,7 +116,7 @@ def llama_cpp(folder: str) -> Generate:
 
 if __name__ == "__main__":
     answers = stream_for_answers()
-    engine = {own.__name__: own for own in (testbed, vllm, transformers, llama_cpp)}[sys.argv[1]](sys.argv[2])
+    engine = {loader.__name__: loader for loader in (testbed, vllm, transformers, llama_cpp)}[sys.argv[1]](sys.argv[2])
     for line in sys.stdin:
         began_s = time.perf_counter()
         ran = engine(*json.loads(line))

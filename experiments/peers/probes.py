@@ -1,4 +1,4 @@
-"""What runs beside an engine, in a peer's environment too. So it imports only the standard library."""
+"""Timing helpers that also run in a peer's environment, and so import only the standard library."""
 
 import os
 import time
@@ -7,20 +7,20 @@ from typing import Any, TextIO
 
 
 def stream_for_answers() -> TextIO:
-    """Standard output, which `harness.Helper` reads. Whatever an engine prints goes to standard error from now on."""
+    """Returns standard output, which `harness.PeerProcess` reads, and sends what an engine prints to standard error."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     return answers
 
 
 def pause(seconds: float) -> None:
-    """Even a sleep of no time would give up the core."""
+    """Sleeps, unless `seconds` is 0: even that would give up the core."""
     if seconds:
         time.sleep(seconds)
 
 
 def timed(function: Callable[..., Any], spent_ns: list[int]) -> Callable[..., Any]:
-    """Each call adds its time to the last of `spent_ns`."""
+    """Wraps a function so that each call adds its time to the last entry of `spent_ns`."""
 
     def call(*arguments: Any) -> Any:
         began_ns = time.perf_counter_ns()

@@ -11,9 +11,8 @@ import traceback
 from types import ModuleType
 from typing import Any
 
-# vLLM logs to standard output.
-ANSWERS = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+from probes import stream_for_answers
+
 DEVICE: dict[str, Any] = {"name": "H100", "memory_bytes": 80 << 30, "capability": (9, 0), "count": 8}
 
 
@@ -51,7 +50,9 @@ def resolved(parser: Any, words: list[str]) -> dict[str, Any]:
     validate_parsed_serve_args(arguments)
     engine_arguments = AsyncEngineArgs.from_cli_args(arguments)
     config = engine_arguments.create_engine_config(UsageContext.OPENAI_API_SERVER, headless=arguments.headless)
-    scheduler, cache, parallel = config.scheduler_config, config.cache_config, config.parallel_config
+    scheduler = config.scheduler_config
+    cache = config.cache_config
+    parallel = config.parallel_config
     return {
         "version": vllm.__version__,
         "max_num_batched_tokens": scheduler.max_num_batched_tokens,
@@ -69,6 +70,7 @@ def resolved(parser: Any, words: list[str]) -> dict[str, Any]:
 
 
 def main() -> None:
+    answers = stream_for_answers()
     # Under CUDA, importing vLLM would call its compiled kernels.
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
     from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -87,7 +89,7 @@ def main() -> None:
         except Exception as error:
             traceback.print_exc()
             answer = {"error": f"{type(error).__name__}: {error}"}
-        print(json.dumps(answer), file=ANSWERS, flush=True)
+        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":

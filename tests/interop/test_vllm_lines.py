@@ -1,4 +1,4 @@
-"""The advised lines start the deployment that was simulated. `experiments/accuracy/vllm_lines.py` recorded vLLM's verdicts."""
+"""The advised lines start what was simulated. `experiments/accuracy/vllm_lines.py` recorded vLLM's verdicts."""
 
 import json
 import shlex

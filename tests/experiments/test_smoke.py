@@ -1,0 +1,130 @@
+"""The scripts in `experiments/` still run, on loads far too small for their figures to mean anything."""
+
+import importlib
+import random
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import testbed
+from experiments import harness
+from tests.helpers import ROOT, write_mooncake
+
+FOLDER = ROOT / "experiments"
+CLAIMS = sorted(path.stem for path in FOLDER.glob("claims/[0-9]*.py"))
+# The claims run as they are imported. `tests/real/test_gpu_check.py` runs the GPU check.
+MODULES = sorted(
+    f"experiments.{path.parent.name}.{path.stem}"
+    for pattern in ("accuracy/[a-z]*.py", "benchmarks/[a-z]*.py", "claims/[ps]*.py")
+    for path in FOLDER.glob(pattern)
+)
+MAX_REQUESTS = 24
+
+
+def table_rows(capsys):
+    return [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][2:]
+
+
+@pytest.fixture
+def short_runs(monkeypatch):
+    simulate = testbed.simulate
+
+    def shortened(**settings):
+        if "duration" in settings:
+            settings["duration"] = "2s"
+        elif "trace" not in settings:
+            settings["num_prompts"] = min(settings.get("num_prompts", MAX_REQUESTS), MAX_REQUESTS)
+        return simulate(**settings)
+
+    monkeypatch.setattr(testbed, "simulate", shortened)
+
+
+@pytest.fixture
+def claims(monkeypatch, short_runs):
+    monkeypatch.setattr(sys, "argv", ["claim.py"])
+    common = importlib.import_module("experiments.claims.common")
+    monkeypatch.setattr(common, "SEEDS", range(2))
+    # The figure would be 5 MB of Plotly.
+    monkeypatch.setattr("plotly.graph_objects.Figure.write_html", lambda *_, **__: None)
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_a_script_imports(module):
+    assert importlib.import_module(module).__doc__
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", [name for name in CLAIMS if "disaggregation" not in name])
+def test_a_claim_prints_its_findings(name, claims, capsys):
+    runpy.run_module(f"experiments.claims.{name}", run_name="__main__")
+    assert table_rows(capsys)
+
+
+def test_the_claim_on_disaggregation_compares_two_fleets(claims):
+    assert importlib.import_module("experiments.claims.09_disaggregation").gain(512, 50, 2).mean > 0
+
+
+def test_the_policies_are_compared_on_a_trace(monkeypatch, capsys):
+    from experiments.claims import policies_on_mooncake
+
+    rows = [(10 * index, 1024, 2, [1, 2 + index]) for index in range(20)]
+    monkeypatch.setattr(sys, "argv", ["script", str(write_mooncake(Path("trace.jsonl"), rows))])
+    policies_on_mooncake.main()
+    assert sum("%" in row for row in table_rows(capsys)) == 10
+
+
+def test_the_simulators_speed_is_measured_on_its_own_process():
+    from experiments.benchmarks import sim_speed
+
+    flags, _ = sim_speed.poisson(3)
+    usage = harness.measure(*harness.TESTBED, "sim", *sim_speed.ENGINE, *flags)
+    assert "3 completed" in usage.output
+
+
+def test_the_tuners_grid_finds_a_capacity():
+    from experiments.accuracy import tuner_quality
+    from testbed.studies.search.journal import Journal
+
+    study = {"step_time": "10ms", "max_num_seqs": 1, "output_len": 2, "slo": "p90_e2e<200ms"}
+    (capacity,) = tuner_quality.capacities(Journal(), [study], 200, None)
+    assert 10 < capacity < 50
+
+
+def test_the_refit_predicts_measured_runs():
+    from experiments.accuracy import refit
+
+    runs = refit.read_runs(ROOT / "tests/released/format_1/runs.csv")
+    assert refit.error_band(refit.check(runs, {}, map))["coverage"] == 0.9
+    assert refit.calibrated_range(runs, {})["gpus"]
+
+
+def test_a_kernel_fit_finds_a_planted_efficiency():
+    import pandas as pd
+
+    from experiments.accuracy import kernel_fits
+
+    gpu = kernel_fits.GPUS["h100_sxm"]
+    sizes = pd.DataFrame({"num_gpus": 2, "cuda_graph": 1, "message_bytes": [4**power for power in range(5, 15)]})
+    table = sizes.assign(latency_us=5 + sizes.message_bytes / gpu.interconnect_gb_s / 0.5 / 1e3)
+    errors = []
+    kernel_fits.all_reduce_curves(gpu, table, errors)
+    assert max(errors) < 0.01
+
+
+def test_a_named_cause_is_checked(monkeypatch, tmp_path):
+    from experiments.accuracy import dashboard_causes
+
+    monkeypatch.setattr(dashboard_causes, "REQUESTS", MAX_REQUESTS)
+    assert all(dashboard_causes.check(random.Random(0), tmp_path))
+
+
+def test_the_formats_are_compared_on_the_engine(tiny, monkeypatch, capsys):
+    from experiments.benchmarks import quantization
+
+    monkeypatch.setattr(quantization, "TEXT_TOKENS", 20)
+    engine = {"attention_backend": "reference", "num_blocks": 8}
+    formats = {quantization.BASELINE: {}, "int8": {"quantization": "int8"}}
+    quantization.print_divergence({name: testbed.LLM(tiny, **engine, **flags) for name, flags in formats.items()})
+    assert len(table_rows(capsys)) == 2
