@@ -46,7 +46,7 @@ Errors = dict[str, list[float]]
 def fit(
     predict: Callable[..., Any], measured_us: Any, start: Sequence[float], upper: Sequence[float], errors: list[float]
 ) -> list[float]:
-    """Fits the positive parameters of a function that gives nanoseconds. Adds each point's relative error to `errors`."""
+    """Fits the positive parameters of a function in nanoseconds, and adds each point's relative error to `errors`."""
     target = np.log(np.asarray(measured_us) * 1e3)
     result = least_squares(
         lambda logs: np.log(predict(*np.exp(logs))) - target,

@@ -65,7 +65,7 @@ def train(parameters: Iterable[Tensor], loss_of: Callable[[Tensor], Tensor], cou
 
 
 class Teacher:
-    """Holds the model's answers and states. Training leaves out the tokens that it never chose, which are nearly all."""
+    """Holds the model's answers and states. Training leaves out the tokens that it never chose: nearly all."""
 
     @torch.no_grad()
     def __init__(self) -> None:

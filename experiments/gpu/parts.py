@@ -1,4 +1,4 @@
-"""The parts of `make gpu-check`. Each prints Markdown, and fails if a result is wrong. A missed aim is only reported."""
+"""The parts of `make gpu-check`. Each prints Markdown. A wrong result fails it, and a missed aim does not."""
 
 import sys
 import time

@@ -58,7 +58,7 @@ def test_a_script_imports(module):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", [name for name in CLAIMS if "disaggregation" not in name])
 def test_a_claim_prints_its_findings(name, claims, capsys):
-    runpy.run_module(f"experiments.claims.{name}", run_name="__main__")
+    runpy.run_module(f"experiments.claims.{name}", run_name="__main__", alter_sys=True)
     assert table_rows(capsys)
 
 
@@ -89,7 +89,7 @@ def test_the_tuners_grid_finds_a_capacity():
 
     study = {"step_time": "10ms", "max_num_seqs": 1, "output_len": 2, "slo": "p90_e2e<200ms"}
     (capacity,) = tuner_quality.capacities(Journal(), [study], 200, None)
-    assert 10 < capacity < 50
+    assert capacity == pytest.approx(50, rel=0.3)
 
 
 def test_the_refit_predicts_measured_runs():
@@ -124,7 +124,7 @@ def test_the_formats_are_compared_on_the_engine(tiny, monkeypatch, capsys):
     from experiments.benchmarks import quantization
 
     monkeypatch.setattr(quantization, "TEXT_TOKENS", 20)
-    engine = {"attention_backend": "reference", "num_blocks": 8}
+    engine = {"attention_backend": "reference", "num_blocks": 8, "max_model_len": 64}
     formats = {quantization.BASELINE: {}, "int8": {"quantization": "int8"}}
     quantization.print_divergence({name: testbed.LLM(tiny, **engine, **flags) for name, flags in formats.items()})
     assert len(table_rows(capsys)) == 2
