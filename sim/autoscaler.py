@@ -1,96 +1,86 @@
-"""Adds and removes replicas, in the manner of Kubernetes' horizontal autoscaler."""
+"""Starts and stops simulated replicas as the autoscaling rule decides."""
 
-import math
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from testbed.config.groups.cluster import MAX_REPLICAS
-from testbed.config.settings import Settings
 from testbed.config.units import delay_ns
+from testbed.policy.autoscaling.target_tracking import FleetUsage, TargetTracking
 from testbed.sim.fleet import SimFleet
 from testbed.sim.server import SimServer, State
 from testbed.sim.timeline import Timeline
 
-_TARGETS = {"queue": 4.0, "kv": 0.7, "utilization": 0.8}
-
-
-def most_replicas(settings: Settings) -> int:
-    if settings.autoscale == "none":
-        return settings.replicas
-    return settings.max_replicas or min(MAX_REPLICAS, 8 * max(settings.replicas, settings.min_replicas))
+_SOONEST_READY_FIRST = (State.DRAINING, State.ASLEEP, State.STOPPED)
 
 
 class Autoscaler:
-    """It wants as many replicas as would hold the signal at its target.
+    """Measures a fleet at every `--autoscale-interval`, and carries out what `TargetTracking` decides."""
 
-    One decision at most doubles them or adds four. It removes one, and only if no decision within the
-    scale-down delay wanted it.
-    """
-
-    def __init__(self, fleet: SimFleet, timeline: Timeline, done: Callable[[], bool]) -> None:
+    def __init__(self, fleet: SimFleet, timeline: Timeline, is_run_over: Callable[[], bool]) -> None:
         self._fleet = fleet
         self._timeline = timeline
-        self._done = done
-        self._settings = settings = fleet.settings
-        self._target = settings.autoscale_target or _TARGETS[settings.autoscale]
-        self._interval_ns = delay_ns(settings.autoscale_interval)
-        self._wishes = deque([(0, len(fleet.servers))])
+        self._is_run_over = is_run_over
+        self._settings = fleet.settings
+        self._rule = TargetTracking(fleet.settings, len(fleet.servers), now_ns=0)
+        self._interval_ns = delay_ns(fleet.settings.autoscale_interval)
+        # Each server's busy time at the last decision.
         self._busy_ns: dict[SimServer, int] = {}
-        # Those that it has removed. They are draining, asleep or stopped.
-        self._spare: dict[SimServer, None] = {}
+        # These are draining, asleep or stopped.
+        self._removed: dict[SimServer, None] = {}
         timeline.at(self._interval_ns, self._decide)
 
     def _decide(self, now_ns: int) -> None:
-        if self._done():
+        if self._is_run_over():
             return
-        kept = [server for server in self._fleet.servers if server not in self._spare]
-        wanted = min(max(self._wanted(kept, now_ns), self._settings.min_replicas), most_replicas(self._settings))
-        wishes = self._wishes
-        while wishes and (wishes[0][0] <= now_ns - delay_ns(self._settings.scale_down_delay)):
-            wishes.popleft()
-        wishes.append((now_ns, wanted))
-        for _ in range(min(wanted - len(kept), max(len(kept), 4))):
-            self._add(now_ns)
-        if max(wish for _, wish in wishes) < len(kept):
-            self._remove([server for server in kept if not server.restarting], now_ns)
+        active = [server for server in self._fleet.servers if server not in self._removed]
+        change = self._rule.decide(self._measure(active, now_ns), now_ns)
+        if change < 0:
+            self._remove_one([server for server in active if not server.restarting], now_ns)
+        for _ in range(change):
+            self._add_one(now_ns)
         self._timeline.at(now_ns + self._interval_ns, self._decide)
 
-    def _wanted(self, kept: list[SimServer], now_ns: int) -> int:
+    def _measure(self, active: list[SimServer], now_ns: int) -> FleetUsage:
         busy_ns = {server: server.busy_ns(now_ns) for server in self._fleet.servers}
-        busy = sum(busy_ns[server] - self._busy_ns.get(server, 0) for server in kept) / self._interval_ns
+        newly_busy_ns = sum(busy_ns[server] - self._busy_ns.get(server, 0) for server in active)
         self._busy_ns = busy_ns
-        engines = [server.engine for server in kept if server.is_up]
+        engines = [server.engine for server in active if server.is_up]
         for engine in engines:
             engine.advance(now_ns)
-        signals = {
-            "queue": len(self._fleet.unrouted) + sum(engine.schedulers[0].num_waiting for engine in engines),
-            "kv": sum(engine.schedulers[0].kv_usage for engine in engines),
-            "utilization": busy,
-        }
-        # Replicas that are not up yet give no signal, which does not make them spare.
-        starting = len(kept) if self._fleet.unrouted else 0
-        in_use = bool(busy or self._fleet.unrouted)
-        return max(math.ceil(signals[self._settings.autoscale] / self._target - 1e-9), in_use, starting)
+        return FleetUsage(
+            replicas=len(active),
+            waiting=sum(engine.schedulers[0].num_waiting for engine in engines),
+            unrouted=len(self._fleet.unrouted),
+            kv_usage=sum(engine.schedulers[0].kv_usage for engine in engines),
+            utilization=newly_busy_ns / self._interval_ns,
+        )
 
-    def _add(self, now_ns: int) -> None:
-        """Takes back the one that is ready soonest."""
-        order = [State.DRAINING, State.ASLEEP, State.STOPPED]
-        spare = min(self._spare, key=lambda server: order.index(server.state), default=None)
-        server = spare or self._fleet.new_server(self._fleet.servers[0].replica_spec)
-        self._spare.pop(server, None)
+    def _add_one(self, now_ns: int) -> None:
+        """Takes back the removed server that is ready soonest, or else makes a new one."""
+        if self._removed:
+            server = min(self._removed, key=lambda removed: _SOONEST_READY_FIRST.index(removed.state))
+            del self._removed[server]
+        else:
+            server = self._fleet.new_server(self._fleet.servers[0].replica_spec)
+
         if server.state is State.DRAINING:
             server.enter(State.SERVING, now_ns)
+        elif server.state is State.ASLEEP:
+            server.start(delay_ns(self._settings.wake_time), now_ns)
         else:
-            asleep = server.state is State.ASLEEP
-            server.start(delay_ns(self._settings.wake_time) if asleep else self._fleet.cold_start_ns, now_ns)
+            server.start(self._fleet.cold_start_ns, now_ns)
 
-    def _remove(self, candidates: list[SimServer], now_ns: int) -> None:
+    def _remove_one(self, candidates: list[SimServer], now_ns: int) -> None:
+        """Removes a server that is not up yet, or else the least loaded. Ties go to the newest."""
         if not candidates:
             return
-        server = min(reversed(candidates), key=lambda each: each.views[0].load if each.is_up else -1)
-        self._spare[server] = None
+        server = min(reversed(candidates), key=_load)
+        self._removed[server] = None
         if server.is_up:
-            server.drain(partial(server.enter, State.ASLEEP if self._settings.wake_time else State.STOPPED), now_ns)
+            final_state = State.ASLEEP if self._settings.wake_time else State.STOPPED
+            server.drain(partial(server.enter, final_state), now_ns)
         else:
             server.enter(State.STOPPED, now_ns)
+
+
+def _load(server: SimServer) -> float:
+    return server.views[0].load if server.is_up else -1

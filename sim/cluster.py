@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from testbed.config.settings import Settings
 from testbed.config.units import MAX_NS, delay_ns
 from testbed.errors import InputError
+from testbed.policy.autoscaling.target_tracking import max_replicas
 from testbed.policy.oracle import OracleTrace
 from testbed.results.records import Period, ReplicaLog
-from testbed.sim.autoscaler import Autoscaler, most_replicas
+from testbed.sim.autoscaler import Autoscaler
 from testbed.sim.fleet import FleetPlan, SimFleet
 from testbed.sim.gateway import Gateway
 from testbed.sim.handoff import Handoff
@@ -87,5 +88,5 @@ def _check_timers(settings: Settings, plans: Sequence[FleetPlan], span_ns: int) 
         horizon_ns = span_ns + delay_ns(own.cold_start)
         if own.autoscale != "none" and horizon_ns > _MAX_TIMER_EVENTS * delay_ns(own.autoscale_interval):
             raise InputError(f"--autoscale-interval makes over {_MAX_TIMER_EVENTS:,} decisions in this run. Raise it.")
-        if settings.mtbf and horizon_ns * most_replicas(own) > _MAX_TIMER_EVENTS * delay_ns(settings.mtbf):
+        if settings.mtbf and horizon_ns * max_replicas(own) > _MAX_TIMER_EVENTS * delay_ns(settings.mtbf):
             raise InputError(f"--mtbf makes over {_MAX_TIMER_EVENTS:,} crashes in this run. Raise it.")

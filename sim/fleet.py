@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from testbed.config.settings import Settings
 from testbed.config.units import delay_ns
+from testbed.policy.admission.queue_limit import NO_QUEUE_LIMIT, QueueLimit
 from testbed.policy.dispatch import Dispatcher
 from testbed.policy.routers.base import ReplicaView, Router
 from testbed.results.records import ReplicaLog
@@ -47,11 +48,11 @@ class SimFleet:
         self.servers.append(SimServer(replica_spec, self, self._world))
         return self.servers[-1]
 
-    def dispatch(self, attempt: Attempt, now_ns: int, max_queue: int | None = None) -> bool:
+    def dispatch(self, attempt: Attempt, now_ns: int, queue_limit: QueueLimit = NO_QUEUE_LIMIT) -> bool:
         """Returns False if the queue that it would join is full."""
         views = self._serving() if self._views is None else self._views
         if not views:
-            if max_queue and len(self.unrouted) >= max_queue:
+            if queue_limit.is_full(len(self.unrouted)):
                 return False
             self.unrouted[attempt] = None
             return True
@@ -59,7 +60,7 @@ class SimFleet:
             views = _with_room(attempt, views)
         # A prefill router sees the request as the client sent it, and not the one-token leg that it routes.
         server, rank = self._places[self._dispatcher.route(attempt.parent or attempt, views, now_ns)]
-        if max_queue and server.engine.schedulers[rank].num_waiting >= max_queue:
+        if queue_limit.is_full(server.engine.schedulers[rank].num_waiting):
             return False
         server.add(rank, attempt, now_ns)
         return True

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from testbed.config.settings import Settings
-from testbed.config.units import NS_PER_S, delay_ns
+from testbed.config.units import delay_ns
+from testbed.policy.admission.queue_limit import QueueLimit
+from testbed.policy.admission.rate_limit import RateLimit
 from testbed.policy.kv_cache.keys import PrefixKeys
 from testbed.policy.oracle import OracleTrace
 from testbed.results.records import CRASHED, QUEUE_FULL, RATE_LIMITED, REJECTED, TIMED_OUT, ReplicaLog
@@ -15,21 +17,6 @@ from testbed.workload.client import Client
 
 _REQUESTS_PER_PROGRESS_REPORT = 1024
 _MAX_DOUBLINGS = 6
-
-
-class TokenBucket:
-    """It starts full. A request larger than the bucket passes when that is full, and leaves a debt."""
-
-    def __init__(self, rate: float, size: float) -> None:
-        self._rate, self._size = rate, size
-        self._level, self._at_ns = size, 0
-
-    def take(self, amount: int, now_ns: int) -> bool:
-        level = min(self._size, self._level + (now_ns - self._at_ns) * self._rate / NS_PER_S)
-        if level + 1e-9 < min(amount, self._size):
-            return False
-        self._level, self._at_ns = level - amount, now_ns
-        return True
 
 
 class Gateway:
@@ -48,7 +35,7 @@ class Gateway:
         self.log = ReplicaLog(-1)
         self.last_ns = 0
         # Takes an attempt into the cluster. Returns False if its queue is full.
-        self.forward: Callable[[Attempt, int, int | None], bool] = fleet.dispatch
+        self.forward: Callable[[Attempt, int, QueueLimit], bool] = fleet.dispatch
         # Hears of an attempt that is settled while it has a leg.
         self.abandon: Callable[[Attempt, int], None] | None = None
         self.front_end_ns = fleet.servers[0].replica_spec.cost.front_end_ns
@@ -61,8 +48,8 @@ class Gateway:
         self._progress = progress
         self._timeout_ns = delay_ns(settings.timeout)
         self._backoff_ns = delay_ns(settings.retry_backoff)
-        rate, self._counts_tokens = settings.rate_limit, settings.rate_limit_unit == "tokens"
-        self._bucket = TokenBucket(rate, settings.rate_limit_burst or max(1, rate)) if rate else None
+        self._rate_limit = RateLimit.of(settings)
+        self._queue_limit = QueueLimit(settings.max_queue)
         self._answered = 0
         # When the latest request was sent, and when it is through the front end.
         self._latest = 0, 0
@@ -117,9 +104,9 @@ class Gateway:
         if attempt.settled:
             return
         attempt.arrival_ns = now_ns
-        if self._bucket and not self._bucket.take(attempt.prompt_tokens if self._counts_tokens else 1, now_ns):
+        if self._rate_limit and not self._rate_limit.admit(attempt, now_ns):
             self.end(attempt, RATE_LIMITED, now_ns)
-        elif not self.forward(attempt, now_ns, self._settings.max_queue):
+        elif not self.forward(attempt, now_ns, self._queue_limit):
             self.end(attempt, QUEUE_FULL, now_ns)
         elif (abort_ns := self._client.workload.abort_delay_ns(attempt.id)) >= 0:
             self._timeline.at(

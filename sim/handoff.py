@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from testbed.policy.admission.queue_limit import QueueLimit
 from testbed.policy.request import FinishReason, OffloadedKV
 from testbed.results.records import CRASHED, QUEUE_FULL, REJECTED, ReplicaLog
 from testbed.sim.attempt import Attempt
@@ -24,12 +25,12 @@ class Handoff:
         self._decode = decode
         self._links = links
         self._timeline = timeline
-        self._max_queue = decode.settings.max_queue
+        self._queue_limit = QueueLimit(decode.settings.max_queue)
         gateway.forward, gateway.abandon = self._begin, self._drop_leg
         prefill.on_finish, prefill.on_crash = self._prefilled, self._crashed
         decode.on_admit, decode.on_pull = self._drop_leg, self._pull
 
-    def _begin(self, attempt: Attempt, now_ns: int, max_queue: int | None) -> bool:
+    def _begin(self, attempt: Attempt, now_ns: int, queue_limit: QueueLimit) -> bool:
         leg = attempt.leg = Attempt(
             attempt.id,
             attempt.prompt_tokens,
@@ -44,7 +45,7 @@ class Handoff:
             parent=attempt,
         )
         leg.arrival_ns = attempt.arrival_ns
-        return self._prefill.dispatch(leg, now_ns, max_queue)
+        return self._prefill.dispatch(leg, now_ns, queue_limit)
 
     def _prefilled(self, log: ReplicaLog, leg: Attempt) -> None:
         if (attempt := leg.parent) is None:
@@ -58,7 +59,7 @@ class Handoff:
     def _hand_over(self, attempt: Attempt, now_ns: int) -> None:
         if not attempt.settled:
             attempt.parked = OffloadedKV(attempt.prompt_tokens - 1, is_remote=self._links.wiring.takes_time)
-            if not self._decode.dispatch(attempt, now_ns, self._max_queue):
+            if not self._decode.dispatch(attempt, now_ns, self._queue_limit):
                 self._gateway.end(attempt, QUEUE_FULL, now_ns)
 
     def _pull(self, attempt: Attempt, cached_tokens: int, now_ns: int) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_S, delay_ns, parse_duration_ns
 from testbed.errors import InputError
-from testbed.sim.autoscaler import most_replicas
+from testbed.policy.autoscaling.target_tracking import max_replicas
 from testbed.sim.fleet import SimFleet
 from testbed.sim.server import SimContext, SimServer, State
 
@@ -41,7 +41,7 @@ class Outages:
             world.timeline.at(time_ns, partial(self._planned_crash, world.servers[replica]))
         if settings.mtbf:
             self._random = random.Random(f"crashes {world.seed}")
-            self._places = sum(max(most_replicas(fleet.settings), len(fleet.servers)) for fleet in fleets)
+            self._places = sum(max(max_replicas(fleet.settings), len(fleet.servers)) for fleet in fleets)
             self._mean_gap_ns = delay_ns(settings.mtbf) / self._places
             self._await_crash(0)
         if settings.rolling_restart:

@@ -121,11 +121,14 @@ class OutputCollector:
         self._error: ApiError | None = None
         self._news = asyncio.Event()
 
+    def stream_has_begun(self, prompt: int) -> bool:
+        """Returns whether the client may have been sent tokens of an answer to this prompt."""
+        n = self.question.params.n
+        return self.question.stream and any(choice.tokens for choice in self.choices[prompt * n : (prompt + 1) * n])
+
     def start_over(self, prompt: int) -> list[Choice]:
-        """Gives one prompt new choices, unless its stream has begun."""
+        """Gives one prompt new choices, and returns them."""
         question, places = self.question, range(prompt * self.question.params.n, (prompt + 1) * self.question.params.n)
-        if question.stream and any(self.choices[index].tokens for index in places):
-            return []
         for index in places:
             self._changed.pop(self.choices[index], None)
             self.choices[index] = Choice(self, index, question.prompts[prompt], self._tokenizer)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from testbed.policy.admission.queue_limit import QueueLimit
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.output_collector import Choice, OutputCollector, ParsedRequest
 from testbed.serving.server.engine.fleet import Fleet, Replica
@@ -41,7 +42,10 @@ class _Backlog:
 
 class AsyncLLM(OutputHandler):
     def __init__(self, fleet: Fleet, tokenizer: Any, metrics: Metrics, max_queue: int) -> None:
-        self.fleet, self._tokenizer, self._metrics, self._max_queue = fleet, tokenizer, metrics, max_queue
+        self.fleet = fleet
+        self._tokenizer = tokenizer
+        self._metrics = metrics
+        self._queue_limit = QueueLimit(max_queue)
         self.fleet_client = FleetClient(fleet, self)
         self._token_bytes = TokenBytes(tokenizer)
         self._ids = count()
@@ -73,12 +77,20 @@ class AsyncLLM(OutputHandler):
         self.check_alive()
         if self.asleep:
             raise ApiError(503, "The engine is asleep. POST /wake_up wakes it.")
-        every = list(self.fleet.serving())
-        shortest = max(min(own.load.waiting for own in self.fleet.serving(side.role)) for side in self.fleet.sides)
-        beyond = len(self._open) + answers - sum(own.ready.config.max_num_seqs for own in every)
-        if self._open and max(shortest + 1, beyond / len(every)) > self._max_queue:
-            self._metrics.turned_away.inc()
-            raise ApiError(429, f"The queue is full, at {self._max_queue:,} requests. Try again later.")
+        if not self._open:
+            return
+        replicas = list(self.fleet.serving())
+        max_running_seqs = sum(replica.ready.config.max_num_seqs for replica in replicas)
+        if self._queue_limit.overflows(len(self._open) + answers, max_running_seqs, len(replicas)):
+            raise self._turn_away()
+        for side in self.fleet.sides:
+            if all(self._queue_limit.is_full(replica.load.waiting) for replica in self.fleet.serving(side.role)):
+                raise self._turn_away()
+
+    def _turn_away(self) -> ApiError:
+        """Counts a request that `--max-queue` rejects, and returns its error."""
+        self._metrics.turned_away.inc()
+        return ApiError(429, f"The queue is full, at {self._queue_limit.max_queue:,} requests. Try again later.")
 
     def place(self, question: ParsedRequest, arrival_ns: int) -> OutputCollector:
         """The call must be closed. Raises `ApiError`."""
@@ -168,12 +180,14 @@ class AsyncLLM(OutputHandler):
             if (reply := self._replies.pop(replica, None)) and not reply.done():
                 reply.set_result(message.refusal if isinstance(message, Reply) else "The replica has died.")
 
-    def start_over(self, order: int) -> bool:
+    def stream_has_begun(self, order: int) -> bool:
         call = self._calls[order]
-        if not (fresh := call.start_over(call.orders.index(order))):
-            return False
+        return call.stream_has_begun(call.orders.index(order))
+
+    def start_over(self, order: int) -> None:
+        call = self._calls[order]
+        fresh = call.start_over(call.orders.index(order))
         self._open |= {(order, index): choice for index, choice in enumerate(fresh)}
-        return True
 
     def lose(self, order: int, replica: Replica | None, why: str) -> None:
         self._calls[order].fail(ApiError(500, why))

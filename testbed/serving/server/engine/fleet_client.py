@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from testbed.config.pools import Role
+from testbed.policy.failover import Failover
 from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.serving.answers import adapter_salt
@@ -20,8 +21,6 @@ from testbed.serving.server.engine.messages import (
     Refused,
 )
 
-# An order that kills whatever runs it must not take the whole fleet down.
-_MAX_ATTEMPTS = 2
 _PROMPT_ONLY = {"temperature": 0, "max_tokens": 1}
 
 
@@ -29,8 +28,11 @@ class OutputHandler(Protocol):
     def on_message(self, replica: Replica, message: FromCore) -> None:
         """A report has only the pieces of open orders. A `EngineCoreFailed` comes before what follows from it."""
 
-    def start_over(self, order: int) -> bool:
-        """Its replica has died. Forgets the order's tokens and returns True, unless some have been passed on."""
+    def stream_has_begun(self, order: int) -> bool:
+        """Returns whether some of the request's tokens have been passed on to its client."""
+
+    def start_over(self, order: int) -> None:
+        """Forgets the tokens of a request that is resent because its replica has died."""
 
     def lose(self, order: int, replica: Replica | None, why: str) -> None:
         """It has ended with an error, on that replica or on the way to one."""
@@ -42,7 +44,7 @@ class _Job:
     # For routers.
     request: Request
     open_answers: set[int] = field(default_factory=set)
-    attempts: int = 0
+    resends: int = 0
     replica: Replica | None = None
     # The prefill replica, while it keeps the prompt's blocks, and its last piece.
     holder: Replica | None = None
@@ -52,6 +54,7 @@ class _Job:
 class FleetClient:
     def __init__(self, fleet: Fleet, sender: OutputHandler) -> None:
         self._fleet, self._sender = fleet, sender
+        self._failover = Failover()
         self._jobs: dict[int, _Job] = {}
         fleet.on_message = self._hear
 
@@ -82,7 +85,7 @@ class FleetClient:
                 self._fleet.retire(replica)
 
     def _begin(self, job: _Job) -> None:
-        job.open_answers, job.attempts = set(range(job.order.params.get("n", 1))), job.attempts + 1
+        job.open_answers = set(range(job.order.params.get("n", 1)))
         if (role := self._fleet.sides[0].role) == "prefill":
             leg = replace(job.order, params=_PROMPT_ONLY, grammar=None, pools=False, hands_over=True)
             self._send(job, role, leg)
@@ -130,8 +133,13 @@ class FleetClient:
                 job.holder = None
             if job.replica is dead:
                 self._release(job)
-                has_others = any(self._fleet.serving(dead.side.role))
-                if has_others and job.attempts < _MAX_ATTEMPTS and self._sender.start_over(job.order.id):
+                if self._failover.should_resend(
+                    job.resends,
+                    other_replica_serves=any(self._fleet.serving(dead.side.role)),
+                    stream_has_begun=self._sender.stream_has_begun(job.order.id),
+                ):
+                    job.resends += 1
+                    self._sender.start_over(job.order.id)
                     self._begin(job)
                 else:
                     self._end(job)

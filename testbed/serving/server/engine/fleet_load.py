@@ -77,8 +77,11 @@ class FleetLoad(OutputHandler):
         elif not isinstance(message, EngineCoreOutputs):
             self._ask(replica, [])
 
-    def start_over(self, order: int) -> bool:
-        return order not in self._answering
+    def stream_has_begun(self, order: int) -> bool:
+        return order in self._answering
+
+    def start_over(self, order: int) -> None:
+        """Has nothing to forget, since every request streams."""
 
     def lose(self, order: int, replica: Replica | None, why: str) -> None:
         self._end(order, self._now_ns(), CRASHED)

@@ -1,0 +1,1 @@
+"""Admission control: which requests a fleet turns away before they reach a scheduler."""
