@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from pathlib import PurePath
 from typing import Any, NamedTuple, Self
 
-from testbed.config.settings import Settings
+from testbed.config.settings import Settings, settings_where
 from testbed.config.slo import Slo, parse_slos
 from testbed.results.metrics.comparison import setup_of
 from testbed.results.metrics.holding import Bounds, all_hold, capacity_bounds, holds, slo_name
@@ -21,8 +21,8 @@ from testbed.results.storage.stored import Estimate, statistic_of
 from testbed.workload.presets import PRESETS
 
 # These move a run along its curve, or do not move it at all. The device is in the title.
-_NOT_CONFIGURATION = ("request_rate", "num_prompts", "duration", "seed", "trim", "gpu", "url")
-_PATHS = ("trace", "profile", "tokenizer", "scheduler", "preemption", "chunking", "eviction", "router")
+_NOT_CONFIGURATION = settings_where(lambda flag: not flag.splits_curves)
+_PATHS = set(settings_where(lambda flag: flag.is_path or flag.is_policy)) - {"model", "gpu"}
 LISTED_FIGURES = {
     "request_throughput": "Done req/s",
     "request_goodput": "Goodput req/s",

@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 
 from testbed.cli.main import cli
 from testbed.cli.options import option_for
-from testbed.config.settings import OF_ANY_SERVER, Settings, definitions, flag_name
+from testbed.config.settings import Settings, definitions, flag_name
 from testbed.config.speculation import Speculation
 
 _HEAD = """# Reference
@@ -20,7 +20,7 @@ policies' parameters.
 # Limits besides the settings' own bounds: what is limited, its unit, and the constant under `testbed` that holds it.
 _LIMITS = {
     "Studies": [
-        ("Configurations in a grid, and values in one list", "", "config.grid:MAX_CONFIGURATIONS"),
+        ("Configurations in a grid, and values in one list", "", "config.axes:MAX_CONFIGURATIONS"),
         ("Runs in a study: configurations x rates x repeats", "", "config.grid:MAX_RUNS"),
         ("Requests in a run, also by `--duration`", "", "config.groups.load:MAX_REQUESTS"),
         ("A length, and `--turns`", "", "config.distributions:MAX_TOKENS"),
@@ -155,7 +155,7 @@ def lines() -> Iterator[str]:
             if flag.group == group:
                 option = option_for(name, field, flag)
                 needs = " or ".join(f"`{flag_name(need).replace('=', ' ')}`" for need in flag.needs)
-                needs += ", except in `serve`" * (name in OF_ANY_SERVER)
+                needs += ", except in `serve`" * (flag.standalone_in_serve)
                 meaning = f"{option.help}{f' Needs {needs}.' * bool(needs)}"
                 yield _row(_spelled(option), meaning, ", ".join(dict.fromkeys(flag.commands)))
     yield from _limit_lines()

@@ -3,6 +3,7 @@
 from dash import html
 
 from testbed.config.groups.engine import EngineSettings
+from testbed.config.settings import settings_where
 from testbed.dashboards import parts
 from testbed.dashboards.curves import Entry
 from testbed.dashboards.figures.latency import distributions_plot
@@ -18,7 +19,7 @@ from testbed.results.report.text import percent
 from testbed.results.storage.store import reading
 
 # These tell the back ends apart, and not what was asked of them.
-_OF_A_BACK_END = ("device", "profile", "step_time", "dtype")
+_BACKEND_SETTINGS = settings_where(lambda flag: flag.describes_backend)
 _ERRORS_NAMED = {"mean_ttft_ms": "mean TTFT", "mean_tpot_ms": "mean TPOT", "output_throughput": "throughput"}
 
 
@@ -54,7 +55,7 @@ def set_beside(a: Entry, b: Entry, view: View) -> list[Part]:
             others = [
                 name
                 for name, (ours, _) in comparison["settings"].items()
-                if name not in _OF_A_BACK_END
+                if name not in _BACKEND_SETTINGS
                 and not (a.run.is_remote and ours is None and name in EngineSettings.model_fields)
             ]
             if others:

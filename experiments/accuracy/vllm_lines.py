@@ -17,8 +17,8 @@ from experiments.harness import PeerProcess, print_table, vllm_environment
 from testbed.config.settings import parse_settings
 from testbed.cost.gpus import find_gpu
 from testbed.interop.exporters.vllm_nodes import HEAD_ADDRESS
-from testbed.interop.exporters.vllm_serve import vllm_advice
 from testbed.models.catalog import catalog
+from testbed.studies.search.advice import vllm_advice
 
 RECORD = Path(__file__).parents[2] / "tests/data/vllm_lines.json"
 LLAMA_8B = "meta-llama/Llama-3.1-8B"

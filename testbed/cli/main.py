@@ -74,13 +74,14 @@ def real(values: dict[str, Any], as_json: bool, benchmark: str | None, **sizes: 
 
 
 def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = False) -> None:
-    from testbed.config.grid import arms_of
+    from testbed.config.grid import SettingsGrid
+    from testbed.policy.plugins.registry import PolicySpecs
     from testbed.studies.study import run_study
 
     runs = []
     try:
         with progress_bar() as progress:
-            for run in run_study(command, arms_of(command, values), progress, explain):
+            for run in run_study(command, SettingsGrid(command, values, PolicySpecs).points(), progress, explain):
                 # Only figures are shown, and the tables of runs that could not be stored would fill the memory.
                 runs.append(replace(run, _read_table=lambda _: None))
                 if as_json:

@@ -9,9 +9,9 @@ from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
 from testbed.cli.output import only_json
-from testbed.config.fields import ONE_VALUE, SINGLE_RUNS, Flag, listed, pairs
+from testbed.config.fields import SINGLE_RUNS, Flag, listed, pairs
 from testbed.config.layers import load_values
-from testbed.config.settings import Settings, canonical, definitions, flag_name
+from testbed.config.settings import REPEATABLE_SETTINGS, Settings, canonical, definitions, flag_name
 from testbed.errors import InputError
 
 
@@ -70,7 +70,7 @@ def _with_grid(given: dict[str, Any], grid: tuple[str, ...]) -> dict[str, Any]:
         axes = canonical(pairs(grid))
     except ValueError as error:
         raise InputError(f"--grid: {error}.") from None
-    for name in sorted(axes.keys() & {*ONE_VALUE}):
+    for name in sorted(axes.keys() & {*REPEATABLE_SETTINGS}):
         if name not in ("slo", "fail_at"):
             raise InputError(f"--grid: put the list inside {flag_name(name)} itself, as in NAME=A,B.")
         given = given | {name: [[*given.get(name, ()), each] for each in listed(axes.pop(name))]}

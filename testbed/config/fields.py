@@ -4,8 +4,8 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -28,9 +28,6 @@ REMOTE = ("real", "calibrate", "tune")
 LOADS = (*STUDIES, "workload")
 PACED = (*SINGLE_RUNS, "workload")
 
-# A list is one value of these. A list of lists makes a grid.
-ONE_VALUE = ("slo", "tenant", "pool", "fail_at", "policy_param", "search", "objective", "lora_modules")
-
 _BEFORE_A_NAME = re.compile(r"[,;\s]+(?=[\w.-]+=)")
 
 
@@ -42,16 +39,92 @@ class Group(BaseModel):
 
 @dataclass(frozen=True)
 class Flag:
-    """Where a setting is offered, and under what other spellings."""
+    """Describes one setting: where it is offered, how it is spelt, and how the rest of the code treats it.
 
+    Code that needs a list of settings asks `settings_where` for those with a property, so a new setting is described
+    here and nowhere else.
+    """
+
+    # The heading that it has in `--help`.
     group: str
     commands: tuple[str, ...]
     aliases: tuple[str, ...] = ()
     # The tuner's range for it, unless `--search` gives another.
     search: tuple[float, float] | None = None
-    # It does nothing unless one of these is set. Each is a setting's name, or `name=value`.
-    needs: tuple[str, ...] = ()
+    _: KW_ONLY
     metavar: str | None = None
+    # Has no effect unless one of these is set. Each is a setting's name, or `name=value`.
+    needs: tuple[str, ...] = ()
+
+    # --- Its value
+    # Written to a run's config. A preset is not: it is stored as the settings that it gave.
+    stored: bool = True
+    # Several values make an axis of a grid.
+    sweepable: bool = True
+    # A list is one value of it, so only a list of lists makes an axis.
+    repeatable: bool = False
+    # Each item is a group of other settings: a pool or a tenant.
+    holds_groups: bool = False
+    # May name a file or a folder, which a stored run names in full.
+    is_path: bool = False
+    # Names a policy, which may be FILE.py:Class.
+    is_policy: bool = False
+    # Never repeated in an error message.
+    may_hold_secret: bool = False
+
+    # --- What it describes
+    # Every command can honour a size of 1, even one that does not offer the setting.
+    is_parallel_size: bool = False
+    # Says how a replica is split over its devices.
+    is_layout: bool = False
+    # Narrows the weights or the KV cache, on the real engine as in a simulation.
+    is_format: bool = False
+    # Describes the link between prefill and decode, so only a disaggregated fleet has it.
+    is_kv_link: bool = False
+    # Describes the requests' content, which `--workload` presets and a trace replaces.
+    is_content: bool = False
+    # Decides when requests are sent, which `testbed real latency` and `throughput` do themselves.
+    paces_load: bool = False
+    # Tells the back ends apart, and not what was asked of them.
+    describes_backend: bool = False
+    # For a setting of the engines: whether it may differ between replicas, only between the prefill and the decode
+    # fleet, or not within a cluster.
+    scope: Literal["replica", "fleet", "cluster"] = "replica"
+
+    # --- Servers
+    # `testbed serve` takes it only with `--simulate`, or only without.
+    serve_mode: Literal["any", "simulated", "real"] = "any"
+    # `needs` does not hold in `testbed serve`, which has a use for it in any case.
+    standalone_in_serve: bool = False
+    # For a setting of the engines: `tune --launch` may pass it to a server.
+    launchable: bool = True
+    # May be read from a benchmark's result file. So it must name no file and no policy.
+    importable: bool = False
+
+    # --- Calibration
+    # A device profile has it built in, so it cannot vary beside one.
+    fixed_by_device_profile: bool = False
+    # Adds work to a step that a profile has no term for, and that the simulator adds by itself.
+    adds_step_work: bool = False
+    # `testbed calibrate` takes it only to survey the server at `--url`.
+    shapes_survey: bool = False
+
+    # --- Searches
+    # Steers a search itself. No trial depends on it.
+    steers_search: bool = False
+    # The tuner tries only powers of two.
+    search_doubles: bool = False
+    # The tuner reads its default from the limits that the engine resolved.
+    resolved_by_engine: bool = False
+    # `testbed plan` refuses it, since it lays out and sizes the fleet itself.
+    set_by_planner: bool = False
+    # An unfinished study resumes even if it differs.
+    may_change_on_resume: bool = False
+    # Part of the configuration that a study advises, and not of how the study ran.
+    advised: bool = True
+    # Runs that differ in it lie on different curves of the dashboard. The others move a run along its curve, do not
+    # move it at all, or are in the curve's title.
+    splits_curves: bool = True
 
 
 def setting(default: Any, help_text: str, flag: Flag, **bounds: Any) -> Any:

@@ -16,12 +16,10 @@ from testbed.errors import InputError, choices_hint
 
 _PLACE = re.compile(r"\{([a-z][a-z_-]*)\}")
 # What a command can be told.
-PASSED = tuple(
+LAUNCHABLE_SETTINGS = tuple(
     name
     for name, _, flag in definitions("serve")
-    if flag.group in ("Deployment", "Engine", "Policy")
-    and "tune" in flag.commands
-    and name not in ("model", "preset", "policy_param", "replicas", "router", "router_delay")
+    if flag.group in ("Deployment", "Engine", "Policy") and "tune" in flag.commands and flag.launchable
 )
 # Those of them that `testbed serve` has and vLLM lacks.
 _NOT_IN_VLLM = (
@@ -33,8 +31,8 @@ _NOT_IN_VLLM = (
 def places(command: str) -> set[str]:
     """The names in braces. Raises `InputError`."""
     names = {name.replace("-", "_") for name in _PLACE.findall(command)}
-    for name in sorted(names - {"port", *PASSED}):
-        raise InputError(f"--launch: {{{name}}} is not a setting. {choices_hint(name, ('port', *PASSED))}")
+    for name in sorted(names - {"port", *LAUNCHABLE_SETTINGS}):
+        raise InputError(f"--launch: {{{name}}} is not a setting. {choices_hint(name, ('port', *LAUNCHABLE_SETTINGS))}")
     return names
 
 
@@ -61,7 +59,7 @@ def completed(command: str, named: Iterable[str], usual: Collection[str], has_ur
     is_testbed = _is_testbed(words)
     for name in dict.fromkeys((*usual, *named)):
         # For any other server, --engine-version only says which values it takes.
-        if name not in PASSED or name in own or (name == "engine_version" and not is_testbed):
+        if name not in LAUNCHABLE_SETTINGS or name in own or (name == "engine_version" and not is_testbed):
             continue
         if name in _NOT_IN_VLLM and not is_testbed:
             raise InputError(f"vLLM has no {flag_name(name)}. Leave it out, or write {{{name}}} in --launch.")
@@ -78,7 +76,7 @@ def filled(settings: Settings, port: int) -> list[str]:
     A setting that is left open takes its flag with it, so that the server uses its own default.
     """
     template = shlex.split(settings.launch or "")
-    values = {name: _text(name, getattr(settings, name)) for name in PASSED} | {"port": str(port)}
+    values = {name: _text(name, getattr(settings, name)) for name in LAUNCHABLE_SETTINGS} | {"port": str(port)}
     words: list[str] = []
     for word in template:
         names = places(word)

@@ -9,16 +9,15 @@ from testbed.config.engines.defaults import TESTBED_DEFAULTS
 from testbed.config.fields import SEARCHES, SIMULATED
 from testbed.config.files import read_mapping, trace_digest
 from testbed.config.groups.engine import PRESETS
-from testbed.config.groups.load import CONTENT
 from testbed.config.groups.server import ServerSettings
 from testbed.config.replays import settings_of_replay
-from testbed.config.settings import Settings, canonical
+from testbed.config.settings import CONTENT_SETTINGS, Settings, canonical
 from testbed.errors import InputError
 
 # What a stored run's settings give up when another is named beside them.
 _REPLACES = {
-    "trace": (*CONTENT, "workload", "num_prompts", "trace_part"),
-    "workload": (*CONTENT, "trace", "trace_part"),
+    "trace": (*CONTENT_SETTINGS, "workload", "num_prompts", "trace_part"),
+    "workload": (*CONTENT_SETTINGS, "trace", "trace_part"),
     "duration": ("num_prompts",),
     "num_prompts": ("duration",),
 }

@@ -6,19 +6,16 @@ from typing import Any, Literal
 
 from testbed.config.engines.defaults import real_block_size
 from testbed.config.groups.cluster import MAX_REPLICAS
-from testbed.config.settings import Settings, definitions, flag_name
+from testbed.config.settings import Settings, definitions, flag_name, settings_where
 from testbed.errors import InputError
 
 MAX_REAL_REPLICAS = 64
-# `testbed serve` takes these only with --simulate.
-OF_A_SIMULATED_SERVER = ("gpu", "engine_version", "gpus_per_node", "network_gb_s", "profile", "step_time")
 Role = Literal["combined", "prefill", "decode"]
-_OF_A_FLEET = ("router", "router_delay", *(name for name, _, flag in definitions() if flag.group == "Autoscaling"))
+_OF_A_FLEET = settings_where(lambda flag: flag.scope == "fleet")
 _OF_A_REPLICA = tuple(
     name
     for name, _, flag in definitions("sim")
-    if flag.group in ("Deployment", "Engine", "Policy", "Simulator")
-    and name not in ("model", "dtype", "preset", *_OF_A_FLEET)
+    if flag.group in ("Deployment", "Engine", "Policy", "Simulator") and flag.scope == "replica"
 )
 
 
@@ -62,7 +59,9 @@ def pools_of(settings: Settings) -> list[Pool]:
 def real_pools_of(settings: Settings) -> list[Pool]:
     """Those of `testbed real` or `testbed serve`. Raises `InputError`."""
     pools = pools_of(settings)
-    offered = {name for own in ("real", "serve") for name, _, _ in definitions(own)} - {*OF_A_SIMULATED_SERVER}
+    offered = {name for own in ("real", "serve") for name, _, _ in definitions(own)} - {
+        *settings_where(lambda flag: flag.serve_mode == "simulated")
+    }
     for pool in pools:
         for name in sorted(set(filter(pool.settings.changed, _OF_A_REPLICA + _OF_A_FLEET))):
             if pool.flag and name not in offered:

@@ -1,7 +1,7 @@
 """All the settings. The flags, the YAML keys and the Python arguments come from their one definition."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,12 +15,6 @@ from testbed.config.groups.load import LoadSettings
 from testbed.config.groups.server import ServerSettings
 from testbed.config.groups.study import StudySettings
 from testbed.errors import InputError, choices_hint
-
-_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "replicas")
-# Other commands have a use for these only with a trace or a URL.
-OF_ANY_SERVER = {"tokenizer", "served_model_name", "api_key"}
-# A preset is stored as the settings that it gave.
-_UNSTORED = ("out", "api_key", "preset")
 
 
 # Pydantic lists the fields of the last base first.
@@ -56,10 +50,27 @@ class Settings(StudySettings, LoadSettings, ServerSettings, ClusterSettings, Eng
 
     def as_config(self, command: str) -> dict[str, Any]:
         """The settings of a command as JSON values, which `parse_settings` reads back."""
-        config = {name: json_value(getattr(self, name)) for name, _, _ in definitions(command) if name not in _UNSTORED}
+        config = {name: json_value(getattr(self, name)) for name, _, _ in definitions(command) if FLAGS[name].stored}
         if len(config.get("request_rate", "..")) < 2:
             config["request_rate"] = next(iter(config["request_rate"]), None)
         return config
+
+
+def _flag_of(field: FieldInfo) -> Flag:
+    return next(item for item in field.metadata if isinstance(item, Flag))
+
+
+FLAGS = {name: _flag_of(field) for name, field in Settings.model_fields.items()}
+
+
+def settings_where(has_property: Callable[[Flag], bool]) -> tuple[str, ...]:
+    """Returns the names of the settings whose `Flag` has a property, in the order of their definitions."""
+    return tuple(name for name, flag in FLAGS.items() if has_property(flag))
+
+
+CONTENT_SETTINGS = settings_where(lambda flag: flag.is_content)
+LAYOUT_SETTINGS = settings_where(lambda flag: flag.is_layout)
+REPEATABLE_SETTINGS = settings_where(lambda flag: flag.repeatable)
 
 
 def refuse_changed(settings: Settings, names: Iterable[str], job: str) -> None:
@@ -86,7 +97,7 @@ def flag_name(name: str) -> str:
 def definitions(command: str | None = None) -> Iterator[tuple[str, FieldInfo, Flag]]:
     """The settings that a command takes, or all of them."""
     for name, field in Settings.model_fields.items():
-        flag = next(item for item in field.metadata if isinstance(item, Flag))
+        flag = FLAGS[name]
         if command is None or command in flag.commands:
             yield name, field, flag
 
@@ -105,14 +116,21 @@ def canonical(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def parse_settings(command: str, values: Mapping[str, Any], allow_idle: bool = False) -> Settings:
-    """Raises `InputError` for a setting that is unknown, out of range, not one of this command's, or idle."""
-    values = canonical(values)
+    """Returns the settings for `values`, whose keys may be flags or aliases. Raises as `validate_settings` does."""
+    return validate_settings(command, canonical(values), allow_idle)
+
+
+def validate_settings(command: str, values: Mapping[str, Any], allow_idle: bool = False) -> Settings:
+    """Returns the settings for `values`, whose keys are canonical names.
+
+    Raises `InputError` for a setting that is unknown, out of range, not one of this command's, or idle.
+    """
     offered = [name for name, _, _ in definitions(command)]
     for name in values:
         if name not in Settings.model_fields:
             raise InputError(f"There is no setting called {name!r}. {choices_hint(name, offered)}")
         # Every command can honour a parallel size of 1.
-        if name not in offered and not (name in _PARALLEL_SIZES and str(values[name]) == "1"):
+        if name not in offered and not (FLAGS[name].is_parallel_size and str(values[name]) == "1"):
             user = "testbed.LLM" if command == "llm" else f"`testbed {command}`"
             raise InputError(f"{flag_name(name)} does not apply to {user}. Leave it out, of any --config file too.")
     if command in MEASURED and "model" not in values and not values.get("url"):
@@ -120,7 +138,7 @@ def parse_settings(command: str, values: Mapping[str, Any], allow_idle: bool = F
     settings = _validated(values)
     settings = settings.replace(**_from_preset(settings, command, values.keys()))
     if not allow_idle:
-        _refuse_idle(settings, values.keys() - OF_ANY_SERVER if command == "serve" else values)
+        _refuse_idle(settings, [name for name in values if command != "serve" or not FLAGS[name].standalone_in_serve])
     return settings
 
 
@@ -169,5 +187,5 @@ def _validated(values: Mapping[str, Any]) -> Settings:
         name, reason = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
         reason = reason.replace("Input should", "it should")
         given = " ".join(map(str, values[name])) if isinstance(values[name], tuple) else str(values[name])
-        shown = "" if name in ("api_key", "url") else f" {given[:80]}"
+        shown = "" if FLAGS[name].may_hold_secret else f" {given[:80]}"
         raise InputError(f"{flag_name(name)}{shown}: {reason}.") from None

@@ -6,12 +6,11 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from testbed.config.fields import Count, Number, Texts
-from testbed.config.groups.load import CONTENT
-from testbed.config.settings import Settings
+from testbed.config.settings import CONTENT_SETTINGS, Settings
 from testbed.config.slo import Slo, parse_slos
 from testbed.errors import InputError
 
-_LOAD_KEYS = ("workload", "max_tokens", *CONTENT)
+_LOAD_KEYS = ("workload", "max_tokens", *CONTENT_SETTINGS)
 
 
 class _Terms(BaseModel):

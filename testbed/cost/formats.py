@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from testbed.config.settings import settings_where
 from testbed.cost.gpus import Gpu
 from testbed.models.precision import find_precision
 from testbed.models.schemes import SCHEMES, Scheme
@@ -9,7 +10,7 @@ from testbed.models.spec import ModelSpec
 
 ACTIVATION_BYTES = 2
 # The settings that narrow the weights and the KV cache, on the real engine as in a simulation.
-FORMAT_SETTINGS = ("quantization", "kv_cache_dtype")
+FORMAT_SETTINGS = settings_where(lambda flag: flag.is_format)
 
 
 @dataclass(frozen=True)

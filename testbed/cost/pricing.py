@@ -6,7 +6,7 @@ from typing import Any
 
 from testbed.config.engine import EngineConfig
 from testbed.config.limits import resolve_limits
-from testbed.config.settings import Settings, flag_name
+from testbed.config.settings import Settings, flag_name, settings_where
 from testbed.config.units import parse_duration_ns
 from testbed.cost.constants import Constants, shipped_constants
 from testbed.cost.deployment import Deployment
@@ -20,19 +20,7 @@ from testbed.cost.step_cost import FixedStep, StepCost
 from testbed.errors import InputError
 
 # What a device profile has built in, and so cannot vary.
-FIXED_BY_DEVICE_PROFILE = (
-    "gpu",
-    "tensor_parallel_size",
-    "pipeline_parallel_size",
-    "enable_expert_parallel",
-    "expert_parallel_size",
-    "gpus_per_node",
-    "network_gb_s",
-    "quantization",
-    "kv_cache_dtype",
-    "enforce_eager",
-    "lora_modules",
-)
+FIXED_BY_DEVICE_PROFILE = settings_where(lambda flag: flag.fixed_by_device_profile)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from testbed.config.fields import ONE_VALUE
-from testbed.config.grid import arms_of, check_list_length
+from testbed.config.axes import check_list_length
+from testbed.config.grid import SettingsGrid
 from testbed.config.layers import load_values
+from testbed.config.settings import REPEATABLE_SETTINGS
+from testbed.policy.plugins.registry import PolicySpecs
 from testbed.studies.search.answer import Answer
 from testbed.studies.study import run_study
 
@@ -57,7 +59,8 @@ def _runs(command: str, config: Config, settings: dict[str, Any]) -> Any:
         check_list_length("request_rate", rates)
         settings["request_rate"] = list(rates) if isinstance(rates, range) else rates
     explain = command == "sim" and settings.pop("explain", False)
-    runs = list(run_study(command, arms_of(command, load_values(command, config, settings)), explain=explain))
+    grid = SettingsGrid(command, load_values(command, config, settings), PolicySpecs)
+    runs = list(run_study(command, grid.points(), explain=explain))
     _warn_if_not_stored(next((run.store_error for run in runs if run.store_error), None))
-    listed = any(isinstance(value, list | tuple) for name, value in settings.items() if name not in ONE_VALUE)
+    listed = any(isinstance(value, list | tuple) for name, value in settings.items() if name not in REPEATABLE_SETTINGS)
     return runs if len(runs) > 1 or listed else runs[0]

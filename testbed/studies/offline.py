@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from testbed.config.settings import flag_name
+from testbed.config.settings import flag_name, settings_where
 from testbed.errors import InputError
 
 # vLLM's defaults.
 _SIZES = {"batch_size": 8, "num_iters": 30, "num_iters_warmup": 10}
 _LENGTHS = {"input_len": 32, "output_len": 128}
-_OF_THE_PACE = ("request_rate", "max_concurrency", "in_batches", "find_capacity", "think_time")
+_PACING_SETTINGS = settings_where(lambda flag: flag.paces_load)
 
 
 def offline_values(benchmark: str | None, values: dict[str, Any], sizes: Mapping[str, int | None]) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def offline_values(benchmark: str | None, values: dict[str, Any], sizes: Mapping
     # The settings of a stored run say all that there is to say.
     if benchmark is None or (benchmark == "latency" and values.get("in_batches") and not given):
         return values
-    for name in (*_OF_THE_PACE, *("num_prompts", "num_warmups") * (benchmark == "latency")):
+    for name in (*_PACING_SETTINGS, *("num_prompts", "num_warmups") * (benchmark == "latency")):
         if name in values:
             raise InputError(f"{flag_name(name)} does not apply to `testbed real {benchmark}`. Leave it out.")
     if benchmark == "throughput":

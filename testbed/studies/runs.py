@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 
 import testbed
 from testbed.config.groups.load import DEFAULT_WARM_UPS
-from testbed.config.settings import Settings, flag_name
+from testbed.config.settings import Settings, flag_name, settings_where
 from testbed.config.slo import parse_slos
 from testbed.errors import InputError
 from testbed.policy.plugins.built_in import PROTOCOLS
@@ -32,7 +32,7 @@ from testbed.workload.workload import Workload
 
 # Hears what is being done, how much of it is done, and of how much.
 Reporter = Callable[[str, int, int], None]
-_PATHS = ("model", "gpu", "trace", "profile", "tokenizer")
+_PATHS = settings_where(lambda flag: flag.is_path)
 _READS = {"priority": "priorities", "tenant": "tenants", "session": "conversations"}
 
 

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from testbed.config.pools import OF_A_SIMULATED_SERVER, real_pools_of
-from testbed.config.settings import Settings, refuse_changed
+from testbed.config.pools import real_pools_of
+from testbed.config.settings import Settings, refuse_changed, settings_where
 from testbed.cost.pricing import price, with_profile_defaults
 from testbed.errors import InputError
 from testbed.models.catalog import hub_id
@@ -27,11 +27,8 @@ from testbed.serving.tokenizer import find_folder, find_tokenizer, load_tokenize
 from testbed.serving.words import WORDS
 from testbed.studies.backends.real_fleet import real_fleet
 
-_OF_THE_SIMULATOR = (*OF_A_SIMULATED_SERVER, "output_len")
-_OF_THE_REAL_ENGINE = (
-    *("device", "load_format", "attention_backend", "distributed_executor_backend", "ray_address"),
-    *("prefill_replicas", "kv_tier", "enable_expert_parallel"),
-)
+_SIMULATOR_SETTINGS = settings_where(lambda flag: flag.serve_mode == "simulated")
+_REAL_ENGINE_SETTINGS = settings_where(lambda flag: flag.serve_mode == "real")
 _UNKNOWN_VOCAB_SIZE = 32_000
 
 
@@ -86,12 +83,12 @@ def _resolved(settings: Settings) -> Settings:
         settings = settings.replace(num_blocks=blocks - 1)
     if (name := settings.served_model_name or settings.model) in (settings.lora_modules or ()):
         raise InputError(f"--lora-modules: {name} is the model's own name. Give the adapter another.")
-    refuse_changed(settings, _OF_THE_REAL_ENGINE if settings.simulate else (), "--simulate")
+    refuse_changed(settings, _REAL_ENGINE_SETTINGS if settings.simulate else (), "--simulate")
     for pool in real_pools_of(settings):
         PolicySpecs.without_oracles(pool.settings)
     if settings.simulate:
         return with_profile_defaults(settings)
-    refuse_changed(settings, _OF_THE_SIMULATOR, "the real engine, only to --simulate")
+    refuse_changed(settings, _SIMULATOR_SETTINGS, "the real engine, only to --simulate")
     if "gpu" in settings.model_fields_set:
         raise InputError("--gpu names a GPU to simulate. Add --simulate, or use --device.")
     if "model" not in settings.model_fields_set:

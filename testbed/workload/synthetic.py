@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from testbed.config.distributions import DistributionSpec, parse_lengths, parse_pauses
-from testbed.config.groups.load import CONTENT, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, MAX_REQUESTS
-from testbed.config.settings import Settings, flag_name
+from testbed.config.groups.load import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, MAX_REQUESTS
+from testbed.config.settings import CONTENT_SETTINGS, Settings, flag_name
 from testbed.errors import InputError
 from testbed.workload.draws import Stream, draw, generator, mean_of, pick
 from testbed.workload.presets import PRESETS
@@ -27,9 +27,9 @@ _DEFAULTS = {
 
 def content_settings(settings: Settings, own: Mapping[str, Any]) -> dict[str, Any]:
     """A tenant's `own` settings come first, then the study's, and then its preset or else the study's."""
-    study = {name: value for name in CONTENT if (value := getattr(settings, name)) is not None}
+    study = {name: value for name in CONTENT_SETTINGS if (value := getattr(settings, name)) is not None}
     layers = (PRESETS.get(own.get("workload") or settings.workload or "", {}), study, own)
-    return _DEFAULTS | {name: value for layer in layers for name, value in layer.items() if name in CONTENT}
+    return _DEFAULTS | {name: value for layer in layers for name, value in layer.items() if name in CONTENT_SETTINGS}
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from testbed import InputError
-from testbed.config.grid import arms_of
+from testbed.config.grid import SettingsGrid
 from testbed.config.layers import load_values
 from testbed.config.settings import Settings, flag_name, parse_settings
+from testbed.policy.plugins.registry import PolicySpecs
 
 WORDS = st.sampled_from(
     [
@@ -93,7 +94,11 @@ PIECES += [
 
 def settles(command, values):
     try:
-        return arms_of(command, values) if command == "sim" else [parse_settings(command, values)]
+        return (
+            SettingsGrid(command, values, PolicySpecs).points()
+            if command == "sim"
+            else [parse_settings(command, values)]
+        )
     except InputError as error:
         assert 10 < len(str(error)) < 2000
         return str(error)

@@ -8,9 +8,9 @@ import pytest
 
 from testbed import tune_config
 from testbed.config.settings import parse_settings
-from testbed.interop.exporters.vllm_serve import vllm_advice
 from testbed.models.catalog import catalog
 from testbed.studies.backends.simulated import SimBackend
+from testbed.studies.search.advice import vllm_advice
 from tests.helpers import ROOT, reference_data
 
 RECORD = json.loads((ROOT / "tests/data/vllm_lines.json").read_text())

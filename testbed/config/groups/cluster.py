@@ -1,6 +1,6 @@
 """What lies around the engines of a simulated cluster."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from testbed.config.fields import (
     REMOTE,
@@ -30,47 +30,52 @@ _REAL_FLEETS = ("real", "serve")
 _REAL_ENGINES = (*_REAL_FLEETS, "llm")
 
 
-def _flag(group: str, *needs: str, metavar: str | None = None, also: tuple[str, ...] = ()) -> Flag:
-    return Flag(group, (*SIMULATED, *also), needs=needs, metavar=metavar)
+def _flag(group: str, *needs: str, also: tuple[str, ...] = (), **properties: Any) -> Flag:
+    """Returns the flag of a setting that the simulator takes, and the commands in `also`."""
+    return Flag(group, (*SIMULATED, *also), needs=needs, **properties)
 
 
 class ClusterSettings(Group):
     pool: PairsList = setting(
         (),
         "Replicas with settings of their own, as in 'replicas=2 gpu=a100'. Repeat it for a mixed fleet.",
-        _flag("Pools", metavar="PAIRS"),
+        _flag("Pools", metavar="PAIRS", repeatable=True, holds_groups=True, set_by_planner=True),
     )
     prefill_replicas: Count | None = setting(
         None,
         "Replicas that only compute prompts.",
-        _flag("Pools", "decode_replicas", also=_REAL_FLEETS),
+        _flag("Pools", "decode_replicas", also=_REAL_FLEETS, serve_mode="real", set_by_planner=True),
         ge=1,
         le=MAX_REPLICAS,
     )
     decode_replicas: Count | None = setting(
         None,
         "Replicas that take their KV and decode.",
-        _flag("Pools", "prefill_replicas", also=_REAL_FLEETS),
+        _flag("Pools", "prefill_replicas", also=_REAL_FLEETS, set_by_planner=True),
         ge=1,
         le=MAX_REPLICAS,
     )
     prefill_config: Pairs | None = setting(
         None,
         "Settings of the prefill replicas, as in 'tp=2 max_num_batched_tokens=16384'.",
-        _flag("Pools", "prefill_replicas", metavar="PAIRS", also=_REAL_FLEETS),
+        _flag("Pools", "prefill_replicas", metavar="PAIRS", also=_REAL_FLEETS, set_by_planner=True),
     )
     decode_config: Pairs | None = setting(
-        None, "Settings of the decode replicas.", _flag("Pools", "decode_replicas", metavar="PAIRS", also=_REAL_FLEETS)
+        None,
+        "Settings of the decode replicas.",
+        _flag("Pools", "decode_replicas", metavar="PAIRS", also=_REAL_FLEETS, set_by_planner=True),
     )
     kv_link_gb_s: Number | None = setting(
         None,
         "Send all KV transfers over one link of this bandwidth. Default: each GPU has its own, of --network-gb-s.",
-        _flag("Pools", "prefill_replicas"),
+        _flag("Pools", "prefill_replicas", is_kv_link=True),
         ge=0.001,
         le=1e6,
     )
     kv_transfer: Literal["whole", "layered"] = setting(
-        "whole", "Send KV after the prefill, or layer by layer during it.", _flag("Pools", "prefill_replicas")
+        "whole",
+        "Send KV after the prefill, or layer by layer during it.",
+        _flag("Pools", "prefill_replicas", is_kv_link=True),
     )
     kv_connector: Literal["direct", "store"] = setting(
         "direct",
@@ -81,7 +86,7 @@ class ClusterSettings(Group):
     kv_tier: Literal["none", "host", "shared"] = setting(
         "none",
         "A second prefix cache, in each replica's host memory or shared by all.",
-        _flag("KV tier", also=_REAL_ENGINES),
+        _flag("KV tier", also=_REAL_ENGINES, serve_mode="real"),
     )
     kv_tier_gib: Number = setting(
         256.0, "The size of that cache.", _flag("KV tier", "kv_tier", also=_REAL_ENGINES), gt=0, le=1e9
@@ -129,7 +134,7 @@ class ClusterSettings(Group):
     timeout: Duration | None = setting(
         None,
         f"A client gives up on an attempt after this. Default: {CLIENT_TIMEOUT} with --url, else never.",
-        Flag("Admission", (*SIMULATED, *REMOTE), metavar="TIME"),
+        Flag("Admission", (*SIMULATED, *REMOTE), metavar="TIME", shapes_survey=True),
     )
     retries: Count = setting(
         0,
@@ -145,42 +150,58 @@ class ClusterSettings(Group):
     )
 
     autoscale: Literal["none", "queue", "kv", "utilization"] = setting(
-        "none", "Add and remove replicas by waiting requests, KV use or the GPUs' busy time.", _flag("Autoscaling")
+        "none",
+        "Add and remove replicas by waiting requests, KV use or the GPUs' busy time.",
+        _flag("Autoscaling", set_by_planner=True, scope="fleet"),
     )
     autoscale_target: Number | None = setting(
         None,
         "The value to hold on each replica. Default: 4 waiting, 0.7 of the KV pool, or 0.8 busy.",
-        _flag("Autoscaling", "autoscale"),
+        _flag("Autoscaling", "autoscale", scope="fleet"),
         gt=0,
         le=1e9,
     )
-    min_replicas: Count = setting(1, "The fewest.", _flag("Autoscaling", "autoscale"), ge=0, le=MAX_REPLICAS)
+    min_replicas: Count = setting(
+        1, "The fewest.", _flag("Autoscaling", "autoscale", scope="fleet"), ge=0, le=MAX_REPLICAS
+    )
     max_replicas: Count | None = setting(
-        None, "The most. Default: 8 times those at the start.", _flag("Autoscaling", "autoscale"), ge=1, le=MAX_REPLICAS
+        None,
+        "The most. Default: 8 times those at the start.",
+        _flag("Autoscaling", "autoscale", scope="fleet"),
+        ge=1,
+        le=MAX_REPLICAS,
     )
     autoscale_interval: Duration = setting(
-        "15s", "Time between decisions.", _flag("Autoscaling", "autoscale", metavar="TIME")
+        "15s", "Time between decisions.", _flag("Autoscaling", "autoscale", metavar="TIME", scope="fleet")
     )
     scale_down_delay: Delay = setting(
-        "60s", "How long a replica must be spare before it goes.", _flag("Autoscaling", "autoscale", metavar="TIME")
+        "60s",
+        "How long a replica must be spare before it goes.",
+        _flag("Autoscaling", "autoscale", metavar="TIME", scope="fleet"),
     )
     wake_time: Delay | None = setting(
         None,
         "Spare replicas sleep and keep their GPUs, and take this long to wake. Default: they stop.",
-        _flag("Autoscaling", "autoscale", metavar="TIME"),
+        _flag("Autoscaling", "autoscale", metavar="TIME", scope="fleet"),
     )
     cold_start: Delay = setting(
         "60s",
         "How long a new or restarted replica takes to serve.",
-        _flag("Autoscaling", "autoscale", "fail_at", "mtbf", "rolling_restart", metavar="TIME"),
+        _flag("Autoscaling", "autoscale", "fail_at", "mtbf", "rolling_restart", metavar="TIME", scope="fleet"),
     )
 
     fail_at: Texts = setting(
-        (), "When replica 0 crashes, or as in 90s:2, another. Repeatable.", _flag("Failures", metavar="TIME")
+        (),
+        "When replica 0 crashes, or as in 90s:2, another. Repeatable.",
+        _flag("Failures", metavar="TIME", repeatable=True, set_by_planner=True),
     )
     mtbf: Duration | None = setting(
-        None, "Mean time between random crashes of each replica.", _flag("Failures", metavar="TIME")
+        None,
+        "Mean time between random crashes of each replica.",
+        _flag("Failures", metavar="TIME", set_by_planner=True),
     )
     rolling_restart: Delay | None = setting(
-        None, "When to start draining and restarting the replicas, one by one.", _flag("Failures", metavar="TIME")
+        None,
+        "When to start draining and restarting the replicas, one by one.",
+        _flag("Failures", metavar="TIME", set_by_planner=True),
     )

@@ -22,7 +22,6 @@ from testbed.config.fields import (
 DEFAULT_MODEL = "meta-llama/Llama-3.1-8B"
 # The key of a price that holds for any GPU.
 ANY_GPU = "any"
-LAYOUT_SETTINGS = ("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel")
 # One engine on simulated GPUs.
 _OF_AN_ENGINE = (*PRICED, "serve")
 
@@ -42,73 +41,132 @@ def _weight_format(value: Any) -> Any:
 
 class DeploymentSettings(Group):
     model: PathText = setting(
-        DEFAULT_MODEL, "Catalog name, hub id, folder or config.json.", Flag("Deployment", ENGINES)
+        DEFAULT_MODEL,
+        "Catalog name, hub id, folder or config.json.",
+        Flag("Deployment", ENGINES, is_path=True, scope="cluster", launchable=False),
     )
     gpu: PathText = setting(
         "h100",
         "The GPU to simulate: one that `testbed catalog` lists, or a YAML file.",
-        Flag("Deployment", _OF_AN_ENGINE),
+        Flag(
+            "Deployment",
+            _OF_AN_ENGINE,
+            is_path=True,
+            serve_mode="simulated",
+            fixed_by_device_profile=True,
+            splits_curves=False,
+        ),
     )
     device: str = setting(
         "auto",
         "cpu, cuda or cuda:N; auto takes a GPU if any.",
-        Flag("Deployment", (*MEASURED, "calibrate", "tune", "serve")),
+        Flag("Deployment", (*MEASURED, "calibrate", "tune", "serve"), serve_mode="real", describes_backend=True),
     )
     load_format: Literal["auto", "safetensors", "dummy"] = setting(
         "auto",
         "dummy makes up random weights, and needs only a config.",
-        Flag("Deployment", (*MEASURED, "calibrate", "serve")),
+        Flag("Deployment", (*MEASURED, "calibrate", "serve"), serve_mode="real"),
     )
     tensor_parallel_size: Count = setting(
-        1, "GPUs that share each layer.", Flag("Deployment", ENGINES, ("-tp",), (1, 8)), ge=1, le=64
+        1,
+        "GPUs that share each layer.",
+        Flag(
+            "Deployment",
+            ENGINES,
+            ("-tp",),
+            (1, 8),
+            is_parallel_size=True,
+            is_layout=True,
+            importable=True,
+            fixed_by_device_profile=True,
+            search_doubles=True,
+        ),
+        ge=1,
+        le=64,
     )
     pipeline_parallel_size: Count = setting(
-        1, "Stages that share out the layers.", Flag("Deployment", ENGINES, ("-pp",), (1, 4)), ge=1, le=64
+        1,
+        "Stages that share out the layers.",
+        Flag(
+            "Deployment",
+            ENGINES,
+            ("-pp",),
+            (1, 4),
+            is_parallel_size=True,
+            is_layout=True,
+            importable=True,
+            fixed_by_device_profile=True,
+            search_doubles=True,
+        ),
+        ge=1,
+        le=64,
     )
     replicas: Count = setting(
         1,
         "Engines behind the router.",
-        Flag("Deployment", (*PRICED, "real", "serve"), ("--data-parallel-size", "-dp")),
+        Flag(
+            "Deployment",
+            (*PRICED, "real", "serve"),
+            ("--data-parallel-size", "-dp"),
+            is_parallel_size=True,
+            launchable=False,
+            importable=True,
+            set_by_planner=True,
+        ),
         ge=1,
         le=4096,
     )
     enable_expert_parallel: bool | None = setting(
-        None, "Share out the experts over all GPUs, so that replicas step together.", Flag("Deployment", ENGINES)
+        None,
+        "Share out the experts over all GPUs, so that replicas step together.",
+        Flag("Deployment", ENGINES, is_layout=True, serve_mode="real", importable=True, fixed_by_device_profile=True),
     )
     expert_parallel_size: Count | None = setting(
-        None, "Share out the experts over only this many GPUs.", Flag("Deployment", PRICED, ("-ep",)), ge=1, le=4096
+        None,
+        "Share out the experts over only this many GPUs.",
+        Flag("Deployment", PRICED, ("-ep",), fixed_by_device_profile=True, search_doubles=True),
+        ge=1,
+        le=4096,
     )
     distributed_executor_backend: Literal["mp", "ray"] = setting(
         "mp",
         "Where an engine's workers run: as processes on this machine, or on the cluster at --ray-address.",
-        Flag("Deployment", (*MEASURED, "serve")),
+        Flag("Deployment", (*MEASURED, "serve"), serve_mode="real"),
     )
     gpus_per_node: Count = setting(
-        8, "GPUs joined by the fast interconnect.", Flag("Deployment", _OF_AN_ENGINE), ge=1, le=4096
+        8,
+        "GPUs joined by the fast interconnect.",
+        Flag("Deployment", _OF_AN_ENGINE, serve_mode="simulated", fixed_by_device_profile=True),
+        ge=1,
+        le=4096,
     )
     network_gb_s: Number = setting(
-        50.0, "Each GPU's bandwidth to other nodes, in GB/s.", Flag("Deployment", _OF_AN_ENGINE), ge=0.01, le=1e5
+        50.0,
+        "Each GPU's bandwidth to other nodes, in GB/s.",
+        Flag("Deployment", _OF_AN_ENGINE, serve_mode="simulated", fixed_by_device_profile=True),
+        ge=0.01,
+        le=1e5,
     )
     quantization: Annotated[WeightFormat | None, BeforeValidator(_weight_format)] = setting(
         None,
         "Format of the weights; the real engine has int8, fp8 and w4a16. Default: the checkpoint's.",
-        Flag("Deployment", ENGINES, ("-q",)),
+        Flag("Deployment", ENGINES, ("-q",), is_format=True, importable=True, fixed_by_device_profile=True),
     )
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"] = setting(
         "auto",
         "Format of the KV cache; auto is FP8 if the checkpoint declares that, and otherwise --dtype.",
-        Flag("Deployment", ENGINES),
+        Flag("Deployment", ENGINES, is_format=True, importable=True, fixed_by_device_profile=True),
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto",
         "Type of the weights, activations and KV; auto is the checkpoint's.",
-        Flag("Deployment", ENGINES),
+        Flag("Deployment", ENGINES, scope="cluster", importable=True, describes_backend=True),
     )
     speculative_config: Pairs | None = setting(
         None,
         "Speculative decoding, as JSON or as in 'method=ngram num_speculative_tokens=4'. A simulation also needs "
         "acceptance_rate=0.8, or measured=RUN.",
-        Flag("Deployment", (*PRICED, *MEASURED, "serve"), metavar="PAIRS"),
+        Flag("Deployment", (*PRICED, *MEASURED, "serve"), metavar="PAIRS", adds_step_work=True),
     )
     gpu_price: Prices | None = setting(
         None,

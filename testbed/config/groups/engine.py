@@ -32,40 +32,40 @@ class EngineSettings(Group):
     engine_version: Annotated[str, BeforeValidator(known_version)] = setting(
         version_text(NEWEST_VLLM),
         "The vLLM release whose defaults, memory rule and flags apply.",
-        Flag("Engine", (*PRICED, "serve"), metavar="VERSION"),
+        Flag("Engine", (*PRICED, "serve"), metavar="VERSION", serve_mode="simulated", importable=True),
     )
     max_num_batched_tokens: Count | None = setting(
         None,
         "Token budget of one step. Default: vLLM's for the device.",
-        Flag("Engine", ENGINES, search=(128, 16_384)),
+        Flag("Engine", ENGINES, search=(128, 16_384), importable=True, resolved_by_engine=True),
         ge=1,
         le=MAX_TOKENS,
     )
     max_num_seqs: Count | None = setting(
         None,
         "Requests that may run at once. Default: vLLM's for the device.",
-        Flag("Engine", ENGINES, search=(4, 1024)),
+        Flag("Engine", ENGINES, search=(4, 1024), importable=True, resolved_by_engine=True),
         ge=1,
         le=1_000_000,
     )
     long_prefill_token_threshold: Count = setting(
         0,
         "Most tokens of one prompt in one step; 0 is no limit.",
-        Flag("Engine", ENGINES, search=(64, 16_384)),
+        Flag("Engine", ENGINES, search=(64, 16_384), importable=True, resolved_by_engine=True),
         ge=0,
         le=MAX_TOKENS,
     )
     max_model_len: Count | None = setting(
         None,
         "Longest prompt plus output. Default: the lesser of the model's limit and the KV pool.",
-        Flag("Engine", ENGINES),
+        Flag("Engine", ENGINES, importable=True),
         ge=2,
         le=MAX_TOKENS,
     )
     block_size: Count | None = setting(
         None,
         "Tokens in a KV block. Default: vLLM's in a simulation, which is 64, and 16 on the real engine.",
-        Flag("Engine", ENGINES, search=(16, 128)),
+        Flag("Engine", ENGINES, search=(16, 128), importable=True, search_doubles=True, resolved_by_engine=True),
         ge=1,
         le=4096,
     )
@@ -73,38 +73,53 @@ class EngineSettings(Group):
         None,
         "Share of the GPU's memory to use. On a CPU, the KV pool's share of 4 GiB. "
         "Default: vLLM's in a simulation, which is 1, and 0.9 on the real engine.",
-        Flag("Engine", ENGINES, search=(0.7, 0.95)),
+        Flag("Engine", ENGINES, search=(0.7, 0.95), importable=True),
         gt=0,
         le=1,
     )
     num_blocks: Count | None = setting(
         None, "Usable KV blocks. Default: what fits in memory.", Flag("Engine", ENGINES), ge=1, le=1 << 40
     )
-    enable_prefix_caching: bool = setting(True, "Reuse the KV of shared prefixes.", Flag("Engine", ENGINES))
+    enable_prefix_caching: bool = setting(
+        True, "Reuse the KV of shared prefixes.", Flag("Engine", ENGINES, importable=True)
+    )
     enable_chunked_prefill: bool | None = setting(
         None,
         "Split prompts over steps. Default: on, except under prefill-first, orca and static.",
-        Flag("Engine", ENGINES),
+        Flag("Engine", ENGINES, importable=True),
     )
     async_scheduling: bool | None = setting(
         None,
         "Plan the next step while this one runs. Default: on, except in vLLM before 0.14.",
-        Flag("Engine", ENGINES),
+        Flag("Engine", ENGINES, importable=True, resolved_by_engine=True),
     )
     enforce_eager: bool = setting(
-        False, "Launch kernels one by one: no CUDA graphs, and nothing compiled whole.", Flag("Engine", ENGINES)
+        False,
+        "Launch kernels one by one: no CUDA graphs, and nothing compiled whole.",
+        Flag("Engine", ENGINES, importable=True, fixed_by_device_profile=True),
     )
     attention_backend: Literal["triton", "cpu", "reference"] | None = setting(
-        None, "Which kernels to use. Default: the fastest for the device.", Flag("Engine", (*MEASURED, "serve"))
+        None,
+        "Which kernels to use. Default: the fastest for the device.",
+        Flag("Engine", (*MEASURED, "serve"), serve_mode="real"),
     )
     torch_profile: PathText | None = setting(
-        None, "Write a trace of the engine's work here, for Perfetto.", Flag("Engine", MEASURED, metavar="FILE")
+        None,
+        "Write a trace of the engine's work here, for Perfetto.",
+        Flag("Engine", MEASURED, metavar="FILE", adds_step_work=True),
     )
     lora_modules: Adapters | None = setting(
         None,
         "A PEFT adapter that requests may name, as in sql=adapters/sql, or sql=16 to make one up of that rank. "
         "Repeatable.",
-        Flag("Engine", _WITH_ADAPTERS, metavar="NAME=PATH"),
+        Flag(
+            "Engine",
+            _WITH_ADAPTERS,
+            metavar="NAME=PATH",
+            repeatable=True,
+            fixed_by_device_profile=True,
+            adds_step_work=True,
+        ),
     )
     max_loras: Count = setting(
         1,
@@ -126,24 +141,32 @@ class EngineSettings(Group):
     preset: Literal["none", "slo"] = setting(
         "none",
         "Policies for those that are not given. slo schedules for the TTFT and ITL limits.",
-        Flag("Policy", ENGINES),
+        Flag("Policy", ENGINES, stored=False, scope="cluster", launchable=False),
     )
     scheduler: PolicyName = setting(
         "fcfs",
         "Who is admitted next. Each kind of policy takes a name from `testbed policies`, or FILE.py:Class.",
-        Flag("Policy", ENGINES, ("--scheduling-policy",)),
+        Flag("Policy", ENGINES, ("--scheduling-policy",), is_policy=True),
     )
     preemption: PolicyName | None = setting(
-        None, "Who gives up its blocks. Default: the scheduler's choice.", Flag("Policy", ENGINES)
+        None, "Who gives up its blocks. Default: the scheduler's choice.", Flag("Policy", ENGINES, is_policy=True)
     )
-    chunking: PolicyName = setting("budget", "How prompts are split.", Flag("Policy", ENGINES))
-    eviction: PolicyName = setting("lru", "Which cached blocks go first.", Flag("Policy", ENGINES))
-    router: PolicyName = setting("least-loaded", "Which replica gets a request.", Flag("Policy", (*STUDIES, "serve")))
+    chunking: PolicyName = setting("budget", "How prompts are split.", Flag("Policy", ENGINES, is_policy=True))
+    eviction: PolicyName = setting("lru", "Which cached blocks go first.", Flag("Policy", ENGINES, is_policy=True))
+    router: PolicyName = setting(
+        "least-loaded",
+        "Which replica gets a request.",
+        Flag("Policy", (*STUDIES, "serve"), is_policy=True, scope="fleet", launchable=False),
+    )
     policy_param: Pairs | None = setting(
-        None, "A policy's parameter, as in scheduler.ageing_s=5. Repeatable.", Flag("Policy", ENGINES, metavar="PAIRS")
+        None,
+        "A policy's parameter, as in scheduler.ageing_s=5. Repeatable.",
+        Flag("Policy", ENGINES, metavar="PAIRS", repeatable=True, launchable=False),
     )
     router_delay: Delay = setting(
-        "0s", "How old the state is that routers see.", Flag("Policy", (*STUDIES, "serve"), metavar="TIME")
+        "0s",
+        "How old the state is that routers see.",
+        Flag("Policy", (*STUDIES, "serve"), metavar="TIME", scope="fleet", launchable=False),
     )
     preemption_mode: Literal["recompute", "swap"] = setting(
         "recompute", "What becomes of a preempted request's KV.", Flag("Policy", ENGINES)

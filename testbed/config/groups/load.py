@@ -32,9 +32,7 @@ DEFAULT_OUTPUT_LEN = 32
 DEFAULT_NUM_PROMPTS = 1000
 DEFAULT_WARM_UPS = 2
 MAX_REQUESTS = 20_000_000
-# What a preset sets, and a trace replaces.
 CONTENT = ("input_len", "output_len", "shared_prefix_len", "num_prefixes", "turns", "turn_len", "think_time")
-_LENGTHS = Flag("Load", LOADS, metavar="LENGTH")
 _OF_A_TRACE = Flag("Trace", LOADS, needs=("trace",))
 
 
@@ -59,12 +57,19 @@ class LoadSettings(Group):
         None,
         "Tokens in a prompt: 512, 100-900, lognormal:MEAN:CV[:MAX] or exponential:MEAN[:MAX]. "
         f"Default: {DEFAULT_INPUT_LEN}.",
-        Flag("Load", (*LOADS, "calibrate"), metavar="LENGTH"),
+        Flag("Load", (*LOADS, "calibrate"), metavar="LENGTH", is_content=True, shapes_survey=True),
     )
     output_len: Lengths | None = setting(
         None,
         f"Tokens in an answer, in the same forms. Default: {DEFAULT_OUTPUT_LEN}.",
-        Flag("Load", (*LOADS, "calibrate", "serve"), metavar="LENGTH"),
+        Flag(
+            "Load",
+            (*LOADS, "calibrate", "serve"),
+            metavar="LENGTH",
+            is_content=True,
+            serve_mode="simulated",
+            shapes_survey=True,
+        ),
     )
     max_tokens: Count | None = setting(
         None,
@@ -74,27 +79,43 @@ class LoadSettings(Group):
         le=MAX_TOKENS,
     )
     shared_prefix_len: Count | None = setting(
-        None, "How many of a prompt's first tokens are a system prompt.", Flag("Load", LOADS), ge=0, le=MAX_TOKENS
+        None,
+        "How many of a prompt's first tokens are a system prompt.",
+        Flag("Load", LOADS, is_content=True),
+        ge=0,
+        le=MAX_TOKENS,
     )
     num_prefixes: Count | None = setting(
-        None, "How many different system prompts there are. Default: 1.", Flag("Load", LOADS), ge=1, le=MAX_REQUESTS
+        None,
+        "How many different system prompts there are. Default: 1.",
+        Flag("Load", LOADS, is_content=True),
+        ge=1,
+        le=MAX_REQUESTS,
     )
     prompt_text: PathText | None = setting(
         None,
         "Cut the prompts from this text file, as speculation needs. Default: random tokens.",
         Flag("Load", ("real", "tune"), metavar="FILE"),
     )
-    turns: Lengths | None = setting(None, "Requests in a conversation, as a length. Default: 1.", _LENGTHS)
+    turns: Lengths | None = setting(
+        None,
+        "Requests in a conversation, as a length. Default: 1.",
+        Flag("Load", LOADS, metavar="LENGTH", is_content=True),
+    )
     turn_len: Lengths | None = setting(
-        None, "Tokens that a later turn adds to the conversation so far. Default: 64.", _LENGTHS
+        None,
+        "Tokens that a later turn adds to the conversation so far. Default: 64.",
+        Flag("Load", LOADS, metavar="LENGTH", is_content=True),
     )
     think_time: Pauses | None = setting(
-        None, "From an answer to the next turn: 5s, or 2s-20s. Default: none.", Flag("Load", LOADS, metavar="TIME")
+        None,
+        "From an answer to the next turn: 5s, or 2s-20s. Default: none.",
+        Flag("Load", LOADS, metavar="TIME", is_content=True, paces_load=True),
     )
     tenant: PairsList = setting(
         (),
         "A class of traffic, as in 'name=paid share=0.2 priority=0 slo=p99_ttft<200ms input_len=300'. Repeatable.",
-        Flag("Load", LOADS, metavar="PAIRS"),
+        Flag("Load", LOADS, metavar="PAIRS", repeatable=True, holds_groups=True),
     )
     prediction_error: Number = setting(
         0.5,
@@ -107,19 +128,28 @@ class LoadSettings(Group):
     num_prompts: Count | None = setting(
         None,
         f"Requests in a run. Default: the whole trace, or {DEFAULT_NUM_PROMPTS} (more in a search).",
-        Flag("Arrivals", LOADS),
+        Flag("Arrivals", LOADS, advised=False, splits_curves=False),
         ge=1,
         le=MAX_REQUESTS,
     )
     duration: Duration | None = setting(
         None,
         "How long requests keep arriving, in place of --num-prompts.",
-        Flag("Arrivals", (*PACED, "calibrate"), metavar="TIME"),
+        Flag("Arrivals", (*PACED, "calibrate"), metavar="TIME", shapes_survey=True, splits_curves=False),
     )
     request_rate: Annotated[tuple[Number, ...], BeforeValidator(listed)] = setting(
         (),
         "Requests per second; inf is all at once, and 1,2,4 a sweep. Default: a trace's own times, or inf.",
-        Flag("Arrivals", LOADS, metavar="RATE"),
+        Flag(
+            "Arrivals",
+            LOADS,
+            metavar="RATE",
+            sweepable=False,
+            paces_load=True,
+            steers_search=True,
+            advised=False,
+            splits_curves=False,
+        ),
     )
     burstiness: Number = setting(
         1.0,
@@ -155,14 +185,14 @@ class LoadSettings(Group):
     max_concurrency: Count | None = setting(
         None,
         "Most requests in flight. With a rate of inf this makes a closed loop.",
-        Flag("Arrivals", SINGLE_RUNS),
+        Flag("Arrivals", SINGLE_RUNS, paces_load=True),
         ge=1,
         le=MAX_REQUESTS,
     )
     in_batches: bool = setting(
         False,
         "Send --max-concurrency requests together, and the next ones when all of those have ended.",
-        Flag("Arrivals", SINGLE_RUNS, needs=("max_concurrency",)),
+        Flag("Arrivals", SINGLE_RUNS, needs=("max_concurrency",), paces_load=True),
     )
     num_warmups: Count | None = setting(
         None,
@@ -171,12 +201,18 @@ class LoadSettings(Group):
         ge=0,
         le=100_000,
     )
-    seed: Count = setting(0, "Fixes everything random.", Flag("Arrivals", (*ENGINES, "workload")), ge=0, lt=1 << 62)
+    seed: Count = setting(
+        0,
+        "Fixes everything random.",
+        Flag("Arrivals", (*ENGINES, "workload"), advised=False, splits_curves=False),
+        ge=0,
+        lt=1 << 62,
+    )
 
     trace: PathText | None = setting(
         None,
         "Azure, Mooncake, Bailian, BurstGPT, ShareGPT, a `vllm bench serve` result, a stored run, or any table.",
-        Flag("Trace", LOADS, metavar="FILE"),
+        Flag("Trace", LOADS, metavar="FILE", is_path=True),
     )
     trace_columns: Pairs | None = setting(
         None,
@@ -200,7 +236,7 @@ class LoadSettings(Group):
     tokenizer: PathText | None = setting(
         None,
         "Hub id, folder or tokenizer.json. Default: the model's in a server, and 4 characters a token in a trace.",
-        Flag("Trace", (*LOADS, "serve"), needs=("trace",)),
+        Flag("Trace", (*LOADS, "serve"), needs=("trace",), is_path=True, standalone_in_serve=True),
     )
 
     @field_validator("request_rate")

@@ -69,17 +69,25 @@ class ServerSettings(Group):
     structured_outputs: Pairs | None = setting(
         None,
         """Keep every answer to a shape, as in '{"json": {"type": "object"}}' or 'regex=[a-z ]+'.""",
-        Flag("Load", ("real",), metavar="JSON"),
+        Flag("Load", ("real",), metavar="JSON", adds_step_work=True),
     )
     url: Annotated[str, AfterValidator(_url)] | None = setting(
         None,
         "Measure the OpenAI-compatible server at this address.",
-        Flag("Server", REMOTE, ("--base-url",), metavar="URL"),
+        Flag(
+            "Server",
+            REMOTE,
+            ("--base-url",),
+            metavar="URL",
+            may_hold_secret=True,
+            shapes_survey=True,
+            splits_curves=False,
+        ),
     )
     launch: str | None = setting(
         None,
         "Tune the server that this command starts, as in 'vllm serve MODEL'.",
-        Flag("Server", ("tune",), metavar="COMMAND"),
+        Flag("Server", ("tune",), metavar="COMMAND", sweepable=False),
         min_length=1,
     )
     launch_timeout: Duration = setting(
@@ -93,13 +101,23 @@ class ServerSettings(Group):
     served_model_name: str | None = setting(
         None,
         "The model's name in requests. Default: that of --model, or the one that the server lists.",
-        Flag("Server", (*REMOTE, "serve"), needs=_OF_A_SERVER),
+        Flag("Server", (*REMOTE, "serve"), needs=_OF_A_SERVER, standalone_in_serve=True),
         min_length=1,
     )
     api_key: Annotated[str, BeforeValidator(_key)] | None = setting(
         None,
         "The key that requests carry. It is never stored. Default: $TESTBED_API_KEY; for `serve`, else $VLLM_API_KEY.",
-        Flag("Server", (*REMOTE, "serve"), needs=_OF_A_SERVER, metavar="KEY"),
+        Flag(
+            "Server",
+            (*REMOTE, "serve"),
+            needs=_OF_A_SERVER,
+            metavar="KEY",
+            stored=False,
+            sweepable=False,
+            may_hold_secret=True,
+            standalone_in_serve=True,
+            may_change_on_resume=True,
+        ),
         repr=False,
     )
 

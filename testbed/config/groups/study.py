@@ -32,70 +32,106 @@ class StudySettings(Group):
     profile: PathText | None = setting(
         None,
         "Price steps with this file from `testbed calibrate`.",
-        Flag("Simulator", (*SIMULATED, "serve"), metavar="FILE"),
+        Flag(
+            "Simulator",
+            (*SIMULATED, "serve"),
+            metavar="FILE",
+            is_path=True,
+            serve_mode="simulated",
+            describes_backend=True,
+        ),
     )
     step_time: Duration | None = setting(
         None,
         "Every step takes this long, as in 10ms, and nothing else takes time: for checking by hand.",
-        Flag("Simulator", (*SIMULATED, "serve"), metavar="TIME"),
+        Flag("Simulator", (*SIMULATED, "serve"), metavar="TIME", serve_mode="simulated", describes_backend=True),
     )
     find_capacity: bool = setting(
         False,
         "Find the highest steady rate that meets the SLOs. --num-prompts is the first runs' length.",
-        Flag("Capacity", SINGLE_RUNS),
+        Flag("Capacity", SINGLE_RUNS, paces_load=True),
     )
     trim: bool = setting(
-        False, "Leave the warm-up and the drain out of rates and latencies.", Flag("Capacity", SINGLE_RUNS)
+        False,
+        "Leave the warm-up and the drain out of rates and latencies.",
+        Flag("Capacity", SINGLE_RUNS, advised=False, splits_curves=False),
     )
     backend: Literal["sim", "real", "hybrid"] = setting(
-        "sim", "Where trials run. hybrid calibrates, simulates, and measures the best few.", Flag("Search", ("tune",))
+        "sim",
+        "Where trials run. hybrid calibrates, simulates, and measures the best few.",
+        Flag("Search", ("tune",), steers_search=True),
     )
     search: Annotated[tuple[str, ...], BeforeValidator(_texts)] = setting(
         (),
         "A setting or policy parameter to add or bound: NAME, NAME=LOW:HIGH or NAME=A,B. Repeatable.",
-        Flag("Search", ("tune",), metavar="RANGE"),
+        Flag("Search", ("tune",), metavar="RANGE", sweepable=False, repeatable=True, steers_search=True),
     )
     objective: Texts = setting(
         (),
         "goodput (default), cost, or a latency such as p99_ttft. Several give a Pareto front; the first decides.",
-        Flag("Search", ("tune",)),
+        Flag("Search", ("tune",), sweepable=False, repeatable=True, steers_search=True),
     )
     trials: Count | None = setting(
         None,
         "Configurations to try. Default: 28, or 8 on the real engine.",
-        Flag("Search", ("tune",)),
+        Flag("Search", ("tune",), steers_search=True, may_change_on_resume=True),
         ge=1,
         le=100_000,
     )
     parallel_trials: Count = setting(
         4,
         "Trials chosen together. The result depends on this, and not on the workers.",
-        Flag("Search", ("tune",)),
+        Flag("Search", ("tune",), steers_search=True),
         ge=1,
         le=1024,
     )
     serving: Literal["any", "combined", "disaggregated"] = setting(
-        "any", "Which kinds of fleet to rank.", Flag("Search", ("plan",))
+        "any", "Which kinds of fleet to rank.", Flag("Search", ("plan",), steers_search=True)
     )
     spare: Count = setting(
-        0, "Replicas that the fleet can lose and still meet the SLOs.", Flag("Search", ("plan",)), ge=0, le=1024
+        0,
+        "Replicas that the fleet can lose and still meet the SLOs.",
+        Flag("Search", ("plan",), steers_search=True),
+        ge=0,
+        le=1024,
     )
     ray_address: str | None = setting(
         None,
         "Run on this Ray cluster, which must be up: HOST:PORT or auto.",
-        Flag("Workers", (*SIMULATED, *MEASURED, "serve"), metavar="ADDRESS"),
+        Flag(
+            "Workers",
+            (*SIMULATED, *MEASURED, "serve"),
+            metavar="ADDRESS",
+            sweepable=False,
+            serve_mode="real",
+            steers_search=True,
+            may_change_on_resume=True,
+            advised=False,
+        ),
         min_length=1,
     )
     repeats: Count = setting(
         1,
         "Runs of each configuration, on consecutive seeds, for paired differences with intervals.",
-        Flag("Output", SINGLE_RUNS),
+        Flag("Output", SINGLE_RUNS, sweepable=False),
         ge=1,
         le=10_000,
     )
     slo: Texts = setting(
         (),
         "A latency limit such as 'p99_e2e<500ms': mean, pNN or max of ttft, itl, tpot or e2e. Repeatable.",
-        Flag("Output", STUDIES, metavar="LIMIT"),
+        Flag("Output", STUDIES, metavar="LIMIT", repeatable=True),
     )
-    out: PathText | None = setting("runs", "Folder in which runs are stored.", Flag("Output", STUDIES, metavar="DIR"))
+    out: PathText | None = setting(
+        "runs",
+        "Folder in which runs are stored.",
+        Flag(
+            "Output",
+            STUDIES,
+            metavar="DIR",
+            stored=False,
+            sweepable=False,
+            steers_search=True,
+            may_change_on_resume=True,
+        ),
+    )

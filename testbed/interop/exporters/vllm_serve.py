@@ -2,20 +2,16 @@
 
 import json
 import shlex
-from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from testbed.config.settings import Settings, flag_name
+from testbed.interop.exporters.resolved_pool import ResolvedPool
 from testbed.interop.exporters.vllm_nodes import HEAD_ADDRESS, ServerLines, server_lines
 from testbed.interop.exporters.vllm_replica import ReplicaFlags, setting_text
-from testbed.studies.backends.simulated import SimBackend
-from testbed.workload.source import LoadSource
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _SET_UP_APART = ("kv_tier", "autoscale", "max_queue", "rate_limit")
-# Enough of a synthetic load to show how long its requests get.
-_SAMPLED_REQUESTS = 20_000
 
 
 class VllmAdvice(NamedTuple):
@@ -24,17 +20,11 @@ class VllmAdvice(NamedTuple):
     notes: list[str]
 
 
-def vllm_advice(settings: Settings, measured_engine: Mapping[str, Any] | None = None) -> VllmAdvice:
-    """Returns the lines for what `settings` simulate, or for the real engine whose limits are `measured_engine`."""
-    longest = _longest_request(settings)
-    if measured_engine is None:
-        pools = [
-            (pool.role, ReplicaFlags(pool.settings, asdict(pool.pricing.config), pool.pricing.deployment, longest))
-            for pool in SimBackend(settings).pools
-        ]
-    else:
-        pools = [("combined", ReplicaFlags(settings, measured_engine, None, longest))]
-
+def serve_commands(settings: Settings, resolved: Sequence[ResolvedPool], longest_request: int) -> VllmAdvice:
+    """Returns the `vllm serve` lines for a deployment's pools. `longest_request` is the load's, in tokens."""
+    pools = [
+        (pool.role, ReplicaFlags(pool.settings, pool.limits, pool.deployment, longest_request)) for pool in resolved
+    ]
     may_share_port = len(pools) == 1 and not settings.changed("router") and settings.autoscale == "none"
     lines: list[str] = []
     how_to_start: list[str] = []
@@ -53,12 +43,6 @@ def vllm_advice(settings: Settings, measured_engine: Mapping[str, Any] | None = 
     if servers > 1:
         how_to_start += _how_to_join(settings)
     return VllmAdvice("\n".join(lines), list(dict.fromkeys(how_to_start + notes)))
-
-
-def _longest_request(settings: Settings) -> int:
-    source = LoadSource(settings.replace(duration=None))
-    workload = source.workload(None, settings.seed, None if source.trace else _SAMPLED_REQUESTS)
-    return int((workload.input_tokens + workload.output_tokens).max())
 
 
 def _how_to_start(role: str, pool: ServerLines, first_line: int, settings: Settings, has_other_pools: bool) -> str:

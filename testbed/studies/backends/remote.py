@@ -47,7 +47,7 @@ class RemoteBackend:
             raise
         told = (
             name
-            for name in launch.places(settings.launch or "") & {*launch.PASSED}
+            for name in launch.places(settings.launch or "") & {*launch.LAUNCHABLE_SETTINGS}
             if getattr(settings, name) is not None
         )
         self.limits: dict[str, Any] = {name: getattr(settings, name) for name in sorted(told)} | server.limits

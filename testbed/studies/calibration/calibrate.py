@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from testbed.config.engines.defaults import TESTBED_DEFAULTS
-from testbed.config.settings import Settings, definitions, flag_name
+from testbed.config.settings import Settings, definitions, flag_name, settings_where
 from testbed.config.speculation import Speculation
 from testbed.cost.formats import FORMAT_SETTINGS
 from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE
@@ -29,14 +29,14 @@ from testbed.studies.calibration.step_fit import fit_steps
 from testbed.studies.runs import Reporter
 
 _ALL_SETTINGS = [name for name, _, _ in definitions("calibrate")]
-_OF_A_SURVEY = ("url", "input_len", "output_len", "duration", "timeout")
+_SURVEY_SETTINGS = settings_where(lambda flag: flag.shapes_survey)
 _NOT_OF_THE_ENGINE = [
     name
     for name in (*FIXED_BY_DEVICE_PROFILE, "replicas", "speculative_config", "engine_version")
     if name not in FORMAT_SETTINGS
 ]
 # With these a run's steps hold work that a profile has no term for, and that the simulator adds by itself.
-_EXTRA_WORK = ("speculative_config", "lora_modules", "structured_outputs", "torch_profile")
+_EXTRA_WORK = settings_where(lambda flag: flag.adds_step_work)
 
 
 def calibrate(settings: Settings, sources: Sequence[Path], report: Reporter | None = None) -> tuple[Profile, list[str]]:
@@ -44,7 +44,7 @@ def calibrate(settings: Settings, sources: Sequence[Path], report: Reporter | No
     if settings.url and not sources:
         _refuse(settings, ("device", "load_format"), "--url")
         return _from_server(settings, report)
-    _refuse(settings, _OF_A_SURVEY, "--from" if sources else "the real engine, only to --url")
+    _refuse(settings, _SURVEY_SETTINGS, "--from" if sources else "the real engine, only to --url")
     if not sources:
         _refuse(settings, _NOT_OF_THE_ENGINE, "timing the real engine")
         return _from_engine(settings, report), []

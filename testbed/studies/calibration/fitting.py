@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from testbed.cost.profile import Profile
 from testbed.errors import InputError
-from testbed.interop.importers.measurements import Figures, Measurement, predict
+from testbed.interop.importers.measurements import Measurement
+from testbed.studies.calibration.prediction import Figures, predict
 
 # Applies a function to each of some items, lazily and in order.
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]

@@ -12,8 +12,9 @@ from testbed.cost.deployment import Deployment
 from testbed.cost.profile import ConstantsProfile, DeviceProfile, Profile, StepTimes
 from testbed.cost.weights import weight_bytes
 from testbed.errors import InputError
-from testbed.interop.importers.measurements import Measurement, replay
+from testbed.interop.importers.measurements import Measurement
 from testbed.studies.calibration.fitting import NOISE, SIMULATIONS_WORTH_A_WORKER, Fit, Values, try_predict
+from testbed.studies.calibration.prediction import replay
 from testbed.studies.runs import Reporter
 from testbed.studies.search.workers import workers
 from testbed.studies.validation.serving_checks import Check, error_sizes

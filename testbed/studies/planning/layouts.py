@@ -1,17 +1,17 @@
 """The kinds of replica worth considering: GPU, parallel sizes and weight format."""
 
-import math
 from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
-from testbed.config.grid import grid_point, split_axes
-from testbed.config.settings import Settings, definitions, flag_name, parse_settings
+from testbed.config.grid import SettingsGrid
+from testbed.config.settings import Settings, definitions, flag_name, parse_settings, settings_where
 from testbed.cost.formats import checkpoint_format
 from testbed.cost.gpus import GPUS, find_gpu
 from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
 from testbed.models.spec import find_model
+from testbed.policy.plugins.registry import PolicySpecs
 from testbed.studies.backends.simulated import SimBackend
 
 Values = dict[str, Any]
@@ -23,28 +23,24 @@ _MAX_TIMES = 8
 _VARIABLE = [
     name for name, _, flag in definitions("plan") if flag.group in ("Deployment", "Engine", "Policy", "KV tier")
 ]
-_CHOSEN = (
-    *("replicas", "pool", "prefill_replicas", "decode_replicas", "prefill_config", "decode_config"),
-    *("autoscale", "fail_at", "mtbf", "rolling_restart"),
-)
+_SET_BY_PLANNER = settings_where(lambda flag: flag.set_by_planner)
 # These describe only the disaggregated fleets.
-LINK = ("kv_link_gb_s", "kv_transfer")
+LINK = settings_where(lambda flag: flag.is_kv_link)
 
 
 def first_settings(values: Mapping[str, Any]) -> Settings:
     """With the first value of every list. Raises `InputError`."""
-    fixed, axes = split_axes(values)
+    grid = SettingsGrid("plan", values, PolicySpecs)
+    axes = grid.axes
     for name, _ in axes:
         if name not in _VARIABLE or name == "model":
             raise InputError(f"{flag_name(name)} takes one value in a plan: it is part of the question.")
-    for name in _CHOSEN:
+    for name in _SET_BY_PLANNER:
         if values.get(name) not in (None, (), [], "none"):
             raise InputError(f"{flag_name(name)} does not apply to `testbed plan`, which lays out and sizes the fleet.")
     if not axes:
-        parse_settings("plan", fixed)
-    return with_profile_defaults(
-        grid_point("plan", fixed, {axis: choices[0] for axis, choices in axes.items()})[0].settings
-    )
+        parse_settings("plan", grid.fixed)
+    return with_profile_defaults(grid.point({axis: choices[0] for axis, choices in axes.items()}).settings)
 
 
 def layouts(values: Mapping[str, Any], longest_request: int, warnings: list[str] | None = None) -> list[Values]:
@@ -52,16 +48,15 @@ def layouts(values: Mapping[str, Any], longest_request: int, warnings: list[str]
 
     `warnings` gets the reason for each combination of the lists that has no layout.
     """
-    fixed, axes = split_axes(values)
+    grid = SettingsGrid("plan", values, PolicySpecs)
+    axes = grid.axes
     too_many = InputError(f"The lists make over {MAX_LAYOUTS:,} layouts. Shorten them, or name a --gpu.")
-    if math.prod(map(len, axes.values())) > MAX_LAYOUTS:
+    if grid.size > MAX_LAYOUTS:
         raise too_many
     found: list[Values] = []
     faults: list[InputError] = []
     for combination in product(*axes.values()):
-        settings = with_profile_defaults(
-            grid_point("plan", fixed, dict(zip(axes, combination, strict=True)))[0].settings
-        )
+        settings = with_profile_defaults(grid.point(dict(zip(axes, combination, strict=True))).settings)
         given = {
             name: getattr(settings, name) for name in settings.model_fields_set if getattr(settings, name) is not None
         }

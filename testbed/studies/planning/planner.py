@@ -8,14 +8,13 @@ from typing import Any
 from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.settings import Settings, canonical, flag_name, parse_settings
 from testbed.errors import InputError
-from testbed.interop.exporters.vllm_serve import vllm_advice
 from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.backends.trust import shipped_or_own_band
 from testbed.studies.planning import fleets
 from testbed.studies.planning.fleets import SizingJob, fleet_settings
 from testbed.studies.planning.layouts import LINK, PP, TP, first_settings, layouts
 from testbed.studies.runs import Reporter
-from testbed.studies.search.advice import advised_config
+from testbed.studies.search.advice import advised_config, vllm_advice
 from testbed.studies.search.answer import Answer
 from testbed.studies.search.journal import open_journal
 from testbed.studies.search.workers import workers

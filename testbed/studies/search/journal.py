@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import IO, Any
 
 import testbed
+from testbed.config.axes import split_axes
 from testbed.config.files import read_stored, trace_digest, writing
-from testbed.config.grid import split_axes
 from testbed.config.launch import without_keys
-from testbed.config.settings import Settings, json_value
+from testbed.config.settings import Settings, json_value, settings_where
 from testbed.cost.constants import FIT_FILE
 from testbed.cost.kernels import CURVES_FILE
 from testbed.errors import InputError
@@ -31,7 +31,7 @@ from testbed.studies.search.workers import Here, Workers
 FORMAT_VERSION = 1
 # Raise this when jobs come to give other results, so that an unfinished study's old ones are not taken up.
 _JOBS_REVISION = 2
-_BESIDE_THE_QUESTION = ("out", "ray_address", "trials", "api_key")
+_MAY_CHANGE_ON_RESUME = settings_where(lambda flag: flag.may_change_on_resume)
 _PROGRESS = "progress.json"
 Json = dict[str, Any]
 
@@ -120,13 +120,13 @@ def open_journal(kind: str, values: Json, settings: Settings, pool: Workers) -> 
         yield Journal(pool)
         return
     store.prepare(root := Path(out).absolute())
-    config = json_value({name: value for name, value in values.items() if name not in _BESIDE_THE_QUESTION})
+    config = json_value({name: value for name, value in values.items() if name not in _MAY_CHANGE_ON_RESUME})
     if settings.launch:
         config["launch"] = without_keys(settings.launch, settings)
     # Flags give text where Python gives numbers.
     lists = {str(axis): [str(each).lower() for each in json_value(own)] for axis, own in split_axes(values)[1].items()}
     files = list(_file_digests([config, str(FIT_FILE), str(CURVES_FILE)]))
-    question = settings.replace(**dict.fromkeys(_BESIDE_THE_QUESTION))
+    question = settings.replace(**dict.fromkeys(_MAY_CHANGE_ON_RESUME))
     fingerprint = _digest([kind, question, sorted(config), lists, sorted(files), testbed.__version__, _JOBS_REVISION])
     unfinished = (path for path in sorted(root.glob(f"*-{kind}-*"), reverse=True) if _awaits(path, fingerprint))
     new = root / f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(4)}"

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from testbed.config import launch
-from testbed.config.groups.deployment import LAYOUT_SETTINGS
 from testbed.config.groups.server import ServerSettings
-from testbed.config.settings import definitions, flag_name, parse_settings, refuse_changed
+from testbed.config.settings import LAYOUT_SETTINGS, definitions, flag_name, parse_settings, refuse_changed
 from testbed.cost.formats import FORMAT_SETTINGS
 from testbed.errors import InputError
 from testbed.studies.backends.base import check_measurable
 from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.tuning.goal import Goal
-from testbed.studies.tuning.search import OF_THE_SEARCH
+from testbed.studies.tuning.search import SEARCH_SETTINGS
 from testbed.studies.tuning.space import DEFAULT_SEARCH, Space
 
 
@@ -37,7 +36,7 @@ def check_backend(space: Space, goal: Goal, values: Mapping[str, Any]) -> None:
         if "cost" in goal.objectives and space.is_default and not SimBackend(settings).usd_per_hour:
             raise InputError("--objective cost needs a --gpu-price for this device.")
         return
-    of_real = {name for name, _, _ in definitions("real")} | {*OF_THE_SEARCH}
+    of_real = {name for name, _, _ in definitions("real")} | {*SEARCH_SETTINGS}
     # A real fleet may share one device, and then its goodput says nothing.
     of_fleets = {name for name, _, flag in definitions() if flag.group == "Pools"} | {
         "replicas",
@@ -49,7 +48,7 @@ def check_backend(space: Space, goal: Goal, values: Mapping[str, Any]) -> None:
         # The search runs on one profile, which has the formats and the layout built in.
         allowed = allowed - {*FORMAT_SETTINGS, *LAYOUT_SETTINGS, "kv_tier"} | {"profile", "ray_address"}
     if settings.launch:
-        allowed = allowed - {"policy_param", "preset"} | {*launch.PASSED, *ServerSettings.model_fields}
+        allowed = allowed - {"policy_param", "preset"} | {*launch.LAUNCHABLE_SETTINGS, *ServerSettings.model_fields}
     for name in (*filter(settings.changed, values), *(dimension.axis[0] for dimension in space.dimensions)):
         if name not in allowed:
             where = "--launch" if settings.launch else f"--backend {settings.backend}"

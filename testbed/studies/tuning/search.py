@@ -10,7 +10,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from testbed.config.settings import json_value
+from testbed.config.settings import json_value, settings_where
 from testbed.errors import InputError
 from testbed.studies.search.journal import Journal
 from testbed.studies.tuning.goal import Goal
@@ -109,7 +109,7 @@ class TrialSearch:
 
     def _changes(self) -> Json:
         own = self._template.settings
-        return {name: getattr(own, name) for name in ("seed", "profile", "num_prompts", "trace_part", *OF_THE_SEARCH)}
+        return {name: getattr(own, name) for name in ("seed", "profile", "num_prompts", "trace_part", *SEARCH_SETTINGS)}
 
     def _try_defaults(self) -> None:
         space = self.space
@@ -215,18 +215,7 @@ class TrialSearch:
 
 
 # Settings of the search itself, which no trial depends on.
-OF_THE_SEARCH = (
-    "backend",
-    "search",
-    "objective",
-    "trials",
-    "parallel_trials",
-    "ray_address",
-    "out",
-    "request_rate",
-    "spare",
-    "serving",
-)
+SEARCH_SETTINGS = settings_where(lambda flag: flag.steers_search)
 
 
 def _position(dimension: Dimension, trial: Json) -> int | None:

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
+from testbed.config.axes import Axis, axis_title
 from testbed.config.engines.defaults import TESTBED_DEFAULTS
 from testbed.config.engines.vllm import LATENT_BLOCK_SIZE_MULTIPLE, Vllm
-from testbed.config.grid import Axis, GridPoint, axis_title, grid_point, split_axes, with_chosen
+from testbed.config.grid import GridPoint, SettingsGrid
 from testbed.config.launch import places
-from testbed.config.settings import Settings, canonical, definitions, flag_name, json_value, parse_settings
+from testbed.config.settings import Settings, canonical, definitions, flag_name, json_value, settings_where
 from testbed.errors import InputError, choices_hint
 from testbed.models.spec import find_model
 from testbed.policy.plugins.built_in import BUILT_IN
@@ -19,8 +20,8 @@ from testbed.policy.plugins.registry import PolicySpec, PolicySpecs
 BUDGET, SEQS, CAP = DEFAULT_SEARCH = ("max_num_batched_tokens", "max_num_seqs", "long_prefill_token_threshold")
 _SEARCHABLE = ("Deployment", "Engine", "Policy", "Pools", "KV tier", "Admission", "Autoscaling")
 _DEFINITIONS = {name: (field, flag) for name, field, flag in definitions("tune") if flag.group in _SEARCHABLE}
-_DOUBLING = ("tensor_parallel_size", "pipeline_parallel_size", "expert_parallel_size", "block_size")
-_RESOLVED_BY_ENGINE = (*DEFAULT_SEARCH, "block_size", "async_scheduling")
+_DOUBLING = settings_where(lambda flag: flag.search_doubles)
+_RESOLVED_BY_ENGINE = settings_where(lambda flag: flag.resolved_by_engine)
 _LEVELS = 16
 _NUMBER = r"\s*([0-9]{1,12}(?:\.[0-9]{1,12})?(?:e-?[0-9])?)\s*"
 # The simulator cannot run out of memory, so it cannot show that more is safe.
@@ -45,11 +46,12 @@ class Space:
     def __init__(self, values: Mapping[str, Any], command: str = "tune") -> None:
         """Raises `InputError`."""
         self.warnings: list[str] = []
-        self._command = command
+        self._grid = SettingsGrid(command, values, PolicySpecs)
         # The settings that are searched without bounds from the user.
         self._unbounded: set[str] = set()
-        self._fixed, listed = split_axes(values)
-        self.defaults = self._arm(
+        self._fixed = self._grid.fixed
+        listed = self._grid.axes
+        self.defaults = self._grid.point(
             {axis: choices[0] for axis, choices in listed.items() if _lacks_default(axis)}
         ).settings
         self._asked = {axis: self._listed(axis, choices) for axis, choices in listed.items()}
@@ -124,7 +126,7 @@ class Space:
         budget = values.get(BUDGET) or self.defaults.max_num_batched_tokens or math.inf
         if values.get(SEQS):
             values[SEQS] = min(values[SEQS], budget)
-        arm = self._arm({d.axis: values[d.name] for d in self.dimensions if values.get(d.name) is not None})
+        arm = self._grid.point({d.axis: values[d.name] for d in self.dimensions if values.get(d.name) is not None})
         if values.get(CAP) and (values[CAP] >= budget or not _chunks(arm.settings)):
             return self.at(values | {CAP: 0})
         return arm
@@ -133,13 +135,10 @@ class Space:
         """A setting must have an effect with the others' first values, or with another value of one of them."""
         first = {dimension.axis: dimension.values[0] for dimension in self.dimensions}
         others = (first | {d.axis: value} for d in self.dimensions for value in d.values[1:])
-        if idle := set.intersection(*(grid_point(self._command, self._fixed, own)[1] for own in (first, *others))):
+        if idle := set.intersection(*(self._grid.unused(own) for own in (first, *others))):
             last = {d.axis: d.values[-1] if d.axis in idle else d.values[0] for d in self.dimensions}
             for own in (first, last):
-                PolicySpecs.of(parse_settings(self._command, with_chosen(self._fixed, own)))
-
-    def _arm(self, chosen: Mapping[Axis, Any]) -> GridPoint:
-        return grid_point(self._command, self._fixed, chosen)[0]
+                self._grid.refuse_unused(own)
 
     def _listed(self, axis: Axis, choices: Sequence[Any]) -> Dimension:
         """Each value is checked by itself, so that a mistyped one is refused and not just a failed trial."""
@@ -200,7 +199,7 @@ class Space:
                 bounds = (LATENT_BLOCK_SIZE_MULTIPLE, bounds[1])
         self._asked[axis] = self._listed(axis, choices or _ladder(axis[0], bounds[0], bounds[1], bool(whole)))
         if _lacks_default(axis):
-            self.defaults = self._arm(
+            self.defaults = self._grid.point(
                 {own: self._asked[own].values[0] for own in self._asked if _lacks_default(own)}
             ).settings
 

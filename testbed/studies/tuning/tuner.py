@@ -12,12 +12,11 @@ from testbed.config.settings import Settings, canonical
 from testbed.config.units import NS_PER_S
 from testbed.cost.pricing import with_profile_defaults
 from testbed.errors import InputError
-from testbed.interop.exporters.vllm_serve import vllm_advice
 from testbed.results.metrics.window import MAX_LEFT_OUT, WARM_UP_SHARE
 from testbed.results.report.describe import requests_sent
 from testbed.serving.scratch import scratch_folder
 from testbed.studies.runs import Reporter
-from testbed.studies.search.advice import advised_config, launch_command
+from testbed.studies.search.advice import advised_config, launch_command, vllm_advice
 from testbed.studies.search.answer import Answer
 from testbed.studies.search.journal import open_journal
 from testbed.studies.search.workers import workers
@@ -25,7 +24,7 @@ from testbed.studies.tuning.backends import check_backend, launch_values
 from testbed.studies.tuning.confirmation import LAST_RUN_GROWTH, Confirmation, ConfirmationBudget
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Holdout
-from testbed.studies.tuning.search import OF_THE_SEARCH, TrialSearch
+from testbed.studies.tuning.search import SEARCH_SETTINGS, TrialSearch
 from testbed.studies.tuning.space import DEFAULT_SEARCH, Space
 from testbed.studies.tuning.trials import Job
 from testbed.workload.source import LoadSource
@@ -43,7 +42,7 @@ MAX_PAUSED_HOURS = 6
 
 
 def without_search(settings: Settings) -> Settings:
-    return settings.replace(**{name: getattr(Settings(), name) for name in OF_THE_SEARCH} | {"out": None})
+    return settings.replace(**{name: getattr(Settings(), name) for name in SEARCH_SETTINGS} | {"out": None})
 
 
 def needs_slos(source: LoadSource) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 
 from testbed.cost.profile import Profile
 from testbed.errors import InputError
-from testbed.interop.importers.measurements import Figures, Measurement
+from testbed.interop.importers.measurements import Measurement
 from testbed.studies.calibration.fitting import SIMULATIONS_WORTH_A_WORKER, try_predict
+from testbed.studies.calibration.prediction import Figures
 from testbed.studies.search.workers import workers
 
 
