@@ -8,7 +8,7 @@ from torch import Tensor
 
 from testbed.kernels import reference
 from testbed.kernels.interface import NO_SLOT, AttentionBatch, HeadNorms, KernelBackend, Matrix, Rotation
-from testbed.kernels.quantization import CACHE_FLOATS, from_cache, joined, quantize, to_cache
+from testbed.kernels.quantization import CACHE_FLOATS, concatenate, from_cache, quantize, to_cache
 
 # Each sequence's new tokens and context: a mixed batch, decodes long enough to be split, and short ones with padding.
 # The longest chunk goes twice round the deepest pipeline of key tiles.
@@ -42,7 +42,7 @@ def product_is_wrong(ops: KernelBackend, like: Tensor, name: str, inputs: int, g
     """With weights that are quantised to `name`, in a model whose other weights are `like` that one."""
     generator, dtype = torch.Generator().manual_seed(0), ops.activation_dtype(like.dtype)
     weight = (torch.randn(_PRODUCT_OUTPUTS, inputs, generator=generator) * inputs**-0.5).to(like.dtype)
-    codes, scales = joined([quantize(weight, name, group)])
+    codes, scales = concatenate([quantize(weight, name, group)])
     bias = torch.randn(_PRODUCT_OUTPUTS, generator=generator).to(dtype) if biased else None
     plain = Matrix(codes, bias, _PRODUCT_OUTPUTS, scales)
     own = _copied(plain._replace(weight=ops.pack(codes)), like.device)

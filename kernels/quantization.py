@@ -54,14 +54,14 @@ def quantize(weight: Tensor, name: str, group: int | None = None) -> Quantized:
     groups = weight.float().unflatten(1, (-1, group))
     if name == "w4a16":
         scales = _best_scales(groups, weight.dtype)
-        return Quantized(eight_to_a_word(_nibbles(groups, scales).flatten(1)), scales[..., 0])
+        return Quantized(pack_int4(_nibbles(groups, scales).flatten(1)), scales[..., 0])
     most = 127 if name == "int8" else torch.finfo(torch.float8_e4m3fn).max
     scales = _scales(groups.abs().amax(2, keepdim=True), most, weight.dtype)
     steps = (groups / scales).clamp_(-most, most).flatten(1)
     return Quantized(steps.round_().to(torch.int8) if name == "int8" else to_cache(steps, torch.uint8), scales[..., 0])
 
 
-def eight_to_a_word(steps: Tensor) -> Tensor:
+def pack_int4(steps: Tensor) -> Tensor:
     """The codes of whole numbers from -8 to 7."""
     nibbles = (steps + 8).to(torch.uint8)
     return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int32)
@@ -86,14 +86,14 @@ def _best_scales(groups: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.cat(candidates, dim=2).gather(2, torch.cat(errors, dim=2).argmin(2, keepdim=True))
 
 
-def joined(parts: Sequence[Quantized]) -> tuple[Tensor, Tensor]:
+def concatenate(parts: Sequence[Quantized]) -> tuple[Tensor, Tensor]:
     """Their outputs end to end: the codes that `pack` takes, and the `scales` of a `Matrix`."""
     codes, scales = (torch.cat(own) for own in zip(*parts, strict=True))
     return codes, functional.pad(scales.T, (0, -len(codes) % _SCALES_AT_ONCE)).contiguous()
 
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
-    """The float32 weights of what `joined` gave."""
+    """The float32 weights of what `concatenate` gave."""
     if codes.dtype == torch.int32:
         both = codes.view(torch.uint8)
         steps = torch.stack([both & 15, both >> 4], dim=-1).flatten(1).float() - 8

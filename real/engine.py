@@ -25,7 +25,7 @@ from testbed.policy.request import NO_LIMITS, FinishReason, Limits, Request
 from testbed.real.bench.tracing import Tracer
 from testbed.real.connectors.scheduler import KVConnectorScheduler
 from testbed.real.output_processor import FIXED_LENGTH, OutputProcessor, RequestState
-from testbed.real.runner.model_runner import Started
+from testbed.real.runner.model_runner import PendingStep
 from testbed.real.setup import Setup
 
 _WARM_UP_PROMPTS = (1, 40, 300)
@@ -96,7 +96,7 @@ class Engine:
         # Further answers to a request's prompt, which wait until that is computed.
         self._forks: dict[Request, Sequence[RequestState]] = {}
         # Each with the requests that have ended since it was planned.
-        self._in_flight: deque[tuple[Started, set[RequestState]]] = deque()
+        self._in_flight: deque[tuple[PendingStep, set[RequestState]]] = deque()
 
     def add(self, generation: RequestState, now_ns: int, forks: Sequence[RequestState] = ()) -> bool:
         """Returns False if the request is rejected, and then its forks are dropped."""
@@ -225,6 +225,6 @@ class Engine:
         generation = self._generations.pop(request)
         for _, ended in self._in_flight if request.pending else ():
             ended.add(generation)
-        self.runner.vacate(request)
+        self.runner.remove_request(request)
         if self.exchange and request not in self.scheduler.held:
             self.exchange.forget(request)

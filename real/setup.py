@@ -21,8 +21,8 @@ from testbed.real.speculation.loading import load_proposer
 from testbed.real.speculation.speculator import Speculator
 from testbed.real.worker.compiling import try_compiling
 from testbed.real.worker.device import Device
-from testbed.real.worker.loaded_model import SMALLER_MODEL, LoadedModel
-from testbed.real.worker.weight_offloader import size_of
+from testbed.real.worker.loaded_model import SMALLER_MODEL_HINT, LoadedModel
+from testbed.real.worker.weight_offloader import total_bytes
 
 _TRIAL_TOKENS = 2048
 
@@ -58,7 +58,7 @@ class Setup:
 
     def new_speculator(self) -> Speculator | None:
         """After `new_runner`."""
-        with self._device.blaming_memory("lower --gpu-memory-utilization or --num-blocks"):
+        with self._device.reporting_oom("lower --gpu-memory-utilization or --num-blocks"):
             return Speculator(self._proposer, self.config) if self._proposer else None
 
     @property
@@ -66,12 +66,12 @@ class Setup:
         """For a run's summary. A decode is bound by reading weights, so that is what a draft costs on any device."""
         if not self._proposer:
             return {}
-        step_bytes = size_of((self.model.weights.layers, self.model.weights.head))
+        step_bytes = total_bytes((self.model.weights.layers, self.model.weights.head))
         return {"draft_method": self._proposer.method, "draft_cost": self._proposer.draft_bytes / step_bytes}
 
     def vacate_devices(self) -> None:
         """Once no runner is left. The next one brings the weights back."""
-        vacate = partial(self.loaded_model.vacate_device, self._proposer and self._proposer.weights)
+        vacate = partial(self.loaded_model.offload_weights, self._proposer and self._proposer.weights)
         if self.worker_group:
             self.worker_group.together(Vacate(), vacate)
         else:
@@ -92,10 +92,10 @@ class Setup:
         settings, device, speculation = self._settings, self._device, self._speculation
         self.loaded_model = LoadedModel(settings, device, self._shard, self.folder)
         self.model = self.loaded_model.model
-        with device.blaming_memory(SMALLER_MODEL):
+        with device.reporting_oom(SMALLER_MODEL_HINT):
             self._proposer = load_proposer(speculation, settings, self.model) if speculation else None
         self._draft_block_bytes = (
-            size_of(self._proposer.allocate(1, real_block_size(settings))) if self._proposer else 0
+            total_bytes(self._proposer.allocate(1, real_block_size(settings))) if self._proposer else 0
         )
         if self.worker_group and self.loaded_model.mesh:
             self.worker_group.join(self.loaded_model.mesh)

@@ -19,7 +19,7 @@ from testbed.cost.profile import write_profile
 from testbed.kernels.backends import select_backend
 from testbed.kernels.check import product_is_wrong, wrong_kernels
 from testbed.kernels.interface import AttentionBatch, Matrix, Rotation
-from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES, joined, quantize, to_cache
+from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES, concatenate, quantize, to_cache
 from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.real.output_processor import FIXED_LENGTH, RequestState
@@ -217,7 +217,7 @@ def _formats() -> Iterator[list[str]]:
 
     plain_s = product_s(Matrix(OPS.pack(weight), None, len(weight)))
     for name in WEIGHT_DTYPES:
-        codes, scales = joined([quantize(weight, name)])
+        codes, scales = concatenate([quantize(weight, name)])
         own_s = product_s(Matrix(OPS.pack(codes), None, len(weight), scales))
         wrong = product_is_wrong(OPS, like, name, HIDDEN, HIDDEN // len(scales), False)
         yield row(f"{name} weights", wrong, {size: plain_s[size] / own_s[size] for size in batches})

@@ -20,7 +20,7 @@ from testbed.real.connectors.entries import Entries
 from testbed.real.connectors.stores import FolderStore, HostStore, usable_folder
 from testbed.real.setup import Setup
 from testbed.real.worker.device import Device
-from testbed.real.worker.executor import Arrival, Executor
+from testbed.real.worker.executor import Executor, IncomingKV
 
 _PULLS_AT_ONCE = 4
 
@@ -45,7 +45,7 @@ class KVConnectorScheduler(Tier):
         """Forgets every request, and lets the pool go."""
         for connector in self._connectors:
             connector.clear()
-        self._arrivals: list[Arrival] = []
+        self._arrivals: list[IncomingKV] = []
         # For the request that was last asked about, which may wait for room: each block, and where it came from.
         self._asker: Request | None = None
         self._found: dict[int, tuple[Tensor, Connector]] = {}
@@ -74,13 +74,13 @@ class KVConnectorScheduler(Tier):
     def load(self, request: Request, cached: int) -> int:
         first, end = cached // self._block_size, request.computed // self._block_size
         blocks, sources = zip(*(self._found[block] for block in range(first, end)), strict=True)
-        self._arrivals.append(Arrival(request.tables[0].block_ids[first:end], torch.cat(blocks)))
+        self._arrivals.append(IncomingKV(request.tables[0].block_ids[first:end], torch.cat(blocks)))
         self.forget(request)
         transferred = sources.count(self.direct)
         self._tally["transferred_tokens"] += transferred * self._block_size
         return (len(blocks) - transferred) * self._block_size
 
-    def take_arrivals(self) -> list[Arrival]:
+    def take_arrivals(self) -> list[IncomingKV]:
         """Those of the plan that has just been made."""
         arrivals, self._arrivals = self._arrivals, []
         return arrivals

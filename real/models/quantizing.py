@@ -4,7 +4,7 @@ import torch
 
 from testbed.config.settings import Settings
 from testbed.errors import InputError
-from testbed.kernels.quantization import MIN_GROUP, WEIGHT_DTYPES, Quantized, eight_to_a_word, quantize
+from testbed.kernels.quantization import MIN_GROUP, WEIGHT_DTYPES, Quantized, pack_int4, quantize
 from testbed.real.models.checkpoint import Checkpoint
 from testbed.real.models.config import CheckpointError, ModelConfig
 from testbed.real.models.scheme import Scheme
@@ -96,4 +96,4 @@ def _codes(checkpoint: Checkpoint, scheme: Scheme, name: str, shape: tuple[int, 
     codes = checkpoint.read_codes(f"{name}.weight", shape, torch.int8)
     if has_nibbles and not -8 <= codes.min() <= codes.max() <= 7:
         raise CheckpointError(f"{name}.weight holds values beyond the 4 bits that config.json gives it.")
-    return eight_to_a_word(codes) if has_nibbles else codes
+    return pack_int4(codes) if has_nibbles else codes

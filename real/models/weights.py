@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from testbed.kernels.interface import KernelBackend, Layers, Matrix, Routing
-from testbed.kernels.quantization import Quantized, joined
+from testbed.kernels.quantization import Quantized, concatenate
 from testbed.real.models.config import ModelConfig
 
 # Gives the tensor of a checkpoint's name, which must have that shape.
@@ -57,7 +57,7 @@ def arrange(
     def packed(parts: dict[str, int], inputs: int, narrow: QuantizedSource | None) -> list[Tensor]:
         """The weights, and their scales if they have any."""
         if narrow:
-            codes, scales = joined([narrow(name, (size, inputs)) for name, size in parts.items()])
+            codes, scales = concatenate([narrow(name, (size, inputs)) for name, size in parts.items()])
             return [ops.pack(codes.to(device)), scales.to(device)]
         rows = [source(f"{name}.weight", (size, inputs)).to(device, dtype) for name, size in parts.items()]
         return [ops.pack(torch.cat(rows) if len(rows) > 1 else rows[0])]

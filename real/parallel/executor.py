@@ -12,7 +12,7 @@ from testbed.policy.request import OffloadedKV
 from testbed.real.models.shard import Shard
 from testbed.real.parallel import messages
 from testbed.real.parallel.worker_group import WorkerGroup
-from testbed.real.worker.executor import Arrival, Computed, Executor, Step
+from testbed.real.worker.executor import Executor, IncomingKV, StepResult, WorkerStep
 from testbed.real.worker.transfers import as_bytes, from_bytes
 from testbed.real.worker.worker import Worker
 
@@ -29,20 +29,20 @@ class ParallelExecutor(Executor):
     def padded_size(self, decodes: int) -> int | None:
         return self._worker.padded_size(decodes)
 
-    def submit(self, step: Step) -> Callable[[], Computed]:
+    def submit(self, step: WorkerStep) -> Callable[[], StepResult]:
         told = self._as_message(step)
         if step.arrivals:
             encoded = []
             for shard in self._shards[1:]:
                 told.arrivals = [(ids, as_bytes(shard.of_kv(kv))) for ids, kv in step.arrivals]
                 encoded.append(messages.encode(told))
-            step = step._replace(arrivals=[Arrival(ids, self._shards[0].of_kv(kv)) for ids, kv in step.arrivals])
+            step = step._replace(arrivals=[IncomingKV(ids, self._shards[0].of_kv(kv)) for ids, kv in step.arrivals])
         else:
             encoded = [messages.encode(told)] * len(self._worker_group)
         self._unfinished += 1
         self._worker_group.tell(encoded)
 
-        def compute() -> Computed:
+        def compute() -> StepResult:
             with self._worker_group.in_step():
                 computed = self._worker.compute(step)
             self._unfinished -= 1
@@ -71,7 +71,7 @@ class ParallelExecutor(Executor):
         if self._unfinished:
             self._worker_group.fail("The engine was reset in a step that its workers had begun. Start another.")
 
-    def _as_message(self, step: Step) -> messages.Compute:
+    def _as_message(self, step: WorkerStep) -> messages.Compute:
         copies = [
             (
                 self._numbers.setdefault(own.parked, next(self._next_numbers)),

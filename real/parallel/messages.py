@@ -7,9 +7,19 @@ from msgspec import Struct
 
 from testbed.config.engine import EngineConfig
 from testbed.real.lora.slots import AdapterUse
+from testbed.real.runner.persistent_batch import TableChanges
 
-# The fields of a `Step` that need no converting.
-AS_THEY_ARE = ("padded", "max_query_len", "max_seq_len", "table_changes", "samples", "drafts_at", "forks", "adapters")
+# The fields of a `WorkerStep` that need no converting.
+AS_THEY_ARE = (
+    "padded",
+    "max_query_len",
+    "max_seq_len",
+    "table_changes",
+    "samples",
+    "draft_indices",
+    "forks",
+    "adapters",
+)
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -60,9 +70,9 @@ class Compute(_Message):
     padded: bool
     max_query_len: int
     max_seq_len: int
-    table_changes: tuple[list[int], list[int]]
+    table_changes: TableChanges
     samples: int
-    drafts_at: list[int]
+    draft_indices: list[int]
     # Each has a number for the request that is swapped, its direction, its first block, and the blocks' ids.
     copies: list[tuple[int, bool, int, list[int]]]
     # With any copies, the numbers of all that may yet be swapped in.

@@ -20,9 +20,9 @@ from testbed.real.models.loader import find_model
 from testbed.real.models.shard import Shard
 from testbed.real.parallel import messages
 from testbed.real.parallel.mesh import LOOPBACK, TIMEOUT
-from testbed.real.runner.inputs import Shape
+from testbed.real.runner.inputs import InputShape
 from testbed.real.worker.device import Device
-from testbed.real.worker.executor import Arrival, Step
+from testbed.real.worker.executor import IncomingKV, WorkerStep
 from testbed.real.worker.loaded_model import LoadedModel
 from testbed.real.worker.transfers import as_bytes, from_bytes
 
@@ -82,18 +82,18 @@ class Rank:
                 self._worker.page_in(blocks)
             case messages.Vacate():
                 del self._worker
-                self._loaded_model.vacate_device()
+                self._loaded_model.offload_weights()
         return None
 
-    def _step(self, told: messages.Compute) -> Step:
+    def _step(self, told: messages.Compute) -> WorkerStep:
         if told.copies:
             self._parked = {number: self._parked.get(number) or OffloadedKV(0) for number in told.parked}
         copies = [Copy(self._parked[number], outward, 0, first, ids) for number, outward, first, ids in told.copies]
         kv = self._worker.kv
-        arrivals = [Arrival(ids, from_bytes(data, kv.dtype, kv[:, :, 0].shape)) for ids, data in told.arrivals]
+        arrivals = [IncomingKV(ids, from_bytes(data, kv.dtype, kv[:, :, 0].shape)) for ids, data in told.arrivals]
         inputs = torch.frombuffer(told.inputs, dtype=torch.int32)
-        return Step(
-            shape=Shape(*told.shape),
+        return WorkerStep(
+            shape=InputShape(*told.shape),
             inputs=inputs.pin_memory() if kv.is_cuda else inputs,
             copies=copies,
             arrivals=arrivals,

@@ -14,7 +14,7 @@ from testbed.real.worker.transfers import Values
 Buffer = TypeVar("Buffer", bound=Values)
 
 
-class Shape(NamedTuple):
+class InputShape(NamedTuple):
     """With any padding. It alone decides where each input lies, so a graph finds them where it was captured."""
 
     tokens: int
@@ -25,7 +25,7 @@ class Shape(NamedTuple):
         return 4 * self.tokens + 5 * self.seqs + 1
 
 
-class Inputs(NamedTuple):
+class StepInputs(NamedTuple):
     """Views of the buffer: arrays on the host, and tensors on the device."""
 
     # For each token. The id of one that the host knows.
@@ -39,11 +39,11 @@ class Inputs(NamedTuple):
     seq_lens: Any
     table_rows: Any
     # For each sequence that samples: its last token in the batch, and its row.
-    sample_at: Any
+    logits_indices: Any
     sample_rows: Any
 
     @classmethod
-    def over(cls, buffer: Values, shape: Shape) -> Self:
+    def over(cls, buffer: Values, shape: InputShape) -> Self:
         sizes = (*[shape.tokens] * 4, shape.seqs + 1, *[shape.seqs] * 4)
         return cls(*(buffer[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)))
 
@@ -59,6 +59,6 @@ class Inputs(NamedTuple):
         return AttentionBatch(*places, max_query_len, max_seq_len)
 
 
-def views_of(buffer: Buffer, kind: Callable[[Buffer], Values]) -> Callable[[Shape], tuple[Buffer, Inputs]]:
+def views_of(buffer: Buffer, kind: Callable[[Buffer], Values]) -> Callable[[InputShape], tuple[Buffer, StepInputs]]:
     """Gives the part of a buffer that a shape takes, and the inputs in it. Most steps have the last one's shape."""
-    return lru_cache(64)(lambda shape: (cast(Buffer, buffer[: shape.size]), Inputs.over(kind(buffer), shape)))
+    return lru_cache(64)(lambda shape: (cast(Buffer, buffer[: shape.size]), StepInputs.over(kind(buffer), shape)))

@@ -18,24 +18,24 @@ from testbed.policy.request import Request
 from testbed.real.lora.slots import AdapterUse
 from testbed.real.models.decoder import Model
 from testbed.real.output_processor import RequestState
-from testbed.real.runner.batch import PersistentBatch, Staged
-from testbed.real.runner.inputs import Shape, views_of
-from testbed.real.runner.sampling import Draws, Sampler
-from testbed.real.worker.executor import Arrival, Computed, Executor, Step
+from testbed.real.runner.inputs import InputShape, views_of
+from testbed.real.runner.persistent_batch import PersistentBatch, StagedBatch
+from testbed.real.runner.sampling import Sampler, SamplingMetadata
+from testbed.real.worker.executor import Executor, IncomingKV, StepResult, WorkerStep
 from testbed.real.worker.transfers import as_array, download, host_buffer, upload
 
 Wait = Callable[[], list[np.ndarray]]
 
 
-class Started(NamedTuple):
+class PendingStep(NamedTuple):
     # Those that sample.
     generations: list[RequestState]
-    draws: Draws
+    draws: SamplingMetadata
     # Waits for the step, and gives what `Sampler.sample` did.
     wait: Wait
 
 
-class Scores(NamedTuple):
+class DraftScores(NamedTuple):
     """What speculation needs of a step."""
 
     # Of every token.
@@ -58,7 +58,7 @@ class ModelRunner:
         self._staging = cycle([views_of(buffer, as_array) for buffer in buffers])
         # For steps that are not in it already. Making one for each would take longer than entering it does.
         self._inference_mode = torch.inference_mode()
-        self._scores: Scores | None = None
+        self._scores: DraftScores | None = None
         # The sampling of the last step, if it has been put off.
         self._put_off: Callable[[], Wait] | None = None
 
@@ -70,10 +70,10 @@ class ModelRunner:
         self._batch.clear()
         self.sampler.reset(seed)
 
-    def vacate(self, request: Request) -> None:
+    def remove_request(self, request: Request) -> None:
         self._batch.vacate(request)
 
-    def take_scores(self) -> Scores:
+    def take_scores(self) -> DraftScores:
         """Of the step that has just been waited for."""
         scores, self._scores = self._scores, None
         assert scores
@@ -84,43 +84,43 @@ class ModelRunner:
         plan: SchedulerOutput,
         generations: Mapping[Request, RequestState],
         running: Collection[Request],
-        arrivals: Sequence[Arrival] = (),
-    ) -> Started:
+        arrivals: Sequence[IncomingKV] = (),
+    ) -> PendingStep:
         """Takes the plan that the scheduler has just made. Steps must be waited for in order."""
         if self._put_off:
             self._put_off()
             self._put_off = None
         batch, seqs = self._batch, len(plan.decode_batch) + len(plan.chunks)
         for row in batch.seat(plan, generations, running) if plan.admitted else ():
-            self.sampler.seat(row, batch.generations[row])
+            self.sampler.add_request(row, batch.generations[row])
         padded = self.executor.padded_size(seqs) if plan.tokens == seqs and not plan.adapter_slots else None
-        shape = Shape(padded or plan.tokens, padded or seqs)
+        shape = InputShape(padded or plan.tokens, padded or seqs)
         staging, inputs = next(self._staging)(shape)
         staged = batch.stage(plan, inputs)
         if padded:
             inputs.pad(seqs)
         if self._config.pipeline_parallel_size > 1:
             batch.spell_out(inputs, plan.tokens)
-        draws = self.sampler.draws(staged.rows, staged.lengths)
-        step = Step(
+        draws = self.sampler.build_metadata(staged.rows, staged.lengths)
+        step = WorkerStep(
             *(shape, staging, bool(padded), staged.max_query_len, staged.max_seq_len, staged.table_changes),
             samples=len(staged.rows),
-            drafts_at=staged.drafts_at,
+            draft_indices=staged.draft_indices,
             copies=plan.copies,
             arrivals=arrivals,
             forks=plan.forks,
             adapters=AdapterUse.of(plan) if plan.adapter_slots else None,
         )
         launch = partial(self._launch, self.executor.submit(step), staged, draws)
-        return Started(staged.generations, draws, launch() if self.runs_ahead else lambda: launch()())
+        return PendingStep(staged.generations, draws, launch() if self.runs_ahead else lambda: launch()())
 
-    def _launch(self, compute: Callable[[], Computed], staged: Staged, draws: Draws) -> Wait:
+    def _launch(self, compute: Callable[[], StepResult], staged: StagedBatch, draws: SamplingMetadata) -> Wait:
         if not torch.is_inference_mode_enabled():
             with self._inference_mode:
                 return self._launch(compute, staged, draws)
         computed, count = compute(), len(staged.rows)
         if self._config.draft_tokens:
-            self._scores = Scores(computed.states, computed.logits[count:], np.array(staged.draft_rows, np.intp))
+            self._scores = DraftScores(computed.states, computed.logits[count:], np.array(staged.draft_rows, np.intp))
             computed = computed._replace(logits=computed.logits[:count])
         if not count:
             return download([], self._device)
@@ -130,7 +130,7 @@ class ModelRunner:
         self._put_off = sample = cache(torch.inference_mode()(partial(self._sample, computed, draws)))
         return lambda: sample()()
 
-    def _sample(self, computed: Computed, draws: Draws) -> Wait:
+    def _sample(self, computed: StepResult, draws: SamplingMetadata) -> Wait:
         _, hidden, logits, keep = computed
         sampled = self.sampler.sample(logits, draws)
         keep(sampled[0])

@@ -23,7 +23,7 @@ _SETTINGS = np.dtype(
 )
 
 
-class Draws(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """The rows that sample in one step, as they were when it was planned."""
 
     rows: np.ndarray
@@ -56,9 +56,9 @@ class Sampler:
         self._shared = self._generator(seed)
         self._histories: list[tuple[int, np.ndarray, np.ndarray]] = []
         # The last draws that needed only the likeliest tokens. They serve the same `rows` until anybody is seated.
-        self._plain: Draws | None = None
+        self._plain: SamplingMetadata | None = None
 
-    def seat(self, row: int, generation: RequestState) -> None:
+    def add_request(self, row: int, generation: RequestState) -> None:
         """The request must have no token pending."""
         params, prompt = generation.params, generation.request.prompt_tokens
         if params.seed is not None and generation.generator is None:
@@ -91,13 +91,13 @@ class Sampler:
             known = np.array(generation.token_ids)
             self._histories.append((row, known[:prompt], known[prompt:]))
 
-    def draws(self, rows: np.ndarray, lengths: np.ndarray) -> Draws:
+    def build_metadata(self, rows: np.ndarray, lengths: np.ndarray) -> SamplingMetadata:
         """`lengths` count the tokens that are still pending. `rows` must never be changed."""
         if self._plain and self._plain.rows is rows:
             return self._plain
         settings = self._settings.take(rows)
         if settings["plain"].all():
-            self._plain = Draws(rows, settings, [], {}, [])
+            self._plain = SamplingMetadata(rows, settings, [], {}, [])
             return self._plain
         biases = [(at, *self._extras[rows[at]][:2]) for at in np.flatnonzero(settings["biased"]).tolist()]
         for at in np.flatnonzero(lengths < settings["floor"]).tolist():
@@ -111,13 +111,13 @@ class Sampler:
         )
         histories, self._histories = self._histories, []
         special = [(at, self._special[rows[at]]) for at in np.flatnonzero(settings["special"]).tolist()]
-        return Draws(
+        return SamplingMetadata(
             *(rows, settings, biases, {at: each for at, each in own.items() if each}, histories),
             constrained=[(at, each.constraint) for at, each in special if each.constraint is not None],
             pooling=[(at, each) for at, each in special if each.pools],
         )
 
-    def sample(self, logits: Tensor, draws: Draws) -> list[Values]:
+    def sample(self, logits: Tensor, draws: SamplingMetadata) -> list[Values]:
         """Takes float32 `[n, vocab_size]`, which it may change, and gives the tokens.
 
         If any rows want them, then come for those, from the model's own distribution: the ids and the log-probabilities
@@ -183,7 +183,7 @@ class Sampler:
         logits -= (seen >> 1) * self._column(settings["frequency_penalty"])
         logits -= (seen > 1) * self._column(settings["presence_penalty"])
 
-    def _draw(self, logits: Tensor, settings: np.ndarray, draws: Draws) -> Tensor:
+    def _draw(self, logits: Tensor, settings: np.ndarray, draws: SamplingMetadata) -> Tensor:
         """Lets each token wait an exponential time at a rate of its weight, and takes the first to come.
 
         Unlike a search of the cumulative sum, this seldom changes its answer when the logits differ in their

@@ -8,7 +8,7 @@ from torch import Tensor
 from testbed.real.models.decoder import Model
 from testbed.real.runner.sampling import argmax
 from testbed.real.speculation.proposer import Pages, Part, Proposer, draft_in_turn
-from testbed.real.worker.weight_offloader import size_of
+from testbed.real.worker.weight_offloader import total_bytes
 
 
 class DraftModel(Proposer):
@@ -21,7 +21,7 @@ class DraftModel(Proposer):
 
     def __init__(self, model: Model) -> None:
         self._model, self.weights = model, model.weights
-        self.draft_bytes = size_of((model.weights.layers, model.weights.head))
+        self.draft_bytes = total_bytes((model.weights.layers, model.weights.head))
 
     def allocate(self, num_blocks: int, block_size: int) -> tuple[Tensor, ...]:
         return (self._model.allocate_kv(num_blocks, block_size),)
@@ -57,4 +57,4 @@ class DraftModel(Proposer):
         starts = starts - (starts % pages.block_size > 0)
         known = (part.generation.token_ids[start:end] for part, start, end in zip(parts, starts, ends, strict=True))
         inputs, batch = pages.batch(starts, ends, [token for own in known for token in own])
-        return self._model.forward(inputs.known_ids, inputs.positions, kv, batch).index_select(0, inputs.sample_at)
+        return self._model.forward(inputs.known_ids, inputs.positions, kv, batch).index_select(0, inputs.logits_indices)

@@ -14,7 +14,7 @@ from testbed.real.models.weights import arrange
 from testbed.real.runner.sampling import argmax
 from testbed.real.speculation.heads import Heads
 from testbed.real.speculation.proposer import Pages, Part, Proposer, draft_in_turn
-from testbed.real.worker.weight_offloader import size_of
+from testbed.real.worker.weight_offloader import total_bytes
 
 # It shares the model's embedding and head, and does without two norms.
 _ABSENT = ("model.embed_tokens.weight", "model.norm.weight", "model.layers.0.input_layernorm.weight")
@@ -45,7 +45,7 @@ class Eagle(Proposer):
         self._target, self._model = target, Model(config, own, target.ops, eager=True)
         self._join = stored.matrix("fc", hidden, 2 * hidden)
         self.weights = own, self._join
-        self.draft_bytes = size_of((own.layers, self._join, target.weights.head))
+        self.draft_bytes = total_bytes((own.layers, self._join, target.weights.head))
 
     def allocate(self, num_blocks: int, block_size: int) -> tuple[Tensor, ...]:
         kv, hidden = self._model.allocate_kv(num_blocks, block_size), self._model.config.hidden_size

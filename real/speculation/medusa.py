@@ -13,7 +13,7 @@ from testbed.real.runner.sampling import argmax
 from testbed.real.speculation.heads import Heads
 from testbed.real.speculation.proposer import Part, Proposer
 from testbed.real.worker.transfers import download, upload
-from testbed.real.worker.weight_offloader import size_of
+from testbed.real.worker.weight_offloader import total_bytes
 
 # The names of a head's layers and of its last matrix: as Medusa's authors publish them, and as vLLM converts them.
 _ORIGINAL = "{head}.{layer}.linear", "{head}.{layer}"
@@ -40,7 +40,7 @@ class Medusa(Proposer):
             layers = [stored.matrix(inner.format(head=head, layer=at), hidden, hidden) for at in range(depth)]
             heads.append((*layers, stored.matrix(name, model.config.vocab_size, hidden)))
         self.weights = tuple(heads)
-        self.draft_bytes = size_of(heads[0])
+        self.draft_bytes = total_bytes(heads[0])
 
     def after(self, parts: Sequence[Part], cache: tuple[Tensor, ...], states: Tensor) -> None:
         if not (parts := [part for part in parts if part.chunk.samples]):

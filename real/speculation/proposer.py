@@ -10,7 +10,7 @@ from torch import Tensor
 from testbed.kernels.interface import AttentionBatch
 from testbed.policy.core.output import Chunk
 from testbed.real.output_processor import RequestState
-from testbed.real.runner.inputs import Inputs, Shape
+from testbed.real.runner.inputs import InputShape, StepInputs
 from testbed.real.worker.transfers import download, upload
 
 
@@ -54,22 +54,22 @@ class Pages:
             row[: len(table)] = table
         self._on_device = upload(self._tables, kv.device)
 
-    def inputs(self, starts: np.ndarray, ends: np.ndarray, token_ids: Sequence[int] = ()) -> Inputs:
-        """For a stretch of each of the first requests. `sample_at` is of all of them."""
+    def inputs(self, starts: np.ndarray, ends: np.ndarray, token_ids: Sequence[int] = ()) -> StepInputs:
+        """For a stretch of each of the first requests. `logits_indices` is of all of them."""
         counts = ends - starts
-        shape = Shape(int(counts.sum()), len(counts))
-        own = Inputs.over(values := np.zeros(shape.size, np.int32), shape)
+        shape = InputShape(int(counts.sum()), len(counts))
+        own = StepInputs.over(values := np.zeros(shape.size, np.int32), shape)
         own.known_ids[: len(token_ids)], own.seq_lens[:], own.table_rows[:] = token_ids, ends, np.arange(len(ends))
         own.query_start[1:] = counts.cumsum()
-        own.sample_at[:] = own.query_start[1:] - 1
+        own.logits_indices[:] = own.query_start[1:] - 1
         own.positions[:] = np.arange(shape.tokens) + np.repeat(starts - own.query_start[:-1], counts)
         blocks, offsets = np.divmod(own.positions, self.block_size)
         own.slots[:] = self._tables[np.repeat(own.table_rows, counts), blocks] * self.block_size + offsets
-        return Inputs.over(upload(values, self._device), shape)
+        return StepInputs.over(upload(values, self._device), shape)
 
     def batch(
         self, starts: np.ndarray, ends: np.ndarray, token_ids: Sequence[int] = ()
-    ) -> tuple[Inputs, AttentionBatch]:
+    ) -> tuple[StepInputs, AttentionBatch]:
         inputs = self.inputs(starts, ends, token_ids)
         return inputs, inputs.attention(self._on_device, int((ends - starts).max()), int(ends.max()))
 

@@ -71,7 +71,7 @@ class Speculator:
                 break
             generations = [drafting[own].generation for own in going]
             accepted |= {own.request: at + 1 for own in generations}
-            draws = runner.sampler.draws(rows[going], np.array([len(own.token_ids) for own in generations]))
+            draws = runner.sampler.build_metadata(rows[going], np.array([len(own.token_ids) for own in generations]))
             own_logits = logits.index_select(0, upload(first_logits[going] + at, logits.device))
             sampled = download(runner.sampler.sample(own_logits, draws), logits.device)()
             stopped += ledger.enter(generations, draws.settings, sampled, set())

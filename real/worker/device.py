@@ -61,7 +61,7 @@ class Device:
         }
 
     @contextmanager
-    def blaming_memory(self, mend: str) -> Iterator[None]:
+    def reporting_oom(self, mend: str) -> Iterator[None]:
         try:
             yield
         except (torch.OutOfMemoryError, OSError) as error:

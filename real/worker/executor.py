@@ -7,12 +7,12 @@ from torch import Tensor
 
 from testbed.policy.core.output import Copy
 from testbed.real.lora.slots import AdapterUse
-from testbed.real.runner.batch import Changes
-from testbed.real.runner.inputs import Shape
+from testbed.real.runner.inputs import InputShape
+from testbed.real.runner.persistent_batch import TableChanges
 from testbed.real.worker.transfers import Values
 
 
-class Arrival(NamedTuple):
+class IncomingKV(NamedTuple):
     """KV from outside the pool, and the blocks that it is for."""
 
     block_ids: list[int]
@@ -20,27 +20,27 @@ class Arrival(NamedTuple):
     kv: Tensor
 
 
-class Step(NamedTuple):
+class WorkerStep(NamedTuple):
     """A plan with no requests left in it."""
 
-    shape: Shape
+    shape: InputShape
     # The buffer of its `Inputs`, on the host.
     inputs: Values
     padded: bool
     max_query_len: int
     max_seq_len: int
-    table_changes: Changes
+    table_changes: TableChanges
     # How many sequences sample, and where the drafts lie that need logits besides.
     samples: int
-    drafts_at: Sequence[int]
+    draft_indices: Sequence[int]
     # These come first, in this order.
     copies: Sequence[Copy]
-    arrivals: Sequence[Arrival]
+    arrivals: Sequence[IncomingKV]
     forks: Sequence[tuple[int, int]]
     adapters: AdapterUse | None
 
 
-class Computed(NamedTuple):
+class StepResult(NamedTuple):
     # Final states: of every token if the engine speculates, and of those that have logits.
     states: Tensor
     hidden: Tensor
@@ -59,14 +59,14 @@ class Executor(Protocol):
     def padded_size(self, decodes: int) -> int | None:
         """That of the graph for so many, if there is one."""
 
-    def submit(self, step: Step) -> Callable[[], Computed]:
+    def submit(self, step: WorkerStep) -> Callable[[], StepResult]:
         """Other processes start at once, and this one when the function is called.
 
         Each must be, in order, and in torch's inference mode.
         """
 
     def read_blocks(self, block_ids: Sequence[int]) -> Tensor:
-        """As in an `Arrival`. Their steps must have ended, and then any thread may call it."""
+        """As in an `IncomingKV`. Their steps must have ended, and then any thread may call it."""
 
     def page_in(self, blocks: int) -> None:
         """Writes zeros to the first so many. No request may hold any."""

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from testbed.real.runner.batch import Changes
-from testbed.real.runner.inputs import Inputs, Shape, views_of
+from testbed.real.runner.inputs import InputShape, StepInputs, views_of
+from testbed.real.runner.persistent_batch import TableChanges
 from testbed.real.worker.transfers import Values, as_array, upload
 
 
@@ -22,20 +22,20 @@ class InputBuffers:
         self.tables = torch.zeros(table_shape, dtype=torch.int32, device=device)
         self._flat_tables = self.tables.view(-1)
 
-    def inputs(self, shape: Shape) -> Inputs:
+    def inputs(self, shape: InputShape) -> StepInputs:
         return self._views(shape)[1]
 
-    def load(self, shape: Shape, inputs: Values, changes: Changes) -> None:
+    def load(self, shape: InputShape, inputs: Values, changes: TableChanges) -> None:
         self._views(shape)[0].copy_(torch.as_tensor(inputs), non_blocking=True)
         if changes[0]:
             arrays = np.array(changes[0], np.int64), np.array(changes[1], np.int32)
             places, blocks = (upload(own, self.tables.device) for own in arrays)
             self._flat_tables.index_copy_(0, places, blocks)
 
-    def token_ids(self, shape: Shape) -> Tensor:
+    def token_ids(self, shape: InputShape) -> Tensor:
         return self._ids.index_select(0, self.inputs(shape).sources)
 
-    def keep(self, shape: Shape, tokens: Values) -> None:
+    def keep(self, shape: InputShape, tokens: Values) -> None:
         """Takes the sampled tokens, as their rows' next inputs."""
         rows = self.inputs(shape).sample_rows[: len(tokens)]
         self._ids.index_copy_(0, rows.long(), torch.as_tensor(tokens).int())
@@ -51,15 +51,15 @@ class HostInputBuffers(InputBuffers):
         tokens = torch.zeros(input_size, dtype=torch.int32)
         self._token_array, self._tokens = tokens.numpy(), lru_cache(64)(lambda count: tokens[:count])
 
-    def load(self, shape: Shape, inputs: Values, changes: Changes) -> None:
+    def load(self, shape: InputShape, inputs: Values, changes: TableChanges) -> None:
         self._id_array[self._rows : self._rows + shape.size] = as_array(inputs)
         for place, block in zip(*changes, strict=True):
             self._entries[place] = block
 
-    def token_ids(self, shape: Shape) -> Tensor:
+    def token_ids(self, shape: InputShape) -> Tensor:
         """The next call overwrites them."""
         self._token_array[: shape.tokens] = self._id_array.take(self._arrays(shape)[1].sources)
         return self._tokens(shape.tokens)
 
-    def keep(self, shape: Shape, tokens: Values) -> None:
+    def keep(self, shape: InputShape, tokens: Values) -> None:
         self._id_array.put(self._arrays(shape)[1].sample_rows[: len(tokens)], as_array(tokens))

@@ -21,12 +21,12 @@ from testbed.real.models.shard import Shard
 from testbed.real.parallel.mesh import Mesh
 from testbed.real.parallel.model import ShardedModel
 from testbed.real.worker.device import Device
-from testbed.real.worker.graphs import bucket_sizes
+from testbed.real.worker.graph_runner import bucket_sizes
 from testbed.real.worker.memory import Peaks, profile_memory
 from testbed.real.worker.weight_offloader import WeightOffloader
 from testbed.real.worker.worker import Worker
 
-SMALLER_MODEL = "try a smaller --model, or a 16-bit --dtype"
+SMALLER_MODEL_HINT = "try a smaller --model, or a 16-bit --dtype"
 
 
 class LoadedModel:
@@ -38,7 +38,7 @@ class LoadedModel:
         self._slots_bytes = 0
         self._offloader: WeightOffloader | None = None
         self.mesh = Mesh(shard, device.torch_device) if settings.devices_per_replica > 1 else None
-        with device.blaming_memory(SMALLER_MODEL):
+        with device.reporting_oom(SMALLER_MODEL_HINT):
             weights, ops = load_weights(settings, shard, folder, device.torch_device)
         options = weights, ops, settings.enforce_eager, settings.kv_cache_dtype
         self.model = ShardedModel(self.mesh, *options) if self.mesh else Model(shard.config, *options)
@@ -53,7 +53,7 @@ class LoadedModel:
         """A GPU is profiled once, and the forward pass is taken to grow with the budget."""
         device, settings, model = self._device, self._settings, self.model
         if device.is_gpu and self._peaks is None:
-            with device.blaming_memory("lower --max-num-batched-tokens or --max-num-seqs"):
+            with device.reporting_oom("lower --max-num-batched-tokens or --max-num-seqs"):
                 self._peaks = profile_memory(model, budget, seqs, real_block_size(settings), device.peak_bytes)
                 self._slots_bytes = device.peak_bytes(self._new_slots)
         draft_logits_bytes = 4 * min(budget, seqs * drafts) * model.config.vocab_size
@@ -68,12 +68,12 @@ class LoadedModel:
         pool_bytes = config.num_blocks * config.block_size * self.model.kv_bytes_per_token
         if pool_bytes > device.memory_bytes:
             raise InputError(f"--num-blocks asks for {pool_bytes / GIB:,.1f} GiB, more than the device has. Lower it.")
-        with device.blaming_memory("lower --gpu-memory-utilization or --num-blocks, or pass --enforce-eager"):
+        with device.reporting_oom("lower --gpu-memory-utilization or --num-blocks, or pass --enforce-eager"):
             if self._offloader:
                 self._offloader.restore()
             return Worker(self.model, config, bucket_sizes(config) if self.has_graphs else [], self._new_slots())
 
-    def vacate_device(self, *more_weights: Any) -> None:
+    def offload_weights(self, *more_weights: Any) -> None:
         """Once no worker is left. The next one brings the weights back."""
         gc.collect()
         if self._device.is_gpu:

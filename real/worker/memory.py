@@ -10,7 +10,7 @@ from testbed.kernels.interface import NO_SLOT
 from testbed.policy.request import Request
 from testbed.real.models.decoder import Model
 from testbed.real.output_processor import RequestState
-from testbed.real.runner.inputs import Inputs, Shape
+from testbed.real.runner.inputs import InputShape, StepInputs
 from testbed.real.runner.sampling import Sampler
 from testbed.real.worker.transfers import upload
 from testbed.serving.params import MAX_LOGPROBS, SamplingParams
@@ -35,20 +35,20 @@ def profile_memory(
     device, config = model.device, model.config
 
     def forward() -> None:
-        shape = Shape(tokens, 1)
+        shape = InputShape(tokens, 1)
         values = np.zeros(shape.size, np.int32)
-        staged = Inputs.over(values, shape)
+        staged = StepInputs.over(values, shape)
         staged.slots[:], staged.query_start[1] = NO_SLOT, tokens
-        inputs, width = Inputs.over(upload(values, device), shape), -(-config.max_position_embeddings // block_size)
+        inputs, width = StepInputs.over(upload(values, device), shape), -(-config.max_position_embeddings // block_size)
         batch = inputs.attention(torch.zeros(1, width, dtype=torch.int32, device=device), tokens, tokens)
         model.forward(inputs.known_ids, inputs.positions, model.allocate_kv(1, block_size), batch)
 
     def sample() -> None:
         sampler = Sampler(device, seqs, config.vocab_size, ())
         for row in range(seqs):
-            sampler.seat(row, RequestState(Request(row, 1, 1), [0], _COSTLIEST))
+            sampler.add_request(row, RequestState(Request(row, 1, 1), [0], _COSTLIEST))
         hidden = model.weights.norm.new_zeros(seqs, config.hidden_size)
-        sampler.sample(model.logits(hidden), sampler.draws(np.arange(seqs), np.ones(seqs)))
+        sampler.sample(model.logits(hidden), sampler.build_metadata(np.arange(seqs), np.ones(seqs)))
 
     tables_bytes = 4 * seqs * -(-config.max_position_embeddings // block_size)
     return Peaks(tokens, peak_of(forward), (peak_of(sample) if config.has_head else 0) + tables_bytes)

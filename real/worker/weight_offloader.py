@@ -25,7 +25,7 @@ class WeightOffloader:
             self._kept.pop()
 
 
-def size_of(nested: tuple[Any, ...]) -> int:
+def total_bytes(nested: tuple[Any, ...]) -> int:
     return sum(tensor.nbytes for tensor in _tensors(nested))
 
 

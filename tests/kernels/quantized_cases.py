@@ -4,7 +4,7 @@ import torch
 
 from testbed.kernels.backends import select_backend
 from testbed.kernels.interface import AttentionBatch, Matrix, Rotation
-from testbed.kernels.quantization import CACHE_FLOATS, Quantized, eight_to_a_word, joined
+from testbed.kernels.quantization import CACHE_FLOATS, Quantized, concatenate, pack_int4
 from tests.kernels.cases import TOLERANCE, assert_close, make_inputs, random
 
 # Rows, outputs, inputs and the group: every size of tile, part of a panel, and several blocks of rows.
@@ -25,9 +25,9 @@ def quantized_matrix(backend, name, outputs, inputs, group, dtype, device="cpu")
         steps = codes.view(torch.float8_e4m3fn).float().nan_to_num()
         codes = steps.to(torch.float8_e4m3fn).view(torch.uint8)
     elif name == "w4a16":
-        codes = eight_to_a_word(steps)
+        codes = pack_int4(steps)
     scales = (random(outputs, inputs // group) / reach).to(dtype)
-    codes, by_group = joined([Quantized(codes.to(device), scales.to(device))])
+    codes, by_group = concatenate([Quantized(codes.to(device), scales.to(device))])
     return Matrix(backend.pack(codes), None, outputs, by_group), steps * scales.double().repeat_interleave(group, 1)
 
 

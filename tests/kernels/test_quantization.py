@@ -11,7 +11,7 @@ from testbed.errors import InputError
 from testbed.kernels import cpu, reference
 from testbed.kernels.check import product_is_wrong, wrong_kernels
 from testbed.kernels.cpu import simd
-from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES, dequantize, joined, quantize
+from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES, concatenate, dequantize, quantize
 from tests.kernels.cases import CASES, random
 from tests.kernels.quantized_cases import GROUPED_SHAPES, check_fp8_cache, check_quantized_products, quantized_matrix
 
@@ -23,7 +23,7 @@ def test_rounding_loses_what_the_format_must_whatever_a_rows_size(name, groups, 
     weight[7] = 0
     codes, scales = quantize(weight, name)
     assert (codes.dtype, scales.dtype, scales.shape) == (WEIGHT_DTYPES[name], dtype, (41, groups))
-    lost = (dequantize(*joined([quantize(weight[:9], name), quantize(weight[9:], name)])) - weight).norm(dim=1)
+    lost = (dequantize(*concatenate([quantize(weight[:9], name), quantize(weight[9:], name)])) - weight).norm(dim=1)
     assert (lost <= 1.3 * error * weight.float().norm(dim=1)).all()
     assert (lost / weight.float().norm(dim=1)).nanmean() < error
 

@@ -24,7 +24,7 @@ from testbed.real.models.weights import arrange, random_source
 from testbed.real.output_processor import FIXED_LENGTH, RequestState
 from testbed.real.runner import model_runner
 from testbed.real.worker import compiling
-from testbed.real.worker.graphs import bucket_sizes
+from testbed.real.worker.graph_runner import bucket_sizes
 from testbed.real.worker.memory import profile_memory
 from testbed.real.worker.weight_offloader import WeightOffloader
 from testbed.real.worker.worker import Worker

@@ -11,10 +11,10 @@ import torch
 
 from testbed import LLM, EngineError, InputError, SamplingParams, benchmark
 from testbed.config.settings import Settings
-from testbed.kernels.quantization import dequantize, joined, quantize
+from testbed.kernels.quantization import concatenate, dequantize, quantize
 from testbed.real.models.loader import find_model, load_weights
 from testbed.real.models.shard import Shard
-from testbed.real.worker.weight_offloader import size_of
+from testbed.real.worker.weight_offloader import total_bytes
 from tests.real.oracle import greedy_tokens
 from tests.real.test_llm import PROMPTS, TIGHT
 from tests.real.tiny import EXPERTS, generated, make_tiny_llama
@@ -113,7 +113,7 @@ def test_a_layout_that_cannot_work_is_refused(tiny, settings, words):
 def test_a_rank_holds_only_its_share(tiny):
     config, folder = find_model(settings := Settings(model=str(tiny), attention_backend="reference"))
     whole, share = (
-        size_of(load_weights(settings, Shard(config, *layout), folder, torch.device("cpu"))[0])
+        total_bytes(load_weights(settings, Shard(config, *layout), folder, torch.device("cpu"))[0])
         for layout in ((1, 1), (2, 2))
     )
     assert share == pytest.approx(whole / 4, rel=0.02)
@@ -126,5 +126,5 @@ def test_the_shares_of_quantised_weights_make_up_the_whole(tiny, name):
     for projection, shape, along in (("q_proj", (32, 64), 0), ("o_proj", (64, 32), 1)):
         shares = [Shard(config, 2, rank=rank).quantized_source(lambda *_: stored)(projection, shape) for rank in (0, 1)]
         assert torch.equal(
-            torch.cat([dequantize(*joined([own])) for own in shares], along), dequantize(*joined([stored]))
+            torch.cat([dequantize(*concatenate([own])) for own in shares], along), dequantize(*concatenate([stored]))
         )

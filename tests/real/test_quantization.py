@@ -11,7 +11,7 @@ from testbed import LLM, InputError, SamplingParams
 from testbed.config.settings import Settings
 from testbed.cost.deployment import Deployment
 from testbed.kernels.interface import Matrix
-from testbed.kernels.quantization import WEIGHT_DTYPES, dequantize, joined, quantize
+from testbed.kernels.quantization import WEIGHT_DTYPES, concatenate, dequantize, quantize
 from testbed.models.catalog import find_config
 from testbed.real.models.checking import check_kernels
 from testbed.real.models.loader import load_model
@@ -33,7 +33,7 @@ def test_tokens_are_those_of_transformers_on_the_rounded_weights(tmp_path, name,
     plain, other = (make_tiny_llama(tmp_path / own, family="qwen2", tie_word_embeddings=tied) for own in "ab")
     llm, weights = LLM(plain, quantization=name, **PLAINLY), load_file(plain / "model.safetensors")
     narrow = [key for key in weights if "proj.w" in key or ("embed" in key and tied and name == "int8")]
-    rounded = {key: dequantize(*joined([quantize(weights[key], name)])) for key in narrow}
+    rounded = {key: dequantize(*concatenate([quantize(weights[key], name)])) for key in narrow}
     save_file(weights | rounded, other / "model.safetensors")
     assert [own.token_ids for own in generate(llm, GREEDY, PROMPTS[3:])] == greedy_tokens(other, PROMPTS[3:], 20)
     assert (llm._engine.model.weights.head.scales is not None) == (tied and name == "int8")

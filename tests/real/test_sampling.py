@@ -39,9 +39,9 @@ def sampler_of(params, seed=0, history=(0,), prompt_tokens=1):
     sampler, rows = Sampler(DEVICE, len(params), VOCAB_SIZE, ()), np.arange(len(params))[::-1]
     sampler.reset(seed)
     for row, own in zip(rows, params, strict=True):
-        sampler.seat(row, RequestState(Request(0, prompt_tokens, 1), list(history), own))
+        sampler.add_request(row, RequestState(Request(0, prompt_tokens, 1), list(history), own))
     lengths = np.full(len(rows), len(history))
-    return lambda logits: torch.as_tensor(sampler.sample(logits.clone(), sampler.draws(rows, lengths))[0])
+    return lambda logits: torch.as_tensor(sampler.sample(logits.clone(), sampler.build_metadata(rows, lengths))[0])
 
 
 def random_logits(num_rows, seed=0):

@@ -5,7 +5,7 @@ import numpy as np
 from testbed.policy.core.output import DecodeBatchChanges
 from testbed.policy.request import Request
 from testbed.real.output_processor import RequestState
-from testbed.real.runner.inputs import Inputs
+from testbed.real.runner.inputs import StepInputs
 
 
 class Decodes:
@@ -45,7 +45,7 @@ class Decodes:
         self.generations, self.rows = generations, self._rows[: len(generations)].copy()
         self.longest = int(self._lengths[: len(generations)].max())
 
-    def stage(self, changes: DecodeBatchChanges, inputs: Inputs) -> None:
+    def stage(self, changes: DecodeBatchChanges, inputs: StepInputs) -> None:
         """Moves each on by one token."""
         self._state += self._stride
         self.longest += 1
@@ -56,7 +56,10 @@ class Decodes:
         inputs.table_rows[:count] = inputs.sources[:count] = inputs.sample_rows[:count] = self.rows
         inputs.positions[:count], inputs.seq_lens[:count] = self._positions[:count], self._lengths[:count]
         inputs.slots[:count] = self._slots[:count]
-        inputs.query_start[: count + 1], inputs.sample_at[:count] = self._counting[: count + 1], self._counting[:count]
+        inputs.query_start[: count + 1], inputs.logits_indices[:count] = (
+            self._counting[: count + 1],
+            self._counting[:count],
+        )
         for request, position in changes.joined:
             place = self._place_of[request]
             # One that was preempted may never have sampled in its present row.

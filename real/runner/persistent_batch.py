@@ -10,26 +10,31 @@ from testbed.config.engine import EngineConfig
 from testbed.policy.core.output import Chunk, DecodeBatchChanges, SchedulerOutput
 from testbed.policy.request import Request
 from testbed.real.output_processor import RequestState
-from testbed.real.runner.decodes import Decodes
-from testbed.real.runner.inputs import Inputs
-
-Changes = tuple[list[int], list[int]]
+from testbed.real.runner.decode_inputs import Decodes
+from testbed.real.runner.inputs import StepInputs
 
 
-class Staged(NamedTuple):
-    """What a step needs beside its `Inputs`."""
+class TableChanges(NamedTuple):
+    """The entries that a step adds to the block tables."""
+
+    flat_indices: list[int]
+    block_ids: list[int]
+
+
+class StagedBatch(NamedTuple):
+    """What a step needs beside its `StepInputs`."""
 
     max_query_len: int
     max_seq_len: int
     # New entries of the block tables: their flat indices, and their blocks.
-    table_changes: Changes
+    table_changes: TableChanges
     # Of the sequences that sample: the rows, their generations, and the lengths before the sample.
     rows: np.ndarray
     generations: list[RequestState]
     lengths: np.ndarray
     # Of those that have drafts: the rows, and each draft's place in the batch.
     draft_rows: Sequence[int] = ()
-    drafts_at: Sequence[int] = ()
+    draft_indices: Sequence[int] = ()
 
 
 def table_shape(config: EngineConfig) -> tuple[int, int]:
@@ -75,24 +80,24 @@ class PersistentBatch:
             self.generations[row], self._table_ends[row] = generations[request], row * self._width
         return [self._row_of[chunk.request] for chunk in plan.admitted]
 
-    def stage(self, plan: SchedulerOutput, inputs: Inputs) -> Staged:
+    def stage(self, plan: SchedulerOutput, inputs: StepInputs) -> StagedBatch:
         """Fills the inputs, less any padding. It must be given every plan, in order."""
         if not plan.decode_batch_changes or plan.decode_batch_changes.is_new:
             self._decodes.clear()
         if plan.decode_batch_changes:
             staged = self._stage_decode_batch(plan.decode_batch_changes, inputs)
         else:
-            staged = Staged(0, 0, ([], []), inputs.sample_rows[:0], [], inputs.seq_lens[:0])
+            staged = StagedBatch(0, 0, TableChanges([], []), inputs.sample_rows[:0], [], inputs.seq_lens[:0])
         return self._stage_chunks(plan.chunks, staged, inputs) if plan.chunks else staged
 
-    def spell_out(self, inputs: Inputs, tokens: int) -> None:
+    def spell_out(self, inputs: StepInputs, tokens: int) -> None:
         """Gives every id from the host, for devices that never see the samples. None of them may be pending."""
         at = np.flatnonzero(inputs.sources[:tokens] < self.num_rows)
         wanted = zip(inputs.sources[at].tolist(), inputs.positions[at].tolist(), strict=True)
         inputs.known_ids[at] = [self.generations[row].token_ids[position] for row, position in wanted]
         inputs.sources[at] = self.num_rows + at
 
-    def _stage_decode_batch(self, changes: DecodeBatchChanges, inputs: Inputs) -> Staged:
+    def _stage_decode_batch(self, changes: DecodeBatchChanges, inputs: StepInputs) -> StagedBatch:
         decodes, row_of, table_ends, places = self._decodes, self._row_of, self._table_ends, []
         if changes.left or changes.joined:
             joined = [(row := row_of[own], self.generations[row], position) for own, position in changes.joined]
@@ -102,9 +107,9 @@ class PersistentBatch:
             places.append(table_ends[row := row_of[request]])
             table_ends[row] += 1
         samplers = decodes.rows, decodes.generations, inputs.seq_lens[: len(decodes.generations)]
-        return Staged(1, decodes.longest, (places, changes.new_blocks.copy()), *samplers)
+        return StagedBatch(1, decodes.longest, TableChanges(places, changes.new_blocks.copy()), *samplers)
 
-    def _stage_chunks(self, chunks: list[Chunk], decode_batch: Staged, inputs: Inputs) -> Staged:
+    def _stage_chunks(self, chunks: list[Chunk], decode_batch: StagedBatch, inputs: StepInputs) -> StagedBatch:
         """Puts them after the cohort."""
         first, rows = len(decode_batch.generations), [self._row_of[chunk.request] for chunk in chunks]
         ends = [chunk.start + chunk.tokens for chunk in chunks]
@@ -115,7 +120,7 @@ class PersistentBatch:
         self._stage_tokens(chunks, rows, bounds, inputs)
 
         (places, blocks), generations = decode_batch.table_changes, decode_batch.generations.copy()
-        sample_at, sample_rows, lengths, draft_rows, drafts_at = [], [], [], [], list[int]()
+        logits_indices, sample_rows, lengths, draft_rows, draft_indices = [], [], [], [], list[int]()
         for chunk, row, end, after in zip(chunks, rows, ends, bounds[1:], strict=True):
             had, needed = self._table_ends[row] - row * self._width, -(-end // self._block_size)
             if needed > had:
@@ -124,20 +129,20 @@ class PersistentBatch:
                 self._table_ends[row] += needed - had
             if chunk.samples:
                 generations.append(self.generations[row])
-                sample_at.append(after - 1 - chunk.drafts)
+                logits_indices.append(after - 1 - chunk.drafts)
                 sample_rows.append(row)
                 lengths.append(end - chunk.drafts)
             if chunk.drafts:
                 draft_rows.append(row)
-                drafts_at += range(after - chunk.drafts, after)
+                draft_indices += range(after - chunk.drafts, after)
         samples, all_lengths = len(generations), inputs.seq_lens[: len(generations)].copy()
-        inputs.sample_at[first:samples], inputs.sample_rows[first:samples] = sample_at, sample_rows
+        inputs.logits_indices[first:samples], inputs.sample_rows[first:samples] = logits_indices, sample_rows
         all_lengths[first:] = lengths
         most_tokens, longest = max(chunk.tokens for chunk in chunks), max(decode_batch.max_seq_len, *ends)
         samplers = inputs.sample_rows[:samples].copy(), generations, all_lengths
-        return Staged(most_tokens, longest, (places, blocks), *samplers, draft_rows, drafts_at)
+        return StagedBatch(most_tokens, longest, TableChanges(places, blocks), *samplers, draft_rows, draft_indices)
 
-    def _stage_tokens(self, chunks: list[Chunk], rows: list[int], bounds: list[int], inputs: Inputs) -> None:
+    def _stage_tokens(self, chunks: list[Chunk], rows: list[int], bounds: list[int], inputs: StepInputs) -> None:
         """Each token's id, position and slot. A chunk's tokens lie between two `bounds`."""
         size, ids, written = self._block_size, list[int](), list[int]()
         # Of each chunk: what to add to a token's place for its source, its position, and its slot among `written`'s.

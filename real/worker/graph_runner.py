@@ -17,7 +17,7 @@ def bucket_sizes(config: EngineConfig) -> list[int]:
     return sizes[: bisect_left(sizes, config.max_num_seqs) + 1]
 
 
-class Graphs:
+class GraphRunner:
     """Off a GPU nothing is captured, and the same function runs on the same fixed buffers."""
 
     def __init__(self, sizes: Sequence[int], blank: Callable[[int], None], forward: Callable[[int], Tensor]) -> None:
