@@ -42,10 +42,10 @@ _LIMITS = {
     ],
     "Files": [
         ("A trace or table, once unpacked", "MiB", "config.tables:MAX_BYTES"),
-        ("A table's header", "characters", "config.tables:_LONGEST_HEADER"),
+        ("A table's header", "characters", "config.tables:_MAX_HEADER_CHARACTERS"),
         ("A number in a table of runs", "", "interop.importers.table_rows:_MAX_NUMBER"),
-        ("Different fields in a JSON trace", "", "workload.traces.json_records:_MAX_FIELDS"),
-        ("A priority in a trace, either side of zero", "", "workload.traces.terms:_MAX_PRIORITY"),
+        ("Different fields in a JSON trace", "", "workload.traces.sources.json_records:_MAX_FIELDS"),
+        ("A priority in a trace, either side of zero", "", "workload.traces.rows.attributes:_MAX_PRIORITY"),
         ("A JSON file of settings, a model's config or a benchmark's result", "MiB", "config.files:MAX_TEXT_BYTES"),
         ("A YAML file, with its aliases written out", "characters", "config.files:MAX_YAML_CHARACTERS"),
         ("Nesting in a file of settings, or in a flag's JSON", "levels", "config.files:MAX_NESTING"),

@@ -15,7 +15,7 @@ from testbed.errors import InputError
 
 MAX_BYTES = 512 << 20
 _LINES_BEFORE_HEADER = 50
-_LONGEST_HEADER = 100_000
+_MAX_HEADER_CHARACTERS = 100_000
 _PIECE = 1 << 22
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 _NO_WAIT = getattr(os, "O_NONBLOCK", 0)
@@ -114,7 +114,7 @@ def lines_of(text: str) -> Iterator[str]:
         start = end
 
 
-def plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """A column's name without its case, spaces and punctuation."""
     return "".join(filter(str.isalnum, name.lower()))
 
@@ -129,7 +129,7 @@ class Header(NamedTuple):
 def possible_headers(lines: Iterable[str]) -> Iterator[Header]:
     """Each of the first lines, split at each delimiter."""
     for number, line in enumerate(islice(lines, _LINES_BEFORE_HEADER), 1):
-        for delimiter in ",;\t|" if len(line) <= _LONGEST_HEADER else "":
+        for delimiter in ",;\t|" if len(line) <= _MAX_HEADER_CHARACTERS else "":
             names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
             while names and not names[-1]:
                 names.pop()

@@ -2,7 +2,7 @@
 
 from testbed.config.groups.deployment import ANY_GPU
 from testbed.config.settings import Settings
-from testbed.config.tables import plain
+from testbed.config.tables import plain_name
 from testbed.cost.gpus import Gpu, known_gpu
 
 # Round figures of the order that clouds ask on demand. They are no quote, and results say when they are used.
@@ -23,9 +23,9 @@ def hourly_price(settings: Settings, gpu: Gpu | None, own_names: set[str]) -> tu
 
     Raises `InputError` if `--gpu-price` names a GPU that is neither known nor among `own_names`.
     """
-    own = {plain(name): name for name in own_names}
+    own = {plain_name(name): name for name in own_names}
     prices = {
-        name if name == ANY_GPU else own.get(plain(name)) or known_gpu(name, "--gpu-price").name: price
+        name if name == ANY_GPU else own.get(plain_name(name)) or known_gpu(name, "--gpu-price").name: price
         for name, price in (settings.gpu_price or {}).items()
     }
     price = prices.get(gpu.name if gpu else ANY_GPU, prices.get(ANY_GPU))

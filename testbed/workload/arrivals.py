@@ -30,7 +30,7 @@ class Arrivals:
         if self._burstiness != math.inf:
             gaps = np.random.default_rng(seed).gamma(self._burstiness, 1 / self._burstiness, count)
         gaps[0] = 0
-        # An absurdly low rate overflows, and `clock` refuses it.
+        # An absurdly low rate overflows, and `round_times_ns` refuses it.
         with np.errstate(invalid="ignore", over="ignore"):
             times_ns = np.cumsum(gaps) * (requests_each * NS_PER_S / rate)
         if len(self._factors) > 1:
@@ -38,10 +38,10 @@ class Arrivals:
             reached_ns = np.cumsum([0, *np.diff(self._edges) * self._factors]) * span_ns
             beyond_ns = np.maximum(0, times_ns - reached_ns[-1]) / self._factors[-1]
             times_ns = np.interp(times_ns, reached_ns, self._edges * span_ns) + beyond_ns
-        return clock(times_ns)
+        return round_times_ns(times_ns)
 
 
-def clock(times_ns: Floats) -> Column:
+def round_times_ns(times_ns: Floats) -> Column:
     if not times_ns[-1] <= MAX_NS:
         raise InputError("--request-rate is so low that the run would last over a century. Raise it.")
     return np.rint(times_ns).astype(np.int64)

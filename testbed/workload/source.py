@@ -16,7 +16,7 @@ from testbed.config.units import NS_PER_S, delay_ns
 from testbed.errors import InputError, choices_hint
 from testbed.policy.request import Limits
 from testbed.workload.adapters import check_adapters, with_adapters
-from testbed.workload.arrivals import Arrivals, clock
+from testbed.workload.arrivals import Arrivals, round_times_ns
 from testbed.workload.draws import Stream, draw, generator, pick
 from testbed.workload.synthetic import Synthetic, content_settings
 from testbed.workload.trace import Trace
@@ -142,7 +142,7 @@ class LoadSource:
         if self.timed or rate == math.inf:
             if workload.rate is None and rate != math.inf:
                 raise InputError("--request-rate cannot rescale a trace whose requests all have the same time.")
-            return replace(workload, arrival_ns=clock(workload.arrival_ns * ((workload.rate or 0) / rate)))
+            return replace(workload, arrival_ns=round_times_ns(workload.arrival_ns * ((workload.rate or 0) / rate)))
         conversation = np.cumsum(workload.openers) - 1
         count = int(conversation[-1]) + 1
         turns = self._synthetic.mean_turns if self.trace is None else len(workload) / count

@@ -4,7 +4,7 @@ from datetime import date
 from typing import Any
 
 from testbed.config.settings import Settings, flag_name
-from testbed.config.tables import plain
+from testbed.config.tables import plain_name
 from testbed.config.versions import nearest_version, version_on
 from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE
 from testbed.errors import InputError
@@ -25,7 +25,7 @@ _SHORT_NAMES = {
     "replicas": ("dp", "dp_size", "data_parallel_size"),
     "engine_version": ("vllm_version",),
 }
-_SETTING_BY_KEY = {plain(key): name for name in _SETTINGS for key in (name, *_SHORT_NAMES.get(name, ()))}
+_SETTING_BY_KEY = {plain_name(key): name for name in _SETTINGS for key in (name, *_SHORT_NAMES.get(name, ()))}
 # Parts of the `backend` values that name an engine other than vLLM.
 _OTHER_ENGINES = ("sglang", "trt", "tensorrt", "tgi", "lmdeploy", "deepspeed", "scalellm", "llama.cpp")
 
@@ -36,7 +36,7 @@ def recorded_settings(result: BenchResult) -> dict[str, Any]:
     # SGLang's benchmark stores the server's arguments, of which only the sizes mean what ours do.
     if isinstance(server_info := keys.get("server_info"), dict):
         keys |= {key: server_info.get(key) for key in ("tp_size", "pp_size", "dp_size")}
-    named = ((_SETTING_BY_KEY.get(plain(key)), value) for key, value in keys.items())
+    named = ((_SETTING_BY_KEY.get(plain_name(key)), value) for key, value in keys.items())
     return {name: value for name, value in named if name and value is not None}
 
 
@@ -61,7 +61,7 @@ def server_settings(name: str, result: BenchResult, given: Settings, warnings: l
         usable |= _version_setting(name, result, recorded, warnings)
     settings = given.overridden(usable, _SETTINGS, f"--from {name}")
     for setting in sorted(recorded.keys() & given.model_fields_set):
-        if plain(str(recorded[setting])) != plain(str(getattr(given, setting))):
+        if plain_name(str(recorded[setting])) != plain_name(str(getattr(given, setting))):
             warnings.append(f"{flag_name(setting)} is used in place of the {recorded[setting]} in {name}.")
 
     if any(engine in (result.backend or "") for engine in _OTHER_ENGINES):

@@ -16,7 +16,7 @@ from testbed.errors import InputError
 from testbed.interop.importers.measurements import LENGTH_SPREAD
 from testbed.interop.importers.table_rows import Row
 from testbed.policy.request import NO_LIMITS
-from testbed.workload.arrivals import clock
+from testbed.workload.arrivals import round_times_ns
 from testbed.workload.traces import read_trace
 from testbed.workload.workload import Column, Workload
 
@@ -146,7 +146,7 @@ def _synthetic(
     gaps = np.ones(count)
     if burstiness != math.inf:
         gaps = np.random.default_rng(0).gamma(burstiness, 1 / burstiness, count)
-    arrival_ns = clock((np.cumsum(gaps) - gaps[0]) * (NS_PER_S / rate))
+    arrival_ns = round_times_ns((np.cumsum(gaps) - gaps[0]) * (NS_PER_S / rate))
     return Workload(arrival_ns, lengths(1, *inputs), lengths(2, *outputs))
 
 

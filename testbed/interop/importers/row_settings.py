@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from testbed.config.fields import pairs
 from testbed.config.pools import pools_of
 from testbed.config.settings import Settings, definitions, flag_name, parse_settings
-from testbed.config.tables import plain
+from testbed.config.tables import plain_name
 from testbed.config.versions import OLDEST_VLLM, nearest_version, parse_version, version_on, version_text
 from testbed.errors import InputError
 from testbed.interop.importers.table_rows import Row
@@ -53,7 +53,7 @@ def setting_columns() -> dict[str, str]:
     """Returns the setting for each plain name that a column may have, and `prefill_NAME` for a pool's."""
     keys = {}
     for name, _, flag in definitions():
-        for spelling in map(plain, (name, *flag.aliases, *_SHORT_NAMES.get(name, ()))):
+        for spelling in map(plain_name, (name, *flag.aliases, *_SHORT_NAMES.get(name, ()))):
             keys[spelling] = name
             if name in _TYPES or name == "gpu":
                 # `prefill_replicas` is a setting itself, so `prefill_dp` needs a key of its own.

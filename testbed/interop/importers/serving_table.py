@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from testbed.config.tables import plain
+from testbed.config.tables import plain_name
 from testbed.errors import InputError
 from testbed.interop.importers.measurements import Measurement
 from testbed.interop.importers.row_load import LOAD_COLUMNS, NUMERIC_LOAD_COLUMNS, row_load
@@ -69,7 +69,7 @@ def is_serving_table(path: Path) -> bool:
 def _column_keys() -> dict[str, str]:
     own_names = (*_OTHER_COLUMNS, *_DESCRIPTIVE, *NUMERIC_LOAD_COLUMNS, *_FIGURES.values(), *_REPORTED)
     keys = {name: name for name in own_names} | LOAD_COLUMNS | _FIGURES | {"num_gpus": "gpus"}
-    return setting_columns() | {plain(name): key for name, key in keys.items()}
+    return setting_columns() | {plain_name(name): key for name, key in keys.items()}
 
 
 def _measurement(row: Row, folder: Path, warnings: list[str]) -> Measurement:

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from testbed.config.settings import Settings
-from testbed.config.tables import plain
+from testbed.config.tables import plain_name
 from testbed.config.units import NS_PER_S
 from testbed.errors import InputError
+from testbed.workload.traces.cells.dates import calendar_days
+from testbed.workload.traces.cells.numbers import find_decimal_mark, is_number, parse_numbers
+from testbed.workload.traces.cells.times import NS_PER_UNIT, WITH_UNIT, Nanoseconds, epoch_ns
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.dates import calendar_days
-from testbed.workload.traces.files import open_grid
-from testbed.workload.traces.json_records import JsonSource
-from testbed.workload.traces.numbers import is_number, numbers, shown_decimal_mark
-from testbed.workload.traces.table_source import GAP_WORDS, CellError, Cells, is_blank
-from testbed.workload.traces.times import NS_PER_UNIT, WITH_UNIT, Nanoseconds, epoch_ns
+from testbed.workload.traces.sources.base import GAP_WORDS, CellError, Cells, is_blank
+from testbed.workload.traces.sources.json_records import JsonSource
+from testbed.workload.traces.sources.opening import open_table
 
 _SWITCHES = dict.fromkeys(("true", "yes", "y", "on", "enabled"), True)
 _SWITCHES |= dict.fromkeys(("false", "no", "n", "off", "disabled"), False)
@@ -33,7 +33,7 @@ class Table:
         """The `numeric` keys' columns share one decimal mark. Raises `InputError`."""
         self._keys = keys
         self.reading = ReadContext(path, Settings(), "", items)
-        grid, _ = open_grid(self.reading, self._recognise)
+        grid, _ = open_table(self.reading, self._recognise)
         if isinstance(grid, JsonSource):
             grid.load()
         self.grid = grid
@@ -44,11 +44,11 @@ class Table:
         for index, values in zip(named, grid.columns(named), strict=True):
             name = grid.names[index]
             cells = Cells.whole(name, [None if _is_gap(value) else value for value in values])
-            key = keys.get(plain(name), name)
+            key = keys.get(plain_name(name), name)
             if key in numeric and (unit := key.rpartition("_")[2]) in NS_PER_UNIT:
                 self._take_units(cells, unit)
             self.columns.setdefault(key, []).append(cells)
-        self._mark = shown_decimal_mark(
+        self._mark = find_decimal_mark(
             value for key in numeric for cells in self.columns.get(key, ()) for value in cells.values
         )
         # By a column's `id`, since two may have one name.
@@ -62,7 +62,7 @@ class Table:
                 self._scales[cells.name, index] = NS_PER_UNIT[match[2].lower()] / NS_PER_UNIT[column_unit]
 
     def _recognise(self, names: Sequence[str]) -> set[str]:
-        return {self._keys[name] for name in map(plain, names) if name in self._keys}
+        return {self._keys[name] for name in map(plain_name, names) if name in self._keys}
 
     def rows(self) -> list["Row"]:
         count = max((len(columns[0].values) for columns in self.columns.values()), default=0)
@@ -82,7 +82,7 @@ class Table:
         return value * self._scales.get((cells.name, index), 1)
 
     def _parse(self, cells: Cells, whole: bool) -> list[float]:
-        values = numbers(cells, self.grid.delimiter, _NUMBER_ADVICE, whole, self._mark)
+        values = parse_numbers(cells, self.grid.delimiter, _NUMBER_ADVICE, whole, self._mark)
         # A whole number in JSON may be too large for a float.
         return [float(min(max(value, -1), _MAX_NUMBER)) for value in values]
 

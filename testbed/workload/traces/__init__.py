@@ -16,15 +16,15 @@ from testbed.config.settings import Settings
 from testbed.workload.trace import Trace
 from testbed.workload.traces import bench, runs
 from testbed.workload.traces.chats import holds_whole_chats, read_chats
-from testbed.workload.traces.columns import Columns
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.files import open_grid
 from testbed.workload.traces.formats import refuse_unsupported
-from testbed.workload.traces.json_records import JsonSource
-from testbed.workload.traces.names import assign_roles, recognised_roles
-from testbed.workload.traces.outcomes import refuse_unsupported_rows
+from testbed.workload.traces.rows.columns import Columns
+from testbed.workload.traces.rows.outcomes import refuse_unsupported_rows
+from testbed.workload.traces.rows.roles import assign_roles, recognised_roles
+from testbed.workload.traces.sources.base import CellError, TableSource
+from testbed.workload.traces.sources.json_records import JsonSource
+from testbed.workload.traces.sources.opening import open_table
 from testbed.workload.traces.table import read_table
-from testbed.workload.traces.table_source import CellError, TableSource
 
 __all__ = ["read_trace"]
 
@@ -53,7 +53,7 @@ def _read(reading: ReadContext) -> tuple[Trace, bytes]:
     """Also returns the bytes of the file that held the requests."""
     if runs.is_folder(reading.path):
         return runs.read_folder(reading, reading.path)
-    grid, stored = open_grid(reading, partial(recognised_roles, reading))
+    grid, stored = open_table(reading, partial(recognised_roles, reading))
     if isinstance(grid, JsonSource):
         if runs.is_info(grid.first):
             return runs.read_beside(reading)

@@ -6,24 +6,24 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from testbed.config.tables import plain
+from testbed.config.tables import plain_name
 from testbed.config.units import NS_PER_S
+from testbed.workload.bench_load import BenchLoad, describe_error
 from testbed.workload.trace import Trace
-from testbed.workload.traces.bench_load import BenchLoad, describe_error
+from testbed.workload.traces.cells.numbers import parse_numbers, token_counts
+from testbed.workload.traces.cells.times import in_order
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.json_records import JsonSource
-from testbed.workload.traces.numbers import numbers, token_counts
+from testbed.workload.traces.sources.base import CellError, Cells
+from testbed.workload.traces.sources.json_records import JsonSource
 from testbed.workload.traces.table import usable_rows
-from testbed.workload.traces.table_source import CellError, Cells
-from testbed.workload.traces.times import in_order
 from testbed.workload.workload import Workload
 
 _FORMAT = "vllm bench serve"
 
 
 def is_result(record: dict[str, Any]) -> bool:
-    names = set(map(plain, record))
-    has_lists = any(plain(name) == "inputlens" and isinstance(value, list) for name, value in record.items())
+    names = set(map(plain_name, record))
+    has_lists = any(plain_name(name) == "inputlens" and isinstance(value, list) for name, value in record.items())
     return has_lists or {"completed", "totalinputtokens"} <= names
 
 
@@ -31,7 +31,7 @@ def read_bench(reading: ReadContext, records: JsonSource) -> Trace:
     """Raises `InputError`."""
     if records.has_several:
         raise reading.error(f"it holds several results of `{_FORMAT}`. Save the one to replay in a file of its own")
-    fields = {plain(name): value for name, value in records.first.items()}
+    fields = {plain_name(name): value for name, value in records.first.items()}
     try:
         load = BenchLoad.model_validate(records.first)
     except ValidationError as error:
@@ -42,7 +42,7 @@ def read_bench(reading: ReadContext, records: JsonSource) -> Trace:
         )
     lists: dict[str, Cells] = {}
     for name in ("input_lens", "output_lens", "start_times", "errors"):
-        values = fields.get(plain(name))
+        values = fields.get(plain_name(name))
         if values or name.endswith("lens"):
             if not isinstance(values, list) or (lists and len(values) != len(lists["input_lens"].values)):
                 raise reading.error(f"{name} must be a list with one value for each request. Save the result again")
@@ -86,6 +86,6 @@ def _requests(reading: ReadContext, lists: dict[str, Cells]) -> Workload:
     rows = usable_rows(reading, usable, "which failed in the benchmark.")
     arrival_ns = np.zeros(len(rows), dtype=np.int64)
     if "start_times" in lists:
-        starts_s = numbers(lists["start_times"].only(rows), "", "It must be a number of seconds")
+        starts_s = parse_numbers(lists["start_times"].only(rows), "", "It must be a number of seconds")
         arrival_ns, rows = in_order(reading, [round(start * NS_PER_S) for start in starts_s], rows)
     return Workload(arrival_ns, inputs[np.array(rows)], outputs[np.array(rows)])

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from testbed.config.distributions import MAX_TOKENS
-from testbed.config.tables import plain
+from testbed.config.tables import plain_name
 from testbed.workload.trace import Trace
-from testbed.workload.traces.columns import Columns
+from testbed.workload.traces.cells.token_counter import TokenCounter
 from testbed.workload.traces.context import ReadContext, counted
-from testbed.workload.traces.outcomes import served_rows
-from testbed.workload.traces.sessions import arrivals
-from testbed.workload.traces.table_source import CellError, is_blank, shown
-from testbed.workload.traces.terms import with_terms
-from testbed.workload.traces.text import TokenCounter
+from testbed.workload.traces.rows.attributes import with_terms
+from testbed.workload.traces.rows.columns import Columns
+from testbed.workload.traces.rows.outcomes import served_rows
+from testbed.workload.traces.rows.sessions import arrivals
+from testbed.workload.traces.sources.base import CellError, is_blank, shown
 from testbed.workload.workload import Column, Prefix, Workload
 
 _SYSTEM, _ASKS, _ANSWERS = range(3)
@@ -104,7 +104,7 @@ def read_chats(reading: ReadContext, columns: Columns) -> Trace:
     inputs, outputs, sessions, pause_ns, positions = np.array(rows, dtype=np.int64).T.copy()
     arrival_ns = starts_ns[positions] - starts_ns[positions[0]]
     workload = Workload(arrival_ns, inputs, outputs, prefixes=prefixes, session=sessions, pause_ns=pause_ns)
-    name = "ShareGPT" if plain(columns["messages"].name) == "conversations" else "Chat messages"
+    name = "ShareGPT" if plain_name(columns["messages"].name) == "conversations" else "Chat messages"
     return Trace(with_terms(reading, workload, columns.only(positions.tolist())), name, timed="time" in columns)
 
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from testbed.config.distributions import MAX_TOKENS
-from testbed.config.tables import plain
-from testbed.workload.traces.columns import Columns
+from testbed.config.tables import plain_name
+from testbed.workload.traces.cells.numbers import is_number, labels, whole_numbers
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.hash_ids import id_counts
-from testbed.workload.traces.names import UNIT_OF
-from testbed.workload.traces.numbers import is_number, labels, whole_numbers
-from testbed.workload.traces.table_source import CellError, Cells, TableSource, is_blank, shown
+from testbed.workload.traces.rows.columns import Columns
+from testbed.workload.traces.rows.hash_ids import id_counts
+from testbed.workload.traces.rows.roles import UNIT_OF
+from testbed.workload.traces.sources.base import CellError, Cells, TableSource, is_blank, shown
 from testbed.workload.workload import Column
 
 
@@ -57,8 +57,8 @@ def recognise(reading: ReadContext, grid: TableSource, columns: Columns, inputs:
     """Returns the table's format, overridden by any unit or block size that is stated. Raises `CellError`."""
     stated_unit = _stated_unit(columns)
     stated_size = _stated_block_size(reading, columns)
-    names = set(map(plain, grid.names))
-    main = tuple(plain(columns[role].name) if role in columns else "" for role in ("time", "input", "output"))
+    names = set(map(plain_name, grid.names))
+    main = tuple(plain_name(columns[role].name) if role in columns else "" for role in ("time", "input", "output"))
     known = Format(f"{grid.kind} table")
     if main == ("timestamp", "contexttokens", "generatedtokens"):
         known = AZURE
@@ -76,7 +76,7 @@ def recognise(reading: ReadContext, grid: TableSource, columns: Columns, inputs:
 
 def _is_mooncake(reading: ReadContext, grid: TableSource, columns: Columns, inputs: Column) -> bool:
     """Other traces have Mooncake's names with times in seconds, so the names alone are not enough."""
-    names = [plain(name) for name in grid.names]
+    names = [plain_name(name) for name in grid.names]
     is_aiperf = grid.kind.startswith("JSON") and "delay" in names and set(names) <= _AIPERF_FIELDS
     if "time" not in columns and not is_aiperf:
         return False

@@ -13,10 +13,10 @@ from testbed.config.distributions import MAX_TOKENS
 from testbed.config.tables import read_bytes
 from testbed.config.units import MAX_NS
 from testbed.workload.trace import Trace
+from testbed.workload.traces.cells.numbers import labels, whole_numbers
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.numbers import labels, whole_numbers
-from testbed.workload.traces.table_source import CellError, Cells, TableSource
-from testbed.workload.traces.terms import adapters, tenants
+from testbed.workload.traces.rows.attributes import adapters, tenants
+from testbed.workload.traces.sources.base import CellError, Cells, TableSource
 from testbed.workload.workload import Column, Prefix, Workload
 
 # The newest format of a run that this can read. `testbed.results`, which writes it, may not be imported here.
@@ -61,7 +61,7 @@ def read_beside(reading: ReadContext) -> tuple[Trace, bytes]:
 
 def read_folder(reading: ReadContext, folder: Path) -> tuple[Trace, bytes]:
     """Also returns the bytes of the table. Raises `InputError`."""
-    from testbed.workload.traces.parquet import ParquetSource
+    from testbed.workload.traces.sources.parquet import ParquetSource
 
     info = _read_info(reading, folder)
     if not os.path.lexists(folder / _REQUESTS):

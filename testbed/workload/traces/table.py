@@ -8,19 +8,19 @@ import numpy as np
 
 from testbed.config.units import NS_PER_S
 from testbed.workload.trace import Trace
+from testbed.workload.traces.cells.numbers import is_number, labels, token_counts
+from testbed.workload.traces.cells.token_counter import TokenCounter
 from testbed.workload.traces.chats import prompt_lengths
-from testbed.workload.traces.columns import Columns
 from testbed.workload.traces.context import ReadContext, counted
 from testbed.workload.traces.formats import BURSTGPT, MOONCAKE, recognise
-from testbed.workload.traces.hash_ids import read_prefixes
-from testbed.workload.traces.names import TEXT_ROLES
-from testbed.workload.traces.numbers import is_number, labels, token_counts
-from testbed.workload.traces.outcomes import served_rows
-from testbed.workload.traces.sessions import schedule, session_names, session_numbers
-from testbed.workload.traces.table_source import TableSource, is_blank
-from testbed.workload.traces.terms import with_terms
-from testbed.workload.traces.text import TokenCounter
-from testbed.workload.traces.usage import whole_lengths
+from testbed.workload.traces.rows.attributes import with_terms
+from testbed.workload.traces.rows.columns import Columns
+from testbed.workload.traces.rows.hash_ids import read_prefixes
+from testbed.workload.traces.rows.outcomes import served_rows
+from testbed.workload.traces.rows.roles import TEXT_ROLES
+from testbed.workload.traces.rows.sessions import schedule, session_names, session_numbers
+from testbed.workload.traces.rows.usage import whole_lengths
+from testbed.workload.traces.sources.base import TableSource, is_blank
 from testbed.workload.workload import Column, Workload
 
 

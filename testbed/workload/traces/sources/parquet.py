@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 
 from testbed.config.tables import MAX_BYTES
 from testbed.errors import InputError
+from testbed.workload.traces.cells.times import NS_PER_UNIT, Nanoseconds
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.times import NS_PER_UNIT, Nanoseconds
 
 _ROWS_PER_BATCH = 1 << 16
 

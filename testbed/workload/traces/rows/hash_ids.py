@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.table_source import CellError, Cells, is_blank
+from testbed.workload.traces.sources.base import CellError, Cells, is_blank
 from testbed.workload.workload import Column, Prefix
 
 _ID = re.compile(r"""[^\s,;|\[\]()"']+""")

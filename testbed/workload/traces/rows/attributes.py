@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from testbed.workload.traces.columns import Columns
+from testbed.workload.traces.cells.numbers import labels, whole_numbers
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.numbers import labels, whole_numbers
-from testbed.workload.traces.table_source import Cells, shown
+from testbed.workload.traces.rows.columns import Columns
+from testbed.workload.traces.sources.base import Cells, shown
 from testbed.workload.workload import Column, Workload
 
 _UNNAMED_TENANT = "default"

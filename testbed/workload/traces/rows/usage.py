@@ -3,10 +3,10 @@
 import numpy as np
 
 from testbed.config.distributions import MAX_TOKENS
-from testbed.config.tables import plain
-from testbed.workload.traces.columns import Columns
+from testbed.config.tables import plain_name
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.table_source import CellError
+from testbed.workload.traces.rows.columns import Columns
+from testbed.workload.traces.sources.base import CellError
 from testbed.workload.workload import Column
 
 _CACHE_ROLES = ("cache_read", "cache_write")
@@ -48,15 +48,15 @@ def _shown_by_totals(uncounted: Column, part: Column, other_part: Column) -> boo
 
 
 def _cache_is_apart(reading: ReadContext, columns: Columns, inputs: Column, cached: Column, uncounted: Column) -> bool:
-    input_name = plain(columns["input"].name)
+    input_name = plain_name(columns["input"].name)
     if (cached > inputs).any() or "uncached" in input_name:
         return True
     is_in_totals = not uncounted[cached > 0].any()
     names = [columns[role].name for role in _CACHE_ROLES if role in columns]
     # OpenAI's and OpenTelemetry's names. Gateways copy Anthropic's beside a `prompt_tokens` that includes them.
-    if is_in_totals or "prompt" in input_name or "genai" in input_name or "cached" in plain("".join(names)):
+    if is_in_totals or "prompt" in input_name or "genai" in input_name or "cached" in plain_name("".join(names)):
         return False
-    if any("input" in plain(name) and "details" not in plain(name) for name in names):
+    if any("input" in plain_name(name) and "details" not in plain_name(name) for name in names):
         return True
     _warn_of_doubt(reading, columns["input"].name, " and ".join(names))
     return False
@@ -65,9 +65,9 @@ def _cache_is_apart(reading: ReadContext, columns: Columns, inputs: Column, cach
 def _reasoning_is_apart(reading: ReadContext, columns: Columns, outputs: Column, uncounted: Column) -> bool:
     reasoning = columns.optional_counts("reasoning")
     name = columns["reasoning"].name
-    if (reasoning > outputs).any() or "thought" in plain(name):
+    if (reasoning > outputs).any() or "thought" in plain_name(name):
         return True
-    if "details" not in plain(name) and (uncounted[reasoning > 0] < 0).any():
+    if "details" not in plain_name(name) and (uncounted[reasoning > 0] < 0).any():
         _warn_of_doubt(reading, columns["output"].name, name)
     return False
 

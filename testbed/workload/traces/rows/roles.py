@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from testbed.config.tables import plain
+from testbed.config.tables import plain_name
 from testbed.errors import InputError, choices_hint
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.table_source import TableSource
+from testbed.workload.traces.sources.base import TableSource
 
 # The value in --trace-columns that does without a role.
 NONE = "none"
@@ -105,10 +105,10 @@ def split_unit(name: str) -> tuple[str, str | None]:
 def _role(name: str) -> str | None:
     """A field of an inner object, such as `usage.prompt_tokens`, also goes by its last part."""
     # OpenTelemetry has `usage.cache_read.input_tokens`, which is not the input.
-    if (role := _QUALIFIER_OF.get(plain("".join(name[-200:].split(".")[-2:])))) in ("cache_read", "cache_write"):
+    if (role := _QUALIFIER_OF.get(plain_name("".join(name[-200:].split(".")[-2:])))) in ("cache_read", "cache_write"):
         return role
     for part in (name[:200], name[-200:].rpartition(".")[2]):
-        if role := _ROLE_OF.get(plain(part)):
+        if role := _ROLE_OF.get(plain_name(part)):
             return role
         if split_unit(part)[0] in _NAMES["time"]:
             return "time"
@@ -117,13 +117,13 @@ def _role(name: str) -> str | None:
 
 def _qualifier(name: str) -> str | None:
     last_part = name.rpartition(".")[2]
-    if role := _QUALIFIER_OF.get(plain(name)):
+    if role := _QUALIFIER_OF.get(plain_name(name)):
         return role
     if split_unit(last_part)[0] in _QUALIFIERS["delay"]:
         return "delay"
     if name.lower().startswith("error."):
         return "error"
-    return None if plain(last_part) in _WHOLE_NAMES_ONLY else _QUALIFIER_OF.get(plain(last_part))
+    return None if plain_name(last_part) in _WHOLE_NAMES_ONLY else _QUALIFIER_OF.get(plain_name(last_part))
 
 
 def _mapping(reading: ReadContext) -> dict[str, str]:
@@ -137,8 +137,8 @@ def _mapping(reading: ReadContext) -> dict[str, str]:
 
 def recognised_roles(reading: ReadContext, names: Sequence[str]) -> set[str]:
     """The roles that some of these names could have."""
-    mapped = {plain(name): role for role, name in _mapping(reading).items()}
-    return {role for name in names if (role := mapped.get(plain(name)) or _role(name)) and role in _NAMES}
+    mapped = {plain_name(name): role for role, name in _mapping(reading).items()}
+    return {role for name in names if (role := mapped.get(plain_name(name)) or _role(name)) and role in _NAMES}
 
 
 def assign_roles(reading: ReadContext, grid: TableSource) -> dict[str, list[int]]:
@@ -183,7 +183,7 @@ def assign_roles(reading: ReadContext, grid: TableSource) -> dict[str, list[int]
 
 
 def _mapped(reading: ReadContext, names: list[str], role: str, wanted: str) -> int | None:
-    for spelling in (str, plain, lambda name: plain(name.rpartition(".")[2])):
+    for spelling in (str, plain_name, lambda name: plain_name(name.rpartition(".")[2])):
         matches = [index for index, name in enumerate(names) if spelling(name) == spelling(wanted) != ""]
         if len(matches) > 1:
             raise InputError(f"--trace-columns {role}={wanted}: {reading.path} has two such columns. Rename one.")

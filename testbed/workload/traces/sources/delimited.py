@@ -6,9 +6,9 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from testbed.config.tables import Header, cells_below, lines_of, plain, possible_headers
+from testbed.config.tables import Header, cells_below, lines_of, plain_name, possible_headers
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.table_source import Recogniser
+from testbed.workload.traces.sources.base import Recogniser
 
 _SUMS = {"total", "totals", "sum", "grandtotal"}
 
@@ -53,7 +53,7 @@ class DelimitedSource:
 
     def _requests(self) -> Iterator[tuple[int, list[str]]]:
         """Rows as wide as the header, less comments, repeats of the header and a footer."""
-        width, names = len(self.names), [plain(name) for name in self.names]
+        width, names = len(self.names), [plain_name(name) for name in self.names]
         first_role = self._recognise(self.names[:1])
         footer: tuple[int, list[str]] | None = None
         # A tenant or a session may be called Total, so such a row is a sum only if it is the one and the last.
@@ -63,8 +63,8 @@ class DelimitedSource:
         for line, cells in cells_below(self._reading.path, lines_of(self._text), self._header):
             # Most rows start with a time or a count, and need no closer look.
             if not cells[0][:1].isdigit():
-                word = plain(cells[0][:100])
-                if word == names[0] and [plain(cell) for cell in cells[:width]] == names:
+                word = plain_name(cells[0][:100])
+                if word == names[0] and [plain_name(cell) for cell in cells[:width]] == names:
                     continue
                 # A prompt may look like anything.
                 if len(cells) != width or not first_role & {"prompt", "answer"}:
@@ -86,7 +86,7 @@ class DelimitedSource:
             if possible_sum:
                 yield possible_sum
                 possible_sum = None
-            if has_labels and plain(cells[0][:100]) in _SUMS:
+            if has_labels and plain_name(cells[0][:100]) in _SUMS:
                 sums_seen += 1
                 if sums_seen == 1:
                     possible_sum = line, cells

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from testbed.config.tables import plain
-from testbed.workload.traces.columns import Columns
+from testbed.config.tables import plain_name
+from testbed.workload.traces.cells.numbers import is_number, parse_numbers
 from testbed.workload.traces.context import ReadContext, counted
-from testbed.workload.traces.numbers import is_number, numbers
-from testbed.workload.traces.table_source import Cells, is_blank
+from testbed.workload.traces.rows.columns import Columns
+from testbed.workload.traces.sources.base import Cells, is_blank
 
 _NO = {"", "0", "00", "false", "no", "none", "null", "nil", "na", "nan"}
 _FAILED_STARTS = ("fail", "err", "reject", "timeout", "timedout", "ratelimit", "throttl", "warmup")
@@ -41,7 +41,7 @@ def _counts(cells: Cells, delimiter: str) -> list[int]:
     """A list counts as its length, and whatever is not a number as 1."""
     values = [len(value) if isinstance(value, list) else value for value in cells.values]
     values = [value if is_number(value) else 1 for value in values]
-    return list(map(int, numbers(cells._replace(values=values), delimiter, "It must be a count", whole=True)))
+    return list(map(int, parse_numbers(cells._replace(values=values), delimiter, "It must be a count", whole=True)))
 
 
 def served_rows(reading: ReadContext, columns: Columns) -> np.ndarray:
@@ -67,7 +67,7 @@ def served_rows(reading: ReadContext, columns: Columns) -> np.ndarray:
 
 @lru_cache(maxsize=1024)
 def _word(text: str) -> str:
-    return plain(text)
+    return plain_name(text)
 
 
 def _is_set(value: Any) -> bool:

@@ -10,11 +10,11 @@ import numpy as np
 
 from testbed.config.units import MAX_NS, NS_PER_MS, NS_PER_S
 from testbed.errors import InputError
+from testbed.workload.traces.cells.dates import dates_ns, is_time_of_day
+from testbed.workload.traces.cells.numbers import Exact, is_number, parse_numbers
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.dates import dates_ns, is_time_of_day
-from testbed.workload.traces.names import split_unit
-from testbed.workload.traces.numbers import Exact, is_number, numbers
-from testbed.workload.traces.table_source import CellError, Cells, is_blank
+from testbed.workload.traces.rows.roles import split_unit
+from testbed.workload.traces.sources.base import CellError, Cells, is_blank
 from testbed.workload.workload import Column
 
 NS_PER_UNIT = {"ns": 1, "us": 1000, "ms": NS_PER_MS, "s": NS_PER_S, "min": 60 * NS_PER_S, "h": 3600 * NS_PER_S}
@@ -45,7 +45,7 @@ def times_ns(
         return _with_units(cells, delimiter)
     if 2 * sum(map(is_number, first)) < len(first):
         return dates_ns(reading, cells)
-    values = numbers(cells, delimiter, "It must be a number, or every time must be a date and a time of day")
+    values = parse_numbers(cells, delimiter, "It must be a number, or every time must be a date and a time of day")
     if len(values) > 1 and all(map(_is_rounded, values)) and len(set(values)) < len(values):
         raise cells.error(0, "A spreadsheet has rounded these times. Save the column with all its digits")
     unit_ns = NS_PER_UNIT[_unit(reading, cells.name, values, format_unit)]
@@ -61,7 +61,7 @@ def delays_ns(reading: ReadContext, cells: Cells, delimiter: str, format_unit: s
     elif WITH_UNIT.fullmatch(str(cells.values[0])):
         delays = _with_units(cells, delimiter)
     else:
-        values = numbers(cells, delimiter, "It must be a number, or add --trace-columns delay=none")
+        values = parse_numbers(cells, delimiter, "It must be a number, or add --trace-columns delay=none")
         unit = split_unit(cells.name)[1] or reading.use("trace_time_unit") or format_unit
         if not unit and any(values):
             raise reading.error(
@@ -93,7 +93,7 @@ def _with_units(cells: Cells, delimiter: str) -> list[int]:
             raise cells.error(index, mend)
         amounts.append(match[1])
         units_ns.append(NS_PER_UNIT[match[2].lower()])
-    values = numbers(cells._replace(values=amounts), delimiter, mend)
+    values = parse_numbers(cells._replace(values=amounts), delimiter, mend)
     return [round(value * unit_ns) for value, unit_ns in zip(values, units_ns, strict=True)]
 
 
@@ -107,7 +107,7 @@ def epoch_ns(value: Any) -> int | None:
     if not is_number(value):
         return None
     try:
-        (number,) = numbers(Cells.whole("", [value]), "", "")
+        (number,) = parse_numbers(Cells.whole("", [value]), "", "")
     except CellError:
         return None
     unit = _epoch_unit(number, number)

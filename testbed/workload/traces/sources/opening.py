@@ -4,16 +4,16 @@ import re
 
 from testbed.config.tables import as_text, read_bytes
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.delimited import DelimitedSource
-from testbed.workload.traces.json_records import JsonSource, json_start
-from testbed.workload.traces.table_source import Recogniser, TableSource
+from testbed.workload.traces.sources.base import Recogniser, TableSource
+from testbed.workload.traces.sources.delimited import DelimitedSource
+from testbed.workload.traces.sources.json_records import JsonSource, json_start
 
 
-def open_grid(reading: ReadContext, recognise: Recogniser) -> tuple[TableSource, bytes]:
+def open_table(reading: ReadContext, recognise: Recogniser) -> tuple[TableSource, bytes]:
     """Returns the grid and the file's bytes. A `JsonSource` has yet to be loaded. Raises `InputError`."""
     content, stored = read_bytes(reading.path, reading.flag)
     if content.startswith(b"PAR1"):
-        from testbed.workload.traces.parquet import ParquetSource
+        from testbed.workload.traces.sources.parquet import ParquetSource
 
         return ParquetSource(reading, content), stored
     text = as_text(content, reading.path, reading.flag)

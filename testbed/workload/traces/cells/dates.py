@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from testbed.config.units import NS_PER_S
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.table_source import CellError, Cells
+from testbed.workload.traces.sources.base import CellError, Cells
 
 _DAY_NS = 86_400 * NS_PER_S
 _MEND = "Write it as in 2023-11-16 18:15:46.68"

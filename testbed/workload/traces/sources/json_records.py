@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from testbed.config.tables import plain
+from testbed.config.tables import plain_name
 from testbed.errors import InputError
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.table_source import Recogniser
+from testbed.workload.traces.sources.base import Recogniser
 
 # Comments, and the fences of text pasted from a chat, may stand between records.
 _GAP = r"(?:\s+|(?:#|//|```)[^\n]*)*+"
@@ -98,7 +98,7 @@ class JsonSource:
         """Spellings of a name are one column, unless one record has two of them."""
         positions, seen = {}, Counter[str]()
         for position, field in enumerate(fields):
-            name = plain(field)
+            name = plain_name(field)
             seen[name] += 1
             if (index := indices.setdefault((name, seen[name]), len(indices))) == len(self.names):
                 self.names.append(field.strip())
@@ -121,7 +121,7 @@ class JsonSource:
         lists = [rows for rows in lists if not roles - {"time"} or "messages" in self._roles_in(rows[0])]
         if len(lists) != 1:
             return None
-        shared = {name: value for name, value in fields.items() if plain(name) in _OF_EVERY_ROW}
+        shared = {name: value for name, value in fields.items() if plain_name(name) in _OF_EVERY_ROW}
         return [shared | record for record in lists[0]] if shared else lists[0]
 
     def _roles_in(self, record: dict[str, Any]) -> set[str]:

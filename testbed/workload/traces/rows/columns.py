@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from testbed.config.distributions import MAX_TOKENS
-from testbed.workload.traces.numbers import whole_numbers
-from testbed.workload.traces.table_source import GAP_WORDS, Cells, TableSource, is_blank
+from testbed.workload.traces.cells.numbers import whole_numbers
+from testbed.workload.traces.sources.base import GAP_WORDS, Cells, TableSource, is_blank
 from testbed.workload.workload import Column
 
 # How logs and exports write a count that a request does not have.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from testbed.config.distributions import MAX_TOKENS
-from testbed.workload.traces.table_source import Cells, is_blank
+from testbed.workload.traces.sources.base import Cells, is_blank
 from testbed.workload.workload import Column
 
 Exact = int | Decimal
@@ -39,13 +39,13 @@ def token_counts(cells: Cells, delimiter: str) -> Column:
 
 def whole_numbers(cells: Cells, delimiter: str, least: int, most: int, mend: str) -> Column:
     """Raises `CellError`, which ends in `mend`."""
-    values = numbers(cells, delimiter, mend, whole=True)
+    values = parse_numbers(cells, delimiter, mend, whole=True)
     if values and (min(values) < least or max(values) > most or any(value % 1 for value in set(values))):
         raise cells.error(next(at for at, value in enumerate(values) if not least <= value <= most or value % 1), mend)
     return np.fromiter(map(int, values), np.int64, len(values))
 
 
-def shown_decimal_mark(values: Iterable[Any]) -> str | None:
+def find_decimal_mark(values: Iterable[Any]) -> str | None:
     """Returns the decimal mark of those values that can be read in only one way, if they agree on one."""
     shown = set()
     for text in map(_tidy, values):
@@ -55,7 +55,7 @@ def shown_decimal_mark(values: Iterable[Any]) -> str | None:
     return shown.pop() if len(shown) == 1 else None
 
 
-def numbers(cells: Cells, delimiter: str, mend: str, whole: bool = False, mark: str | None = None) -> list[Exact]:
+def parse_numbers(cells: Cells, delimiter: str, mend: str, whole: bool = False, mark: str | None = None) -> list[Exact]:
     """One decimal mark holds for the whole column: `mark`, or the one that the column shows.
 
     Raises `CellError`, which ends in `mend`.

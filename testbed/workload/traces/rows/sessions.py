@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from testbed.config.tables import plain
+from testbed.config.tables import plain_name
 from testbed.config.units import MAX_NS
-from testbed.workload.traces.columns import Columns
+from testbed.workload.traces.cells.numbers import labels, parse_numbers
+from testbed.workload.traces.cells.times import delays_ns, in_order, times_ns
 from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.formats import MOONCAKE, Format
-from testbed.workload.traces.numbers import labels, numbers
-from testbed.workload.traces.table_source import is_blank
-from testbed.workload.traces.times import delays_ns, in_order, times_ns
+from testbed.workload.traces.rows.columns import Columns
+from testbed.workload.traces.sources.base import is_blank
 from testbed.workload.workload import Column
 
 # -1 is what our own tables, and many others, write for no session or no parent.
@@ -131,7 +131,7 @@ def _pauses_ns(reading: ReadContext, columns: Columns, known: Format) -> list[in
     for cells in columns.each("delay"):
         given = cells.only([row for row, value in enumerate(cells.values) if not is_blank(value)])
         # Of the published formats, only Mooncake's says in which unit a delay is.
-        unit = known.time_unit if known.name == MOONCAKE.name and plain(cells.name) == "delay" else None
+        unit = known.time_unit if known.name == MOONCAKE.name and plain_name(cells.name) == "delay" else None
         for row, pause_ns in zip(given.rows, delays_ns(reading, given, columns.delimiter, unit), strict=True):
             pauses[row] += pause_ns
     return pauses
@@ -141,5 +141,5 @@ def _in_order_of_turns(columns: Columns) -> Sequence[int]:
     if "turn" not in columns:
         return range(columns.count)
     advice = "It must be a number. To take turns in the file's order, add --trace-columns turn=none"
-    turns = numbers(columns["turn"].filled(0), columns.delimiter, advice, whole=True)
+    turns = parse_numbers(columns["turn"].filled(0), columns.delimiter, advice, whole=True)
     return sorted(range(columns.count), key=turns.__getitem__)

@@ -1,0 +1,1 @@
+"""Reads the values in a column: numbers, times, dates and text."""

@@ -1,0 +1,1 @@
+"""Opens a CSV, JSON or Parquet file as named columns."""
