@@ -20,9 +20,21 @@ class Attempt(Request):
     # Whether the client has heard the last of it. A scheduler may have it for one step more.
     settled: bool = False
     retried: bool = False
+    # Whether the client has cancelled it, which its engine may not have read yet.
+    cancelled: bool = False
+    # How often the fleet had resent it after a crash, and the copy that took its place at the next one.
+    resends: int = 0
+    resent_as: "Attempt | None" = None
     # How and when it ended, if that was not the scheduler's doing.
     verdict: tuple[int, int] | None = None
     leg: "Attempt | None" = None
     parent: "Attempt | None" = None
     # Its leg's `first_admitted_ns`, `cached_tokens` and `preemptions`.
     prefilled: tuple[int, int, int] | None = None
+
+    def latest_copy(self) -> "Attempt":
+        """Returns itself, or the copy that stands for it since a crash."""
+        attempt = self
+        while attempt.resent_as:
+            attempt = attempt.resent_as
+        return attempt

@@ -65,6 +65,11 @@ class SimFleet:
         server.add(rank, attempt, now_ns)
         return True
 
+    @property
+    def is_serving(self) -> bool:
+        """Whether any server takes requests."""
+        return any(server.state is State.SERVING for server in self.servers)
+
     def regroup(self, now_ns: int) -> None:
         """A server has changed its state. The router learns of that at once."""
         self._views = None

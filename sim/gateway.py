@@ -5,8 +5,9 @@ from functools import partial
 
 from testbed.config.settings import Settings
 from testbed.config.units import delay_ns
-from testbed.policy.admission.queue_limit import QueueLimit
+from testbed.policy.admission.queue_limit import NO_QUEUE_LIMIT, QueueLimit
 from testbed.policy.admission.rate_limit import RateLimit
+from testbed.policy.failover import Failover
 from testbed.policy.kv_cache.keys import PrefixKeys
 from testbed.policy.oracle import OracleTrace
 from testbed.results.records import CRASHED, QUEUE_FULL, RATE_LIMITED, REJECTED, TIMED_OUT, ReplicaLog
@@ -50,6 +51,7 @@ class Gateway:
         self._backoff_ns = delay_ns(settings.retry_backoff)
         self._rate_limit = RateLimit.of(settings)
         self._queue_limit = QueueLimit(settings.max_queue)
+        self._failover = Failover()
         self._answered = 0
         # When the latest request was sent, and when it is through the front end.
         self._latest = 0, 0
@@ -67,13 +69,43 @@ class Gateway:
 
     def end(self, attempt: Attempt, ending: int, now_ns: int) -> None:
         """Ends an attempt from outside its scheduler, unless it has ended."""
+        attempt = attempt.latest_copy()
         if not attempt.settled:
             self._settle(attempt, ending, now_ns)
-            if attempt.server:
-                attempt.server.abort(attempt, now_ns)
-            else:
-                self._fleet.unrouted.pop(attempt, None)
-                self._record(self.log, attempt)
+            self._withdraw(attempt, now_ns)
+
+    def fail_over(self, attempt: Attempt, fleet: SimFleet, now_ns: int) -> bool:
+        """Resends an attempt that a crash in `fleet` has hit, if the failover rule allows. Returns whether it did."""
+        if attempt.settled or attempt.cancelled:
+            return False
+        # Simulated clients stream, as those of a measured run do.
+        if not self._failover.should_resend(
+            attempt.resends, other_replica_serves=fleet.is_serving, stream_has_begun=attempt.output_tokens > 0
+        ):
+            return False
+        attempt.settled = attempt.retried = True
+        if attempt.leg and self.abandon:
+            self.abandon(attempt, now_ns)
+        self._withdraw(attempt, now_ns)
+        copy = attempt.resent_as = self._new_attempt(attempt.id, attempt.number)
+        copy.resends = attempt.resends + 1
+        copy.arrival_ns = attempt.arrival_ns
+        self.forward(copy, now_ns, NO_QUEUE_LIMIT)
+        return True
+
+    def _withdraw(self, attempt: Attempt, now_ns: int) -> None:
+        """Takes a settled attempt out of the cluster."""
+        if attempt.server:
+            attempt.server.abort(attempt, now_ns)
+        else:
+            self._fleet.unrouted.pop(attempt, None)
+            self._record(self.log, attempt)
+
+    def _new_attempt(self, index: int, number: int) -> Attempt:
+        workload = self._client.workload
+        attempt = workload.request(index, PrefixKeys(workload.prefix(index)), Attempt)
+        attempt.number = number
+        return attempt
 
     def _send(self, now_ns: int) -> None:
         # An earlier turn of a conversation may have taken this event's place, or the client may have given up.
@@ -87,9 +119,7 @@ class Gateway:
         self.await_send()
 
     def _submit(self, index: int, number: int, now_ns: int) -> None:
-        workload = self._client.workload
-        attempt = workload.request(index, PrefixKeys(workload.prefix(index)), Attempt)
-        attempt.number = number
+        attempt = self._new_attempt(index, number)
         if self._timeout_ns:
             self._timeline.at(now_ns + self._timeout_ns, partial(self.end, attempt, TIMED_OUT))
         if front_end_ns := self.front_end_ns(attempt.prompt_tokens):
@@ -109,9 +139,14 @@ class Gateway:
         elif not self.forward(attempt, now_ns, self._queue_limit):
             self.end(attempt, QUEUE_FULL, now_ns)
         elif (abort_ns := self._client.workload.abort_delay_ns(attempt.id)) >= 0:
-            self._timeline.at(
-                now_ns + abort_ns, lambda at: attempt.server.abort(attempt, at) if attempt.server else None
-            )
+            self._timeline.at(now_ns + abort_ns, partial(self._cancel, attempt))
+
+    def _cancel(self, attempt: Attempt, now_ns: int) -> None:
+        """Aborts an attempt whose client has disconnected, if a scheduler has it."""
+        attempt = attempt.latest_copy()
+        if attempt.server:
+            attempt.cancelled = True
+            attempt.server.abort(attempt, now_ns)
 
     def _finished(self, log: ReplicaLog, attempt: Attempt) -> None:
         if not attempt.settled:
@@ -119,7 +154,7 @@ class Gateway:
         self._record(log, attempt)
 
     def _crashed(self, log: ReplicaLog, attempt: Attempt, now_ns: int) -> None:
-        if not attempt.settled:
+        if not attempt.settled and not self.fail_over(attempt, self._fleet, now_ns):
             self._settle(attempt, CRASHED, now_ns)
         self._record(log, attempt)
 

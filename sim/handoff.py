@@ -80,7 +80,7 @@ class Handoff:
             attempt.server.receive_kv(attempt, now_ns)
 
     def _crashed(self, log: ReplicaLog, leg: Attempt, now_ns: int) -> None:
-        if leg.parent:
+        if leg.parent and not self._gateway.fail_over(leg.parent, self._prefill, now_ns):
             self._gateway.end(leg.parent, CRASHED, now_ns)
 
     def _drop_leg(self, attempt: Attempt, now_ns: int) -> None:

@@ -79,6 +79,21 @@ def test_it_keeps_the_simulators_pace_and_hits_and_its_core_ends_with_it():
     eventually(lambda: not is_alive(core))
 
 
+def test_the_queue_limit_applies_at_the_replica_that_the_router_chose():
+    flags = ("--step-time", "5ms", "--max-num-seqs", 1, "--max-queue", 1, "--router", "round-robin")
+    with running(*SIMULATED, "--replicas", 2, *flags) as server:
+        clients = [server.open(max_tokens=100_000)]
+        eventually(lambda: server.metric("generation_tokens_total") > 1)
+        assert server.complete(max_tokens=1).status == 200
+        clients.append(server.open(max_tokens=100_000))
+        eventually(lambda: server.metric("num_requests_waiting") == 1)
+        # The turns alternate between the idle replica and the one with a full queue.
+        assert [server.complete(max_tokens=1).status for _ in range(3)] == [200, 429, 200]
+        assert server.metric("admission_rejections_total") == 1
+        for client in clients:
+            client.close()
+
+
 def test_control_routes_are_off_a_burst_that_fits_is_no_queue_and_requests_that_outlast_the_drain_get_an_error():
     flags = ("--step-time", "20ms", "--max-queue", 2, "--shutdown-timeout", 0.2)
     with running(*SIMULATED, *flags, control_routes=False) as server:

@@ -144,6 +144,30 @@ def test_a_crash_loses_requests_and_the_cache_and_retries_wait_for_the_restart()
     assert column(simulate(**study, retries=1, num_prompts=3, **EVEN), "e2e_ms") == [100, 2150, 1150]
 
 
+THREE = {"replicas": 3, "router": "round-robin", "max_num_seqs": 1, "output_len": 10, "num_prompts": 4, **FIXED}
+
+
+def test_a_crash_resends_the_requests_without_a_token_and_fails_the_streams_that_have_begun():
+    """Replica 0 is answering request 0, and request 3 waits behind it."""
+    run = simulate(**THREE, fail_at="55ms")
+    assert column(run, "reason") == ["its replica failed", "length", "length", "length"]
+    assert (run.requests.e2e_ms[3], run.summary["retries"]) == (200, 0)
+
+
+def test_a_request_is_resent_once_and_past_a_full_queue_and_keeps_its_time_out():
+    assert simulate(**THREE, fail_at=["55ms", "65ms:2"]).requests.reason[3] == "its replica failed"
+    crowded = simulate(**THREE | {"num_prompts": 6, "request_rate": 1000, **EVEN}, fail_at="55ms", max_queue=1)
+    assert column(crowded, "status") == ["failed"] + ["completed"] * 5
+    late = simulate(**THREE, fail_at="55ms", timeout="150ms")
+    assert (late.requests.status[3], late.requests.finish_ns[3]) == ("failed", 150e6)
+
+
+@pytest.mark.parametrize(("prefill_replicas", "reason"), [(1, "its replica failed"), (2, "length")])
+def test_a_prompt_whose_prefill_replica_crashes_goes_to_another_if_one_serves(prefill_replicas, reason):
+    run = simulate(**PAIR | {"prefill_replicas": prefill_replicas}, num_prompts=1, fail_at="5ms")
+    assert column(run, "reason") == [reason]
+
+
 def test_random_crashes_come_at_their_rate():
     run = simulate(mtbf="50s", cold_start="0s", replicas=4, request_rate=0.02, duration="5000s", **EVEN)
     assert run.summary["replica_failures"] == pytest.approx(4 * 4950 / 50, rel=0.15)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class QueueLimit:
-    """Rejects a request that would join a queue of `max_queue` or more. With None there is no limit."""
+    """Rejects a request if `max_queue` wait at the replica that the router chose. With None there is no limit.
+
+    Under disaggregation it applies on both sides. A request that is resent after a crash is let in regardless.
+    """
 
     max_queue: int | None = None
 

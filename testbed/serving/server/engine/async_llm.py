@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from testbed.policy.admission.queue_limit import QueueLimit
+from testbed.policy.admission.queue_limit import NO_QUEUE_LIMIT, QueueLimit
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.output_collector import Choice, OutputCollector, ParsedRequest
 from testbed.serving.server.engine.fleet import Fleet, Replica
@@ -73,7 +73,7 @@ class AsyncLLM(OutputHandler):
             raise ApiError(503, death)
 
     def check_room(self, answers: int = 1) -> None:
-        """Raises `ApiError` unless it can take a request now. A core's count of its queue is a step old."""
+        """Raises `ApiError` for a request that no replica could take now, whichever the router picks."""
         self.check_alive()
         if self.asleep:
             raise ApiError(503, "The engine is asleep. POST /wake_up wakes it.")
@@ -95,6 +95,8 @@ class AsyncLLM(OutputHandler):
     def place(self, question: ParsedRequest, arrival_ns: int) -> OutputCollector:
         """The call must be closed. Raises `ApiError`."""
         self.check_room(len(question.prompts) * question.params.n)
+        # A core's count of its queue is a step old, so with nothing open it is out of date.
+        queue_limit = self._queue_limit if self._open else NO_QUEUE_LIMIT
         call = OutputCollector(question, arrival_ns, self._tokenizer, self._token_bytes)
         choices = iter(call.choices)
         for _ in question.prompts:
@@ -103,13 +105,14 @@ class AsyncLLM(OutputHandler):
             self._open |= {(order, index): next(choices) for index in range(question.params.n)}
         self._backlogs[call] = _Backlog(deque(zip(call.orders, question.prompts, strict=True)))
         try:
-            self._send_prompts(call)
+            self._send_prompts(call, queue_limit)
         except BaseException:
             self.close(call)
             raise
         return call
 
-    def _send_prompts(self, call: OutputCollector) -> None:
+    def _send_prompts(self, call: OutputCollector, queue_limit: QueueLimit = NO_QUEUE_LIMIT) -> None:
+        """Sends as many of a call's prompts as may be under way. Raises `ApiError` if the first meets a full queue."""
         question, params, backlog = call.question, call.question.params, self._backlogs[call]
         arguments = vars(params) | {"stop": (), "logit_bias": dict(params.logit_bias)}
         terms = question.cache_salt, question.priority, question.tenant, question.adapter
@@ -124,7 +127,11 @@ class AsyncLLM(OutputHandler):
             backlog.unsent.popleft()
             backlog.unstarted[order] = tokens
             unstarted_tokens += tokens
-            self.fleet_client.place(EngineCoreRequest(order, call.arrival_ns, list(prompt), arguments, *terms, *task))
+            request = EngineCoreRequest(order, call.arrival_ns, list(prompt), arguments, *terms, *task)
+            if not self.fleet_client.place(request, queue_limit):
+                raise self._turn_away()
+            # A call is admitted once, so its later prompts are not turned away for queueing behind its first.
+            queue_limit = NO_QUEUE_LIMIT
         del self._backlogs[call]
 
     def close(self, call: OutputCollector) -> None:
@@ -192,6 +199,10 @@ class AsyncLLM(OutputHandler):
     def lose(self, order: int, replica: Replica | None, why: str) -> None:
         self._calls[order].fail(ApiError(500, why))
         self._give_up(order, replica, "error")
+
+    def reject(self, order: int) -> None:
+        self._calls[order].fail(self._turn_away())
+        self._give_up(order, None, "error")
 
     def _give_up(self, order: int, replica: Replica | None, reason: str) -> None:
         left = [self._open.pop((order, index), None) for index in range(self._calls[order].question.params.n)]

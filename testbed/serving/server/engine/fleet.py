@@ -160,15 +160,17 @@ class Fleet:
     def serving(self, role: Role | None = None) -> Iterator[Replica]:
         return (own for own in self.replicas.values() if own.state == "serving" and role in (None, own.side.role))
 
-    def route(self, role: Role, request: Request, order: EngineCoreRequest) -> Replica | None:
-        """Sends the order to the replica that the side's router picks, unless none serves."""
-        if not (views := [own.view for own in self.serving(role)]):
+    def route(self, role: Role, request: Request) -> Replica | None:
+        """Returns the replica that the side's router picks, or None if none serves."""
+        if not (views := [replica.view for replica in self.serving(role)]):
             return None
-        replica = self.replicas[self._dispatchers[role].route(request, views, time.monotonic_ns()).id]
-        replica.on_the_way.append(request.prompt_tokens)
+        return self.replicas[self._dispatchers[role].route(request, views, time.monotonic_ns()).id]
+
+    def send(self, replica: Replica, order: EngineCoreRequest) -> None:
+        """Sends a request to a replica, and tells the router of the added load."""
+        replica.on_the_way.append(len(order.token_ids))
         replica.link.send(order)
         self._tell_router(replica)
-        return replica
 
     def add(self, role: str) -> Replica:
         """It serves once it has started. Raises `InputError`."""

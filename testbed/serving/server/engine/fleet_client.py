@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from testbed.config.pools import Role
+from testbed.policy.admission.queue_limit import NO_QUEUE_LIMIT, QueueLimit
 from testbed.policy.failover import Failover
 from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
@@ -37,12 +38,17 @@ class OutputHandler(Protocol):
     def lose(self, order: int, replica: Replica | None, why: str) -> None:
         """It has ended with an error, on that replica or on the way to one."""
 
+    def reject(self, order: int) -> None:
+        """Ends a request that found the queue of its decode replica full. Only one placed with a limit can."""
+        return
+
 
 @dataclass(eq=False, slots=True)
 class _Job:
     order: EngineCoreRequest
     # For routers.
     request: Request
+    queue_limit: QueueLimit
     open_answers: set[int] = field(default_factory=set)
     resends: int = 0
     replica: Replica | None = None
@@ -58,14 +64,15 @@ class FleetClient:
         self._jobs: dict[int, _Job] = {}
         fleet.on_message = self._hear
 
-    def place(self, order: EngineCoreRequest) -> None:
+    def place(self, order: EngineCoreRequest, queue_limit: QueueLimit = NO_QUEUE_LIMIT) -> bool:
+        """Sends a request on its way. Returns False, and forgets it, if the queue of its replica is full."""
         keys = TokenKeys(order.token_ids, adapter_salt(order.adapter, order.cache_salt))
         max_tokens = order.params.get("max_tokens") or self._fleet.max_model_len
         request = Request(order.id, len(order.token_ids), max_tokens, keys, order.priority)
         request.adapter = order.adapter
         order.describe(request)
-        self._jobs[order.id] = job = _Job(order, request)
-        self._begin(job)
+        self._jobs[order.id] = job = _Job(order, request, queue_limit)
+        return self._begin(job, queue_limit)
 
     def cancel(self, order: int, index: int | None = None) -> Replica | None:
         """One answer that has had a token, or all. Returns where it was, unless it had ended."""
@@ -84,19 +91,26 @@ class FleetClient:
             if not any(replica in (job.replica, job.holder) for job in self._jobs.values()):
                 self._fleet.retire(replica)
 
-    def _begin(self, job: _Job) -> None:
+    def _begin(self, job: _Job, queue_limit: QueueLimit) -> bool:
         job.open_answers = set(range(job.order.params.get("n", 1)))
         if (role := self._fleet.sides[0].role) == "prefill":
             leg = replace(job.order, params=_PROMPT_ONLY, grammar=None, pools=False, hands_over=True)
-            self._send(job, role, leg)
-        else:
-            self._send(job, role, job.order)
+            return self._send(job, role, leg, queue_limit)
+        return self._send(job, role, job.order, queue_limit)
 
-    def _send(self, job: _Job, role: Role, order: EngineCoreRequest) -> None:
-        job.replica = self._fleet.route(role, job.request, order)
+    def _send(self, job: _Job, role: Role, order: EngineCoreRequest, queue_limit: QueueLimit) -> bool:
+        """Sends a request to the replica that the router picks. Returns False if that one's queue is full."""
+        job.replica = self._fleet.route(role, job.request)
         if not job.replica:
             self._end(job)
             self._sender.lose(order.id, None, f"No {'' if role == 'combined' else f'{role} '}replica is serving.")
+        # Requests still on their way to the core do not count: a burst that can run at once is no queue.
+        elif queue_limit.is_full(job.replica.load.waiting):
+            self._end(job)
+            return False
+        else:
+            self._fleet.send(job.replica, order)
+        return True
 
     def _hear(self, replica: Replica, message: FromCore) -> None:
         if isinstance(message, EngineCoreOutputs):
@@ -114,7 +128,8 @@ class FleetClient:
             return False
         if replica.side.role == "prefill":
             job.prefilled, job.holder = piece, replica if replica.ready.kv_address else None
-            self._send(job, "decode", replace(job.order, kv_from=replica.ready.kv_address))
+            if not self._send(job, "decode", replace(job.order, kv_from=replica.ready.kv_address), job.queue_limit):
+                self._sender.reject(job.order.id)
             return False
         if before := job.prefilled:
             self._release(job)
@@ -140,7 +155,7 @@ class FleetClient:
                 ):
                     job.resends += 1
                     self._sender.start_over(job.order.id)
-                    self._begin(job)
+                    self._begin(job, NO_QUEUE_LIMIT)
                 else:
                     self._end(job)
                     self._sender.lose(job.order.id, dead, why)
