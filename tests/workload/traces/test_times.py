@@ -65,10 +65,13 @@ def test_times_whose_meaning_is_certain(read, name, times, flags, gap_ns):
         ("time", ["15:46.7", "15:51.0"], "dropped its date and hour"),
         ("time", ["23:59:59", "00:00:01"], "line 3.*next day"),
         ("time", ["2023-02-03 10:00:00", "2023-02-03 10:00:01+02:00"], "line 3.*time zone"),
+        ("time", ["Nov 2023 10:00"], "line 2.*Write it as"),
+        ("time", ["Mon 11/2023 10:00"], "line 2.*no such date"),
+        ("time", ["45/11/16 10:00"], "line 2.*no such date"),
         ("time", ["noon"], "line 2: time is 'noon'"),
     ],
 )
-def test_times_in_doubt_are_refused_with_the_mend(read, name, times, message):
+def test_ambiguous_times_are_refused_with_a_hint(read, name, times, message):
     with pytest.raises(InputError, match=message):
         read(table(times, name))
 
@@ -84,6 +87,7 @@ SPELLINGS = [
     "%a, %d %b %Y %H:%M:%S GMT",
     "%a %b %d %H:%M:%S UTC %Y",
     "%d/%b/%Y:%H:%M:%S -0700",
+    "%Y年%m月%d日 %H:%M:%S",
 ]
 
 

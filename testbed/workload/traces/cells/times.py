@@ -10,7 +10,8 @@ import numpy as np
 
 from testbed.config.units import MAX_NS, NS_PER_MS, NS_PER_S
 from testbed.errors import InputError
-from testbed.workload.traces.cells.dates import dates_ns, is_time_of_day
+from testbed.workload.traces.cells.date_text import is_time_of_day
+from testbed.workload.traces.cells.dates import dates_ns
 from testbed.workload.traces.cells.numbers import Exact, is_number, parse_numbers
 from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.rows.roles import split_unit
