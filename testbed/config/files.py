@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from testbed.config.encoding import NotTextError, decode_text
 from testbed.errors import InputError
 
 MAX_TEXT_BYTES = 512 << 20
@@ -20,23 +21,20 @@ MAX_NESTING = 100
 
 
 def read_text(path: Path, flag: str) -> str:
-    """A text file as UTF-8, or as UTF-16 if it is marked so. Raises `InputError`."""
+    """Returns the content of a text file. Raises `InputError`."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
-        if len(data) > MAX_TEXT_BYTES:
-            raise InputError(
-                f"{flag} {path}: it is larger than {MAX_TEXT_BYTES >> 20} MiB. Check that it is the right file."
-            )
-        return decode(data)
     except OSError as error:
         raise InputError(f"{flag} {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{flag} {path}: this is not UTF-8 text. Save it as UTF-8.") from error
-
-
-def decode(data: bytes, errors: str = "strict") -> str:
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(
+            f"{flag} {path}: it is larger than {MAX_TEXT_BYTES >> 20} MiB. Check that it is the right file."
+        )
+    try:
+        return decode_text(data)
+    except NotTextError:
+        raise InputError(f"{flag} {path}: this is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def read_mapping(path: Path, flag: str) -> dict[Any, Any]:

@@ -112,4 +112,4 @@ def test_the_catalog_lists_gpus_and_models(capsys):
 def test_simulating_imports_only_what_it_uses():
     script = "import sys, testbed; testbed.simulate(num_prompts=5); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"torch", "pandas", "optuna", "dash", "huggingface_hub"} & set(loaded)
+    assert not {"torch", "pandas", "optuna", "dash", "huggingface_hub", "chardet", "dateutil"} & set(loaded)
