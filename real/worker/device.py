@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from testbed.config.engines.vllm import Vllm
+from testbed.config.engines.registry import load_profile
 from testbed.config.units import GIB
 from testbed.errors import InputError
 
@@ -50,7 +50,7 @@ class Device:
 
     @property
     def default_limits(self) -> tuple[int, int]:
-        return Vllm().batch_limits(self.name, self.memory_bytes if self.is_gpu else 0)
+        return load_profile().batch_limits(self.name, self.memory_bytes if self.is_gpu else 0)
 
     def describe(self) -> dict[str, Any]:
         return {

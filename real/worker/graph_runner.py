@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from testbed.config.engine import EngineConfig
-from testbed.config.engines.vllm import Vllm
+from testbed.config.engines.registry import load_profile
 
 
 def bucket_sizes(config: EngineConfig) -> list[int]:
     """Those that the cost model assumes, as far as a batch of decodes can need them."""
-    sizes = Vllm().graph_sizes(config.max_num_batched_tokens, config.max_num_seqs)
+    sizes = load_profile().graph_sizes(config.max_num_batched_tokens, config.max_num_seqs)
     return sizes[: bisect_left(sizes, config.max_num_seqs) + 1]
 
 

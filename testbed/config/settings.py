@@ -68,6 +68,8 @@ def settings_where(has_property: Callable[[Flag], bool]) -> tuple[str, ...]:
     return tuple(name for name, flag in FLAGS.items() if has_property(flag))
 
 
+# The headings under which the settings of an engine stand.
+ENGINE_GROUPS = ("Deployment", "Engine", "Policy")
 CONTENT_SETTINGS = settings_where(lambda flag: flag.is_content)
 LAYOUT_SETTINGS = settings_where(lambda flag: flag.is_layout)
 REPEATABLE_SETTINGS = settings_where(lambda flag: flag.repeatable)

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from testbed.config.engine import KVGroups
 from testbed.config.engines.defaults import EngineDefaults
-from testbed.config.engines.vllm import Vllm
+from testbed.config.engines.profile import EngineProfile
+from testbed.config.engines.registry import engine_profile
 from testbed.config.settings import Settings
 from testbed.cost.formats import ACTIVATION_BYTES, Format, format_on, weight_format
 from testbed.cost.gpus import Gpu, find_gpu
@@ -86,16 +87,16 @@ class Deployment:
         return f"{model}, with {formats}, on {self.gpu.name} at TP {self.tp}, PP {self.pp} and EP {self.ep}"
 
     @property
-    def vllm(self) -> Vllm:
-        return Vllm.of(self.settings)
+    def engine_profile(self) -> EngineProfile:
+        return engine_profile(self.settings)
 
     @cached_property
     def engine_settings(self) -> EngineDefaults:
         """The user's values, or else those of the vLLM release."""
-        return self.vllm.defaults(self.settings).overridden_by(self.settings)
+        return self.engine_profile.defaults(self.settings).overridden_by(self.settings)
 
     def graph_sizes(self, budget: int, seqs: int) -> list[int]:
-        return [] if self.settings.enforce_eager else self.vllm.graph_sizes(budget, seqs, self.gpu.is_sm100)
+        return [] if self.settings.enforce_eager else self.engine_profile.graph_sizes(budget, seqs, self.gpu.is_sm100)
 
     @property
     def lockstep(self) -> int:

@@ -77,7 +77,7 @@ def _usable_bytes(deployment: Deployment, peak_activation_bytes: float) -> float
     total = deployment.gpu.memory_bytes
     settings = deployment.settings
     requested = total * deployment.engine_settings.gpu_memory_utilization
-    if deployment.vllm.measures_pool(settings):
+    if deployment.engine_profile.measures_pool(settings):
         return min(requested, total - max(_MARGIN_BYTES, _MARGIN_SHARE * peak_activation_bytes))
     if requested > total - _CUDA_CONTEXT_BYTES and not settings.num_blocks:
         raise InputError(

@@ -65,7 +65,7 @@ def price(
         settings,
         model_limit=deployment.model.max_len,
         engine_defaults=deployment.engine_settings,
-        batch_limits=deployment.vllm.batch_limits(gpu.name, gpu.memory_bytes),
+        batch_limits=deployment.engine_profile.batch_limits(gpu.name, gpu.memory_bytes),
         chunk_by_default=chunk_by_default,
         blocks_that_fit=blocks_that_fit,
         block_bytes=deployment.block_bytes,

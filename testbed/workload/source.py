@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from testbed.config.distributions import MAX_TOKENS, lognormal_sigma, parse_pauses
-from testbed.config.groups.load import CONTENT, DEFAULT_NUM_PROMPTS, MAX_REQUESTS
-from testbed.config.settings import Settings, definitions, flag_name
+from testbed.config.groups.load import DEFAULT_NUM_PROMPTS, MAX_REQUESTS
+from testbed.config.settings import CONTENT_SETTINGS, Settings, definitions, flag_name
 from testbed.config.slo import Slo, parse_slos
 from testbed.config.tenants import Tenant, parse_tenants
 from testbed.config.units import NS_PER_S, delay_ns
@@ -102,7 +102,7 @@ class LoadSource:
         for tenant in self.tenants:
             if tenant.load:
                 raise InputError(f"--tenant {tenant.name}: {min(tenant.load)} conflicts with --trace, which sets it.")
-        _refuse(settings, [name for name in ("workload", *CONTENT) if name != "think_time"])
+        _refuse(settings, [name for name in ("workload", *CONTENT_SETTINGS) if name != "think_time"])
         trace = _cached_trace(settings)
         self.warnings += trace.warnings
         check_adapters(trace.workload, settings)

@@ -9,10 +9,10 @@ import pytest
 
 from testbed import simulate
 from testbed.config import launch
+from testbed.config.engines.vllm_releases import nearest_version, version_on
 from testbed.config.layers import load_values
 from testbed.config.settings import Settings, parse_settings
 from testbed.config.units import GIB
-from testbed.config.versions import nearest_version, version_on
 from testbed.cost.memory import plan_memory
 from testbed.errors import InputError
 from testbed.studies.backends.simulated import SimBackend

@@ -34,7 +34,7 @@ def assert_same_engine(pool, vllm):
     assert min(config.max_num_seqs, config.max_num_batched_tokens) == vllm["max_num_seqs"]
     assert config.async_scheduling == vllm["async_scheduling"]
     assert pool.pricing.gpu_memory_utilization == vllm["gpu_memory_utilization"]
-    assert deployment.vllm.measures_pool(pool.settings) == vllm["measures_pool"]
+    assert deployment.engine_profile.measures_pool(pool.settings) == vllm["measures_pool"]
 
 
 @pytest.mark.parametrize("bare", RECORD["bare"], ids=lambda bare: bare["gpu"])

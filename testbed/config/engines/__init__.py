@@ -1,1 +1,5 @@
-"""What each engine does where the user gives no setting."""
+"""What other serving engines do by default, and how they spell their flags and metrics.
+
+`profile.py` says what is known of an engine. To add one, write `NAME.py` here with a function `profile(release)`, as
+`vllm.py` has, and `registry.load_profile("NAME")` finds it.
+"""

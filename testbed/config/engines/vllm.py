@@ -1,76 +1,84 @@
-"""vLLM's defaults and memory rule by release, as its source gives them."""
+"""vLLM's profile by release, as its source gives it."""
 
-from dataclasses import dataclass
-from typing import Self
-
-from testbed.config.engines.defaults import EngineDefaults
-from testbed.config.settings import Settings
+from testbed.config.engines.profile import BatchLimits, DeviceTier, EngineProfile, GraphSizes
+from testbed.config.engines.vllm_flags import TRANSLATORS
+from testbed.config.engines.vllm_releases import NEWEST_VLLM, Version, parse_version
 from testbed.config.units import GIB
-from testbed.config.versions import NEWEST_VLLM, Version, parse_version
 
-# Every attention back end needs a multiple of the first. The fastest for latent attention need one of the second.
-BLOCK_SIZE_MULTIPLE = 16
-LATENT_BLOCK_SIZE_MULTIPLE = 64
 _GRAPH_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 1024, 16), *range(1024, 8193, 256))
 
 
-@dataclass(frozen=True)
-class Vllm:
-    version: Version = NEWEST_VLLM
+def profile(release: str | None = None) -> EngineProfile:
+    """Returns the profile of a release such as `0.19`, or of the newest."""
+    version = parse_version(release) if release else NEWEST_VLLM
+    return EngineProfile(
+        name="vLLM",
+        block_size=64 if version >= (0, 34) else 16,
+        gpu_memory_utilization=0.92 if version >= (0, 20) else 0.9,
+        measured_pool_utilization=1.0 if version >= (0, 34) else None,
+        device_tiers=_device_tiers(version),
+        graphs=GraphSizes(_GRAPH_SIZES, max_size=512),
+        sm100_graphs=_sm100_graphs(version),
+        reserved_blocks=1,
+        block_size_multiple=16,
+        latent_block_size_multiple=64,
+        schedulers={"fcfs": "latest", "priority": "lowest-priority"},
+        fixed_policies=("chunking", "eviction", "preemption_mode", "policy_param"),
+        has_async_scheduling=version >= (0, 10),
+        has_async_pipelines=version >= (0, 15),
+        async_by_default=version >= (0, 14),
+        serve_command=("vllm", "serve"),
+        renamed_flags={"scheduler": "--scheduling-policy", "num_blocks": "--num-gpu-blocks-override"},
+        short_flags={"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-q": "--quantization"},
+        missing_flags=(
+            *("gpu", "device", "gpus_per_node", "network_gb_s"),
+            *("preemption", "chunking", "eviction", "preemption_mode", "swap_space"),
+        ),
+        set_up_apart=("kv_tier", "autoscale", "max_queue", "rate_limit"),
+        translators=TRANSLATORS,
+        load_time_quantizations=_load_time_quantizations(version),
+        lora_ranks=(8, 16, 32, 64, 128, 256, 320, 512),
+        has_multi_node_flags=version >= (0, 12),
+        result_keys={
+            "tensor_parallel_size": ("tp", "tp_size"),
+            "pipeline_parallel_size": ("pp", "pp_size"),
+            "replicas": ("dp", "dp_size", "data_parallel_size"),
+            "engine_version": ("vllm_version",),
+        },
+        gauge_metrics={
+            "running": ("vllm:num_requests_running",),
+            "waiting": ("vllm:num_requests_waiting",),
+            "kv_usage": ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
+            "total_preemptions": ("vllm:num_preemptions_total",),
+            "total_cached_tokens": ("vllm:prefix_cache_hits_total",),
+            "total_drafts": ("vllm:spec_decode_num_drafts_total",),
+            "total_draft_tokens": ("vllm:spec_decode_num_draft_tokens_total",),
+            "total_accepted_tokens": ("vllm:spec_decode_num_accepted_tokens_total",),
+        },
+        cache_info_metric="vllm:cache_config_info",
+    )
 
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        return cls(parse_version(settings.engine_version))
 
-    def measures_pool(self, settings: Settings) -> bool:
-        """Says whether the KV pool takes what is free after warm-up, in place of an estimate made before it.
+def _device_tiers(version: Version) -> tuple[DeviceTier, ...]:
+    tiers = (
+        DeviceTier(BatchLimits(8192, 1024), min_memory_bytes=70 * GIB, except_devices=("a100",)),
+        DeviceTier(BatchLimits(2048, 256)),
+    )
+    if version >= (0, 28):
+        return (DeviceTier(BatchLimits(16_384, 1024), min_memory_bytes=160 * GIB), *tiers)
+    return tiers
 
-        A fixed number of blocks turns that off. So does NIXL on a host without an IMEX channel.
-        """
-        return self.version >= (0, 34) and not settings.num_blocks and not settings.prefill_replicas
 
-    def defaults(self, settings: Settings) -> EngineDefaults:
-        """Returns the defaults with which this release starts the deployment of `settings`."""
-        if self.measures_pool(settings):
-            utilization = 1.0
-        elif self.version >= (0, 20):
-            utilization = 0.92
-        else:
-            utilization = 0.9
-        block_size = 64 if self.version >= (0, 34) else 16
-        async_scheduling = self.version >= (0, 14) and self.allows_async_scheduling(settings)
-        return EngineDefaults(block_size, utilization, async_scheduling)
+def _sm100_graphs(version: Version) -> GraphSizes:
+    if version >= (0, 35):
+        # These releases have one grid for prefills and another for decodes. This one stands for both.
+        return GraphSizes(_GRAPH_SIZES, max_size=8192, covers_prefills=True)
+    if version >= (0, 28):
+        return GraphSizes(_GRAPH_SIZES, max_size=1024)
+    return GraphSizes(_GRAPH_SIZES, max_size=512)
 
-    def allows_async_scheduling(self, settings: Settings) -> bool:
-        return self.version >= ((0, 15) if settings.pipeline_parallel_size > 1 else (0, 10))
 
-    def batch_limits(self, device_name: str, memory_bytes: float) -> tuple[int, int]:
-        """Returns the default `max_num_batched_tokens` and `max_num_seqs` of the server on a GPU."""
-        if memory_bytes >= 160 * GIB and self.version >= (0, 28):
-            return 16_384, 1024
-        if memory_bytes >= 70 * GIB and "a100" not in device_name.lower():
-            return 8192, 1024
-        return 2048, 256
-
-    def graph_sizes(self, budget: int, seqs: int, is_sm100: bool = False) -> list[int]:
-        """Returns the token counts that have a CUDA graph. A smaller batch is padded to the next of them.
-
-        From 0.35 a B200-class GPU has one grid for prefills and another for decodes. This one stands for both.
-        """
-        if is_sm100 and self.version >= (0, 35):
-            largest = min(8192, budget)
-            return [size for size in _GRAPH_SIZES if size < largest] + [largest]
-        largest = 1024 if is_sm100 and self.version >= (0, 28) else 512
-        return [size for size in _GRAPH_SIZES if size <= min(largest, 2 * seqs, budget)]
-
-    @property
-    def has_multi_node_flags(self) -> bool:
-        """Whether `--nnodes` exists. Before it, a replica spans nodes only through Ray."""
-        return self.version >= (0, 12)
-
-    @property
-    def load_time_quantizations(self) -> dict[str, str]:
-        """vLLM's `--quantization` for each of our formats that it can make from a 16-bit checkpoint."""
-        if self.version >= (0, 20):
-            return {"fp8": "fp8_per_tensor", "fp8_block": "fp8_per_block"}
-        return {"fp8": "fp8"}
+def _load_time_quantizations(version: Version) -> dict[str, str]:
+    if version >= (0, 20):
+        return {"fp8": "fp8_per_tensor", "fp8_block": "fp8_per_block"}
+    return {"fp8": "fp8"}

@@ -1,44 +1,28 @@
-"""How `vllm serve` spells the settings that it names or counts differently from testbed."""
+"""Puts the values of settings into the form that `vllm serve` takes, where that differs from testbed's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from testbed.config.adapters import rank_of
+from testbed.config.engines.profile import EngineProfile, Translator
 from testbed.config.files import read_mapping
-from testbed.config.settings import Settings, flag_name
-from testbed.config.speculation import SIMULATOR_KEYS
-
-# The preemption policy that goes with each of vLLM's schedulers.
-SCHEDULERS = {"fcfs": "latest", "priority": "lowest-priority"}
-_FLAGS = {"scheduler": "--scheduling-policy", "num_blocks": "--num-gpu-blocks-override"}
-SHORT_FLAGS = {"-tp": "--tensor-parallel-size", "-pp": "--pipeline-parallel-size", "-q": "--quantization"}
-# The values of `--max-lora-rank`.
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-
-
-def vllm_flag(name: str) -> str:
-    return _FLAGS.get(name, flag_name(name))
-
-
-def switch(name: str, is_on: bool) -> str:
-    return flag_name(name if is_on else f"no_{name}")
-
-
-def num_gpu_blocks(num_blocks: int) -> int:
-    """Returns vLLM's count for that many usable blocks. It keeps one for itself."""
-    return num_blocks + 1
+from testbed.config.settings import Settings
+from testbed.config.speculation import SIMULATOR_KEYS, Speculation
+from testbed.errors import InputError
 
 
 def max_num_seqs(seqs: int, budget: int | None) -> int:
-    """vLLM refuses more sequences than the token budget, which could never all run."""
+    """Returns at most the token budget. vLLM refuses more sequences, which could never all run."""
     return min(seqs, budget or seqs)
 
 
 def long_prefill_token_threshold(threshold: int, max_model_len: int | None) -> int:
-    """vLLM refuses a threshold above the longest request, which would never bind."""
-    return 0 if max_model_len and threshold > max_model_len else threshold
+    """Returns 0 for a threshold above the longest request. vLLM refuses that, and it would never bind."""
+    if max_model_len and threshold > max_model_len:
+        return 0
+    return threshold
 
 
 def speculative_config(given: Mapping[str, Any]) -> str | None:
@@ -54,28 +38,88 @@ def speculative_config(given: Mapping[str, Any]) -> str | None:
 def lora_modules(settings: Settings) -> list[str]:
     """Returns a NAME=PATH word for each adapter that exists. One that is only a rank is made up."""
     modules = settings.lora_modules or {}
-    return [f"{name}={absolute(place)}" for name, place in modules.items() if rank_of(place) is None]
+    return [f"{name}={absolute_path(source)}" for name, source in modules.items() if rank_of(source) is None]
 
 
-def max_lora_rank(settings: Settings) -> int | None:
+def max_lora_rank(profile: EngineProfile, settings: Settings) -> int | None:
     """Returns the least value that vLLM takes and that holds every adapter, or None if none is known."""
-    ranks = [_lora_rank(place) or settings.max_lora_rank for place in (settings.lora_modules or {}).values()]
+    ranks = [_lora_rank(source) or settings.max_lora_rank for source in (settings.lora_modules or {}).values()]
     if None in ranks:
         return None
     largest = max(filter(None, ranks), default=0)
-    return next((rank for rank in _LORA_RANKS if rank >= largest), None)
+    return next((rank for rank in profile.lora_ranks if rank >= largest), None)
 
 
-def absolute(place: str) -> str:
+def absolute_path(source: str) -> str:
     """Returns a path that holds from any folder. A hub id stays as it is."""
-    return str(Path(place).absolute()) if Path(place).exists() else place
+    if Path(source).exists():
+        return str(Path(source).absolute())
+    return source
 
 
-def _lora_rank(place: str) -> int | None:
-    path = Path(place, "adapter_config.json")
+def _lora_rank(source: str) -> int | None:
+    path = Path(source, "adapter_config.json")
     if not path.is_file():
-        return rank_of(place)
+        return rank_of(source)
     config = read_mapping(path, "--lora-modules")
-    pattern = config.get("rank_pattern")
-    ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
+    ranks = [config.get("r")]
+    if isinstance(pattern := config.get("rank_pattern"), dict):
+        ranks += pattern.values()
     return max((rank for rank in ranks if isinstance(rank, int)), default=None)
+
+
+def _translate_max_num_seqs(profile: EngineProfile, settings: Settings, command: Sequence[str]) -> list[str]:
+    seqs = max_num_seqs(settings.max_num_seqs or 1, settings.max_num_batched_tokens)
+    return [profile.flag("max_num_seqs"), str(seqs)]
+
+
+def _translate_threshold(profile: EngineProfile, settings: Settings, command: Sequence[str]) -> list[str]:
+    threshold = long_prefill_token_threshold(settings.long_prefill_token_threshold or 0, settings.max_model_len)
+    return [profile.flag("long_prefill_token_threshold"), str(threshold)]
+
+
+def _translate_quantization(profile: EngineProfile, settings: Settings, command: Sequence[str]) -> list[str]:
+    if settings.quantization == "none":
+        return []
+    # Every release takes plain fp8, and so does SGLang.
+    values = {**profile.load_time_quantizations, "fp8": "fp8"}
+    if settings.quantization not in values:
+        raise InputError(
+            f"vLLM has no --quantization {settings.quantization}. Name a checkpoint in that format in --launch."
+        )
+    return [profile.flag("quantization"), values[settings.quantization]]
+
+
+def _translate_scheduler(profile: EngineProfile, settings: Settings, command: Sequence[str]) -> list[str]:
+    if settings.scheduler not in profile.schedulers:
+        raise InputError(f"vLLM has no --scheduler {settings.scheduler}. It has {' and '.join(profile.schedulers)}.")
+    return [profile.flag("scheduler"), str(settings.scheduler)]
+
+
+def _translate_speculation(profile: EngineProfile, settings: Settings, command: Sequence[str]) -> list[str]:
+    # This refuses the simulator's keys, and a config with no proposer.
+    Speculation.real(settings)
+    return [profile.flag("speculative_config"), str(speculative_config(settings.speculative_config or {}))]
+
+
+def _translate_lora_modules(profile: EngineProfile, settings: Settings, command: Sequence[str]) -> list[str]:
+    modules = lora_modules(settings)
+    if len(modules) < len(settings.lora_modules or ()):
+        raise InputError("vLLM cannot make up an adapter. Give --lora-modules NAME=PATH.")
+    words = [profile.flag("lora_modules"), *modules]
+    if "--enable-lora" not in command and not settings.enable_lora:
+        words.append("--enable-lora")
+    rank = max_lora_rank(profile, settings)
+    if rank and not any(word.startswith("--max-lora-rank") for word in command):
+        words += ["--max-lora-rank", str(rank)]
+    return words
+
+
+TRANSLATORS: Mapping[str, Translator] = {
+    "max_num_seqs": _translate_max_num_seqs,
+    "long_prefill_token_threshold": _translate_threshold,
+    "quantization": _translate_quantization,
+    "scheduler": _translate_scheduler,
+    "speculative_config": _translate_speculation,
+    "lora_modules": _translate_lora_modules,
+}

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from testbed.config.distributions import MAX_TOKENS
+from testbed.config.engines.vllm_releases import NEWEST_VLLM, known_version, version_text
 from testbed.config.fields import (
     ENGINES,
     MEASURED,
@@ -21,7 +22,6 @@ from testbed.config.fields import (
     PolicyName,
     setting,
 )
-from testbed.config.versions import NEWEST_VLLM, known_version, version_text
 
 _WITH_ADAPTERS = (*STUDIES, "llm", "serve")
 

@@ -32,7 +32,6 @@ DEFAULT_OUTPUT_LEN = 32
 DEFAULT_NUM_PROMPTS = 1000
 DEFAULT_WARM_UPS = 2
 MAX_REQUESTS = 20_000_000
-CONTENT = ("input_len", "output_len", "shared_prefix_len", "num_prefixes", "turns", "turn_len", "think_time")
 _OF_A_TRACE = Flag("Trace", LOADS, needs=("trace",))
 
 

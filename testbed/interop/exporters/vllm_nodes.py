@@ -41,7 +41,7 @@ def server_lines(flags: ReplicaFlags, may_share_port: bool) -> ServerLines:
         node_words: list[list[str]] = [[]]
     elif settings.devices_per_replica <= settings.gpus_per_node:
         node_words = _ranks_over_nodes(dp, settings.gpus_per_node // settings.devices_per_replica)
-    elif flags.vllm.has_multi_node_flags:
+    elif flags.profile.has_multi_node_flags:
         node_words = _model_over_nodes(dp * _nodes_for(settings.devices_per_replica, settings.gpus_per_node))
     else:
         node_words = [["--distributed-executor-backend", "ray"]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from testbed.config.engine import KVGroups
 from testbed.config.engines import vllm_flags
-from testbed.config.engines.vllm import BLOCK_SIZE_MULTIPLE, LATENT_BLOCK_SIZE_MULTIPLE, Vllm
+from testbed.config.engines.registry import engine_profile
 from testbed.config.settings import Settings, flag_name
 from testbed.config.units import GIB
 from testbed.cost.deployment import Deployment, needs_bfloat16
@@ -27,7 +27,6 @@ _POOL_MARGIN_GPU_SHARE = 0.02
 _SHORTEST_DEFAULT_LENGTH = 2048
 _LONGEST_DEFAULT_LENGTH = 131_072
 _16_BIT_DTYPES = ("bfloat16", "float16")
-_POLICY_SETTINGS = ("chunking", "eviction", "preemption_mode", "policy_param")
 
 
 class ReplicaFlags:
@@ -43,9 +42,9 @@ class ReplicaFlags:
         """`engine` has the limits that the settings resolved to. `deployment` is None unless a GPU was simulated."""
         self.settings = settings
         self.model = deployment.model if deployment else _known_model(settings.model)
-        self.vllm = Vllm.of(settings)
+        self.profile = engine_profile(settings)
         self.notes: list[str] = []
-        self.words = ["vllm", "serve", self._model_word()]
+        self.words = [*self.profile.serve_command, self._model_word()]
         self._engine = engine
         if self.model and self.model.max_len is None:
             self._add_limits_without_length(deployment, longest_request)
@@ -62,12 +61,12 @@ class ReplicaFlags:
         self._add_adapters()
 
     def _add(self, name: str, *values: Any) -> None:
-        self.words += [vllm_flags.vllm_flag(name), *map(str, values)]
+        self.words += [self.profile.flag(name), *map(str, values)]
 
     def _model_word(self) -> str:
         path = Path(self.settings.model)
         if not path.is_file():
-            return vllm_flags.absolute(hub_id(self.settings.model))
+            return vllm_flags.absolute_path(hub_id(self.settings.model))
         if path.name != "config.json":
             self.notes.append(f"vLLM reads a folder with a config.json. Name the checkpoint that {path.name} is of.")
         return str(path.absolute().parent)
@@ -141,33 +140,33 @@ class ReplicaFlags:
     def _add_cache(self) -> None:
         settings = self.settings
         block_size = self._engine["block_size"]
-        if block_size % BLOCK_SIZE_MULTIPLE:
+        if block_size % self.profile.block_size_multiple:
             self.notes.append(
-                f"vLLM needs a --block-size that is a multiple of {BLOCK_SIZE_MULTIPLE}, so it will not have the "
+                f"vLLM needs a --block-size that is a multiple of {self.profile.block_size_multiple}, so it will not have the "
                 f"{block_size} that were tried."
             )
-            block_size = BLOCK_SIZE_MULTIPLE
+            block_size = self.profile.block_size_multiple
         if settings.block_size == block_size or settings.num_blocks:
             self._add("block_size", block_size)
-            if self.model and self.model.latent and block_size % LATENT_BLOCK_SIZE_MULTIPLE:
+            if self.model and self.model.latent and block_size % self.profile.latent_block_size_multiple:
                 self.notes.append(
                     f"--block-size {block_size} rules out vLLM's fastest kernels for latent attention, which need a "
-                    f"multiple of {LATENT_BLOCK_SIZE_MULTIPLE}."
+                    f"multiple of {self.profile.latent_block_size_multiple}."
                 )
         if settings.num_blocks:
             num_blocks = -(-settings.num_blocks * self._engine["block_size"] // block_size)
-            self._add("num_blocks", vllm_flags.num_gpu_blocks(num_blocks))
+            self._add("num_blocks", num_blocks + self.profile.reserved_blocks)
         elif settings.gpu_memory_utilization not in (None, 1):
             self._add("gpu_memory_utilization", settings.gpu_memory_utilization)
 
     def _add_switches(self) -> None:
         for name in ("enable_prefix_caching", "enable_chunked_prefill"):
-            self.words.append(vllm_flags.switch(name, self._engine[name]))
+            self.words.append(self.profile.switch(name, self._engine[name]))
         is_async = self._engine["async_scheduling"]
-        if is_async and not self.vllm.allows_async_scheduling(self.settings):
+        if is_async and not self.profile.allows_async_scheduling(self.settings):
             self.notes.append(f"vLLM {self.settings.engine_version} has no async scheduling for this deployment.")
-        elif is_async != self.vllm.defaults(self.settings).async_scheduling:
-            self.words.append(vllm_flags.switch("async_scheduling", is_async))
+        elif is_async != self.profile.defaults(self.settings).async_scheduling:
+            self.words.append(self.profile.switch("async_scheduling", is_async))
         if self.settings.enforce_eager:
             self._add("enforce_eager")
 
@@ -195,8 +194,8 @@ class ReplicaFlags:
                 self._add("quantization", f"{quant_method(self.model.quantization)}_marlin")
             return
         # vLLM refuses a --quantization that differs from the checkpoint's.
-        if declared == "none" and wanted in self.vllm.load_time_quantizations:
-            self._add("quantization", self.vllm.load_time_quantizations[wanted])
+        if declared == "none" and wanted in self.profile.load_time_quantizations:
+            self._add("quantization", self.profile.load_time_quantizations[wanted])
         else:
             kind = "not quantised" if wanted == "none" else f"quantised to {wanted}"
             self.notes.append(
@@ -205,9 +204,9 @@ class ReplicaFlags:
 
     def _add_policies(self) -> None:
         settings = self.settings
-        preemption = vllm_flags.SCHEDULERS.get(str(settings.scheduler))
-        self._add("scheduler", settings.scheduler if preemption else "fcfs")
-        lacking = list(filter(settings.changed, _POLICY_SETTINGS))
+        preemption = self.profile.schedulers.get(str(settings.scheduler))
+        self._add("scheduler", settings.scheduler if preemption else self.profile.default_scheduler)
+        lacking = list(filter(settings.changed, self.profile.fixed_policies))
         if preemption is None:
             lacking.append("scheduler")
         if settings.preemption not in (None, preemption):
@@ -233,7 +232,7 @@ class ReplicaFlags:
             return
         self._add("enable_lora")
         self._add("max_loras", self._engine["max_loras"])
-        if rank := vllm_flags.max_lora_rank(settings):
+        if rank := vllm_flags.max_lora_rank(self.profile, settings):
             self._add("max_lora_rank", rank)
         else:
             self.notes.append("Add --max-lora-rank if an adapter's rank is above 16.")

@@ -5,13 +5,13 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from testbed.config.engines.registry import engine_profile
 from testbed.config.settings import Settings, flag_name
 from testbed.interop.exporters.resolved_pool import ResolvedPool
 from testbed.interop.exporters.vllm_nodes import HEAD_ADDRESS, ServerLines, server_lines
 from testbed.interop.exporters.vllm_replica import ReplicaFlags, setting_text
 
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
-_SET_UP_APART = ("kv_tier", "autoscale", "max_queue", "rate_limit")
 
 
 class VllmAdvice(NamedTuple):
@@ -72,7 +72,7 @@ def _how_to_join(settings: Settings) -> list[str]:
 def _left_out(settings: Settings) -> list[str]:
     notes = [
         f"The line leaves out {flag_name(name)}, which is set up apart."
-        for name in filter(settings.changed, _SET_UP_APART)
+        for name in filter(settings.changed, engine_profile(settings).set_up_apart)
     ]
     if settings.changed("kv_transfer"):
         notes.append(f"vLLM's NIXL connector has no --kv-transfer {settings.kv_transfer}, so it will do otherwise.")

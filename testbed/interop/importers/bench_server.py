@@ -3,28 +3,18 @@
 from datetime import date
 from typing import Any
 
-from testbed.config.settings import Settings, flag_name
+from testbed.config.engines.registry import load_profile
+from testbed.config.engines.vllm_releases import nearest_version, version_on
+from testbed.config.settings import Settings, flag_name, settings_where
 from testbed.config.tables import plain_name
-from testbed.config.versions import nearest_version, version_on
 from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE
 from testbed.errors import InputError
 from testbed.interop.importers.bench_results import BenchResult
 from testbed.interop.importers.measured_speculation import require_speculative_config, with_measured_drafts
 
 # `--metadata` and `vllm bench sweep` write a server's flags into a result. None of these names a file or a policy.
-_SETTINGS = (
-    *("tensor_parallel_size", "pipeline_parallel_size", "replicas", "enable_expert_parallel"),
-    *("dtype", "quantization", "kv_cache_dtype", "enforce_eager", "async_scheduling"),
-    *("max_num_batched_tokens", "max_num_seqs", "long_prefill_token_threshold", "max_model_len"),
-    *("block_size", "gpu_memory_utilization", "enable_prefix_caching", "enable_chunked_prefill"),
-    "engine_version",
-)
-_SHORT_NAMES = {
-    "tensor_parallel_size": ("tp", "tp_size"),
-    "pipeline_parallel_size": ("pp", "pp_size"),
-    "replicas": ("dp", "dp_size", "data_parallel_size"),
-    "engine_version": ("vllm_version",),
-}
+_SETTINGS = settings_where(lambda flag: flag.importable)
+_SHORT_NAMES = load_profile().result_keys
 _SETTING_BY_KEY = {plain_name(key): name for name in _SETTINGS for key in (name, *_SHORT_NAMES.get(name, ()))}
 # Parts of the `backend` values that name an engine other than vLLM.
 _OTHER_ENGINES = ("sglang", "trt", "tensorrt", "tgi", "lmdeploy", "deepspeed", "scalellm", "llama.cpp")

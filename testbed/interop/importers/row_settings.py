@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from testbed.config.engines.vllm_releases import OLDEST_VLLM, nearest_version, parse_version, version_on, version_text
 from testbed.config.fields import pairs
 from testbed.config.pools import pools_of
 from testbed.config.settings import Settings, definitions, flag_name, parse_settings
 from testbed.config.tables import plain_name
-from testbed.config.versions import OLDEST_VLLM, nearest_version, parse_version, version_on, version_text
 from testbed.errors import InputError
 from testbed.interop.importers.table_rows import Row
 

@@ -3,9 +3,8 @@
 import re
 from typing import NamedTuple
 
+from testbed.config.engines.registry import load_profile
 from testbed.serving.remote.metrics_page import parse_samples
-
-_CACHE_INFO_METRIC = "vllm:cache_config_info"
 
 
 class CacheInfo(NamedTuple):
@@ -26,7 +25,8 @@ def read_cache_info(page: str, sums_blocks: bool = True) -> CacheInfo | None:
 
     vLLM `sums_blocks`: it writes a line for each data-parallel engine, and on every one the blocks of them all.
     """
-    lines = [sample.labels for sample in parse_samples(page, [_CACHE_INFO_METRIC])]
+    profile = load_profile()
+    lines = [sample.labels for sample in parse_samples(page, [profile.cache_info_metric])]
     if not lines:
         return None
     first = lines[0]
@@ -38,11 +38,11 @@ def read_cache_info(page: str, sums_blocks: bool = True) -> CacheInfo | None:
     # Lines that differ cannot hold a sum.
     if sums_blocks and len(block_counts) == 1:
         blocks //= len({labels.get("engine") for labels in lines})
-    if blocks < 2:
+    if blocks <= profile.reserved_blocks:
         return None
     return CacheInfo(
         replicas=len(lines),
-        num_blocks=blocks - 1,
+        num_blocks=blocks - profile.reserved_blocks,
         block_size=block_size,
         pool_tokens=_positive_int(first, "kv_cache_size_tokens"),
         cache_dtype=first.get("cache_dtype", "auto"),

@@ -4,19 +4,20 @@ import asyncio
 import math
 import time
 
+from testbed.config.engines.registry import load_profile
 from testbed.serving.remote.connection import Connection
 from testbed.serving.remote.metrics_page import fetch_metrics_page, parse_samples
 
+# The metrics of engines that have no profile.
+_OTHER_METRIC_NAMES = {
+    "running": ("sglang:num_running_reqs", "llamacpp:requests_processing"),
+    "waiting": ("sglang:num_queue_reqs", "llamacpp:requests_deferred"),
+    "kv_usage": ("sglang:token_usage",),
+    "total_cached_tokens": ("sglang:cached_tokens_total",),
+}
 # For each column, the metrics that may hold it. The first that a page has counts.
 _METRIC_NAMES = {
-    "running": ("vllm:num_requests_running", "sglang:num_running_reqs", "llamacpp:requests_processing"),
-    "waiting": ("vllm:num_requests_waiting", "sglang:num_queue_reqs", "llamacpp:requests_deferred"),
-    "kv_usage": ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc", "sglang:token_usage"),
-    "total_preemptions": ("vllm:num_preemptions_total",),
-    "total_cached_tokens": ("vllm:prefix_cache_hits_total", "sglang:cached_tokens_total"),
-    "total_drafts": ("vllm:spec_decode_num_drafts_total",),
-    "total_draft_tokens": ("vllm:spec_decode_num_draft_tokens_total",),
-    "total_accepted_tokens": ("vllm:spec_decode_num_accepted_tokens_total",),
+    column: (*names, *_OTHER_METRIC_NAMES.get(column, ())) for column, names in load_profile().gauge_metrics.items()
 }
 _ALL_METRIC_NAMES = frozenset().union(*_METRIC_NAMES.values())
 COLUMNS = ("time_ns", *_METRIC_NAMES)

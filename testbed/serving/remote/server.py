@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
-from testbed.config.versions import nearest_version
+from testbed.config.engines.vllm_releases import nearest_version
 from testbed.errors import InputError, choices_hint
 from testbed.serving.remote.cache_info import CacheInfo, read_cache_info
 from testbed.serving.remote.connection import PATHS, Connection

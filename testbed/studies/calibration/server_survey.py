@@ -9,7 +9,7 @@ from itertools import count, cycle
 
 import numpy as np
 
-from testbed.config.engines.vllm import Vllm
+from testbed.config.engines.registry import engine_profile
 from testbed.config.settings import Settings, flag_name
 from testbed.config.units import NS_PER_MS, NS_PER_S, delay_ns
 from testbed.cost.gpus import find_gpu
@@ -145,9 +145,9 @@ class Survey:
 def default_batch_limits(settings: Settings) -> tuple[int, int]:
     """Returns vLLM's token budget and sequences on the server's GPU, or on a small one if `--gpu` is not given."""
     if "gpu" not in settings.model_fields_set:
-        return Vllm.of(settings).batch_limits("", 0)
+        return engine_profile(settings).batch_limits("", 0)
     gpu = find_gpu(settings.gpu)
-    return Vllm.of(settings).batch_limits(gpu.name, gpu.memory_bytes)
+    return engine_profile(settings).batch_limits(gpu.name, gpu.memory_bytes)
 
 
 def _even(requests: int, input_tokens: int, output_tokens: int) -> Workload:

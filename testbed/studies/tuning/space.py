@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from testbed.config.axes import Axis, axis_title
 from testbed.config.engines.defaults import TESTBED_DEFAULTS
-from testbed.config.engines.vllm import LATENT_BLOCK_SIZE_MULTIPLE, Vllm
+from testbed.config.engines.registry import engine_profile
 from testbed.config.grid import GridPoint, SettingsGrid
 from testbed.config.launch import places
 from testbed.config.settings import Settings, canonical, definitions, flag_name, json_value, settings_where
@@ -108,7 +108,7 @@ class Space:
         settings = self.defaults
         if settings.launch or settings.profile:
             return None
-        defaults = Vllm.of(settings).defaults(settings) if settings.backend == "sim" else TESTBED_DEFAULTS
+        defaults = engine_profile(settings).defaults(settings) if settings.backend == "sim" else TESTBED_DEFAULTS
         return defaults.gpu_memory_utilization
 
     def allows(self, name: str, value: Any) -> bool:
@@ -196,7 +196,7 @@ class Space:
         else:
             self._unbounded.add(axis[0])
             if axis[0] == "block_size" and self._simulates_latent_attention():
-                bounds = (LATENT_BLOCK_SIZE_MULTIPLE, bounds[1])
+                bounds = (engine_profile(self.defaults).latent_block_size_multiple, bounds[1])
         self._asked[axis] = self._listed(axis, choices or _ladder(axis[0], bounds[0], bounds[1], bool(whole)))
         if _lacks_default(axis):
             self.defaults = self._grid.point(

@@ -1,0 +1,148 @@
+"""All that testbed knows about one release of a serving engine."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from testbed.config.engines.defaults import EngineDefaults
+from testbed.config.settings import Settings, flag_name
+
+# Returns the flag and the value that tell the engine one setting, given the words that its command has already.
+# Raises `InputError` for a value that the engine refuses.
+Translator = Callable[["EngineProfile", Settings, Sequence[str]], list[str]]
+
+
+class BatchLimits(NamedTuple):
+    max_num_batched_tokens: int
+    max_num_seqs: int
+
+
+class DeviceTier(NamedTuple):
+    """The default batch limits on devices with at least some memory."""
+
+    limits: BatchLimits
+    min_memory_bytes: float = 0
+    # Parts of the lower-case names of devices that fall to a lower tier.
+    except_devices: tuple[str, ...] = ()
+
+    def includes(self, device_name: str, memory_bytes: float) -> bool:
+        is_excepted = any(part in device_name.lower() for part in self.except_devices)
+        return memory_bytes >= self.min_memory_bytes and not is_excepted
+
+
+class GraphSizes(NamedTuple):
+    """Which token counts an engine captures a CUDA graph for."""
+
+    candidates: tuple[int, ...]
+    max_size: int
+    # The graphs go up to the whole token budget, and not only to twice `max_num_seqs`.
+    covers_prefills: bool = False
+
+    def within(self, budget: int, seqs: int) -> list[int]:
+        largest = min(self.max_size, budget)
+        if self.covers_prefills:
+            return [size for size in self.candidates if size < largest] + [largest]
+        return [size for size in self.candidates if size <= min(largest, 2 * seqs)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineProfile:
+    """An engine's defaults, flags and metrics. The cost model, importers, exporters and load generator all read it."""
+
+    # As messages write it.
+    name: str
+
+    # --- Default limits
+    block_size: int
+    # Where the KV pool is estimated before warm-up.
+    gpu_memory_utilization: float
+    # Where the KV pool takes what is free after warm-up. None for an engine that never measures that.
+    measured_pool_utilization: float | None
+    # The first that includes a device counts. The last must include any.
+    device_tiers: tuple[DeviceTier, ...]
+    graphs: GraphSizes
+    # On a B200-class GPU.
+    sm100_graphs: GraphSizes
+    # KV blocks that the engine keeps for itself, and counts in its flags and metrics.
+    reserved_blocks: int
+    # Every attention back end needs a multiple of the first. The fastest for latent attention need one of the second.
+    block_size_multiple: int
+    latent_block_size_multiple: int
+
+    # --- Policies
+    # The schedulers that it has, by our names and the default first, each with the preemption policy that goes with it.
+    schedulers: Mapping[str, str]
+    # Settings of policies that it has no counterpart for.
+    fixed_policies: tuple[str, ...]
+    has_async_scheduling: bool
+    has_async_pipelines: bool
+    async_by_default: bool
+
+    # --- Flags
+    serve_command: tuple[str, ...]
+    # By setting, where its flag is not ours.
+    renamed_flags: Mapping[str, str]
+    # Each short flag with its long form.
+    short_flags: Mapping[str, str]
+    # Settings that `testbed serve` has a flag for, and it has none.
+    missing_flags: tuple[str, ...]
+    # Settings that something beside the server's command provides.
+    set_up_apart: tuple[str, ...]
+    # By setting, where it takes the value in another form.
+    translators: Mapping[str, Translator]
+    # Its `--quantization` for each of our formats that it can make from a 16-bit checkpoint.
+    load_time_quantizations: Mapping[str, str]
+    # The values of its `--max-lora-rank`, in ascending order.
+    lora_ranks: tuple[int, ...]
+    # Without them, a replica spans nodes only through Ray.
+    has_multi_node_flags: bool
+    # By setting, the other keys that its benchmark results may store it under.
+    result_keys: Mapping[str, tuple[str, ...]]
+
+    # --- Metrics
+    # By column of a run's `server` table, the metrics that may hold it. The first that a page has counts.
+    gauge_metrics: Mapping[str, tuple[str, ...]]
+    # The metric whose labels describe the KV pool.
+    cache_info_metric: str
+
+    def defaults(self, settings: Settings) -> EngineDefaults:
+        """Returns the defaults with which this release starts the deployment of `settings`."""
+        utilization = self.gpu_memory_utilization
+        if self.measured_pool_utilization is not None and self.measures_pool(settings):
+            utilization = self.measured_pool_utilization
+        async_scheduling = self.async_by_default and self.allows_async_scheduling(settings)
+        return EngineDefaults(self.block_size, utilization, async_scheduling)
+
+    def measures_pool(self, settings: Settings) -> bool:
+        """Says whether the KV pool takes what is free after warm-up, in place of an estimate made before it.
+
+        A fixed number of blocks turns that off. So does NIXL on a host without an IMEX channel.
+        """
+        can_measure = self.measured_pool_utilization is not None
+        return can_measure and not settings.num_blocks and not settings.prefill_replicas
+
+    def allows_async_scheduling(self, settings: Settings) -> bool:
+        if settings.pipeline_parallel_size > 1:
+            return self.has_async_pipelines
+        return self.has_async_scheduling
+
+    def batch_limits(self, device_name: str, memory_bytes: float) -> BatchLimits:
+        """Returns the server's default limits on a device."""
+        return next(tier.limits for tier in self.device_tiers if tier.includes(device_name, memory_bytes))
+
+    def graph_sizes(self, budget: int, seqs: int, is_sm100: bool = False) -> list[int]:
+        """Returns the token counts that have a CUDA graph. A smaller batch is padded to the next of them."""
+        graphs = self.sm100_graphs if is_sm100 else self.graphs
+        return graphs.within(budget, seqs)
+
+    @property
+    def default_scheduler(self) -> str:
+        return next(iter(self.schedulers))
+
+    def flag(self, name: str) -> str:
+        """Returns the engine's flag for one of our settings."""
+        return self.renamed_flags.get(name, flag_name(name))
+
+    def switch(self, name: str, is_on: bool) -> str:
+        """Returns the flag that turns a setting on or off."""
+        return self.flag(name if is_on else f"no_{name}")
