@@ -2,12 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint reference gpu-check
+.PHONY: demo check test lint reference gpu-check
 
 demo: .venv/.base
 	$(BIN)/testbed sim --request-rate 5,10,15,20,25,30,40,60,80 --num-prompts 3000 --slo 'p99_e2e<500ms'
 	$(BIN)/testbed tune --slo 'p99_e2e<500ms'
 	@echo "To see the curves: $(BIN)/testbed dashboard"
+
+# What to run before a commit: the linters, and the tests that take the least time for what they cover.
+QUICK_TESTS := tests/models tests/cost tests/config tests/results tests/interop tests/workload \
+	tests/policy/test_recorded_vllm.py tests/policy/test_schedulers.py tests/policy/test_routers.py \
+	tests/sim/test_known_faults.py tests/sim/test_clusters.py tests/released/test_formats.py
+check: lint
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(QUICK_TESTS)
 
 # Threads that spin while they wait would take the cores from the other workers.
 test: .venv/.dev
@@ -18,7 +25,7 @@ gpu-check:
 	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) experiments/gpu/check.py
 
 reference: .venv/.base
-	$(BIN)/python docs/reference.py > docs/reference.md
+	$(BIN)/python docs/reference.py > docs/reference/commands.md
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Prints `reference.md` from the commands' and settings' definitions: `make reference`."""
+"""Prints `reference/commands.md` from the commands' and settings' definitions: `make reference`."""
 
 import pkgutil
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from testbed.cli.options import option_for
 from testbed.config.settings import Settings, definitions, flag_name
 from testbed.config.speculation import Speculation
 
-_HEAD = """# Reference
+_HEAD = """# Commands, flags and limits
 
 `make reference` writes this page from the definitions in `testbed/config/groups/`. A flag's name with underscores is
 its key in a `--config` file and its argument in Python. `llm` stands for `testbed.LLM`. `testbed policies` lists the

@@ -2,7 +2,7 @@
 
     python experiments/accuracy/refit.py DATA
 
-It rewrites `testbed/cost/data/{kernels,serving}.json` and prints the tables of `docs/accuracy.md`.
+It rewrites `testbed/cost/data/{kernels,serving}.json` and prints the tables of `docs/benchmarks.md`.
 It takes about six minutes on two cores.
 """
 

@@ -13,7 +13,7 @@ from tests.helpers import ROOT, run_cli
 from tests.real.tiny import make_tiny_llama
 from tests.serving.servers import running
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MODELS = r"HuggingFaceTB/SmolLM2-135M-Instruct|Qwen/Qwen3-0.6B|\bMODEL\b"
 ONE_LAYOUT = "--gpu h100 -tp 1 -pp 1 --quantization none --serving combined"
 # For the commands that each pattern is the first to match: flags that take the place of their own.
@@ -39,9 +39,9 @@ CUT_SHORT = {
 
 
 def blocks(language):
-    """`test_own_policies.py` follows the page on policies from top to bottom."""
+    """`test_own_policies.py` follows the researcher's quickstart from top to bottom."""
     for page in PAGES:
-        if page.name != "your-own-policy.md":
+        if page.name != "researcher.md":
             yield from re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
@@ -109,7 +109,7 @@ def test_a_program_runs(program, capsys, model):
 
 def test_the_reference_is_current():
     lines = runpy.run_path(ROOT / "docs/reference.py")["lines"]()
-    assert (ROOT / "docs/reference.md").read_text() == "\n".join(lines) + "\n", "Run `make reference`."
+    assert (ROOT / "docs/reference/commands.md").read_text() == "\n".join(lines) + "\n", "Run `make reference`."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda own: own.name)
@@ -124,4 +124,4 @@ def test_links_and_scripts_exist(page):
     for path in re.findall(r"(?<![\w/])(?:experiments|tests|testbed|real|kernels)/[\w/]+\.(?:py|json)\b", text):
         assert (ROOT / path).exists() or (ROOT / "testbed" / path).exists(), path
     assert text.startswith("# ")
-    assert page.parent == ROOT or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page.parent == ROOT or str(page.relative_to(ROOT)) in PAGES[0].read_text()

@@ -22,7 +22,7 @@ def write(body, base=""):
 
 
 def test_the_page_takes_a_newcomer_to_both_back_ends(capsys, tiny):
-    page = (ROOT / "docs/your-own-policy.md").read_text()
+    page = (ROOT / "docs/quickstart/researcher.md").read_text()
     source = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     assert len(source.splitlines()) <= 20
     Path("head_start.py").write_text(source)
