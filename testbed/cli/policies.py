@@ -9,8 +9,7 @@ import click
 from testbed.cli.output import print_json
 from testbed.config.settings import json_value
 from testbed.errors import InputError
-
-_KINDS = ("scheduler", "preemption", "chunking", "eviction", "router")
+from testbed.policy.plugins.built_in import BUILT_IN, KINDS
 
 
 @click.group(invoke_without_command=True)
@@ -29,7 +28,7 @@ def policies(context: click.Context, as_json: bool) -> None:
         return
     from testbed.cli.render.terminal import say, show_list
 
-    for kind in _KINDS:
+    for kind in KINDS:
         say(f"--{kind}", "bold")
         show_list([(entry["name"], _text(entry)) for entry in entries if entry["kind"] == kind])
     say("Set a parameter with --policy-param KIND.NAME=VALUE. Any of these flags also takes FILE.py:Class.")
@@ -50,7 +49,7 @@ policies.add_command(
         "check",
         callback=_check,
         params=[
-            *(click.Option([f"--{kind}"], metavar="FILE.py:Class") for kind in _KINDS),
+            *(click.Option([f"--{kind}"], metavar="FILE.py:Class") for kind in KINDS),
             click.Option(["--policy-param"], multiple=True, metavar="KIND.NAME=VALUE"),
         ],
         help="Run a policy through random cases, and check its contract. Exits with 1 at the first fault.",
@@ -59,12 +58,11 @@ policies.add_command(
 
 
 def _entries() -> Iterator[dict[str, Any]]:
-    from testbed.policy.plugins.built_in import BUILT_IN
     from testbed.policy.plugins.loading import installed
     from testbed.policy.plugins.parameters import REQUIRED
     from testbed.policy.plugins.registry import PolicySpec
 
-    for kind in _KINDS:
+    for kind in KINDS:
         for name in dict.fromkeys([*BUILT_IN[kind], *installed(kind)]):
             try:
                 choice = PolicySpec.named(kind, name)

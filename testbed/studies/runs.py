@@ -14,7 +14,7 @@ from testbed.config.groups.load import DEFAULT_WARM_UPS
 from testbed.config.settings import Settings, flag_name, settings_where
 from testbed.config.slo import parse_slos
 from testbed.errors import InputError
-from testbed.policy.plugins.built_in import PROTOCOLS
+from testbed.policy.plugins.built_in import KINDS
 from testbed.policy.plugins.loading import file_of
 from testbed.results.metrics.batches import batch_figures
 from testbed.results.metrics.holding import admission_lag
@@ -163,7 +163,7 @@ def _token_prices(summary: dict[str, Any]) -> dict[str, float | None]:
 
 
 def with_absolute_paths(settings: Settings) -> Settings:
-    changes = _absolute({name: getattr(settings, name) for name in (*_PATHS, *PROTOCOLS)})
+    changes = _absolute({name: getattr(settings, name) for name in (*_PATHS, *KINDS)})
     changes |= {
         name: _absolute(own) for name in ("prefill_config", "decode_config") if (own := getattr(settings, name))
     }
@@ -175,7 +175,7 @@ def _absolute(values: dict[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         if name in _PATHS and isinstance(value, str) and _is_path(name, value):
             changes[name] = str(Path(value).resolve())
-        elif name in PROTOCOLS and isinstance(value, str) and (file := file_of(value)):
+        elif name in KINDS and isinstance(value, str) and (file := file_of(value)):
             changes[name] = f"{file}:{value.rpartition(':')[2]}"
     return values | changes
 

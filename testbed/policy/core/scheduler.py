@@ -13,7 +13,7 @@ from testbed.policy.kv_cache.blocks import BlockPool
 from testbed.policy.kv_cache.manager import KVCacheManager
 from testbed.policy.kv_cache.offload import Offload, Tier
 from testbed.policy.kv_cache.windows import SlidingWindowManager
-from testbed.policy.plugins.guard import Guard, left_idle
+from testbed.policy.plugins.guard import Guard, idle_engine_error
 from testbed.policy.plugins.registry import Policies
 from testbed.policy.predictor import Batch
 from testbed.policy.preemption.latest import Latest
@@ -378,7 +378,7 @@ class Scheduler(SchedulerView):
         plan.tokens = self.config.max_num_batched_tokens - self.budget
         if not plan.tokens:
             if self.has_work and not (self.in_flight or plan.preempted or self.held or self._receiving):
-                raise left_idle(self._policies.scheduler, self._policies.chunking, plan.step)
+                raise idle_engine_error(self._policies.scheduler, self._policies.chunking, plan.step)
             return
         if plan.chunks:
             plan.launch_chunks(self.config.kv_groups.window)

@@ -1,163 +1,118 @@
-"""Stands between a user's policy and the scheduler, and stops the run at the policy's first fault."""
+"""Wraps a user's policy, and stops the run the first time that it breaks its contract."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Set
 from dataclasses import fields, is_dataclass
 from functools import partial
-from numbers import Integral, Number
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any
 
 from testbed.errors import PolicyError
-from testbed.policy.eviction.base import CachedRun, RankedEviction
+from testbed.policy.eviction.base import CachedRun
 from testbed.policy.plugins.loading import describe
+from testbed.policy.plugins.policy_kind import InvalidAnswerError, PolicyKind, abbreviate, is_nan
 from testbed.policy.request import Request
 from testbed.policy.routers.base import ReplicaView
-from testbed.policy.schedulers.base import RankedScheduler
 from testbed.policy.view import SchedulerView
 
-_request_state = attrgetter(*(own.name for own in fields(Request) if own.name not in ("tables", "token_steps")))
+_request_state = attrgetter(*(field.name for field in fields(Request) if field.name not in ("tables", "token_steps")))
 _run_state = attrgetter("key", "start", "end", "holders", "hits")
 _replica_state = attrgetter("id", "running", "waiting", "kv_usage", "load", "backlog")
 _scheduler_state = attrgetter("config", "step", "now_ns", "budget", "num_waiting")
 
 
 class Guard:
-    """Has the methods of its protocol. What the policy lacks comes from the protocol's defaults."""
+    """Stands in for a policy, with the hooks of its kind. What the policy lacks comes from the protocol's defaults.
+
+    Raises `PolicyError` if a hook raises, changes its arguments, or gives an answer that the kind's checker refuses.
+    """
 
     # Whether to look at every running request after every call, which is too slow outside a check.
     thorough = False
 
-    def __init__(self, label: str, policy: Any, protocol: type[Any]) -> None:
+    def __init__(self, label: str, policy: Any, kind: PolicyKind) -> None:
         self.label = label
-        # Set by whoever calls the policy.
+        # Names the step or request for an error message. Whoever calls the policy sets it.
         self.where: Callable[[], str] = lambda: "the start"
-        # What it may choose from: the waiting requests, or the released runs.
-        self._offered: set[object] = set()
-        for name, default in vars(protocol).items():
-            if not name.startswith("_"):
-                own = getattr(policy, name, partial(default, policy) if callable(default) else default)
-                check = getattr(self, f"_check_{name}", None)
-                setattr(self, name, partial(self._call, name, own, check) if callable(default) else own)
+        checker = kind.checker()
+        for name, default in kind.hooks.items():
+            if callable(default):
+                hook = getattr(policy, name, partial(default, policy))
+                setattr(self, name, partial(self._call, name, hook, getattr(checker, name, None)))
+            else:
+                setattr(self, name, getattr(policy, name, default))
         self._last_rank: Any = None
-        if isinstance(policy, RankedScheduler | RankedEviction):
+        if kind.ranked_base and isinstance(policy, kind.ranked_base):
             # The base class calls `rank` itself, so its answers never pass through `_call`.
-            vars(policy)["rank"] = partial(self._rank, policy.rank)
+            vars(policy)["rank"] = partial(self._checked_rank, policy.rank)
 
-    def _rank(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        rank = method(*arguments, **keywords)
+    def _call(self, name: str, hook: Callable[..., Any], check: Callable[..., Any] | None, *arguments: Any) -> Any:
+        before = [_snapshot(argument, self.thorough) for argument in arguments]
+        # A list belongs to the caller, and a policy may well sort it.
+        copies = [list(argument) if isinstance(argument, list) else argument for argument in arguments]
+        try:
+            answer = hook(*copies)
+        except PolicyError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise self._error(f"{name}() raised {describe(error)}") from error
+        if [_snapshot(argument, self.thorough) for argument in arguments] != before:
+            raise self._error(f"{name}() changed what it was given, which a policy may only read")
+        if not check:
+            return answer
+        try:
+            return check(answer, *arguments)
+        except InvalidAnswerError as error:
+            raise self._error(f"{name}() returned {abbreviate(answer)}, {error}") from None
+
+    def _checked_rank(self, hook: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        rank = hook(*arguments, **keywords)
         if rank is None or not _has_order(rank):
-            self._fail(f"rank() returned {_short(rank)}, which has no order")
+            raise self._error(f"rank() returned {abbreviate(rank)}, which has no order")
         previous = rank if self._last_rank is None else self._last_rank
         try:
             bool(rank < previous)
         except (TypeError, ValueError):
-            self._fail(f"rank() returned {_short(rank)}, which cannot be compared with {_short(previous)}")
+            problem = f"rank() returned {abbreviate(rank)}, which cannot be compared with {abbreviate(previous)}"
+            raise self._error(problem) from None
         self._last_rank = rank
         return rank
 
-    def _call(self, name: str, method: Callable[..., Any], check: Callable[..., Any] | None, *arguments: Any) -> Any:
-        before = [_state(each, self.thorough) for each in arguments]
-        try:
-            # A list is the caller's own, and a policy may well sort it.
-            result = method(*(list(each) if isinstance(each, list) else each for each in arguments))
-        except PolicyError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise PolicyError(f"{self.label}, at {self.where()}: {name}() raised {describe(error)}.") from error
-        if [_state(each, self.thorough) for each in arguments] != before:
-            self._fail(f"{name}() changed what it was given, which a policy may only read")
-        return check(result, *arguments) if check else result
-
-    def _fail(self, fault: str) -> NoReturn:
-        raise PolicyError(f"{self.label}, at {self.where()}: {fault}.")
-
-    def _check_add(self, result: Any, subject: object) -> None:
-        self._offered.add(subject)
-
-    def _check_remove(self, result: Any, subject: object) -> None:
-        self._offered.discard(subject)
-
-    _check_released = _check_add
-    _check_reused = _check_evicted = _check_remove
-
-    def _check_next(self, request: Any, view: object) -> Any:
-        if request is not None and not (isinstance(request, Request) and request in self._offered):
-            self._fail(f"next() returned {_short(request)}, which is not a waiting request")
-        return request
-
-    def _check_reserved_tokens(self, tokens: Any, request: Request) -> int:
-        return self._whole("reserved_tokens", tokens, 0, None)
-
-    def _check_prefills_first(self, answer: Any, view: object) -> bool:
-        # `None`, a count or a collection is true or false as its author meant. Text, NaN or a function is just true.
-        has_truth = hasattr(answer, "__bool__") or hasattr(answer, "__len__")
-        if not has_truth or isinstance(answer, str) or _is_nan(answer):
-            self._fail(f"prefills_first() returned {_short(answer)}, and must return True or False")
-        return bool(answer)
-
-    def _check_chunk(self, tokens: Any, request: Request, remaining: int, view: object) -> int:
-        return self._whole("chunk", tokens, 0, remaining)
-
-    def _check_portion(self, blocks: Any, run: CachedRun) -> int:
-        return self._whole("portion", blocks, 1, run.end - run.start)
-
-    def _check_victim(self, victim: Any, running: Sequence[Request] | None = None) -> Any:
-        if running is None:
-            if not (isinstance(victim, CachedRun) and victim in self._offered):
-                self._fail(f"victim() returned {_short(victim)}, which is not a released run")
-            return victim
-        if not any(victim is request for request in running):
-            self._fail(f"victim() returned {_short(victim)}, which is not a running request")
-        return victim
-
-    def _check_route(self, choice: Any, request: Request, replicas: Sequence[ReplicaView]) -> Any:
-        if not (isinstance(choice, ReplicaView) and choice in replicas):
-            self._fail(f"route() returned {_short(choice)}, and must return one of the replicas that it is given")
-        return choice
-
-    def _whole(self, name: str, value: Any, low: int, high: int | None) -> int:
-        is_whole = isinstance(value, Integral) and value is not True
-        if not is_whole or int(value) < low or (high is not None and int(value) > high):
-            limits = f"of at least {low}" if high is None else f"from {low} to {high}"
-            self._fail(f"{name}() returned {_short(value)}, and must return a whole number {limits}")
-        return int(value)
+    def _error(self, problem: str) -> PolicyError:
+        return PolicyError(f"{self.label}, at {self.where()}: {problem}.")
 
 
-def left_idle(scheduler: object, chunking: object, step: int) -> PolicyError:
-    culprits = f"{label_of(scheduler)} or {label_of(chunking)}"
-    return PolicyError(f"{culprits}, at step {step}: the engine is left idle although requests wait.")
+def idle_engine_error(scheduler: object, chunking: object, step: int) -> PolicyError:
+    """Returns the error for policies that schedule nothing although requests wait and nothing else will happen."""
+    suspects = f"{_label_of(scheduler)} or {_label_of(chunking)}"
+    return PolicyError(f"{suspects}, at step {step}: the engine is left idle although requests wait.")
 
 
-def label_of(policy: object) -> str:
-    return policy.label if isinstance(policy, Guard) else type(policy).__name__
-
-
-def _is_nan(value: object) -> bool:
-    return isinstance(value, Number) and value != value
+def _label_of(policy: object) -> str:
+    if isinstance(policy, Guard):
+        return policy.label
+    return type(policy).__name__
 
 
 def _has_order(rank: Any) -> bool:
-    """False for NaN and sets, at any depth: comparing them raises nothing, and sorts nothing."""
+    """Returns False for NaN and sets, at any depth: comparing them raises nothing, and sorts nothing."""
     if isinstance(rank, tuple | list):
         return all(map(_has_order, rank))
     if is_dataclass(rank) and not isinstance(rank, Request | CachedRun):
         return all(_has_order(getattr(rank, field.name)) for field in fields(rank) if field.compare)
-    return not (_is_nan(rank) or isinstance(rank, Set))
+    return not (is_nan(rank) or isinstance(rank, Set))
 
 
-def _state(subject: object, thorough: bool) -> object:
-    if isinstance(subject, Request):
-        return _request_state(subject)
-    if isinstance(subject, SchedulerView):
-        return _scheduler_state(subject), list(map(_request_state, subject.running)) if thorough else len(
-            subject.running
-        )
-    if isinstance(subject, list):
-        return [_state(each, thorough) for each in subject]
-    if isinstance(subject, ReplicaView):
-        return _replica_state(subject)
-    return _run_state(subject) if isinstance(subject, CachedRun) else None
-
-
-def _short(value: object) -> str:
-    return f"request {value.id}" if isinstance(value, Request) else repr(value)[:60]
+def _snapshot(argument: object, thorough: bool) -> object:
+    """Returns a value that differs once a hook has changed its argument."""
+    if isinstance(argument, Request):
+        return _request_state(argument)
+    if isinstance(argument, SchedulerView):
+        running = list(map(_request_state, argument.running)) if thorough else len(argument.running)
+        return _scheduler_state(argument), running
+    if isinstance(argument, list):
+        return [_snapshot(item, thorough) for item in argument]
+    if isinstance(argument, ReplicaView):
+        return _replica_state(argument)
+    if isinstance(argument, CachedRun):
+        return _run_state(argument)
+    return None

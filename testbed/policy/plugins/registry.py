@@ -1,7 +1,7 @@
-"""From the names and parameters in the settings to policies that are ready to run."""
+"""Builds policies from the names and parameters in the settings."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from testbed.config.settings import Settings, json_value
@@ -12,7 +12,7 @@ from testbed.policy.context import PolicyContext
 from testbed.policy.eviction.base import EvictionPolicy
 from testbed.policy.eviction.lru import LeastRecentlyUsed
 from testbed.policy.plugins import loading
-from testbed.policy.plugins.built_in import BUILT_IN, PROTOCOLS
+from testbed.policy.plugins.built_in import BUILT_IN, KINDS
 from testbed.policy.plugins.guard import Guard
 from testbed.policy.plugins.parameters import REQUIRED, Parameter, parameters_of
 from testbed.policy.plugins.spelling import find_mistake
@@ -32,7 +32,10 @@ class Policies:
     eviction: EvictionPolicy = field(default_factory=LeastRecentlyUsed)
 
     def __iter__(self) -> Iterator[object]:
-        return iter((self.scheduler, self.preemption, self.chunking, self.eviction))
+        return (getattr(self, kind) for kind in _ENGINE_KINDS)
+
+
+_ENGINE_KINDS = tuple(kind.name for kind in fields(Policies))
 
 
 @dataclass(frozen=True)
@@ -42,134 +45,165 @@ class PolicySpec:
     kind: str
     name: str
     policy: type[Any]
-    # Of a user's policy, if Python can find it.
+    # The source of a user's policy, if Python can find it.
     source: str | None = None
     values: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def named(cls, kind: str, name: str | type[Any]) -> "PolicySpec":
-        """Raises `InputError` if there is no such policy, or it is not of that kind."""
+        """Returns the policy with a built-in or installed name, at `FILE.py:Class`, or of a given class.
+
+        Raises `InputError` if there is no such policy or it is not of that kind, and `PolicyError` if it reads the
+        future without being an oracle.
+        """
         if isinstance(name, type):
-            choice = cls(kind, json_value(name), name, loading.source_of(name))
+            spec = cls(kind, json_value(name), name, loading.source_of(name))
         elif name in BUILT_IN[kind]:
             return cls(kind, name, BUILT_IN[kind][name])
-        elif target := (name if ":" in name else loading.installed(kind).get(name)):
-            choice = cls(kind, name, *loading.load_class(kind, target))
         else:
-            hint = choices_hint(name, [*BUILT_IN[kind], *loading.installed(kind)])
-            raise InputError(f"--{kind}: there is no policy called {name!r}. {hint} Or write FILE.py:Class.")
-        lacking = {*getattr(choice.policy, "__abstractmethods__", ())}
-        lacking |= {method for method in PROTOCOLS[kind].__abstractmethods__ if not hasattr(choice.policy, method)}
-        if mistake := find_mistake(kind, choice.policy):
-            raise InputError(f"--{kind} {choice.name}: {mistake}")
-        if lacking:
-            raise InputError(
-                f"--{kind} {choice.name}: to be a {kind} policy it needs {'(), '.join(sorted(lacking))}()."
-            )
-        if not choice.is_oracle and "stop_length" in loading.names_used(choice.policy):
+            spec = cls(kind, name, *loading.load_class(kind, _location_of(kind, name)))
+        spec._check_class()
+        return spec
+
+    def _check_class(self) -> None:
+        """Refuses a user's class that could not run as its author meant."""
+        kind = KINDS[self.kind]
+        if mistake := find_mistake(kind, self.policy):
+            raise InputError(f"{self.label}: {mistake}")
+        missing = set(getattr(self.policy, "__abstractmethods__", ()))
+        missing |= {method for method in kind.protocol.__abstractmethods__ if not hasattr(self.policy, method)}
+        if missing:
+            methods = ", ".join(f"{method}()" for method in sorted(missing))
+            raise InputError(f"{self.label}: to be a {self.kind} policy it needs {methods}.")
+        if not self.is_oracle and "stop_length" in loading.names_used(self.policy):
             raise PolicyError(
-                f"--{kind} {choice.name} reads stop_length, which no real server knows. "
+                f"{self.label} reads stop_length, which no real server knows. "
                 "Use predicted_tokens, or set `oracle = True`."
             )
-        return choice
+
+    @property
+    def label(self) -> str:
+        """The flag that chooses it, as messages name it."""
+        return f"--{self.kind} {self.name}"
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in BUILT_IN[self.kind]
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        return {name: own for name, own in parameters_of(self.policy).items() if name != "context"}
+        """The parameters that `--policy-param` can set."""
+        return {name: parameter for name, parameter in parameters_of(self.policy).items() if name != "context"}
 
     @property
     def is_oracle(self) -> bool:
         return bool(getattr(self.policy, "oracle", False))
 
     def trait(self, name: str) -> Any:
-        """A class attribute, or the protocol's default for it."""
-        return getattr(self.policy, name, getattr(PROTOCOLS[self.kind], name, None))
+        """Returns a class attribute, or the protocol's default for it."""
+        return getattr(self.policy, name, getattr(KINDS[self.kind].protocol, name, None))
 
     def given(self, values: Mapping[str, Any]) -> "PolicySpec":
-        """Raises `InputError` for a parameter that it lacks, needs, or cannot take such a value for."""
-        parameters, parsed = self.parameters, {}
+        """Returns a copy with values for its parameters. Raises `InputError` for an unknown, missing or bad one."""
+        parameters = self.parameters
+        parsed = {}
         for name, value in values.items():
             flag = f"--policy-param {self.kind}.{name}"
             if name not in parameters:
                 hint = choices_hint(name, parameters) if parameters else "It has none."
-                raise InputError(f"{flag}: --{self.kind} {self.name} has no such parameter. {hint}")
+                raise InputError(f"{flag}: {self.label} has no such parameter. {hint}")
             try:
                 parsed[name] = parameters[name].parse(value)
             except ValueError as error:
                 raise InputError(f"{flag}={str(value)[:40]}: {error}.") from None
         for name, parameter in parameters.items():
             if parameter.default is REQUIRED and name not in parsed:
-                raise InputError(f"--{self.kind} {self.name} needs --policy-param {self.kind}.{name}=VALUE.")
+                raise InputError(f"{self.label} needs --policy-param {self.kind}.{name}=VALUE.")
         return replace(self, values=parsed)
 
     def build(self, context: PolicyContext) -> Any:
-        """A new policy. A user's comes behind a guard."""
+        """Returns a new instance of the policy. A user's comes behind a `Guard`."""
         arguments = dict(self.values)
         if "context" in parameters_of(self.policy):
             arguments["context"] = context if self.is_oracle else replace(context, future=None)
-        if self.name in BUILT_IN[self.kind]:
+        if self.is_built_in:
             return self.policy(**arguments)
-        label = f"--{self.kind} {self.name}"
         try:
-            return Guard(label, self.policy(**arguments), PROTOCOLS[self.kind])
+            return Guard(self.label, self.policy(**arguments), KINDS[self.kind])
         except (Exception, SystemExit) as error:
-            raise PolicyError(f"{label}, before step 0: its constructor raised {loading.describe(error)}.") from error
+            cause = loading.describe(error)
+            raise PolicyError(f"{self.label}, before step 0: its constructor raised {cause}.") from error
 
     def as_json(self) -> dict[str, Any]:
-        values = {name: self.values.get(name, own.default) for name, own in self.parameters.items()}
+        """Returns what a stored run keeps of it."""
+        values = {name: self.values.get(name, parameter.default) for name, parameter in self.parameters.items()}
         return {"name": self.name, "parameters": json_value(values), "source": self.source}
 
 
 class PolicySpecs(dict[str, PolicySpec]):
-    """One of each kind."""
+    """The chosen policy of every kind, by the kind's name."""
 
     @classmethod
     def named_in(cls, settings: Settings) -> "PolicySpecs":
-        """With no values for their parameters yet. Raises `InputError`."""
-        scheduler = PolicySpec.named("scheduler", settings.scheduler)
-        others = {kind: getattr(settings, kind) for kind in PROTOCOLS if kind != "scheduler"}
-        others["preemption"] = settings.preemption or scheduler.trait("default_preemption")
-        return cls(scheduler=scheduler, **{kind: PolicySpec.named(kind, name) for kind, name in others.items()})
+        """Returns the policies that the settings name, without their parameters' values. Raises `InputError`."""
+        specs = cls()
+        for kind in KINDS:
+            name = getattr(settings, kind)
+            if kind == "preemption" and not name:
+                name = specs["scheduler"].trait("default_preemption")
+            specs[kind] = PolicySpec.named(kind, name)
+        return specs
 
     @classmethod
     def of(cls, settings: Settings) -> "PolicySpecs":
-        """Raises `InputError`."""
-        values: dict[str, dict[str, Any]] = {kind: {} for kind in PROTOCOLS}
+        """Returns the policies that the settings name, with their parameters' values. Raises `InputError`."""
+        values: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
         for key, value in (settings.policy_param or {}).items():
             kind, _, name = key.partition(".")
             if kind not in values or not name:
                 raise InputError(f"--policy-param {key}: write KIND.NAME=VALUE, with a kind of {', '.join(values)}.")
             values[kind][name] = value
-        return cls({kind: choice.given(values[kind]) for kind, choice in cls.named_in(settings).items()})
+        return cls({kind: spec.given(values[kind]) for kind, spec in cls.named_in(settings).items()})
 
     @classmethod
     def without_oracles(cls, settings: Settings) -> "PolicySpecs":
-        """For an engine on the wall clock. Raises `InputError`."""
-        choices = cls.of(settings)
-        for kind, choice in choices.items():
-            if choice.is_oracle:
-                raise InputError(
-                    f"--{kind} {choice.name} is an oracle: it reads the future, so only `testbed sim` runs it."
-                )
-        return choices
+        """Returns the same for an engine on the wall clock. Raises `InputError` if one is an oracle."""
+        specs = cls.of(settings)
+        for spec in specs.values():
+            if spec.is_oracle:
+                raise InputError(f"{spec.label} is an oracle: it reads the future, so only `testbed sim` runs it.")
+        return specs
 
     @property
     def are_built_in(self) -> bool:
-        return all(own.name in BUILT_IN[kind] for kind, own in self.items())
+        return all(spec.is_built_in for spec in self.values())
 
     @property
     def read_priority(self) -> bool:
-        """A user's policy may."""
-        return not self.are_built_in or any(own.trait("reads") == "priority" for own in self.values())
+        """Whether any of them may read a request's priority, as a user's policy always may."""
+        return not self.are_built_in or any(spec.trait("reads") == "priority" for spec in self.values())
 
     def takes(self, key: str) -> bool:
-        """Whether `KIND.NAME` is a parameter of the chosen policy of that kind."""
+        """Returns whether `KIND.NAME` is a parameter of the chosen policy of that kind."""
         kind, _, name = key.partition(".")
         return kind in self and name in self[kind].parameters
 
     @property
     def chunk_by_default(self) -> bool:
+        """Whether the scheduler policy wants chunked prefill, if no setting says."""
         return bool(self["scheduler"].trait("default_chunked_prefill"))
 
     def for_engine(self, context: PolicyContext) -> Policies:
-        return Policies(*(self[kind].build(context) for kind in ("scheduler", "preemption", "chunking", "eviction")))
+        """Returns new instances of the policies that one scheduler runs."""
+        return Policies(**{kind: self[kind].build(context) for kind in _ENGINE_KINDS})
+
+
+def _location_of(kind: str, name: str) -> str:
+    """Returns the `FILE.py:Class` or `module:Class` that a name stands for. Raises `InputError`."""
+    if ":" in name:
+        return name
+    installed = loading.installed(kind)
+    if name not in installed:
+        hint = choices_hint(name, [*BUILT_IN[kind], *installed])
+        raise InputError(f"--{kind}: there is no policy called {name!r}. {hint} Or write FILE.py:Class.")
+    return installed[name]

@@ -8,53 +8,58 @@ from itertools import permutations
 from types import CodeType
 from typing import Any
 
-from testbed.policy.eviction.base import RankedEviction
-from testbed.policy.plugins.built_in import PROTOCOLS
-from testbed.policy.schedulers.base import RankedScheduler
+from testbed.policy.plugins.built_in import KINDS
+from testbed.policy.plugins.policy_kind import PolicyKind
 
 # How alike a name must be to a hook's, from 0 to 1. One that the class itself uses is probably a helper's.
 _NEAR_IF_UNUSED = 0.75
 _NEAR_IF_USED = 0.9
 _MIN_STEM_LENGTH = 4
-_FLAGS = ("oracle", "skips_steps", "default_chunked_prefill")
-# These are read before the policy is built.
-_CLASS_ONLY = ("oracle", "default_preemption", "default_chunked_prefill")
+# A name that any kind looks for is not a misspelling.
+_KNOWN_NAMES = {"oracle", "rank"}.union(*(kind.hooks for kind in KINDS.values()))
 
 
-def find_mistake(kind: str, policy: type[Any]) -> str | None:
+def find_mistake(kind: PolicyKind, policy: type[Any]) -> str | None:
     """Describes the first hook or class attribute that is written so that it would be ignored or misread."""
-    hooks = _hooks_of(kind)
-    if issubclass(policy, RankedScheduler | RankedEviction):
+    hooks = kind.hooks | {"oracle": False}
+    if kind.ranked_base and issubclass(policy, kind.ranked_base):
         hooks["rank"] = policy.rank
-    known = {name for other in PROTOCOLS for name in _hooks_of(other)} | {"rank"}
-    classes = [owner for owner in policy.__mro__ if owner.__module__.split(".")[0] not in ("testbed", "typing")]
-    instructions = [instruction for owner in classes for instruction in _instructions(owner)]
-    read = {each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-    only_written = {each.argval for each in instructions if each.opname == "STORE_ATTR"} - read
+    user_classes = [base for base in policy.__mro__ if base.__module__.split(".")[0] not in ("testbed", "typing")]
+    read, written = _attributes_used(user_classes)
 
-    for owner in classes:
-        for name, value in vars(owner).items():
-            if name in _FLAGS and name in hooks and not isinstance(value, int | property):
-                return f"`{name}` must be True or False."
-            if name.startswith("_") or name in known:
-                continue
-            for hook, default in hooks.items():
-                if hook not in vars(owner) and _is_near_miss(name, value, hook, default, name in read):
-                    return _near_miss_message(name, hook)
-    for name in sorted(only_written):
-        if name in _CLASS_ONLY and name in hooks and not any(name in vars(owner) for owner in classes):
+    for user_class in user_classes:
+        if mistake := _mistake_in_class_body(user_class, hooks, read):
+            return mistake
+    class_only = ("oracle", *kind.class_attributes)
+    for name in sorted(written - read):
+        if name in class_only and not any(name in vars(user_class) for user_class in user_classes):
             return f"`self.{name}` would be ignored. Set `{name}` in the class's body."
-        for hook in (*_FLAGS, *_CLASS_ONLY):
-            is_public = not name.startswith("_")
-            if is_public and name not in known and hook in hooks and _likeness(name, hook) >= _NEAR_IF_USED:
+        if mistake := _misspelt_attribute(name, hooks):
+            return mistake
+    return None
+
+
+def _mistake_in_class_body(user_class: type[Any], hooks: dict[str, Any], read: set[str]) -> str | None:
+    members = vars(user_class)
+    for name, value in members.items():
+        if isinstance(hooks.get(name), bool) and not isinstance(value, int | property):
+            return f"`{name}` must be True or False."
+        if name.startswith("_") or name in _KNOWN_NAMES:
+            continue
+        for hook, default in hooks.items():
+            if hook not in members and _is_near_miss(name, value, hook, default, is_used=name in read):
                 return _near_miss_message(name, hook)
     return None
 
 
-def _hooks_of(kind: str) -> dict[str, Any]:
-    """The methods and class attributes that testbed looks for, with their defaults."""
-    declared = {name: value for name, value in vars(PROTOCOLS[kind]).items() if not name.startswith("_")}
-    return declared | {"oracle": False}
+def _misspelt_attribute(name: str, hooks: dict[str, Any]) -> str | None:
+    """Describes an attribute that methods set and never read, if it is nearly one that testbed reads."""
+    if name.startswith("_") or name in _KNOWN_NAMES:
+        return None
+    for hook, default in hooks.items():
+        if not callable(default) and _likeness(name, hook) >= _NEAR_IF_USED:
+            return _near_miss_message(name, hook)
+    return None
 
 
 def _is_near_miss(name: str, value: Any, hook: str, default: Any, is_used: bool) -> bool:
@@ -69,7 +74,7 @@ def _is_near_miss(name: str, value: Any, hook: str, default: Any, is_used: bool)
 
 
 def _likeness(name: str, hook: str) -> float:
-    """From 0 to 1, whatever the case, the underscores and the order of the hook's words."""
+    """Returns a score from 0 to 1, whatever the case, the underscores and the order of the hook's words."""
     letters = name.lower().replace("_", "")
     return max(SequenceMatcher(None, letters, "".join(words)).ratio() for words in permutations(hook.split("_")))
 
@@ -78,11 +83,27 @@ def _near_miss_message(name: str, hook: str) -> str:
     return f"testbed would ignore `{name}`. Did you mean `{hook}`? If not, call it `_{name}`."
 
 
-def _instructions(owner: type[Any]) -> Iterator[dis.Instruction]:
-    """The bytecode of a class's methods and properties, and of the functions inside them."""
-    members = (value.fget if isinstance(value, property) else value for value in vars(owner).values())
-    functions = (getattr(member, "__wrapped__", member) for member in members)
-    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+def _attributes_used(classes: list[type[Any]]) -> tuple[set[str], set[str]]:
+    """Returns the attributes that the classes' methods read, and those that they write."""
+    read: set[str] = set()
+    written: set[str] = set()
+    for user_class in classes:
+        for instruction in _instructions(user_class):
+            if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                read.add(instruction.argval)
+            elif instruction.opname == "STORE_ATTR":
+                written.add(instruction.argval)
+    return read, written
+
+
+def _instructions(user_class: type[Any]) -> Iterator[dis.Instruction]:
+    """Yields the bytecode of a class's methods and properties, and of the functions inside them."""
+    codes = []
+    for member in vars(user_class).values():
+        function = member.fget if isinstance(member, property) else member
+        function = getattr(function, "__wrapped__", function)
+        if inspect.isfunction(function):
+            codes.append(function.__code__)
     while codes:
         code = codes.pop()
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]

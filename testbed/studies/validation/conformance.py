@@ -14,7 +14,7 @@ from testbed.cost.measured_steps import MeasuredSteps
 from testbed.cost.profile import StepTimes
 from testbed.errors import InputError, PolicyError
 from testbed.policy.context import PolicyContext
-from testbed.policy.plugins.built_in import PROTOCOLS
+from testbed.policy.plugins.built_in import KINDS
 from testbed.policy.plugins.guard import Guard
 from testbed.policy.plugins.registry import Policies, PolicySpecs
 from testbed.policy.predictor import Predictor
@@ -55,7 +55,7 @@ def check_policy(*, cases: int = CASES, **settings: Any) -> list[str]:
     Returns what held. Raises `PolicyError` at the first fault, and `InputError` for a bad argument.
     """
     for name in settings:
-        if name not in (*PROTOCOLS, "policy_param"):
+        if name not in (*KINDS, "policy_param"):
             raise InputError(f"The check takes only policies and their parameters, not {name}.")
     choices = PolicySpecs.of(parse_settings("sim", settings))
     named = [choice for kind, choice in choices.items() if kind in settings]

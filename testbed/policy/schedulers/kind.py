@@ -1,0 +1,69 @@
+"""`--scheduler`: its built-in policies, and the checks on the answers of a user's."""
+
+from typing import Any
+
+from testbed.policy.plugins.policy_kind import InvalidAnswerError, PolicyKind, is_nan, whole_number
+from testbed.policy.request import Request
+from testbed.policy.schedulers.base import RankedScheduler, SchedulerPolicy
+from testbed.policy.schedulers.deadline import LeastSlack
+from testbed.policy.schedulers.fair import FairShare
+from testbed.policy.schedulers.fcfs import FirstComeFirstServed
+from testbed.policy.schedulers.longest_prefix import LongestPrefix
+from testbed.policy.schedulers.orca import Orca
+from testbed.policy.schedulers.prefill_first import PrefillFirst
+from testbed.policy.schedulers.priority import Priority
+from testbed.policy.schedulers.reserve import ReserveMaximum
+from testbed.policy.schedulers.sjf import ShortestJobFirst
+from testbed.policy.schedulers.static import StaticBatching
+from testbed.policy.schedulers.triage import Triage
+from testbed.policy.view import SchedulerView
+
+
+class SchedulerChecker:
+    """Follows which requests wait, to check a scheduler policy's answers."""
+
+    def __init__(self) -> None:
+        self._waiting: set[Request] = set()
+
+    def add(self, answer: Any, request: Request) -> None:
+        self._waiting.add(request)
+
+    def remove(self, answer: Any, request: Request) -> None:
+        self._waiting.discard(request)
+
+    def next(self, answer: Any, view: SchedulerView) -> Request | None:
+        if answer is None or (isinstance(answer, Request) and answer in self._waiting):
+            return answer
+        raise InvalidAnswerError("which is not a waiting request")
+
+    def reserved_tokens(self, answer: Any, request: Request) -> int:
+        return whole_number(answer, 0)
+
+    def prefills_first(self, answer: Any, view: SchedulerView) -> bool:
+        # `None`, a count or a collection is true or false as its author meant. Text, NaN or a function is just true.
+        has_truth_value = hasattr(answer, "__bool__") or hasattr(answer, "__len__")
+        if not has_truth_value or isinstance(answer, str) or is_nan(answer):
+            raise InvalidAnswerError("and must return True or False")
+        return bool(answer)
+
+
+KIND = PolicyKind(
+    name="scheduler",
+    protocol=SchedulerPolicy,
+    built_in={
+        "fcfs": FirstComeFirstServed,
+        "priority": Priority,
+        "prefill-first": PrefillFirst,
+        "orca": Orca,
+        "static": StaticBatching,
+        "reserve": ReserveMaximum,
+        "sjf": ShortestJobFirst,
+        "deadline": LeastSlack,
+        "triage": Triage,
+        "fair": FairShare,
+        "longest-prefix": LongestPrefix,
+    },
+    checker=SchedulerChecker,
+    ranked_base=RankedScheduler,
+    class_attributes=("default_preemption", "default_chunked_prefill"),
+)
