@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from testbed.config.slo import Slo, parse_slos
 from testbed.dashboards.records import RunRecords
-from testbed.results.metrics.window import Table
 from testbed.results.report.text import percent
-from testbed.results.storage.stored import counted
+from testbed.results.storage.stored import in_window
+from testbed.results.table import Table
 
 _TITLES = {"ttft": "TTFT", "e2e": "End-to-end latency", "tpot": "TPOT", "itl": "ITL"}
 
@@ -67,7 +67,7 @@ def focus_of(records: RunRecords) -> Focus:
         return Focus(_select(requests, rows), "Requests spend {} of their time")
     verdict = max(missed, key=lambda verdict: verdict["value_ms"] / verdict["limit_ms"])
     (slo,) = parse_slos([verdict["slo"]])
-    rows = rows[counted(records.run, requests["due_ns"][rows])]
+    rows = rows[in_window(records.run, requests["due_ns"][rows])]
     if verdict["tenant"] is not None:
         rows = rows[records.tenants()[rows] == verdict["tenant"]]
     share = 1.0 if slo.quantile is None else max(0.01, 1 - slo.quantile)

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from testbed.cost.work import Work
 from testbed.dashboards.step_times import StepTimes, split_steps
-from testbed.results.metrics.window import Table
 from testbed.results.run import Run
 from testbed.results.steps import COLUMNS, stretch_ns
 from testbed.results.storage.store import read_columns
 from testbed.results.storage.tables import OUTLINE
+from testbed.results.table import Table
 
 _OF_REQUESTS = (
     "id",

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from testbed.config.units import NS_PER_S
 from testbed.cost.constants import shipped_constants
 from testbed.cost.work import Work
-from testbed.results.metrics.window import Table
 from testbed.results.run import Run
+from testbed.results.table import Table
 
 Column = NDArray[Any]
 # The shares of a GPU's datasheet peaks that large kernels reach.

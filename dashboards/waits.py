@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from testbed.config.units import NS_PER_MS
 from testbed.dashboards.focus import Focus
 from testbed.dashboards.records import RunRecords
-from testbed.results.metrics.window import Table
 from testbed.results.report.text import percent
+from testbed.results.table import Table
 
 Resource = Literal[
     "kv_cache", "max_num_seqs", "token_budget", "client", "kv_link", "compute", "bandwidth", "overhead", "other"

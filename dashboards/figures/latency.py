@@ -12,7 +12,7 @@ from testbed.dashboards.figures.plot import GREY, ORANGE, Plot, axis, category_a
 from testbed.dashboards.records import RunRecords
 from testbed.results.report.text import METRIC_TITLES
 from testbed.results.run import Run
-from testbed.results.storage.stored import counted, distribution_of
+from testbed.results.storage.stored import distribution_of, in_window
 
 _POINTS_A_NINE = 30
 _CLASSES = {"Fastest half": 0, "p50 to p90": 0.5, "p90 to p99": 0.9, "Slowest 1%": 0.99}
@@ -54,7 +54,7 @@ def distributions_plot(runs: Mapping[str, Run]) -> Plot:
 
 def ttft_plot(records: RunRecords) -> Plot:
     requests = records.requests
-    rows = np.flatnonzero(counted(records.run, requests["due_ns"]) & ~np.isnan(requests["ttft_ms"]))
+    rows = np.flatnonzero(in_window(records.run, requests["due_ns"]) & ~np.isnan(requests["ttft_ms"]))
     firsts = [math.floor(share * len(rows)) for share in _CLASSES.values()]
     rows = rows[np.argpartition(requests["ttft_ms"][rows], firsts)] if len(rows) else rows
     edges = pairwise([*firsts, len(rows)])

@@ -13,7 +13,8 @@ from testbed.dashboards.pages.run import picker
 from testbed.dashboards.parts import Part
 from testbed.dashboards.run_index import Contents
 from testbed.dashboards.view import View
-from testbed.results.metrics.comparison import FIGURE_TITLES, compare, figure_sheet, setting_sheet
+from testbed.results.metrics.comparison import FIGURE_TITLES, compare
+from testbed.results.report.comparison import figure_sheet, setting_sheet
 from testbed.results.report.describe import describe_deployment, describe_load
 from testbed.results.report.text import percent
 from testbed.results.storage.store import reading

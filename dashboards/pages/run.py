@@ -55,7 +55,10 @@ def explain(entry: Entry, view: View) -> list[Part]:
             else []
         )
     summary = run.summary
-    lines = [*run_report.facts_of(run).items(), *(("SLO", run_report.verdict_text(own)) for own in summary["slos"])]
+    lines = [
+        *run_report.overview_lines(run).items(),
+        *(("SLO", run_report.verdict_text(own)) for own in summary["slos"]),
+    ]
     if (capacity := summary.get("capacity")) and capacity["low"]:
         lines.insert(0, ("Capacity", f"{capacity['rate']:.3g} requests/s, and this is the fastest run that held"))
     downloads = [
@@ -75,7 +78,7 @@ def explain(entry: Entry, view: View) -> list[Part]:
             parts.section(
                 f"By {sheet.headers[0].lower()}", parts.table(sheet.headers[0].split()[0].lower(), sheet, view)
             )
-            for sheet in run_report.part_sheets(summary)
+            for sheet in run_report.breakdown_sheets(summary)
         ),
         html.Div(
             parts.section(

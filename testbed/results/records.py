@@ -1,7 +1,7 @@
 """Collects what happened during a run, and turns it into tables."""
 
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,9 +13,10 @@ from testbed.config.slo import Slo
 from testbed.policy.request import FinishReason, Request
 from testbed.results.metrics.distribution import Distribution
 from testbed.results.metrics.gaps import GapSketch, TokenGaps
-from testbed.results.metrics.intervals import SEGMENTS
-from testbed.results.metrics.window import Table, Window, steady_window
+from testbed.results.metrics.intervals import segment_edges
+from testbed.results.metrics.window import Window, steady_window
 from testbed.results.steps import StepLog
+from testbed.results.table import Table
 
 # How a request ended: its status and the reason. The `ending` column holds an index into this.
 ENDINGS = (
@@ -33,6 +34,7 @@ ENDINGS = (
     ("failed", "the connection broke"),
     ("failed", "the run was interrupted"),
 )
+# The indices. Those below REJECTED completed, and those from ABORTED on failed.
 LENGTH, STOP, CUT_SHORT, REJECTED, QUEUE_FULL, RATE_LIMITED, REFUSED = range(7)
 ABORTED, TIMED_OUT, CRASHED, SERVER_ERROR, BROKEN, INTERRUPTED = range(REFUSED + 1, len(ENDINGS))
 _ENDING_OF = {
@@ -51,6 +53,7 @@ _COLUMNS = (
     "cached_tokens",
     "preemptions",
     "attempts",
+    # Two for each streak of steps that gave the request tokens.
     "streak_values",
 )
 # Steps are spelled out for this many requests at a time, which bounds the memory that it takes.
@@ -74,10 +77,11 @@ class WorkloadInfo:
     # `due_ns` and `sent_ns`, and any of `wanted_tokens`, `max_tokens`, `tenant`, `priority`, `session`, `pause_ns`
     # and `adapter`. A client on a real network adds `released_ns`, when a request was free to leave.
     columns: Table
-    # The study's. They hold for every request whose tenant has none of its own.
+    # The run's SLOs, which apply to every request whose tenant has none.
     slos: Sequence[Slo] = ()
-    # By the index in the `tenant` column: each tenant's name and its own SLOs.
+    # By the index in the `tenant` column: each tenant's name and SLOs.
     tenants: Sequence[tuple[str, Sequence[Slo]]] = ()
+    # For each request, the end and the identity of each segment of its shared prefix.
     prefixes: Sequence[Sequence[tuple[int, Hashable]]] | None = None
     # Whether to leave the warm-up and the drain out of the latencies.
     trim: bool = False
@@ -87,33 +91,40 @@ class WorkloadInfo:
     adapter_names: Sequence[str] = ()
 
     @cached_property
-    def classes(self) -> list[Sequence[Slo]]:
-        """The SLOs of each class of requests that is judged by itself. The first is of all other requests."""
-        return [self.slos, *(slos or self.slos for _, slos in map(self.tenants.__getitem__, self.listed))]
+    def class_slos(self) -> list[Sequence[Slo]]:
+        """The SLOs of each SLO class. Each listed tenant is a class, from 1 on, and class 0 is all other requests."""
+        class_slos = [self.slos]
+        for index in self.listed_tenants:
+            _, tenant_slos = self.tenants[index]
+            class_slos.append(tenant_slos or self.slos)
+        return class_slos
 
     @cached_property
-    def listed(self) -> list[int]:
-        """The tenants that get figures of their own: those with SLOs, and the largest of the others."""
-        counts = np.bincount(self.columns["tenant"], minlength=len(self.tenants)) if self.tenants else np.zeros(0)
+    def listed_tenants(self) -> list[int]:
+        """The tenants that get their own figures: those with SLOs, and the largest of the others."""
+        if not self.tenants:
+            return []
+        counts = np.bincount(self.columns["tenant"], minlength=len(self.tenants))
         largest = set(np.argsort(-counts, kind="stable")[:_MAX_TENANTS_LISTED].tolist())
         return [index for index, (_, slos) in enumerate(self.tenants) if slos or index in largest]
 
     def class_of(self, ids: NDArray[Any]) -> NDArray[Any]:
+        """Returns the SLO class of each of these requests."""
         if not self.tenants:
             return np.zeros(len(ids), dtype=np.int8)
         classes = np.zeros(len(self.tenants), dtype=np.int32)
-        classes[self.listed] = np.arange(1, len(self.listed) + 1)
+        classes[self.listed_tenants] = np.arange(1, len(self.listed_tenants) + 1)
         return classes[self.columns["tenant"][ids]]
 
 
 @dataclass(frozen=True)
 class Records:
-    """Row i of `requests` is request i. A time that never came is -1."""
+    """All that happened in a run. Row i of `requests` is request i, and a time that never came is -1."""
 
     requests: Table
     steps: Table
-    asked: WorkloadInfo
-    # For each class of `asked`, the gaps of its completed requests that count.
+    workload: WorkloadInfo
+    # For each SLO class, the gaps of its completed requests that count.
     sketches: Sequence[GapSketch]
     periods: Sequence[Period]
     # Which requests count, if not all.
@@ -125,7 +136,7 @@ class Records:
 
     @cached_property
     def gaps(self) -> Distribution:
-        return GapSketch.joined(self.sketches).distribution()
+        return GapSketch.merged(self.sketches).distribution()
 
     @cached_property
     def end_ns(self) -> int:
@@ -134,7 +145,8 @@ class Records:
     @cached_property
     def largest(self) -> dict[str, int]:
         """The most `tokens` and `sequences` in a step, and the longest `context` of a request."""
-        steps, requests = self.steps, self.requests
+        steps = self.steps
+        requests = self.requests
         return {
             "tokens": int((steps["prefill_tokens"].astype(int) + steps["decode_tokens"]).max(initial=0)),
             "sequences": int(steps["running"].max(initial=0)),
@@ -153,13 +165,18 @@ class ReplicaLog:
         self._chunks: Table | None = None
 
     def seen_at(self, times_ns: NDArray[np.int64]) -> None:
-        """For a server whose steps cannot be seen: the requests' streaks are of chunks, which came at these times."""
-        none = np.zeros_like(times_ns)
-        self._chunks = {"first_step": np.arange(len(none)), "steps": none + 1, "start_ns": times_ns}
-        self._chunks |= {"duration_ns": none, "growth_ns": none}
+        """Gives the times of a remote server's streamed chunks, which stand for its steps in the requests' streaks."""
+        zeros = np.zeros_like(times_ns)
+        self._chunks = {
+            "first_step": np.arange(len(times_ns)),
+            "steps": np.ones_like(times_ns),
+            "start_ns": times_ns,
+            "duration_ns": zeros,
+            "growth_ns": zeros,
+        }
 
     def finished(self, request: Request, ending: int | None = None, attempts: int = 1) -> None:
-        """An `ending` overrides the scheduler's reason."""
+        """Records a request that has ended. An `ending` overrides the scheduler's reason."""
         output_tokens = request.length - request.prompt_tokens
         if ending is None:
             ending = _ENDING_OF[request.finish_reason or FinishReason.ABORT]
@@ -185,50 +202,60 @@ class ReplicaLog:
         return np.frombuffer(self._rows, dtype=np.int64)[_COLUMNS.index(name) :: len(_COLUMNS)]
 
     def tables(
-        self, asked: WorkloadInfo, counted: NDArray[np.bool_], sketches: Sequence[GapSketch]
+        self, workload: WorkloadInfo, counted: NDArray[np.bool_], sketches: Sequence[GapSketch]
     ) -> tuple[Table, Table]:
-        """The requests, in the order in which they ended, and the steps. Gaps that count go to their class's sketch."""
+        """Empties the log into a table of requests, in the order in which they ended, and one of steps.
+
+        The gaps of completed requests that are `counted` go to the sketch of their SLO class.
+        """
         steps = self.steps.table()
         rows = np.frombuffer(self._rows, dtype=np.int64).reshape(-1, len(_COLUMNS))
         self._rows = array("q")
         requests: Table = dict(zip(_COLUMNS, rows.T, strict=True))
         streak_counts = requests.pop("streak_values") // 2
-        streaks = np.frombuffer(self._streaks, dtype=np.int64).reshape(-1, 2)
         requests["first_token_ns"] = np.full(len(rows), -1)
         requests["max_gap_ns"] = np.full(len(rows), -1)
         completed = requests["ending"] < REJECTED
         requests["good"] = completed.copy()
-        classes = asked.class_of(requests["id"])
+
+        classes = workload.class_of(requests["id"])
         pooled = completed & counted[requests["id"]]
-        groups = [
-            (kind & (classes == own), own, kind is pooled)
-            for own in np.flatnonzero(np.bincount(classes)).tolist()
-            for kind in (pooled, ~pooled & (streak_counts > 0))
-        ]
-        for group, own, counts in groups:
-            indices, own_streaks, used = np.flatnonzero(group), streaks[np.repeat(group, streak_counts)], 0
-            for start in range(0, len(indices), _REQUESTS_PER_PASS):
-                batch = indices[start : start + _REQUESTS_PER_PASS]
-                count = int(streak_counts[batch].sum())
-                gaps = TokenGaps(
-                    self._chunks or steps,
-                    own_streaks[used : used + count],
-                    streak_counts[batch],
-                    requests["output_tokens"][batch],
-                )
-                used += count
-                requests["first_token_ns"][batch] = gaps.first_token_ns
-                requests["max_gap_ns"][batch] = gaps.largest_ns()
-                if counts:
-                    gaps.add_to(sketches[own])
-                for slo in asked.classes[own]:
-                    if slo.metric == "itl" and slo.quantile is not None:
-                        requests["good"][batch] &= gaps.within(slo.quantile, slo.limit_ns)
+        unpooled = ~pooled & (streak_counts > 0)
+        for slo_class in np.flatnonzero(np.bincount(classes)).tolist():
+            slos = workload.class_slos[slo_class]
+            in_class = classes == slo_class
+            for batch, gaps in self._gaps_in_batches(requests, steps, streak_counts, pooled & in_class):
+                _record_gaps(requests, batch, gaps, slos)
+                gaps.add_to(sketches[slo_class])
+            for batch, gaps in self._gaps_in_batches(requests, steps, streak_counts, unpooled & in_class):
+                _record_gaps(requests, batch, gaps, slos)
         return requests, steps
+
+    def _gaps_in_batches(
+        self, requests: Table, steps: Table, streak_counts: NDArray[np.int64], selected: NDArray[np.bool_]
+    ) -> Iterator[tuple[NDArray[np.intp], TokenGaps]]:
+        """Yields the rows of the selected requests a batch at a time, each with its gaps."""
+        all_streaks = np.frombuffer(self._streaks, dtype=np.int64).reshape(-1, 2)
+        streaks = all_streaks[np.repeat(selected, streak_counts)]
+        rows = np.flatnonzero(selected)
+        for start in range(0, len(rows), _REQUESTS_PER_PASS):
+            batch = rows[start : start + _REQUESTS_PER_PASS]
+            counts = streak_counts[batch]
+            batch_streaks, streaks = np.split(streaks, [counts.sum()])
+            yield batch, TokenGaps(self._chunks or steps, batch_streaks, counts, requests["output_tokens"][batch])
+
+
+def _record_gaps(requests: Table, rows: NDArray[np.intp], gaps: TokenGaps, slos: Sequence[Slo]) -> None:
+    """Fills in what follows from these requests' gaps, which are not kept."""
+    requests["first_token_ns"][rows] = gaps.first_token_ns
+    requests["max_gap_ns"][rows] = gaps.largest_ns()
+    for slo in slos:
+        if slo.metric == "itl" and slo.quantile is not None:
+            requests["good"][rows] &= gaps.within(slo.quantile, slo.limit_ns)
 
 
 def latencies_ns(requests: Table) -> dict[str, NDArray[np.float64]]:
-    """TTFT, TPOT and end-to-end latency of each request, counted from when it was due. NaN where undefined."""
+    """Returns each request's TTFT, TPOT and e2e latency, counted from when it was due. NaN stands for undefined."""
     done = requests["ending"] < REJECTED
     ttft = np.where(done, requests["first_token_ns"] - requests["due_ns"], np.nan)
     e2e = np.where(done, requests["finish_ns"] - requests["due_ns"], np.nan)
@@ -237,38 +264,55 @@ def latencies_ns(requests: Table) -> dict[str, NDArray[np.float64]]:
 
 
 def collect(
-    logs: Sequence[ReplicaLog], asked: WorkloadInfo, periods: Sequence[Period] = (), samples: Table | None = None
+    logs: Sequence[ReplicaLog], workload: WorkloadInfo, periods: Sequence[Period] = (), samples: Table | None = None
 ) -> Records:
     """Joins the replicas' logs. Every request sent must have ended in exactly one of them."""
-    due_ns, order = asked.columns["due_ns"], np.argsort(ids := np.concatenate([log.column("id") for log in logs]))
-    if not np.array_equal(ids[order], np.arange(len(due_ns))):
-        raise RuntimeError(f"{len(due_ns)} requests were due, but {len(order)} ended")
+    due_ns = workload.columns["due_ns"]
+    ids = _joined_column(logs, "id")
+    by_id = np.argsort(ids)
+    if not np.array_equal(ids[by_id], np.arange(len(due_ns))):
+        raise RuntimeError(f"{len(due_ns)} requests were due, but {len(ids)} ended")
+
     window = None
-    if asked.trim:
-        times = {
-            name: np.concatenate([log.column(name) for log in logs])[order] for name in ("admitted_ns", "finish_ns")
-        }
-        window = steady_window(times | asked.columns)
-    counted = window.holds(due_ns) if window else np.ones(len(due_ns), dtype=bool)
-    if not counted.any():
-        window, counted = None, ~counted
-    edges_ns = np.quantile(due_ns[counted], np.arange(1, SEGMENTS) / SEGMENTS).astype(np.int64)
-    sketches = [GapSketch(edges_ns) for _ in asked.classes]
-    per_replica = [log.tables(asked, counted, sketches) for log in logs]
-    requests, steps = (_stack(tables, [log.replica for log in logs]) for tables in zip(*per_replica, strict=True))
-    requests = {name: requests.pop(name)[order] for name in list(requests)} | asked.columns
-    latencies, classes = latencies_ns(requests), asked.class_of(requests["id"])
-    for own, slos in enumerate(asked.classes):
+    counted = np.ones(len(due_ns), dtype=bool)
+    if workload.trim:
+        times = {name: _joined_column(logs, name)[by_id] for name in ("admitted_ns", "finish_ns")}
+        steady = steady_window(times | workload.columns)
+        if steady.contains(due_ns).any():
+            window = steady
+            counted = window.contains(due_ns)
+
+    edges_ns = segment_edges(due_ns[counted]).astype(np.int64)
+    sketches = [GapSketch(edges_ns) for _ in workload.class_slos]
+    request_tables, step_tables = zip(*(log.tables(workload, counted, sketches) for log in logs), strict=True)
+    replicas = [log.replica for log in logs]
+    requests = _stack(request_tables, replicas)
+    steps = _stack(step_tables, replicas)
+    requests = {name: requests.pop(name)[by_id] for name in list(requests)} | workload.columns
+    _mark_slo_misses(requests, workload)
+    return Records(requests, steps, workload, sketches, periods, window, edges_ns, samples)
+
+
+def _joined_column(logs: Sequence[ReplicaLog], name: str) -> NDArray[np.int64]:
+    return np.concatenate([log.column(name) for log in logs])
+
+
+def _mark_slo_misses(requests: Table, workload: WorkloadInfo) -> None:
+    """Clears `good` for each request with a latency above one of its limits."""
+    latencies = latencies_ns(requests)
+    # The mean of a request's gaps is its TPOT.
+    latencies["itl"] = latencies["tpot"]
+    classes = workload.class_of(requests["id"])
+    for slo_class, slos in enumerate(workload.class_slos):
         for slo in slos:
-            # The mean of a request's gaps is its TPOT. Their quantiles were judged with the gaps at hand.
+            # `_record_gaps` has judged the quantiles of the gaps.
             if slo.metric != "itl" or slo.quantile is None:
-                late = latencies["tpot" if slo.metric == "itl" else slo.metric] > slo.limit_ns
-                requests["good"] &= ~(late & (classes == own))
-    return Records(requests, steps, asked, sketches, periods, window, edges_ns, samples)
+                late = latencies[slo.metric] > slo.limit_ns
+                requests["good"] &= ~(late & (classes == slo_class))
 
 
 def _stack(tables: Sequence[Table], replicas: Sequence[int]) -> Table:
-    """Empties the tables as it goes, so that no more than one column is held twice."""
+    """Joins the replicas' tables. It empties them as it goes, so that no more than one column is held twice."""
     sizes = [len(next(iter(table.values()))) for table in tables]
     columns = {name: np.concatenate([table.pop(name) for table in tables]) for name in list(tables[0])}
     return {"replica": np.repeat(np.array(replicas, dtype=np.int16), sizes), **columns}

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
+
+from testbed.json_types import Json
+from testbed.results.run_summary import RunSummary
 
 if TYPE_CHECKING:
     import pandas
@@ -16,7 +19,7 @@ class Run:
     """What `simulate` and `benchmark` return, and `load_run` reads back."""
 
     # The content of `run.json`.
-    info: dict[str, Any] = field(repr=False)
+    info: Json = field(repr=False)
     _read_table: "Callable[[str], pyarrow.Table]" = field(repr=False)
     # Where it is stored, if it is.
     path: Path | None = None
@@ -29,19 +32,20 @@ class Run:
         return str(self.info["backend"])
 
     @property
-    def config(self) -> dict[str, Any]:
-        """The settings that repeat it."""
+    def config(self) -> Json:
+        """The settings that repeat the run."""
         return dict(self.info["config"])
 
     @property
     def is_remote(self) -> bool:
-        """Whether it measured a server from outside, and so has no steps."""
+        """Whether the run measured a server from outside, and so has no steps."""
         return bool(self.info["config"].get("url"))
 
     @property
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> RunSummary:
         """The figures that `--json` prints."""
-        return {**self.info["summary"], "run_dir": None if self.path is None else str(self.path)}
+        run_dir = None if self.path is None else str(self.path)
+        return cast(RunSummary, {**self.info["summary"], "run_dir": run_dir})
 
     @cached_property
     def requests(self) -> "pandas.DataFrame":
@@ -50,7 +54,7 @@ class Run:
 
     @cached_property
     def steps(self) -> "pandas.DataFrame":
-        """A row for each step, or stretch of repeated steps, of each replica."""
+        """A row for each step, or span of repeated steps, of each replica."""
         return self._read_table("steps").to_pandas()
 
     @cached_property
@@ -66,4 +70,6 @@ class Run:
     @cached_property
     def server(self) -> "pandas.DataFrame | None":
         """A row for each sample of a server's `/metrics`, or None if the run had no URL."""
-        return self._read_table("server").to_pandas() if self.is_remote else None
+        if not self.is_remote:
+            return None
+        return self._read_table("server").to_pandas()

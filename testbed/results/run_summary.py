@@ -292,7 +292,7 @@ class RunSummary(RecordFigures, BatchFigures, DraftFigures, SimFigures, RemoteFi
     tier_tokens: NotRequired[int]
     transferred_tokens: NotRequired[int]
     num_blocks: int | None
-    kv_bytes_per_token: float | None
+    kv_bytes_per_token: int | None
     # The run's values of the settings that a grid varies.
     grid: Json
     repeats: NotRequired[RepeatsSummary]

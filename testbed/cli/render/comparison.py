@@ -1,7 +1,8 @@
 """Prints two runs side by side."""
 
 from testbed.cli.render.terminal import say, show_table
-from testbed.results.metrics.comparison import compare, figure_sheet, setting_sheet
+from testbed.results.metrics.comparison import compare
+from testbed.results.report.comparison import figure_sheet, setting_sheet
 from testbed.results.report.describe import describe_deployment, describe_load
 from testbed.results.run import Run
 

@@ -10,9 +10,9 @@ from testbed.results.metrics.holding import capacity_bounds
 from testbed.results.report.describe import describe_deployment, describe_engine, describe_load
 from testbed.results.report.run_report import (
     bounds_text,
-    facts_of,
+    breakdown_sheets,
     latency_sheet,
-    part_sheets,
+    overview_lines,
     trust_lines,
     verdict_text,
 )
@@ -89,10 +89,10 @@ def _show_bounds(runs: Sequence[Run]) -> None:
 
 def _show_one(run: Run) -> None:
     show_table(*latency_sheet(run.summary))
-    show_facts(facts_of(run))
+    show_facts(overview_lines(run))
     for verdict in run.summary["slos"]:
         say(f" {'SLO':<12} {printable(verdict_text(verdict))}", "green" if verdict["met"] else "red")
-    for sheet in (sheets := part_sheets(run.summary)):
+    for sheet in (sheets := breakdown_sheets(run.summary)):
         show_table(*sheet)
     if not sheets:
         say()

@@ -1,13 +1,15 @@
-"""Two runs side by side."""
+"""Compares the settings and figures of two runs."""
 
 import hashlib
-from typing import Any
+from typing import Any, TypedDict
 
 from testbed.config.slo import METRICS
+from testbed.json_types import Json
 from testbed.results.metrics.sample import STATISTICS, latency_key
-from testbed.results.report.text import Sheet, number, percent, setting_text
 from testbed.results.run import Run
+from testbed.results.run_summary import optional_figure_of
 
+_METRIC_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "e2e"}
 FIGURE_TITLES = {
     "completed": "Completed",
     "rejected": "Rejected",
@@ -16,7 +18,7 @@ FIGURE_TITLES = {
     "output_throughput": "Output (tokens/s)",
     "request_goodput": "Goodput (requests/s)",
     **{
-        latency_key(statistic, metric): f"{statistic} {metric if metric == 'e2e' else metric.upper()} (ms)"
+        latency_key(statistic, metric): f"{statistic} {_METRIC_NAMES[metric]} (ms)"
         for metric in METRICS
         for statistic in STATISTICS
     },
@@ -26,47 +28,71 @@ FIGURE_TITLES = {
     "usd_per_million_tokens": "$ a million tokens",
 }
 FIGURES = tuple(FIGURE_TITLES)
+# These follow from the device and the model, so a difference in them says nothing new.
+_DERIVED_SETTINGS = ("gpu", "kv_groups")
 
 
-def setup_of(run: Run) -> dict[str, Any]:
-    """The settings, what they resolved to, and a short digest of the source of each user's policy."""
-    sources = sorted(
-        {
-            hashlib.sha256(policy["source"].encode(errors="replace")).hexdigest()[:8]
-            for owner in (run.info, *run.info.get("pools", ()))
-            for policy in owner.get("policies", {}).values()
-            if policy["source"]
-        }
-    )
-    setup = (
-        run.config | run.info["engine"] | {"device": run.info["hardware"]["device"], "policy_source": sources or None}
-    )
-    # A server at a URL resolves no limits, and would seem to have a slot for an adapter.
-    return setup if run.config.get("lora_modules") else setup | {"max_loras": 0}
+class ComparedRun(TypedDict):
+    run_dir: str | None
+    backend: str
 
 
-def compare(a: Run, b: Run) -> dict[str, Any]:
-    """The settings that differ, and each figure with its change from A to B as a share of A."""
-    ours, theirs = map(setup_of, (a, b))
-    settings = {name: [ours[name], theirs[name]] for name in ours if ours[name] != theirs.get(name, ours[name])}
-    # These follow from the device and the model.
-    settings = {name: values for name, values in settings.items() if name not in ("gpu", "kv_groups")}
-    figures = {}
-    for key in FIGURES:
-        first, second = a.summary.get(key), b.summary.get(key)
-        figures[key] = {"a": first, "b": second, "change": second / first - 1 if first and second is not None else None}
-    sides = {name: {"run_dir": run.summary["run_dir"], "backend": run.backend} for name, run in (("a", a), ("b", b))}
-    return {**sides, "settings": settings, "figures": figures}
+class FigureChange(TypedDict):
+    a: float | None
+    b: float | None
+    # From A to B, as a share of A.
+    change: float | None
 
 
-def setting_sheet(comparison: dict[str, Any], names: tuple[str, str] = ("A", "B")) -> Sheet:
-    return Sheet(["Setting", *names], [[name, *map(setting_text, own)] for name, own in comparison["settings"].items()])
+class RunComparison(TypedDict):
+    """What `testbed compare --json` prints."""
+
+    a: ComparedRun
+    b: ComparedRun
+    # A's and B's value of each setting that differs.
+    settings: dict[str, list[Any]]
+    figures: dict[str, FigureChange]
 
 
-def figure_sheet(comparison: dict[str, Any], names: tuple[str, str] = ("A", "B"), change: str = "B against A") -> Sheet:
-    rows = [
-        [FIGURE_TITLES[key], number(figure["a"]), number(figure["b"]), percent(figure["change"], signed=True)]
-        for key, figure in comparison["figures"].items()
-        if figure["a"] or figure["b"]
-    ]
-    return Sheet(["Figure", *names, change], rows)
+def setup_of(run: Run) -> Json:
+    """Returns a run's settings, what they resolved to, and a short digest of the source of each user's policy."""
+    setup = run.config | run.info["engine"]
+    setup["device"] = run.info["hardware"]["device"]
+    setup["policy_source"] = _policy_digests(run) or None
+    if not run.config.get("lora_modules"):
+        # A server at a URL resolves no limits, and would seem to have a slot for an adapter.
+        setup["max_loras"] = 0
+    return setup
+
+
+def compare(a: Run, b: Run) -> RunComparison:
+    """Returns the settings that differ, and each figure with its change from A to B."""
+    setup_b = setup_of(b)
+    settings = {}
+    for name, value_a in setup_of(a).items():
+        value_b = setup_b.get(name, value_a)
+        if value_a != value_b and name not in _DERIVED_SETTINGS:
+            settings[name] = [value_a, value_b]
+    return {
+        "a": {"run_dir": a.summary["run_dir"], "backend": a.backend},
+        "b": {"run_dir": b.summary["run_dir"], "backend": b.backend},
+        "settings": settings,
+        "figures": {key: _change(a, b, key) for key in FIGURES},
+    }
+
+
+def _policy_digests(run: Run) -> list[str]:
+    digests = set()
+    for section in (run.info, *run.info.get("pools", ())):
+        for policy in section.get("policies", {}).values():
+            if source := policy["source"]:
+                digests.add(hashlib.sha256(source.encode(errors="replace")).hexdigest()[:8])
+    return sorted(digests)
+
+
+def _change(a: Run, b: Run, key: str) -> FigureChange:
+    value_a = optional_figure_of(a.summary, key)
+    value_b = optional_figure_of(b.summary, key)
+    if not value_a or value_b is None:
+        return {"a": value_a, "b": value_b, "change": None}
+    return {"a": value_a, "b": value_b, "change": value_b / value_a - 1}

@@ -1,25 +1,30 @@
-"""How a run's drafts fared."""
+"""The acceptance rates of speculative decoding."""
 
 from collections import Counter
-from typing import Any
+
+from testbed.results.run_summary import DraftFigures
 
 
-def draft_figures(tally: Counter[str], most: int) -> dict[str, Any]:
-    """For the summary, from what `count_drafts` counted. The three rates are defined as vLLM's are."""
+def draft_figures(tally: Counter[str], max_draft_tokens: int) -> DraftFigures:
+    """Turns what `count_drafts` counted into a summary's figures. The three rates are defined as vLLM's are."""
 
     def share(part: str, whole: str) -> float | None:
-        return tally[part] / tally[whole] if tally[whole] else None
+        if not tally[whole]:
+            return None
+        return tally[part] / tally[whole]
 
-    figures: dict[str, Any] = {name: tally[name] for name in ("draft_tokens", "accepted_tokens")}
-    if not most:
-        return figures
-    each = share("accepted_tokens", "drafted_at_0")
-    return figures | {
+    totals: DraftFigures = {"draft_tokens": tally["draft_tokens"], "accepted_tokens": tally["accepted_tokens"]}
+    if not max_draft_tokens:
+        return totals
+    accepted_per_step = share("accepted_tokens", "drafted_at_0")
+    positions = range(max_draft_tokens)
+    return {
+        **totals,
         "acceptance_rate": share("accepted_tokens", "draft_tokens"),
-        "mean_accepted_length": None if each is None else 1 + each,
-        "acceptance_by_position": [share(f"accepted_at_{at}", "drafted_at_0") for at in range(most)],
+        "mean_accepted_length": None if accepted_per_step is None else 1 + accepted_per_step,
+        "acceptance_by_position": [share(f"accepted_at_{position}", "drafted_at_0") for position in positions],
         "draft_odds": {
-            "found": [share(f"found_at_{at}", "draft_chances") for at in range(most)],
-            "accepted": [share(f"accepted_at_{at}", f"judged_at_{at}") for at in range(most)],
+            "found": [share(f"found_at_{position}", "draft_chances") for position in positions],
+            "accepted": [share(f"accepted_at_{position}", f"judged_at_{position}") for position in positions],
         },
     }

@@ -13,64 +13,75 @@ from numpy.typing import NDArray
 from testbed.results.metrics.distribution import Distribution
 
 SEGMENTS = 16
+# With fewer samples than this there is no interval.
+MIN_SAMPLES = 2 * SEGMENTS
 # Student's t, two-sided 95%, with SEGMENTS - 1 degrees of freedom.
 _T_95 = 2.131
-_FEWEST_SAMPLES = 2 * SEGMENTS
 Interval = tuple[float, float]
 
 
+def segment_edges(due_ns: NDArray[Any]) -> NDArray[np.float64]:
+    """Returns the due times that cut the requests into segments of equal count."""
+    return np.quantile(due_ns, np.arange(1, SEGMENTS) / SEGMENTS)
+
+
 def correlation_factor(residuals: NDArray[Any]) -> float:
-    """By how much a variance must be widened because neighbouring segments are still alike."""
+    """Returns by how much a variance must be widened because neighbouring segments are still alike."""
     squares = residuals @ residuals
-    correlation = float(np.clip(residuals[1:] @ residuals[:-1] / squares, 0, 0.9)) if squares else 0.0
+    if not squares:
+        return 1.0
+    correlation = float(np.clip(residuals[1:] @ residuals[:-1] / squares, 0, 0.9))
     return (1 + correlation) / (1 - correlation)
 
 
 def mean_interval(mean: float, sums: NDArray[Any], counts: NDArray[Any]) -> Interval | None:
-    """`sums` and `counts` are of each segment. It is None if there are too few samples."""
-    if counts.sum() < _FEWEST_SAMPLES or math.isinf(mean):
+    """Returns the 95% interval of a mean from each segment's sum and count, or None if there are too few samples."""
+    if counts.sum() < MIN_SAMPLES or math.isinf(mean):
         return None
-    half = _T_95 * math.sqrt(_ratio_variance(sums, counts))
-    return max(0.0, mean - half), mean + half
+    half_width = _T_95 * math.sqrt(_ratio_variance(sums, counts))
+    return max(0.0, mean - half_width), mean + half_width
 
 
 def quantile_interval(
     sample: Distribution, quantile: float, above: NDArray[Any], counts: NDArray[Any]
 ) -> Interval | None:
-    """`above` is each segment's count of samples above about that quantile.
+    """Returns the 95% interval of a quantile. `above` is each segment's count of samples above about that quantile.
 
     Too few samples leave no upper bound. If there are enough but the slow ones come in a few bursts, it is the largest.
     """
-    if counts.sum() < _FEWEST_SAMPLES or quantile == 1:
+    if counts.sum() < MIN_SAMPLES or quantile == 1:
         return None
     share = above.sum() / counts.sum()
-    # Correlated samples say no more than so many independent ones.
-    independent = share * (1 - share) / variance if (variance := _ratio_variance(above, counts)) else math.inf
-    half = _T_95 * math.sqrt(quantile * (1 - quantile) / min(independent, len(sample)))
-    low, high = (sample.statistic(min(1, max(0, quantile + side))) or 0.0 for side in (-half, half))
-    return low, high if quantile ** len(sample) <= 0.05 else math.inf
+    # Correlated samples say no more than this many independent ones.
+    effective_samples = len(sample)
+    if variance := _ratio_variance(above, counts):
+        effective_samples = min(share * (1 - share) / variance, effective_samples)
+    half_width = _T_95 * math.sqrt(quantile * (1 - quantile) / effective_samples)
+    low = sample.statistic(max(0, quantile - half_width)) or 0.0
+    chance_all_are_below = quantile ** len(sample)
+    if chance_all_are_below > 0.05:
+        return low, math.inf
+    return low, sample.statistic(min(1, quantile + half_width)) or 0.0
 
 
 def t_interval(values: list[float]) -> tuple[float, float, float]:
-    """The mean of two or more independent values, and its 95% bounds."""
+    """Returns the mean of two or more independent values, and its 95% bounds."""
     from scipy.special import stdtrit
 
     mean = math.fsum(values) / len(values)
-    half = float(stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1)) / math.sqrt(len(values))
-    return mean, mean - half, mean + half
+    half_width = float(stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1)) / math.sqrt(len(values))
+    return mean, mean - half_width, mean + half_width
 
 
 def mean_with_bounds(values: list[float]) -> tuple[float, float | None, float | None]:
-    """As `t_interval`, but values that are all equal are one sample, and give no bounds."""
-    return t_interval(values) if len(set(values)) > 1 else (values[0], None, None)
+    """Returns what `t_interval` does, except that values that are all equal are one sample, and give no bounds."""
+    if len(set(values)) > 1:
+        return t_interval(values)
+    return values[0], None, None
 
 
 def _ratio_variance(sums: NDArray[Any], counts: NDArray[Any]) -> float:
+    """Estimates the variance of the total of `sums` over the total of `counts`."""
     residuals = sums - counts * (sums.sum() / counts.sum())
-    return (
-        float(residuals @ residuals)
-        * SEGMENTS
-        / (SEGMENTS - 1)
-        / float(counts.sum()) ** 2
-        * correlation_factor(residuals)
-    )
+    squares = float(residuals @ residuals)
+    return squares * SEGMENTS / (SEGMENTS - 1) / float(counts.sum()) ** 2 * correlation_factor(residuals)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,134 +12,165 @@ from testbed.config.slo import METRICS, Slo
 from testbed.config.units import NS_PER_MS
 from testbed.results.metrics.distribution import Distribution
 from testbed.results.metrics.gaps import GapSketch
-from testbed.results.metrics.intervals import SEGMENTS, Interval, mean_interval, quantile_interval
+from testbed.results.metrics.intervals import MIN_SAMPLES, SEGMENTS, Interval, mean_interval, quantile_interval
 from testbed.results.records import ABORTED, ENDINGS, REJECTED, Records, latencies_ns
+from testbed.results.run_summary import IntervalMs, LatencyFigures, RequestCounts, SloVerdict
 
+# The statistics in a summary, each with its quantile.
 STATISTICS = {"mean": None, "median": 0.5, "p90": 0.9, "p99": 0.99}
-_JUDGED = ("ending", "good", "due_ns", "first_token_ns", "finish_ns", "input_tokens", "output_tokens", "max_gap_ns")
+_COLUMNS = ("ending", "good", "due_ns", "first_token_ns", "finish_ns", "input_tokens", "output_tokens", "max_gap_ns")
 
 
 def latency_key(statistic: str, metric: str) -> str:
-    return f"{'median' if statistic == 'p50' else statistic}_{'e2el' if metric == 'e2e' else metric}_ms"
+    """Returns a latency's key in a summary, such as `median_e2el_ms` for the p50 of e2e."""
+    if statistic == "p50":
+        statistic = "median"
+    if metric == "e2e":
+        metric = "e2el"
+    return f"{statistic}_{metric}_ms"
 
 
 class Sample:
-    """Its latencies are those of the completed requests. It has pooled ITL only if it is made of whole classes."""
+    """Some of a run's requests, and the latencies of those that completed.
+
+    `rows` selects them, or is None for all. Gaps are pooled by SLO class, so there is a pooled ITL only if the rows
+    are whole `classes`.
+    """
 
     def __init__(self, records: Records, rows: NDArray[np.bool_] | None, classes: Sequence[int] = ()) -> None:
         requests = records.requests
-        self._requests = requests if rows is None else {name: requests[name][rows] for name in _JUDGED}
+        if rows is not None:
+            requests = {name: requests[name][rows] for name in _COLUMNS}
+        self._requests = requests
         self._edges_ns = records.segment_edges_ns
-        self._gaps = GapSketch.joined([records.sketches[own] for own in classes]) if classes else None
-        self.endings = np.bincount(self._requests["ending"], minlength=len(ENDINGS)).tolist()
-        self.sent, self.completed = sum(self.endings), sum(self.endings[:REJECTED])
-        self.good = int(self._requests["good"].sum())
-        done = self._requests["ending"] < REJECTED
-        self.input_tokens, self.output_tokens = (
-            int(self._requests[f"{side}_tokens"][done].sum()) for side in ("input", "output")
-        )
-
-    @cached_property
-    def _values(self) -> dict[str, NDArray[np.float64]]:
-        return latencies_ns(self._requests)
+        self._gaps = GapSketch.merged([records.sketches[index] for index in classes]) if classes else None
+        self._is_completed = requests["ending"] < REJECTED
+        # How many requests had each of the `ENDINGS`.
+        self.endings: list[int] = np.bincount(requests["ending"], minlength=len(ENDINGS)).tolist()
+        self.sent = sum(self.endings)
+        self.completed = sum(self.endings[:REJECTED])
+        self.good = int(requests["good"].sum())
+        self.input_tokens = int(requests["input_tokens"][self._is_completed].sum())
+        self.output_tokens = int(requests["output_tokens"][self._is_completed].sum())
 
     @cached_property
     def latencies(self) -> dict[str, Distribution]:
-        samples = {name: Distribution(values[~np.isnan(values)]) for name, values in self._values.items()}
-        largest = self._requests["max_gap_ns"][self._requests["ending"] < REJECTED]
-        samples["max_itl"] = Distribution(largest[largest >= 0])
-        return samples | ({"itl": self._gaps.distribution()} if self._gaps else {})
+        """The distribution of each metric in nanoseconds. `max_itl` is that of each request's largest gap."""
+        latencies = {name: Distribution(values[~np.isnan(values)]) for name, values in self._per_request_ns.items()}
+        max_gaps_ns = self._requests["max_gap_ns"][self._is_completed]
+        latencies["max_itl"] = Distribution(max_gaps_ns[max_gaps_ns >= 0])
+        if self._gaps:
+            latencies["itl"] = self._gaps.distribution()
+        return latencies
 
-    def counts(self) -> dict[str, int]:
+    def counts(self) -> RequestCounts:
         failed = sum(self.endings[ABORTED:])
         return {"completed": self.completed, "failed": failed, "rejected": self.sent - self.completed - failed}
 
-    def latency_figures(self) -> dict[str, float | None]:
-        figures = {
-            latency_key(statistic, metric): _ms(self.latencies[metric].statistic(quantile))
-            for metric in ("ttft", "tpot", "itl", "e2e")
-            if metric in self.latencies
-            for statistic, quantile in STATISTICS.items()
-        }
-        return figures | {"p99_max_itl_ms": _ms(self.latencies["max_itl"].statistic(0.99))}
+    def latency_figures(self) -> LatencyFigures:
+        figures = {}
+        for metric in ("ttft", "tpot", "itl", "e2e"):
+            if metric in self.latencies:
+                for statistic, quantile in STATISTICS.items():
+                    figures[latency_key(statistic, metric)] = _ms(self.latencies[metric].statistic(quantile))
+        figures["p99_max_itl_ms"] = _ms(self.latencies["max_itl"].statistic(0.99))
+        return cast(LatencyFigures, figures)
 
-    def intervals(self) -> dict[str, list[float | None] | None]:
+    def intervals(self) -> dict[str, IntervalMs | None]:
+        """Returns the 95% interval of each latency figure."""
         return {
-            latency_key(statistic, metric): _pair_ms(self._interval(metric, quantile, self.latencies[metric]))
+            latency_key(statistic, metric): _interval_ms(self._interval(metric, quantile, self.latencies[metric]))
             for metric in METRICS
             for statistic, quantile in STATISTICS.items()
         }
 
-    def verdict(self, slo: Slo, tenant: str | None) -> dict[str, Any]:
-        """It is `clear` if the whole interval is on one side of the limit. A maximum has none, and is taken as seen."""
-        sample, misses = self.latencies[slo.metric], self.sent - self.completed
-        if slo.metric == "itl":
-            # A request that did not complete weighs as many infinite gaps as the others have on average.
-            misses *= max(1, round(len(sample) / max(1, self.completed)))
-            if slo.statistic == "max":
-                sample = self.latencies["max_itl"]
-        sample = sample.with_misses(misses)
-        value_ns, interval = sample.statistic(slo.quantile), self._interval(slo.metric, slo.quantile, sample)
-        clear = (
-            not interval[0] <= slo.limit_ns < interval[1]
-            if interval
-            else slo.quantile == 1 or value_ns in (None, math.inf)
-        )
+    def verdict(self, slo: Slo, tenant: str | None) -> SloVerdict:
+        """Judges an SLO, with the requests that did not complete as infinitely late."""
+        latencies = self._latencies_with_misses(slo)
+        value_ns = latencies.statistic(slo.quantile)
+        interval = self._interval(slo.metric, slo.quantile, latencies)
+        if interval:
+            low_ns, high_ns = interval
+            clear = not low_ns <= slo.limit_ns < high_ns
+        else:
+            # A maximum has no interval, and is taken as seen.
+            clear = slo.quantile == 1 or value_ns in (None, math.inf)
         return {
             "slo": str(slo),
             "tenant": tenant,
             "value_ms": _ms(value_ns),
-            "interval_ms": _pair_ms(interval),
+            "interval_ms": _interval_ms(interval),
             "limit_ms": slo.limit_ns / NS_PER_MS,
             "met": (value_ns or 0) <= slo.limit_ns,
             "clear": clear,
         }
 
-    def doubts(self, slo: Slo, tenant: str | None) -> list[str]:
-        whose = "" if tenant is None else f" for {tenant}"
+    def warnings(self, slo: Slo, tenant: str | None) -> list[str]:
+        """Warns if there are too few samples to judge an SLO."""
+        name = str(slo) if tenant is None else f"{slo} for {tenant}"
         if not len(self.latencies[slo.metric]) and self.sent == self.completed:
-            return [f"{slo}{whose} was not tested: no request has such a latency."]
+            return [f"{name} was not tested: no request has such a latency."]
         if self.sent < slo.samples_needed:
             return [
-                f"{self.sent} requests are too few to judge {slo}{whose}: showing {slo.statistic[1:]}% at 95% "
+                f"{self.sent} requests are too few to judge {name}: showing {slo.statistic[1:]}% at 95% "
                 f"confidence takes {slo.samples_needed} requests with no miss."
             ]
         return []
 
     @cached_property
-    def _segments(self) -> NDArray[np.intp]:
+    def _per_request_ns(self) -> dict[str, NDArray[np.float64]]:
+        return latencies_ns(self._requests)
+
+    @cached_property
+    def _segment_of_request(self) -> NDArray[np.intp]:
         return np.searchsorted(self._edges_ns, self._requests["due_ns"], "right")
 
-    def _interval(self, metric: str, quantile: float | None, sample: Distribution) -> Interval | None:
-        """Requests that came all at once are no sample of anything. Nor are the gaps of only a few."""
-        value = sample.statistic(quantile)
-        if value is None or self._edges_ns[0] == self._edges_ns[-1] or self.sent < 2 * SEGMENTS:
+    def _latencies_with_misses(self, slo: Slo) -> Distribution:
+        latencies = self.latencies[slo.metric]
+        misses = self.sent - self.completed
+        if slo.metric == "itl":
+            # A request that did not complete weighs as many infinite gaps as the others have on average.
+            misses *= max(1, round(len(latencies) / max(1, self.completed)))
+            if slo.statistic == "max":
+                latencies = self.latencies["max_itl"]
+        return latencies.with_misses(misses)
+
+    def _interval(self, metric: str, quantile: float | None, latencies: Distribution) -> Interval | None:
+        """Returns the 95% interval of a statistic of `latencies`, which may include misses."""
+        value_ns = latencies.statistic(quantile)
+        # Requests that came all at once are no sample of anything. Nor are the gaps of only a few.
+        came_at_once = self._edges_ns[0] == self._edges_ns[-1]
+        if value_ns is None or came_at_once or self.sent < MIN_SAMPLES:
             return None
         if metric == "itl" and self._gaps:
-            sums, counts = self._gaps.by_segment(None if quantile is None else value)
-        else:
-            values = self._values[metric]
-            if len(sample) > len(self.latencies[metric]):
-                values = np.where(self._requests["ending"] < REJECTED, values, math.inf)
-            known = ~np.isnan(values)
-            counted = (
-                np.where(known, values, 0)
-                if quantile is None
-                else values >= value
-                if math.isinf(value)
-                else values > value
-            )
-            sums, counts = (np.bincount(self._segments, each, SEGMENTS) for each in (counted, known))
-        return (
-            mean_interval(value, sums, counts)
-            if quantile is None
-            else quantile_interval(sample, quantile, sums, counts)
-        )
+            counts = self._gaps.segment_counts()
+            if quantile is None:
+                return mean_interval(value_ns, self._gaps.segment_sums_ns(), counts)
+            return quantile_interval(latencies, quantile, self._gaps.segment_counts(above_ns=value_ns), counts)
+
+        values_ns = self._per_request_ns[metric]
+        includes_misses = len(latencies) > len(self.latencies[metric])
+        if includes_misses:
+            values_ns = np.where(self._is_completed, values_ns, math.inf)
+        known = ~np.isnan(values_ns)
+        counts = self._sum_by_segment(known)
+        if quantile is None:
+            return mean_interval(value_ns, self._sum_by_segment(np.where(known, values_ns, 0)), counts)
+        above = np.isinf(values_ns) if math.isinf(value_ns) else values_ns > value_ns
+        return quantile_interval(latencies, quantile, self._sum_by_segment(above), counts)
+
+    def _sum_by_segment(self, values: NDArray[np.float64] | NDArray[np.bool_]) -> NDArray[np.intp]:
+        return np.bincount(self._segment_of_request, values, SEGMENTS)
 
 
 def _ms(value_ns: float | None) -> float | None:
-    return None if value_ns is None or math.isinf(value_ns) else value_ns / NS_PER_MS
+    """Converts to milliseconds. An infinite value becomes None, since JSON cannot hold it."""
+    if value_ns is None or math.isinf(value_ns):
+        return None
+    return value_ns / NS_PER_MS
 
 
-def _pair_ms(interval: Interval | None) -> list[float | None] | None:
-    return None if interval is None else [_ms(bound) for bound in interval]
+def _interval_ms(interval: Interval | None) -> IntervalMs | None:
+    if interval is None:
+        return None
+    return [_ms(bound_ns) for bound_ns in interval]

@@ -6,69 +6,75 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.results.metrics.intervals import correlation_factor
-from testbed.results.metrics.window import Table, last_start_ns, steady_window
+from testbed.results.metrics.window import last_start_ns, steady_window
 from testbed.results.records import QUEUE_FULL, RATE_LIMITED, TIMED_OUT
+from testbed.results.run_summary import BacklogGrowth
+from testbed.results.table import Table
 
+# A steady run's backlog grows by less than this share of the arrival rate.
 GROWTH_LIMIT = 0.01
 _MIN_REQUESTS = 100
-_BATCHES = 12
-_SAMPLES_PER_BATCH = 200
-# Student's t, one-sided 95%, with _BATCHES - 2 degrees of freedom.
+_SEGMENTS = 12
+_SAMPLES_PER_SEGMENT = 200
+# Student's t, one-sided 95%, with _SEGMENTS - 2 degrees of freedom.
 _T_95 = 1.812
 
 
-class Growth(NamedTuple):
-    """Of the backlog, as a share of the arrival rate, with its standard error."""
-
-    share: float
-    error: float
-    # The most that chance explains. A short run may happen to end on a burst, which its own error does not show.
-    chance: float
-    # How fast the queue alone grows, less what its error or chance explains.
-    queued: float = 0.0
+class Steadiness(NamedTuple):
+    # True if the backlog surely grows by less than `GROWTH_LIMIT`, False if surely by more, and otherwise None.
+    steady: bool | None
+    growth: BacklogGrowth | None
 
 
-def steadiness(requests: Table) -> tuple[bool | None, Growth | None]:
-    """True if the backlog surely grows by under 1% of the arrival rate, False if surely by more, else None."""
-    due = np.sort(requests["due_ns"])
-    due = due[due <= last_start_ns(requests)]
-    if len(due) < 2 * _BATCHES or due[-1] == due[0]:
-        return None, None
+def steadiness(requests: Table) -> Steadiness:
+    """Measures how fast the backlog grows after the warm-up, and judges whether the run is steady."""
+    due_ns = np.sort(requests["due_ns"])
+    due_ns = due_ns[due_ns <= last_start_ns(requests)]
+    if len(due_ns) < 2 * _SEGMENTS or due_ns[-1] == due_ns[0]:
+        return Steadiness(None, None)
     window = steady_window(requests)
     # Load that is shed was not kept up with, so it stays in the backlog.
     shed = np.isin(requests["ending"], (QUEUE_FULL, RATE_LIMITED, TIMED_OUT))
-    growth = _growth(due, requests["finish_ns"][~shed], window.from_ns)
-    started = np.where(requests["admitted_ns"] >= 0, requests["admitted_ns"], requests["finish_ns"])
-    queue = _growth(due, started[~shed], window.from_ns)
-    growth = growth._replace(queued=queue.share - max(queue.error, queue.chance))
-    if len(due) < _MIN_REQUESTS:
-        return None, growth
-    if window.long_enough and growth.share + _T_95 * growth.error < GROWTH_LIMIT:
-        return True, growth
-    if window.long_enough and _surely_grows(growth):
-        return False, growth
+    backlog = _growth(due_ns, requests["finish_ns"][~shed], window.from_ns)
+    dequeued_ns = np.where(requests["admitted_ns"] >= 0, requests["admitted_ns"], requests["finish_ns"])
+    queue = _growth(due_ns, dequeued_ns[~shed], window.from_ns)
+    backlog["queued"] = queue["share"] - max(queue["error"], queue["chance"])
+
+    if len(due_ns) < _MIN_REQUESTS:
+        return Steadiness(None, backlog)
+    if window.long_enough and backlog["share"] + _T_95 * backlog["error"] < GROWTH_LIMIT:
+        return Steadiness(True, backlog)
+    if window.long_enough and _surely_grows(backlog):
+        return Steadiness(False, backlog)
     # A queue that grows shows overload even in a run too short to warm up.
-    return False if _surely_grows(queue) else None, growth
+    if _surely_grows(queue):
+        return Steadiness(False, backlog)
+    return Steadiness(None, backlog)
 
 
-def _surely_grows(growth: Growth) -> bool:
-    return growth.share - max(_T_95 * growth.error, growth.chance) > GROWTH_LIMIT
+def _surely_grows(growth: BacklogGrowth) -> bool:
+    return growth["share"] - max(_T_95 * growth["error"], growth["chance"]) > GROWTH_LIMIT
 
 
-def _growth(due_ns: NDArray[np.int64], left_ns: NDArray[np.int64], from_ns: float) -> Growth:
-    """How fast the count of requests due but not yet left grows.
+def _growth(due_ns: NDArray[np.int64], left_ns: NDArray[np.int64], from_ns: float) -> BacklogGrowth:
+    """Measures how fast the count of requests that are due but have not yet left grows.
 
-    The count is averaged over a few long batches and a line is fitted. Neighbouring batches may still be
+    The count is averaged over a few long segments and a line is fitted. Neighbouring segments may still be
     alike, so the standard error is widened by their autocorrelation.
     """
-    times = np.linspace(from_ns, due_ns[-1], _BATCHES * _SAMPLES_PER_BATCH)
-    backlog = np.searchsorted(due_ns, times, "right") - np.searchsorted(np.sort(left_ns), times, "right")
-    means = backlog.reshape(_BATCHES, -1).mean(axis=1)
-    centred = np.arange(_BATCHES) - (_BATCHES - 1) / 2
+    times_ns = np.linspace(from_ns, due_ns[-1], _SEGMENTS * _SAMPLES_PER_SEGMENT)
+    backlog = np.searchsorted(due_ns, times_ns, "right") - np.searchsorted(np.sort(left_ns), times_ns, "right")
+    means = backlog.reshape(_SEGMENTS, -1).mean(axis=1)
+    centred = np.arange(_SEGMENTS) - (_SEGMENTS - 1) / 2
     slope = centred @ means / (centred @ centred)
     residuals = means - means.mean() - slope * centred
-    error = np.sqrt(residuals @ residuals / (_BATCHES - 2) / (centred @ centred) * correlation_factor(residuals))
-    arrivals_per_batch = np.count_nonzero(due_ns >= from_ns) / _BATCHES
+    error = np.sqrt(residuals @ residuals / (_SEGMENTS - 2) / (centred @ centred) * correlation_factor(residuals))
     # A count of requests that come at random varies by about its square root.
-    chance = 2 * np.sqrt(means.max()) / _BATCHES
-    return Growth(*(float(each / arrivals_per_batch) for each in (slope, error, chance)))
+    chance = 2 * np.sqrt(means.max()) / _SEGMENTS
+    arrivals_per_segment = np.count_nonzero(due_ns >= from_ns) / _SEGMENTS
+    return {
+        "share": float(slope / arrivals_per_segment),
+        "error": float(error / arrivals_per_segment),
+        "chance": float(chance / arrivals_per_segment),
+        "queued": 0.0,
+    }

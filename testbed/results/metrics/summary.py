@@ -1,127 +1,227 @@
-"""The figures of one run, under the names that `vllm bench serve` gives them."""
+"""Computes the figures of one run, under the names that `vllm bench serve` gives them."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Final, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from testbed.config.slo import Slo
 from testbed.config.units import NS_PER_MS, NS_PER_S
 from testbed.results.metrics.holding import SHORT_FOR_CONVERSATIONS
 from testbed.results.metrics.sample import Sample
-from testbed.results.metrics.steadiness import steadiness
-from testbed.results.metrics.window import conversation_ns
-from testbed.results.records import CUT_SHORT, ENDINGS, REJECTED, Records, Table
+from testbed.results.metrics.steadiness import Steadiness, steadiness
+from testbed.results.metrics.window import Window, conversation_ns
+from testbed.results.records import CUT_SHORT, ENDINGS, REJECTED, Records
+from testbed.results.run_summary import GroupFigures, PromptLengthFigures, RecordFigures, TenantFigures, WindowSummary
+from testbed.results.table import Table
 
-# The first lengths of the classes of prompts.
+# How requests are sent: at a constant rate, at one that follows `--rate-shape`, or as others finish.
+Pace = Literal["flat", "shaped", "closed"]
+# The shortest length in each class of prompts.
 _PROMPT_EDGES = (1, 128, 512, 2048, 8192, 32_768)
+# No class of prompts has these, not even one that holds the whole run.
+_POOLED_ITL_KEYS: Final = ("mean_itl_ms", "median_itl_ms", "p90_itl_ms", "p99_itl_ms")
 
 
-def summarize(
-    records: Records, *, pace: Literal["flat", "shaped", "closed"], max_model_len: int | None
-) -> dict[str, Any]:
-    """Latencies and token counts are of completed requests. An undefined figure is None.
+class _TenantSample(NamedTuple):
+    name: str
+    # Empty if the run's SLOs apply to it.
+    slos: Sequence[Slo]
+    slo_class: int
+    sample: Sample
+
+
+class _SloTest(NamedTuple):
+    """An SLO, and the requests that it is judged on."""
+
+    slo: Slo
+    tenant: str | None
+    sample: Sample
+
+
+def summarize(records: Records, *, pace: Pace, max_model_len: int | None) -> RecordFigures:
+    """Computes a run's figures. Latencies and token counts are of completed requests.
 
     In a trimmed run, counts and totals are of all requests, and rates and latencies of those in the window.
     """
-    requests, asked, window = records.requests, records.asked, records.window
-    counted = window.holds(requests["due_ns"]) if window else None
-    all_classes = range(len(asked.classes))
-    everyone = Sample(records, None, all_classes)
-    judged = Sample(records, counted, all_classes) if window else everyone
-    duration_s = int(requests["finish_ns"].max() - requests["due_ns"].min()) / NS_PER_S
-    judged_s = (window.to_ns - window.from_ns) / NS_PER_S if window else duration_s
+    requests = records.requests
+    groups = _RequestGroups(records)
+    everyone = groups.everyone
+    judged = groups.judged
+    tenants = groups.tenants()
+    tests = groups.slo_tests(tenants)
+    verdicts = [test.sample.verdict(test.slo, test.tenant) for test in tests]
+    steady, growth = steadiness(requests) if pace == "flat" else Steadiness(None, None)
 
-    def among(rows: NDArray[np.bool_], classes: Sequence[int] = ()) -> Sample:
-        return Sample(records, rows if counted is None else rows & counted, classes)
-
-    def per_second(count: int) -> float | None:
-        return count / judged_s if judged_s else None
-
-    def part(sample: Sample, slos: Sequence[object]) -> dict[str, Any]:
-        rates = {
-            "request_throughput": per_second(sample.completed),
-            "output_throughput": per_second(sample.output_tokens),
-        }
-        goodput = {"request_goodput": per_second(sample.good) if slos else None}
-        return {**sample.counts(), **rates, **goodput, **sample.latency_figures()}
-
-    classes = asked.class_of(requests["id"])
-    tenants = [(*asked.tenants[tenant], among(classes == own, [own])) for own, tenant in enumerate(asked.listed, 1)]
-    own_tests = [(sample, slo, name) for name, slos, sample in tenants for slo in slos]
-    under_study = [0, *(own for own, (_, slos, _) in enumerate(tenants, 1) if not slos)]
-    others = among(np.isin(classes, under_study), under_study) if own_tests else judged
-    tests = [*((others, slo, None) for slo in asked.slos), *own_tests]
-    verdicts = [sample.verdict(slo, name) for sample, slo, name in tests]
-
-    by_length = []
-    sizes = np.searchsorted(_PROMPT_EDGES, requests["input_tokens"], "right")
-    for size in (present := np.flatnonzero(np.bincount(sizes))):
-        lengths = requests["input_tokens"][rows := sizes == size]
-        figures = part(among(rows) if len(present) > 1 else judged, verdicts)
-        bounds = {"min_input_tokens": int(lengths.min()), "max_input_tokens": int(lengths.max())}
-        by_length.append(bounds | {key: value for key, value in figures.items() if "_itl_" not in key or "max" in key})
-
-    steady, growth = steadiness(requests) if pace == "flat" else (None, None)
-    warnings = _warnings(requests, everyone, "" if window else pace, steady, max_model_len)
-    if asked.trim and not (window and window.long_enough):
-        warnings.append("The run is too short to reach a steady state, so some of its warm-up and drain count.")
-    spans_ns = {"from_s": window.from_ns, "to_s": window.to_ns, "wanted_s": window.wanted_ns} if window else {}
+    warnings = _run_warnings(records, everyone, pace, steady, max_model_len)
+    for test in tests:
+        warnings += test.sample.warnings(test.slo, test.tenant)
     return {
-        **part(judged, verdicts),
+        **groups.figures(judged, has_slos=bool(tests)),
         **everyone.counts(),
-        "duration": duration_s,
+        "duration": groups.duration_s,
         "total_input_tokens": everyone.input_tokens,
         "total_output_tokens": everyone.output_tokens,
-        "total_token_throughput": per_second(judged.input_tokens + judged.output_tokens),
+        "total_token_throughput": groups.per_second(judged.input_tokens + judged.output_tokens),
         "good_share": judged.good / judged.sent,
         "intervals": judged.intervals(),
-        "window": {name: span_ns / NS_PER_S for name, span_ns in spans_ns.items()} or None,
+        "window": _window_summary(records.window),
         "retries": int(requests["attempts"].sum()) - everyone.sent,
         "num_preemptions": int(requests["preemptions"].sum()),
         "cached_tokens": int(requests["cached_tokens"].sum()),
         "peak_running": records.largest["sequences"],
         "steady": steady,
-        "backlog_growth": growth._asdict() if growth else None,
+        "backlog_growth": growth,
         "slo_met": all(verdict["met"] for verdict in verdicts) if verdicts else None,
         "slos": verdicts,
-        "by_tenant": [{"tenant": name, **part(sample, slos or asked.slos)} for name, slos, sample in tenants],
-        "by_prompt_length": by_length,
-        "warnings": warnings + [doubt for sample, slo, name in tests for doubt in sample.doubts(slo, name)],
+        "by_tenant": [groups.tenant_figures(tenant) for tenant in tenants],
+        "by_prompt_length": groups.figures_by_prompt_length(has_slos=bool(tests)),
+        "warnings": warnings,
     }
 
 
-def _warnings(
-    requests: Table, everyone: Sample, pace: str, steady: bool | None, max_model_len: int | None
+class _RequestGroups:
+    """Splits the requests that count into the groups that get figures and verdicts."""
+
+    def __init__(self, records: Records) -> None:
+        requests = records.requests
+        self._records = records
+        self._workload = records.workload
+        self._class_of_request = records.workload.class_of(requests["id"])
+        all_classes = range(len(records.workload.class_slos))
+        self.duration_s = int(requests["finish_ns"].max() - requests["due_ns"].min()) / NS_PER_S
+        self.everyone = Sample(records, None, all_classes)
+        # Those in the window, if the run is trimmed.
+        self.judged = self.everyone
+        self._judged_s = self.duration_s
+        self._in_window: NDArray[np.bool_] | None = None
+        if window := records.window:
+            self._in_window = window.contains(requests["due_ns"])
+            self.judged = Sample(records, self._in_window, all_classes)
+            self._judged_s = (window.to_ns - window.from_ns) / NS_PER_S
+
+    def per_second(self, count: int) -> float | None:
+        if not self._judged_s:
+            return None
+        return count / self._judged_s
+
+    def figures(self, sample: Sample, has_slos: bool) -> GroupFigures:
+        return {
+            **sample.counts(),
+            "request_throughput": self.per_second(sample.completed),
+            "output_throughput": self.per_second(sample.output_tokens),
+            "request_goodput": self.per_second(sample.good) if has_slos else None,
+            **sample.latency_figures(),
+        }
+
+    def tenants(self) -> list[_TenantSample]:
+        tenants = []
+        for slo_class, index in enumerate(self._workload.listed_tenants, 1):
+            name, slos = self._workload.tenants[index]
+            sample = self._sample(self._class_of_request == slo_class, [slo_class])
+            tenants.append(_TenantSample(name, slos, slo_class, sample))
+        return tenants
+
+    def tenant_figures(self, tenant: _TenantSample) -> TenantFigures:
+        has_slos = bool(tenant.slos or self._workload.slos)
+        return {"tenant": tenant.name, **self.figures(tenant.sample, has_slos)}
+
+    def slo_tests(self, tenants: Sequence[_TenantSample]) -> list[_SloTest]:
+        """Lists the run's SLOs, which leave out tenants that have SLOs, and then those tenants' SLOs."""
+        tenant_tests = [_SloTest(slo, tenant.name, tenant.sample) for tenant in tenants for slo in tenant.slos]
+        sample = self.judged
+        if tenant_tests:
+            classes = [0, *(tenant.slo_class for tenant in tenants if not tenant.slos)]
+            sample = self._sample(np.isin(self._class_of_request, classes), classes)
+        return [_SloTest(slo, None, sample) for slo in self._workload.slos] + tenant_tests
+
+    def figures_by_prompt_length(self, has_slos: bool) -> list[PromptLengthFigures]:
+        lengths = self._records.requests["input_tokens"]
+        buckets = np.searchsorted(_PROMPT_EDGES, lengths, "right")
+        by_length: list[PromptLengthFigures] = []
+        for bucket in np.flatnonzero(np.bincount(buckets)):
+            rows = buckets == bucket
+            # Reusing the whole run's sample saves sorting its latencies again.
+            sample = self.judged if rows.all() else self._sample(rows)
+            figures: PromptLengthFigures = {
+                "min_input_tokens": int(lengths[rows].min()),
+                "max_input_tokens": int(lengths[rows].max()),
+                **self.figures(sample, has_slos),
+            }
+            for key in _POOLED_ITL_KEYS:
+                figures.pop(key, None)
+            by_length.append(figures)
+        return by_length
+
+    def _sample(self, rows: NDArray[np.bool_], classes: Sequence[int] = ()) -> Sample:
+        if self._in_window is not None:
+            rows = rows & self._in_window
+        return Sample(self._records, rows, classes)
+
+
+def _window_summary(window: Window | None) -> WindowSummary | None:
+    if window is None:
+        return None
+    return {
+        "from_s": window.from_ns / NS_PER_S,
+        "to_s": window.to_ns / NS_PER_S,
+        "wanted_s": window.wanted_ns / NS_PER_S,
+    }
+
+
+def _run_warnings(
+    records: Records, everyone: Sample, pace: Pace, steady: bool | None, max_model_len: int | None
 ) -> list[str]:
-    warnings, sent = [], everyone.sent
-    limit = f"--max-model-len, which is {max_model_len}" if max_model_len else "the server's limit"
-    for ending, count in enumerate(everyone.endings):
-        status, reason = ENDINGS[ending]
-        if count and ending == CUT_SHORT:
-            warnings.append(f"{count} of {sent} answers were cut short at {limit}.")
-        elif count and ending >= REJECTED:
-            reason = reason.replace("max_model_len", limit)
-            warnings.append(
-                f"{count} of {sent} requests {'were rejected' if status == 'rejected' else status}: {reason}."
-            )
-    lateness_ns = requests.get("released_ns", requests["sent_ns"]) - requests["due_ns"]
-    if late := np.count_nonzero(lateness_ns):
-        warnings.append(
-            f"{late} of {sent} requests left late, by up to {lateness_ns.max() / NS_PER_MS:,.0f} ms, because of "
-            "--max-concurrency. Their latencies include that wait."
-        )
-    if lasting_ns := conversation_ns(requests):
-        span_ns = int(np.ptp(requests["due_ns"][requests["pause_ns"] < 0]))
-        if pace == "shaped":
-            due_ns = np.sort(requests["due_ns"])
-            peak = (np.searchsorted(due_ns, due_ns + 10 * NS_PER_S) - np.arange(sent)).max() / 10
-            warnings.append(
-                "--rate-shape moves the starts of conversations, and their later turns lag. "
-                f"The busiest ten seconds had {peak:,.1f} requests/s."
-            )
-        elif pace == "flat" and 0 < span_ns < 4 * lasting_ns:
-            warnings.append(SHORT_FOR_CONVERSATIONS)
-    if steady is False and not sum(everyone.endings[REJECTED + 1 :]):
+    warnings = _ending_warnings(everyone, max_model_len) + _lateness_warnings(records.requests)
+    if not records.window:
+        warnings += _conversation_warnings(records.requests, pace)
+    lost_to_load = sum(everyone.endings[REJECTED + 1 :])
+    if steady is False and not lost_to_load:
         warnings.append("The backlog kept growing, so a longer run at this rate would show worse latencies.")
+    if records.workload.trim and not (records.window and records.window.long_enough):
+        warnings.append("The run is too short to reach a steady state, so some of its warm-up and drain count.")
     return warnings
+
+
+def _ending_warnings(everyone: Sample, max_model_len: int | None) -> list[str]:
+    """Warns of requests that were cut short, were rejected or failed."""
+    limit = f"--max-model-len, which is {max_model_len}" if max_model_len else "the server's limit"
+    warnings = []
+    for ending, count in enumerate(everyone.endings):
+        if count and ending == CUT_SHORT:
+            warnings.append(f"{count} of {everyone.sent} answers were cut short at {limit}.")
+        elif count and ending >= REJECTED:
+            status, reason = ENDINGS[ending]
+            verb = "were rejected" if status == "rejected" else status
+            warnings.append(f"{count} of {everyone.sent} requests {verb}: {reason.replace('max_model_len', limit)}.")
+    return warnings
+
+
+def _lateness_warnings(requests: Table) -> list[str]:
+    lateness_ns = requests.get("released_ns", requests["sent_ns"]) - requests["due_ns"]
+    late = np.count_nonzero(lateness_ns)
+    if not late:
+        return []
+    return [
+        f"{late} of {len(lateness_ns)} requests left late, by up to {lateness_ns.max() / NS_PER_MS:,.0f} ms, "
+        "because of --max-concurrency. Their latencies include that wait."
+    ]
+
+
+def _conversation_warnings(requests: Table, pace: Pace) -> list[str]:
+    """Warns if the later turns of conversations make the load differ from the one asked for."""
+    lasting_ns = conversation_ns(requests)
+    if not lasting_ns:
+        return []
+    if pace == "shaped":
+        due_ns = np.sort(requests["due_ns"])
+        due_in_next_10_s = np.searchsorted(due_ns, due_ns + 10 * NS_PER_S) - np.arange(len(due_ns))
+        return [
+            "--rate-shape moves the starts of conversations, and their later turns lag. "
+            f"The busiest ten seconds had {due_in_next_10_s.max() / 10:,.1f} requests/s."
+        ]
+    first_turns_span_ns = int(np.ptp(requests["due_ns"][requests["pause_ns"] < 0]))
+    if pace == "flat" and 0 < first_turns_span_ns < 4 * lasting_ns:
+        return [SHORT_FOR_CONVERSATIONS]
+    return []

@@ -1,79 +1,110 @@
 """A run's set-up in words, for the terminal and the dashboard."""
 
-from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Any
 
+from testbed.json_types import Json
+from testbed.results.report.text import count_text
 from testbed.results.run import Run
+from testbed.results.run_summary import RequestCounts
+
+# By `--burstiness`, the shape of the Gamma distribution of the times between arrivals.
+_ARRIVAL_NAMES = {1: "Poisson", "inf": "evenly spaced"}
 
 
-def describe_deployment(run: Run) -> str:
-    config, hardware = run.config, run.info["hardware"]
-    pools = run.info.get("pools") or [hardware | {"replicas": 1, "role": "combined"}]
-    where = " and ".join(map(_describe_pool, pools))
-    if config.get("step_time"):
-        return f"Simulated: steps of {config['step_time']}, and the memory of {config['model']} on {where}"
-    return f"{'Simulated' if run.backend == 'sim' else 'Measured'}: {config['model']} on {where}"
-
-
-def _describe_pool(pool: dict[str, Any]) -> str:
-    count = f"{pool['count']} x " if pool["count"] > 1 else ""
-    role, replicas = "" if pool["role"] == "combined" else f"{pool['role']} ", pool["replicas"]
-    return f"{count}{pool['device']}" + f" as {replicas} {role}replica{'s' * (replicas > 1)}" * bool(
-        role or replicas > 1
-    )
-
-
-def describe_engine(run: Run) -> str:
-    engine = run.info["engine"]
-    if run.is_remote:
-        pool = (
-            f", with {engine['num_blocks']:,} KV blocks of {engine['block_size']}"
-            if "block_size" in engine and "num_blocks" in engine
-            else ""
-        )
-        return f"Seen from outside, over HTTP{pool}"
-    return (
-        f"{run.config['scheduler']} scheduler, {engine['max_num_batched_tokens']:,} tokens and "
-        f"{engine['max_num_seqs']:,} sequences a step, {engine['num_blocks']:,} KV blocks of {engine['block_size']}"
-    )
-
-
-def requests_sent(summary: Mapping[str, Any]) -> int:
+def requests_sent(summary: RequestCounts) -> int:
     return int(summary["completed"] + summary["rejected"] + summary["failed"])
 
 
-def describe_load(run: Run) -> str:
-    config, summary = run.config, run.summary
-    sent = requests_sent(summary)
-    parts = [f"{sent:,} request{'s' * (sent > 1)}"]
-    if config["trace"]:
-        parts[0] += f" from {PurePath(config['trace']).name}"
-        parts += [f"part {config['trace_part']}"] if config.get("trace_part") else []
-    else:
-        parts += _content(config)
-        if summary["request_rate"] is not None:
-            shape = config["burstiness"]
-            parts.append({1: "Poisson", "inf": "evenly spaced"}.get(shape, f"Gamma({shape})") + " arrivals")
-    if config["rate_shape"] != "flat":
-        parts.append(
-            f"a {config['rate_shape'].replace('daily', 'daily cycle')} to {config['peak_factor']:g} times the rate"
+def describe_deployment(run: Run) -> str:
+    """Names the back end, the model and the devices."""
+    config = run.config
+    pools = run.info.get("pools") or [run.info["hardware"] | {"replicas": 1, "role": "combined"}]
+    devices = " and ".join(map(_describe_pool, pools))
+    if config.get("step_time"):
+        return f"Simulated: steps of {config['step_time']}, and the memory of {config['model']} on {devices}"
+    if run.backend == "sim":
+        return f"Simulated: {config['model']} on {devices}"
+    return f"Measured: {config['model']} on {devices}"
+
+
+def describe_devices(hardware: Json) -> str:
+    """Names the device of a run's `hardware` or of a pool, with its count if there are several."""
+    if hardware["count"] > 1:
+        return f"{hardware['count']} x {hardware['device']}"
+    return str(hardware["device"])
+
+
+def describe_engine(run: Run) -> str:
+    """Names the scheduler and the engine's limits, as far as they are known."""
+    engine = run.info["engine"]
+    if not run.is_remote:
+        return (
+            f"{run.config['scheduler']} scheduler, {engine['max_num_batched_tokens']:,} tokens and "
+            f"{engine['max_num_seqs']:,} sequences a step, {_describe_kv_cache(engine)}"
         )
+    if "block_size" in engine and "num_blocks" in engine:
+        return f"Seen from outside, over HTTP, with {_describe_kv_cache(engine)}"
+    return "Seen from outside, over HTTP"
+
+
+def describe_load(run: Run) -> str:
+    """Says how many requests were sent, what they held and how they arrived."""
+    config = run.config
+    summary = run.summary
+    has_rate = summary["request_rate"] is not None
+    requests = count_text(requests_sent(summary), "request")
+    if config["trace"]:
+        phrases = [f"{requests} from {PurePath(config['trace']).name}"]
+        if config.get("trace_part"):
+            phrases.append(f"part {config['trace_part']}")
+    else:
+        phrases = [requests, *_describe_synthetic_requests(config)]
+        if has_rate:
+            arrivals = _ARRIVAL_NAMES.get(config["burstiness"], f"Gamma({config['burstiness']})")
+            phrases.append(f"{arrivals} arrivals")
+    if config["rate_shape"] != "flat":
+        shape = config["rate_shape"].replace("daily", "daily cycle")
+        phrases.append(f"a {shape} to {config['peak_factor']:g} times the rate")
     if config.get("in_batches"):
-        parts.append(f"in batches of {config['max_concurrency']:,}")
+        phrases.append(f"in batches of {config['max_concurrency']:,}")
     elif config["max_concurrency"]:
-        parts.append(f"at most {config['max_concurrency']:,} in flight")
-    elif summary["request_rate"] is None:
-        parts.append("all at once")
-    return ", ".join(parts + ["interrupted"] * summary["partial"])
+        phrases.append(f"at most {config['max_concurrency']:,} in flight")
+    elif not has_rate:
+        phrases.append("all at once")
+    if summary["partial"]:
+        phrases.append("interrupted")
+    return ", ".join(phrases)
 
 
-def _content(config: dict[str, Any]) -> list[str]:
+def _describe_pool(pool: Json) -> str:
+    devices = describe_devices(pool)
+    if pool["role"] != "combined":
+        return f"{devices} as {count_text(pool['replicas'], pool['role'] + ' replica')}"
+    if pool["replicas"] > 1:
+        return f"{devices} as {pool['replicas']} replicas"
+    return devices
+
+
+def _describe_kv_cache(engine: Json) -> str:
+    return f"{engine['num_blocks']:,} KV blocks of {engine['block_size']}"
+
+
+def _describe_synthetic_requests(config: Json) -> list[str]:
     if config["tenant"]:
-        return [f"{len(config['tenant'])} tenant{'s' * (len(config['tenant']) > 1)}"]
-    prompt, answer = (f"{n:,}" if isinstance(n, int) else n for n in (config["input_len"], config["output_len"]))
-    parts = [f"the {config['workload']} preset"] if config["workload"] else []
-    parts.append(f"{prompt} tokens in and {answer} out")
+        return [count_text(len(config["tenant"]), "tenant")]
+    phrases = []
+    if config["workload"]:
+        phrases.append(f"the {config['workload']} preset")
+    phrases.append(f"{_length_text(config['input_len'])} tokens in and {_length_text(config['output_len'])} out")
     if config["shared_prefix_len"]:
-        parts.append(f"the first {config['shared_prefix_len']:,} shared")
-    return parts + ([f"{config['turns']} turns a conversation"] if config["turns"] not in (None, 1) else [])
+        phrases.append(f"the first {config['shared_prefix_len']:,} shared")
+    if config["turns"] not in (None, 1):
+        phrases.append(f"{config['turns']} turns a conversation")
+    return phrases
+
+
+def _length_text(length: int | str) -> str:
+    """Formats a number of tokens. A distribution is text already."""
+    if isinstance(length, int):
+        return f"{length:,}"
+    return length

@@ -1,58 +1,59 @@
 """One run's figures in words and tables, for the terminal and the dashboard."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from testbed.results.metrics.holding import Bounds
+from testbed.results.metrics.holding import Bounds, slo_name
 from testbed.results.metrics.sample import STATISTICS, latency_key
 from testbed.results.report.text import METRIC_TITLES, Sheet, number, percent
 from testbed.results.run import Run
+from testbed.results.run_summary import ErrorBand, GroupFigures, IntervalMs, RunSummary, SloVerdict, figure_of
 
-Json = dict[str, Any]
-_OF_THE_CACHE = {"cached_tokens": "tokens hit", "num_preemptions": "preemptions"}
+_STEADY_TEXT = {True: "yes", False: "no", None: "too short to tell"}
+_GROUP_COLUMNS = {
+    "Completed": "completed",
+    "Mean TTFT\nms": "mean_ttft_ms",
+    "p99 TTFT\nms": "p99_ttft_ms",
+    "Mean TPOT\nms": "mean_tpot_ms",
+    "p99 e2e\nms": "p99_e2el_ms",
+}
 
 
 def rate_text(run: Run) -> str:
-    """A trace's own rate, or the one asked for."""
+    """Formats the run's request rate: the one asked for, or a trace's recorded one."""
     rate = run.summary["request_rate"]
-    return "inf" if rate is None else number(rate)
+    if rate is None:
+        return "inf"
+    return number(rate)
 
 
-def latency_sheet(summary: Json) -> Sheet:
-    rows = [
-        [
-            title,
-            *(number(summary[latency_key(statistic, metric)]) for statistic in STATISTICS),
-            _interval(summary["intervals"][latency_key("p99", metric)], summary["request_rate"] is not None),
-        ]
-        for metric, title in METRIC_TITLES.items()
-    ]
+def latency_sheet(summary: RunSummary) -> Sheet:
+    """Lists each latency's statistics, and the interval of its p99."""
+    has_rate = summary["request_rate"] is not None
+    rows = []
+    for metric, title in METRIC_TITLES.items():
+        cells = [number(figure_of(summary, latency_key(statistic, metric))) for statistic in STATISTICS]
+        interval = summary["intervals"][latency_key("p99", metric)]
+        rows.append([title, *cells, _interval_text(interval, has_rate)])
     return Sheet(["Latency (ms)", *STATISTICS, "95% interval\nof the p99"], rows)
 
 
-def facts_of(run: Run) -> dict[str, str]:
+def overview_lines(run: Run) -> dict[str, str]:
+    """Returns the lines below a run's table of latencies, by their titles."""
     summary = run.summary
-    steady = {True: "yes", False: "no", None: "too short to tell"}[summary["steady"]]
     lines = {
         "Requests": f"{summary['completed']:,} completed, {summary['rejected']:,} rejected, "
         f"{summary['failed']:,} failed in {number(summary['duration'])} s",
         "Throughput": f"{number(summary['request_throughput'])} requests/s, "
         f"{number(summary['output_throughput'])} output tokens/s, "
         f"{number(summary['total_token_throughput'])} tokens/s in all",
-        "KV cache": ", ".join(
-            f"{summary[key]:,} {what}" for key, what in _OF_THE_CACHE.items() if summary[key] is not None
-        )
-        or "the server does not tell",
+        "KV cache": _kv_cache_text(summary),
         "Longest gap": f"{number(summary['p99_max_itl_ms'])} ms at the p99 of requests",
     }
     if summary["request_rate"] is not None and run.config["rate_shape"] == "flat":
-        lines["Steady"] = f"{steady}, at {rate_text(run)} requests/s"
-    if times := summary.get("percentiles"):
-        lines["A batch"] = (
-            f"mean {number(summary['avg_latency'])} s, median {number(times['50'])} s, p99 {number(times['99'])} s"
-        )
-    elif "percentiles" in summary:
-        lines["A batch"] = "none was completed in full"
+        lines["Steady"] = f"{_STEADY_TEXT[summary['steady']]}, at {rate_text(run)} requests/s"
+    if "percentiles" in summary:
+        lines["A batch"] = _batch_text(summary)
     if run.is_remote:
         lines["Sent late by"] = (
             f"{number(summary['p99_lateness_ms'])} ms at the p99, and {number(summary['max_lateness_ms'])} ms at most"
@@ -61,101 +62,173 @@ def facts_of(run: Run) -> dict[str, str]:
         lines["Judged on"] = f"requests due from {number(window['from_s'])} to {number(window['to_s'])} s"
     if summary["slos"]:
         lines["Goodput"] = f"{number(summary['request_goodput'])} requests/s"
-    return lines | _cluster_facts(summary)
+    return lines | _feature_lines(summary)
 
 
-def verdict_text(verdict: Json) -> str:
-    value = "" if verdict["value_ms"] is None else f" at {number(verdict['value_ms'])} ms"
-    value += "" if verdict["clear"] or not verdict["interval_ms"] else ", which is within noise"
-    whose = "" if verdict["tenant"] is None else f" for {verdict['tenant']}"
-    return f"{verdict['slo']}{whose} {'met' if verdict['met'] else 'missed'}{value}"
+def verdict_text(verdict: SloVerdict) -> str:
+    """Says whether an SLO was met, and at what value."""
+    outcome = "met" if verdict["met"] else "missed"
+    text = f"{slo_name(verdict)} {outcome}"
+    if verdict["value_ms"] is not None:
+        text += f" at {number(verdict['value_ms'])} ms"
+    if not verdict["clear"] and verdict["interval_ms"]:
+        text += ", which is within noise"
+    return text
 
 
 def bounds_text(bounds: Bounds) -> str:
     """Says what the runs of one configuration at several rates show of its capacity."""
-    held = f"Holds at {number(bounds.holds_at)} requests/s" if bounds.holds_at else "No rate is shown to hold"
-    failed = f", and fails at {number(bounds.fails_at)}" if bounds.fails_at else ""
-    if bounds.fails_at and not bounds.holds_at:
-        failed = f", and {number(bounds.fails_at)} requests/s fails"
+    if bounds.holds_at:
+        text = f"Holds at {number(bounds.holds_at)} requests/s"
+        if bounds.fails_at:
+            text += f", and fails at {number(bounds.fails_at)}"
+    else:
+        text = "No rate is shown to hold"
+        if bounds.fails_at:
+            text += f", and {number(bounds.fails_at)} requests/s fails"
     if not bounds.undecided:
-        return f"{held}{failed}."
+        return f"{text}."
     rates = ", ".join(map(number, bounds.undecided))
-    return f"{held}{failed}. The runs at {rates} requests/s cannot tell: make them longer, or use --find-capacity."
+    return f"{text}. The runs at {rates} requests/s cannot tell: make them longer, or use --find-capacity."
 
 
-def part_sheets(summary: Json) -> list[Sheet]:
-    """By tenant and by prompt length, where there are several."""
-    columns = {
-        "Completed": "completed",
-        "Mean TTFT\nms": "mean_ttft_ms",
-        "p99 TTFT\nms": "p99_ttft_ms",
-        "Mean TPOT\nms": "mean_tpot_ms",
-        "p99 e2e\nms": "p99_e2el_ms",
-    } | ({"Goodput\nreq/s": "request_goodput"} if summary["slos"] else {})
-    lengths = {f"{own['min_input_tokens']:,}-{own['max_input_tokens']:,}": own for own in summary["by_prompt_length"]}
-    tables = {"Tenant": {own["tenant"]: own for own in summary["by_tenant"]}, "Prompt tokens": lengths}
-    return [
-        Sheet(
-            [title, *columns], [[name, *(number(own[key]) for key in columns.values())] for name, own in parts.items()]
-        )
-        for title, parts in tables.items()
-        if len(parts) > 1
-    ]
+def breakdown_sheets(summary: RunSummary) -> list[Sheet]:
+    """Returns a table by tenant and one by prompt length, each only if it has several rows."""
+    columns = dict(_GROUP_COLUMNS)
+    if summary["slos"]:
+        columns["Goodput\nreq/s"] = "request_goodput"
+    by_length = {
+        f"{group['min_input_tokens']:,}-{group['max_input_tokens']:,}": group for group in summary["by_prompt_length"]
+    }
+    by_tenant = {group["tenant"]: group for group in summary["by_tenant"]}
+    breakdowns: dict[str, Mapping[str, GroupFigures]] = {"Tenant": by_tenant, "Prompt tokens": by_length}
+    sheets = []
+    for title, groups in breakdowns.items():
+        if len(groups) > 1:
+            rows = [[name, *_cells(group, columns)] for name, group in groups.items()]
+            sheets.append(Sheet([title, *columns], rows))
+    return sheets
 
 
 def trust_lines(runs: Sequence[Run]) -> list[str]:
-    """The simulated run that is trusted least speaks for all."""
-    summaries, lines = [run.summary for run in runs if run.backend == "sim"] or [{}], []
-    summary = next((own for own in summaries if not own.get("error_band")), summaries[0])
+    """Says how far simulated runs can be trusted. The one that is trusted least speaks for all."""
+    summaries = [run.summary for run in runs if run.backend == "sim"]
+    if not summaries:
+        return []
+    summary = next((summary for summary in summaries if not summary.get("error_band")), summaries[0])
+    lines = []
     if band := summary.get("error_band"):
-        ranges = []
-        for key, title in (("mean_ttft_ms", "mean TTFT"), ("mean_tpot_ms", "mean TPOT")):
-            if key in band and len(runs) == 1:
-                ranges.append(f"{title} {number(band[key][0])} to {number(band[key][1])} ms")
-            elif key in band:
-                low, high = (percent(edge / summary[key] - 1, signed=True) for edge in band[key])
-                ranges.append(f"{title} {low} to {high}")
-        lines.append(f"Error band, which held for {band['coverage']:.0%} of measured runs: {', '.join(ranges)}.")
+        lines.append(_error_band_text(band, summary, relative=len(runs) > 1))
     return lines + unvalidated_lines(summary)
 
 
-def unvalidated_lines(summary: Json) -> list[str]:
-    return [f"Unvalidated: {'; '.join(causes[:2])}."] if (causes := summary.get("unvalidated")) else []
+def unvalidated_lines(summary: Mapping[str, Any]) -> list[str]:
+    """Says which figures of a run's or a plan's summary no measurement has checked."""
+    unvalidated = summary.get("unvalidated")
+    if not unvalidated:
+        return []
+    # Any further entries say what is outside the calibrated range, and a warning names those.
+    return [f"Unvalidated: {'; '.join(unvalidated[:2])}."]
 
 
-def _interval(bounds: list[float | None] | None, paced: bool) -> str:
-    if bounds is None or bounds[1] is None:
-        return "too few samples" if paced or bounds else "-"
-    return f"{number(bounds[0])} to {number(bounds[1])}"
+def _cells(group: GroupFigures, columns: Mapping[str, str]) -> list[str]:
+    return [number(figure_of(group, key)) for key in columns.values()]
 
 
-def _cluster_facts(summary: Json) -> dict[str, str]:
-    facts = {}
+def _error_band_text(band: ErrorBand, summary: RunSummary, relative: bool) -> str:
+    """Gives the bounds in milliseconds, or if `relative` as shares, which apply to several runs."""
+    ranges = []
+    for title, bounds_ms, mean_ms in (
+        ("mean TTFT", band.get("mean_ttft_ms"), summary["mean_ttft_ms"]),
+        ("mean TPOT", band.get("mean_tpot_ms"), summary["mean_tpot_ms"]),
+    ):
+        if bounds_ms is None or mean_ms is None:
+            continue
+        if relative:
+            low, high = (percent(bound_ms / mean_ms - 1, signed=True) for bound_ms in bounds_ms)
+            ranges.append(f"{title} {low} to {high}")
+        else:
+            low, high = map(number, bounds_ms)
+            ranges.append(f"{title} {low} to {high} ms")
+    return f"Error band, which held for {band['coverage']:.0%} of measured runs: {', '.join(ranges)}."
+
+
+def _interval_text(interval: IntervalMs | None, has_rate: bool) -> str:
+    if interval is None and not has_rate:
+        return "-"
+    low_ms, high_ms = interval or (None, None)
+    if high_ms is None:
+        return "too few samples"
+    return f"{number(low_ms)} to {number(high_ms)}"
+
+
+def _kv_cache_text(summary: RunSummary) -> str:
+    phrases = []
+    if summary["cached_tokens"] is not None:
+        phrases.append(f"{summary['cached_tokens']:,} tokens hit")
+    if summary["num_preemptions"] is not None:
+        phrases.append(f"{summary['num_preemptions']:,} preemptions")
+    return ", ".join(phrases) or "the server does not tell"
+
+
+def _batch_text(summary: RunSummary) -> str:
+    percentiles_s = summary["percentiles"]
+    if not percentiles_s:
+        return "none was completed in full"
+    return (
+        f"mean {number(summary['avg_latency'])} s, median {number(percentiles_s['50'])} s, "
+        f"p99 {number(percentiles_s['99'])} s"
+    )
+
+
+def _feature_lines(summary: RunSummary) -> dict[str, str]:
+    """Returns the lines that only some runs have: on failures, offloading, speculation, the KV link and cost."""
+    lines = {}
     if summary["retries"] or summary.get("replica_failures"):
-        facts["Faults"] = f"{summary['replica_failures']:,} replica failures, {summary['retries']:,} retries"
-    if summary["swapped_tokens"] or summary.get("tier_tokens"):
-        loaded = summary.get("tier_tokens", 0)
-        facts["Offloaded"] = f"{summary['swapped_tokens']:,} tokens swapped out, {loaded:,} hit in the second tier"
-    if drafts := summary.get("draft_tokens"):
-        # A server's run has only the totals.
-        rates = summary.get("acceptance_by_position")
-        by_position = f"; by position {', '.join(map(percent, rates))}" if rates else ""
-        facts["Drafts"] = (
-            f"{summary['accepted_tokens']:,} of {drafts:,} accepted, for {number(summary['mean_accepted_length'])} "
-            f"tokens a step with drafts{by_position}"
-        )
+        lines["Faults"] = f"{summary['replica_failures']:,} replica failures, {summary['retries']:,} retries"
+    tier_tokens = summary.get("tier_tokens", 0)
+    if summary["swapped_tokens"] or tier_tokens:
+        lines["Offloaded"] = f"{summary['swapped_tokens']:,} tokens swapped out, {tier_tokens:,} hit in the second tier"
+    if summary.get("draft_tokens"):
+        lines["Drafts"] = _drafts_text(summary)
     if delay_ms := summary.get("mean_kv_transfer_ms"):
-        facts["KV link"] = f"{percent(summary['kv_link_utilization'])} busy, and adds {number(delay_ms)} ms on average"
-    if hours := summary.get("gpu_hours"):
-        idle = [
-            f", {percent(own / hours)} {state}"
-            for state, own in summary["gpu_hours_by_state"].items()
-            if state != "serving"
-        ]
-        peak = f", at most {summary['peak_replicas']} replicas" if idle else ""
-        facts["GPU-hours"] = f"{number(hours)}{''.join(idle)}{peak}"
-    if (price := summary.get("usd_per_million_tokens")) is not None:
-        assumed = ", at an assumed --gpu-price" * summary["price_assumed"]
-        output = number(summary["usd_per_million_output_tokens"])
-        facts["Cost"] = f"${number(price)} a million tokens in and out, or ${output} a million out{assumed}"
-    return facts
+        lines["KV link"] = f"{percent(summary['kv_link_utilization'])} busy, and adds {number(delay_ms)} ms on average"
+    if summary.get("gpu_hours"):
+        lines["GPU-hours"] = _gpu_hours_text(summary)
+    if summary.get("usd_per_million_tokens") is not None:
+        lines["Cost"] = _cost_text(summary)
+    return lines
+
+
+def _drafts_text(summary: RunSummary) -> str:
+    text = (
+        f"{summary['accepted_tokens']:,} of {summary['draft_tokens']:,} accepted, "
+        f"for {number(summary['mean_accepted_length'])} tokens a step with drafts"
+    )
+    # A server's run has only the totals.
+    if rates := summary.get("acceptance_by_position"):
+        text += f"; by position {', '.join(map(percent, rates))}"
+    return text
+
+
+def _gpu_hours_text(summary: RunSummary) -> str:
+    total_hours = summary["gpu_hours"]
+    idle_shares = [
+        f"{percent(hours / total_hours)} {state}"
+        for state, hours in summary["gpu_hours_by_state"].items()
+        if state != "serving"
+    ]
+    phrases = [number(total_hours), *idle_shares]
+    if idle_shares:
+        phrases.append(f"at most {summary['peak_replicas']} replicas")
+    return ", ".join(phrases)
+
+
+def _cost_text(summary: RunSummary) -> str:
+    text = (
+        f"${number(summary['usd_per_million_tokens'])} a million tokens in and out, "
+        f"or ${number(summary['usd_per_million_output_tokens'])} a million out"
+    )
+    if summary["price_assumed"]:
+        text += ", at an assumed --gpu-price"
+    return text

@@ -10,7 +10,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-
 
 
 class Rounded(str):
-    """Text that remembers its exact `value`, which is what a spreadsheet gets."""
+    """A formatted number that remembers its exact `value`, which is what a spreadsheet gets."""
 
     value: float | None
 
@@ -30,32 +30,57 @@ class Sheet(NamedTuple):
 
 def printable(text: str, keep: str = "") -> str:
     r"""Spells out the characters that a terminal would act on, as in `\x1b`, except for those in `keep`."""
-    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
+
+    def spell_out(match: re.Match[str]) -> str:
+        character = match[0]
+        if character in keep:
+            return character
+        return ascii(character).strip("'")
+
+    return _UNPRINTABLE.sub(spell_out, text)
 
 
 def number(value: float | None) -> str:
-    """Three significant figures, or a whole number if that has more."""
+    """Formats a number with three significant figures, or as a whole number if that has more."""
     if value is None:
         return Rounded("-", None)
-    whole = abs(value) >= 99.95 or isinstance(value, int)
-    return Rounded(f"{value:,.0f}" if whole else f"{value:#.3g}" if value else "0", value)
+    if abs(value) >= 99.95 or isinstance(value, int):
+        return Rounded(f"{value:,.0f}", value)
+    if value == 0:
+        return Rounded("0", value)
+    return Rounded(f"{value:#.3g}", value)
 
 
 def percent(share: float | None, signed: bool = False) -> str:
+    """Formats a share as a percentage, with one decimal if it is under 10%."""
     if share is None:
         return number(None)
-    return Rounded(f"{share:{'+' if signed else ''}.{int(abs(share) < 0.0995)}%}", share)
+    sign = "+" if signed else ""
+    decimals = 1 if abs(share) < 0.0995 else 0
+    return Rounded(f"{share:{sign}.{decimals}%}", share)
+
+
+def count_text(count: int, noun: str) -> str:
+    """Formats a count with its noun, as in "1 request" and "2,000 requests"."""
+    if count > 1:
+        return f"{count:,} {noun}s"
+    return f"{count} {noun}"
 
 
 def yes_no(value: bool | None) -> str:
-    return number(None) if value is None else "yes" if value else "no"
+    if value is None:
+        return number(None)
+    return "yes" if value else "no"
 
 
 def setting_text(value: object) -> str:
+    """Formats a setting's value, or a mapping of settings as `name=value` pairs."""
     if isinstance(value, dict):
-        return " ".join(f"{key}={setting_text(each)}" for key, each in value.items())
+        return " ".join(f"{name}={setting_text(item)}" for name, item in value.items())
     if isinstance(value, list | tuple):
         return ", ".join(map(setting_text, value)) or number(None)
     if value is None or isinstance(value, bool):
         return yes_no(value)
-    return Rounded(str(value), value) if isinstance(value, int | float) else str(value)
+    if isinstance(value, int | float):
+        return Rounded(str(value), value)
+    return str(value)
