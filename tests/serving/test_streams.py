@@ -48,8 +48,8 @@ def test_events_do_not_depend_on_line_ends_or_on_splits(ends, cuts):
 def times_of(chunks, tokens):
     exchange = Exchange(0)
     for time, choice in chunks:
-        exchange.take(b"message", json.dumps({"choices": [choice]}).encode(), time)
-    exchange.take(b"message", json.dumps({"choices": None, "usage": {"completion_tokens": tokens}}).encode(), 999)
+        exchange.add_event(b"message", json.dumps({"choices": [choice]}).encode(), time)
+    exchange.add_event(b"message", json.dumps({"choices": None, "usage": {"completion_tokens": tokens}}).encode(), 999)
     return exchange.token_times_ns()
 
 
@@ -132,9 +132,9 @@ def test_any_stream_gives_ordered_times_or_an_error_that_quotes_it(pieces):
     parser, exchange = EventParser(), Exchange(0)
     try:
         for now, piece in enumerate(pieces):
-            if any(exchange.take(kind, data, now) for kind, data in parser.feed(piece)):
+            if any(exchange.add_event(kind, data, now) for kind, data in parser.feed(piece)):
                 break
     except ValueError as error:
         assert str(error).startswith("an event is not a completion chunk")
     assert exchange.token_times_ns() == sorted(exchange.token_times_ns())
-    assert exchange.fault.isprintable()
+    assert exchange.error.isprintable()

@@ -16,7 +16,10 @@ def schedules_by_priority(command: list[str]) -> bool:
 
 
 def ignored_field_warnings(server: RemoteServer, workload: Workload, command: list[str] | None) -> list[str]:
-    """`command` started the server, if we did. Nothing else shows how a server schedules."""
+    """Returns warnings on priorities and adapters that may have had no effect.
+
+    `command` started the server, if we did. Nothing else shows how a server schedules.
+    """
     warnings = []
     if workload.priority is not None and not server.takes_priority:
         warnings.append("The server refuses priorities, so requests were sent without them.")

@@ -12,7 +12,7 @@ _TIMEOUT_S = 5.0
 
 async def fetch_metrics_page(connection: Connection) -> str:
     """Returns the page, or an empty one if the server gives none."""
-    status, body = await connection.page("/metrics", _TIMEOUT_S)
+    status, body = await connection.get("/metrics", _TIMEOUT_S)
     if status != 200:
         return ""
     return body.decode(errors="replace")

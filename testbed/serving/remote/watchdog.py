@@ -16,11 +16,12 @@ _POLL_S = 0.05
 
 
 def _has_ended(child: subprocess.Popen[bytes]) -> bool:
-    """It is not reaped yet, so its number still names its own group and no other."""
+    """Checks the child without reaping it, so that its id still names its own process group and no other."""
     return os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
 
 def main(command: list[str]) -> int:
+    """Returns the command's exit status, as a shell would give it."""
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     except OSError as error:
@@ -31,9 +32,9 @@ def main(command: list[str]) -> int:
         while not (_has_ended(child) or select.select([sys.stdin], [], [], _POLL_S)[0]):
             pass
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    for number in (signal.SIGTERM, signal.SIGKILL):
+    for signal_number in (signal.SIGTERM, signal.SIGKILL):
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, number)
+            os.killpg(child.pid, signal_number)
         deadline_s = time.monotonic() + _GRACE_S
         while not _has_ended(child) and time.monotonic() < deadline_s:
             time.sleep(_POLL_S)
