@@ -30,15 +30,16 @@ def chat_text(messages: Conversation, tokenizer: Any, add_generation_prompt: boo
         raise InputError('A conversation is a list of {"role": text, "content": text}. Only text is supported.')
     messages = developer_as_system([_with_parts_joined(message) for message in messages], tokenizer)
     try:
-        dropped = _dropped(messages, render(_marked(messages)))
+        dropped = _dropped_indices(messages, render(_with_markers(messages)))
         if not dropped:
             return render(messages)
         # Many templates read only the first system or developer message.
         merged = _with_one_system_message(_without_developer(messages))
-        if not _dropped(merged, render(_marked(merged))):
+        if not _dropped_indices(merged, render(_with_markers(merged))):
             return render(merged)
         # A few read content only as a list of parts.
-        if len(dropped) == len(_to_be_rendered(messages)) and not _dropped(merged, render(_as_parts(_marked(merged)))):
+        dropped_all = len(dropped) == len(_required_indices(messages))
+        if dropped_all and not _dropped_indices(merged, render(_as_parts(_with_markers(merged)))):
             return render(_as_parts(merged))
     # A template may also trip over a tool's schema, with an error of Python's.
     except (TemplateError, TypeError, RecursionError) as error:
@@ -48,7 +49,7 @@ def chat_text(messages: Conversation, tokenizer: Any, add_generation_prompt: boo
 
 
 def developer_as_system(messages: Conversation, tokenizer: Any) -> Conversation:
-    """As in vLLM, `developer` messages join the system message unless the template names that role."""
+    """Merges `developer` messages into the system message unless the template names that role, as vLLM does."""
     if all(message["role"] != "developer" for message in messages):
         return messages
     if re.search(r"""\\?["']developer\\?["']""", str(tokenizer.chat_template)):
@@ -90,18 +91,19 @@ def _with_one_system_message(messages: Conversation) -> Conversation:
     return [{"role": "system", "content": "\n\n".join(contents)}, *others]
 
 
-def _to_be_rendered(messages: Conversation) -> set[int]:
-    """Templates rightly leave out the text that comes with a tool call."""
+def _required_indices(messages: Conversation) -> set[int]:
+    """Returns the messages that must show. Templates rightly leave out the text that comes with a tool call."""
     return {index for index, message in enumerate(messages) if message["content"] and not message.get("tool_calls")}
 
 
-def _marked(messages: Conversation) -> Conversation:
+def _with_markers(messages: Conversation) -> Conversation:
+    """Replaces each required message's content with a marker that holds its index."""
     marked = list(messages)
-    for index in _to_be_rendered(messages):
+    for index in _required_indices(messages):
         marked[index] = {**messages[index], "content": _MARKER.format(index)}
     return marked
 
 
-def _dropped(messages: Conversation, marked_text: str) -> list[int]:
-    """The indices of the messages whose markers are missing."""
-    return sorted(_to_be_rendered(messages) - set(map(int, _MARKERS.findall(marked_text))))
+def _dropped_indices(messages: Conversation, marked_text: str) -> list[int]:
+    """Returns the indices of the messages whose markers are missing."""
+    return sorted(_required_indices(messages) - set(map(int, _MARKERS.findall(marked_text))))

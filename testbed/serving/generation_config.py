@@ -26,6 +26,8 @@ _SAMPLING_KEYS = (
 
 @dataclass(frozen=True)
 class SamplingDefaults:
+    """The sampling settings that a server gives to requests that leave them out."""
+
     # Arguments of `SamplingParams`, for requests that leave them out.
     values: dict[str, Any] = field(default_factory=dict)
     # A `max_new_tokens` that the operator gave caps every request. The model's own is only a default.
@@ -33,22 +35,22 @@ class SamplingDefaults:
 
     @classmethod
     def load(cls, settings: Settings, model_folder: Path | None) -> "SamplingDefaults":
-        """Follows `--generation-config` and `--override-generation-config`. Raises `InputError`."""
+        """Reads the defaults from `--generation-config` and `--override-generation-config`. Raises `InputError`."""
         overrides = settings.override_generation_config or {}
         for key in overrides:
             if key not in _SAMPLING_KEYS:
                 raise InputError(f"--override-generation-config cannot set {key}. {choices_hint(key, _SAMPLING_KEYS)}")
-        chosen = _sampling_arguments(overrides, "--override-generation-config")
+        from_operator = _sampling_arguments(overrides, "--override-generation-config")
         from_model = {}
         if settings.generation_config not in ("auto", "vllm"):
-            chosen = _read(Path(settings.generation_config).expanduser()) | chosen
+            from_operator = _read(Path(settings.generation_config).expanduser()) | from_operator
         elif settings.generation_config == "auto" and model_folder and (model_folder / GENERATION_CONFIG).exists():
             from_model = _read(model_folder)
-        return cls(from_model | chosen, chosen.get("max_tokens"))
+        return cls(from_model | from_operator, from_operator.get("max_tokens"))
 
-    def fill(self, request: dict[str, Any], usual_max_tokens: int | None) -> dict[str, Any]:
-        """Returns a request's sampling fields with the defaults. `usual_max_tokens` is its API's own default."""
-        max_tokens = request.get("max_tokens", usual_max_tokens)
+    def fill(self, request: dict[str, Any], api_max_tokens: int | None) -> dict[str, Any]:
+        """Returns a request's sampling fields with the defaults. `api_max_tokens` is the route's default."""
+        max_tokens = request.get("max_tokens", api_max_tokens)
         if request.get("max_tokens") is None:
             max_tokens = _smallest(max_tokens, self.values.get("max_tokens"))
         # Any other type is for `SamplingParams` to refuse.
@@ -67,6 +69,7 @@ def _read(folder: Path) -> dict[str, Any]:
 
 
 def _sampling_arguments(config: dict[str, Any], source: str) -> dict[str, Any]:
+    """Returns a config's sampling keys as checked arguments of `SamplingParams`. `source` is for the error."""
     arguments = {key: config[key] for key in _SAMPLING_KEYS if config.get(key) is not None}
     if "max_new_tokens" in arguments:
         arguments["max_tokens"] = arguments.pop("max_new_tokens")

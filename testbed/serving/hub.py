@@ -9,10 +9,10 @@ _LISTING_TIMEOUT_S = 10
 
 
 def download(repo_id: str, patterns: Sequence[str], **options: Any) -> Path:
-    """Their folder, which is the cached one if the hub is out of reach. Raises what the hub's client does.
+    """Fetches the matching files and returns their folder, which is the cached one if the hub is out of reach.
 
     Some mirrors do not serve a repository's tree. The client then fails, or returns a folder with only
-    the files that it had before, so the others are fetched by name.
+    the files that it had before, so the others are fetched by name. Raises what the hub's client does.
     """
     import huggingface_hub as hub
     from huggingface_hub.errors import LocalEntryNotFoundError
@@ -29,9 +29,11 @@ def download(repo_id: str, patterns: Sequence[str], **options: Any) -> Path:
     except Exception:
         listed = []
     names = [name for name in listed if any(fnmatch(name, pattern) for pattern in patterns)]
-    if not (isinstance(folder, Path) and all((folder / name).exists() for name in names)):
+    is_complete = isinstance(folder, Path) and all((folder / name).exists() for name in names)
+    if not is_complete:
         for name in names:
-            folder = Path(hub.hf_hub_download(repo_id, name, revision=listing.sha)).parents[name.count("/")]
+            path = Path(hub.hf_hub_download(repo_id, name, revision=listing.sha))
+            folder = path.parents[name.count("/")]
     if not isinstance(folder, Path):
         raise folder
     return folder

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Logprob:
+    """A token's log-probability at one position."""
+
     # In the model's own distribution, before any penalty or temperature.
     logprob: float
     # The likeliest token's is 1.
@@ -14,6 +16,8 @@ class Logprob:
 
 @dataclass(frozen=True)
 class CompletionOutput:
+    """One of a prompt's `n` answers."""
+
     index: int
     text: str
     # With the token that stopped it, if one did. That token is not in `text`.
@@ -29,6 +33,8 @@ class CompletionOutput:
 
 @dataclass(frozen=True)
 class RequestOutput:
+    """A prompt and its answers."""
+
     request_id: str
     # None if the prompt was given as token ids.
     prompt: str | None
@@ -42,6 +48,8 @@ class RequestOutput:
 
 @dataclass(frozen=True)
 class EmbeddingOutput:
+    """One prompt's vector."""
+
     # The final state of the prompt's last token, scaled to a length of 1.
     embedding: list[float]
 
@@ -52,6 +60,8 @@ class EmbeddingOutput:
 
 @dataclass(frozen=True)
 class EmbeddingRequestOutput:
+    """A prompt and its embedding."""
+
     request_id: str
     outputs: EmbeddingOutput
     prompt_token_ids: list[int]

@@ -14,9 +14,10 @@ _GREEDY_BELOW_TEMPERATURE = 1e-5
 MAX_LOGPROBS = 20
 _MAX_ANSWERS = 16_384
 _MAX_BIAS = 100.0
+_MAX_INT64 = 2**63 - 1
 DEFAULT_MAX_TOKENS = 16
 
-_VLLM_FIELDS_WE_LACK = frozenset(
+_UNSUPPORTED_VLLM_FIELDS = frozenset(
     {
         "allowed_token_ids",
         "bad_words",
@@ -96,64 +97,68 @@ class SamplingParams:
         structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None,
         **unsupported: object,
     ) -> None:
-        for name in unsupported:
-            if name in _VLLM_FIELDS_WE_LACK:
+        if unsupported:
+            name = next(iter(unsupported))
+            if name in _UNSUPPORTED_VLLM_FIELDS:
                 raise InputError(f"The sampling parameter {name} is not supported. Leave it out.")
             known = (field.name for field in fields(self))
             raise InputError(f"{name} is not a sampling parameter. {choices_hint(name, known)}")
 
         if not (_is_number(temperature) and 0 <= temperature < math.inf):
-            raise _refusal("temperature", temperature, "a finite number, 0 or more")
+            raise _invalid("temperature", temperature, "a finite number, 0 or more")
         if not (_is_number(top_p) and 0 < top_p <= 1):
-            raise _refusal("top_p", top_p, "a number above 0 and at most 1")
-        stops = _items("stop", [stop] if isinstance(stop, str) else stop)
+            raise _invalid("top_p", top_p, "a number above 0 and at most 1")
+        stops = _as_tuple("stop", [stop] if isinstance(stop, str) else stop)
         if not all(isinstance(text, str) and text for text in stops):
-            raise _refusal("stop", stop, "a string that is not empty, or a list of them")
-        seed = None if seed is None else _integer("seed", seed, minimum=-(2**63))
+            raise _invalid("stop", stop, "a string that is not empty, or a list of them")
+        seed = _optional_integer("seed", seed, minimum=-(2**63))
+        if seed == -1:
+            seed = None
 
         # The class is frozen, so that requests can share one instance.
         vars(self).update(
             temperature=float(temperature),
             top_p=float(top_p),
             top_k=_integer("top_k", top_k, minimum=-1),
-            seed=None if seed == -1 else seed,
-            max_tokens=None if max_tokens is None else _integer("max_tokens", max_tokens, minimum=1),
+            seed=seed,
+            max_tokens=_optional_integer("max_tokens", max_tokens, minimum=1),
             stop=stops,
             stop_token_ids=tuple(
                 _integer("each of stop_token_ids", token_id, minimum=0)
-                for token_id in _items("stop_token_ids", stop_token_ids)
+                for token_id in _as_tuple("stop_token_ids", stop_token_ids)
             ),
             ignore_eos=_flag("ignore_eos", ignore_eos),
             skip_special_tokens=_flag("skip_special_tokens", skip_special_tokens),
             include_stop_str_in_output=_flag("include_stop_str_in_output", include_stop_str_in_output),
             n=_integer("n", n, 1, _MAX_ANSWERS),
-            min_p=_within("min_p", min_p, 0, 1),
-            presence_penalty=_within("presence_penalty", presence_penalty, -2, 2),
-            frequency_penalty=_within("frequency_penalty", frequency_penalty, -2, 2),
-            repetition_penalty=_within("repetition_penalty", repetition_penalty, 1e-6, 1e6),
+            min_p=_number_within("min_p", min_p, 0, 1),
+            presence_penalty=_number_within("presence_penalty", presence_penalty, -2, 2),
+            frequency_penalty=_number_within("frequency_penalty", frequency_penalty, -2, 2),
+            repetition_penalty=_number_within("repetition_penalty", repetition_penalty, 1e-6, 1e6),
             logit_bias=_biases(logit_bias),
             min_tokens=_integer("min_tokens", min_tokens, 0, MAX_TOKENS),
-            logprobs=None if logprobs is None else _integer("logprobs", logprobs, 0, MAX_LOGPROBS),
+            logprobs=_optional_integer("logprobs", logprobs, 0, MAX_LOGPROBS),
             structured_outputs=None if structured_outputs is None else StructuredOutputsParams.of(structured_outputs),
         )
         if self.structured_outputs:
             self.check_constrainable()
         if self.min_tokens > (self.max_tokens or MAX_TOKENS):
-            raise _refusal("min_tokens", min_tokens, f"at most max_tokens, which is {max_tokens}")
+            raise _invalid("min_tokens", min_tokens, f"at most max_tokens, which is {max_tokens}")
         if self.n > 1 and self.is_greedy:
-            raise _refusal("n", n, "1 at a temperature of 0, where all answers are the same")
+            raise _invalid("n", n, "1 at a temperature of 0, where all answers are the same")
 
     def check_constrainable(self) -> None:
+        """Checks that these settings can be used with a grammar. Raises `InputError`."""
         if self.min_tokens:
-            raise _refusal("min_tokens", self.min_tokens, "0 under a grammar, which may allow nothing but the end")
+            raise _invalid("min_tokens", self.min_tokens, "0 under a grammar, which may allow nothing but the end")
 
     @property
     def is_greedy(self) -> bool:
-        """True also for temperatures so near 0 that dividing by them could overflow."""
+        """Whether the temperature is 0, or so near it that dividing by it could overflow."""
         return self.temperature < _GREEDY_BELOW_TEMPERATURE
 
 
-def _refusal(name: str, value: object, expected: str) -> InputError:
+def _invalid(name: str, value: object, expected: str) -> InputError:
     return InputError(f"{name} must be {expected}, not {value!r}.")
 
 
@@ -161,47 +166,53 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def _integer(name: str, value: object, minimum: int, maximum: int = 2**63 - 1) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not minimum <= int(value) <= maximum:
-        expected = (
-            f"an integer from {minimum} to {maximum}" if maximum < 2**62 else f"a 64-bit integer, {minimum} or more"
-        )
-        raise _refusal(name, value, expected)
-    return int(value)
+def _integer(name: str, value: object, minimum: int, maximum: int = _MAX_INT64) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and minimum <= int(value) <= maximum:
+        return int(value)
+    if maximum == _MAX_INT64:
+        raise _invalid(name, value, f"a 64-bit integer, {minimum} or more")
+    raise _invalid(name, value, f"an integer from {minimum} to {maximum}")
 
 
-def _within(name: str, value: Any, low: float, high: float) -> float:
+def _optional_integer(name: str, value: object, minimum: int, maximum: int = _MAX_INT64) -> int | None:
+    if value is None:
+        return None
+    return _integer(name, value, minimum, maximum)
+
+
+def _number_within(name: str, value: Any, low: float, high: float) -> float:
     if not (_is_number(value) and low <= value <= high):
-        raise _refusal(name, value, f"a number from {low:g} to {high:g}")
+        raise _invalid(name, value, f"a number from {low:g} to {high:g}")
     return float(value)
 
 
 def _biases(given: object) -> tuple[tuple[int, float], ...]:
-    """In JSON the ids are text, and in a copy of other parameters they are pairs already."""
+    """Returns `logit_bias` as pairs. In JSON the ids are text, and in a copy of other parameters they are pairs."""
     if isinstance(given, tuple) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in given):
         given = dict(given)
     if not isinstance(given, Mapping | None):
-        raise _refusal("logit_bias", given, "a mapping from token ids to numbers")
-    return tuple(
-        (
-            _integer("each key of logit_bias", int(key) if isinstance(key, str) and key.isdecimal() else key, 0),
-            max(-_MAX_BIAS, min(_MAX_BIAS, _within("each value of logit_bias", value, -math.inf, math.inf))),
-        )
-        for key, value in (given or {}).items()
-    )
+        raise _invalid("logit_bias", given, "a mapping from token ids to numbers")
+    biases = []
+    for key, value in (given or {}).items():
+        if isinstance(key, str) and key.isdecimal():
+            key = int(key)
+        token_id = _integer("each key of logit_bias", key, minimum=0)
+        bias = _number_within("each value of logit_bias", value, -math.inf, math.inf)
+        biases.append((token_id, max(-_MAX_BIAS, min(_MAX_BIAS, bias))))
+    return tuple(biases)
 
 
 def _flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise _refusal(name, value, "True or False")
+        raise _invalid(name, value, "True or False")
     return value
 
 
-def _items(name: str, value: object) -> tuple[Any, ...]:
+def _as_tuple(name: str, value: object) -> tuple[Any, ...]:
     if value is None:
         return ()
     if not isinstance(value, list | tuple | set | frozenset | range):
-        raise _refusal(name, value, "a list")
+        raise _invalid(name, value, "a list")
     return tuple(value)
 
 

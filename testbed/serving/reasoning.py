@@ -8,56 +8,79 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 class Thinking(Enum):
-    """Where an answer stands when it begins."""
+    """Whether an answer begins with reasoning."""
 
     NOT = auto()
     # It reasons if it begins with the tag.
     MAYBE = auto()
+    # It begins inside the reasoning.
     ALREADY = auto()
 
     @classmethod
     def after(cls, prompt: str, parser: str | None) -> "Thinking":
-        """A chat template may open the reasoning itself, or close it to have none. DeepSeek's models always reason."""
-        if parser is None or (prompt := prompt.rstrip()).endswith(END_THINK):
+        """Returns how the answer to a prompt begins, under a `--reasoning-parser`.
+
+        A chat template may open the reasoning itself, or close it to have none. DeepSeek's models always reason.
+        """
+        if parser is None:
             return cls.NOT
-        return cls.ALREADY if parser == "deepseek_r1" or prompt.endswith(THINK) else cls.MAYBE
+        prompt = prompt.rstrip()
+        if prompt.endswith(END_THINK):
+            return cls.NOT
+        if parser == "deepseek_r1" or prompt.endswith(THINK):
+            return cls.ALREADY
+        return cls.MAYBE
 
     def before(self, answer: GrammarFormat) -> GrammarFormat:
-        """The grammar of the reasoning, which is free, and then of the answer."""
+        """Returns the grammar of free reasoning that is followed by `answer`."""
         if self is Thinking.NOT:
             return answer
-        reasoning = tagged(THINK if self is Thinking.MAYBE else "", {"type": "any_text"}, END_THINK)
-        reasoning = sequence_of(reasoning, regex_of(r"\n{0,2}"))
-        return sequence_of({"type": "optional", "content": reasoning} if self is Thinking.MAYBE else reasoning, answer)
+        if self is Thinking.ALREADY:
+            return sequence_of(_reasoning_format(opening_tag=""), answer)
+        return sequence_of({"type": "optional", "content": _reasoning_format(THINK)}, answer)
+
+
+def _reasoning_format(opening_tag: str) -> GrammarFormat:
+    return sequence_of(tagged(opening_tag, {"type": "any_text"}, END_THINK), regex_of(r"\n{0,2}"))
 
 
 class ReasoningParser:
-    """The tags and the line breaks after them belong to neither part. How the text is cut up makes no difference."""
+    """Splits one streamed answer into reasoning and content. How the text is cut up makes no difference.
+
+    The tags and the line breaks after them belong to neither part.
+    """
 
     def __init__(self, thinking: Thinking) -> None:
-        self._at_start, self._inside = thinking is not Thinking.NOT, thinking is Thinking.ALREADY
+        self._at_start = thinking is not Thinking.NOT
+        self._in_reasoning = thinking is Thinking.ALREADY
         self._after_tag = False
-        self._held = ""
+        # Text that may be the start of a tag.
+        self._pending = ""
 
     def feed(self, text: str, final: bool) -> tuple[str, str]:
-        """Returns what is now known to be reasoning, and what to be the answer."""
-        text, self._held, reasoning = self._held + text, "", ""
+        """Returns what is now known to be reasoning, and what to be content."""
+        text = self._pending + text
+        self._pending = ""
         if self._at_start:
-            if (start := text.lstrip()).startswith(THINK):
-                text, self._inside, self._after_tag = start.removeprefix(THINK), True, True
+            start = text.lstrip()
+            if start.startswith(THINK):
+                text = start.removeprefix(THINK)
+                self._in_reasoning = self._after_tag = True
             elif THINK.startswith(start) and not final:
-                self._held = text
+                self._pending = text
                 return "", ""
             self._at_start = False
-        if self._inside:
-            reasoning, tag, text = self._less_line_breaks(text).partition(END_THINK)
-            if tag:
-                self._inside, self._after_tag = False, True
+        reasoning = ""
+        if self._in_reasoning:
+            reasoning, end_tag, text = self._strip_breaks_after_tag(text).partition(END_THINK)
+            if end_tag:
+                self._in_reasoning = False
+                self._after_tag = True
             elif not final:
-                reasoning, self._held = split_before(reasoning, END_THINK)
-        return reasoning, self._less_line_breaks(text)
+                reasoning, self._pending = split_before(reasoning, END_THINK)
+        return reasoning, self._strip_breaks_after_tag(text)
 
-    def _less_line_breaks(self, text: str) -> str:
+    def _strip_breaks_after_tag(self, text: str) -> str:
         if self._after_tag:
             text = text.lstrip("\n")
             self._after_tag = not text
@@ -65,7 +88,8 @@ class ReasoningParser:
 
 
 def split_before(text: str, tag: str) -> tuple[str, str]:
-    """The second part is the end of the text that may yet turn out to be the start of the tag."""
-    starts = range(max(0, len(text) - len(tag) + 1), len(text))
-    at = next((start for start in starts if tag.startswith(text[start:])), len(text))
-    return text[:at], text[at:]
+    """Splits off the end of a text that may yet turn out to be the start of a tag."""
+    for start in range(max(0, len(text) - len(tag) + 1), len(text)):
+        if tag.startswith(text[start:]):
+            return text[:start], text[start:]
+    return text, ""

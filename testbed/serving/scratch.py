@@ -1,4 +1,4 @@
-"""Temporary folders that go even if this process is killed."""
+"""Temporary folders that are removed even if this process is killed."""
 
 import fcntl
 import os
@@ -42,6 +42,7 @@ def scratch_folder(purpose: str, parent: Path | None = None) -> Iterator[Path]:
 
 
 def _remove_abandoned(parent: Path) -> None:
+    """Removes the scratch folders that no living process has locked."""
     for folder in parent.glob(f"{_PREFIX}*{_SUFFIX}"):
         with suppress(OSError), _locked(folder):
             shutil.rmtree(folder)

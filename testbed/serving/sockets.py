@@ -1,4 +1,4 @@
-"""Listening, and room for many connections."""
+"""Opens a listening socket, and raises the limit on open connections."""
 
 import resource
 import socket
@@ -8,16 +8,21 @@ from testbed.errors import InputError
 
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:
-    """The socket and its URL. Raises `InputError`."""
+    """Returns a listening socket and its URL. Raises `InputError`."""
+    is_ipv6 = ":" in host
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
     except OSError as error:
         raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Change --port or --host.") from error
-    return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    if is_ipv6:
+        host = f"[{host}]"
+    return listener, f"http://{host}:{listener.getsockname()[1]}"
 
 
 def allow_many_connections() -> None:
-    """The usual limit of 1,024 open files is less than the requests that one GPU runs at once."""
+    """Raises the limit on open files. The usual 1,024 is less than the requests that one GPU runs at once."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # A negative limit stands for none.
+    wanted = 65_536 if hard < 0 else hard
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65_536 if hard < 0 else hard), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,4 +1,4 @@
-"""A workload's requests, with token ids for the real engine."""
+"""Gives a workload's requests token ids, for the real engine."""
 
 import secrets
 
@@ -12,31 +12,38 @@ from testbed.workload.workload import Column, Workload
 
 
 class TokenPrompts:
-    """Those of one run."""
+    """Makes the prompts of one run."""
 
     def __init__(
         self, workload: Workload, vocab_size: int, config: EngineConfig, seed: int, text: Column | None
     ) -> None:
-        """Raises `InputError`."""
+        """Draws prompts from `text` if there is one. Raises `InputError` if it is too short."""
         if text is not None and len(text) < workload.input_tokens.max():
             raise InputError(f"--prompt-text has {len(text):,} tokens, fewer than a prompt. Give a longer text.")
-        self._workload, self._longest, self._drawn = workload, config.max_model_len, (vocab_size, seed, text)
-        # So that it hits nothing that an earlier run left in a shared tier.
+        self._workload = workload
+        self._max_model_len = config.max_model_len
+        self._vocab_size = vocab_size
+        self._seed = seed
+        self._text = text
+        # So that the run hits nothing that an earlier run left in a shared tier.
         self.salt = secrets.token_hex(8)
         # The tokens of each turn that a later one follows, by the index of that later one.
         self._histories: dict[int, list[int]] = {}
 
     def request(self, index: int) -> tuple[Request, list[int]]:
-        """Its answer is to be appended to the list, which is empty if the prompt is too long."""
-        workload, token_ids = self._workload, list[int]()
-        request = workload.request(
-            index, TokenKeys(token_ids, adapter_salt(workload.adapter_of(index), self.salt)), Request
-        )
+        """Returns a row's request and its token ids, which are empty if the prompt is too long.
+
+        The caller appends the answer to that list.
+        """
+        workload = self._workload
+        token_ids: list[int] = []
+        keys = TokenKeys(token_ids, adapter_salt(workload.adapter_of(index), self.salt))
+        request = workload.request(index, keys, Request)
         history = self._histories.pop(index, [])
         if workload.follows(index + 1):
             self._histories[index + 1] = token_ids
-        if request.prompt_tokens < self._longest:
-            token_ids += prompt_token_ids(workload, index, *self._drawn)
+        if request.prompt_tokens < self._max_model_len:
+            token_ids += prompt_token_ids(workload, index, self._vocab_size, self._seed, self._text)
             # A turn repeats the answers that the model really gave, as far as the workload says that it does.
             shared = min(len(history), len(token_ids), workload.repeated_tokens(index))
             token_ids[:shared] = history[:shared]

@@ -1,5 +1,6 @@
-"""A model's tokenizer, or one that stands in for it."""
+"""Loads a model's tokenizer, or builds one that stands in for it."""
 
+from collections.abc import Iterator
 from itertools import chain, islice, product
 from pathlib import Path
 from string import ascii_lowercase
@@ -17,6 +18,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
+# How a byte-level vocabulary writes a space.
 _SPACE = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"
 _PLAIN_CHAT = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
@@ -25,7 +27,7 @@ _PLAIN_CHAT = (
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """The tokenizer in a folder, or None if it has none. Raises `InputError`."""
+    """Returns the tokenizer in a folder, or None if it has none. Raises `InputError`."""
     from transformers import AutoTokenizer
 
     if not any((folder / name).exists() for name in _VOCABULARIES):
@@ -39,8 +41,11 @@ def load_tokenizer(folder: Path) -> Any:
 
 def find_folder(name: str) -> Path | None:
     """Returns the folder of a path or a hub id, of which no weights are fetched. None if it cannot be had."""
-    if (path := Path(name)).exists():
-        return path if path.is_dir() else path.parent
+    path = Path(name)
+    if path.is_dir():
+        return path
+    if path.exists():
+        return path.parent
     try:
         return download(name, ["config.json", "generation_config.json", *TOKENIZER_FILES])
     # The hub client raises the errors of whichever HTTP library it is built on.
@@ -49,20 +54,26 @@ def find_folder(name: str) -> Path | None:
 
 
 def find_tokenizer(name: str) -> Any:
-    """That of a folder, a file in one, or a hub id. None if it cannot be had."""
+    """Returns the tokenizer of a folder, a file in one, or a hub id. None if it cannot be had."""
     folder = find_folder(name)
     return load_tokenizer(folder) if folder else None
 
 
 def stand_in_tokenizer(vocab_size: int) -> Any:
-    """Bytes, and every run of a few small letters. It takes any text, and gives it back."""
+    """Builds a tokenizer of bytes and short runs of small letters. Any text survives encoding and decoding."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    shapes = ((_SPACE, 1), (_SPACE, 2), (_SPACE, 3), ("", 2), ("", 3), (_SPACE, 4))
-    runs = (start + "".join(letters) for start, size in shapes for letters in product(ascii_lowercase, repeat=size))
-    pieces = islice(chain(sorted(pre_tokenizers.ByteLevel.alphabet()), runs), max(256, vocab_size))
-    # With equal scores, the split into the fewest pieces wins.
-    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], None, False))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokens = islice(chain(alphabet, _letter_runs()), max(256, vocab_size))
+    # With equal scores, the split into the fewest tokens wins.
+    backend = Tokenizer(models.Unigram([(token, -1.0) for token in tokens], None, False))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_PLAIN_CHAT)
+
+
+def _letter_runs() -> Iterator[str]:
+    for prefix, length in ((_SPACE, 1), (_SPACE, 2), (_SPACE, 3), ("", 2), ("", 3), (_SPACE, 4)):
+        for letters in product(ascii_lowercase, repeat=length):
+            yield prefix + "".join(letters)

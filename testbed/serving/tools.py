@@ -10,12 +10,17 @@ from testbed.serving.structured import GrammarFormat, json_of, literal, one_of, 
 Json = dict[str, Any]
 TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
+# Text that does not begin as a JSON object does.
+_NOT_AN_OBJECT = r"[ \n]*[^{\s][\s\S]*"
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
 @dataclass(frozen=True)
 class CallStyle:
-    """A call is a JSON object with a name and arguments. With no tags around it, only an answer's start can be one."""
+    """How a model writes a tool call: a JSON object with a name and arguments, perhaps between tags.
+
+    Without tags, only an answer's start can be a call.
+    """
 
     opener: str
     closer: str
@@ -23,11 +28,13 @@ class CallStyle:
     separator: str
 
     def around_arguments(self, name: str) -> tuple[str, str]:
+        """Returns the text of a call before its arguments, and the text after them."""
         gap = "\n" if self.opener else ""
         return f'{self.opener}{gap}{{"name": {json.dumps(name)}, "{self.arguments_key}": ', f"}}{gap}{self.closer}"
 
-    def written(self, name: str, arguments: str) -> str:
-        return arguments.join(self.around_arguments(name))
+    def render(self, name: str, arguments: str) -> str:
+        before, after = self.around_arguments(name)
+        return before + arguments + after
 
 
 STYLES = {
@@ -38,6 +45,8 @@ STYLES = {
 
 @dataclass(frozen=True)
 class Toolbox:
+    """The tools that one request offers, and how the model may use them."""
+
     # OpenAI's definitions of the functions that may be called, by name.
     functions: Mapping[str, Json]
     style: CallStyle
@@ -45,23 +54,29 @@ class Toolbox:
     choice: str
     parallel: bool
 
-    def format(self, otherwise: GrammarFormat | None) -> GrammarFormat | None:
-        """`otherwise` is the shape of an answer that calls nothing. None leaves the model free."""
-        if self.choice == "auto" and not otherwise and not any(own.get("strict") for own in self.functions.values()):
+    def format(self, content_format: GrammarFormat | None) -> GrammarFormat | None:
+        """Returns the grammar of the answer, or None to leave the model free.
+
+        `content_format` is the grammar of an answer that calls nothing, if it has one.
+        """
+        has_strict_function = any(function.get("strict") for function in self.functions.values())
+        if self.choice == "auto" and not content_format and not has_strict_function:
             return None
-        tags = list(map(self._tag, self.functions))
-        call = calls = one_of(*tags)
+        tags = [self._call_format(name) for name in self.functions]
+        calls = one_of(*tags)
         if self.parallel:
-            calls = sequence_of(call, {"type": "star", "content": sequence_of(literal(self.style.separator), call)})
+            further_call = sequence_of(literal(self.style.separator), calls)
+            calls = sequence_of(calls, {"type": "star", "content": further_call})
         if self.choice != "auto":
             return calls
-        if otherwise or not self.style.opener:
-            return one_of(calls, otherwise or regex_of(r"[ \n]*[^{\s][\s\S]*"))
+        if content_format or not self.style.opener:
+            return one_of(calls, content_format or regex_of(_NOT_AN_OBJECT))
         triggers = [self.style.opener]
         return {"type": "triggered_tags", "triggers": triggers, "tags": tags, "stop_after_first": not self.parallel}
 
-    def _tag(self, name: str) -> GrammarFormat:
-        function, schema = self.functions[name], dict[str, Any](type="object")
+    def _call_format(self, name: str) -> GrammarFormat:
+        function = self.functions[name]
+        schema: Json = {"type": "object"}
         if self.choice != "auto" or function.get("strict"):
             schema |= function.get("parameters") or _NO_PARAMETERS
         begin, end = self.style.around_arguments(name)
@@ -73,12 +88,12 @@ def with_calls_in_content(message: Json, style: CallStyle) -> Json:
     calls = [call["function"] for call in message.get("tool_calls", ())]
     if not calls:
         return message
-    written = style.separator.join(style.written(call["name"], json.dumps(call["arguments"])) for call in calls)
+    written = style.separator.join(style.render(call["name"], json.dumps(call["arguments"])) for call in calls)
     return message | {"content": f"{message['content']}\n{written}".lstrip("\n")}
 
 
 def with_tools_as_text(messages: Sequence[Json], tools: Sequence[Json], style: CallStyle) -> list[Json]:
-    """For a chat template that knows nothing of tools: the offer, the calls and their results as plain messages."""
+    """Writes the tools, the calls and their results as plain messages, for a chat template that knows no tools."""
     plain = []
     for message in messages:
         if message["role"] == "tool":
@@ -87,7 +102,7 @@ def with_tools_as_text(messages: Sequence[Json], tools: Sequence[Json], style: C
     if not tools:
         return plain
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    offer = f"You can call these functions:\n{listed}\nTo call one, write:\n{style.written('NAME', '{...}')}"
+    offer = f"You can call these functions:\n{listed}\nTo call one, write:\n{style.render('NAME', '{...}')}"
     if plain and plain[0]["role"] == "system":
         return [plain[0] | {"content": f"{plain[0]['content']}\n\n{offer}"}, *plain[1:]]
     return [{"role": "system", "content": offer}, *plain]

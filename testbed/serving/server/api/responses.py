@@ -129,7 +129,7 @@ class ChatCompletion(Completion):
             for delta in () if question.stream else deltas:
                 del delta["index"]
             # OpenAI ends a call that the client named with "stop".
-            if calls.count and choice.finish_reason == "stop" and question.toolbox.choice != "named":
+            if calls.num_calls and choice.finish_reason == "stop" and question.toolbox.choice != "named":
                 fields["finish_reason"] = "tool_calls"
         message["content"] = text or (None if "reasoning" in message or "tool_calls" in message else "")
         return fields
