@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from testbed.policy.core.fast_forward import fast_forward, next_decode_span
 from testbed.policy.core.output import DecodeSpan
 from testbed.results.steps import stretch_ns
 from testbed.sim.engines import SimulatedEngine
@@ -40,7 +41,7 @@ class SingleRankEngine(SimulatedEngine):
 
     def next_change_ns(self) -> int | None:
         if self.turn_ns is not None:
-            if self._skips and (stretch := self._scheduler.repeats()):
+            if self._skips and (stretch := next_decode_span(self._scheduler)):
                 duration_ns, growth_ns, steps = ramp = self._cost.decode_ramp(stretch)
                 if steps:
                     self._foreseen = stretch, ramp
@@ -68,7 +69,7 @@ class SingleRankEngine(SimulatedEngine):
         ends_ns = self._ends_ns
         start_ns = ends_ns[-1] if ends_ns else now_ns
         foreseen, self._foreseen = self._foreseen, None
-        if start_ns > until_ns or not (stretch := foreseen[0] if foreseen else self._scheduler.repeats()):
+        if start_ns > until_ns or not (stretch := foreseen[0] if foreseen else next_decode_span(self._scheduler)):
             return now_ns
         duration_ns, growth_ns, steps = foreseen[1] if foreseen else self._cost.decode_ramp(stretch)
         # Under async scheduling a turn plans one step and completes the one before it.
@@ -76,7 +77,7 @@ class SingleRankEngine(SimulatedEngine):
         turns = min(stretch.turns, steps, _steps_within(until_ns - start_ns, duration_ns, growth_ns) + lead)
         if not turns:
             return now_ns
-        self._scheduler.fast_forward(turns)
+        fast_forward(self._scheduler, turns)
         self._steps.add_stretch(stretch, start_ns, turns, duration_ns, growth_ns, self._scheduler.load)
         now_ns = start_ns + stretch_ns(turns - lead, duration_ns, growth_ns)
         if lead:

@@ -44,7 +44,7 @@ class DecodeBatch:
         # The step at which each member samples its last token, soonest first.
         self._ends: list[tuple[int, int, Request]] = []
         # Whether a token has come in since the last plan. Its block gets a key only with the next plan.
-        self.fresh_tokens = False
+        self.has_fresh_tokens = False
 
     def accepts(self, request: Request) -> bool:
         """Whether a running request is in the rhythm of one token from every step."""
@@ -56,7 +56,7 @@ class DecodeBatch:
             and self._kv.holds_just_enough(request)
         )
 
-    def gather(self, running: list[Request], step: int) -> None:
+    def take_from(self, running: list[Request], step: int) -> None:
         """Takes the decoding requests off the front of a list."""
         joined = 0
         for request in running:
@@ -102,7 +102,7 @@ class DecodeBatch:
         plan.decode_batch_size = plan.decodes = size = len(self.members)
         plan.decode_context = self._computed_offset + size * (step + 1)
 
-    def stretch(self) -> DecodeSpan | None:
+    def span(self) -> DecodeSpan | None:
         """The turns until a member's last token comes in, the free blocks run out, or a window needs a visit."""
         step, size, short = self._next_step, len(self.members), (0, 0)
         turns = self._ends[0][0] - step + self._lead
@@ -128,6 +128,7 @@ class DecodeBatch:
             blocks += sum(map(len, phases[: first + rest - len(phases)]))
         self._pool.take(blocks * self._full_groups)
         self._next_step += steps
+        self.has_fresh_tokens = True
 
     def _advance_physically(self) -> DecodeBatchChanges:
         """One step with real tokens: a block needs an id, and its key must be known at once to others."""
@@ -167,7 +168,7 @@ class DecodeBatch:
         step = self._next_step - 1
         return [Chunk(member, member.computed + step - first, 1, True) for member, first in self.members.items()]
 
-    def part_of(self, plan: SchedulerOutput) -> list[Chunk]:
+    def chunks_in(self, plan: SchedulerOutput) -> list[Chunk]:
         """The same in order of admission, with those that this plan retired."""
         loose = {chunk.request for chunk in plan.chunks}
         retired = [Chunk(own, own.computed - 1, 1, True) for own in plan.receivers if own not in loose]
@@ -204,7 +205,7 @@ class DecodeBatch:
         if self._windows:
             self._windows.leave(request)
         self._kv.catch_up(request)
-        self._kv.register(request, min(request.computed, request.length - self.fresh_tokens))
+        self._kv.register(request, min(request.computed, request.length - self.has_fresh_tokens))
 
     def disband(self) -> list[Request]:
         """Returns the former members in order."""

@@ -1,4 +1,4 @@
-"""The way in and out of a scheduler policy's queue, where the work that waits is counted for the router."""
+"""The waiting requests of one scheduler."""
 
 from collections.abc import Iterable
 
@@ -8,36 +8,40 @@ from testbed.policy.schedulers.base import SchedulerPolicy
 from testbed.policy.view import SchedulerView
 
 
-class Waiting:
+class WaitingQueue:
+    """Passes requests in and out of the scheduler policy, which orders them, and counts their work for the router."""
+
     def __init__(self, policy: SchedulerPolicy, max_loras: int) -> None:
-        self.gate = AdapterGate(policy, max_loras) if max_loras else None
-        self.queue = self.gate or policy
+        self.adapter_gate = AdapterGate(policy, max_loras) if max_loras else None
+        self.policy = self.adapter_gate or policy
         # A prompt is looked up in the cache once, at the first report after it joins.
-        self._new: dict[Request, None] = {}
-        self._uncached: dict[Request, int] = {}
-        self._tokens = 0
+        self._uncounted: dict[Request, None] = {}
+        self._uncached_tokens: dict[Request, int] = {}
+        self._total_uncached_tokens = 0
 
     def add(self, request: Request) -> None:
-        self.queue.add(request)
-        self._new[request] = None
+        self.policy.add(request)
+        self._uncounted[request] = None
 
     def remove(self, request: Request) -> None:
-        self.queue.remove(request)
-        if request in self._new:
-            del self._new[request]
+        self.policy.remove(request)
+        if request in self._uncounted:
+            del self._uncounted[request]
         else:
-            self._tokens -= self._uncached.pop(request)
+            self._total_uncached_tokens -= self._uncached_tokens.pop(request)
 
     def backlog(self, view: SchedulerView, running: Iterable[Request]) -> int:
-        """The prompt tokens yet to be computed. `running` may leave out requests that only decode."""
-        while self._new:
-            request, _ = self._new.popitem()
-            known = max(view.cached_tokens(request), request.parked.tokens if request.parked else 0)
+        """Returns the prompt tokens yet to be computed. `running` may leave out requests that only decode."""
+        while self._uncounted:
+            request, _ = self._uncounted.popitem()
+            cached = view.cached_tokens(request)
             if request.fork_of and not request.preemptions:
-                known = request.prompt_tokens
-            self._uncached[request] = uncached = max(1, request.length - known)
-            self._tokens += uncached
-        tokens = self._tokens
+                cached = request.prompt_tokens
+            elif request.parked:
+                cached = max(cached, request.parked.tokens)
+            self._uncached_tokens[request] = uncached = max(1, request.length - cached)
+            self._total_uncached_tokens += uncached
+        tokens = self._total_uncached_tokens
         for request in running:
             if (uncomputed := request.uncomputed) > 1:
                 tokens += uncomputed

@@ -31,7 +31,7 @@ class Offload:
         self.swap_free = config.swap_blocks
         self._block_size = config.block_size
 
-    def park(self, request: Request) -> None:
+    def swap_out(self, request: Request) -> None:
         """Swaps out a victim that still has its blocks, if there is room."""
         filled = -(-request.computed // self._block_size)
         blocks = sum(filled - table.first for table in request.tables)
@@ -61,6 +61,12 @@ class Offload:
                 tokens = blocks * self._block_size // len(request.tables)
                 self.copies.append(Copy(request.parked, False, tokens, first, request.tables[0].block_ids[first:end]))
         self.forget(request)
+
+    def take_copies(self) -> list[Copy]:
+        """Returns the copies that no step has made yet, for the next one to make."""
+        copies = self.copies
+        self.copies = []
+        return copies
 
     def forget(self, request: Request) -> None:
         if request.parked:
