@@ -1,12 +1,11 @@
 """Prints where memory and step time go."""
 
-from typing import Any
-
 from testbed.cli.render.terminal import say, show_table
 from testbed.config.units import GIB
 from testbed.results.report.text import number, percent
+from testbed.results.run_summary import AverageStep, Explanation
 
-_MEMORY = {
+_MEMORY_TITLES = {
     "weights": "Weights",
     "kv_cache": "KV cache",
     "activations": "Activations",
@@ -16,19 +15,27 @@ _MEMORY = {
 }
 
 
-def show_explanation(explanation: dict[str, Any]) -> None:
+def show_explanation(explanation: Explanation) -> None:
     memory = explanation["memory_bytes"]
     total = sum(memory.values())
-    rows = [[title, f"{memory[key] / GIB:.2f}", percent(memory[key] / total)] for key, title in _MEMORY.items()]
+    rows = [[title, f"{memory[key] / GIB:.2f}", percent(memory[key] / total)] for key, title in _MEMORY_TITLES.items()]
     show_table(["Memory of one GPU", "GiB", "Share"], rows)
-    for phase in ("prefill", "decode"):
-        if step := explanation[phase]:
-            say(f"{phase.capitalize()} is bound by {step['bound']}.", "bold")
-            work = [f"{step['prefill_tokens']:,} prompt tokens"] * bool(step["prefill_tokens"])
-            work += [f"{step['decodes']:,} decodes over {step['mean_context']:,} tokens each"] * bool(step["decodes"])
-            say(f"The average of {step['steps']:,} such steps has {' and '.join(work)}: {number(step['step_ms'])} ms.")
-            rows = [
-                [part["name"], part["bound"], f"{part['ms']:.2f}", percent(part["ms"] / step["step_ms"])]
-                for part in sorted(step["parts"], key=lambda part: -part["ms"])
-            ]
-            show_table(["Part", "Bound by", "ms", "Share"], rows, text_columns=2)
+    if explanation["prefill"]:
+        _show_step("Prefill", explanation["prefill"])
+    if explanation["decode"]:
+        _show_step("Decode", explanation["decode"])
+
+
+def _show_step(phase: str, step: AverageStep) -> None:
+    say(f"{phase} is bound by {step['bound']}.", "bold")
+    work = []
+    if step["prefill_tokens"]:
+        work.append(f"{step['prefill_tokens']:,} prompt tokens")
+    if step["decodes"]:
+        work.append(f"{step['decodes']:,} decodes over {step['mean_context']:,} tokens each")
+    say(f"The average of {step['steps']:,} such steps has {' and '.join(work)}: {number(step['step_ms'])} ms.")
+    rows = [
+        [part["name"], part["bound"], f"{part['ms']:.2f}", percent(part["ms"] / step["step_ms"])]
+        for part in sorted(step["parts"], key=lambda part: -part["ms"])
+    ]
+    show_table(["Part", "Bound by", "ms", "Share"], rows, text_columns=2)

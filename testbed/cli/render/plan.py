@@ -1,17 +1,18 @@
 """Prints the cheapest fleets."""
 
 from testbed.cli.render.terminal import say, show_table
-from testbed.cli.render.tuning import show_ending
+from testbed.cli.render.tuning import show_next_steps
 from testbed.studies.planning import report
+from testbed.studies.planning.summary import PlanSummary
 from testbed.studies.search.answer import Answer
 
 
-def show_plan(plan: Answer) -> None:
-    answer, grounds = report.opening(plan.summary)
-    say(answer, "bold" if plan.feasible else "bold red")
-    say(grounds)
+def show_plan(plan: Answer[PlanSummary]) -> None:
+    headline, detail = report.opening(plan.summary)
+    say(headline, "bold" if plan.feasible else "bold red")
+    say(detail)
     if plan.feasible:
         show_table(*report.fleet_sheet(plan.summary))
         for line in report.remarks(plan.summary):
             say(line)
-    show_ending(plan.summary)
+    show_next_steps(plan.summary)

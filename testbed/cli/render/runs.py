@@ -1,11 +1,11 @@
-"""Prints a study's heading and its trust, and the figures of a single run."""
+"""Prints the result of `sim` and `real`: a heading, the figures, and how far they can be trusted."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from testbed.cli.render.curves import show_sweep_plot
 from testbed.cli.render.explanation import show_explanation
-from testbed.cli.render.study import place_of, show_study, show_sweep
-from testbed.cli.render.terminal import say, show_facts, show_table, show_warnings
+from testbed.cli.render.study import run_label, show_study
+from testbed.cli.render.terminal import say, show_labelled, show_table, show_warnings
 from testbed.results.metrics.holding import capacity_bounds
 from testbed.results.report.describe import describe_deployment, describe_engine, describe_load
 from testbed.results.report.run_report import (
@@ -16,54 +16,72 @@ from testbed.results.report.run_report import (
     trust_lines,
     verdict_text,
 )
-from testbed.results.report.text import number, percent, printable, setting_text
+from testbed.results.report.text import number, percent, setting_text
 from testbed.results.run import Run
-
-
-def show_heading(run: Run) -> None:
-    say(describe_deployment(run), "bold")
-    say(describe_load(run))
-    say(describe_engine(run))
+from testbed.results.run_summary import CapacitySummary, RunSummary
 
 
 def show_runs(runs: Sequence[Run]) -> None:
-    show_heading(runs[0])
-    if runs[0].summary["grid"]:
-        say("That is the first configuration. The others differ from it as the table says.")
+    """Prints one run in detail, or several as tables."""
+    first = runs[0]
+    _show_heading(first)
     if len(runs) == 1:
-        _show_capacity(runs[0].summary)
-        _show_one(runs[0])
-        show_warnings(runs[0].summary["warnings"])
+        _show_run(first)
     else:
         show_study(runs)
-        _show_bounds(runs)
+        _show_capacity_bounds(runs)
     for line in trust_lines(runs):
         say(line)
     for run in runs:
         if "explain" in run.summary:
             if len(runs) > 1:
-                say(f"\nAt {place_of(run)}", "bold")
+                say(f"\nAt {run_label(run)}", "bold")
             show_explanation(run.summary["explain"])
-    show_sweep(runs)
-    if path := runs[0].path:
-        say(f"Stored in {path if len(runs) == 1 else path.parent}")
+    show_sweep_plot(runs)
+    if first.path:
+        folder = first.path if len(runs) == 1 else first.path.parent
+        say(f"Stored in {folder}")
 
 
-def _show_capacity(summary: dict[str, Any]) -> None:
-    if not (capacity := summary.get("capacity")):
-        return
+def _show_heading(run: Run) -> None:
+    say(describe_deployment(run), "bold")
+    say(describe_load(run))
+    say(describe_engine(run))
+    if run.summary["grid"]:
+        say("That is the first configuration. The others differ from it as the table says.")
+
+
+def _show_run(run: Run) -> None:
+    summary = run.summary
+    if capacity := summary.get("capacity"):
+        _show_capacity(capacity)
+    show_table(*latency_sheet(summary))
+    show_labelled(overview_lines(run))
+    for verdict in summary["slos"]:
+        show_labelled({"SLO": verdict_text(verdict)}, style="green" if verdict["met"] else "red")
+    sheets = breakdown_sheets(summary)
+    for sheet in sheets:
+        show_table(*sheet)
+    if not sheets:
+        say()
+    show_warnings(summary["warnings"])
+
+
+def _show_capacity(capacity: CapacitySummary) -> None:
+    """Prints what a capacity search found, and introduces the run that is shown below."""
     if capacity["rate"] is None:
         if capacity["estimate"]:
             say(f"\n{capacity['reason']} One of them:", "bold yellow")
         else:
             say(f"\nNo rate holds. {capacity['reason']} The slowest run:", "bold red")
         return
-    low, high = (number(capacity[side]) if capacity[side] else "unknown" for side in ("low", "high"))
-    speed_up = f", or {number(capacity['speed_up'])} times the trace" if "speed_up" in capacity else ""
-    say(f"\nCapacity: {number(capacity['rate'])} requests/s{speed_up}", "bold green")
+    headline = f"\nCapacity: {number(capacity['rate'])} requests/s"
+    if "speed_up" in capacity:
+        headline += f", or {number(capacity['speed_up'])} times the trace"
+    say(headline, "bold green")
     say(
-        f"It clearly holds at {low} and clearly fails at {high}, from {len(capacity['runs'])} runs. What binds: "
-        f"{capacity['binds']}."
+        f"It clearly holds at {_bound_text(capacity['low'])} and clearly fails at {_bound_text(capacity['high'])}, "
+        f"from {len(capacity['runs'])} runs. What binds: {capacity['binds']}."
     )
     if worst := capacity.get("worst_five_minutes"):
         say(
@@ -74,25 +92,23 @@ def _show_capacity(summary: dict[str, Any]) -> None:
     say("The fastest run that held:")
 
 
-def _show_bounds(runs: Sequence[Run]) -> None:
+def _bound_text(rate: float | None) -> str:
+    if not rate:
+        return "unknown"
+    return number(rate)
+
+
+def _show_capacity_bounds(runs: Sequence[Run]) -> None:
     """Says for each configuration of a sweep where it stops holding."""
-    sweeps: dict[str, dict[float, list[dict[str, Any]]]] = {}
-    for summary in (run.summary for run in runs):
+    sweeps: dict[str, dict[float, list[RunSummary]]] = {}
+    for run in runs:
+        summary = run.summary
         if summary["request_rate"] is not None and "capacity" not in summary:
             by_rate = sweeps.setdefault(setting_text(summary["grid"]), {})
             by_rate.setdefault(summary["request_rate"], []).append(summary)
-    for label, by_rate in sweeps.items():
+    for configuration, by_rate in sweeps.items():
         if len(by_rate) > 1:
             text = bounds_text(capacity_bounds(by_rate))
-            say(f"{label}: {text}" if label else text, "bold")
-
-
-def _show_one(run: Run) -> None:
-    show_table(*latency_sheet(run.summary))
-    show_facts(overview_lines(run))
-    for verdict in run.summary["slos"]:
-        say(f" {'SLO':<12} {printable(verdict_text(verdict))}", "green" if verdict["met"] else "red")
-    for sheet in (sheets := breakdown_sheets(run.summary)):
-        show_table(*sheet)
-    if not sheets:
-        say()
+            if configuration:
+                text = f"{configuration}: {text}"
+            say(text, "bold")

@@ -1,19 +1,13 @@
-"""Prints several runs: a sweep of rates, a grid, or repeats."""
+"""Prints the tables of several runs: a sweep of rates, a grid, or repeats."""
 
-import math
 from collections.abc import Sequence
-from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
-from testbed.cli.render.curves import MARKS, show_curves
 from testbed.cli.render.terminal import say, show_table, show_warnings
-from testbed.config.slo import parse_slos
-from testbed.config.units import NS_PER_MS
-from testbed.results.metrics.comparison import FIGURE_TITLES
-from testbed.results.metrics.sample import latency_key
 from testbed.results.report.run_report import rate_text
 from testbed.results.report.text import number, setting_text, yes_no
 from testbed.results.run import Run
+from testbed.results.run_summary import MeanInterval, RunSummary, TenantFigures, figure_of
 
 _TITLES = {
     "request_throughput": "Done\nreq/s",
@@ -27,163 +21,204 @@ _TITLES = {
     "gpu_hours": "GPU\nhours",
     "usd_per_million_tokens": "$ a million\ntokens",
 }
-# A grid over any of these changes the bill.
+# A grid over a setting that starts with any of these changes the cost.
 _PRICED = ("gpu", "replicas", "prefill_", "decode_", "tensor_", "pipeline_", "autoscale", "min_rep", "max_rep")
+# The runs of one configuration at one rate. The last one's summary has their means.
+_Repeats = Sequence[Run]
 
 
-def place_of(run: Run) -> str:
-    label = [f"{key}={setting_text(value)}" for key, value in run.summary["grid"].items()]
-    return " ".join([*label, f"{rate_text(run)} requests/s"])
+class _Columns(NamedTuple):
+    """The columns that a study's tables share."""
+
+    # The settings that the grid varies. With the rate, they label a row.
+    axes: list[str]
+    # The keys of the figures.
+    keys: list[str]
+
+    @property
+    def label_headers(self) -> list[str]:
+        return [*(axis.replace("_", "\n").replace(".", "\n") for axis in self.axes), "Sent\nreq/s"]
+
+    @property
+    def figure_headers(self) -> list[str]:
+        return [_TITLES[key] for key in self.keys]
+
+    def labels(self, run: Run) -> list[str]:
+        return [*(setting_text(run.summary["grid"].get(axis)) for axis in self.axes), rate_text(run)]
+
+
+def run_label(run: Run) -> str:
+    """Names a run of a study by its values in the grid and its rate."""
+    return f"{setting_text(run.summary['grid'])} {rate_text(run)} requests/s".lstrip()
 
 
 def show_study(runs: Sequence[Run]) -> None:
-    """The repeats of one configuration at one rate make one row."""
-    groups = _grouped(runs)
-    count = max(map(len, groups))
-    axes = list(dict.fromkeys(key for run in runs for key in run.summary["grid"]))
-    keys = _keys(runs, bool(axes))
-    verdicts = {"Steady": "steady"} | ({"SLO\nmet": "slo_met"} if "request_goodput" in keys else {})
-
-    def place(run: Run) -> list[str]:
-        return [*(setting_text(run.summary["grid"].get(axis)) for axis in axes), rate_text(run)]
-
-    rows = [
-        [
-            *place(group[-1]),
-            *(_figure(group[-1], key) for key in keys),
-            *(_verdict(group, key) for key in verdicts.values()),
-        ]
-        for group in groups
-    ]
-    headers = [
-        *(axis.replace("_", "\n").replace(".", "\n") for axis in axes),
-        "Sent\nreq/s",
-        *map(_TITLES.__getitem__, keys),
-    ]
-    if "capacity" in runs[0].summary:
-        say("\nEach row is the fastest run that held", "bold")
-        verdicts = {"Capacity\nreq/s": "", "Clearly\nfails at": ""}
-        for row, run in zip(rows, runs, strict=True):
-            row[len(headers) :] = [number(run.summary["capacity"][key]) for key in ("rate", "high")]
-    if count > 1:
-        say(f"\nMeans of {count} seeds, with 95% intervals where they differ", "bold")
-    show_table([*headers, *verdicts], rows, len(axes) + 1)
-    if paired := [group[-1] for group in groups if group[-1].summary.get("repeats", {}).get("differences")]:
-        baseline = " ".join(f"{key}={setting_text(value)}" for key, value in runs[0].summary["grid"].items())
-        rows = [
-            [*place(run), *(_difference(run.summary["repeats"]["differences"][key]) for key in keys)] for run in paired
-        ]
-        starred = any(cell.endswith("*") for row in rows for cell in row)
-        legend = " A * marks an interval that leaves out zero." if starred else ""
-        say(f"Paired differences from {baseline}.{legend}", "bold")
-        show_table(headers, rows, len(axes) + 1)
-    if len(runs[0].summary["by_tenant"]) > 1:
-        keys = [key for key in keys if key in runs[0].summary["by_tenant"][0]]
-        rows = [
-            [*place(group[-1]), own["tenant"], *(_tenant_figure(group[-1], own, key) for key in keys)]
-            for group in groups
-            for own in group[-1].summary["by_tenant"]
-        ]
-        show_table([*headers[: len(axes) + 1], "Tenant", *map(_TITLES.__getitem__, keys)], rows, len(axes) + 2)
+    """Prints a study's tables and warnings. The repeats of one configuration at one rate make one row."""
+    groups = _group_repeats(runs)
+    last_runs = [repeats[-1] for repeats in groups]
+    axes = list(dict.fromkeys(name for run in runs for name in run.summary["grid"]))
+    columns = _Columns(axes, _figure_keys(runs, is_grid=bool(axes)))
+    _show_figures(groups, columns)
+    _show_differences(last_runs, columns, baseline=runs[0])
+    tenants = runs[0].summary["by_tenant"]
+    if len(tenants) > 1:
+        _show_tenants(last_runs, _Columns(axes, [key for key in columns.keys if key in tenants[0]]))
     _show_warnings(groups)
 
 
-def _grouped(runs: Sequence[Run]) -> list[list[Run]]:
+def _group_repeats(runs: Sequence[Run]) -> list[list[Run]]:
     """Gathers each set of repeats, which other runs may separate. Runs of an unfinished set stay by themselves."""
     groups: list[list[Run]] = []
-    earlier: dict[str, list[Run]] = {}
+    unfinished: dict[str, list[Run]] = {}
     for run in runs:
-        same_place = earlier.setdefault(repr((run.summary["grid"], run.config["request_rate"])), [])
-        same_place.append(run)
+        alike = unfinished.setdefault(repr((run.summary["grid"], run.config["request_rate"])), [])
+        alike.append(run)
         if repeats := run.summary.get("repeats"):
-            groups.append(same_place[-repeats["count"] :])
-            del same_place[-repeats["count"] :]
+            groups.append(alike[-repeats["count"] :])
+            del alike[-repeats["count"] :]
     grouped = {run for group in groups for run in group}
     return groups + [[run] for run in runs if run not in grouped]
 
 
-def _show_warnings(groups: Sequence[Sequence[Run]]) -> None:
-    """Each once, with the configurations that have it, and their rates unless those are all."""
-    places: dict[str, dict[str, dict[str, None]]] = {}
-    for group in groups:
-        grid = setting_text(group[-1].summary["grid"])
-        for warning in ("", *(warning for run in group for warning in run.summary["warnings"])):
-            places.setdefault(warning, {}).setdefault(grid, {})[rate_text(group[-1])] = None
-    everywhere = places.pop("")
-    for text, at in places.items():
-        named = (
-            grid if rates == everywhere[grid] else f"{grid} {', '.join(rates)} requests/s".lstrip()
-            for grid, rates in at.items()
-        )
-        show_warnings([text if at == everywhere else f"At {'; '.join(named)}: {text}"])
-
-
-def show_sweep(runs: Sequence[Run]) -> None:
-    """Plots what the first SLO limits, if a few configurations each ran at several loads. Seeds are averaged."""
-    stored = [(slo, latency_key(slo.statistic, slo.metric)) for slo in parse_slos(runs[0].config["slo"])]
-    slo, key = next((own for own in stored if own[1] in runs[0].summary), (None, "p99_e2el_ms"))
-    curves: dict[str, dict[Any, list[tuple[float, float]]]] = {}
-    for summary in (run.summary for run in runs):
-        grid = dict(summary["grid"])
-        clients = grid.pop("max_concurrency", 0) if summary["request_rate"] is None else 0
-        if summary[key] and summary["request_throughput"]:
-            loads = curves.setdefault(setting_text(grid), {})
-            point = summary["request_throughput"], summary[key]
-            loads.setdefault((summary["request_rate"] or math.inf, clients), []).append(point)
-    if len(curves) <= len(MARKS) and any(len(loads) > 1 for loads in curves.values()):
-        means = {
-            name: [(fmean(x for x, _ in loads[load]), fmean(y for _, y in loads[load])) for load in sorted(loads)]
-            for name, loads in curves.items()
-        }
-        show_curves(means, FIGURE_TITLES[key].removesuffix(" (ms)"), slo.limit_ns / NS_PER_MS if slo else None)
-
-
-def _keys(runs: Sequence[Run], is_grid: bool) -> list[str]:
+def _figure_keys(runs: Sequence[Run], is_grid: bool) -> list[str]:
+    """Picks the figures that say something about this study."""
     summaries = [run.summary for run in runs]
-    left_out = {
-        "output_throughput": is_grid,
-        "mean_ttft_ms": not is_grid,
-        "request_goodput": not any(summary["slos"] for summary in summaries),
-        "cached_tokens": not (is_grid and any(summary["cached_tokens"] for summary in summaries)),
-        "usd_per_million_tokens": not any(
-            axis.startswith(_PRICED) for summary in summaries for axis in summary["grid"]
-        ),
-        "gpu_hours": all(run.config.get("autoscale", "none") == "none" for run in runs),
+    is_shown = {
+        "output_throughput": not is_grid,
+        "mean_ttft_ms": is_grid,
+        "request_goodput": any(summary["slos"] for summary in summaries),
+        "cached_tokens": is_grid and any(summary["cached_tokens"] for summary in summaries),
+        "usd_per_million_tokens": any(axis.startswith(_PRICED) for summary in summaries for axis in summary["grid"]),
+        "gpu_hours": any(run.config.get("autoscale", "none") != "none" for run in runs),
     }
-    return [key for key in _TITLES if not left_out.get(key)]
+    return [key for key in _TITLES if is_shown.get(key, True)]
 
 
-def _figure(run: Run, key: str) -> str:
-    if "repeats" not in run.summary:
-        return number(run.summary[key])
-    interval = run.summary["repeats"]["means"][key]
-    return _mean_text(interval) if interval else "-"
+def _show_figures(groups: Sequence[_Repeats], columns: _Columns) -> None:
+    if "capacity" in groups[0][0].summary:
+        say("\nEach row is the fastest run that held", "bold")
+    seeds = max(map(len, groups))
+    if seeds > 1:
+        say(f"\nMeans of {seeds} seeds, with 95% intervals where they differ", "bold")
+    verdicts = [_verdict_cells(repeats, has_slos="request_goodput" in columns.keys) for repeats in groups]
+    rows = []
+    for repeats, verdict_cells in zip(groups, verdicts, strict=True):
+        figures = [_figure_text(repeats[-1].summary, key) for key in columns.keys]
+        rows.append([*columns.labels(repeats[-1]), *figures, *verdict_cells.values()])
+    show_table([*columns.label_headers, *columns.figure_headers, *verdicts[0]], rows, len(columns.label_headers))
 
 
-def _tenant_figure(run: Run, own: dict[str, Any], key: str) -> str:
-    if "repeats" not in run.summary:
-        return number(own[key])
-    interval = run.summary["repeats"]["by_tenant"].get(own["tenant"], {}).get("means", {}).get(key)
-    return _mean_text(interval) if interval else "-"
+def _verdict_cells(repeats: _Repeats, has_slos: bool) -> dict[str, str]:
+    """Returns a row's last cells by their headers."""
+    if capacity := repeats[-1].summary.get("capacity"):
+        return {"Capacity\nreq/s": number(capacity["rate"]), "Clearly\nfails at": number(capacity["high"])}
+    cells = {"Steady": _verdicts_text([run.summary["steady"] for run in repeats])}
+    if has_slos:
+        cells["SLO\nmet"] = _verdicts_text([run.summary["slo_met"] for run in repeats])
+    return cells
 
 
-def _difference(interval: dict[str, Any] | None) -> str:
+def _show_differences(runs: Sequence[Run], columns: _Columns, baseline: Run) -> None:
+    rows = []
+    for run in runs:
+        repeats = run.summary.get("repeats")
+        if repeats and repeats["differences"]:
+            cells = [_difference_text(repeats["differences"][key]) for key in columns.keys]
+            rows.append([*columns.labels(run), *cells])
+    if not rows:
+        return
+    title = f"Paired differences from {setting_text(baseline.summary['grid'])}."
+    if any(cell.endswith("*") for row in rows for cell in row):
+        title += " A * marks an interval that leaves out zero."
+    say(title, "bold")
+    show_table([*columns.label_headers, *columns.figure_headers], rows, len(columns.label_headers))
+
+
+def _show_tenants(runs: Sequence[Run], columns: _Columns) -> None:
+    rows = []
+    for run in runs:
+        for tenant in run.summary["by_tenant"]:
+            cells = [_tenant_figure_text(run.summary, tenant, key) for key in columns.keys]
+            rows.append([*columns.labels(run), tenant["tenant"], *cells])
+    label_headers = [*columns.label_headers, "Tenant"]
+    show_table([*label_headers, *columns.figure_headers], rows, len(label_headers))
+
+
+def _show_warnings(groups: Sequence[_Repeats]) -> None:
+    """Prints each warning once. Unless all runs have it, it names the configurations and rates that do."""
+    all_rates = _rates_by_configuration(groups)
+    groups_with: dict[str, list[_Repeats]] = {}
+    for repeats in groups:
+        for run in repeats:
+            for warning in run.summary["warnings"]:
+                groups_with.setdefault(warning, []).append(repeats)
+    for warning, affected in groups_with.items():
+        affected_rates = _rates_by_configuration(affected)
+        if affected_rates == all_rates:
+            show_warnings([warning])
+            continue
+        places = []
+        for configuration, rates in affected_rates.items():
+            if rates == all_rates[configuration]:
+                places.append(configuration)
+            else:
+                places.append(f"{configuration} {', '.join(rates)} requests/s".lstrip())
+        show_warnings([f"At {'; '.join(places)}: {warning}"])
+
+
+def _rates_by_configuration(groups: Sequence[_Repeats]) -> dict[str, dict[str, None]]:
+    """Returns each configuration's rates as text. They are the keys of a dict, which serves as an ordered set."""
+    rates: dict[str, dict[str, None]] = {}
+    for repeats in groups:
+        run = repeats[-1]
+        rates.setdefault(setting_text(run.summary["grid"]), {})[rate_text(run)] = None
+    return rates
+
+
+def _figure_text(summary: RunSummary, key: str) -> str:
+    if "repeats" in summary:
+        return _mean_text(summary["repeats"]["means"][key])
+    return number(figure_of(summary, key))
+
+
+def _tenant_figure_text(summary: RunSummary, tenant: TenantFigures, key: str) -> str:
+    if "repeats" not in summary:
+        return number(figure_of(tenant, key))
+    repeats = summary["repeats"]["by_tenant"].get(tenant["tenant"])
+    if not repeats:
+        return "-"
+    return _mean_text(repeats["means"].get(key))
+
+
+def _difference_text(difference: MeanInterval | None) -> str:
+    """Formats a difference with its sign, and with a * if its interval leaves out zero."""
+    if not difference:
+        return "-"
+    mean = round(difference["mean"], 3)
+    low = difference["low"] and round(difference["low"], 3)
+    high = difference["high"] and round(difference["high"], 3)
+    text = _mean_text({"mean": mean, "low": low, "high": high})
+    if mean > 0:
+        text = f"+{text}"
+    if low is not None and high is not None and (low > 0 or high < 0):
+        text += "*"
+    return text
+
+
+def _mean_text(interval: MeanInterval | None) -> str:
     if not interval:
         return "-"
-    rounded = {name: value and round(value, 3) for name, value in interval.items()}
-    sign = "+" if rounded["mean"] > 0 else ""
-    significant = rounded["low"] is not None and (rounded["low"] > 0 or rounded["high"] < 0)
-    return f"{sign}{_mean_text(rounded)}{'*' if significant else ''}"
-
-
-def _mean_text(interval: dict[str, Any]) -> str:
     mean = number(interval["mean"])
     if interval["high"] is None:
         return mean
-    half = interval["high"] - interval["mean"]
-    return f"{mean} ±{half:,.0f}" if half >= 10 else f"{mean} ±{round(half, 4):.2g}"
+    half_width = interval["high"] - interval["mean"]
+    if half_width >= 10:
+        return f"{mean} ±{half_width:,.0f}"
+    return f"{mean} ±{round(half_width, 4):.2g}"
 
 
-def _verdict(group: Sequence[Run], key: str) -> str:
-    values = [run.summary[key] for run in group]
-    return yes_no(values[0]) if len(set(values)) == 1 else f"{values.count(True)} of {len(values)}"
+def _verdicts_text(verdicts: list[bool | None]) -> str:
+    """Gives the repeats' verdict if they agree, and otherwise how many said yes."""
+    if len(set(verdicts)) == 1:
+        return yes_no(verdicts[0])
+    return f"{verdicts.count(True)} of {len(verdicts)}"

@@ -1,31 +1,31 @@
 """Prints the tuner's advice beside the defaults."""
 
-from typing import Any
-
 from testbed.cli.render.terminal import say, show_table, show_warnings
 from testbed.results.report.describe import describe_deployment, describe_load
 from testbed.results.report.run_report import unvalidated_lines
 from testbed.results.report.text import percent
 from testbed.results.run import Run
 from testbed.studies.search.advice import own_command
-from testbed.studies.search.answer import Answer
+from testbed.studies.search.answer import Answer, StudySummary
 from testbed.studies.tuning import report
+from testbed.studies.tuning.summary import TuningSummary
 
 
-def show_tuning(tuning: Answer) -> None:
+def show_tuning(tuning: Answer[TuningSummary]) -> None:
     summary = tuning.summary
     if tuning.run_info is None:
         say(f"No feasible configuration among {len(summary['trials'])} tried.", "bold red")
         say(summary["reason"])
     else:
+        # Describing a run reads none of its tables.
         _show_advice(summary, Run(tuning.run_info, lambda _: None))
     for line in report.fault_lines(summary["trials"]):
         say(line, "yellow")
-    show_ending(summary)
+    show_next_steps(summary, summary.get("launch_command"))
 
 
-def show_ending(summary: dict[str, Any]) -> None:
-    """Warnings, and how to use the advice."""
+def show_next_steps(summary: StudySummary, launch_command: str | None = None) -> None:
+    """Prints a study's warnings, and the commands that run its advice."""
     show_warnings(summary["warnings"])
     if summary["resumed_jobs"]:
         say(f"Resumed a study that had {summary['resumed_jobs']} jobs done.")
@@ -35,21 +35,21 @@ def show_ending(summary: dict[str, Any]) -> None:
             say(f"  {line}")
         for note in summary["vllm_notes"]:
             say(f"  Note: {note}", "yellow")
-    if command := summary.get("launch_command"):
+    if launch_command:
         say("\nTo start it:", "bold")
-        say(f"  {command}")
+        say(f"  {launch_command}")
     if summary["config_file"]:
         say("To run it here:", "bold")
         say(f"  {own_command(summary, summary['config_file'])}")
 
 
-def _show_advice(summary: dict[str, Any], run: Run) -> None:
+def _show_advice(summary: TuningSummary, run: Run) -> None:
     say(describe_deployment(run), "bold")
     say(describe_load(run))
     say(report.trials_text(summary["trials"]))
     show_table(*report.sides_sheet(summary))
-    gain, clear = report.gain_text(summary)
-    say(gain, "green" if clear else None)
+    gain, is_clear = report.gain_text(summary)
+    say(gain, "green" if is_clear else None)
     say(report.binds_text(summary))
     if importance := summary["importance"]:
         losses = ", ".join(f"{report.setting_title(name)} {percent(share)}" for name, share in importance.items())

@@ -1,39 +1,51 @@
 """Prints what a load is like."""
 
-from typing import Any
+from collections import Counter
 
-from testbed.cli.render.terminal import say, show_facts, show_table, show_warnings
+from testbed.cli.render.terminal import say, show_labelled, show_table, show_warnings
+from testbed.json_types import Json
 from testbed.results.report.text import number, percent
 
 _STATISTICS = ("mean", "median", "p90", "p99", "max")
 _MAX_TENANTS = 10
 
 
-def show_workload(figures: dict[str, Any]) -> None:
-    conversations = f" in {figures['conversations']:,} conversations" if figures["conversations"] else ""
-    say(f"{figures['format']}: {figures['requests']:,} requests{conversations}", "bold")
+def show_workload(figures: Json) -> None:
+    """Prints the figures of `describe_source`."""
+    heading = f"{figures['format']}: {figures['requests']:,} requests"
+    if figures["conversations"]:
+        heading += f" in {figures['conversations']:,} conversations"
+    say(heading, "bold")
     rows = [
-        [f"{name.title()} tokens", *(number(figures[f"{s}_{name}_tokens"]) for s in _STATISTICS)]
-        for name in ("input", "output")
+        [f"{side.title()} tokens", *(number(figures[f"{statistic}_{side}_tokens"]) for statistic in _STATISTICS)]
+        for side in ("input", "output")
     ]
     show_table(["", *_STATISTICS], rows)
-    facts = {"Rate": "all at once"}
-    if figures["request_rate"]:
-        peaks = (
-            f", {number(rate)} in the busiest {name}"
-            for name in ("minute", "second")
-            if (rate := figures[f"peak_{name}_rate"])
-        )
-        facts["Rate"] = (
-            f"{number(figures['request_rate'])} requests/s over {number(figures['duration'])} s{''.join(peaks)}"
-        )
-        shape = figures["burstiness"]
-        facts["Burstiness"] = f"{number(shape)} (1 is Poisson, and less is burstier)" if shape else "evenly spaced"
-    facts["Reusable"] = f"{percent(figures['reusable_prefix_share'])} of input tokens, with one unbounded prefix cache"
-    if tenants := sorted(figures["tenants"].items(), key=lambda item: -item[1]):
-        shares = [f"{name} {percent(count / figures['requests'])}" for name, count in tenants[:_MAX_TENANTS]]
-        facts["Tenants"] = ", ".join(shares) + f", and {len(tenants) - _MAX_TENANTS:,} more" * (
-            len(tenants) > _MAX_TENANTS
-        )
-    show_facts(facts)
+    lines = _arrival_lines(figures)
+    lines["Reusable"] = f"{percent(figures['reusable_prefix_share'])} of input tokens, with one unbounded prefix cache"
+    if figures["tenants"]:
+        lines["Tenants"] = _tenants_text(figures["tenants"], figures["requests"])
+    show_labelled(lines)
     show_warnings(figures["warnings"])
+
+
+def _arrival_lines(figures: Json) -> dict[str, str]:
+    if not figures["request_rate"]:
+        return {"Rate": "all at once"}
+    rate = f"{number(figures['request_rate'])} requests/s over {number(figures['duration'])} s"
+    for period in ("minute", "second"):
+        if peak_rate := figures[f"peak_{period}_rate"]:
+            rate += f", {number(peak_rate)} in the busiest {period}"
+    burstiness = "evenly spaced"
+    if figures["burstiness"]:
+        burstiness = f"{number(figures['burstiness'])} (1 is Poisson, and less is burstier)"
+    return {"Rate": rate, "Burstiness": burstiness}
+
+
+def _tenants_text(counts: dict[str, int], requests: int) -> str:
+    """Lists the largest tenants with their shares of the requests."""
+    largest = Counter(counts).most_common(_MAX_TENANTS)
+    phrases = [f"{name} {percent(count / requests)}" for name, count in largest]
+    if len(counts) > _MAX_TENANTS:
+        phrases.append(f"and {len(counts) - _MAX_TENANTS:,} more")
+    return ", ".join(phrases)
