@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from testbed.cli.main import cli
 from testbed.cli.options import option_for
+from testbed.config.fields import Flag
 from testbed.config.settings import Settings, definitions, flag_name
 from testbed.config.speculation import Speculation
 
@@ -93,6 +94,7 @@ _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
 def commands(group: click.Group = cli, prefix: str = "") -> Iterator[tuple[str, click.Command]]:
+    """Yields each command and subcommand with its full name."""
     for name, command in sorted(group.commands.items()):
         yield prefix + name, command
         if isinstance(command, click.Group):
@@ -100,12 +102,21 @@ def commands(group: click.Group = cli, prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _row(*cells: str) -> str:
-    return "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|").replace("<", "&lt;") for cell in cells) + " |"
+    """Returns a row of a Markdown table."""
+    escaped = [" ".join(cell.split()).replace("|", "\\|").replace("<", "&lt;") for cell in cells]
+    return f"| {' | '.join(escaped)} |"
+
+
+def _header(*titles: str) -> list[str]:
+    return [_row(*titles), _row(*("---" for _ in titles))]
 
 
 def _spelled(option: click.Parameter) -> str:
-    value = "" if getattr(option, "is_flag", False) else f" {option.metavar or option.type.name.upper()}"
-    return "`" + ", ".join([*option.opts, *option.secondary_opts]) + value + "`"
+    """Returns an option's spellings, and what stands for its value."""
+    spellings = ", ".join([*option.opts, *option.secondary_opts])
+    if getattr(option, "is_flag", False):
+        return f"`{spellings}`"
+    return f"`{spellings} {option.metavar or option.type.name.upper()}`"
 
 
 def _number(value: float) -> str:
@@ -113,16 +124,15 @@ def _number(value: float) -> str:
 
 
 def _bounds(field: FieldInfo) -> str:
-    found = (
-        f"{words} {_number(getattr(rule, name))}"
-        for name, words in _BOUNDS.items()
-        for rule in field.metadata
-        if hasattr(rule, name)
-    )
+    """Returns a field's range in words, or "" if it has none."""
+    found = []
+    for name, words in _BOUNDS.items():
+        found += [f"{words} {_number(getattr(rule, name))}" for rule in field.metadata if hasattr(rule, name)]
     return ", ".join(found)
 
 
 def _limit(constant: str, unit: str) -> str:
+    """Returns the value of the constant that `module:NAME` names, in `unit`."""
     value = pkgutil.resolve_name(f"testbed.{constant}")
     if isinstance(value, dict):
         return ", ".join(f"{count:,} in `{name}`" for name, count in value.items())
@@ -132,32 +142,49 @@ def _limit(constant: str, unit: str) -> str:
 def _limit_lines() -> Iterator[str]:
     yield "\n## Limits"
     for title, limits in _LIMITS.items():
-        yield from ("", _row(title, "At most"), _row("---", "---"))
+        yield ""
+        yield from _header(title, "At most")
         yield from (_row(what, _limit(constant, unit)) for what, unit, constant in limits)
-    yield from ("", _row("Setting", "Range"), _row("---", "---"))
+    yield ""
+    yield from _header("Setting", "Range")
     fields = {f"`{flag_name(name)}`": field for name, field, _ in definitions()}
     fields |= {f"`{name}` in `--speculative-config`": field for name, field in Speculation.model_fields.items()}
     yield from (_row(title, _bounds(field)) for title, field in fields.items() if _bounds(field))
 
 
-def lines() -> Iterator[str]:
-    yield from (_HEAD, "## Commands\n", _row("Command", "Job", "Flags besides the settings"), _row(*["---"] * 3))
+def _command_lines() -> Iterator[str]:
+    yield "## Commands\n"
+    yield from _header("Command", "Job", "Flags besides the settings")
     for name, command in commands():
-        own = [
-            each for each in command.params if isinstance(each, click.Option) and each.name not in Settings.model_fields
-        ]
-        yield _row(
-            f"`{name}`", (command.help or "").partition("\n\n")[0], " ".join(f"`{each.opts[0]}`" for each in own)
-        )
+        options = [param for param in command.params if isinstance(param, click.Option)]
+        flags = [f"`{option.opts[0]}`" for option in options if option.name not in Settings.model_fields]
+        summary, _, _ = (command.help or "").partition("\n\n")
+        yield _row(f"`{name}`", summary, " ".join(flags))
+
+
+def _setting_row(name: str, field: FieldInfo, flag: Flag) -> str:
+    option = option_for(name, field, flag)
+    meaning = str(option.help)
+    if flag.needs:
+        needs = " or ".join(f"`{flag_name(need).replace('=', ' ')}`" for need in flag.needs)
+        if flag.standalone_in_serve:
+            needs += ", except in `serve`"
+        meaning += f" Needs {needs}."
+    return _row(_spelled(option), meaning, ", ".join(dict.fromkeys(flag.commands)))
+
+
+def _setting_lines() -> Iterator[str]:
     for group in dict.fromkeys(flag.group for _, _, flag in definitions()):
-        yield from (f"\n## {group}\n", _row("Flag", "Meaning", "Taken by"), _row(*["---"] * 3))
-        for name, field, flag in definitions():
-            if flag.group == group:
-                option = option_for(name, field, flag)
-                needs = " or ".join(f"`{flag_name(need).replace('=', ' ')}`" for need in flag.needs)
-                needs += ", except in `serve`" * (flag.standalone_in_serve)
-                meaning = f"{option.help}{f' Needs {needs}.' * bool(needs)}"
-                yield _row(_spelled(option), meaning, ", ".join(dict.fromkeys(flag.commands)))
+        yield f"\n## {group}\n"
+        yield from _header("Flag", "Meaning", "Taken by")
+        yield from (_setting_row(name, field, flag) for name, field, flag in definitions() if flag.group == group)
+
+
+def lines() -> Iterator[str]:
+    """Yields the lines of the page."""
+    yield _HEAD
+    yield from _command_lines()
+    yield from _setting_lines()
     yield from _limit_lines()
 
 

@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 # Each is imported on first use, so that simulating never loads torch.
-_HOMES = {
+_MODULE_BY_NAME = {
     "LLM": "real.llm",
     "EngineError": "errors",
     "InputError": "errors",
@@ -53,11 +53,14 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'testbed' has no attribute {name!r}")
-    return getattr(import_module(f"testbed.{_HOMES[name]}"), name)
+    return getattr(import_module(f"testbed.{_MODULE_BY_NAME[name]}"), name)
 
 
 def __dir__() -> list[str]:
     """Leaves out what is not installed, since `help` fetches every name listed."""
-    return [*(name for name in __all__ if name != "LLM" or find_spec("torch")), "__version__"]
+    names = [*__all__, "__version__"]
+    if not find_spec("torch"):
+        names.remove("LLM")
+    return names

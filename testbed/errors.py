@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """Something the user gave is wrong. The message names the flag, or the file and line, and the mend."""
+    """Something the user gave is wrong. The message names the flag, or the file and line, and what to do."""
 
 
 class MissingExtraError(InputError, ImportError):
@@ -25,7 +25,7 @@ class WorkerError(RuntimeError):
 
 
 def choices_hint(given: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, and then all of them."""
+    """Returns the end of a message about an unknown name: the nearest known one, and then all of them."""
     names = list(known)
     nearest = difflib.get_close_matches(given, names, n=1)
     guess = f"Did you mean {nearest[0]}? " if nearest else ""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from testbed.config.fields import listed, pairs
+from testbed.config.fields import as_list, listed, pairs
 from testbed.config.settings import FLAGS, canonical, flag_name
 from testbed.errors import InputError
 
@@ -92,7 +92,7 @@ def _split_setting(name: str, value: Any) -> tuple[Any, Axes]:
 
 def _split_repeated(name: str, value: Any) -> tuple[Any, Axes]:
     """Splits a setting for which a list is one value, so that only a list of lists is an axis."""
-    items = list(value) if isinstance(value, list | tuple) else [value]
+    items = as_list(value)
     if items and all(isinstance(item, list | tuple) for item in items):
         return None, {(name, None): items}
     if not FLAGS[name].holds_groups:

@@ -25,30 +25,33 @@ def parse_lengths(text: str) -> DistributionSpec:
     """Reads `512`, `100-900`, `lognormal:MEAN:CV[:MAX]` or `exponential:MEAN[:MAX]`. Raises `ValueError`."""
     text = text.strip().lower()
     if match := re.fullmatch(rf"{_WHOLE}(?:\s*-\s*{_WHOLE})?", text):
-        spread = _uniform(int(match[1]), int(match[2] or match[1]))
+        spec = _uniform(int(match[1]), int(match[2] or match[1]))
     elif match := re.fullmatch(rf"lognormal:{_DECIMAL}:{_DECIMAL}(?::{_WHOLE})?", text):
-        spread = DistributionSpec("lognormal", 1, int(match[3] or MAX_TOKENS), float(match[1]), float(match[2]))
+        spec = DistributionSpec("lognormal", 1, int(match[3] or MAX_TOKENS), float(match[1]), float(match[2]))
     elif match := re.fullmatch(rf"exponential:{_DECIMAL}(?::{_WHOLE})?", text):
-        spread = DistributionSpec("exponential", 1, int(match[2] or MAX_TOKENS), float(match[1]), 1.0)
+        spec = DistributionSpec("exponential", 1, int(match[2] or MAX_TOKENS), float(match[1]), 1.0)
     else:
         raise ValueError(
             "write a positive whole number, a range such as 100-900, lognormal:MEAN:CV[:MAX] or exponential:MEAN[:MAX]"
         )
-    if not 1 <= spread.low <= spread.mean <= spread.high <= MAX_TOKENS:
+    if not 1 <= spec.low <= spec.mean <= spec.high <= MAX_TOKENS:
         raise ValueError(f"it should lie between 1 and {MAX_TOKENS:,}, with the lower number first")
-    return spread
+    return spec
 
 
 def parse_pauses(text: str) -> DistributionSpec:
     """Reads `5s` or `2s-20s`, in nanoseconds. Raises `ValueError`."""
     low, dash, high = text.partition("-")
-    spread = _uniform(*(parse_duration_ns(part, allow_zero=True) for part in (low, high if dash else low)))
-    if spread.low > spread.high:
+    if not dash:
+        high = low
+    spec = _uniform(parse_duration_ns(low, allow_zero=True), parse_duration_ns(high, allow_zero=True))
+    if spec.low > spec.high:
         raise ValueError("write the shorter time first")
-    return spread
+    return spec
 
 
 def lognormal_sigma(cv: float) -> float:
+    """Returns the sigma of the lognormal distribution that has this coefficient of variation."""
     return math.sqrt(math.log1p(cv * cv))
 
 

@@ -14,22 +14,23 @@ class KVGroups:
     window: int = 0
 
     def window_blocks(self, tokens: int, block_size: int) -> int:
-        """The most blocks that a windowed group holds while a step computes `tokens` of a request."""
+        """Returns the most blocks that a windowed group holds while a step computes `tokens` of a request."""
         return -(-(self.window - 2 + tokens) // block_size) + 1
 
     def blocks_for(self, length: int, budget: int, block_size: int) -> int:
-        """The most blocks that one request holds on its way to `length` tokens."""
+        """Returns the most blocks that one request holds on its way to `length` tokens."""
         blocks = -(-length // block_size)
         return self.full * blocks + self.windowed * min(blocks, self.window_blocks(budget, block_size))
 
     def longest_request(self, num_blocks: int, budget: int, block_size: int, at_most: int) -> int:
+        """Returns the length of the longest request that `num_blocks` hold, up to `at_most` tokens."""
         lengths = range(1, at_most + 1)
         return bisect_right(lengths, num_blocks, key=lambda length: self.blocks_for(length, budget, block_size))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineConfig:
-    """Names and meanings are vLLM's, except that `num_blocks` counts only usable blocks."""
+    """One engine's resolved limits. Names are vLLM's, but `num_blocks` counts only usable blocks."""
 
     max_num_batched_tokens: int
     max_num_seqs: int
@@ -59,4 +60,4 @@ class EngineConfig:
 
     @property
     def max_plans_in_flight(self) -> int:
-        return self.pipeline_parallel_size + self.runs_ahead
+        return self.pipeline_parallel_size + int(self.runs_ahead)

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from testbed.config.adapters import named_adapters
+from testbed.config.adapters import named_adapters, split_pair
 from testbed.config.distributions import parse_lengths, parse_pauses
 from testbed.config.files import MAX_NESTING, is_nested_too_deeply
 from testbed.config.units import parse_duration_ns
 
+# Sets of commands, for `Flag.commands`.
 SEARCHES = ("tune", "plan")
 SIMULATED = ("sim", *SEARCHES)
 # `calibrate` takes these to describe the server whose results it fits.
@@ -23,8 +24,9 @@ STUDIES = (*SINGLE_RUNS, *SEARCHES)
 # `llm` is the `testbed.LLM` class, which has an engine but no load.
 ENGINES = (*STUDIES, "llm", "calibrate", "serve")
 MEASURED = ("real", "llm")
-# Those that can talk to a server.
+# The commands that can talk to a server.
 REMOTE = ("real", "calibrate", "tune")
+# The commands that have a load, and those of them in which the user sets its pace.
 LOADS = (*STUDIES, "workload")
 PACED = (*SINGLE_RUNS, "workload")
 
@@ -32,7 +34,7 @@ _BEFORE_A_NAME = re.compile(r"[,;\s]+(?=[\w.-]+=)")
 
 
 class Group(BaseModel):
-    """Some of the settings. None stands for a default that depends on others."""
+    """The base of each group of settings. None stands for a default that depends on other settings."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -128,44 +130,68 @@ class Flag:
 
 
 def setting(default: Any, help_text: str, flag: Flag, **bounds: Any) -> Any:
+    """Defines a setting. `bounds` are those of a Pydantic `Field`, such as `ge` and `le`."""
     field = Field(default, description=help_text, **bounds)
     field.metadata.append(flag)
     return field
 
 
+def key_name(key: Any) -> str:
+    """Returns a key or a flag as a setting's name is written: `--max-num-seqs` becomes `max_num_seqs`."""
+    return str(key).strip().lstrip("-").replace("-", "_")
+
+
+def as_list(value: Any) -> list[Any]:
+    """Returns the items of a list or a tuple, and anything else as the only item."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value]
+
+
 def listed(value: Any) -> list[Any]:
-    """One value, a list, or text with commas, as a flat list."""
+    """Returns one value, a list, or text with commas, as a flat list."""
     if value is None:
         return []
-    items = value if isinstance(value, list | tuple) else [value]
-    parts = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
-    return [part.strip() if isinstance(part, str) else part for part in parts]
+    parts: list[Any] = []
+    for item in as_list(value):
+        if isinstance(item, str):
+            parts += [part.strip() for part in item.split(",")]
+        else:
+            parts.append(item)
+    return parts
 
 
 def pairs(value: Any) -> dict[str, Any]:
-    """A mapping, a JSON object, text such as `gpu=a100 replicas=2`, or a list of those. Raises `ValueError`."""
-    items: list[tuple[Any, Any]]
-    if isinstance(value, Mapping):
-        items = list(value.items())
-    elif isinstance(value, list | tuple):
-        items = [item for part in value for item in pairs(part).items()]
-    elif isinstance(value, str) and value.lstrip().startswith("{"):
-        try:
-            items = list(json.loads(value).items())
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise ValueError(f"it is not valid JSON: {error}") from None
-        if is_nested_too_deeply(items):
-            raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
-    elif isinstance(value, str) and re.match(r"\s*[\w.-]+=", value):
-        items = [part.partition("=")[::2] for part in _BEFORE_A_NAME.split(value.strip())]
-    else:
-        raise ValueError("write NAME=VALUE, and several with spaces between them")
+    """Reads a mapping, a JSON object, text such as `gpu=a100 replicas=2`, or a list of those. Raises `ValueError`."""
     named: dict[str, Any] = {}
-    for key, item in items:
-        if (name := str(key).strip().lstrip("-").replace("-", "_")) in named:
+    for key, item in _pair_items(value):
+        name = key_name(key)
+        if name in named:
             raise ValueError(f"{name} is given twice")
         named[name] = item
     return named
+
+
+def _pair_items(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return [item for part in value for item in pairs(part).items()]
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        return _json_items(value)
+    if isinstance(value, str) and re.match(r"\s*[\w.-]+=", value):
+        return [split_pair(part) for part in _BEFORE_A_NAME.split(value.strip())]
+    raise ValueError("write NAME=VALUE, and several with spaces between them")
+
+
+def _json_items(text: str) -> list[tuple[Any, Any]]:
+    try:
+        items = list(json.loads(text).items())
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    if is_nested_too_deeply(items):
+        raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
+    return items
 
 
 def _no_bool(value: Any) -> Any:
@@ -175,7 +201,9 @@ def _no_bool(value: Any) -> Any:
 
 
 def _path_text(value: Any) -> Any:
-    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+    if isinstance(value, str | os.PathLike):
+        return os.path.expanduser(value)  # noqa: PTH111
+    return value
 
 
 def _duration(value: Any) -> str:
@@ -189,8 +217,13 @@ def _delay(value: Any) -> str:
 
 
 def _lengths(value: Any) -> int | str:
-    spread = parse_lengths(str(int(value) if isinstance(value, float) and value.is_integer() else value))
-    return int(spread.low) if spread.low == spread.high else str(value).strip()
+    """Returns a fixed length as a number, and a distribution as its text."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    lengths = parse_lengths(str(value))
+    if lengths.low == lengths.high:
+        return int(lengths.low)
+    return str(value).strip()
 
 
 def _pauses(value: Any) -> str:
@@ -204,8 +237,10 @@ def _policy(value: Any) -> Any:
     return value
 
 
-def _each_pairs(value: Any) -> list[dict[str, Any]]:
-    return [pairs(item) for item in (value if isinstance(value, list | tuple) else [] if value is None else [value])]
+def _pairs_list(value: Any) -> list[dict[str, Any]]:
+    if value is None:
+        return []
+    return [pairs(item) for item in as_list(value)]
 
 
 Count = Annotated[int, BeforeValidator(_no_bool)]
@@ -220,4 +255,4 @@ PolicyName = Annotated[str | type[Any], BeforeValidator(_policy)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Pairs = Annotated[dict[str, Any], BeforeValidator(pairs)]
 Adapters = Annotated[dict[str, str], BeforeValidator(named_adapters)]
-PairsList = Annotated[tuple[dict[str, Any], ...], BeforeValidator(_each_pairs)]
+PairsList = Annotated[tuple[dict[str, Any], ...], BeforeValidator(_pairs_list)]

@@ -24,34 +24,51 @@ _REPLACES = {
 
 
 def load_values(command: str, config: str | Path | None, overrides: dict[str, Any]) -> dict[str, Any]:
-    """The values in the file `config`, if there is one, with `overrides` on top."""
-    values: dict[str, Any] = {}
+    """Returns the values in the file `config`, if there is one, with `overrides` on top. Raises `InputError`."""
     overrides = canonical(overrides)
-    is_run = False
-    if config is not None:
-        path = Path(config).expanduser()
-        content = read_mapping(path / "run.json" if path.is_dir() else path, "--config")
-        is_run = "format_version" in content and isinstance(content.get("config"), dict)
-        values = _chosen_in(content, overrides) if is_run else canonical(content)
-        values = _yielding_to_preset(values, overrides.get("preset"))
-        # A search chooses its own runs, whatever those were that the file came from.
-        finds_capacity = overrides.get("find_capacity") is True
-        unwanted = ["request_rate"] * finds_capacity
-        if is_run and (finds_capacity or command in SEARCHES):
-            unwanted += ["trim"] + ["num_prompts"] * ("trace" not in values)
-        if is_run and command in SIMULATED:
-            unwanted += [*ServerSettings.model_fields, "num_warmups"]
-        if is_run and command != "sim" and "engine_version" not in content["config"]:
-            # Such a run may hold the real engine's defaults, which nobody chose. Advice must not pin them.
-            unwanted += [name for name, default in asdict(TESTBED_DEFAULTS).items() if values.get(name) == default]
-        values = {name: value for name, value in values.items() if name not in unwanted}
-        if is_run and not overrides.get("url"):
-            values = _block_size_on_other_back_end(command, content) | values
+    content = _read_config(config)
+    is_run = "format_version" in content and isinstance(content.get("config"), dict)
+    if is_run:
+        values = _run_values(command, content, overrides)
+    else:
+        values = _without_preset_policies(canonical(content), overrides)
+    if overrides.get("find_capacity") is True:
+        # The search chooses the rates.
+        values.pop("request_rate", None)
     values |= overrides
-    # A stored run's own settings already hold what it took from its trace.
+    # A stored run's settings already hold what it took from its trace.
     if is_run and "trace" not in overrides:
         return values
     return settings_of_replay(command, values) | values
+
+
+def _read_config(config: str | Path | None) -> dict[str, Any]:
+    if config is None:
+        return {}
+    path = Path(config).expanduser()
+    if path.is_dir():
+        path /= "run.json"
+    return read_mapping(path, "--config")
+
+
+def _run_values(command: str, run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings of a stored run that `command` takes over."""
+    values = _without_preset_policies(_chosen_in(run, overrides), overrides)
+    unwanted = set()
+    if overrides.get("find_capacity") is True or command in SEARCHES:
+        # A search chooses the length of its runs, whatever that of the stored one was.
+        unwanted.add("trim")
+        if "trace" not in values:
+            unwanted.add("num_prompts")
+    if command in SIMULATED:
+        unwanted.update(ServerSettings.model_fields, ["num_warmups"])
+    if command != "sim" and "engine_version" not in run["config"]:
+        # Such a run may hold the real engine's defaults, which nobody chose. Advice must not pin them.
+        unwanted.update(name for name, default in asdict(TESTBED_DEFAULTS).items() if values.get(name) == default)
+    values = {name: value for name, value in values.items() if name not in unwanted}
+    if overrides.get("url"):
+        return values
+    return _block_size_on_other_back_end(command, run) | values
 
 
 def _block_size_on_other_back_end(command: str, run: dict[str, Any]) -> dict[str, Any]:
@@ -62,39 +79,56 @@ def _block_size_on_other_back_end(command: str, run: dict[str, Any]) -> dict[str
     return {}
 
 
-def _yielding_to_preset(values: dict[str, Any], preset: Any) -> dict[str, Any]:
-    """A file's settings, less the policies that a `--preset` flag replaces and their parameters."""
-    replaced = {kind for kind, name in PRESETS.get(str(preset), {}).items() if values.get(kind, name) != name}
+def _without_preset_policies(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Returns a file's settings, less the policies that a `--preset` flag replaces and their parameters."""
+    preset = PRESETS.get(str(overrides.get("preset")), {})
+    replaced = {kind for kind, name in preset.items() if values.get(kind, name) != name}
     kept = {name: value for name, value in values.items() if name not in replaced}
-    if replaced and isinstance(given := kept.get("policy_param"), dict):
-        kept["policy_param"] = {key: own for key, own in given.items() if str(key).partition(".")[0] not in replaced}
+    parameters = kept.get("policy_param")
+    if replaced and isinstance(parameters, dict):
+        kept["policy_param"] = {
+            key: value for key, value in parameters.items() if str(key).partition(".")[0] not in replaced
+        }
     return kept
 
 
 def _chosen_in(run: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """A stored run's settings, less the defaults, so that another command or load can take them over."""
+    """Returns a stored run's settings, less the defaults, so that another command or load can take them over.
+
+    Raises `InputError` if a trace or a policy's file that they still name has changed since the run.
+    """
     defaults = Settings().as_config("sim") | Settings().as_config("real") | {"model": None}
     values = {name: value for name, value in canonical(run["config"]).items() if value != defaults.get(name)}
     for name in overrides:
-        values = {key: value for key, value in values.items() if key != name and key not in _REPLACES.get(name, ())}
+        for replaced in (name, *_REPLACES.get(name, ())):
+            values.pop(replaced, None)
     if "trace" in values and trace_digest(Path(str(values["trace"]))) not in (None, run.get("trace_sha256")):
         raise InputError(
             f"--config: {values['trace']} has changed since that run. To use it as it is now, name it with --trace."
         )
-    pools = run["pools"] if isinstance(run.get("pools"), list) else []
-    for owner in (run, *pools):
-        policies = owner.get("policies") if isinstance(owner, dict) else None
-        for kind, policy in policies.items() if isinstance(policies, dict) else ():
+    for owner in (run, *_mappings_in(run.get("pools"))):
+        policies = owner.get("policies")
+        if not isinstance(policies, dict):
+            continue
+        for kind, policy in policies.items():
             if isinstance(policy, dict):
                 _check_source(kind, policy, values)
     return values
 
 
+def _mappings_in(items: Any) -> list[dict[str, Any]]:
+    """Returns the mappings in a stored list. A damaged run may hold anything in its place."""
+    if not isinstance(items, list):
+        return []
+    return [item for item in items if isinstance(item, dict)]
+
+
 def _check_source(kind: str, policy: dict[str, Any], values: dict[str, Any]) -> None:
-    """`values` name the policy's file in full, wherever they still use it."""
-    pools = values["pool"] if isinstance(values.get("pool"), list) else []
-    for own in (values, values.get("prefill_config"), values.get("decode_config"), *pools):
-        named = str(own.get(kind, "")) if isinstance(own, dict) else ""
+    """Raises `InputError` if `values` still name the file of a stored policy, and its source has changed."""
+    sides = _mappings_in([values.get("prefill_config"), values.get("decode_config")])
+    for owner in (values, *sides, *_mappings_in(values.get("pool"))):
+        # A run names the file in full.
+        named = str(owner.get(kind, ""))
         file = Path(named.rpartition(":")[0])
         if file.suffix != ".py" or Path(named).name != Path(str(policy.get("name"))).name:
             continue

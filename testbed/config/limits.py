@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from typing import NamedTuple
 
 from testbed.config.distributions import MAX_TOKENS
 from testbed.config.engine import EngineConfig, KVGroups
@@ -14,9 +15,21 @@ from testbed.config.units import GIB, NS_PER_MS
 from testbed.errors import InputError
 
 _ONE_GROUP = KVGroups()
+
+
+class _PresetLimit(NamedTuple):
+    """A latency limit that one of a preset's policies aims at."""
+
+    kind: str
+    parameter: str
+    # An SLO on any of these gives the limit too.
+    metrics: tuple[str, ...]
+    assumed_ns: int
+
+
 _PRESET_LIMITS = (
-    ("scheduler", "ttft_s", ("ttft",), ASSUMED_TTFT_NS),
-    ("chunking", "limit_s", ("itl", "tpot"), ASSUMED_ITL_NS),
+    _PresetLimit("scheduler", "ttft_s", ("ttft",), ASSUMED_TTFT_NS),
+    _PresetLimit("chunking", "limit_s", ("itl", "tpot"), ASSUMED_ITL_NS),
 )
 
 
@@ -32,56 +45,33 @@ def resolve_limits(
     warnings: list[str],
     kv_groups: KVGroups = _ONE_GROUP,
 ) -> EngineConfig:
-    """`blocks_that_fit` takes a token budget and a number of sequences. Notices go to `warnings`."""
+    """Returns an engine's limits, with each that the user left open filled in. Raises `InputError`.
+
+    `blocks_that_fit` takes a token budget and a number of sequences. Notices go to `warnings`.
+    """
     in_effect = engine_defaults.overridden_by(settings)
-    chunked = _chunking(settings, chunk_by_default, warnings)
-    warnings += _assumed_limits(settings)
-    budget = settings.max_num_batched_tokens or max(batch_limits[0], settings.max_num_seqs or 0)
-    seqs = settings.max_num_seqs or min(batch_limits[1], budget)
-    if seqs > budget:
-        warnings.append(
-            f"--max-num-seqs {seqs} is above the token budget of {budget}, which vLLM would refuse. "
-            f"At most {budget} requests advance in a step."
+    chunked = _is_chunked(settings, chunk_by_default, warnings)
+    warnings += _assumed_limit_warnings(settings)
+    budget, seqs = _batch_limits(settings, batch_limits, warnings)
+    if settings.max_model_len and model_limit and settings.max_model_len > model_limit:
+        raise InputError(
+            f"--max-model-len {settings.max_model_len} is above the model's limit of {model_limit}. Lower it."
         )
-    length = settings.max_model_len
-    if length and model_limit and length > model_limit:
-        raise InputError(f"--max-model-len {length} is above the model's limit of {model_limit}. Lower it.")
 
     def pool_blocks(budget: int) -> int:
         return settings.num_blocks or blocks_that_fit(budget, seqs)
 
     def pool_tokens(budget: int) -> int:
-        """The longest request that the pool holds."""
+        """Returns the length of the longest request that the pool holds."""
         return kv_groups.longest_request(pool_blocks(budget), budget, in_effect.block_size, MAX_TOKENS)
 
-    longest = length or model_limit or MAX_TOKENS
+    longest = settings.max_model_len or model_limit or MAX_TOKENS
     if not chunked and budget < longest:
-        if settings.max_num_batched_tokens is None:
-            # A larger budget needs more memory for activations, which shrinks the pool.
-            room = bisect_left(range(longest + 1), True, budget, key=lambda tokens: pool_tokens(tokens) < tokens)
-            if (raised := length or room - 1) > budget:
-                budget = raised
-                warnings.append(f"Without chunked prefill a prompt must fit one step: the budget is now {budget}.")
-        elif length:
-            raise InputError(
-                f"Without chunked prefill, --max-num-batched-tokens {budget} must be at least "
-                f"--max-model-len {length}. Raise the first or lower the second."
-            )
-        else:
-            warnings.append(f"Without chunked prefill a prompt must fit one step: --max-model-len is {budget}.")
+        budget = _budget_for_whole_prompts(settings, budget, longest, pool_tokens, warnings)
         longest = min(longest, budget)
 
     pool = pool_tokens(budget)
-    if pool < 2:
-        raise InputError(
-            f"No memory is left for the KV cache beside {budget} tokens and {seqs} sequences a step. Lower "
-            "--max-num-batched-tokens or --max-num-seqs, or give the model more memory."
-        )
-    if length and length > pool:
-        raise InputError(
-            f"--max-model-len {length} is above the {pool} tokens that the KV pool holds. "
-            "Lower it, or enlarge the pool: see --gpu-memory-utilization, --num-blocks and --tensor-parallel-size."
-        )
+    _check_pool(settings, pool, budget, seqs)
     if pool < longest:
         warnings.append(f"The KV pool holds only {pool} tokens, so that is --max-model-len.")
     if settings.num_blocks and settings.gpu_memory_utilization:
@@ -98,32 +88,97 @@ def resolve_limits(
         async_scheduling=in_effect.async_scheduling,
         pipeline_parallel_size=settings.pipeline_parallel_size,
         kv_groups=kv_groups,
-        swap_blocks=int(settings.swap_space * GIB // block_bytes) if settings.preemption_mode == "swap" else 0,
-        draft_tokens=speculation.num_speculative_tokens if (speculation := Speculation.of(settings)) else 0,
+        swap_blocks=_swap_blocks(settings, block_bytes),
+        draft_tokens=_draft_tokens(settings),
         max_loras=adapter_slots(settings),
     )
 
 
 def adapter_slots(settings: Settings) -> int:
+    """Returns how many LoRA adapters can be active at once. Raises `InputError`."""
     if settings.lora_modules and settings.enable_lora is False:
         raise InputError("--lora-modules adds adapters, which --no-enable-lora forbids. Leave one out.")
     return min(settings.max_loras, len(settings.lora_modules or ()))
 
 
-def _assumed_limits(settings: Settings) -> list[str]:
-    """Warns where a preset's policies have no limit to go by. Tenants may bring their own."""
+def _batch_limits(settings: Settings, defaults: tuple[int, int], warnings: list[str]) -> tuple[int, int]:
+    """Returns `max_num_batched_tokens` and `max_num_seqs`. A default of one yields to a given value of the other."""
+    default_budget, default_seqs = defaults
+    budget = settings.max_num_batched_tokens or max(default_budget, settings.max_num_seqs or 0)
+    seqs = settings.max_num_seqs or min(default_seqs, budget)
+    if seqs > budget:
+        warnings.append(
+            f"--max-num-seqs {seqs} is above the token budget of {budget}, which vLLM would refuse. "
+            f"At most {budget} requests advance in a step."
+        )
+    return budget, seqs
+
+
+def _budget_for_whole_prompts(
+    settings: Settings, budget: int, longest: int, pool_tokens: Callable[[int], int], warnings: list[str]
+) -> int:
+    """Returns the token budget without chunked prefill: a default one is raised towards the `longest` request."""
+    if settings.max_num_batched_tokens is not None:
+        if settings.max_model_len:
+            raise InputError(
+                f"Without chunked prefill, --max-num-batched-tokens {budget} must be at least "
+                f"--max-model-len {settings.max_model_len}. Raise the first or lower the second."
+            )
+        warnings.append(f"Without chunked prefill a prompt must fit one step: --max-model-len is {budget}.")
+        return budget
+    # A larger budget needs more memory for activations, which shrinks the pool.
+    first_too_large = bisect_left(range(longest + 1), True, budget, key=lambda tokens: pool_tokens(tokens) < tokens)
+    raised = settings.max_model_len or first_too_large - 1
+    if raised <= budget:
+        return budget
+    warnings.append(f"Without chunked prefill a prompt must fit one step: the budget is now {raised}.")
+    return raised
+
+
+def _check_pool(settings: Settings, pool_tokens: int, budget: int, seqs: int) -> None:
+    if pool_tokens < 2:
+        raise InputError(
+            f"No memory is left for the KV cache beside {budget} tokens and {seqs} sequences a step. Lower "
+            "--max-num-batched-tokens or --max-num-seqs, or give the model more memory."
+        )
+    if settings.max_model_len and settings.max_model_len > pool_tokens:
+        raise InputError(
+            f"--max-model-len {settings.max_model_len} is above the {pool_tokens} tokens that the KV pool holds. "
+            "Lower it, or enlarge the pool: see --gpu-memory-utilization, --num-blocks and --tensor-parallel-size."
+        )
+
+
+def _swap_blocks(settings: Settings, block_bytes: float) -> int:
+    if settings.preemption_mode != "swap":
+        return 0
+    return int(settings.swap_space * GIB // block_bytes)
+
+
+def _draft_tokens(settings: Settings) -> int:
+    speculation = Speculation.of(settings)
+    return speculation.num_speculative_tokens if speculation else 0
+
+
+def _assumed_limit_warnings(settings: Settings) -> list[str]:
+    """Warns where a preset's policies have no limit to go by. Tenants may bring limits with them."""
     if settings.preset == "none" or settings.tenant:
         return []
-    known = {*(slo.metric for slo in parse_slos(settings.slo)), *(settings.policy_param or ())}
-    return [
-        f"--preset {settings.preset} has no {metrics[0].upper()} limit to go by, so it aims at {ns // NS_PER_MS:,} ms. "
-        f"Give one in an SLO, or as --policy-param {kind}.{parameter}=SECONDS."
-        for kind, parameter, metrics, ns in _PRESET_LIMITS
-        if getattr(settings, kind) == PRESETS[settings.preset][kind] and not known & {f"{kind}.{parameter}", *metrics}
-    ]
+    slo_metrics = {slo.metric for slo in parse_slos(settings.slo)}
+    warnings = []
+    for limit in _PRESET_LIMITS:
+        parameter = f"{limit.kind}.{limit.parameter}"
+        is_preset_policy = getattr(settings, limit.kind) == PRESETS[settings.preset][limit.kind]
+        is_given = parameter in (settings.policy_param or ()) or slo_metrics.intersection(limit.metrics)
+        if is_preset_policy and not is_given:
+            warnings.append(
+                f"--preset {settings.preset} has no {limit.metrics[0].upper()} limit to go by, so it aims at "
+                f"{limit.assumed_ns // NS_PER_MS:,} ms. Give one in an SLO, or as --policy-param {parameter}=SECONDS."
+            )
+    return warnings
 
 
-def _chunking(settings: Settings, by_default: bool, warnings: list[str]) -> bool:
+def _is_chunked(settings: Settings, by_default: bool, warnings: list[str]) -> bool:
+    """Says whether prefill is chunked. A flag that splits prompts turns that on. Raises `InputError`."""
     splitters = [flag_name(name) for name in ("long_prefill_token_threshold", "chunking") if settings.changed(name)]
     if not splitters:
         return by_default if settings.enable_chunked_prefill is None else settings.enable_chunked_prefill

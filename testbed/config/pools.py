@@ -1,26 +1,30 @@
 """Splits a cluster's settings into pools, each of replicas that are alike."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from testbed.config.engines.defaults import real_block_size
 from testbed.config.groups.cluster import MAX_REPLICAS
-from testbed.config.settings import Settings, definitions, flag_name, settings_where
+from testbed.config.settings import ENGINE_GROUPS, Settings, flag_name, settings_where
 from testbed.errors import InputError
 
 MAX_REAL_REPLICAS = 64
 Role = Literal["combined", "prefill", "decode"]
-_OF_A_FLEET = settings_where(lambda flag: flag.scope == "fleet")
-_OF_A_REPLICA = tuple(
-    name
-    for name, _, flag in definitions("sim")
-    if flag.group in ("Deployment", "Engine", "Policy", "Simulator") and flag.scope == "replica"
+# What the prefill and the decode fleet may each set, besides the settings of a replica.
+_FLEET_SETTINGS = settings_where(lambda flag: flag.scope == "fleet")
+_REPLICA_SETTINGS = settings_where(
+    lambda flag: flag.scope == "replica" and "sim" in flag.commands and flag.group in (*ENGINE_GROUPS, "Simulator")
+)
+_REAL_SETTINGS = settings_where(
+    lambda flag: ("real" in flag.commands or "serve" in flag.commands) and flag.serve_mode != "simulated"
 )
 
 
 @dataclass(frozen=True)
 class Pool:
+    """Replicas that have one role and the same settings."""
+
     role: Role
     # Its `replicas` are this pool's.
     settings: Settings
@@ -29,26 +33,14 @@ class Pool:
 
 
 def pools_of(settings: Settings) -> list[Pool]:
-    """One, one for each `--pool`, or one for prefill and one for decode. Raises `InputError`."""
+    """Returns one pool, one for each `--pool`, or one for prefill and one for decode. Raises `InputError`."""
     layouts = [flag_name(name) for name in ("replicas", "pool", "prefill_replicas") if settings.changed(name)]
     if len(layouts) > 1:
         raise InputError(f"{layouts[0]} and {layouts[1]} each say which replicas there are. Leave one out.")
     if settings.pool:
-        if settings.autoscale != "none":
-            raise InputError("--autoscale cannot tell which --pool to grow. Use --replicas with it.")
-        pools = [
-            _pool("combined", settings, own, _OF_A_REPLICA, f"--pool {n}") for n, own in enumerate(settings.pool, 1)
-        ]
+        pools = _mixed_pools(settings)
     elif settings.prefill_replicas:
-        # Both sides must lay out KV in one format.
-        allowed = tuple(name for name in (*_OF_A_REPLICA, *_OF_A_FLEET) if name not in ("replicas", "kv_cache_dtype"))
-        prefill = settings.replace(replicas=settings.prefill_replicas, speculative_config=None)
-        decode = settings.replace(replicas=settings.decode_replicas)
-        drafting = tuple(name for name in allowed if name != "speculative_config")
-        pools = [
-            _pool("prefill", prefill, settings.prefill_config or {}, drafting, "--prefill-config"),
-            _pool("decode", decode, settings.decode_config or {}, allowed, "--decode-config"),
-        ]
+        pools = _disaggregated_pools(settings)
     else:
         pools = [Pool("combined", settings)]
     if sum(pool.settings.replicas for pool in pools) > 2 * MAX_REPLICAS:
@@ -57,20 +49,15 @@ def pools_of(settings: Settings) -> list[Pool]:
 
 
 def real_pools_of(settings: Settings) -> list[Pool]:
-    """Those of `testbed real` or `testbed serve`. Raises `InputError`."""
+    """Returns the pools of `testbed real` or `testbed serve`. Raises `InputError` for what only the simulator does."""
     pools = pools_of(settings)
-    offered = {name for own in ("real", "serve") for name, _, _ in definitions(own)} - {
-        *settings_where(lambda flag: flag.serve_mode == "simulated")
-    }
+    simulator_only = sorted({*_REPLICA_SETTINGS, *_FLEET_SETTINGS}.difference(_REAL_SETTINGS))
     for pool in pools:
-        for name in sorted(set(filter(pool.settings.changed, _OF_A_REPLICA + _OF_A_FLEET))):
-            if pool.flag and name not in offered:
+        for name in simulator_only:
+            if pool.flag and pool.settings.changed(name):
                 raise InputError(f"{pool.flag}: {name} is only for the simulator. Leave it out.")
         check_layout(pool.settings)
-    first, last = (pool.settings.replace(block_size=real_block_size(pool.settings)) for pool in (pools[0], pools[-1]))
-    for name in ("block_size", "quantization", "lora_modules"):
-        if getattr(first, name) != getattr(last, name):
-            raise InputError(f"{flag_name(name)} must be the same for prefill and decode, or their KV is not.")
+    _check_same_kv(pools[0].settings, pools[-1].settings)
     if settings.kv_connector == "store" and settings.kv_tier != "shared":
         raise InputError("--kv-connector store needs --kv-tier shared. Add that, or leave it out.")
     if sum(pool.settings.replicas for pool in pools) > MAX_REAL_REPLICAS:
@@ -79,7 +66,7 @@ def real_pools_of(settings: Settings) -> list[Pool]:
 
 
 def check_layout(settings: Settings) -> None:
-    """Of a real engine. Raises `InputError`."""
+    """Raises `InputError` for a layout that the real engine cannot run."""
     if settings.distributed_executor_backend != "ray" and settings.ray_address and settings.backend != "hybrid":
         raise InputError("--ray-address does nothing without --distributed-executor-backend ray. Add that.")
     if settings.distributed_executor_backend == "ray" and settings.devices_per_replica == 1:
@@ -93,24 +80,58 @@ def check_layout(settings: Settings) -> None:
 
 
 def check_tier(settings: Settings) -> None:
+    """Raises `InputError` for a KV tier without prefix caching."""
     if settings.kv_tier != "none" and not settings.enable_prefix_caching:
         raise InputError("--kv-tier is a prefix cache, which --no-enable-prefix-caching forbids. Leave one out.")
 
 
-def _pool(role: Role, base: Settings, given: Mapping[str, Any], allowed: tuple[str, ...], flag: str) -> Pool:
-    """A key such as `scheduler.ageing_s` is a policy's parameter. A pool with a policy of its own inherits none."""
+def _check_same_kv(prefill: Settings, decode: Settings) -> None:
+    prefill = prefill.replace(block_size=real_block_size(prefill))
+    decode = decode.replace(block_size=real_block_size(decode))
+    for name in ("block_size", "quantization", "lora_modules"):
+        if getattr(prefill, name) != getattr(decode, name):
+            raise InputError(f"{flag_name(name)} must be the same for prefill and decode, or their KV is not.")
+
+
+def _mixed_pools(settings: Settings) -> list[Pool]:
+    if settings.autoscale != "none":
+        raise InputError("--autoscale cannot tell which --pool to grow. Use --replicas with it.")
+    return [
+        _pool("combined", settings, given, _REPLICA_SETTINGS, f"--pool {number}")
+        for number, given in enumerate(settings.pool, 1)
+    ]
+
+
+def _disaggregated_pools(settings: Settings) -> list[Pool]:
+    # Both sides must lay out KV in one format, and only the decode side drafts.
+    decode_keys = [
+        name for name in (*_REPLICA_SETTINGS, *_FLEET_SETTINGS) if name not in ("replicas", "kv_cache_dtype")
+    ]
+    prefill_keys = [name for name in decode_keys if name != "speculative_config"]
+    prefill = settings.replace(replicas=settings.prefill_replicas, speculative_config=None)
+    decode = settings.replace(replicas=settings.decode_replicas)
+    return [
+        _pool("prefill", prefill, settings.prefill_config or {}, prefill_keys, "--prefill-config"),
+        _pool("decode", decode, settings.decode_config or {}, decode_keys, "--decode-config"),
+    ]
+
+
+def _pool(role: Role, base: Settings, given: Mapping[str, Any], allowed: Collection[str], flag: str) -> Pool:
+    """Builds a pool from the study's settings and the pairs that its `flag` gave.
+
+    A key such as `scheduler.ageing_s` is a policy's parameter. A pool that names a policy inherits no parameter of it.
+    """
     parameters = {key: value for key, value in given.items() if "." in key}
-    own = base.overridden({key: value for key, value in given.items() if "." not in key}, allowed, flag)
-    if own.policy_param == base.policy_param:
-        inherited = (base.policy_param or {}).items()
-        parameters = {key: value for key, value in inherited if key.partition(".")[0] not in given} | parameters
-    else:
-        parameters = (own.policy_param or {}) | parameters
-    return Pool(role, own.replace(policy_param=parameters or None), flag)
+    overrides = {key: value for key, value in given.items() if "." not in key}
+    settings = base.overridden(overrides, allowed, flag)
+    inherited = settings.policy_param or {}
+    if settings.policy_param == base.policy_param:
+        inherited = {key: value for key, value in inherited.items() if key.partition(".")[0] not in given}
+    return Pool(role, settings.replace(policy_param=(inherited | parameters) or None), flag)
 
 
 def _autoscaled(pool: Pool, study: Settings) -> Settings:
-    """A run starts with at least the fewest replicas."""
+    """Returns a pool's settings, with at least `min_replicas` at the start. Raises `InputError` for bad bounds."""
     settings = pool.settings
     if settings.autoscale == "none":
         return settings

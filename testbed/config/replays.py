@@ -13,7 +13,7 @@ from testbed.errors import InputError
 def settings_of_replay(command: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the run's settings that shaped its traffic but are not in its table of requests.
 
-    The user's own `given` settings go on top. The result is empty if the trace is not a stored run.
+    The user's `given` settings go on top. The result is empty if the trace is not a stored run.
     The run's concurrency comes with its `Trace`, as a benchmark's does.
     """
     stored = _stored_config(given.get("trace"))
@@ -21,10 +21,12 @@ def settings_of_replay(command: str, given: Mapping[str, Any]) -> dict[str, Any]
     if not ({"lora_modules", "url", "launch"} & given.keys()):
         names += ["lora_modules", "max_loras"]
     defaults = {name: field.default for name, field, _ in definitions(command)}
-    return {name: stored[name] for name in names if name in defaults and stored.get(name) not in (None, defaults[name])}
+    offered = [name for name in names if name in defaults]
+    return {name: stored[name] for name in offered if stored.get(name) not in (None, defaults[name])}
 
 
 def _stored_config(trace: Any) -> dict[str, Any]:
+    """Returns the settings of the run that `trace` names, or nothing if it names none."""
     if not isinstance(trace, str | os.PathLike):
         return {}
     path = Path(os.path.expanduser(trace))  # noqa: PTH111

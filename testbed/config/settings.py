@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from testbed.config.fields import MEASURED, Flag
+from testbed.config.fields import MEASURED, Flag, key_name
 from testbed.config.groups.cluster import ClusterSettings
 from testbed.config.groups.deployment import DeploymentSettings
 from testbed.config.groups.engine import PRESETS, EngineSettings
@@ -22,10 +22,11 @@ class Settings(StudySettings, LoadSettings, ServerSettings, ClusterSettings, Eng
     """What the user asked for."""
 
     def replace(self, **changes: Any) -> "Settings":
-        """A copy with values that the caller knows to be valid."""
+        """Returns a copy with values that the caller knows to be valid."""
         return self.model_copy(update=changes)
 
     def changed(self, name: str) -> bool:
+        """Says whether a setting differs from its default."""
         return bool(getattr(self, name) != Settings.model_fields[name].default)
 
     @property
@@ -35,23 +36,25 @@ class Settings(StudySettings, LoadSettings, ServerSettings, ClusterSettings, Eng
     def overridden(
         self, overrides: Mapping[str, Any], allowed: Collection[str], flag: str, allow_idle: bool = False
     ) -> "Settings":
-        """A copy for one pool or tenant, whose `flag` gave `overrides`. Raises `InputError`."""
+        """Returns a validated copy for one pool or tenant, whose `flag` gave `overrides`. Raises `InputError`."""
         overrides = canonical(overrides)
         try:
             for name in overrides:
                 if name not in allowed:
                     raise InputError(f"it does not take {name}. {choices_hint(name, allowed)}")
-            own = _validated(overrides)
-            settings = self.replace(**{name: getattr(own, name) for name in overrides})
-            _refuse_idle(settings, () if allow_idle else overrides)
+            parsed = _validated(overrides)
+            settings = self.replace(**{name: getattr(parsed, name) for name in overrides})
+            if not allow_idle:
+                _refuse_idle(settings, overrides)
         except InputError as error:
             raise InputError(f"{flag}: {error}") from None
         return settings
 
     def as_config(self, command: str) -> dict[str, Any]:
-        """The settings of a command as JSON values, which `parse_settings` reads back."""
-        config = {name: json_value(getattr(self, name)) for name, _, _ in definitions(command) if FLAGS[name].stored}
-        if len(config.get("request_rate", "..")) < 2:
+        """Returns the settings of a command as JSON values, which `parse_settings` reads back."""
+        config = {name: json_value(getattr(self, name)) for name, _, flag in definitions(command) if flag.stored}
+        if "request_rate" in config and len(self.request_rate) < 2:
+            # Only a sweep is stored as a list.
             config["request_rate"] = next(iter(config["request_rate"]), None)
         return config
 
@@ -61,6 +64,7 @@ def _flag_of(field: FieldInfo) -> Flag:
 
 
 FLAGS = {name: _flag_of(field) for name, field in Settings.model_fields.items()}
+_NAME_BY_ALIAS = {key_name(alias): name for name, flag in FLAGS.items() for alias in flag.aliases}
 
 
 def settings_where(has_property: Callable[[Flag], bool]) -> tuple[str, ...]:
@@ -76,20 +80,25 @@ REPEATABLE_SETTINGS = settings_where(lambda flag: flag.repeatable)
 
 
 def refuse_changed(settings: Settings, names: Iterable[str], job: str) -> None:
-    for name in filter(settings.changed, names):
-        raise InputError(f"{flag_name(name)} does not apply to {job}. Leave it out.")
+    """Raises `InputError` if any of the settings in `names`, which do not apply to `job`, differs from its default."""
+    for name in names:
+        if settings.changed(name):
+            raise InputError(f"{flag_name(name)} does not apply to {job}. Leave it out.")
 
 
 def json_value(value: Any) -> Any:
+    """Returns a value in a form that JSON can hold. A class becomes `module:name`, and infinity becomes text."""
     if isinstance(value, tuple | list):
         return [json_value(item) for item in value]
     if isinstance(value, dict):
         return {key: json_value(item) for key, item in value.items()}
     if isinstance(value, type):
         return f"{value.__module__}:{value.__qualname__}"
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    return value if isinstance(value, str | int | None) else str(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    if isinstance(value, str | int | None):
+        return value
+    return str(value)
 
 
 def flag_name(name: str) -> str:
@@ -97,7 +106,7 @@ def flag_name(name: str) -> str:
 
 
 def definitions(command: str | None = None) -> Iterator[tuple[str, FieldInfo, Flag]]:
-    """The settings that a command takes, or all of them."""
+    """Yields the name, field and flag of each setting that a command takes, or of every setting."""
     for name, field in Settings.model_fields.items():
         flag = FLAGS[name]
         if command is None or command in flag.commands:
@@ -106,11 +115,10 @@ def definitions(command: str | None = None) -> Iterator[tuple[str, FieldInfo, Fl
 
 def canonical(values: Mapping[Any, Any]) -> dict[str, Any]:
     """Turns each key, which may be a flag or an alias with or without its dashes, into a setting's name."""
-    aliases = {alias.lstrip("-").replace("-", "_"): name for name, _, flag in definitions() for alias in flag.aliases}
     named: dict[str, Any] = {}
     for key, value in values.items():
-        name = str(key).strip().lstrip("-").replace("-", "_")
-        name = aliases.get(name, name)
+        name = key_name(key)
+        name = _NAME_BY_ALIAS.get(name, name)
         if name in named:
             raise InputError(f"{flag_name(name)} is given twice. Keep one.")
         named[name] = value
@@ -127,50 +135,62 @@ def validate_settings(command: str, values: Mapping[str, Any], allow_idle: bool 
 
     Raises `InputError` for a setting that is unknown, out of range, not one of this command's, or idle.
     """
-    offered = [name for name, _, _ in definitions(command)]
-    for name in values:
-        if name not in Settings.model_fields:
-            raise InputError(f"There is no setting called {name!r}. {choices_hint(name, offered)}")
-        # Every command can honour a parallel size of 1.
-        if name not in offered and not (FLAGS[name].is_parallel_size and str(values[name]) == "1"):
-            user = "testbed.LLM" if command == "llm" else f"`testbed {command}`"
-            raise InputError(f"{flag_name(name)} does not apply to {user}. Leave it out, of any --config file too.")
+    _check_offered(command, values)
     if command in MEASURED and "model" not in values and not values.get("url"):
         raise InputError("--model is needed: a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
     settings = _validated(values)
-    settings = settings.replace(**_from_preset(settings, command, values.keys()))
+    settings = settings.replace(**_preset_policies(settings, command, values.keys()))
     if not allow_idle:
-        _refuse_idle(settings, [name for name in values if command != "serve" or not FLAGS[name].standalone_in_serve])
+        dependent = [name for name in values if not (command == "serve" and FLAGS[name].standalone_in_serve)]
+        _refuse_idle(settings, dependent)
     return settings
 
 
-def _from_preset(settings: Settings, command: str, given: Collection[str]) -> dict[str, str]:
-    """The policies that the preset fills in. Raises `InputError` if it is left with none."""
+def _check_offered(command: str, values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if name not in FLAGS:
+            offered = settings_where(lambda flag: command in flag.commands)
+            raise InputError(f"There is no setting called {name!r}. {choices_hint(name, offered)}")
+        flag = FLAGS[name]
+        if command in flag.commands or (flag.is_parallel_size and str(value) == "1"):
+            continue
+        caller = "testbed.LLM" if command == "llm" else f"`testbed {command}`"
+        raise InputError(f"{flag_name(name)} does not apply to {caller}. Leave it out, of any --config file too.")
+
+
+def _preset_policies(settings: Settings, command: str, given: Collection[str]) -> dict[str, str]:
+    """Returns the policies that the preset fills in. Raises `InputError` if the user has replaced them all."""
+    policies = dict(PRESETS.get(settings.preset, {}))
     # A plan chooses the number of replicas, and a server's can grow.
-    routes = command in ("plan", "serve") or not settings.is_one_replica
-    acts = {"router": routes, "eviction": settings.enable_prefix_caching}
-    kinds = {kind: name for kind, name in PRESETS.get(settings.preset, {}).items() if acts.get(kind, True)}
-    if kinds and all(kind in given and getattr(settings, kind) != kinds[kind] for kind in kinds):
-        others = " and ".join(map(flag_name, kinds))
+    has_router = command in ("plan", "serve") or not settings.is_one_replica
+    if not has_router:
+        policies.pop("router", None)
+    if not settings.enable_prefix_caching:
+        policies.pop("eviction", None)
+    if policies and all(kind in given and getattr(settings, kind) != name for kind, name in policies.items()):
+        others = " and ".join(map(flag_name, policies))
         raise InputError(f"--preset {settings.preset} does nothing beside {others}. Leave it out, or one of those.")
-    return {kind: name for kind, name in kinds.items() if kind not in given}
+    return {kind: name for kind, name in policies.items() if kind not in given}
 
 
 def idle_settings(settings: Settings) -> dict[str, Flag]:
-    """Those that were changed but do nothing, for want of another."""
+    """Returns the settings that were changed but have no effect, because none of their `needs` is met."""
+    idle = {}
+    for name, flag in FLAGS.items():
+        if flag.needs and settings.changed(name) and not any(_is_met(need, settings) for need in flag.needs):
+            idle[name] = flag
+    return idle
 
-    def holds(need: str) -> bool:
-        name, _, value = need.partition("=")
-        of_a_pool = [settings.prefill_config or {}, settings.decode_config or {}, *settings.pool]
-        if any(name in own and value in ("", own[name]) for own in of_a_pool):
-            return True
-        return bool(getattr(settings, name) == value) if value else settings.changed(name)
 
-    return {
-        name: flag
-        for name, _, flag in definitions()
-        if flag.needs and settings.changed(name) and not any(map(holds, flag.needs))
-    }
+def _is_met(need: str, settings: Settings) -> bool:
+    """Says whether the settings, or those of any pool, meet a need such as `trace` or `kv_tier=host`."""
+    name, _, value = need.partition("=")
+    pools = [settings.prefill_config or {}, settings.decode_config or {}, *settings.pool]
+    if any(name in pool and value in ("", pool[name]) for pool in pools):
+        return True
+    if value:
+        return bool(getattr(settings, name) == value)
+    return settings.changed(name)
 
 
 def _refuse_idle(settings: Settings, names: Iterable[str]) -> None:
@@ -182,12 +202,20 @@ def _refuse_idle(settings: Settings, names: Iterable[str]) -> None:
 
 
 def _validated(values: Mapping[str, Any]) -> Settings:
+    """Builds the settings, and turns Pydantic's first complaint into an `InputError` that names the flag."""
     try:
         return Settings(**values)
     except ValidationError as error:
-        fault = error.errors()[0]
-        name, reason = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
-        reason = reason.replace("Input should", "it should")
-        given = " ".join(map(str, values[name])) if isinstance(values[name], tuple) else str(values[name])
-        shown = "" if FLAGS[name].may_hold_secret else f" {given[:80]}"
-        raise InputError(f"{flag_name(name)}{shown}: {reason}.") from None
+        details = error.errors()[0]
+        name = str(details["loc"][0])
+        reason = details["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise InputError(f"{_as_typed(name, values[name])}: {reason}.") from None
+
+
+def _as_typed(name: str, value: Any) -> str:
+    """Returns a flag with the start of its value, for a message."""
+    if FLAGS[name].may_hold_secret:
+        return flag_name(name)
+    if isinstance(value, tuple):
+        value = " ".join(map(str, value))
+    return f"{flag_name(name)} {str(value)[:80]}"

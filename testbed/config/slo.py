@@ -10,14 +10,15 @@ from testbed.errors import InputError
 
 METRICS = ("ttft", "itl", "tpot", "e2e")
 # What a policy that needs a limit goes by when it has none.
-ASSUMED_TTFT_NS, ASSUMED_ITL_NS = 1000 * NS_PER_MS, 50 * NS_PER_MS
+ASSUMED_TTFT_NS = 1000 * NS_PER_MS
+ASSUMED_ITL_NS = 50 * NS_PER_MS
 _SLO = re.compile(r"([^_<:]*)_([^<:]*)(?:<=?|:)(.*)", re.DOTALL)
 _PERCENTILE = re.compile(r"p([0-9]{1,2}(?:\.[0-9]{1,6})?)")
 
 
 @dataclass(frozen=True)
 class Slo:
-    """A value equal to the limit is within it."""
+    """A limit on one statistic of one latency. A value equal to the limit is within it."""
 
     statistic: str
     metric: str
@@ -28,7 +29,7 @@ class Slo:
 
     @property
     def quantile(self) -> float | None:
-        """None for the mean."""
+        """The quantile that is limited, or None for the mean."""
         return quantile_of(self.statistic)
 
     @property
@@ -40,8 +41,10 @@ class Slo:
 
 
 def parse_statistic(text: str) -> str:
-    """Raises `ValueError`."""
-    statistic = {"median": "p50"}.get(text.strip(), text.strip())
+    """Returns `mean`, `max` or a percentile such as `p99`. Raises `ValueError`."""
+    statistic = text.strip()
+    if statistic == "median":
+        return "p50"
     percentile = _PERCENTILE.fullmatch(statistic)
     if statistic not in ("mean", "max") and not (percentile and float(percentile[1]) > 0):
         raise ValueError("the statistic must be mean, max or a percentile such as p90 or p99.9")
@@ -49,11 +52,16 @@ def parse_statistic(text: str) -> str:
 
 
 def quantile_of(statistic: str) -> float | None:
-    return None if statistic == "mean" else 1.0 if statistic == "max" else float(statistic[1:]) / 100
+    """Returns the quantile from 0 to 1 that a statistic names, or None for the mean."""
+    if statistic == "mean":
+        return None
+    if statistic == "max":
+        return 1.0
+    return float(statistic.removeprefix("p")) / 100
 
 
 def parse_slos(texts: Iterable[str]) -> tuple[Slo, ...]:
-    """Raises `InputError` that quotes the faulty text."""
+    """Reads limits, and drops repeats. Raises an `InputError` that quotes the wrong text."""
     slos = []
     for text in texts:
         try:
@@ -67,7 +75,10 @@ def _parse(text: str) -> Slo:
     match = _SLO.fullmatch(text.lower())
     if not match:
         raise ValueError("write a statistic, a metric and a limit, in quotes, as in 'p99_e2e<500ms'")
-    statistic, metric = parse_statistic(match[1]), {"e2el": "e2e"}.get(match[2].strip(), match[2].strip())
+    statistic = parse_statistic(match[1])
+    metric = match[2].strip()
+    if metric == "e2el":
+        metric = "e2e"
     if metric not in METRICS:
         raise ValueError(f"the metric must be one of {', '.join(METRICS)}")
     return Slo(statistic, metric, parse_duration_ns(match[3]))

@@ -9,11 +9,13 @@ from testbed.config.settings import Settings
 from testbed.errors import InputError, choices_hint
 
 SIMULATOR_KEYS = ("acceptance_rate", "measured", "draft_cost")
-_OF_NGRAM = ("prompt_lookup_min", "prompt_lookup_max")
-_LOOKUP = 5
+_NGRAM_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
+_DEFAULT_PROMPT_LOOKUP = 5
 
 
 class Speculation(BaseModel):
+    """The validated keys of `--speculative-config`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     num_speculative_tokens: Count = Field(ge=1, le=64)
@@ -30,49 +32,54 @@ class Speculation(BaseModel):
 
     @classmethod
     def of(cls, settings: Settings) -> Self | None:
-        """Raises `InputError`."""
+        """Returns the config as it was given, or None without speculation. Raises `InputError`."""
         if settings.speculative_config is None:
             return None
         try:
             return cls.model_validate(settings.speculative_config)
         except ValidationError as error:
-            fault = error.errors()[0]
-            key = str(fault["loc"][0])
-            if fault["type"] == "extra_forbidden":
+            details = error.errors()[0]
+            key = str(details["loc"][0])
+            if details["type"] == "extra_forbidden":
                 raise refusal(f"{key} is not supported. {choices_hint(key, cls.model_fields)}") from None
-            given = "" if fault["type"] == "missing" else f" {str(fault['input'])[:60]}"
-            raise refusal(f"{key}{given}: {fault['msg']}.") from None
+            if details["type"] == "missing":
+                raise refusal(f"{key}: {details['msg']}.") from None
+            raise refusal(f"{key} {str(details['input'])[:60]}: {details['msg']}.") from None
 
     @classmethod
     def simulated(cls, settings: Settings) -> Self | None:
-        """Raises `InputError`."""
-        if own := cls.of(settings):
-            if (own.acceptance_rate is None) == (own.measured is None):
-                raise refusal("the simulator sees no tokens, so give either acceptance_rate or measured=RUN.")
-            own._refuse(("model", *_OF_NGRAM), "the simulator, which sees no tokens")
-        return own
+        """Returns the config, once it is checked for the simulator. Raises `InputError`."""
+        config = cls.of(settings)
+        if config is None:
+            return None
+        if (config.acceptance_rate is None) == (config.measured is None):
+            raise refusal("the simulator sees no tokens, so give either acceptance_rate or measured=RUN.")
+        config._refuse(("model", *_NGRAM_KEYS), "the simulator, which sees no tokens")
+        return config
 
     @classmethod
     def real(cls, settings: Settings) -> Self | None:
-        """With the defaults filled in. Raises `InputError`."""
-        if not (own := cls.of(settings)):
+        """Returns the config for the real engine, with its defaults filled in. Raises `InputError`."""
+        config = cls.of(settings)
+        if config is None:
             return None
-        own._refuse(SIMULATOR_KEYS, "the real engine, which finds that out")
-        if own.method == "ngram":
-            own._refuse(("model",), "the method ngram")
-            longest = own.prompt_lookup_max or own.prompt_lookup_min or _LOOKUP
-            if (shortest := own.prompt_lookup_min or longest) > longest:
+        config._refuse(SIMULATOR_KEYS, "the real engine, which finds that out")
+        if config.method == "ngram":
+            config._refuse(("model",), "the method ngram")
+            longest = config.prompt_lookup_max or config.prompt_lookup_min or _DEFAULT_PROMPT_LOOKUP
+            shortest = config.prompt_lookup_min or longest
+            if shortest > longest:
                 raise refusal("prompt_lookup_min is above prompt_lookup_max. Lower it.")
-            return own.model_copy(update={"prompt_lookup_min": shortest, "prompt_lookup_max": longest})
-        if not own.model:
+            return config.model_copy(update={"prompt_lookup_min": shortest, "prompt_lookup_max": longest})
+        if not config.model:
             raise refusal("give a model to draft with, or method=ngram.")
-        own._refuse(_OF_NGRAM, "any method but ngram")
-        return own
+        config._refuse(_NGRAM_KEYS, "any method but ngram")
+        return config
 
-    def _refuse(self, keys: tuple[str, ...], user: str) -> None:
+    def _refuse(self, keys: tuple[str, ...], context: str) -> None:
         for key in keys:
             if getattr(self, key) is not None:
-                raise refusal(f"{key} does not apply to {user}. Leave it out.")
+                raise refusal(f"{key} does not apply to {context}. Leave it out.")
 
 
 def refusal(reason: str) -> InputError:

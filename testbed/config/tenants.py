@@ -13,7 +13,9 @@ from testbed.errors import InputError
 _LOAD_KEYS = ("workload", "max_tokens", *CONTENT_SETTINGS)
 
 
-class _Terms(BaseModel):
+class _TenantKeys(BaseModel):
+    """The keys of `--tenant` that are not settings of the load."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True, defer_build=True)
 
     name: str = Field(min_length=1)
@@ -25,6 +27,8 @@ class _Terms(BaseModel):
 
 @dataclass(frozen=True)
 class Tenant:
+    """One class of traffic."""
+
     name: str
     # Its requests, relative to the others'. None if it was not given.
     share: float | None
@@ -38,28 +42,39 @@ class Tenant:
 
 
 def parse_tenants(settings: Settings) -> list[Tenant]:
-    """Raises `InputError`."""
+    """Returns a tenant for each `--tenant`. Raises `InputError`."""
     tenants: list[Tenant] = []
     for given in settings.tenant:
         flag = f"--tenant {given.get('name', '')}".strip()
-        try:
-            terms = _Terms.model_validate(given)
-            slos = parse_slos(terms.slo)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            raise InputError(
-                f"{flag}: {fault['loc'][0]}: {fault['msg']}. Write it as in 'name=paid share=0.2'."
-            ) from None
-        except InputError as error:
-            raise InputError(f"{flag}: {error}") from None
-        if any(terms.name == other.name for other in tenants):
+        keys, slos = _parse_keys(given, flag)
+        if any(keys.name == other.name for other in tenants):
             raise InputError(f"{flag} is given twice. Keep one.")
-        adapter = "" if terms.adapter == "none" else terms.adapter
-        if adapter and adapter not in (settings.lora_modules or ()) and not (settings.url or settings.launch):
-            raise InputError(f"{flag}: there is no adapter called {adapter}. Add it to --lora-modules.")
-        load = {name: value for name, value in given.items() if name not in _Terms.model_fields}
-        own = settings.overridden(load, (*_Terms.model_fields, *_LOAD_KEYS), flag)
-        tenants.append(
-            Tenant(terms.name, terms.share, terms.priority, slos, {name: getattr(own, name) for name in load}, adapter)
-        )
+        adapter = _adapter(keys.adapter, settings, flag)
+        overrides = {name: value for name, value in given.items() if name not in _TenantKeys.model_fields}
+        tenant_settings = settings.overridden(overrides, (*_TenantKeys.model_fields, *_LOAD_KEYS), flag)
+        load = {name: getattr(tenant_settings, name) for name in overrides}
+        tenants.append(Tenant(keys.name, keys.share, keys.priority, slos, load, adapter))
     return tenants
+
+
+def _parse_keys(given: dict[str, Any], flag: str) -> tuple[_TenantKeys, tuple[Slo, ...]]:
+    try:
+        keys = _TenantKeys.model_validate(given)
+        return keys, parse_slos(keys.slo)
+    except ValidationError as error:
+        details = error.errors()[0]
+        raise InputError(
+            f"{flag}: {details['loc'][0]}: {details['msg']}. Write it as in 'name=paid share=0.2'."
+        ) from None
+    except InputError as error:
+        raise InputError(f"{flag}: {error}") from None
+
+
+def _adapter(name: str | None, settings: Settings, flag: str) -> str | None:
+    """Returns the value of `Tenant.adapter`. Another server may have adapters that the settings do not list."""
+    if name == "none":
+        return ""
+    is_remote = settings.url or settings.launch
+    if name and name not in (settings.lora_modules or ()) and not is_remote:
+        raise InputError(f"{flag}: there is no adapter called {name}. Add it to --lora-modules.")
+    return name

@@ -1,4 +1,4 @@
-"""The settings whose defaults depend on the engine, and the defaults of testbed's own."""
+"""The settings whose defaults depend on the engine, and their defaults on testbed's real engine."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Self
@@ -8,6 +8,8 @@ from testbed.config.settings import Settings
 
 @dataclass(frozen=True)
 class EngineDefaults:
+    """The values that an engine takes for these settings if the user gives none."""
+
     block_size: int
     gpu_memory_utilization: float
     async_scheduling: bool

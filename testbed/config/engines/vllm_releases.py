@@ -25,6 +25,7 @@ _RELEASE_DAYS = {
 
 
 def version_text(version: Version) -> str:
+    """Returns a release as `0.19`."""
     return f"{version[0]}.{version[1]}"
 
 

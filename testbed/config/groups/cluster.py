@@ -36,6 +36,8 @@ def _flag(group: str, *needs: str, also: tuple[str, ...] = (), **properties: Any
 
 
 class ClusterSettings(Group):
+    """Pools, KV tiers, admission, autoscaling and failures."""
+
     pool: PairsList = setting(
         (),
         "Replicas with settings of their own, as in 'replicas=2 gpu=a100'. Repeat it for a mixed fleet.",

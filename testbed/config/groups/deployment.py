@@ -22,12 +22,15 @@ from testbed.config.fields import (
 DEFAULT_MODEL = "meta-llama/Llama-3.1-8B"
 # The key of a price that holds for any GPU.
 ANY_GPU = "any"
-# One engine on simulated GPUs.
-_OF_AN_ENGINE = (*PRICED, "serve")
+# The commands that can put an engine on simulated GPUs.
+_ON_SIMULATED_GPUS = (*PRICED, "serve")
 
 
 def _prices(value: Any) -> dict[str, Any]:
-    return pairs(value) if isinstance(value, dict) or "=" in str(value) or "{" in str(value) else {ANY_GPU: value}
+    """Reads prices by GPU, or one price for any."""
+    if isinstance(value, dict) or "=" in str(value) or "{" in str(value):
+        return pairs(value)
+    return {ANY_GPU: value}
 
 
 Prices = Annotated[dict[str, Annotated[Number, Field(ge=0, le=1e6)]], BeforeValidator(_prices)]
@@ -40,6 +43,8 @@ def _weight_format(value: Any) -> Any:
 
 
 class DeploymentSettings(Group):
+    """The model, its formats, and how it is laid out on devices."""
+
     model: PathText = setting(
         DEFAULT_MODEL,
         "Catalog name, hub id, folder or config.json.",
@@ -50,7 +55,7 @@ class DeploymentSettings(Group):
         "The GPU to simulate: one that `testbed catalog` lists, or a YAML file.",
         Flag(
             "Deployment",
-            _OF_AN_ENGINE,
+            _ON_SIMULATED_GPUS,
             is_path=True,
             serve_mode="simulated",
             fixed_by_device_profile=True,
@@ -136,14 +141,14 @@ class DeploymentSettings(Group):
     gpus_per_node: Count = setting(
         8,
         "GPUs joined by the fast interconnect.",
-        Flag("Deployment", _OF_AN_ENGINE, serve_mode="simulated", fixed_by_device_profile=True),
+        Flag("Deployment", _ON_SIMULATED_GPUS, serve_mode="simulated", fixed_by_device_profile=True),
         ge=1,
         le=4096,
     )
     network_gb_s: Number = setting(
         50.0,
         "Each GPU's bandwidth to other nodes, in GB/s.",
-        Flag("Deployment", _OF_AN_ENGINE, serve_mode="simulated", fixed_by_device_profile=True),
+        Flag("Deployment", _ON_SIMULATED_GPUS, serve_mode="simulated", fixed_by_device_profile=True),
         ge=0.01,
         le=1e5,
     )

@@ -29,6 +29,8 @@ PRESETS = {"slo": {"scheduler": "triage", "chunking": "adaptive", "eviction": "p
 
 
 class EngineSettings(Group):
+    """Batch and cache limits, adapters, and the choice of each policy."""
+
     engine_version: Annotated[str, BeforeValidator(known_version)] = setting(
         version_text(NEWEST_VLLM),
         "The vLLM release whose defaults, memory rule and flags apply.",

@@ -32,23 +32,25 @@ DEFAULT_OUTPUT_LEN = 32
 DEFAULT_NUM_PROMPTS = 1000
 DEFAULT_WARM_UPS = 2
 MAX_REQUESTS = 20_000_000
-_OF_A_TRACE = Flag("Trace", LOADS, needs=("trace",))
+_TRACE_FLAG = Flag("Trace", LOADS, needs=("trace",))
 
 
 def shares_of(part: str) -> tuple[float, float]:
-    """Raises `ValueError`."""
+    """Reads the two shares of `--trace-part`. Raises `ValueError`."""
     match = re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*:\s*([0-9]*\.?[0-9]+)\s*", part[:40])
     if not match or not float(match[1]) < float(match[2]) <= 1:
         raise ValueError("write two shares from 0 to 1, the lower first, as in '0:0.5'")
     return float(match[1]), float(match[2])
 
 
-def _part(value: object) -> str:
+def _trace_part(value: object) -> str:
     shares_of(str(value))
     return str(value)
 
 
 class LoadSettings(Group):
+    """The content of requests, their arrivals, and traces."""
+
     workload: Literal["chat", "rag", "code", "summarisation", "summarization", "agents"] | None = setting(
         None, "A preset for the lengths, prefixes and turns that are not given.", Flag("Load", LOADS)
     )
@@ -218,17 +220,17 @@ class LoadSettings(Group):
         "Which column is which, as in 'time=ts input=n_in output=n_out'.",
         Flag("Trace", LOADS, needs=("trace",), metavar="PAIRS"),
     )
-    trace_part: Annotated[str, BeforeValidator(_part)] | None = setting(
+    trace_part: Annotated[str, BeforeValidator(_trace_part)] | None = setting(
         None,
         "Only some of its requests, as shares of their number: 0.5:1 is the second half.",
         Flag("Trace", LOADS, needs=("trace",), metavar="FROM:TO"),
     )
-    trace_time_unit: Literal["s", "ms", "us", "ns"] | None = setting(None, "Of times that are numbers.", _OF_A_TRACE)
-    trace_date_order: Literal["dmy", "mdy"] | None = setting(None, "Of dates such as 03/04/2025.", _OF_A_TRACE)
+    trace_time_unit: Literal["s", "ms", "us", "ns"] | None = setting(None, "Of times that are numbers.", _TRACE_FLAG)
+    trace_date_order: Literal["dmy", "mdy"] | None = setting(None, "Of dates such as 03/04/2025.", _TRACE_FLAG)
     trace_block_size: Count | None = setting(
         None,
         "Tokens that one of its hash ids covers. Default: what the file or its format says.",
-        _OF_A_TRACE,
+        _TRACE_FLAG,
         ge=1,
         le=MAX_TOKENS,
     )

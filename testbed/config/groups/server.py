@@ -10,13 +10,16 @@ from pydantic import AfterValidator, BeforeValidator
 from testbed.config.fields import REMOTE, Count, Duration, Flag, Group, Number, Pairs, PathText, setting
 
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"
-_SERVED = Flag("Server", ("serve",))
-_OF_A_SERVER = ("url", "launch")
+_SERVE_FLAG = Flag("Server", ("serve",))
+_URL_OR_LAUNCH = ("url", "launch")
 
 
 def _url(text: str) -> str:
-    """It is stored with a run, so it must hold no secret."""
-    parts = urlsplit(text := text.strip() if "://" in text else f"http://{text.strip()}")
+    """Checks a server's address, and adds its scheme. It is stored with a run, so it must hold no secret."""
+    text = text.strip()
+    if "://" not in text:
+        text = f"http://{text}"
+    parts = urlsplit(text)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", text):
         raise ValueError("write it as in http://127.0.0.1:8000")
     if parts.username or parts.password or parts.query or parts.fragment:
@@ -31,21 +34,26 @@ def _key(value: Any) -> str:
 
 
 def _endpoint(value: Any) -> Any:
+    """Reads the routes that vLLM's `--endpoint` takes too."""
     return {"/v1/completions": "completions", "/v1/chat/completions": "chat"}.get(str(value), value)
 
 
 class ServerSettings(Group):
-    host: str = setting("127.0.0.1", "Address to listen on.", _SERVED, min_length=1)
-    port: Count = setting(8000, "Port to listen on; 0 takes a free one.", _SERVED, ge=0, le=65_535)
-    simulate: bool = setting(False, "Serve filler text with no weights, at the pace of the cost model.", _SERVED)
+    """Where a server listens, what its API offers, and how a client reaches it."""
+
+    host: str = setting("127.0.0.1", "Address to listen on.", _SERVE_FLAG, min_length=1)
+    port: Count = setting(8000, "Port to listen on; 0 takes a free one.", _SERVE_FLAG, ge=0, le=65_535)
+    simulate: bool = setting(False, "Serve filler text with no weights, at the pace of the cost model.", _SERVE_FLAG)
     enable_control_routes: bool = setting(
-        False, "Let clients reset the prefix cache, put the engine to sleep, and list, add or drain replicas.", _SERVED
+        False,
+        "Let clients reset the prefix cache, put the engine to sleep, and list, add or drain replicas.",
+        _SERVE_FLAG,
     )
     shutdown_timeout: Number = setting(
-        60.0, "Seconds that open requests get to finish after SIGTERM or Ctrl-C.", _SERVED, gt=0, le=1e6
+        60.0, "Seconds that open requests get to finish after SIGTERM or Ctrl-C.", _SERVE_FLAG, gt=0, le=1e6
     )
     num_gpu_blocks_override: Count | None = setting(
-        None, "vLLM's --num-blocks, which counts one block more.", _SERVED, ge=2, le=1 << 40
+        None, "vLLM's --num-blocks, which counts one block more.", _SERVE_FLAG, ge=2, le=1 << 40
     )
     generation_config: PathText = setting(
         "auto",
@@ -61,10 +69,10 @@ class ServerSettings(Group):
         False, "Let the model choose whether to call a tool.", Flag("Server", ("serve",), needs=("tool_call_parser",))
     )
     tool_call_parser: Literal["hermes", "llama3_json"] | None = setting(
-        None, "How the model writes a tool call. Default: hermes, for a call that a request forces.", _SERVED
+        None, "How the model writes a tool call. Default: hermes, for a call that a request forces.", _SERVE_FLAG
     )
     reasoning_parser: Literal["deepseek_r1", "qwen3"] | None = setting(
-        None, "Give a chat's <think> reasoning apart from its answer.", _SERVED
+        None, "Give a chat's <think> reasoning apart from its answer.", _SERVE_FLAG
     )
     structured_outputs: Pairs | None = setting(
         None,
@@ -96,12 +104,12 @@ class ServerSettings(Group):
     endpoint: Annotated[Literal["completions", "chat"], BeforeValidator(_endpoint)] | None = setting(
         None,
         "Which API to call. Default: completions, unless the URL ends in the other.",
-        Flag("Server", REMOTE, needs=_OF_A_SERVER),
+        Flag("Server", REMOTE, needs=_URL_OR_LAUNCH),
     )
     served_model_name: str | None = setting(
         None,
         "The model's name in requests. Default: that of --model, or the one that the server lists.",
-        Flag("Server", (*REMOTE, "serve"), needs=_OF_A_SERVER, standalone_in_serve=True),
+        Flag("Server", (*REMOTE, "serve"), needs=_URL_OR_LAUNCH, standalone_in_serve=True),
         min_length=1,
     )
     api_key: Annotated[str, BeforeValidator(_key)] | None = setting(
@@ -110,7 +118,7 @@ class ServerSettings(Group):
         Flag(
             "Server",
             (*REMOTE, "serve"),
-            needs=_OF_A_SERVER,
+            needs=_URL_OR_LAUNCH,
             metavar="KEY",
             stored=False,
             sweepable=False,

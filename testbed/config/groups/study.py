@@ -21,14 +21,24 @@ from testbed.config.fields import (
 )
 
 
-def _texts(value: Any) -> Any:
-    """One text or several, or a mapping from names to their values."""
+def _search_ranges(value: Any) -> Any:
+    """Returns the texts of `--search`, given one, several, or a mapping from names to their values."""
     if isinstance(value, Mapping):
-        return [name if own is None else f"{name}={','.join(map(str, listed(own)))}" for name, own in value.items()]
-    return [value] if isinstance(value, str) else value or ()
+        return [_range_text(name, choices) for name, choices in value.items()]
+    if isinstance(value, str):
+        return [value]
+    return value or ()
+
+
+def _range_text(name: Any, choices: Any) -> Any:
+    if choices is None:
+        return name
+    return f"{name}={','.join(map(str, listed(choices)))}"
 
 
 class StudySettings(Group):
+    """Cost profiles, searches, workers and output."""
+
     profile: PathText | None = setting(
         None,
         "Price steps with this file from `testbed calibrate`.",
@@ -61,7 +71,7 @@ class StudySettings(Group):
         "Where trials run. hybrid calibrates, simulates, and measures the best few.",
         Flag("Search", ("tune",), steers_search=True),
     )
-    search: Annotated[tuple[str, ...], BeforeValidator(_texts)] = setting(
+    search: Annotated[tuple[str, ...], BeforeValidator(_search_ranges)] = setting(
         (),
         "A setting or policy parameter to add or bound: NAME, NAME=LOW:HIGH or NAME=A,B. Repeatable.",
         Flag("Search", ("tune",), metavar="RANGE", sweepable=False, repeatable=True, steers_search=True),
