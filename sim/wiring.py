@@ -38,7 +38,7 @@ def wiring_of(settings: Settings, prefill: Side, decode: Side) -> Wiring:
     if settings.kv_transfer == "layered":
         if not prefill.pricing.deployment:
             raise InputError("--kv-transfer layered needs the model's layers, which a device profile does not hold.")
-        pieces = prefill.pricing.deployment.model.layers
+        pieces = prefill.pricing.deployment.model.num_layers
     if shared_gb_s := settings.kv_link_gb_s:
         return Wiring(shared_ns=lambda tokens: round(prefill.pricing.kv_bytes(tokens) / shared_gb_s), pieces=pieces)
     return Wiring(_over_gpu_links(prefill, decode.pricing), _over_gpu_links(decode, decode.pricing), pieces=pieces)
@@ -60,6 +60,4 @@ def _copies(pricing: Pricing) -> float:
     deployment = pricing.deployment
     if not deployment:
         return 1
-    if deployment.model.latent:
-        return deployment.tp
-    return deployment.tp * deployment.kv_heads / deployment.model.kv_heads
+    return deployment.kv_copies

@@ -73,7 +73,7 @@ def calibrated_range(runs: Sequence[Measurement], values: Values) -> dict[str, A
         "gpus": sorted({deployment.gpu.key for deployment in deployments}),
         "formats": sorted({deployment.expert_format.name for deployment in deployments}),
         "least_layers_times_hidden": min(
-            deployment.model.layers * deployment.model.hidden for deployment in deployments
+            deployment.model.num_layers * deployment.model.hidden_size for deployment in deployments
         ),
         "budget": [min(budgets), max(budgets)],
         "sequences": max(run.settings.max_concurrency or 0 for run in runs),

@@ -1,6 +1,10 @@
-"""Read a checkpoint's sizes, and refuse by name what the engine cannot compute."""
+"""What the real engine needs to know of a checkpoint. It refuses by name what the engine cannot compute.
 
-from dataclasses import dataclass, replace
+Sizes and windows come from `ModelSpec`, as the simulator's do. transformers supplies what only computing needs:
+RoPE's parameters, biases, the norms' epsilon and the end-of-sequence tokens.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +14,10 @@ from transformers import CONFIG_MAPPING
 
 from testbed.errors import InputError
 from testbed.models.catalog import quantization_config, with_quantization_file
-from testbed.models.config_reader import ConfigReader, layer_windows, max_length, parse_json
+from testbed.models.config_reader import parse_json
+from testbed.models.mixers.standard import StandardAttention
+from testbed.models.mlps import MoeSpec
+from testbed.models.spec import ModelSpec
 from testbed.real.models.rope import ROPE_TYPES, inverse_frequencies
 from testbed.real.models.scheme import Scheme, UnsupportedSchemeError, parse_scheme
 
@@ -24,6 +31,20 @@ ARCHITECTURES = {
 }
 # Keys with which vLLM or transformers would compute something else.
 _UNSUPPORTED_KEYS = ("llama_4_scaling", "dual_chunk_attention_config", "attention_chunk_size", "per_layer_config")
+_MOE_FAMILIES = ("mixtral", "qwen3_moe")
+# Sizes that a checkpoint may leave to the defaults of transformers.
+_DEFAULTED_KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "max_position_embeddings",
+)
+_DEFAULTED_MOE_KEYS = {
+    "mixtral": ("num_local_experts", "num_experts_per_tok"),
+    "qwen3_moe": ("num_experts", "num_experts_per_tok", "moe_intermediate_size"),
+}
 
 
 class CheckpointError(InputError):
@@ -108,13 +129,10 @@ def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig
         family = _family(raw)
         _refuse_unsupported(raw)
         scheme = parse_scheme(quantization_config(raw))
-        # transformers fills in the defaults, and knows the older spellings of the keys.
-        hf = CONFIG_MAPPING[family].from_dict(raw | {"model_type": family})
-        sizes = _sizes(hf, family, generation)
-        defaults = {"num_hidden_layers": sizes.num_layers, "max_position_embeddings": sizes.max_position_embeddings}
-        reader = ConfigReader(family, raw | defaults)
-        length = max_length(reader) or sizes.max_position_embeddings
-        return replace(sizes, scheme=scheme, windows=layer_windows(reader), max_position_embeddings=length)
+        hf_config = CONFIG_MAPPING[family].from_dict(raw | {"model_type": family})
+        spec = _read_spec(raw, family, hf_config)
+        _refuse_unsupported_layers(spec)
+        return _model_config(spec, hf_config, scheme, generation)
     except CheckpointError:
         raise
     except UnsupportedSchemeError as error:
@@ -150,51 +168,67 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
         raise CheckpointError("a partial_rotary_factor other than 1 is not supported.")
 
 
-def _sizes(hf: Any, family: str, generation: dict[str, Any]) -> ModelConfig:
-    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-    biased = family in ("llama", "qwen3", "qwen3_moe") and hf.attention_bias
-    config = ModelConfig(
-        vocab_size=hf.vocab_size,
-        hidden_size=hf.hidden_size,
-        intermediate_size=hf.moe_intermediate_size if family == "qwen3_moe" else hf.intermediate_size,
-        num_layers=hf.num_hidden_layers,
-        num_heads=hf.num_attention_heads,
-        num_kv_heads=hf.num_key_value_heads,
-        head_dim=head_dim,
-        max_position_embeddings=hf.max_position_embeddings,
-        rms_norm_eps=hf.rms_norm_eps,
-        rope_frequencies=tuple(inverse_frequencies(max(head_dim, 0), hf.rope_parameters).tolist()),
-        windows=(),
+def _read_spec(raw: dict[str, Any], family: str, hf_config: Any) -> ModelSpec:
+    keys = (*_DEFAULTED_KEYS, *_DEFAULTED_MOE_KEYS.get(family, ()))
+    defaults = {key: getattr(hf_config, key) for key in keys}
+    return ModelSpec.from_config(ARCHITECTURES[family], family, defaults | raw)
+
+
+def _refuse_unsupported_layers(spec: ModelSpec) -> None:
+    """Refuses layers that `decoder.py` cannot run. It stacks their weights, so they may differ only in windows."""
+    for mixer in spec.mixers:
+        if type(mixer) is not StandardAttention:
+            raise CheckpointError(f"layers with {type(mixer).__name__} are not supported.")
+        if mixer.head_dim % 2:
+            raise ValueError("head_dim must be even.")
+    if spec.family not in _MOE_FAMILIES:
+        if spec.experts:
+            raise CheckpointError(f"experts (num_experts) are not supported in a {spec.family} model.")
+    elif spec.num_moe_layers < spec.num_layers:
+        raise CheckpointError("dense layers among those with experts are not supported (mlp_only_layers).")
+
+
+def _model_config(spec: ModelSpec, hf_config: Any, scheme: Scheme | None, generation: dict[str, Any]) -> ModelConfig:
+    if not spec.max_len:
+        raise ValueError("max_position_embeddings is 0.")
+    family = spec.family
+    mixer, mlp = spec.layers[0]
+    attention_bias = family in ("llama", "qwen3", "qwen3_moe") and hf_config.attention_bias
+    eos_token_ids = _id_set(hf_config.eos_token_id) | _id_set(generation.get("eos_token_id"))
+    return ModelConfig(
+        vocab_size=spec.vocab_size,
+        hidden_size=spec.hidden_size,
+        intermediate_size=mlp.intermediate_size,
+        num_layers=spec.num_layers,
+        num_heads=mixer.num_heads,
+        num_kv_heads=mixer.num_kv_heads,
+        head_dim=mixer.head_dim,
+        max_position_embeddings=spec.max_len,
+        rms_norm_eps=hf_config.rms_norm_eps,
+        rope_frequencies=tuple(inverse_frequencies(mixer.head_dim, hf_config.rope_parameters).tolist()),
+        windows=tuple(layer.mixer.window for layer in spec.layers),
         head_norms=family in ("qwen3", "qwen3_moe"),
-        qkv_bias=biased or family == "qwen2",
-        out_bias=biased,
-        mlp_bias=family == "llama" and hf.mlp_bias,
-        tie_word_embeddings=hf.tie_word_embeddings,
-        eos_token_ids=tuple(sorted(_id_set(hf.eos_token_id) | _id_set(generation.get("eos_token_id")))),
-        checkpoint_dtype=hf.dtype,
-        experts=_experts(hf, family),
+        qkv_bias=attention_bias or family == "qwen2",
+        out_bias=attention_bias,
+        mlp_bias=family == "llama" and hf_config.mlp_bias,
+        tie_word_embeddings=spec.tied_embeddings,
+        eos_token_ids=tuple(sorted(eos_token_ids)),
+        checkpoint_dtype=hf_config.dtype,
+        scheme=scheme,
+        experts=_experts(mlp, family, hf_config) if isinstance(mlp, MoeSpec) else None,
     )
-    for name, size in vars(config).items():
-        if type(size) is int and size < 1 and name != "first_layer":
-            raise ValueError(f"{name} is {size}.")
-    if config.num_heads % config.num_kv_heads or config.head_dim % 2:
-        raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even.")
-    return config
 
 
-def _experts(hf: Any, family: str) -> Experts | None:
+def _experts(moe: MoeSpec, family: str, hf_config: Any) -> Experts:
     if family == "mixtral":
-        count, normalizes, module, projections = hf.num_local_experts, True, "block_sparse_moe", ("w1", "w3", "w2")
-    elif family == "qwen3_moe":
-        if hf.mlp_only_layers or hf.decoder_sparse_step != 1:
-            raise CheckpointError("dense layers among those with experts are not supported (mlp_only_layers).")
-        count, normalizes, module = hf.num_experts, hf.norm_topk_prob, "mlp"
-        projections = "gate_proj", "up_proj", "down_proj"
+        normalizes = True
+        module = "block_sparse_moe"
+        projections = ("w1", "w3", "w2")
     else:
-        return None
-    if not 0 < hf.num_experts_per_tok <= count:
-        raise ValueError(f"num_experts_per_tok is {hf.num_experts_per_tok}, of {count} experts.")
-    return Experts(count, hf.num_experts_per_tok, normalizes, module, projections, range(count))
+        normalizes = hf_config.norm_topk_prob
+        module = "mlp"
+        projections = ("gate_proj", "up_proj", "down_proj")
+    return Experts(moe.num_experts, moe.experts_per_token, normalizes, module, projections, range(moe.num_experts))
 
 
 def _id_set(ids: int | list[int] | None) -> set[int]:

@@ -12,6 +12,7 @@ from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
 from testbed.cost.kernels import Kernels
 from testbed.models.config_reader import parse_json
+from testbed.models.families import FAMILIES
 from testbed.policy.core.output import SchedulerOutput
 
 _FILE = "adapter_model.safetensors"
@@ -64,7 +65,7 @@ class AdapterCost:
         sizes = {name: ACTIVATION_BYTES * _parameters(name, place, deployment) for name, place in modules.items()}
         if deployment.settings.step_time:
             return cls(sizes, 0.0, 0.0, 0.0)
-        kernels_ns = _KERNELS_PER_LAYER * deployment.model.layers * Kernels(gpu).elementwise_ns(0)
+        kernels_ns = _KERNELS_PER_LAYER * deployment.model.num_layers * Kernels(gpu).elementwise_ns(0)
         return cls(sizes, kernels_ns, 1 / gpu.bandwidth_gb_s, 1 / (1e3 * gpu.bf16_tflops))
 
     def step_ns(self, plan: SchedulerOutput) -> float:
@@ -79,7 +80,7 @@ def _parameters(name: str, place: str, deployment: Deployment) -> float:
     model = deployment.model
     if rank := rank_of(place):
         # The query, key and value share one matrix here, and so do the gate and the up projection.
-        unfused = (2 + model.gated) * model.hidden * model.layers
+        unfused = (2 + FAMILIES[model.family].gated) * model.hidden_size * model.num_layers
         return rank * (unfused + sum((own.inputs + own.outputs) * own.count for own in deployment.matrices))
     _check_config(name, Path(place, "adapter_config.json"))
     try:

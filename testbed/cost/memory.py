@@ -40,21 +40,22 @@ def plan_memory(deployment: Deployment, budget: int, seqs: int) -> Memory:
     """Raises `InputError` if the weights alone do not fit."""
     model, gpu, settings = deployment.model, deployment.gpu, deployment.settings
     # Values alive at once for each token: the residual stream and its copies, and the widest MLP's insides.
-    widths = [3 * width for width, _ in deployment.mlps]
+    widths = [3 * mlp.width for mlp in deployment.dense_mlps]
     if experts := model.experts:
-        inside = deployment.expert_parameters / model.hidden + model.hidden
-        widths.append(deployment.lockstep * experts.per_token * inside)
-    forward = budget * (4 * model.hidden + max(widths)) * ACTIVATION_BYTES
-    sampling = min(seqs, budget) * model.vocab * _SAMPLING_BYTES_PER_LOGIT
+        inside = deployment.expert_parameters / model.hidden_size + model.hidden_size
+        widths.append(deployment.lockstep * experts.experts_per_token * inside)
+    forward = budget * (4 * model.hidden_size + max(widths)) * ACTIVATION_BYTES
+    sampling = min(seqs, budget) * model.vocab_size * _SAMPLING_BYTES_PER_LOGIT
     context = _CUDA_CONTEXT_BYTES + _COMMUNICATION_BYTES * (deployment.tp * deployment.pp * deployment.lockstep > 1)
     graphs = len(deployment.graph_sizes(budget, seqs))
     slots_bytes = adapter_slots(settings) * max(AdapterCost.of(deployment).sizes_bytes.values(), default=0)
+    stage_layers = [len(stage) for stage in deployment.stages]
     stages = []
-    for stage, layers in enumerate(deployment.stage_layers):
+    for stage, layers in enumerate(stage_layers):
         activations = max(forward, sampling if stage == deployment.pp - 1 else 0)
         memory = Memory(
             usable=_usable_bytes(deployment, activations),
-            weights=weight_bytes(deployment, stage) + slots_bytes * layers / model.layers,
+            weights=weight_bytes(deployment, stage) + slots_bytes * layers / model.num_layers,
             activations=activations,
             cuda_context=context,
             cuda_graphs=graphs * layers * _GRAPH_BYTES_PER_LAYER,
@@ -70,7 +71,7 @@ def plan_memory(deployment: Deployment, budget: int, seqs: int) -> Memory:
             f"{deployment.engine_settings.gpu_memory_utilization:g}. Raise --tensor-parallel-size, or use "
             "--quantization or a larger --gpu."
         )
-    return min(zip(stages, deployment.stage_layers, strict=True), key=lambda each: each[0].kv_cache / each[1])[0]
+    return min(zip(stages, stage_layers, strict=True), key=lambda each: each[0].kv_cache / each[1])[0]
 
 
 def _usable_bytes(deployment: Deployment, peak_activation_bytes: float) -> float:

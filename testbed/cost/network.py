@@ -2,11 +2,19 @@
 
 import math
 
+from testbed.cost.constants import Constants
 from testbed.cost.kernels import Kernels
 
 # Usual figures for RDMA between nodes. No measurement here checks them.
 _NETWORK_HOP_NS = 10_000
 _NETWORK_EFFICIENCY = 0.8
+
+
+def collective_ns(benchmark_ns: float, constants: Constants) -> float:
+    """Returns a collective's time within a model, given its time in a benchmark. Among one GPU both are 0."""
+    if not benchmark_ns:
+        return 0.0
+    return benchmark_ns * constants.collective_slowdown + constants.collective_wait_us * 1e3
 
 
 class Network:

@@ -16,7 +16,7 @@ class Proposer(NamedTuple):
         """Returns its layers as a share of the model's: in weights, in KV, and in the time to read a prompt."""
         if self.method in ("ngram", "medusa"):
             return 0.0
-        return 1 / model.layers if self.method == "eagle" else min(self.draft_cost, 1.0)
+        return 1 / model.num_layers if self.method == "eagle" else min(self.draft_cost, 1.0)
 
 
 NO_PROPOSER = Proposer("ngram", 0, 0.0)

@@ -8,126 +8,169 @@ from testbed.config.engine import EngineConfig
 from testbed.cost.constants import Constants
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
-from testbed.cost.layers.operators import Attention, Operators, OperatorTime
+from testbed.cost.kernels import Kernels
+from testbed.cost.layers.attention import AttentionCost
+from testbed.cost.layers.dense import DenseCost
+from testbed.cost.layers.experts import ExpertsCost
+from testbed.cost.layers.head import HeadCost
+from testbed.cost.layers.operator_time import OperatorTime
+from testbed.cost.network import Network
 from testbed.cost.step_cost import StepCost
 from testbed.policy.core.output import DecodeSpan, SchedulerOutput
 from testbed.policy.request import NEVER
 
 
 class Roofline(StepCost):
-    """The host prepares a step and then launches its kernels, while the device runs them.
+    """Prices a step from the model's layers and the GPU's kernel curves.
 
-    So a step takes the longer of the launches and the device time, after the preparation. Under async
-    scheduling the preparation overlaps with the step before, and shows only if the host is the slower.
+    The host prepares a step and then launches its kernels, while the device runs them. So a step takes the longer
+    of the launches and the device time, after the preparation. Under async scheduling the preparation overlaps with
+    the step before, and shows only if the host is the slower.
     """
 
     def __init__(self, deployment: Deployment, config: EngineConfig, constants: Constants) -> None:
         self._deployment = deployment
         self._constants = constants
-        self._overlaps = config.async_scheduling
-        self._operators = Operators(deployment, constants)
-        self._attention = Attention(deployment, constants)
-        self._graphs = deployment.graph_sizes(config.max_num_batched_tokens, config.max_num_seqs)
+        self._async_scheduling = config.async_scheduling
+        self._graph_sizes = deployment.graph_sizes(config.max_num_batched_tokens, config.max_num_seqs)
+        kernels = Kernels(deployment.gpu)
+        self._network = Network(kernels, deployment.settings.gpus_per_node, deployment.settings.network_gb_s)
+        self._attention = AttentionCost(deployment, constants, kernels)
+        self._dense = DenseCost(deployment, constants, kernels, self._network)
+        self._experts = ExpertsCost(deployment, constants, kernels, self._network)
+        self._head = HeadCost(deployment, constants, kernels, self._network)
+        self._kernel_count = self._dense.kernel_count + self._experts.kernel_count
         # Few distinct batches come up, and each comes up often.
-        self._dense_ns = cache(self._dense_ns)  # type: ignore[method-assign]
+        self._per_token_ns = cache(self._per_token_ns)  # type: ignore[method-assign]
         self._sampling_ns = cache(self._sampling_ns)  # type: ignore[method-assign]
         self._overheads_ns = cache(self._overheads_ns)  # type: ignore[method-assign]
 
     def step_ns(self, plan: SchedulerOutput) -> int:
         device_ns, sampled = self._attention_ns(plan)
-        device_ns += self._dense_ns(plan.tokens) + self._sampling_ns(sampled)
-        before_ns, least_ns = self._overheads_ns(plan.decodes, len(plan.prefills), self._in_graph(plan.tokens))
-        return before_ns + max(device_ns, least_ns)
+        device_ns += self._per_token_ns(plan.tokens) + self._sampling_ns(sampled)
+        before_ns, min_ns = self._overheads_ns(plan.decodes, len(plan.prefills), self._in_graph(plan.tokens))
+        return before_ns + max(device_ns, min_ns)
 
-    def decode_ramp(self, stretch: DecodeSpan) -> tuple[int, int, int]:
-        _, decodes, context, short = stretch
+    def decode_ramp(self, span: DecodeSpan) -> tuple[int, int, int]:
+        _, decodes, context, short = span
         device_ns, growth_ns = self._attention.decode_ns(decodes, context, short)
-        device_ns += self._dense_ns(decodes) + self._sampling_ns(decodes)
-        before_ns, least_ns = self._overheads_ns(decodes, 0, self._in_graph(decodes))
-        if device_ns >= least_ns:
+        device_ns += self._per_token_ns(decodes) + self._sampling_ns(decodes)
+        before_ns, min_ns = self._overheads_ns(decodes, 0, self._in_graph(decodes))
+        if device_ns >= min_ns:
             return before_ns + device_ns, growth_ns, NEVER
-        return before_ns + least_ns, 0, (least_ns - device_ns) // growth_ns + 1 if growth_ns else NEVER
+        # The host sets the pace, until the device's time has grown past it.
+        level_steps = (min_ns - device_ns) // growth_ns + 1 if growth_ns else NEVER
+        return before_ns + min_ns, 0, level_steps
 
     def front_end_ns(self, prompt_tokens: int) -> int:
         return round(self._constants.front_end_ms * 1e6 + prompt_tokens * self._constants.front_end_token_us * 1e3)
 
     def stages_ns(self, plans: Sequence[SchedulerOutput], stages: int) -> list[int]:
-        """Layers, and so time, are shared out as the stages hold them. The last also samples."""
-        total_ns = self.step_ns(plans[0]) if self._deployment.lockstep == 1 else self._lockstep_ns(plans)
+        """Divides a step's time among the stages by their numbers of layers. The last also samples."""
+        deployment = self._deployment
+        total_ns = self.step_ns(plans[0]) if deployment.lockstep == 1 else self._lockstep_ns(plans)
         if stages == 1:
             return [total_ns]
-        layers_ns = total_ns - max(self._sampling_ns(self._attention_ns(plan)[1]) for plan in plans)
-        shares_ns = [
-            layers_ns * layers // self._deployment.model.layers for layers in self._deployment.stage_layers[:-1]
-        ]
+        sampling_ns = max(self._sampling_ns(sampled) for _, sampled in map(self._attention_ns, plans))
+        layers_ns = total_ns - sampling_ns
+        num_layers = deployment.model.num_layers
+        shares_ns = [layers_ns * len(stage) // num_layers for stage in deployment.stages[:-1]]
         return [*shares_ns, total_ns - sum(shares_ns)]
 
     def breakdown(self, plan: SchedulerOutput) -> list[OperatorTime]:
-        """Where a step's time goes. Replicas in lockstep are taken to have the same plan."""
+        """Returns where a step's time goes. Replicas in lockstep are taken to have the same plan."""
         attention_ns, sampled = self._attention_ns(plan)
-        decode_ns = self._attention.decode_ns(plan.decodes, plan.decode_context, plan.short)[0] if plan.decodes else 0
-        parts = [
-            *self._dense_parts(plan.tokens, plan.tokens * self._deployment.lockstep),
+        decode_ns = 0
+        if plan.decodes:
+            decode_ns, _ = self._attention.decode_ns(plan.decodes, plan.decode_context, plan.short)
+        operators = [
+            *self._per_token_operators(plan.tokens, plan.tokens * self._deployment.lockstep),
             OperatorTime("prefill attention", attention_ns - decode_ns, "compute"),
             OperatorTime("decode attention", decode_ns, self._attention.decode_bound),
-            *self._operators.sampling(sampled),
+            *self._head.operators(sampled),
         ]
-        device_ns = sum(part.time_ns for part in parts)
-        host_ns, launch_ns = self._host_ns(plan.decodes, len(plan.prefills), self._in_graph(plan.tokens))
-        parts.append(OperatorTime("waiting for launches", max(0, launch_ns - device_ns), "launches"))
-        hidden_ns = max(0, device_ns - launch_ns) if self._overlaps else 0
-        parts.append(OperatorTime("waiting for the scheduler", max(0, host_ns - hidden_ns), "host"))
-        return [part for part in parts if part.time_ns]
+        device_ns = _total_ns(operators)
+        prepare_ns, launch_ns = self._host_ns(plan.decodes, len(plan.prefills), self._in_graph(plan.tokens))
+        operators.append(OperatorTime("waiting for launches", max(0, launch_ns - device_ns), "launches"))
+        hidden_ns = max(0, device_ns - launch_ns) if self._async_scheduling else 0
+        operators.append(OperatorTime("waiting for the scheduler", max(0, prepare_ns - hidden_ns), "host"))
+        return [operator for operator in operators if operator.time_ns]
 
     def _lockstep_ns(self, plans: Sequence[SchedulerOutput]) -> int:
-        """Every layer ends in an exchange, so each part of it takes as long as on the slowest rank."""
-        most_tokens = max(plan.tokens for plan in plans)
-        attention_ns, sampled = map(max, zip(*map(self._attention_ns, plans), strict=True))
-        device_ns = attention_ns + self._sampling_ns(sampled)
-        device_ns += round(sum(part.time_ns for part in self._dense_parts(most_tokens, sum(p.tokens for p in plans))))
-        overheads = (self._overheads_ns(p.decodes, len(p.prefills), self._in_graph(most_tokens)) for p in plans)
-        return max(before_ns + max(device_ns, least_ns) for before_ns, least_ns in overheads)
+        """Returns the time of a step of ranks that share experts.
+
+        Every layer ends in an exchange, so each part of it takes as long as on the slowest rank.
+        """
+        max_tokens = max(plan.tokens for plan in plans)
+        total_tokens = sum(plan.tokens for plan in plans)
+        attention_times_ns, sampled_counts = zip(*map(self._attention_ns, plans), strict=True)
+        device_ns = max(attention_times_ns) + self._sampling_ns(max(sampled_counts))
+        device_ns += round(_total_ns(self._per_token_operators(max_tokens, total_tokens)))
+        in_graph = self._in_graph(max_tokens)
+        overheads = (self._overheads_ns(plan.decodes, len(plan.prefills), in_graph) for plan in plans)
+        return max(before_ns + max(device_ns, min_ns) for before_ns, min_ns in overheads)
 
     def _in_graph(self, tokens: int) -> bool:
-        return bool(self._graphs) and tokens <= self._graphs[-1]
+        """Says whether a CUDA graph is large enough for the batch."""
+        return bool(self._graph_sizes) and tokens <= self._graph_sizes[-1]
 
     def _attention_ns(self, plan: SchedulerOutput) -> tuple[int, int]:
-        """Attention's time, and the number of positions that sample."""
+        """Returns attention's time, and the number of positions that sample."""
         sampled = plan.decodes
-        time_ns = self._attention.decode_ns(sampled, plan.decode_context, plan.short)[0] if sampled else 0
+        time_ns = 0
+        if sampled:
+            time_ns, _ = self._attention.decode_ns(sampled, plan.decode_context, plan.short)
         if plan.prefills:
             time_ns += round(self._attention.prefill_ns(plan.prefills, sampled > 0))
             for chunk in plan.prefills:
                 sampled += chunk.samples
         return time_ns, sampled + plan.drafts
 
-    def _dense_parts(self, tokens: int, expert_tokens: int) -> list[OperatorTime]:
-        deployment, operators = self._deployment, self._operators
-        padded = self._graphs[bisect_left(self._graphs, tokens)] if self._in_graph(tokens) else tokens
-        # Each GPU hands on its share of the hidden states and of the residual stream.
-        handed_bytes = 2 * padded * deployment.model.hidden * ACTIVATION_BYTES / deployment.tp
-        firsts = range(deployment.tp, deployment.tp * deployment.pp, deployment.tp)
-        sends_ns = sum(operators.network.send_ns(first - deployment.tp, first, handed_bytes) for first in firsts)
-        sends = OperatorTime("pipeline sends", sends_ns, "network")
-        return [*operators.per_token(padded), *operators.experts(expert_tokens, tokens), sends]
+    def _per_token_operators(self, tokens: int, expert_tokens: int) -> list[OperatorTime]:
+        """Returns the operators whose time follows from the batch's size. Experts get the tokens of all ranks."""
+        padded = tokens
+        if self._in_graph(tokens):
+            padded = self._graph_sizes[bisect_left(self._graph_sizes, tokens)]
+        return [
+            *self._dense.operators(padded),
+            OperatorTime("gaps between kernels", self._kernel_count * self._constants.kernel_gap_us * 1e3, "launches"),
+            *self._experts.operators(expert_tokens, tokens),
+            OperatorTime("pipeline sends", self._pipeline_sends_ns(padded), "network"),
+        ]
 
-    def _dense_ns(self, tokens: int) -> int:
-        return round(sum(part.time_ns for part in self._dense_parts(tokens, tokens)))
+    def _pipeline_sends_ns(self, tokens: int) -> float:
+        deployment = self._deployment
+        tp = deployment.tp
+        # Each GPU hands on its share of the hidden states and of the residual stream.
+        sent_bytes = 2 * tokens * deployment.model.hidden_size * ACTIVATION_BYTES / tp
+        return sum(self._network.send_ns((stage - 1) * tp, stage * tp, sent_bytes) for stage in range(1, deployment.pp))
+
+    def _per_token_ns(self, tokens: int) -> int:
+        return round(_total_ns(self._per_token_operators(tokens, tokens)))
 
     def _sampling_ns(self, sampled: int) -> int:
-        return round(sum(part.time_ns for part in self._operators.sampling(sampled)))
+        return round(_total_ns(self._head.operators(sampled)))
 
     def _host_ns(self, decodes: int, prefills: int, in_graph: bool) -> tuple[float, float]:
-        """Preparing a step, and launching it. Only a batch of decodes has its attention in the graph."""
+        """Returns the time to prepare a step, and the time to launch it."""
         constants = self._constants
         if not in_graph:
-            launch_us = self._operators.kernel_count * constants.launch_us
+            launch_us = self._kernel_count * constants.launch_us
+        elif prefills:
+            # Only a batch of decodes has its attention in the graph.
+            launch_us = self._deployment.model.num_layers * constants.piece_launch_us
         else:
-            launch_us = self._deployment.model.layers * constants.piece_launch_us if prefills else constants.launch_us
-        host_us = constants.host_step_us + decodes * constants.host_request_us + prefills * constants.host_prompt_us
-        return host_us * 1e3, launch_us * 1e3
+            launch_us = constants.launch_us
+        prepare_us = constants.host_step_us + decodes * constants.host_request_us + prefills * constants.host_prompt_us
+        return prepare_us * 1e3, launch_us * 1e3
 
     def _overheads_ns(self, decodes: int, prefills: int, in_graph: bool) -> tuple[int, int]:
-        """The time before the device starts, and the least that the step takes after that."""
-        host_ns, launch_ns = self._host_ns(decodes, prefills, in_graph)
-        return (0, round(host_ns + launch_ns)) if self._overlaps else (round(host_ns), round(launch_ns))
+        """Returns the time before the device starts, and the minimum that the step takes after that."""
+        prepare_ns, launch_ns = self._host_ns(decodes, prefills, in_graph)
+        if self._async_scheduling:
+            return 0, round(prepare_ns + launch_ns)
+        return round(prepare_ns), round(launch_ns)
+
+
+def _total_ns(operators: Sequence[OperatorTime]) -> float:
+    return sum(operator.time_ns for operator in operators)

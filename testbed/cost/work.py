@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from statistics import mean
 from typing import Any, Self
 
 import numpy as np
@@ -52,30 +53,32 @@ class Work:
 
     @classmethod
     def of(cls, deployment: Deployment) -> Self:
-        model, matrices, head, heads = deployment.model, deployment.matrices, deployment.head, deployment.heads
-        token_flops, expert_bytes, idle = sum(2 * m.inputs * m.outputs * m.count for m in matrices), 0.0, 1.0
-        if experts := model.experts:
-            parameters = experts.layers * deployment.expert_parameters / deployment.ep
-            token_flops += 2 * parameters * experts.per_token * deployment.lockstep
+        """Counts the work of a deployment. Where layers differ, the figures for one layer are their mean."""
+        model = deployment.model
+        matrices = deployment.matrices
+        token_flops = sum(2 * matrix.parameters for matrix in matrices)
+        expert_bytes = 0.0
+        expert_idle = 1.0
+        if moe := model.experts:
+            parameters = model.num_moe_layers * deployment.expert_parameters / deployment.ep
+            token_flops += 2 * parameters * moe.experts_per_token * deployment.lockstep
             layer_bytes = sum(layers * form.weight_bytes for form, layers in deployment.expert_formats.items())
-            expert_bytes = layer_bytes * deployment.expert_parameters * experts.count / deployment.ep
-            idle = (1 - experts.per_token / experts.count) ** deployment.lockstep
-        prefill_width = decode_width = 2 * model.head_dim
-        if latent := model.latent:
-            prefill_width = latent.key_dim + latent.rope_dim + latent.value_dim
-            decode_width = 2 * latent.kv_rank + latent.rope_dim
+            expert_bytes = layer_bytes * deployment.expert_parameters * moe.num_experts / deployment.ep
+            expert_idle = (1 - moe.experts_per_token / moe.num_experts) ** deployment.lockstep
+        mixers = [layer.mixer for layer in model.layers]
+        mixer_flops = [mixer.flops(deployment.tp) for mixer in mixers]
         return cls(
             token_flops=token_flops,
-            token_bytes=sum((m.inputs + m.outputs) * m.count for m in matrices) * ACTIVATION_BYTES,
-            sample_flops=2 * head.inputs * head.outputs,
-            weight_bytes=sum(m.inputs * m.outputs * m.count * m.format.weight_bytes for m in matrices),
-            head_bytes=head.inputs * head.outputs * head.format.weight_bytes,
+            token_bytes=sum((matrix.inputs + matrix.outputs) * matrix.count for matrix in matrices) * ACTIVATION_BYTES,
+            sample_flops=2 * deployment.head.parameters,
+            weight_bytes=sum(matrix.weight_bytes for matrix in matrices),
+            head_bytes=deployment.head.weight_bytes,
             expert_bytes=expert_bytes,
-            expert_idle=idle,
-            prefill_pair_flops=2 * heads * prefill_width,
-            decode_pair_flops=2 * heads * decode_width,
-            context_bytes=deployment.layer_kv_bytes,
-            full_layers=model.layers - deployment.window_layers,
+            expert_idle=expert_idle,
+            prefill_pair_flops=mean(flops.prefill_pair for flops in mixer_flops),
+            decode_pair_flops=mean(flops.decode_pair for flops in mixer_flops),
+            context_bytes=mean(map(deployment.layer_kv_bytes, mixers)),
+            full_layers=deployment.full_layers,
             window_layers=deployment.window_layers,
             window=model.window,
             peak_flops_per_s=1e12 * deployment.expert_format.peak_tflops,

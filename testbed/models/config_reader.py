@@ -54,17 +54,29 @@ class ConfigReader:
         self._values = {"num_key_value_heads": self.family.kv_heads, **self.family.defaults, **values}
 
     def get(self, key: str) -> Any:
-        present = (self._values.get(spelling) for spelling in (key, *SPELLINGS.get(key, ())))
-        return next((value for value in present if value is not None), None)
+        """Returns the key's value unchecked, or None."""
+        for spelling in (key, *SPELLINGS.get(key, ())):
+            value = self._values.get(spelling)
+            if value is not None:
+                return value
+        return None
 
-    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        value = default if self.get(key) is None else self.get(key)
-        if type(value) is not int or not least <= value <= (MAX_LAYERS if "layers" in key else MAX_SIZE):
+    def size(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+        """Returns a whole number, which the config must state unless there is a `default`."""
+        value = self.get(key)
+        if value is None:
+            value = default
+        maximum = MAX_LAYERS if "layers" in key else MAX_SIZE
+        if type(value) is not int or not minimum <= value <= maximum:
             raise ConfigError(f"{key} in its config is {value!r:.60}, where a size belongs")
         return value
 
     def count(self, key: str) -> int:
-        return self.size(key, 0, least=0)
+        """Returns a whole number, which is 0 if the config leaves it out."""
+        return self.size(key, 0, minimum=0)
+
+    def head_dim(self) -> int:
+        return self.size("head_dim", self.size("hidden_size") // self.size("num_attention_heads"))
 
 
 def max_length(config: ConfigReader) -> int | None:
@@ -101,41 +113,3 @@ def _rope_type(parameters: Mapping[str, Any]) -> Any:
     if parameters.get("type") not in (None, rope_type, "su", "mrope"):
         raise ConfigError(f"its config gives both the rope_type {rope_type} and the type {parameters['type']}")
     return rope_type
-
-
-def layer_windows(config: ConfigReader) -> tuple[int, ...]:
-    """Returns each layer's sliding window, with 0 for full attention.
-
-    As in vLLM, `sliding_window` applies to any architecture, and to all layers unless something says which.
-    """
-    layers = config.size("num_hidden_layers")
-    layer_types = config.get("layer_types")
-    if layer_types is not None:
-        if not isinstance(layer_types, list) or len(layer_types) != layers:
-            raise ConfigError(f"layer_types in its config must list its {layers} layers")
-        for layer_type in layer_types:
-            if layer_type not in ("full_attention", "sliding_attention"):
-                raise ConfigError(f"layers of the type {layer_type!r:.60} are not supported")
-    has_switch = "use_sliding_window" in config.family.defaults
-    if not config.get("sliding_window") or (has_switch and not config.get("use_sliding_window")):
-        return (0,) * layers
-    window = config.size("sliding_window", least=2)
-    if layer_types is not None:
-        return tuple(window if layer_type == "sliding_attention" else 0 for layer_type in layer_types)
-    return tuple(window if _slides_by_default(config, layer) else 0 for layer in range(layers))
-
-
-def _slides_by_default(config: ConfigReader, layer: int) -> bool:
-    """Says whether transformers gives this layer a window when the config has no `layer_types`."""
-    if config.family.full_every:
-        return (layer + 1) % config.size("sliding_window_pattern", config.family.full_every) != 0
-    if config.model_type in ("qwen2", "qwen3"):
-        return layer >= config.count("max_window_layers")
-    if config.model_type == "qwen2_moe":
-        return layer % 2 == 0 and layer < config.count("max_window_layers")
-    if config.model_type == "smollm3":
-        uses_rope = config.get("no_rope_layers")
-        if isinstance(uses_rope, list) and layer < len(uses_rope):
-            return not uses_rope[layer]
-        return (layer + 1) % config.size("no_rope_layer_interval", 4) == 0
-    return True

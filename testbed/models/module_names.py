@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from testbed.models.mlps import MoeSpec
 from testbed.models.spec import ModelSpec
 
 
@@ -96,20 +97,15 @@ def layer_modules(model: ModelSpec, layer: int) -> Iterator[Module]:
     """Yields a layer's linear modules but the router. As in vLLM, the first routed expert stands for all."""
     names = _NAMES.get(model.family, _LLAMA)
     prefix = f"{names.layers}.{layer}"
-    paths = _latent_attention(model.latent.query_rank) if model.latent else dict(names.attention)
-    if model.experts and layer in model.experts.layer_ids:
+    mixer, mlp = model.layers[layer]
+    paths = dict(mixer.module_paths(names.attention))
+    if isinstance(mlp, MoeSpec):
         for projection in names.expert_projections:
             yield Module("experts", f"{prefix}.{names.experts}.0.{projection}", f"{prefix}.{names.experts}")
-        if model.experts.shared_intermediate:
+        if mlp.shared_intermediate_size:
             paths |= {f"shared_{role}": f"{names.shared_expert}.{role}_proj" for role in ("gate", "up", "down")}
     else:
         paths |= names.mlp
     for role, path in paths.items():
         parent, _, last = f"{prefix}.{path}".rpartition(".")
         yield Module(role, f"{parent}.{last}", f"{parent}.{_FUSED_INTO.get(last, last)}")
-
-
-def _latent_attention(query_rank: int) -> dict[str, str]:
-    query = {"q_a": "q_a_proj", "q_b": "q_b_proj"} if query_rank else {"q_b": "q_proj"}
-    names = query | {"kv_a": "kv_a_proj_with_mqa", "kv_b": "kv_b_proj", "o": "o_proj"}
-    return {role: f"self_attn.{name}" for role, name in names.items()}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from testbed.models.config_reader import ConfigError
 from testbed.models.module_names import layer_modules, table_modules
@@ -14,6 +14,8 @@ from testbed.models.spec import ModelSpec, blaming_model
 
 @dataclass(frozen=True)
 class Precision:
+    """The scheme of every matrix of a model."""
+
     # For each layer, by the roles of `module_names.py`.
     layers: tuple[Mapping[str, Scheme], ...]
     embedding: Scheme
@@ -21,15 +23,33 @@ class Precision:
     # False where `--quantization` takes the place of what the checkpoint declares.
     is_declared: bool
 
-    @property
+    @cached_property
+    def role_counts(self) -> Counter[tuple[str, Scheme]]:
+        """How many layers have each role in each scheme."""
+        counts = Counter[tuple[str, Scheme]]()
+        for layer in self.layers:
+            counts.update(layer.items())
+        return counts
+
+    @cached_property
     def main(self) -> Scheme:
-        """Returns the commonest scheme of the quantised experts, or else of the quantised matrices."""
-        quantized = [(role, scheme) for layer in self.layers for role, scheme in layer.items() if scheme != UNQUANTIZED]
-        of_experts = Counter(scheme for role, scheme in quantized if role == "experts")
+        """The commonest scheme of the quantised experts, or else of the quantised matrices."""
+        of_all = Counter[Scheme]()
+        of_experts = Counter[Scheme]()
         # The MLPs hold most of a dense model's weights.
-        of_mlps = Counter(scheme for role, scheme in quantized if role in ("gate", "up", "down"))
-        counts = of_experts or of_mlps or Counter(scheme for _, scheme in quantized)
-        return counts.most_common(1)[0][0] if counts else UNQUANTIZED
+        of_mlps = Counter[Scheme]()
+        for (role, scheme), layers in self.role_counts.items():
+            if scheme == UNQUANTIZED:
+                continue
+            of_all[scheme] += layers
+            if role == "experts":
+                of_experts[scheme] += layers
+            elif role in ("gate", "up", "down"):
+                of_mlps[scheme] += layers
+        counts = of_experts or of_mlps or of_all
+        if not counts:
+            return UNQUANTIZED
+        return counts.most_common(1)[0][0]
 
 
 # A search lays out one model hundreds of times, and a checkpoint may list thousands of modules.
@@ -58,7 +78,7 @@ def _declared(model: ModelSpec) -> Precision:
 
 def _resolve(model: ModelSpec, scheme_of: SchemeOf, is_declared: bool) -> Precision:
     layers = []
-    for layer in range(model.layers):
+    for layer in range(model.num_layers):
         schemes: dict[str, Scheme] = {}
         for module in layer_modules(model, layer):
             scheme = scheme_of(module)

@@ -106,7 +106,7 @@ def _paced_engine(
 
 def _simulated(settings: Settings, tokenizer: Any) -> tuple[Callable[[DeviceAssignment], ServedEngine], Any]:
     deployment = price(settings, None, PolicySpecs.of(settings).chunk_by_default).deployment
-    vocab_size = deployment.model.vocab if deployment else _UNKNOWN_VOCAB_SIZE
+    vocab_size = deployment.model.vocab_size if deployment else _UNKNOWN_VOCAB_SIZE
     tokenizer = _or_stand_in(tokenizer, vocab_size)
     ids = {token for word in WORDS for token in tokenizer.encode(f" {word}", add_special_tokens=False)}
     filler = sorted(token for token in ids if tokenizer.decode([token]).strip())

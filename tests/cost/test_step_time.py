@@ -64,7 +64,7 @@ def test_the_parts_add_up_to_the_step(settings):
 def test_no_step_beats_the_datasheet_nor_is_far_from_it(gpu, quantization):
     pricing = priced(gpu=gpu, quantization=quantization)
     deployment = pricing.deployment
-    embedding_bytes = 2 * deployment.model.vocab * deployment.model.hidden
+    embedding_bytes = 2 * deployment.model.vocab_size * deployment.model.hidden_size
     read_ns = (weight_bytes(deployment, 0) - embedding_bytes) / deployment.gpu.bandwidth_gb_s
     assert 1 < pricing.cost.step_ns(step(1, 16)) / read_ns < 6
     arithmetic_ns = 2 * 6.98e9 * 2048 / (deployment.dense_format.peak_tflops * 1e3)

@@ -50,7 +50,8 @@ def test_the_length_limit_is_vllms(changes, limit):
     ],
 )
 def test_a_window_applies_to_the_layers_that_vllm_gives_it(changes, layers):
-    assert read_model("m", LLAMA | {"sliding_window": 512} | changes).window_layers == layers
+    model = read_model("m", LLAMA | {"sliding_window": 512} | changes)
+    assert [layer.mixer.window for layer in model.layers].count(512) == layers
 
 
 @pytest.mark.parametrize(
@@ -84,8 +85,8 @@ def test_the_catalog_agrees_with_the_published_configs():
     published = {name: folders[key] for name in catalog() if (key := name.replace("/", "--")) in folders}
     assert len(published) >= 5
     for name, folder in published.items():
-        ours, theirs = find_model(name), find_model(str(folder))
-        assert find_precision(ours, None) == find_precision(theirs, None)
+        built_in, copy = find_model(name), find_model(str(folder))
+        assert find_precision(built_in, None) == find_precision(copy, None)
         # Some of these copies leave out the length.
-        theirs = replace(theirs, name=name, quantization=ours.quantization, max_len=theirs.max_len or ours.max_len)
-        assert ours == theirs
+        copy = replace(copy, name=name, quantization=built_in.quantization, max_len=copy.max_len or built_in.max_len)
+        assert built_in == copy

@@ -61,7 +61,8 @@ def test_parameters_and_windows_are_those_of_transformers(tmp_path, family):
         deployment = deployed(tmp_path, saved, quantization="none")
         assert weight_bytes(deployment, 0) / 2 == pytest.approx(expected, rel=1e-3)
         if kinds:
-            assert deployment.model.window_layers == kinds.count("sliding_attention")
+            has_window = [layer.mixer.window > 0 for layer in deployment.model.layers]
+            assert has_window == [kind == "sliding_attention" for kind in kinds]
     # transformers renames the experts of its checkpoints as it loads them, and NeoX's head.
     modules = [*table_modules(deployment.model), *layer_modules(deployment.model, config.num_hidden_layers - 1)]
     names = {module.name for module in modules if module.role != "experts"} - {"embed_out"}
@@ -145,6 +146,6 @@ def test_another_architecture_under_a_known_model_type_is_refused(changes):
         "num_attention_heads": 2,
         "vocab_size": 9,
     }
-    assert read_model("m", {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **sizes}).layers == 2
+    assert read_model("m", {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **sizes}).num_layers == 2
     with pytest.raises(InputError, match="cannot be priced"):
         read_model("m", {"model_type": "llama", **sizes, **changes})

@@ -103,7 +103,7 @@ def test_each_catalog_model_of_our_families_has_the_sizes_that_the_simulator_giv
     matrices = [own.weight for own in model.weights.layers if isinstance(own, Matrix)]
     expected = sum(own.inputs * own.outputs * own.count for own in simulated.matrices)
     if experts := simulated.model.experts:
-        expected += 3 * experts.layers * experts.count * experts.intermediate * simulated.model.hidden
+        expected += simulated.model.num_moe_layers * experts.num_experts * simulated.expert_parameters
     assert sum(map(torch.numel, matrices)) == expected
     assert (model.kv_bytes_per_token, max(model.config.windows)) == (
         simulated.kv_bytes_per_token,
@@ -173,7 +173,8 @@ def test_a_stored_head_is_used_though_the_config_claims_tying(folder):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"num_hidden_layers": 0}, "num_layers"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}, "LatentAttention"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
     ],
 )

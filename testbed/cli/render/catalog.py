@@ -24,5 +24,5 @@ def show_catalog() -> None:
         )
     show_table(["--gpu", "Name", "GiB", "GB/s", "bf16 TFLOP/s", "Assumed $/hour"], rows, text_columns=2)
     models = map(find_model, catalog())
-    show_table(["--model", "Layers", "Context"], [[m.name, str(m.layers), number(m.max_len)] for m in models])
+    show_table(["--model", "Layers", "Context"], [[m.name, str(m.num_layers), number(m.max_len)] for m in models])
     say("--model also takes a hub id, a folder or a config.json.")

@@ -148,7 +148,7 @@ class ReplicaFlags:
             block_size = self.profile.block_size_multiple
         if settings.block_size == block_size or settings.num_blocks:
             self._add("block_size", block_size)
-            if self.model and self.model.latent and block_size % self.profile.latent_block_size_multiple:
+            if self.model and self.model.use_mla and block_size % self.profile.latent_block_size_multiple:
                 self.notes.append(
                     f"--block-size {block_size} rules out vLLM's fastest kernels for latent attention, which need a "
                     f"multiple of {self.profile.latent_block_size_multiple}."

@@ -69,6 +69,7 @@ def fit_server(
     settings, workloads = measurements[0].settings, [each.workload() for each in measurements]
     deployment = Deployment.of(settings.replace(dtype="auto"))
     model, weights = deployment.model, weight_bytes(deployment, 0)
+    mixer = model.layers[0].mixer
     # The lightest load's TPOT is about the time to read the weights, and its TTFT that of the prompt's tokens.
     step_ns = 0.8e6 * min(each.measured.get("mean_tpot_ms", each.measured["mean_ttft_ms"]) for each in measurements)
     token_ns = 0.6e6 * min(
@@ -80,7 +81,7 @@ def fit_server(
         "token_ns": token_ns,
         "sample_ns": token_ns / 2,
         "context_token_ns": step_ns * deployment.kv_bytes_per_token / weights,
-        "prefill_pair_ns": token_ns * 4 * model.layers * model.heads * model.head_dim / weights,
+        "prefill_pair_ns": token_ns * 4 * model.num_layers * mixer.num_heads * mixer.head_dim / weights,
         "front_end_ns": 8e6,
     }
     longest = max(int((load.input_tokens + load.output_tokens).max()) for load in workloads)

@@ -206,7 +206,7 @@ class Space:
     def _simulates_latent_attention(self) -> bool:
         settings = self.defaults
         is_priced = settings.backend == "sim" and not (settings.launch or settings.profile)
-        return is_priced and find_model(settings.model).latent is not None
+        return is_priced and find_model(settings.model).use_mla
 
     def _parameter_notes(
         self, key: str, title: str

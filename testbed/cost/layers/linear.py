@@ -1,0 +1,35 @@
+"""The device time of linear layers."""
+
+from collections.abc import Sequence
+
+from testbed.cost.constants import Constants
+from testbed.cost.deployment import LinearShape
+from testbed.cost.formats import Format
+from testbed.cost.kernels import Kernels, interpolate, ridge_tokens
+
+
+class LinearCost:
+    """The total time of some matrix products, as a function of the tokens in the batch."""
+
+    def __init__(
+        self, matrices: Sequence[LinearShape], main_format: Format, kernels: Kernels, constants: Constants
+    ) -> None:
+        self._ridge_tokens = ridge_tokens(kernels.gpu, main_format)
+        # Every curve of a GPU has the same batch sizes.
+        curves = [kernels.gemm(matrix.outputs, matrix.inputs, matrix.format) for matrix in matrices]
+        self._sizes, _ = curves[0]
+        self._totals_ns = [0.0] * len(self._sizes)
+        for matrix, (sizes, times_ns) in zip(matrices, curves, strict=True):
+            ridge = ridge_tokens(kernels.gpu, matrix.format)
+            for index, (size, time_ns) in enumerate(zip(sizes, times_ns, strict=True)):
+                compute_share = min(1.0, size / ridge)
+                slowdown = compute_share * constants.compute_slowdown
+                slowdown += (1 - compute_share) * constants.bandwidth_slowdown
+                self._totals_ns[index] += matrix.count * time_ns * slowdown
+
+    def time_ns(self, tokens: int) -> float:
+        return interpolate(self._sizes, self._totals_ns, tokens)
+
+    def bound(self, tokens: int) -> str:
+        """Returns what limits the products that are in the main format."""
+        return "compute" if tokens > self._ridge_tokens else "bandwidth"
