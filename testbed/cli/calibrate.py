@@ -15,6 +15,7 @@ from testbed.errors import InputError
 if TYPE_CHECKING:
     from testbed.cost.profile import Profile
 
+# A fit is called poor if its median error on the held-out points is above this share.
 _POOR_ERROR = 0.3
 
 
@@ -44,7 +45,8 @@ def calibrate(
 
     if more_sources and not sources:
         raise InputError(f"Put --from before {more_sources[0]}.")
-    settings, path = parse_settings("calibrate", values), _profile_path(target)
+    settings = parse_settings("calibrate", values)
+    path = _profile_path(target)
     with progress_bar() as report:
         profile, warnings = fit_profile(settings, [*sources, *more_sources], report)
     if path.is_dir():
@@ -55,19 +57,25 @@ def calibrate(
     except InputError as error:
         # The fit may have taken minutes of measuring, so it is still shown.
         write_error = error
-    if not profile.held_out:
-        warnings.append("There was too little data to leave any out, so this profile's error is unknown.")
-    if poor := [key for key, error in profile.held_out.items() if error["median"] > _POOR_ERROR]:
-        warnings.append(f"The fit is poor on {' and '.join(poor)}. Check that the flags describe the measured server.")
+    warnings += _accuracy_warnings(profile)
+    written = None if write_error else str(path)
     if as_json:
-        print_json({"profile": None if write_error else str(path), **profile.model_dump(), "warnings": warnings})
+        print_json({"profile": written, **profile.model_dump(), "warnings": warnings})
     else:
-        _show_fit(profile, warnings, None if write_error else path)
+        _show_fit(profile, warnings, written)
     if write_error:
         raise write_error
 
 
-def _show_fit(profile: "Profile", warnings: list[str], path: Path | None) -> None:
+def _accuracy_warnings(profile: "Profile") -> list[str]:
+    if not profile.held_out:
+        return ["There was too little data to leave any out, so this profile's error is unknown."]
+    if poor := [key for key, error in profile.held_out.items() if error["median"] > _POOR_ERROR]:
+        return [f"The fit is poor on {' and '.join(poor)}. Check that the flags describe the measured server."]
+    return []
+
+
+def _show_fit(profile: "Profile", warnings: list[str], path: str | None) -> None:
     from testbed.cli.render.terminal import say, show_table, show_warnings
     from testbed.cost.profile import DeviceProfile
     from testbed.results.report.text import percent
@@ -87,7 +95,10 @@ def _show_fit(profile: "Profile", warnings: list[str], path: Path | None) -> Non
 
 
 def _profile_path(target: Path | None) -> Path:
-    """Finds out before the long part that the profile could not be written, or would replace another file."""
+    """Returns the file or folder to write the profile to.
+
+    Raises `InputError`, before the long part, if the profile could not be written or would replace another file.
+    """
     from testbed.cost.profile import read_profile
     from testbed.results.storage.store import prepare
 

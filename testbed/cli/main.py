@@ -1,12 +1,11 @@
-"""`testbed`. A command imports only what it uses."""
+"""The `testbed` command, and those of its subcommands that run a study. Each imports only what it uses."""
 
 import errno
 import io
 import signal
 import sys
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
@@ -18,14 +17,22 @@ from testbed.cli.policies import policies
 from testbed.cli.results import compare, dashboard, report
 from testbed.cli.serve import serve
 from testbed.cli.signals import termination_as_ctrl_c
+from testbed.cli.validate import validate
 from testbed.config.settings import parse_settings
 from testbed.errors import EngineError, InputError, PolicyError, WorkerError
 from testbed.results.report.text import printable
 
+if TYPE_CHECKING:
+    from testbed.results.run import Run
 
-class _Commands(click.Group):
+
+class _EscapingGroup(click.Group):
+    """Escapes control characters in usage errors.
+
+    Click quotes stray arguments as they are, and a shell's wildcard can bring in any file's name.
+    """
+
     def invoke(self, ctx: click.Context) -> Any:
-        """Click quotes stray arguments as they are, and a shell's wildcard can bring in any file's name."""
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
@@ -35,7 +42,7 @@ class _Commands(click.Group):
             raise click.UsageError(message, error.ctx) from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=_EscapingGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(testbed.__version__, prog_name="testbed")
 def cli() -> None:
     """Find the configuration and policy that serve your LLM traffic best within your latency limits."""
@@ -43,15 +50,15 @@ def cli() -> None:
         _fail("standard output is closed, so the results have nowhere to go. Redirect it to /dev/null instead.")
 
 
-for each in (calibrate, serve, policies, compare, dashboard, report):
-    cli.add_command(each)
+for subcommand in (calibrate, serve, policies, compare, dashboard, report, validate):
+    cli.add_command(subcommand)
 
 
 @cli.command(cls=SettingsCommand)
 @click.option("--explain", is_flag=True, help="Show where memory and step time go, and what bounds each phase.")
 def sim(values: dict[str, Any], as_json: bool, explain: bool) -> None:
     """Simulate a deployment under a load."""
-    _study("sim", values, as_json, explain)
+    _run_study("sim", values, as_json, explain)
 
 
 @cli.command(cls=SettingsCommand)
@@ -70,10 +77,11 @@ def real(values: dict[str, Any], as_json: bool, benchmark: str | None, **sizes: 
     """
     from testbed.studies.offline import offline_values
 
-    _study("real", offline_values(benchmark, values, sizes), as_json)
+    _run_study("real", offline_values(benchmark, values, sizes), as_json)
 
 
-def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = False) -> None:
+def _run_study(command: str, values: dict[str, Any], as_json: bool, explain: bool = False) -> None:
+    """Runs every point of the grid that `values` make, and shows the runs."""
     from testbed.config.grid import SettingsGrid
     from testbed.policy.plugins.registry import PolicySpecs
     from testbed.studies.study import run_study
@@ -89,14 +97,22 @@ def _study(command: str, values: dict[str, Any], as_json: bool, explain: bool = 
     finally:
         # Whatever ends a study, the runs that finished are shown.
         if runs and not as_json:
-            from testbed.cli.render.runs import show_runs
-
-            for own in filter(None, (runs[:-1], runs[-1:]) if runs[-1].summary["partial"] else [runs]):
-                show_runs(own)
+            _show_runs(runs)
     if store_error := next((run.store_error for run in runs if run.store_error), None):
         _fail(store_error)
     if runs[-1].summary["partial"]:
         sys.exit(128 + signal.SIGINT)
+
+
+def _show_runs(runs: list["Run"]) -> None:
+    """Shows the finished runs together, and an interrupted one apart from them."""
+    from testbed.cli.render.runs import show_runs
+
+    if len(runs) > 1 and runs[-1].summary["partial"]:
+        show_runs(runs[:-1])
+        show_runs(runs[-1:])
+    else:
+        show_runs(runs)
 
 
 @cli.command(cls=SettingsCommand)
@@ -107,7 +123,10 @@ def tune(values: dict[str, Any], as_json: bool) -> None:
 
     with progress_bar() as progress:
         tuning = Tuner(values, progress).run()
-    print_json(tuning.summary) if as_json else show_tuning(tuning)
+    if as_json:
+        print_json(tuning.summary)
+    else:
+        show_tuning(tuning)
     if tuning.store_error:
         _fail(tuning.store_error)
 
@@ -123,7 +142,10 @@ def plan(values: dict[str, Any], as_json: bool) -> None:
 
     with progress_bar() as progress:
         answer = Planner(values, progress).run()
-    print_json(answer.summary) if as_json else show_plan(answer)
+    if as_json:
+        print_json(answer.summary)
+    else:
+        show_plan(answer)
     if answer.store_error:
         _fail(answer.store_error)
 
@@ -137,54 +159,13 @@ def workload(values: dict[str, Any], as_json: bool, file: str | None) -> None:
 
     if file and "trace" in values:
         raise InputError("The trace is named twice. Leave out --trace.")
-    for figures in describe_source(parse_settings("workload", values | ({"trace": file} if file else {}))):
-        (print_json if as_json else show_workload)(figures)
-
-
-@cli.group()
-def validate() -> None:
-    """Check testbed against recordings of vLLM."""
-
-
-@validate.command("scheduler")
-@click.argument("file", type=Path)
-@click.option("--json", "as_json", is_flag=True, help="Print our decisions, one case a line.")
-def validate_scheduler(file: Path, as_json: bool) -> None:
-    """Replay the scheduling cases in FILE. Exits with 1 if any step differs from the recorded one."""
-    from testbed.cli.render.checks import show_verdicts
-    from testbed.studies.validation.scheduler_cases import read_cases, replay
-
-    verdicts = [replay(case) for case in read_cases(file)]
-    if as_json:
-        for verdict in verdicts:
-            matches = None if verdict.case.steps is None else verdict.first_difference is None
-            print_json({"name": verdict.case.name, "matches": matches, "steps": verdict.steps})
-    else:
-        show_verdicts(verdicts)
-    sys.exit(any(verdict.first_difference is not None for verdict in verdicts))
-
-
-@validate.command("serving")
-@click.argument("file", type=Path)
-@click.option("--profile", type=Path, metavar="FILE", help="Check this profile in place of the shipped constants.")
-@click.option("--json", "as_json", is_flag=True, help="Print our predictions, one row a line.")
-def validate_serving(file: Path, profile: Path | None, as_json: bool) -> None:
-    """Simulate each measured run in the table FILE under its own load, and report the errors."""
-    from testbed.cli.render.accuracy import show_accuracy
-    from testbed.cost.profile import read_profile
-    from testbed.interop.importers.serving_table import read_serving_table
-    from testbed.studies.validation.serving_checks import check_rows
-
-    rows, checks = read_serving_table(file), []
-    with progress_bar() as progress:
-        for check in check_rows(rows, read_profile(profile) if profile else None):
-            checks.append(check)
-            if progress:
-                progress("Rows", len(checks), len(rows))
-            if as_json:
-                print_json(check.as_json())
-    if not as_json:
-        show_accuracy(checks)
+    if file:
+        values = values | {"trace": file}
+    for figures in describe_source(parse_settings("workload", values)):
+        if as_json:
+            print_json(figures)
+        else:
+            show_workload(figures)
 
 
 @cli.command()
@@ -197,6 +178,7 @@ def catalog() -> None:
 
 @termination_as_ctrl_c()
 def main(arguments: list[str] | None = None) -> None:
+    """Runs the command line, and turns each expected error into a message and an exit code."""
     # A name that the terminal's encoding lacks is spelt out, as it is on standard error.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

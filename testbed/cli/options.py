@@ -1,4 +1,4 @@
-"""Flags, made from the settings' definitions."""
+"""Makes the commands' flags from the settings' definitions."""
 
 import re
 from collections.abc import Callable
@@ -19,83 +19,126 @@ class SettingsCommand(click.Command):
     """A command that takes the settings. Its function gets their values, still unchecked, and whether to print JSON."""
 
     def __init__(self, name: str, callback: Callable[..., None], params: list[click.Parameter], **kwargs: Any) -> None:
-        self._groups: dict[str, list[click.Parameter]] = {}
-        for setting, field, flag in definitions():
-            # Another command's flag is accepted here only to be refused with a reason.
-            offered = name in flag.commands
-            if any(flag_name(setting) in param.opts for param in params):
-                continue
-            option = option_for(setting, field, flag)
-            option.hidden = not offered
-            self._groups.setdefault(flag.group, []).append(option)
-        self._groups["Output"] += [
-            click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object a line, and nothing else."),
-            click.Option(["--config"], metavar="FILE", help="YAML file of these settings, or a stored run to repeat."),
-            *params,
-        ]
-        if name in SINGLE_RUNS:
-            grid_help = (
-                "Any flag takes a list, as in --scheduler fcfs,sjf. For a switch, --slo or --fail-at, list here."
-            )
-            self._groups["Output"].append(click.Option(["--grid"], multiple=True, metavar="NAME=A,B", help=grid_help))
+        self._groups = _option_groups(name, params)
 
-        def invoke(as_json: bool, config: str | None, grid: tuple[str, ...] = (), **values: Any) -> None:
-            context = click.get_current_context()
-            own = {key: values.pop(key) for key in list(values) if key not in Settings.model_fields}
-            given = {k: v for k, v in values.items() if context.get_parameter_source(k) is ParameterSource.COMMANDLINE}
-            values = load_values(name, config, _with_grid(given, grid))
+        def invoke(as_json: bool, config: str | None, grid: tuple[str, ...] = (), **arguments: Any) -> None:
+            other_arguments = {key: value for key, value in arguments.items() if key not in Settings.model_fields}
+            values = load_values(name, config, _with_grid(_typed_settings(arguments), grid))
             with only_json(as_json):
-                callback(values, as_json, **own)
+                callback(values, as_json, **other_arguments)
 
         options = [option for group in self._groups.values() for option in group]
         super().__init__(name, callback=invoke, params=options, **kwargs)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """As with vLLM, several adapters may follow one --lora-modules."""
-        spelled: list[str] = []
+        """Lets several adapters follow one --lora-modules, as vLLM does, by repeating the flag."""
+        words: list[str] = []
         for word in args:
-            goes_on = spelled[-2:-1] == ["--lora-modules"] and re.match(r"[^-].*=|\{", word)
-            spelled += ["--lora-modules", word] if goes_on else [word]
-        return super().parse_args(ctx, spelled)
+            follows_adapter = words[-2:-1] == ["--lora-modules"]
+            if follows_adapter and re.match(r"[^-].*=|\{", word):
+                words.append("--lora-modules")
+            words.append(word)
+        return super().parse_args(ctx, words)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Writes the help for the options under the headings of their groups."""
         for title, options in self._groups.items():
-            if rows := [row for option in options if (row := option.get_help_record(ctx))]:
+            records = [option.get_help_record(ctx) for option in options]
+            if rows := [record for record in records if record]:
                 with formatter.section(title):
                     formatter.write_dl(rows)
 
 
+def _option_groups(command: str, params: list[click.Parameter]) -> dict[str, list[click.Parameter]]:
+    """Returns a command's options by heading: one for each setting, and the `params` that only it has."""
+    groups: dict[str, list[click.Parameter]] = {}
+    for name, field, flag in definitions():
+        if any(flag_name(name) in param.opts for param in params):
+            continue
+        option = option_for(name, field, flag)
+        # Another command's flag is accepted here only to be refused with a reason.
+        option.hidden = command not in flag.commands
+        groups.setdefault(flag.group, []).append(option)
+    groups["Output"] += [
+        click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object a line, and nothing else."),
+        click.Option(["--config"], metavar="FILE", help="YAML file of these settings, or a stored run to repeat."),
+        *params,
+    ]
+    if command in SINGLE_RUNS:
+        grid_help = "Any flag takes a list, as in --scheduler fcfs,sjf. For a switch, --slo or --fail-at, list here."
+        groups["Output"].append(click.Option(["--grid"], multiple=True, metavar="NAME=A,B", help=grid_help))
+    return groups
+
+
+def _typed_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings that were on the command line, without the defaults that Click fills in."""
+    context = click.get_current_context()
+    return {
+        name: value
+        for name, value in arguments.items()
+        if name in Settings.model_fields and context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+    }
+
+
 def _with_grid(given: dict[str, Any], grid: tuple[str, ...]) -> dict[str, Any]:
+    """Returns the `given` settings with the lists of `--grid` added. Raises `InputError`."""
     try:
-        axes = canonical(pairs(grid))
+        lists = canonical(pairs(grid))
     except ValueError as error:
         raise InputError(f"--grid: {error}.") from None
-    for name in sorted(axes.keys() & {*REPEATABLE_SETTINGS}):
+    values = dict(given)
+    for name in sorted(lists.keys() & set(REPEATABLE_SETTINGS)):
         if name not in ("slo", "fail_at"):
             raise InputError(f"--grid: put the list inside {flag_name(name)} itself, as in NAME=A,B.")
-        given = given | {name: [[*given.get(name, ()), each] for each in listed(axes.pop(name))]}
-    if parameters := {key: axes.pop(key) for key in list(axes) if "." in key}:
-        given = given | {"policy_param": (*given.get("policy_param", ()), parameters)}
-    if both := given.keys() & axes.keys():
+        # Each point has the values of the flag itself, and one from the list.
+        values[name] = [[*given.get(name, ()), choice] for choice in listed(lists.pop(name))]
+    parameters = {key: choices for key, choices in lists.items() if "." in key}
+    if parameters:
+        values["policy_param"] = (*given.get("policy_param", ()), parameters)
+    others = {name: choices for name, choices in lists.items() if "." not in name}
+    if both := values.keys() & others.keys():
         raise InputError(f"{flag_name(min(both))} is given twice, once in --grid. Keep one.")
-    return given | axes
+    return values | others
 
 
 def option_for(name: str, field: FieldInfo, definition: Flag) -> click.Option:
-    """Values stay text here, so that flags, YAML and Python are all checked in one place."""
-    flag, kind, default, help_text = flag_name(name), field.annotation, field.default, field.description or ""
-    kinds = {getattr(option, "__origin__", option) for option in (kind, *get_args(kind))}
-    if default not in (None, ()):
-        help_text += f" Default: {('on' if default else 'off') if isinstance(default, bool) else default}."
-    if bool in kinds:
-        return click.Option([f"{flag}/--no-{flag[2:]}", name], default=None, help=help_text)
-    metavar = definition.metavar or ("N" if int in kinds else "X" if float in kinds else "NAME")
-    bare = [get_args(one)[0] if get_origin(one) is Annotated else one for one in (kind, *get_args(kind))]
-    if choices := next((get_args(one) for one in bare if get_origin(one) is Literal), None):
-        help_text = f"{help_text} One of {', '.join(choices)}."
+    """Builds a setting's option. Values stay text here, so that flags, YAML and Python are all checked in one place."""
+    flag = flag_name(name)
+    alternatives = (field.annotation, *get_args(field.annotation))
+    types = {getattr(alternative, "__origin__", alternative) for alternative in alternatives}
+    help_text = (field.description or "") + _default_text(field.default)
+    if bool in types:
+        return click.Option([f"{flag}/{flag_name(f'no_{name}')}", name], default=None, help=help_text)
+    if choices := _literal_choices(alternatives):
+        help_text += f" One of {', '.join(choices)}."
     return click.Option(
         [flag, *definition.aliases, name],
-        multiple=get_origin(kind) is tuple or name in ("policy_param", "lora_modules"),
-        metavar=metavar,
+        multiple=definition.repeatable or get_origin(field.annotation) is tuple,
+        metavar=definition.metavar or _metavar(types),
         help=help_text,
     )
+
+
+def _default_text(default: Any) -> str:
+    if default in (None, ()):
+        return ""
+    if isinstance(default, bool):
+        default = "on" if default else "off"
+    return f" Default: {default}."
+
+
+def _literal_choices(alternatives: tuple[Any, ...]) -> tuple[str, ...]:
+    """Returns the values of the first `Literal` among the types that a setting may have."""
+    for alternative in alternatives:
+        bare = get_args(alternative)[0] if get_origin(alternative) is Annotated else alternative
+        if get_origin(bare) is Literal:
+            return get_args(bare)
+    return ()
+
+
+def _metavar(types: set[Any]) -> str:
+    if int in types:
+        return "N"
+    if float in types:
+        return "X"
+    return "NAME"

@@ -12,7 +12,9 @@ _json_streams: list[TextIO] = []
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False), file=_json_streams[-1] if _json_streams else None, flush=True)
+    """Prints one line of JSON on the real standard output, even inside `only_json`."""
+    stream = _json_streams[-1] if _json_streams else sys.stdout
+    print(json.dumps(value, allow_nan=False), file=stream, flush=True)
 
 
 def flush_or_drop_stdout() -> None:
@@ -25,11 +27,11 @@ def flush_or_drop_stdout() -> None:
 
 
 @contextmanager
-def only_json(wanted: bool) -> Iterator[None]:
+def only_json(enabled: bool) -> Iterator[None]:
     """Keeps what a user's policy prints out of the JSON."""
     _json_streams.append(sys.stdout)
     try:
-        with redirect_stdout(sys.stderr if wanted else sys.stdout):
+        with redirect_stdout(sys.stderr if enabled else sys.stdout):
             yield
     finally:
         _json_streams.pop()
@@ -37,7 +39,7 @@ def only_json(wanted: bool) -> Iterator[None]:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
-    """Gives a function to report to, or None if nobody is watching."""
+    """Shows a progress bar, and yields the function that updates it. Yields None if there is no terminal."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield None
         return

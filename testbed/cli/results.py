@@ -12,7 +12,7 @@ from testbed.config.files import unused_path, writing
 from testbed.errors import InputError
 from testbed.results.report.text import printable
 
-_STORED = ("run.json", "study.json", "jobs.jsonl", "config.yaml", "profile.json")
+_STORED_FILE_NAMES = ("run.json", "study.json", "jobs.jsonl", "config.yaml", "profile.json")
 
 
 @click.command()
@@ -25,11 +25,12 @@ def compare(a: Path, b: Path, as_json: bool) -> None:
     from testbed.results.metrics import comparison
     from testbed.results.storage.store import load_run
 
-    runs = load_run(a), load_run(b)
+    run_a = load_run(a)
+    run_b = load_run(b)
     if as_json:
-        print_json(comparison.compare(*runs))
+        print_json(comparison.compare(run_a, run_b))
     else:
-        show_comparison(*runs)
+        show_comparison(run_a, run_b)
 
 
 @click.command()
@@ -51,13 +52,14 @@ def dashboard(folder: Path | None, host: str, port: int) -> None:
 @click.option("--perfetto", is_flag=True, help="Write one run's steps as a trace for Perfetto instead.")
 def report(paths: tuple[Path, ...], out: Path | None, perfetto: bool) -> None:
     """Write stored runs and studies, or folders of them, as one HTML file that needs no network."""
-    out = out.expanduser() if out else unused_path(Path("trace.json" if perfetto else "report.html"))
+    default_name = "trace.json" if perfetto else "report.html"
+    out = out.expanduser() if out else unused_path(Path(default_name))
     _refuse_to_replace_results(out)
-    # With `--out /dev/stdout`, our own line must not end up in the file.
+    # With `--out /dev/stdout`, the last line must not end up in the file.
     is_piped = _is_standard_output(out)
-    remarks = _write_trace(paths, out) if perfetto else _write_report(paths, out)
-    for remark in remarks:
-        click.echo(f"Warning: {printable(remark)}", err=True)
+    warnings = _write_trace(paths, out) if perfetto else _write_report(paths, out)
+    for warning in warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
     click.echo(f"Wrote {printable(str(out))}", err=is_piped)
 
 
@@ -67,7 +69,7 @@ def _refuse_to_replace_results(out: Path) -> None:
     with suppress(OSError):
         if target.is_dir():
             raise InputError(f"--out {out} is a folder. Name a new file.")
-        if target.is_file() and (target.name in _STORED or target.suffix == ".parquet"):
+        if target.is_file() and (target.name in _STORED_FILE_NAMES or target.suffix == ".parquet"):
             raise InputError(f"--out {out} is a stored result. Name a new file.")
 
 
@@ -79,15 +81,17 @@ def _is_standard_output(path: Path) -> bool:
 
 
 def _write_report(paths: tuple[Path, ...], out: Path) -> list[str]:
+    """Writes the HTML report, and returns its warnings."""
     from testbed.dashboards import report
 
-    page, faults = report.report(paths)
+    page, warnings = report.report(paths)
     with writing(out) as file:
         file.write(page)
-    return faults
+    return warnings
 
 
 def _write_trace(paths: tuple[Path, ...], out: Path) -> list[str]:
+    """Writes one run's Perfetto trace, and returns its warnings."""
     from testbed.results.storage.perfetto import write_trace
     from testbed.results.storage.store import load_run, reading
 
@@ -96,4 +100,6 @@ def _write_trace(paths: tuple[Path, ...], out: Path) -> list[str]:
     run = load_run(paths[0])
     with writing(out) as file, reading(paths[0]):
         steps, slices = write_trace(run, file)
-    return [f"{steps:,} steps are too many to list, so repeated decode steps share a slice."] * (slices < steps)
+    if slices < steps:
+        return [f"{steps:,} steps are too many to list, so repeated decode steps share a slice."]
+    return []

@@ -14,13 +14,13 @@ _REPEAT_WINDOW_S = 5
 @contextmanager
 def termination_as_ctrl_c() -> Iterator[None]:
     """Hands both signals to whatever handles Ctrl-C at that moment. One that is ignored, as by `nohup`, stays so."""
-    last_s = -math.inf
+    last_signal_s = -math.inf
 
     def interrupt(_: int, frame: FrameType | None) -> None:
-        nonlocal last_s
-        if time.monotonic() - last_s < _REPEAT_WINDOW_S:
+        nonlocal last_signal_s
+        if time.monotonic() - last_signal_s < _REPEAT_WINDOW_S:
             return
-        last_s = time.monotonic()
+        last_signal_s = time.monotonic()
         handler = signal.getsignal(signal.SIGINT)
         # A shell starts its background jobs with SIGINT ignored.
         if not callable(handler):

@@ -19,20 +19,18 @@ MAX_RUNS = 100_000
 
 
 class ChosenPolicies(Protocol):
-    """The policies that some settings name."""
+    """What a grid asks about `--policy-param`. The policy layer lies above this one, so callers pass `PolicySpecs`."""
+
+    @classmethod
+    def named_in(cls, settings: Settings) -> "ChosenPolicies":
+        """Finds the policies that the settings name, and does not look at their parameters."""
+
+    @classmethod
+    def of(cls, settings: Settings) -> "ChosenPolicies":
+        """Finds the policies, and raises `InputError` for a parameter that they do not take."""
 
     def takes(self, key: str) -> bool:
         """Says whether `KIND.NAME` is a parameter of the chosen policy of that kind."""
-
-
-class PolicyLookup(Protocol):
-    """What a grid asks about `--policy-param`. The policy layer lies above this one, so callers pass `PolicySpecs`."""
-
-    def named_in(self, settings: Settings) -> ChosenPolicies:
-        """Finds the policies, and does not look at their parameters."""
-
-    def of(self, settings: Settings) -> ChosenPolicies:
-        """Finds the policies, and raises `InputError` for a parameter that they do not take."""
 
 
 class GridPoint(NamedTuple):
@@ -49,7 +47,7 @@ class SettingsGrid:
     A policy's parameter or a dependent setting is left out of the points that have no use for it.
     """
 
-    def __init__(self, command: str, values: Mapping[str, Any], policies: PolicyLookup) -> None:
+    def __init__(self, command: str, values: Mapping[str, Any], policies: type[ChosenPolicies]) -> None:
         self._command = command
         self._policies = policies
         self.fixed, self.axes = split_axes(values)

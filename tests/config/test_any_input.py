@@ -53,7 +53,7 @@ WORDS = st.sampled_from(
 )
 SCALARS = WORDS | st.text(max_size=8) | st.integers() | st.floats() | st.booleans() | st.none() | st.dates()
 VALUES = st.recursive(
-    SCALARS, lambda own: st.lists(own, max_size=3) | st.dictionaries(SCALARS, own, max_size=2), max_leaves=4
+    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(SCALARS, inner, max_size=2), max_leaves=4
 )
 PIECES = [
     "gpu",

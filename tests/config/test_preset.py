@@ -8,11 +8,13 @@ SLO = "p99_ttft<1s,p99_itl<50ms"
 
 
 def policies(run):
-    return [run.config[own] for own in ("scheduler", "chunking", "router")]
+    return [run.config[kind] for kind in ("scheduler", "chunking", "router")]
 
 
 def warned(**settings):
-    return [own for own in simulate(preset="slo", num_prompts=5, **settings).summary["warnings"] if "--" in own]
+    return [
+        warning for warning in simulate(preset="slo", num_prompts=5, **settings).summary["warnings"] if "--" in warning
+    ]
 
 
 def test_it_fills_in_policies_and_is_stored_as_them():
@@ -33,7 +35,7 @@ def test_the_flag_replaces_a_files_policies_and_their_parameters():
 
 
 def test_it_picks_an_eviction_policy_only_where_there_is_a_cache():
-    runs = (simulate(preset="slo", num_prompts=5, enable_prefix_caching=own) for own in (True, False))
+    runs = (simulate(preset="slo", num_prompts=5, enable_prefix_caching=caching) for caching in (True, False))
     assert [run.config["eviction"] for run in runs] == ["proven", "lru"]
 
 
@@ -51,11 +53,11 @@ def test_the_worst_wait_is_kept_near_a_limit_on_the_maximum():
 
 
 def test_it_says_which_limits_it_assumes():
-    assert not [own for own in warned(slo=SLO) if "--preset" in own or "--router" in own]
-    first, second = [own for own in warned(slo="p99_e2e<1s") if "--preset" in own]
+    assert not [warning for warning in warned(slo=SLO) if "--preset" in warning or "--router" in warning]
+    first, second = [warning for warning in warned(slo="p99_e2e<1s") if "--preset" in warning]
     assert "scheduler.ttft_s" in first
     assert "chunking.limit_s" in second
-    assert [own for own in warned(policy_param="scheduler.ttft_s=2") if "--preset" in own] == [second]
+    assert [warning for warning in warned(policy_param="scheduler.ttft_s=2") if "--preset" in warning] == [second]
 
 
 @pytest.mark.parametrize(

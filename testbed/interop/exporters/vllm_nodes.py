@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from testbed.config.settings import Settings
 from testbed.interop.exporters.vllm_replica import ReplicaFlags
 
 HEAD_ADDRESS = "HEAD_NODE_IP"
@@ -19,12 +20,15 @@ class ServerLines:
 
 
 def server_lines(flags: ReplicaFlags, may_share_port: bool) -> ServerLines:
-    """`may_share_port` says whether vLLM's own balancer can stand for the router that was simulated."""
+    """Returns the lines that start a pool's replicas.
+
+    `may_share_port` says whether vLLM's load balancer can stand for the router that was simulated.
+    """
     settings = flags.settings
     tp = settings.tensor_parallel_size
     words = list(flags.words)
     notes = []
-    ep = settings.expert_parallel_size or (tp * settings.replicas if settings.enable_expert_parallel else 1)
+    ep = _expert_parallel_size(settings)
     if 1 < ep < tp:
         notes.append(f"vLLM has no --expert-parallel-size {ep} below the tensor size, so it will split every expert.")
     elif ep > 1:
@@ -46,7 +50,15 @@ def server_lines(flags: ReplicaFlags, may_share_port: bool) -> ServerLines:
     else:
         node_words = [["--distributed-executor-backend", "ray"]]
         notes.append(f"vLLM {settings.engine_version} spans nodes only on a Ray cluster. Start one on them first.")
-    return ServerLines(settings.replicas // dp, [words + each for each in node_words], notes)
+    return ServerLines(settings.replicas // dp, [words + extra for extra in node_words], notes)
+
+
+def _expert_parallel_size(settings: Settings) -> int:
+    if settings.expert_parallel_size:
+        return settings.expert_parallel_size
+    if settings.enable_expert_parallel:
+        return settings.tensor_parallel_size * settings.replicas
+    return 1
 
 
 def _nodes_for(gpus: int, gpus_per_node: int) -> int:
@@ -55,6 +67,7 @@ def _nodes_for(gpus: int, gpus_per_node: int) -> int:
 
 
 def _model_over_nodes(nodes: int) -> list[list[str]]:
+    """Returns each node's flags where one replica spans several nodes."""
     lines = []
     for rank in range(nodes):
         words = ["--nnodes", str(nodes), "--node-rank", str(rank), "--master-addr", HEAD_ADDRESS]
@@ -65,6 +78,7 @@ def _model_over_nodes(nodes: int) -> list[list[str]]:
 
 
 def _ranks_over_nodes(ranks: int, ranks_per_node: int) -> list[list[str]]:
+    """Returns each node's flags where data-parallel ranks are shared out over nodes."""
     lines = []
     for first_rank in range(0, ranks, ranks_per_node):
         words = ["--data-parallel-size-local", str(min(ranks_per_node, ranks - first_rank))]

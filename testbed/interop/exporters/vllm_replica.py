@@ -1,18 +1,18 @@
 """The flags of one replica: its model, its limits and its features."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from testbed.config.engine import KVGroups
 from testbed.config.engines import vllm_flags
 from testbed.config.engines.registry import engine_profile
-from testbed.config.settings import Settings, flag_name
+from testbed.config.settings import flag_name
 from testbed.config.units import GIB
-from testbed.cost.deployment import Deployment, needs_bfloat16
+from testbed.cost.deployment import needs_bfloat16
 from testbed.cost.formats import checkpoint_format
 from testbed.errors import InputError
+from testbed.interop.exporters.resolved_pool import ResolvedPool
 from testbed.models.catalog import NEEDS_VLLM_FLAG, hub_id
 from testbed.models.quantization import quant_method
 from testbed.models.spec import ModelSpec, find_model
@@ -36,20 +36,22 @@ class ReplicaFlags:
     async scheduling are left to vLLM unless they were chosen: it suits its defaults to the model and the GPU.
     """
 
-    def __init__(
-        self, settings: Settings, engine: Mapping[str, Any], deployment: Deployment | None, longest_request: int
-    ) -> None:
-        """`engine` has the limits that the settings resolved to. `deployment` is None unless a GPU was simulated."""
+    def __init__(self, pool: ResolvedPool, longest_request: int) -> None:
+        """`longest_request` is the most tokens in one request of the load."""
+        settings = pool.settings
+        deployment = pool.deployment
         self.settings = settings
+        self._limits = pool.limits
+        self._deployment = deployment
+        self._longest_request = longest_request
         self.model = deployment.model if deployment else _known_model(settings.model)
         self.profile = engine_profile(settings)
         self.notes: list[str] = []
         self.words = [*self.profile.serve_command, self._model_word()]
-        self._engine = engine
         if self.model and self.model.max_len is None:
-            self._add_limits_without_length(deployment, longest_request)
+            self._add_limits_without_length()
         else:
-            self._add_limits(self._max_model_len(deployment, longest_request))
+            self._add_limits(self._max_model_len())
         self._add_cache()
         self._add_switches()
         self._add("tensor_parallel_size", settings.tensor_parallel_size)
@@ -64,6 +66,7 @@ class ReplicaFlags:
         self.words += [self.profile.flag(name), *map(str, values)]
 
     def _model_word(self) -> str:
+        """Returns the folder or hub id to serve."""
         path = Path(self.settings.model)
         if not path.is_file():
             return vllm_flags.absolute_path(hub_id(self.settings.model))
@@ -71,16 +74,17 @@ class ReplicaFlags:
             self.notes.append(f"vLLM reads a folder with a config.json. Name the checkpoint that {path.name} is of.")
         return str(path.absolute().parent)
 
-    def _max_model_len(self, deployment: Deployment | None, longest_request: int) -> int:
-        simulated = int(self._engine["max_model_len"])
-        safe = self._longest_safe_request(deployment)
+    def _max_model_len(self) -> int:
+        """Returns the simulated limit, or a lower one that vLLM is sure to start with and that holds the load."""
+        simulated = int(self._limits["max_model_len"])
+        safe = self._longest_safe_request()
         if simulated <= safe:
             return simulated
         if self.settings.max_model_len:
             length = simulated
         else:
-            power_of_two = 1 << safe.bit_length() >> 1
-            needed = min(longest_request, simulated)
+            power_of_two = (1 << safe.bit_length()) // 2
+            needed = min(self._longest_request, simulated)
             length = power_of_two if needed <= power_of_two else max(safe, needed)
         if length > safe:
             self.notes.append(
@@ -90,31 +94,33 @@ class ReplicaFlags:
         else:
             self.notes.append(
                 f"--max-model-len is {length}, well within the estimated KV pool, since vLLM does not start with a "
-                f"limit above its pool. The load's longest request has {longest_request:,} tokens."
+                f"limit above its pool. The load's longest request has {self._longest_request:,} tokens."
             )
         return length
 
-    def _longest_safe_request(self, deployment: Deployment | None) -> int:
-        engine = self._engine
-        margin_blocks = _POOL_MARGIN_SHARE * engine["num_blocks"]
+    def _longest_safe_request(self) -> int:
+        """Returns the length of the longest request that the estimated KV pool holds, less its margin."""
+        limits = self._limits
+        deployment = self._deployment
+        margin_blocks = _POOL_MARGIN_SHARE * limits["num_blocks"]
         if self.settings.num_blocks:
             margin_blocks = 0
         elif deployment:
             margin_bytes = _POOL_MARGIN_BYTES + _POOL_MARGIN_GPU_SHARE * deployment.gpu.memory_bytes
             margin_blocks = max(margin_blocks, margin_bytes / deployment.block_bytes)
         # Behind a sliding window, vLLM allows for the tokens of every batch in flight.
-        tokens_in_flight = engine["max_num_batched_tokens"] * (self.settings.pipeline_parallel_size + 1)
-        blocks = int(engine["num_blocks"] - margin_blocks)
-        groups = KVGroups(**engine["kv_groups"])
-        return groups.longest_request(blocks, tokens_in_flight, engine["block_size"], engine["max_model_len"])
+        tokens_in_flight = limits["max_num_batched_tokens"] * (self.settings.pipeline_parallel_size + 1)
+        blocks = int(limits["num_blocks"] - margin_blocks)
+        groups = KVGroups(**limits["kv_groups"])
+        return groups.longest_request(blocks, tokens_in_flight, limits["block_size"], limits["max_model_len"])
 
-    def _add_limits_without_length(self, deployment: Deployment | None, longest_request: int) -> None:
+    def _add_limits_without_length(self) -> None:
         """Adds the limits of a model whose config gives no length. vLLM refuses one above the default that it finds."""
         if self.settings.max_model_len:
-            length = self._max_model_len(deployment, longest_request)
+            length = self._max_model_len()
         else:
-            length = min(max(longest_request, _SHORTEST_DEFAULT_LENGTH), self._engine["max_model_len"])
-            holds_any_default = self._longest_safe_request(deployment) >= _LONGEST_DEFAULT_LENGTH
+            length = min(max(self._longest_request, _SHORTEST_DEFAULT_LENGTH), self._limits["max_model_len"])
+            holds_any_default = self._longest_safe_request() >= _LONGEST_DEFAULT_LENGTH
             if length == _SHORTEST_DEFAULT_LENGTH and holds_any_default:
                 self._add_batch_limits(length)
                 return
@@ -131,38 +137,40 @@ class ReplicaFlags:
         self._add("max_model_len", max_model_len)
 
     def _add_batch_limits(self, max_model_len: int) -> None:
-        budget = self._engine["max_num_batched_tokens"]
-        threshold = self._engine["long_prefill_token_threshold"]
+        budget = self._limits["max_num_batched_tokens"]
+        threshold = self._limits["long_prefill_token_threshold"]
         self._add("max_num_batched_tokens", budget)
-        self._add("max_num_seqs", vllm_flags.max_num_seqs(self._engine["max_num_seqs"], budget))
+        self._add("max_num_seqs", vllm_flags.max_num_seqs(self._limits["max_num_seqs"], budget))
         self._add("long_prefill_token_threshold", vllm_flags.long_prefill_token_threshold(threshold, max_model_len))
 
     def _add_cache(self) -> None:
         settings = self.settings
-        block_size = self._engine["block_size"]
-        if block_size % self.profile.block_size_multiple:
+        block_size = self._limits["block_size"]
+        multiple = self.profile.block_size_multiple
+        latent_multiple = self.profile.latent_block_size_multiple
+        if block_size % multiple:
             self.notes.append(
-                f"vLLM needs a --block-size that is a multiple of {self.profile.block_size_multiple}, so it will not have the "
+                f"vLLM needs a --block-size that is a multiple of {multiple}, so it will not have the "
                 f"{block_size} that were tried."
             )
-            block_size = self.profile.block_size_multiple
+            block_size = multiple
         if settings.block_size == block_size or settings.num_blocks:
             self._add("block_size", block_size)
-            if self.model and self.model.use_mla and block_size % self.profile.latent_block_size_multiple:
+            if self.model and self.model.use_mla and block_size % latent_multiple:
                 self.notes.append(
                     f"--block-size {block_size} rules out vLLM's fastest kernels for latent attention, which need a "
-                    f"multiple of {self.profile.latent_block_size_multiple}."
+                    f"multiple of {latent_multiple}."
                 )
         if settings.num_blocks:
-            num_blocks = -(-settings.num_blocks * self._engine["block_size"] // block_size)
+            num_blocks = -(-settings.num_blocks * self._limits["block_size"] // block_size)
             self._add("num_blocks", num_blocks + self.profile.reserved_blocks)
         elif settings.gpu_memory_utilization not in (None, 1):
             self._add("gpu_memory_utilization", settings.gpu_memory_utilization)
 
     def _add_switches(self) -> None:
         for name in ("enable_prefix_caching", "enable_chunked_prefill"):
-            self.words.append(self.profile.switch(name, self._engine[name]))
-        is_async = self._engine["async_scheduling"]
+            self.words.append(self.profile.switch(name, self._limits[name]))
+        is_async = self._limits["async_scheduling"]
         if is_async and not self.profile.allows_async_scheduling(self.settings):
             self.notes.append(f"vLLM {self.settings.engine_version} has no async scheduling for this deployment.")
         elif is_async != self.profile.defaults(self.settings).async_scheduling:
@@ -222,7 +230,7 @@ class ReplicaFlags:
             self._add("speculative_config", config)
         else:
             self.notes.append(
-                f"Add --speculative-config with your proposer and {self._engine['draft_tokens']} speculative tokens. "
+                f"Add --speculative-config with your proposer and {self._limits['draft_tokens']} speculative tokens. "
                 "The simulation does not say which proposer it is."
             )
 
@@ -231,7 +239,7 @@ class ReplicaFlags:
         if not settings.lora_modules:
             return
         self._add("enable_lora")
-        self._add("max_loras", self._engine["max_loras"])
+        self._add("max_loras", self._limits["max_loras"])
         if rank := vllm_flags.max_lora_rank(self.profile, settings):
             self._add("max_lora_rank", rank)
         else:
@@ -246,14 +254,16 @@ class ReplicaFlags:
 def setting_text(value: Any) -> str:
     """Returns a policy's name, or its parameters, as a flag would give them."""
     if isinstance(value, dict):
-        return " ".join(f"{key}={each}" for key, each in value.items())
+        return " ".join(f"{key}={item}" for key, item in value.items())
     if isinstance(value, type):
         return value.__name__
-    return Path(value).name if file_of(value) else str(value)
+    if file_of(value):
+        return Path(value).name
+    return str(value)
 
 
 def _known_model(name: str) -> ModelSpec | None:
-    """Returns None for a model that the cost model cannot read, which a measured study may have."""
+    """Returns the model's description, or None if it cannot be read, as may be so in a measured study."""
     try:
         return find_model(name)
     except InputError:
@@ -261,7 +271,7 @@ def _known_model(name: str) -> ModelSpec | None:
 
 
 def _declared_format(model: ModelSpec | None) -> str | None:
-    """Returns None for a checkpoint in a format that has no name here."""
+    """Returns the format of a checkpoint's weights, or None if it has no name here."""
     try:
         return checkpoint_format(model) if model else "none"
     except InputError:

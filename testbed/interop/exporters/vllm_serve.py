@@ -15,50 +15,52 @@ _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
 class VllmAdvice(NamedTuple):
+    """The commands that start a deployment on vLLM, and what they cannot say."""
+
     # A line for each kind of server and each of its nodes.
     command: str
     notes: list[str]
 
 
-def serve_commands(settings: Settings, resolved: Sequence[ResolvedPool], longest_request: int) -> VllmAdvice:
+def serve_commands(settings: Settings, pools: Sequence[ResolvedPool], longest_request: int) -> VllmAdvice:
     """Returns the `vllm serve` lines for a deployment's pools. `longest_request` is the load's, in tokens."""
-    pools = [
-        (pool.role, ReplicaFlags(pool.settings, pool.limits, pool.deployment, longest_request)) for pool in resolved
-    ]
     may_share_port = len(pools) == 1 and not settings.changed("router") and settings.autoscale == "none"
     lines: list[str] = []
     how_to_start: list[str] = []
     notes: list[str] = []
-    servers = 0
-    for role, flags in pools:
-        if role in _KV_ROLES:
-            connector = {"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[role]}
+    num_servers = 0
+    for pool in pools:
+        flags = ReplicaFlags(pool, longest_request)
+        if pool.role in _KV_ROLES:
+            connector = {"kv_connector": "NixlConnector", "kv_role": _KV_ROLES[pool.role]}
             flags.words += ["--kv-transfer-config", json.dumps(connector, separators=(",", ":"))]
-        pool = server_lines(flags, may_share_port)
-        if len(pools) > 1 or pool.count > 1 or len(pool.node_lines) > 1:
-            how_to_start.append(_how_to_start(role, pool, len(lines) + 1, flags.settings, len(pools) > 1))
-        lines += map(shlex.join, pool.node_lines)
-        notes += flags.notes + pool.notes + _left_out(flags.settings)
-        servers += pool.count
-    if servers > 1:
+        servers = server_lines(flags, may_share_port)
+        if len(pools) > 1 or servers.count > 1 or len(servers.node_lines) > 1:
+            how_to_start.append(_how_to_start(pool, servers, len(lines) + 1, has_other_pools=len(pools) > 1))
+        lines += map(shlex.join, servers.node_lines)
+        notes += flags.notes + servers.notes + _left_out(pool.settings)
+        num_servers += servers.count
+    if num_servers > 1:
         how_to_start += _how_to_join(settings)
     return VllmAdvice("\n".join(lines), list(dict.fromkeys(how_to_start + notes)))
 
 
-def _how_to_start(role: str, pool: ServerLines, first_line: int, settings: Settings, has_other_pools: bool) -> str:
-    kind = "server" if role == "combined" else f"{role} server"
-    if has_other_pools and not settings.profile:
-        kind += f" on {settings.gpu}"
-    nodes = len(pool.node_lines)
+def _how_to_start(pool: ResolvedPool, servers: ServerLines, first_line: int, has_other_pools: bool) -> str:
+    """Returns a note on which lines are a pool's, and how many of that server to start."""
+    kind = "server" if pool.role == "combined" else f"{pool.role} server"
+    if has_other_pools and not pool.settings.profile:
+        kind += f" on {pool.settings.gpu}"
+    nodes = len(servers.node_lines)
     if nodes == 1:
-        return f"Line {first_line} is one {kind}. Start {pool.count}."
+        return f"Line {first_line} is one {kind}. Start {servers.count}."
     return (
         f"Lines {first_line} to {first_line + nodes - 1} are one {kind}: a line for each of its {nodes} nodes, with "
-        f"the first node's address for {HEAD_ADDRESS}. Start {pool.count}."
+        f"the first node's address for {HEAD_ADDRESS}. Start {servers.count}."
     )
 
 
 def _how_to_join(settings: Settings) -> list[str]:
+    """Returns a note on what must stand in front of several servers."""
     router = f"a {setting_text(settings.router)} router"
     if not settings.prefill_replicas:
         return [f"Put the servers behind {router}. Those on one node each need a --port and CUDA_VISIBLE_DEVICES."]
@@ -70,6 +72,7 @@ def _how_to_join(settings: Settings) -> list[str]:
 
 
 def _left_out(settings: Settings) -> list[str]:
+    """Returns a note for each setting of the cluster that no `vllm serve` line holds."""
     notes = [
         f"The line leaves out {flag_name(name)}, which is set up apart."
         for name in filter(settings.changed, engine_profile(settings).set_up_apart)

@@ -12,7 +12,7 @@ from testbed.interop.importers.measurements import LENGTH_SPREAD, Measurement
 from testbed.workload.source import LoadSource
 from testbed.workload.workload import Column, Workload
 
-# A detailed result is cut into this many stretches of requests, so that some can be left out of a fit.
+# A detailed result is cut into this many spans of requests, so that some can be left out of a fit.
 _PARTS = 4
 _MIN_REQUESTS_PER_PART = 5
 # Above this many tokens a chunk, the server speculated or held tokens back.
@@ -20,15 +20,19 @@ _MAX_TOKENS_PER_CHUNK = 1.25
 
 
 def bench_measurements(name: str, result: BenchResult, server: Settings, warnings: list[str]) -> list[Measurement]:
-    """`server` says how the server was set up. What the result leaves in doubt is added to `warnings`."""
+    """Returns one measurement, or several parts of a detailed result.
+
+    `server` says how the server was set up. What the result leaves unclear is added to `warnings`.
+    """
     settings = server.replace(max_concurrency=result.max_concurrency)
-    warnings += _doubts(name, result, server)
+    warnings += _load_warnings(name, result, server)
     rows = result.completed_rows()
     if rows:
-        lengths = np.array(result.input_lens)[rows], np.array(result.output_lens)[rows]
+        input_tokens = np.array(result.input_lens)[rows]
+        output_tokens = np.array(result.output_lens)[rows]
     else:
-        lengths = _lengths_near_means(result)
-    workload = Workload(_arrivals_ns(result, rows), *lengths)
+        input_tokens, output_tokens = _lengths_near_means(result)
+    workload = Workload(_arrivals_ns(result, rows), input_tokens, output_tokens)
     load = partial(workload.first, len(workload))
     parts = min(_PARTS, len(rows) // _MIN_REQUESTS_PER_PART)
     if parts < 2 or not (result.start_times and result.ttfts and result.itls):
@@ -43,12 +47,15 @@ def bench_measurements(name: str, result: BenchResult, server: Settings, warning
 
 
 def _lengths_near_means(result: BenchResult) -> tuple[Column, Column]:
-    def spread(total: int) -> str:
-        ends = (total / result.completed * (1 + side) for side in (-LENGTH_SPREAD, LENGTH_SPREAD))
+    """Draws prompt and output lengths for a result that has only their totals."""
+
+    def length_range(total: int) -> str:
+        mean = total / result.completed
+        ends = (mean * (1 - LENGTH_SPREAD), mean * (1 + LENGTH_SPREAD))
         return "-".join(str(min(MAX_TOKENS, max(1, round(end)))) for end in ends)
 
     load = Settings().replace(
-        input_len=spread(result.total_input_tokens), output_len=spread(result.total_output_tokens)
+        input_len=length_range(result.total_input_tokens), output_len=length_range(result.total_output_tokens)
     )
     requests = LoadSource(load).sample(0, result.completed)
     return requests.input_tokens, requests.output_tokens
@@ -70,23 +77,25 @@ def _arrivals_ns(result: BenchResult, rows: list[int]) -> Column:
 
 
 def _means(result: BenchResult, rows: list[int]) -> dict[str, float]:
+    """Returns the mean TTFT and TPOT of some of a result's requests."""
     ttfts_s = [result.ttfts[row] for row in rows]
     tpots_s = [sum(result.itls[row]) / (result.output_lens[row] - 1) for row in rows if result.output_lens[row] > 1]
     samples = {"mean_ttft_ms": ttfts_s, "mean_tpot_ms": tpots_s}
     return {key: 1000 * float(np.mean(values)) for key, values in samples.items() if any(values)}
 
 
-def _doubts(name: str, result: BenchResult, server: Settings) -> list[str]:
-    doubts = []
+def _load_warnings(name: str, result: BenchResult, server: Settings) -> list[str]:
+    """Warns where the simulated load may differ from the measured one."""
+    warnings = []
     if result.has_unknown_times:
-        doubts.append(
+        warnings.append(
             f"{name} has a request_rate of inf, but at most {result.max_concurrent_requests} requests were open. They "
             "are taken to have come at random over its duration. --save-detailed keeps their times."
         )
     tokens_per_chunk = result.mean_itl_ms / result.mean_tpot_ms if result.mean_tpot_ms else 1
     if tokens_per_chunk > _MAX_TOKENS_PER_CHUNK and not server.speculative_config:
-        doubts.append(
+        warnings.append(
             f"In {name} a chunk held {tokens_per_chunk:.2g} tokens, and a step is taken to give one. If the server "
             "used speculation, calibrate again with its --speculative-config."
         )
-    return doubts
+    return warnings

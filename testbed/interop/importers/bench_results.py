@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from testbed.config.distributions import MAX_TOKENS
+from testbed.config.fields import as_list
 from testbed.config.files import read_text
 from testbed.config.groups.load import MAX_REQUESTS
 from testbed.errors import InputError
@@ -21,11 +22,14 @@ Total = Annotated[int, Field(ge=0, lt=1 << 60)]
 TokensPerStep = Annotated[float, Field(ge=0, le=65)]
 _MAX_FAILED_SHARE = 0.01
 # `--metadata` writes every value as text.
-_OFF = ("none", "null", "false", "off", "no", "0")
+_OFF_WORDS = ("none", "null", "false", "off", "no", "0")
 
 
 class BenchResult(BenchLoad):
-    """Most lists are there only with `--save-detailed`, and InferenceX keeps just the lengths."""
+    """One result of `vllm bench serve`.
+
+    Most lists are there only with `--save-detailed`, and InferenceX keeps just the lengths.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -60,10 +64,11 @@ class BenchResult(BenchLoad):
 
     @model_validator(mode="after")
     def _check_result(self) -> Self:
+        """Refuses a result whose load on the server cannot be repeated."""
         if "request_rate" not in self.model_fields_set and not (self.start_times or self.is_paced):
             raise ValueError("it has neither request_rate nor start_times, so the server's load is unknown")
         lists = (self.output_lens, self.ttfts, self.itls, self.errors, self.start_times)
-        counts = {len(each) for each in lists if each} | {len(self.input_lens)}
+        counts = {len(values) for values in lists if values} | {len(self.input_lens)}
         if self.input_lens and (len(counts) > 1 or not self.output_lens):
             raise ValueError("its lists for each request differ in length")
         if self._failures > _MAX_FAILED_SHARE * self.completed:
@@ -76,7 +81,7 @@ class BenchResult(BenchLoad):
 
     @property
     def _failures(self) -> int:
-        """Older results have no `failed`."""
+        """How many requests failed. Older results have no `failed`."""
         if self.input_lens:
             return max(self.failed or 0, len(self.input_lens) - len(self.completed_rows()))
         if self.failed is not None:
@@ -91,18 +96,24 @@ class BenchResult(BenchLoad):
                 rows = [row for row in rows if values[row]]
         if self.errors:
             rows = [row for row in rows if not self.errors[row]]
-        return sorted(rows, key=self.start_times.__getitem__) if self.start_times else rows
+        if self.start_times:
+            rows.sort(key=lambda row: self.start_times[row])
+        return rows
 
     def key_starting(self, *prefixes: str) -> str | None:
         """Finds a key with one of these beginnings whose value does not mean "off"."""
         values = {key: value for key, value in self if key.startswith(prefixes) and value}
-        return next((key for key, value in values.items() if str(value).lower() not in _OFF), None)
+        return next((key for key, value in values.items() if str(value).lower() not in _OFF_WORDS), None)
 
     def measured_drafts(self) -> MeasuredDrafts | None:
         """Says how the server's drafts fared, if the result counted any."""
         if self.spec_decode_num_drafts:
-            counts = self.spec_decode_num_drafts, self.spec_decode_draft_tokens, self.spec_decode_accepted_tokens
-            return MeasuredDrafts.from_counts(*counts, self.total_output_tokens - self.completed)
+            return MeasuredDrafts.from_counts(
+                drafts=self.spec_decode_num_drafts,
+                draft_tokens=self.spec_decode_draft_tokens,
+                accepted=self.spec_decode_accepted_tokens,
+                decoded_tokens=self.total_output_tokens - self.completed,
+            )
         tokens_per_step = self.spec_decode_acceptance_length or self.accept_length
         return MeasuredDrafts(tokens_per_step) if tokens_per_step else None
 
@@ -116,18 +127,7 @@ class BenchResult(BenchLoad):
 
 def read_bench_results(path: Path) -> list[BenchResult]:
     """Reads one result, several as `--append-result` writes them, or a list of them. Raises `InputError`."""
-    text = read_text(path, "--from").strip()
-    contents: list[Any] = []
-    position = 0
-    try:
-        while position < len(text):
-            content, position = json.JSONDecoder().raw_decode(text, position)
-            contents += content if isinstance(content, list) else [content]
-            position = len(text) - len(text[position:].lstrip())
-    except json.JSONDecodeError as error:
-        raise InputError(f"--from {path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"--from {path}: its JSON is nested too deeply, or has a number that is too long.") from None
+    contents = _read_json_values(path)
     if not contents:
         raise InputError(f"--from {path}: it is empty.")
     results = []
@@ -139,3 +139,20 @@ def read_bench_results(path: Path) -> list[BenchResult]:
             cause = describe_error(error)
             raise InputError(f"--from {place}: not a usable result of `vllm bench serve`: {cause}.") from None
     return results
+
+
+def _read_json_values(path: Path) -> list[Any]:
+    """Returns the JSON values that follow one another in a file, with a list's items in place of the list."""
+    text = read_text(path, "--from").strip()
+    values: list[Any] = []
+    position = 0
+    try:
+        while position < len(text):
+            value, end = json.JSONDecoder().raw_decode(text, position)
+            values += as_list(value)
+            position = len(text) - len(text[end:].lstrip())
+    except json.JSONDecodeError as error:
+        raise InputError(f"--from {path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"--from {path}: its JSON is nested too deeply, or has a number that is too long.") from None
+    return values

@@ -13,21 +13,36 @@ from testbed.interop.importers.bench_results import BenchResult
 from testbed.interop.importers.measured_speculation import require_speculative_config, with_measured_drafts
 
 # `--metadata` and `vllm bench sweep` write a server's flags into a result. None of these names a file or a policy.
-_SETTINGS = settings_where(lambda flag: flag.importable)
-_SHORT_NAMES = load_profile().result_keys
-_SETTING_BY_KEY = {plain_name(key): name for name in _SETTINGS for key in (name, *_SHORT_NAMES.get(name, ()))}
+_IMPORTABLE_SETTINGS = settings_where(lambda flag: flag.importable)
 # Parts of the `backend` values that name an engine other than vLLM.
 _OTHER_ENGINES = ("sglang", "trt", "tensorrt", "tgi", "lmdeploy", "deepspeed", "scalellm", "llama.cpp")
+
+
+def _setting_by_key() -> dict[str, str]:
+    """Returns the setting that each key of a result stands for, by the key's plain name."""
+    other_keys = load_profile().result_keys
+    settings = {}
+    for name in _IMPORTABLE_SETTINGS:
+        for key in (name, *other_keys.get(name, ())):
+            settings[plain_name(key)] = name
+    return settings
+
+
+_SETTING_BY_KEY = _setting_by_key()
 
 
 def recorded_settings(result: BenchResult) -> dict[str, Any]:
     """Collects the server's settings that a result holds, by their names here."""
     keys = dict(result.model_extra or {})
-    # SGLang's benchmark stores the server's arguments, of which only the sizes mean what ours do.
+    # SGLang's benchmark stores the server's arguments, of which only the sizes mean what testbed's do.
     if isinstance(server_info := keys.get("server_info"), dict):
         keys |= {key: server_info.get(key) for key in ("tp_size", "pp_size", "dp_size")}
-    named = ((_SETTING_BY_KEY.get(plain_name(key)), value) for key, value in keys.items())
-    return {name: value for name, value in named if name and value is not None}
+    recorded = {}
+    for key, value in keys.items():
+        name = _SETTING_BY_KEY.get(plain_name(key))
+        if name and value is not None:
+            recorded[name] = value
+    return recorded
 
 
 def check_one_deployment(results: list[BenchResult]) -> None:
@@ -49,25 +64,37 @@ def server_settings(name: str, result: BenchResult, given: Settings, warnings: l
     }
     if "engine_version" not in given.model_fields_set:
         usable |= _version_setting(name, result, recorded, warnings)
-    settings = given.overridden(usable, _SETTINGS, f"--from {name}")
+    settings = given.overridden(usable, _IMPORTABLE_SETTINGS, f"--from {name}")
     for setting in sorted(recorded.keys() & given.model_fields_set):
         if plain_name(str(recorded[setting])) != plain_name(str(getattr(given, setting))):
             warnings.append(f"{flag_name(setting)} is used in place of the {recorded[setting]} in {name}.")
 
-    if any(engine in (result.backend or "") for engine in _OTHER_ENGINES):
-        if on_known_gpu:
-            raise InputError(f"--from {name}: its backend is {result.backend}, and --gpu refits vLLM's constants.")
-        if "scheduler" not in given.model_fields_set:
-            warnings.append(f"The backend {result.backend} is taken to schedule as vLLM does. See --scheduler.")
+    _check_backend(name, result, given, warnings)
+    _check_shared_prefix(name, result, settings)
+    if key := result.key_starting("spec_decod", "accept_length", "speculative", "num_speculative"):
+        require_speculative_config(settings, f"--from {name}: it has {key}")
+    drafts = result.measured_drafts()
+    if drafts is None:
+        return settings
+    return with_measured_drafts(settings, drafts)
+
+
+def _check_backend(name: str, result: BenchResult, given: Settings, warnings: list[str]) -> None:
+    """Warns about a result of another engine than vLLM, and refuses to fit vLLM's constants to it."""
+    if not any(engine in (result.backend or "") for engine in _OTHER_ENGINES):
+        return
+    if "gpu" in given.model_fields_set:
+        raise InputError(f"--from {name}: its backend is {result.backend}, and --gpu refits vLLM's constants.")
+    if "scheduler" not in given.model_fields_set:
+        warnings.append(f"The backend {result.backend} is taken to schedule as vLLM does. See --scheduler.")
+
+
+def _check_shared_prefix(name: str, result: BenchResult, settings: Settings) -> None:
     if result.shared_prefix_key and settings.enable_prefix_caching:
         raise InputError(
             f"--from {name}: with {result.shared_prefix_key} its prompts began alike, and it does not say how much "
             "was cached. Measure again without, or add --no-enable-prefix-caching if the server had that."
         )
-    if key := result.key_starting("spec_decod", "accept_length", "speculative", "num_speculative"):
-        require_speculative_config(settings, f"--from {name}: it has {key}")
-    drafts = result.measured_drafts()
-    return with_measured_drafts(settings, drafts) if drafts else settings
 
 
 def _version_setting(name: str, result: BenchResult, recorded: dict[str, Any], warnings: list[str]) -> dict[str, str]:

@@ -12,6 +12,8 @@ LENGTH_SPREAD = 0.1
 
 @dataclass(frozen=True)
 class Measurement:
+    """A server's settings and load, and the figures that were measured under them."""
+
     id: str
     settings: Settings
     # Makes the requests. It is called only when needed, since a table's rows hold many.

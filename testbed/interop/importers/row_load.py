@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from testbed.config.distributions import MAX_TOKENS
 from testbed.config.groups.load import MAX_REQUESTS
-from testbed.config.settings import parse_settings
+from testbed.config.settings import parse_settings, settings_where
 from testbed.config.units import NS_PER_S
 from testbed.errors import InputError
 from testbed.interop.importers.measurements import LENGTH_SPREAD
@@ -20,7 +21,7 @@ from testbed.workload.arrivals import round_times_ns
 from testbed.workload.traces import read_trace
 from testbed.workload.workload import Column, Workload
 
-# The table's own names for some settings of the load.
+# The table's names for some settings of the load.
 LOAD_COLUMNS = {
     "isl": "input_len",
     "osl": "output_len",
@@ -42,20 +43,31 @@ _UNSUPPORTED = {
     "rate_shape": ("flat",),
     "in_batches": ("0", "false"),
 }
-_HOW_TO_READ_A_TRACE = (
-    *("trace_columns", "trace_part", "trace_time_unit"),
-    *("trace_date_order", "trace_block_size", "tokenizer"),
-)
+# These say how to read a trace.
+_TRACE_SETTINGS = settings_where(lambda flag: "trace" in flag.needs)
 # What is assumed where a row is silent.
 _REQUESTS_PER_CLIENT = 10
 _TOKENS_PER_HASH_ID = 16
 # More than one engine gives, so that a closed loop never runs out of requests within its window.
 _MAX_TOKENS_PER_S = 200_000
 _MIN_BURSTINESS = 0.001
+_MAX_WINDOW_S = 86_400
+
+
+class _LengthRange(NamedTuple):
+    low: int
+    high: int
+
+
+class _ArrivalProcess(NamedTuple):
+    rate_per_s: float
+    burstiness: float
 
 
 @dataclass(frozen=True)
 class RowLoad:
+    """A row's requests, and how a client sends them."""
+
     workload: Callable[[], Workload]
     max_concurrency: int | None
     window_ns: int | None
@@ -64,42 +76,49 @@ class RowLoad:
 
 
 def row_load(row: Row, folder: Path, warnings: list[str]) -> RowLoad:
-    """Raises `InputError`."""
+    """Returns the load of a row. A trace is looked for in `folder`. Raises `InputError`."""
     kind = row.text("load").lower()
     if kind not in ("closed", "constant", "poisson", "batch", "trace"):
         raise InputError(f"load is {kind!r}. It must be closed, constant, poisson, batch or trace.")
+    _refuse_unsupported(row)
+    window_s = window_ns = None
+    if row.number("window_s"):
+        window_s = row.needed("window_s", _MAX_WINDOW_S)
+        window_ns = round(window_s * NS_PER_S)
+    clients = None
+    if kind == "closed" or row.has("max_concurrency"):
+        clients = math.ceil(row.needed("max_concurrency", MAX_REQUESTS, whole=True))
+    if kind == "trace":
+        workload = _trace_workload(row, folder, warnings)
+        return RowLoad(partial(workload.first, len(workload)), clients, window_ns)
+    if row.has("trace"):
+        raise InputError(f"{row.name('trace')} is replayed only with load trace, and load is {kind}.")
+    arrivals = _arrival_process(row, kind)
+    inputs = _length_range(row, "isl")
+    outputs = _length_range(row, "osl")
+    count = _request_count(row, kind, arrivals.rate_per_s, window_s, clients)
+    if kind == "batch":
+        if clients not in (None, count):
+            warnings.append(f"{row.name('max_concurrency')} is not used with load batch, which sends all at once.")
+        clients = None
+    make_workload = partial(_synthetic_workload, count, arrivals, inputs, outputs)
+    return RowLoad(make_workload, clients, window_ns, longest=inputs.high + outputs.high)
+
+
+def _refuse_unsupported(row: Row) -> None:
     for key, neutral in _UNSUPPORTED.items():
         if row.text(key).lower().removesuffix(".0") not in ("", *neutral):
             raise InputError(
                 f"a row cannot set {row.name(key)}. Give such traffic as a requests_file, with load trace."
             )
-    window_s = row.needed("window_s", 86_400) if row.number("window_s") else None
-    window_ns = round(window_s * NS_PER_S) if window_s else None
-    clients = None
-    if kind == "closed" or row.has("max_concurrency"):
-        clients = math.ceil(row.needed("max_concurrency", MAX_REQUESTS, whole=True))
-    if kind == "trace":
-        workload = _recorded(row, folder, warnings)
-        return RowLoad(partial(workload.first, len(workload)), clients, window_ns)
-    if row.has("trace"):
-        raise InputError(f"{row.name('trace')} is replayed only with load trace, and load is {kind}.")
-    rate, burstiness = _pace(row, kind)
-    inputs, outputs = _length_range(row, "isl"), _length_range(row, "osl")
-    count = _request_count(row, kind, rate, window_s, clients)
-    if kind == "batch":
-        if clients not in (None, count):
-            warnings.append(f"{row.name('max_concurrency')} is not used with load batch, which sends all at once.")
-        clients = None
-    return RowLoad(
-        partial(_synthetic, count, rate, burstiness, inputs, outputs), clients, window_ns, inputs[1] + outputs[1]
-    )
 
 
-def _pace(row: Row, kind: str) -> tuple[float, float]:
-    """The rate and burstiness of the arrivals. Closed-loop clients that are given a rate keep to it too."""
-    rate, burstiness = row.number("request_rate"), row.number("burstiness")
+def _arrival_process(row: Row, kind: str) -> _ArrivalProcess:
+    """Returns the rate and burstiness of the arrivals. Closed-loop clients that are given a rate keep to it too."""
+    rate = row.number("request_rate")
+    burstiness = row.number("burstiness")
     if kind in ("closed", "batch") and rate in (None, math.inf):
-        return math.inf, math.inf
+        return _ArrivalProcess(math.inf, math.inf)
     if kind == "batch":
         raise InputError(f"{row.name('request_rate')} conflicts with load batch, which sends all at once.")
     if kind == "constant":
@@ -110,10 +129,11 @@ def _pace(row: Row, kind: str) -> tuple[float, float]:
         raise InputError(f"burstiness must be at least {_MIN_BURSTINESS}.")
     if rate is None:
         raise InputError(f"rate_rps is needed with load {kind}.")
-    return row.needed("request_rate"), burstiness or 1.0
+    return _ArrivalProcess(row.needed("request_rate"), burstiness or 1.0)
 
 
-def _length_range(row: Row, column: str) -> tuple[int, int]:
+def _length_range(row: Row, column: str) -> _LengthRange:
+    """Returns the range of the lengths in `isl` or `osl`."""
     if not row.has(LOAD_COLUMNS[column]):
         raise InputError(f"{column} is missing.")
     mean = row.needed(LOAD_COLUMNS[column], MAX_TOKENS, whole=True)
@@ -121,40 +141,41 @@ def _length_range(row: Row, column: str) -> tuple[int, int]:
     high = row.number(f"{column}_max", whole=True) or mean * (1 + LENGTH_SPREAD)
     if not low <= mean <= high <= MAX_TOKENS:
         raise InputError(f"{column} must lie between {column}_min and {column}_max.")
-    return max(1, round(low)), max(1, round(high))
+    return _LengthRange(max(1, round(low)), max(1, round(high)))
 
 
 def _request_count(row: Row, kind: str, rate: float, window_s: float | None, clients: int | None) -> int:
+    """Returns the row's number of requests, or else enough for its window or its clients."""
     count = row.number("num_prompts", whole=True)
     if not count and window_s and kind != "batch":
         replicas = row.number("replicas", whole=True) or 1
         rate = min(rate, _MAX_TOKENS_PER_S * replicas / row.needed("output_len", whole=True))
         count = 1.2 * rate * window_s + (clients or 0) + 10
-    elif not count and clients and kind in ("closed", "batch"):
-        count = clients * (_REQUESTS_PER_CLIENT if kind == "closed" else 1)
+    elif not count and clients and kind == "closed":
+        count = clients * _REQUESTS_PER_CLIENT
+    elif not count and kind == "batch":
+        count = clients
     if not count or count > MAX_REQUESTS:
         raise InputError(f"num_requests or window_s must be given, for at most {MAX_REQUESTS:,} requests.")
     return math.ceil(count)
 
 
-def _synthetic(
-    count: int, rate: float, burstiness: float, inputs: tuple[int, int], outputs: tuple[int, int]
-) -> Workload:
-    def lengths(stream: int, low: int, high: int) -> Column:
-        return np.random.default_rng(stream).integers(low, high, count, endpoint=True)
+def _synthetic_workload(count: int, arrivals: _ArrivalProcess, inputs: _LengthRange, outputs: _LengthRange) -> Workload:
+    def lengths(seed: int, bounds: _LengthRange) -> Column:
+        return np.random.default_rng(seed).integers(bounds.low, bounds.high, count, endpoint=True)
 
     gaps = np.ones(count)
-    if burstiness != math.inf:
-        gaps = np.random.default_rng(0).gamma(burstiness, 1 / burstiness, count)
-    arrival_ns = round_times_ns((np.cumsum(gaps) - gaps[0]) * (NS_PER_S / rate))
-    return Workload(arrival_ns, lengths(1, *inputs), lengths(2, *outputs))
+    if arrivals.burstiness != math.inf:
+        gaps = np.random.default_rng(0).gamma(arrivals.burstiness, 1 / arrivals.burstiness, count)
+    arrival_ns = round_times_ns((np.cumsum(gaps) - gaps[0]) * (NS_PER_S / arrivals.rate_per_s))
+    return Workload(arrival_ns, lengths(1, inputs), lengths(2, outputs))
 
 
-def _recorded(row: Row, folder: Path, warnings: list[str]) -> Workload:
+def _trace_workload(row: Row, folder: Path, warnings: list[str]) -> Workload:
     if not (name := row.text("trace")):
         raise InputError("requests_file is needed with load trace.")
-    how = {key: row.text(key) for key in _HOW_TO_READ_A_TRACE if row.has(key)}
-    settings = parse_settings("sim", {"trace": folder / name, **how})
+    trace_settings = {key: row.text(key) for key in _TRACE_SETTINGS if row.has(key)}
+    settings = parse_settings("sim", {"trace": folder / name, **trace_settings})
     try:
         trace = read_trace(settings, row.name("trace"), _TOKENS_PER_HASH_ID)
     except InputError as error:

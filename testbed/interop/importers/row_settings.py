@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from testbed.config.engines.registry import load_profile
 from testbed.config.engines.vllm_releases import OLDEST_VLLM, nearest_version, parse_version, version_on, version_text
 from testbed.config.fields import pairs
 from testbed.config.pools import pools_of
@@ -27,24 +28,26 @@ _SHORT_NAMES = {
     "engine_version": ("vllm_version",),
 }
 _SIDES = ("prefill", "decode")
-# These have a reader of their own below.
-_SPECIAL = ("model", "gpu", "engine_version")
+# Each of these has a function below.
+_READ_SEPARATELY = ("model", "gpu", "engine_version")
 _QUANTIZATION_NAMES = {"int4": "w4a16", "awq": "w4a16", "gptq": "w4a16"}
 
 
 def _types(annotation: Any) -> set[Any]:
-    """The plain types that an annotation allows, with `Literal` for a choice among names."""
+    """Returns the plain types that an annotation allows, with `Literal` for a choice among names."""
     origin = get_origin(annotation)
     if origin in (Literal, tuple, dict):
         return {origin}
-    return {kind for inner in get_args(annotation) for kind in _types(inner)} if origin else {annotation}
+    if origin is None:
+        return {annotation}
+    return set().union(*map(_types, get_args(annotation)))
 
 
 # What each setting of a simulated deployment takes.
 _TYPES = {
     name: _types(field.annotation)
     for name, field, flag in definitions("sim")
-    if flag.group in _DEPLOYMENT_GROUPS and name not in _SPECIAL
+    if flag.group in _DEPLOYMENT_GROUPS and name not in _READ_SEPARATELY
 }
 NUMERIC_SETTINGS = [name for name, types in _TYPES.items() if types & {int, float}]
 
@@ -56,7 +59,7 @@ def setting_columns() -> dict[str, str]:
         for spelling in map(plain_name, (name, *flag.aliases, *_SHORT_NAMES.get(name, ()))):
             keys[spelling] = name
             if name in _TYPES or name == "gpu":
-                # `prefill_replicas` is a setting itself, so `prefill_dp` needs a key of its own.
+                # `prefill_replicas` is a setting itself, so `prefill_dp` needs another key.
                 pool_name = "dp" if name == "replicas" else name
                 for side in _SIDES:
                     keys.setdefault(side + spelling, f"{side}_{pool_name}")
@@ -66,15 +69,18 @@ def setting_columns() -> dict[str, str]:
 
 
 def row_settings(row: Row, folder: Path, engine: str, longest: int | None, warnings: list[str]) -> Settings:
-    """`longest` is the most tokens in a request, if that is known. Raises `InputError`."""
-    values = _values(row, "")
+    """Returns the settings of a row's deployment. Raises `InputError`.
+
+    `longest` is the most tokens in a request, if that is known.
+    """
+    values = _read_columns(row, "")
     values["model"] = _model(row, folder, values)
     values["gpu"] = _gpu(row.text("gpu"), folder)
     if version := _version(row, engine, warnings):
         values["engine_version"] = version
     if override := row.number("num_gpu_blocks_override", whole=True):
-        # vLLM counts a block that no request can have.
-        values.setdefault("num_blocks", override - 1)
+        # vLLM counts blocks that no request can have.
+        values.setdefault("num_blocks", override - load_profile().reserved_blocks)
     if "profile" in values:
         values["profile"] = str(folder / values["profile"])
     _add_speculation(row, values)
@@ -87,38 +93,47 @@ def row_settings(row: Row, folder: Path, engine: str, longest: int | None, warni
     return settings
 
 
-def _values(row: Row, prefix: str) -> dict[str, Any]:
+def _read_columns(row: Row, prefix: str) -> dict[str, Any]:
+    """Returns the settings in the row's columns, or with a `prefix` such as `prefill_`, those of one pool."""
     values: dict[str, Any] = {}
     for name, types in _TYPES.items():
-        key = prefix + name
         if prefix and name == "replicas":
             continue
-        if bool in types and row.has(f"no_{key}") and not row.has(key):
+        key = prefix + name
+        if row.has(key):
+            values[name] = _read_cell(row, key, name)
+        elif bool in types and row.has(f"no_{key}"):
             values[name] = not row.switch(f"no_{key}")
-        elif not row.has(key):
-            continue
-        elif bool in types:
-            values[name] = row.switch(key)
-        elif types & {int, float}:
-            values[name] = row.number(key, whole=int in types)
-        elif name == "quantization":
-            values[name] = _QUANTIZATION_NAMES.get(row.text(key).lower(), row.text(key).lower())
-        else:
-            values[name] = row.text(key).lower() if Literal in types else row.text(key)
     return values
 
 
+def _read_cell(row: Row, key: str, setting: str) -> Any:
+    types = _TYPES[setting]
+    if bool in types:
+        return row.switch(key)
+    if types & {int, float}:
+        return row.number(key, whole=int in types)
+    text = row.text(key)
+    if setting == "quantization":
+        return _QUANTIZATION_NAMES.get(text.lower(), text.lower())
+    if Literal in types:
+        return text.lower()
+    return text
+
+
 def _model(row: Row, folder: Path, values: dict[str, Any]) -> str:
-    """The checkpoint that was served, unless it is not at hand and `quantization` says how it differs."""
-    model, checkpoint = row.text("model"), row.text("weights_checkpoint")
+    """Returns the checkpoint that was served, unless it is not at hand and `quantization` says how it differs."""
+    model = row.text("model")
+    checkpoint = row.text("weights_checkpoint")
     if not model:
         raise InputError("model is missing.")
-    if checkpoint and ("quantization" not in values or _beside(checkpoint, folder)):
+    if checkpoint and ("quantization" not in values or _local_checkpoint(checkpoint, folder)):
         model = checkpoint
-    return _beside(model, folder) or model
+    return _local_checkpoint(model, folder) or model
 
 
-def _beside(model: str, folder: Path) -> str | None:
+def _local_checkpoint(model: str, folder: Path) -> str | None:
+    """Returns the model's folder in a `models` folder beside the table or one level up, if there is one."""
     for base in (folder, folder / ".."):
         path = base / "models" / model.replace("/", "--")
         # `Path.exists` raises for a name that is too long.
@@ -128,11 +143,13 @@ def _beside(model: str, folder: Path) -> str | None:
 
 
 def _gpu(name: str, folder: Path) -> str:
-    return str(folder / name) if name.lower().endswith((".yaml", ".yml")) else name
+    if name.lower().endswith((".yaml", ".yml")):
+        return str(folder / name)
+    return name
 
 
 def _version(row: Row, engine: str, warnings: list[str]) -> str | None:
-    """The release whose defaults fill the row's blanks: the one that it names, or the newest on its date."""
+    """Returns the release whose defaults fill the row's blanks: the one that it names, or the newest on its date."""
     named = row.text("engine_version")
     if engine == "vllm-v0":
         return version_text(OLDEST_VLLM)
@@ -166,8 +183,8 @@ def _add_speculation(row: Row, values: dict[str, Any]) -> None:
 
 
 def _add_pool(row: Row, side: str, folder: Path, values: dict[str, Any]) -> None:
-    """Columns such as `prefill_tp` are the settings of one side of a disaggregated run."""
-    config = _values(row, f"{side}_")
+    """Adds the settings of one side of a disaggregated run, from columns such as `prefill_tp`."""
+    config = _read_columns(row, f"{side}_")
     if gpu := row.text(f"{side}_gpu"):
         config["gpu"] = _gpu(gpu, folder)
     if ranks := row.number(f"{side}_dp", whole=True):
@@ -184,6 +201,7 @@ def _pairs(values: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _check_gpus(row: Row, settings: Settings) -> None:
+    """Raises `InputError` if the row states another number of GPUs than its settings make."""
     if stated := row.number("gpus", whole=True):
         count = sum(pool.settings.replicas * pool.settings.devices_per_replica for pool in pools_of(settings))
         if count != stated:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from testbed.config.tables import plain_name
@@ -17,11 +18,11 @@ from testbed.workload.workload import Workload
 
 _REQUIRED = ("id", "model", "gpu", "load")
 _METRICS = ("ttft", "tpot", "e2e")
-# A column's name for each measured figure. The figure's own name, which is that of `vllm bench serve`, serves too.
+_STATISTIC_BY_WORD = {"mean": "mean", "p50": "median", "median": "median", "p90": "p90", "p99": "p99"}
+# A column's name for each measured figure. The figure's key, which is that of `vllm bench serve`, serves too.
 _FIGURES = {"output_throughput_tok_s": "output_throughput"} | {
-    f"{metric}_{word}_ms": latency_key("median" if word == "p50" else word, metric)
-    for metric in _METRICS
-    for word in ("mean", "p50", "median", "p90", "p99")
+    f"{metric}_{word}_ms": latency_key(_STATISTIC_BY_WORD[word], metric)
+    for metric, word in product(_METRICS, _STATISTIC_BY_WORD)
 }
 _REPORTED = {f"{metric}_reported_ms": latency_key("mean", metric) for metric in _METRICS}
 _OTHER_COLUMNS = (
@@ -43,18 +44,18 @@ def read_serving_table(path: Path) -> list[tuple[str, Measurement | InputError]]
     numeric = (*NUMERIC_SETTINGS, *NUMERIC_LOAD_COLUMNS, *dict.fromkeys(_FIGURES.values()), *_REPORTED)
     table = Table(path, "runs", _column_keys(), numeric)
     if missing := [name for name in _REQUIRED if name not in table.columns]:
-        raise table.reading.error(
+        raise table.context.error(
             f"no header has the columns {', '.join(missing)}. It should be a table of measured runs"
         )
     rows: list[tuple[str, Measurement | InputError]] = []
     for row in table.rows():
         name = row.text("id")
         try:
-            rows.append((name, _measurement(row, path.parent, list(table.reading.warnings))))
+            rows.append((name, _measurement(row, path.parent, list(table.context.warnings))))
         except InputError as error:
             rows.append((name, row.error(error)))
     if not rows:
-        raise table.reading.error("it holds no runs")
+        raise table.context.error("it holds no runs")
     return rows
 
 
@@ -67,8 +68,9 @@ def is_serving_table(path: Path) -> bool:
 
 
 def _column_keys() -> dict[str, str]:
-    own_names = (*_OTHER_COLUMNS, *_DESCRIPTIVE, *NUMERIC_LOAD_COLUMNS, *_FIGURES.values(), *_REPORTED)
-    keys = {name: name for name in own_names} | LOAD_COLUMNS | _FIGURES | {"num_gpus": "gpus"}
+    """Returns the key for each plain name that a column may have."""
+    plain_columns = (*_OTHER_COLUMNS, *_DESCRIPTIVE, *NUMERIC_LOAD_COLUMNS, *_FIGURES.values(), *_REPORTED)
+    keys = {name: name for name in plain_columns} | LOAD_COLUMNS | _FIGURES | {"num_gpus": "gpus"}
     return setting_columns() | {plain_name(name): key for name, key in keys.items()}
 
 
@@ -83,12 +85,20 @@ def _measurement(row: Row, folder: Path, warnings: list[str]) -> Measurement:
     workload = partial(_with_adapters, load.workload, list(settings.lora_modules or ()))
     measured = _measured(row)
     labels = {"engine": engine, **{name: row.text(name) for name in ("source", "model", "gpu")}}
-    if unused := [row.name(key)[:40] for key in row.unused() if key not in (*_DESCRIPTIVE, *_REDUNDANT)]:
-        more = f" and {len(unused) - _MAX_COLUMNS_NAMED:,} more" if len(unused) > _MAX_COLUMNS_NAMED else ""
-        warnings.append(f"These columns are not used: {', '.join(unused[:_MAX_COLUMNS_NAMED])}{more}.")
+    warnings += _unused_column_warnings(row)
     return Measurement(
         row.text("id"), settings, workload, measured, load.window_ns, labels=labels, warnings=tuple(warnings)
     )
+
+
+def _unused_column_warnings(row: Row) -> list[str]:
+    unused = [row.name(key)[:40] for key in row.unused() if key not in (*_DESCRIPTIVE, *_REDUNDANT)]
+    if not unused:
+        return []
+    names = ", ".join(unused[:_MAX_COLUMNS_NAMED])
+    if len(unused) > _MAX_COLUMNS_NAMED:
+        names += f" and {len(unused) - _MAX_COLUMNS_NAMED:,} more"
+    return [f"These columns are not used: {names}."]
 
 
 def _with_adapters(workload: Callable[[], Workload], adapters: list[str]) -> Workload:
@@ -96,6 +106,7 @@ def _with_adapters(workload: Callable[[], Workload], adapters: list[str]) -> Wor
 
 
 def _measured(row: Row) -> dict[str, float]:
+    """Returns the row's measured figures. A reported latency stands in for a missing mean."""
     figures = {key: row.number(key) for key in _FIGURES.values()}
     for column, key in _REPORTED.items():
         reported = row.number(column)

@@ -1,11 +1,11 @@
-"""Reads a table row by row, through the traces' reader, so that one faulty row hides no other."""
+"""Reads a table row by row, through the traces' reader, so that one bad row hides no other."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, date, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from testbed.config.settings import Settings
 from testbed.config.tables import plain_name
@@ -19,36 +19,38 @@ from testbed.workload.traces.sources.base import GAP_WORDS, CellError, Cells, is
 from testbed.workload.traces.sources.json_records import JsonSource
 from testbed.workload.traces.sources.opening import open_table
 
+Value = TypeVar("Value")
+
 _SWITCHES = dict.fromkeys(("true", "yes", "y", "on", "enabled"), True)
 _SWITCHES |= dict.fromkeys(("false", "no", "n", "off", "disabled"), False)
 _INFINITE = ("inf", "infinity", "\u221e")
 _MAX_NUMBER = 1e15
-_NUMBER_ADVICE = "It must be a number from 0 up"
+_NUMBER_HINT = "It must be a number from 0 up"
 
 
 class Table:
-    """Its columns go by keys. `keys` gives the key for each plain name; several names may share one."""
+    """A table whose columns go by keys. `keys` gives the key for each plain name; several names may share one."""
 
     def __init__(self, path: Path, items: str, keys: Mapping[str, str], numeric: Collection[str]) -> None:
-        """The `numeric` keys' columns share one decimal mark. Raises `InputError`."""
+        """Reads the file. The `numeric` keys' columns share one decimal mark. Raises `InputError`."""
         self._keys = keys
-        self.reading = ReadContext(path, Settings(), "", items)
-        grid, _ = open_table(self.reading, self._recognise)
-        if isinstance(grid, JsonSource):
-            grid.load()
-        self.grid = grid
-        named = [index for index, name in enumerate(grid.names) if name]
+        self.context = ReadContext(path, Settings(), "", items)
+        source, _ = open_table(self.context, self._recognise)
+        if isinstance(source, JsonSource):
+            source.load()
+        self.source = source
+        named = [index for index, name in enumerate(source.names) if name]
         self.columns: dict[str, list[Cells]] = {}
-        # By a column's name and a row, what a cell that has a unit of its own is multiplied by.
+        # By a column's name and a row, what a cell that has a unit is multiplied by.
         self._scales: dict[tuple[str, int], float] = {}
-        for index, values in zip(named, grid.columns(named), strict=True):
-            name = grid.names[index]
+        for index, values in zip(named, source.columns(named), strict=True):
+            name = source.names[index]
             cells = Cells.whole(name, [None if _is_gap(value) else value for value in values])
             key = keys.get(plain_name(name), name)
             if key in numeric and (unit := key.rpartition("_")[2]) in NS_PER_UNIT:
                 self._take_units(cells, unit)
             self.columns.setdefault(key, []).append(cells)
-        self._mark = find_decimal_mark(
+        self._decimal_mark = find_decimal_mark(
             value for key in numeric for cells in self.columns.get(key, ()) for value in cells.values
         )
         # By a column's `id`, since two may have one name.
@@ -69,39 +71,40 @@ class Table:
         return [Row(self, index) for index in range(count)]
 
     def number(self, cells: Cells, index: int, whole: bool) -> float:
-        """Raises `CellError`."""
+        """Returns the number in one cell. A column is parsed whole, and once. Raises `CellError`."""
         if id(cells) not in self._numbers:
             valid = cells.only([row for row, value in enumerate(cells.values) if is_number(value)])
             try:
                 self._numbers[id(cells)] = dict(zip(valid.rows, self._parse(valid, whole), strict=True))
             except CellError:
-                # Each cell then answers for itself.
+                # Each cell is then parsed alone, so that only the bad ones fail.
                 self._numbers[id(cells)] = {}
         known = self._numbers[id(cells)]
         value = known[index] if index in known else self._parse(cells.only([index]), whole)[0]
         return value * self._scales.get((cells.name, index), 1)
 
     def _parse(self, cells: Cells, whole: bool) -> list[float]:
-        values = parse_numbers(cells, self.grid.delimiter, _NUMBER_ADVICE, whole, self._mark)
+        values = parse_numbers(cells, self.source.delimiter, _NUMBER_HINT, whole, self._decimal_mark)
         # A whole number in JSON may be too large for a float.
         return [float(min(max(value, -1), _MAX_NUMBER)) for value in values]
 
     @cached_property
     def dates(self) -> list[date | CellError]:
+        """Each row's date, or why it cannot be read."""
         cells = self.columns["date"][0]
         return calendar_days(cells._replace(values=list(map(_date_text, cells.values))))
 
 
 class Row:
-    """Its methods raise `InputError` for a faulty cell, and note which columns were asked for."""
+    """Reads the cells of one row by key, and notes which keys were used. A bad cell raises `InputError`."""
 
     def __init__(self, table: Table, index: int) -> None:
         self._table = table
         self._index = index
-        self._asked: set[str] = set()
+        self._used_keys: set[str] = set()
 
     def name(self, key: str) -> str:
-        """The column's name as the file spells it."""
+        """Returns the column's name as the file spells it."""
         filled = self._filled(key)
         return filled[0].name if filled else key
 
@@ -109,24 +112,26 @@ class Row:
         return bool(self._filled(key))
 
     def text(self, key: str) -> str:
-        return str(self._agreed(key, [str(cells.values[self._index]).strip() for cells in self._filled(key)]) or "")
+        """Returns the cell as text, or "" if it is blank."""
+        texts = [str(cells.values[self._index]).strip() for cells in self._filled(key)]
+        return str(self._only_value(key, texts) or "")
 
     def number(self, key: str, whole: bool = False) -> float | None:
-        """None if the cell is blank. In a column of `whole` numbers, `1,024` is likelier to be thousands."""
-        value = self._agreed(key, [self._number(cells, whole) for cells in self._filled(key)])
-        return None if value is None else float(value)
+        """Returns the number, or None if blank. In a column of `whole` numbers, `1,024` is likelier to be thousands."""
+        return self._only_value(key, [self._number(cells, whole) for cells in self._filled(key)])
 
-    def needed(self, key: str, most: float = 1e9, whole: bool = False) -> float:
-        if not (value := self.number(key, whole)) or value > most:
-            raise InputError(f"{self.name(key)} must be above 0 and at most {most:,.0f}.")
+    def needed(self, key: str, maximum: float = 1e9, whole: bool = False) -> float:
+        """Returns a number that must be there, and above 0."""
+        value = self.number(key, whole)
+        if not value or value > maximum:
+            raise InputError(f"{self.name(key)} must be above 0 and at most {maximum:,.0f}.")
         return value
 
     def switch(self, key: str) -> bool | None:
-        value = self._agreed(key, [self._switch(cells) for cells in self._filled(key)])
-        return None if value is None else bool(value)
+        return self._only_value(key, [self._switch(cells) for cells in self._filled(key)])
 
     def day(self) -> date | None:
-        """The row's `date`."""
+        """Returns the row's `date`, if it has one."""
         if not self.has("date"):
             return None
         day = self._table.dates[self._index]
@@ -135,17 +140,20 @@ class Row:
         return day
 
     def unused(self) -> list[str]:
-        """The keys of the filled cells that nothing has asked for."""
-        return [key for key in self._table.columns if key not in self._asked and self.has(key)]
+        """Returns the keys of the filled cells that nothing has read."""
+        return [key for key in self._table.columns if key not in self._used_keys and self.has(key)]
 
     def error(self, cause: object) -> InputError:
-        return self._table.reading.error(str(cause).rstrip("."), self._table.grid.place(self._index))
+        """Returns an error that names the file and this row."""
+        return self._table.context.error(str(cause).rstrip("."), self._table.source.place(self._index))
 
     def _filled(self, key: str) -> list[Cells]:
+        """Returns the columns of a key that are not blank in this row."""
         return [cells for cells in self._table.columns.get(key, ()) if cells.values[self._index] is not None]
 
-    def _agreed(self, key: str, values: list[Any]) -> Any:
-        self._asked.add(key)
+    def _only_value(self, key: str, values: list[Value]) -> Value | None:
+        """Returns the value that all the columns of a key agree on, or None if they are blank."""
+        self._used_keys.add(key)
         if len(set(values)) > 1:
             names = " and ".join(cells.name for cells in self._filled(key))
             raise InputError(f"{names} are the same thing, and differ. Keep one.")
@@ -157,7 +165,7 @@ class Row:
         try:
             value = self._table.number(cells, self._index, whole)
             if not 0 <= value < _MAX_NUMBER:
-                raise cells.error(self._index, _NUMBER_ADVICE)
+                raise cells.error(self._index, _NUMBER_HINT)
         except CellError as error:
             raise InputError(error.cause) from None
         return value
