@@ -8,11 +8,15 @@ import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from testbed.config.encoding import NotTextError, decode_text
 from testbed.errors import InputError
+
+if TYPE_CHECKING:
+    import yaml
 
 MAX_TEXT_BYTES = 512 << 20
 # YAML is parsed in Python, at seconds for each megabyte.
@@ -38,7 +42,7 @@ def read_text(path: Path, flag: str) -> str:
 
 
 def read_mapping(path: Path, flag: str) -> dict[Any, Any]:
-    """A YAML or JSON file of names and values. Raises `InputError` with the line of any fault."""
+    """Reads a YAML or JSON file of names and values. Raises `InputError` with the line of any error."""
     import yaml
 
     text = read_text(path, flag)
@@ -68,18 +72,23 @@ def read_mapping(path: Path, flag: str) -> dict[Any, Any]:
 
 
 def is_nested_too_deeply(content: Any) -> bool:
-    """Whether lists and mappings go more than `MAX_NESTING` deep, which code that recurses could not follow."""
+    """Says whether lists and mappings go more than `MAX_NESTING` deep, which code that recurses could not follow."""
     level = [content]
     for _ in range(MAX_NESTING):
-        containers = [value for value in level if isinstance(value, dict | list | tuple)]
-        level = [item for value in containers for item in (value.values() if isinstance(value, dict) else value)]
-        if not level:
+        next_level: list[Any] = []
+        for value in level:
+            if isinstance(value, dict):
+                next_level += value.values()
+            elif isinstance(value, list | tuple):
+                next_level += value
+        if not next_level:
             return False
+        level = next_level
     return True
 
 
 def _parse_yaml(text: str, source: str) -> Any:
-    """Checks the size of a document before its aliases are followed. Raises `InputError`, and the parser's errors."""
+    """Parses a document, once its size and keys are checked. Raises `InputError`, and the parser's errors."""
     import yaml
 
     if len(text) > MAX_YAML_CHARACTERS:
@@ -87,30 +96,45 @@ def _parse_yaml(text: str, source: str) -> Any:
             f"{source}: it is longer than {MAX_YAML_CHARACTERS:,} characters. Check that it is the right file."
         )
     root = yaml.compose(text, yaml.SafeLoader)
-    # With aliases, a few lines can hold themselves, or a billion values.
+    if root is not None:
+        _check_expanded_size(root, source)
+    if isinstance(root, yaml.MappingNode):
+        _check_unique_keys(root, source)
+    return yaml.safe_load(text)
+
+
+def _check_expanded_size(root: "yaml.Node", source: str) -> None:
+    """Refuses a document that its aliases make too large. A few lines can hold themselves, or a billion values."""
+    import yaml
+
     size = 0
-    waiting = [root] if root else []
+    waiting = [root]
     while waiting:
         node = waiting.pop()
         size += len(node.value)
         if size > MAX_YAML_CHARACTERS:
             raise InputError(f"{source}: its aliases expand to over {MAX_YAML_CHARACTERS:,} characters. Use fewer.")
         if isinstance(node, yaml.MappingNode):
-            waiting += [part for pair in node.value for part in pair]
+            waiting += chain.from_iterable(node.value)
         elif isinstance(node, yaml.SequenceNode):
             waiting += node.value
-    if isinstance(root, yaml.MappingNode):
-        # The parser would keep the last of two equal keys and drop the first in silence.
-        seen = set()
-        for key in (key for key, _ in root.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise InputError(f"{source}, line {key.start_mark.line + 1}: {key.value} is given twice. Keep one.")
-            seen.add(key.value)
-    return yaml.safe_load(text)
+
+
+def _check_unique_keys(root: "yaml.MappingNode", source: str) -> None:
+    """Refuses two equal keys, of which the parser would keep the last and drop the first in silence."""
+    import yaml
+
+    seen = set()
+    for key, _ in root.value:
+        if not isinstance(key, yaml.ScalarNode):
+            continue
+        if key.value in seen:
+            raise InputError(f"{source}, line {key.start_mark.line + 1}: {key.value} is given twice. Keep one.")
+        seen.add(key.value)
 
 
 def read_stored(file: Path, kind: str, newest: int) -> dict[str, Any]:
-    """The JSON of a stored run or study. Raises `InputError` if it is missing, damaged, or from a newer release."""
+    """Reads the JSON of a stored run or study. Raises `InputError` if it is missing, damaged or of a newer format."""
     try:
         info = json.loads(file.read_bytes())
     except OSError as error:
@@ -129,7 +153,8 @@ def unused_path(path: Path) -> Path:
 
     Every file whose name the user did not give goes through this, so that it replaces nothing.
     """
-    candidate, number = path, 1
+    candidate = path
+    number = 1
     while os.path.lexists(candidate):
         number += 1
         candidate = path.with_stem(f"{path.stem}-{number}")
@@ -166,7 +191,7 @@ def staging(path: Path, flag: str) -> Iterator[Path]:
 
 
 def _can_rename_over(path: Path) -> bool:
-    """A rename would cut a link, remove a FIFO or a device, and ignore that a file is read-only."""
+    """Says whether a rename may replace `path`. One would cut a link, remove a FIFO or device, or ignore read-only."""
     if not os.path.lexists(path):
         return True
     status = path.lstat()
@@ -175,9 +200,11 @@ def _can_rename_over(path: Path) -> bool:
 
 
 def trace_digest(path: Path) -> str | None:
-    """Of a trace's file, or of a stored run's table of requests. None if there is no such file."""
-    if path.is_dir() or path.name == "run.json":
-        path = (path if path.is_dir() else path.parent) / "requests.parquet"
+    """Returns the SHA-256 of a trace's file or a stored run's table of requests, or None if there is no such file."""
+    if path.is_dir():
+        path /= "requests.parquet"
+    elif path.name == "run.json":
+        path = path.with_name("requests.parquet")
     if not path.is_file():
         return None
     try:
