@@ -9,7 +9,7 @@ from testbed.config.engine import KVGroups
 from testbed.config.engines.defaults import TESTBED_DEFAULTS, real_block_size
 from testbed.config.limits import resolve_limits
 from testbed.config.settings import Settings
-from testbed.config.speculation import Speculation, refusal
+from testbed.config.speculation import Speculation, speculation_error
 from testbed.real.models.decoder import COMPILED_FROM_TOKENS
 from testbed.real.models.loader import find_model, with_tokenizer_eos
 from testbed.real.models.shard import Shard
@@ -80,11 +80,15 @@ class Setup:
     def _check(self, speculation: Speculation) -> None:
         settings, method = self._settings, speculation.method or "draft_model"
         if settings.pipeline_parallel_size > 1:
-            raise refusal("the real engine does not speculate in a pipeline. Leave out --pipeline-parallel-size.")
+            raise speculation_error(
+                "the real engine does not speculate in a pipeline. Leave out --pipeline-parallel-size."
+            )
         if settings.tensor_parallel_size > 1 and method in ("medusa", "eagle"):
-            raise refusal(f"{method} needs the model on one device. Use ngram or draft_model.")
+            raise speculation_error(f"{method} needs the model on one device. Use ngram or draft_model.")
         if self._exchanges_kv and method in ("draft_model", "eagle"):
-            raise refusal(f"{method} has KV of its own, which is neither transferred nor stored. Use ngram or medusa.")
+            raise speculation_error(
+                f"{method} has KV of its own, which is neither transferred nor stored. Use ngram or medusa."
+            )
         if TESTBED_DEFAULTS.overridden_by(settings).async_scheduling:
             self.warnings.append("Speculation turned async scheduling off: a step must know which drafts were kept.")
 

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple, Self
 
 from testbed.config.settings import Settings
-from testbed.config.speculation import Speculation, refusal
+from testbed.config.speculation import Speculation, speculation_error
 from testbed.cost.proposer import NO_PROPOSER, Proposer
 from testbed.errors import InputError
 from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
@@ -46,14 +46,16 @@ class Drafting(NamedTuple):
         try:
             summary = load_run(given.measured or "").summary
         except InputError as error:
-            raise refusal(f"measured: {error}") from None
+            raise speculation_error(f"measured: {error}") from None
         if "draft_method" not in summary or not summary["draft_tokens"]:
-            raise refusal(f"{given.measured} is no run of the real engine with drafts. Name one that is.")
+            raise speculation_error(f"{given.measured} is no run of the real engine with drafts. Name one that is.")
         if given.method not in (None, summary["draft_method"]):
-            raise refusal(f"{given.measured} measured {summary['draft_method']}, not {given.method}.")
+            raise speculation_error(f"{given.measured} measured {summary['draft_method']}, not {given.method}.")
         odds, count = summary["draft_odds"], given.num_speculative_tokens
         if count > (most := len(odds["found"])):
-            raise refusal(f"{given.measured} measured only {most} drafts a step. Lower num_speculative_tokens.")
+            raise speculation_error(
+                f"{given.measured} measured only {most} drafts a step. Lower num_speculative_tokens."
+            )
         found, accepted = (tuple(own or 0.0 for own in odds[name][:count]) for name in ("found", "accepted"))
         cost = summary["draft_cost"]
         return cls(found, accepted, cost, Proposer(summary["draft_method"], count, cost))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from testbed.config.adapters import rank_of, refusal
+from testbed.config.adapters import adapter_error, rank_of
 from testbed.config.settings import Settings
 from testbed.cost.adapters import unsupported_feature
 from testbed.real.models.config import CheckpointError, ModelConfig, read_json
@@ -56,9 +56,9 @@ def load_adapters(settings: Settings, model: Model) -> dict[str, Adapter]:
             else:
                 own = _read(place, shapes, layers)
         except CheckpointError as error:
-            raise refusal(name, error) from None
+            raise adapter_error(name, error) from None
         if (rank := max(update.shrink.shape[1] for update in own.values())) > (settings.max_lora_rank or rank):
-            raise refusal(name, f"its rank is {rank}, above --max-lora-rank. Raise that, or leave it out.")
+            raise adapter_error(name, f"its rank is {rank}, above --max-lora-rank. Raise that, or leave it out.")
         adapters[name] = {part: Update(*(_on_host(each, dtype, model) for each in own[part])) for part in own}
     return adapters
 

@@ -1,7 +1,7 @@
 """From `--speculative-config` to a proposer."""
 
 from testbed.config.settings import Settings
-from testbed.config.speculation import Speculation, refusal
+from testbed.config.speculation import Speculation, speculation_error
 from testbed.errors import InputError
 from testbed.real.models.decoder import Model
 from testbed.real.models.loader import load_model
@@ -26,7 +26,9 @@ def load_proposer(given: Speculation, settings: Settings, model: Model) -> Propo
         draft, _ = load_model(own, model.device)
     except InputError as error:
         hint = "" if given.method else " For Medusa's or EAGLE's heads, give the method."
-        raise refusal(f"{name}: {str(error).removeprefix(f'--model {name}: ')}{hint}") from None
+        raise speculation_error(f"{name}: {str(error).removeprefix(f'--model {name}: ')}{hint}") from None
     if (theirs := draft.config.vocab_size) != (ours := model.config.vocab_size):
-        raise refusal(f"{name} has a vocabulary of {theirs} tokens, and --model of {ours}. They must be the same.")
+        raise speculation_error(
+            f"{name} has a vocabulary of {theirs} tokens, and --model of {ours}. They must be the same."
+        )
     return DraftModel(draft)

@@ -57,5 +57,5 @@ def rank_of(source: str) -> int | None:
     return None
 
 
-def refusal(name: str, reason: object) -> InputError:
+def adapter_error(name: str, reason: object) -> InputError:
     return InputError(f"--lora-modules {name}: {reason}")

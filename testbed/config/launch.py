@@ -24,7 +24,7 @@ LAUNCHABLE_SETTINGS = settings_where(
 )
 
 
-def places(command: str) -> set[str]:
+def placeholders(command: str) -> set[str]:
     """Returns the names of a command's placeholders. Raises `InputError` for one that is no setting."""
     names = {name.replace("-", "_") for name in _PLACEHOLDER.findall(command)}
     known = ("port", *LAUNCHABLE_SETTINGS)
@@ -34,7 +34,7 @@ def places(command: str) -> set[str]:
     return names
 
 
-def completed(command: str, named: Iterable[str], usual: Collection[str], has_url: bool) -> str:
+def complete_command(command: str, named: Iterable[str], usual: Collection[str], has_url: bool) -> str:
     """Returns the command with a flag and a placeholder for the port and for each `named` setting that lacks one.
 
     The `usual` settings are added too, unless the user wrote a placeholder for any setting. Raises `InputError`.
@@ -44,7 +44,7 @@ def completed(command: str, named: Iterable[str], usual: Collection[str], has_ur
         words = shlex.split(command)
     except ValueError as error:
         raise InputError(f"--launch: {error}.") from None
-    placed = places(command)
+    placed = placeholders(command)
     if not words:
         raise InputError("--launch needs a command, as in 'vllm serve MODEL'.")
     flags = {word.partition("=")[0].replace("_", "-") for word in words}
@@ -72,7 +72,7 @@ def completed(command: str, named: Iterable[str], usual: Collection[str], has_ur
     return shlex.join(words)
 
 
-def filled(settings: Settings, port: int) -> list[str]:
+def fill_command(settings: Settings, port: int) -> list[str]:
     """Returns the command's words with the settings' values. Raises `InputError` for a value that the engine refuses.
 
     A setting that is left open takes its flag with it, so that the server uses its own default.
@@ -83,7 +83,7 @@ def filled(settings: Settings, port: int) -> list[str]:
     values["port"] = str(port)
     words: list[str] = []
     for word in template:
-        names = places(word)
+        names = placeholders(word)
         if any(values[name] is None for name in names):
             follows_flag = bool(words) and words[-1].startswith("-")
             if follows_flag and not word.startswith("-") and not any(map(_is_switch, names)):

@@ -41,10 +41,10 @@ class Speculation(BaseModel):
             details = error.errors()[0]
             key = str(details["loc"][0])
             if details["type"] == "extra_forbidden":
-                raise refusal(f"{key} is not supported. {choices_hint(key, cls.model_fields)}") from None
+                raise speculation_error(f"{key} is not supported. {choices_hint(key, cls.model_fields)}") from None
             if details["type"] == "missing":
-                raise refusal(f"{key}: {details['msg']}.") from None
-            raise refusal(f"{key} {str(details['input'])[:60]}: {details['msg']}.") from None
+                raise speculation_error(f"{key}: {details['msg']}.") from None
+            raise speculation_error(f"{key} {str(details['input'])[:60]}: {details['msg']}.") from None
 
     @classmethod
     def simulated(cls, settings: Settings) -> Self | None:
@@ -53,7 +53,7 @@ class Speculation(BaseModel):
         if config is None:
             return None
         if (config.acceptance_rate is None) == (config.measured is None):
-            raise refusal("the simulator sees no tokens, so give either acceptance_rate or measured=RUN.")
+            raise speculation_error("the simulator sees no tokens, so give either acceptance_rate or measured=RUN.")
         config._refuse(("model", *_NGRAM_KEYS), "the simulator, which sees no tokens")
         return config
 
@@ -69,18 +69,18 @@ class Speculation(BaseModel):
             longest = config.prompt_lookup_max or config.prompt_lookup_min or _DEFAULT_PROMPT_LOOKUP
             shortest = config.prompt_lookup_min or longest
             if shortest > longest:
-                raise refusal("prompt_lookup_min is above prompt_lookup_max. Lower it.")
+                raise speculation_error("prompt_lookup_min is above prompt_lookup_max. Lower it.")
             return config.model_copy(update={"prompt_lookup_min": shortest, "prompt_lookup_max": longest})
         if not config.model:
-            raise refusal("give a model to draft with, or method=ngram.")
+            raise speculation_error("give a model to draft with, or method=ngram.")
         config._refuse(_NGRAM_KEYS, "any method but ngram")
         return config
 
     def _refuse(self, keys: tuple[str, ...], context: str) -> None:
         for key in keys:
             if getattr(self, key) is not None:
-                raise refusal(f"{key} does not apply to {context}. Leave it out.")
+                raise speculation_error(f"{key} does not apply to {context}. Leave it out.")
 
 
-def refusal(reason: str) -> InputError:
+def speculation_error(reason: str) -> InputError:
     return InputError(f"--speculative-config: {reason}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from testbed.config.adapters import rank_of, refusal
+from testbed.config.adapters import adapter_error, rank_of
 from testbed.cost.deployment import Deployment
 from testbed.cost.formats import ACTIVATION_BYTES
 from testbed.cost.kernels import Kernels
@@ -88,7 +88,9 @@ def _parameters(name: str, place: str, deployment: Deployment) -> float:
             header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
         return int(sum(math.prod(own["shape"]) for key, own in header.items() if key != "__metadata__")) / deployment.tp
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise refusal(name, f"{place} is no folder with a readable {_FILE}. A rank will do, as in {name}=16.") from None
+        raise adapter_error(
+            name, f"{place} is no folder with a readable {_FILE}. A rank will do, as in {name}=16."
+        ) from None
 
 
 def _check_config(name: str, path: Path) -> None:
@@ -98,4 +100,4 @@ def _check_config(name: str, path: Path) -> None:
     except (OSError, ValueError, AttributeError):
         problem = f"{path} is not a readable JSON object."
     if problem:
-        raise refusal(name, problem)
+        raise adapter_error(name, problem)

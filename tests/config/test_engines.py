@@ -78,8 +78,8 @@ def test_a_run_of_the_first_release_can_be_repeated_on_a_server():
 
 
 def launched(command="vllm serve M", **values):
-    template = launch.completed(command, values, (), False)
-    words = launch.filled(Settings(launch=template, **values), 9)
+    template = launch.complete_command(command, values, (), False)
+    words = launch.fill_command(Settings(launch=template, **values), 9)
     return shlex.join(words).removeprefix(f"{command} --host 127.0.0.1 --port 9").strip()
 
 

@@ -37,7 +37,7 @@ class RemoteBackend:
             raise InputError(f"--url ends in another API than --endpoint {settings.endpoint}. Leave one out.")
         self._connection = Connection(root, endpoint or settings.endpoint or "completions", settings.client_key)
         self._timeout_ns = delay_ns(settings.timeout or CLIENT_TIMEOUT)
-        self._command = launch.filled(settings, port) if settings.launch else None
+        self._command = launch.fill_command(settings, port) if settings.launch else None
         self._launched = LaunchedServer(self._command, self._connection) if self._command else None
         allow_many_connections()
         try:
@@ -47,7 +47,7 @@ class RemoteBackend:
             raise
         told = (
             name
-            for name in launch.places(settings.launch or "") & {*launch.LAUNCHABLE_SETTINGS}
+            for name in launch.placeholders(settings.launch or "") & {*launch.LAUNCHABLE_SETTINGS}
             if getattr(settings, name) is not None
         )
         self.limits: dict[str, Any] = {name: getattr(settings, name) for name in sorted(told)} | server.limits

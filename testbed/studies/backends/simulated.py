@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from testbed.config.pools import Pool, check_tier, pools_of
+from testbed.config.pools import Pool, Role, check_tier, pools_of
 from testbed.config.settings import Settings, refuse_changed
 from testbed.config.units import GIB, NS_PER_MS, NS_PER_S
 from testbed.cost.overheads import with_overheads
@@ -39,7 +39,7 @@ _COUNTED = ("swapped_tokens", "tier_tokens", "replica_failures")
 
 @dataclass(frozen=True)
 class PricedPool:
-    role: str
+    role: Role
     settings: Settings
     choices: PolicySpecs
     pricing: Pricing

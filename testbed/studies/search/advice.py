@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from testbed.config.launch import filled, without_keys
+from testbed.config.launch import fill_command, without_keys
 from testbed.config.settings import Settings, settings_where
 from testbed.interop.exporters.resolved_pool import ResolvedPool
 from testbed.interop.exporters.vllm_serve import VllmAdvice, serve_commands
@@ -37,7 +37,7 @@ def own_command(summary: dict[str, Any], config_file: str) -> str:
 
 
 def launch_command(settings: Settings) -> str:
-    return without_keys(shlex.join(filled(settings, settings.port)), settings)
+    return without_keys(shlex.join(fill_command(settings, settings.port)), settings)
 
 
 def vllm_advice(settings: Settings, measured_engine: Mapping[str, Any] | None = None) -> VllmAdvice:

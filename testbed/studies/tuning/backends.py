@@ -23,7 +23,10 @@ def launch_values(values: Mapping[str, Any]) -> dict[str, Any]:
     if values.get("backend", "real") != "real":
         raise InputError(f"--launch measures every trial, so --backend {values['backend']} cannot apply. Leave it out.")
     named = [*values, *(dimension.axis[0] for dimension in space.dimensions)]
-    return {"backend": "real", "launch": launch.completed(command, named, DEFAULT_SEARCH, bool(space.defaults.url))}
+    return {
+        "backend": "real",
+        "launch": launch.complete_command(command, named, DEFAULT_SEARCH, bool(space.defaults.url)),
+    }
 
 
 def check_backend(space: Space, goal: Goal, values: Mapping[str, Any]) -> None:

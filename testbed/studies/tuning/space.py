@@ -10,7 +10,7 @@ from testbed.config.axes import Axis, axis_title
 from testbed.config.engines.defaults import TESTBED_DEFAULTS
 from testbed.config.engines.registry import engine_profile
 from testbed.config.grid import GridPoint, SettingsGrid
-from testbed.config.launch import places
+from testbed.config.launch import placeholders
 from testbed.config.settings import Settings, canonical, definitions, flag_name, json_value, settings_where
 from testbed.errors import InputError, choices_hint
 from testbed.models.spec import find_model
@@ -67,7 +67,7 @@ class Space:
     def complete(self, engine: Mapping[str, Any], longest_prompt: int) -> None:
         """Adds the settings that are searched by default, given the `engine` that the defaults resolve to."""
         usual, launch = {}, self.defaults.launch
-        for name in (own for own in DEFAULT_SEARCH if not launch or own in places(launch)):
+        for name in (own for own in DEFAULT_SEARCH if not launch or own in placeholders(launch)):
             if self._fixed.get(name) is None and (name != CAP or engine.get("enable_chunked_prefill", True)):
                 ladder = set(_ladder(name, *(_DEFINITIONS[name][1].search or ())))
                 if name == CAP:
