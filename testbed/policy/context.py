@@ -11,21 +11,25 @@ from testbed.policy.request import NO_LIMITS, Limits
 
 @dataclass(frozen=True)
 class PolicyContext:
-    """A constructor gets one if it has a parameter called `context`."""
+    """What a policy knows from the start. Its constructor gets one if it has a parameter called `context`."""
 
-    # Of its own engine. For a router, of the first behind it.
+    # The limits of the policy's engine. A router gets those of the first engine behind it.
     config: EngineConfig
+    # Predicts how long a step takes, as in `predictor.step_ns(Batch().plus(0, 512))`.
     predictor: Predictor
-    # For any random numbers. It follows from `--seed`, and differs between replicas.
+    # Draw any random numbers from this, so that runs repeat. It follows from `--seed`, and differs between replicas.
     seed: int = 0
     # The tightest of the study's SLOs, over all tenants.
     limits: Limits = NO_LIMITS
-    # None unless the class sets `oracle = True`.
+    # The prompts still to come. None unless the class sets `oracle = True`.
     future: OracleTrace | None = None
 
 
 class Search(NamedTuple):
-    """The tuner's range for a parameter, as in `ageing_s: Annotated[float, Search(1, 600, log=True)] = 30`."""
+    """The tuner's range for a parameter, as in `ageing_s: Annotated[float, Search(1, 600, log=True)] = 30`.
+
+    Both ends are included. With `log`, values are drawn evenly on a logarithmic scale.
+    """
 
     low: float
     high: float

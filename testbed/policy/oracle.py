@@ -1,17 +1,25 @@
-"""The prompts still to come, which only an oracle may know."""
+"""The prompts still to come, which only an oracle may know. A turn is a request's place in the order of arrival."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from testbed.policy.request import NEVER
 
 
+class NextUse(NamedTuple):
+    # The next turn that could hit a prefix as far as was asked, or `NEVER`.
+    turn: int
+    # How many of its tokens the turns before that one could hit.
+    earlier_tokens: int
+
+
 class OracleTrace:
-    """Shared by all replicas. It knows the order in which requests are due, and not where they will be routed."""
+    """Knows the order in which requests are due, and not where they will be routed. All replicas share it."""
 
     def __init__(self, prompts: Iterable[tuple[int, int, Sequence[tuple[int, Hashable]]]]) -> None:
         """Each prompt is its request's id, its length, and its prefix as `PrefixKeys` takes it."""
         self._turns: dict[int, int] = {}
-        # For each identity, in order: a turn that uses it, and the token up to which that could hit.
+        # For each prefix identity, in order: a turn that uses it, and the token up to which that could hit.
         self.uses: dict[Hashable, list[tuple[int, int]]] = {}
         for turn, (request_id, length, prefix) in enumerate(prompts):
             self._turns[request_id] = turn
@@ -21,19 +29,19 @@ class OracleTrace:
         self.past: list[int] = []
 
     def passed(self, request_id: int) -> None:
-        """A request has taken its hits, or has ended without."""
-        if (turn := self._turns.pop(request_id, None)) is not None:
-            self.past.append(turn)
+        """Notes that a request has taken its hits, or has ended without."""
+        if request_id in self._turns:
+            self.past.append(self._turns.pop(request_id))
 
 
 class OracleView:
-    """One replica's picture of the future. It changes only when told to, whatever other replicas do meanwhile."""
+    """One replica's picture of the future. It changes only in `catch_up`, whatever other replicas do meanwhile."""
 
     def __init__(self, future: OracleTrace) -> None:
         self._future = future
         self._past: set[int] = set()
         # For each identity, how many of its first uses are past.
-        self._spent: dict[Hashable, int] = {}
+        self._num_past_uses: dict[Hashable, int] = {}
 
     def catch_up(self) -> list[int]:
         """Returns the turns that have passed since the last call."""
@@ -41,16 +49,18 @@ class OracleView:
         self._past.update(turns)
         return turns
 
-    def next_use(self, identity: Hashable, tokens: int) -> tuple[int, int]:
-        """The next turn that could hit a prefix as far as `tokens`, or `NEVER`, and how far earlier turns reach."""
-        uses, first, reach = self._future.uses.get(identity, ()), self._spent.get(identity, 0), 0
+    def next_use(self, identity: Hashable, tokens: int) -> NextUse:
+        """Returns when a prefix is next needed as far as `tokens`."""
+        uses = self._future.uses.get(identity, ())
+        first = self._num_past_uses.get(identity, 0)
+        earlier_tokens = 0
         for index in range(first, len(uses)):
             turn, end = uses[index]
             if turn in self._past:
                 if index == first:
-                    first = self._spent[identity] = first + 1
+                    first = self._num_past_uses[identity] = first + 1
             elif end >= tokens:
-                return turn, reach
+                return NextUse(turn, earlier_tokens)
             else:
-                reach = max(reach, end)
-        return NEVER, reach
+                earlier_tokens = max(earlier_tokens, end)
+        return NextUse(NEVER, earlier_tokens)

@@ -6,34 +6,40 @@ from typing import NamedTuple
 from testbed.policy.core.output import Chunk, SchedulerOutput
 from testbed.policy.request import Request
 
-_ANYONE = Request(-1, 1, 1)
+_PLACEHOLDER_REQUEST = Request(-1, 1, 1)
 
 
 class Batch(NamedTuple):
-    """The shape of a step."""
+    """The shape of a step, which is all that its predicted time depends on."""
 
+    # How many requests decode one token each.
     decodes: int = 0
     # The sum of the lengths that they attend over.
     context: int = 0
-    # For each piece of a prompt: the tokens cached before it, and its own.
+    # `(start, tokens)` for each prefill chunk: it computes `tokens` after `start` that are in the cache.
     prefills: tuple[tuple[int, int], ...] = ()
 
     def plus(self, start: int, tokens: int) -> "Batch":
+        """Returns this batch with one more prefill chunk, of `tokens` after `start` that are in the cache."""
         return Batch(self.decodes, self.context, (*self.prefills, (start, tokens)))
 
     def as_plan(self, window: int) -> SchedulerOutput:
-        """Every piece samples, and every decode has the mean context."""
+        """Returns a plan that a cost model can price, for a model with that sliding window, or 0 for none.
+
+        Every chunk in it samples, and every decode has the mean context.
+        """
         plan = SchedulerOutput(0)
-        plan.decodes, plan.decode_context = self.decodes, self.context
+        plan.decodes = self.decodes
+        plan.decode_context = self.context
         if self.context < self.decodes * window:
             plan.short = self.decodes, self.context
-        plan.prefills = [Chunk(_ANYONE, start, tokens, True) for start, tokens in self.prefills]
+        plan.prefills = [Chunk(_PLACEHOLDER_REQUEST, start, tokens, True) for start, tokens in self.prefills]
         plan.tokens = self.decodes + sum(tokens for _, tokens in self.prefills)
         return plan
 
 
 class Predictor:
-    """The cost model in the simulator, and in the real engine a fit to the steps that it has taken."""
+    """Predicts step times: by the cost model in the simulator, and in the real engine by a fit to its steps so far."""
 
     def __init__(
         self, plan_ns: Callable[[SchedulerOutput], int], window: int = 0, overrun: Callable[[], float] = lambda: 1.0
@@ -43,8 +49,12 @@ class Predictor:
         self._overrun = overrun
 
     def overrun(self) -> float:
-        """The factor by which a step may well outlast its prediction: 1 in the simulator, where none does."""
+        """Returns the factor by which a step may well outlast its prediction.
+
+        It is 1 in the simulator. In the real engine, 9 in 10 recent steps with both prompts and decodes kept within it.
+        """
         return self._overrun()
 
     def step_ns(self, batch: Batch) -> int:
+        """Returns the predicted time of a step of that shape."""
         return self._plan_ns(batch.as_plan(self._window))

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 from testbed.policy.kv_cache.blocks import BlockTable
 from testbed.policy.kv_cache.keys import BlockKeys, PrefixKeys
 
+# Stands for an unbounded length, step or turn.
 NEVER = 1 << 62
 
 
 class FinishReason(StrEnum):
+    """Why a request ended."""
+
     LENGTH = "length"
     STOP = "stop"
     ABORT = "abort"
@@ -24,7 +27,7 @@ class Limits(NamedTuple):
     ttft_ns: int | None = None
     itl_ns: int | None = None
     e2e_ns: int | None = None
-    # That of `max_ttft` alone.
+    # The limit of a `max_ttft` SLO alone, which no request may miss.
     max_ttft_ns: int | None = None
 
 
@@ -46,34 +49,41 @@ class OffloadedKV:
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """One generation. The scheduler writes it; policies only read it."""
+    """One answer to one prompt, from its arrival to its end. The scheduler writes it, and policies only read it.
+
+    It is hashable by identity, so a policy may keep its own notes in a dict keyed by request.
+    """
 
     id: int
     prompt_tokens: int
+    # The limit on its answer's length. Without `--max-tokens` it is the true length, as with `ignore_eos`.
     max_tokens: int
+    # What the prefix cache knows of its content.
     keys: BlockKeys = field(default_factory=PrefixKeys)
     # Lower is more urgent.
     priority: int = 0
     # The length at which a workload makes it stop early, in place of an end-of-sequence token.
-    # This is the future, so a policy must not read it.
+    # This is the future, so only a policy with `oracle = True` may read it.
     stop_length: int = NEVER
     # A guess at its answer's length, as far off as `--prediction-error` says. By default it is `max_tokens`.
     predicted_tokens: int = 0
     tenant: str = ""
-    # Its conversation, or -1.
+    # The id of its conversation, or -1.
     session: int = -1
+    # Its SLOs.
     limits: Limits = NO_LIMITS
-    # Once it has ended, its blocks stay held until `Scheduler.let_go`, for another replica to read.
+    # Whether its blocks stay held after its end, for another replica to read, until `Scheduler.free_held_blocks`.
     keeps_blocks: bool = False
     # Whether it is one of several answers to a prompt. Those share its blocks even with the prefix cache off.
     has_siblings: bool = False
     # The name of its LoRA adapter, if it has one.
     adapter: str = ""
-    # The one of them that computes the prompt.
+    # The sibling that computes the prompt, if that is another.
     fork_of: "Request | None" = field(default=None, init=False)
 
     # When it reached the first router, or an engine that has none. It is -1 until then, when no policy sees it.
     arrival_ns: int = field(default=-1, init=False)
+    # Its place among the requests that its scheduler was given, from 0.
     arrival_order: int = field(default=0, init=False)
     # Its place in the running list, which is in order of latest admission.
     admission_order: int = field(default=0, init=False)
@@ -82,14 +92,15 @@ class Request:
 
     # The prompt and the tokens sampled so far.
     length: int = field(default=0, init=False)
-    # Tokens whose KV is cached or planned.
+    # Tokens whose KV is cached or planned, as vLLM's `num_computed_tokens`. A preemption sets it back to 0.
     computed: int = field(default=0, init=False)
-    # Tokens that plans in flight will sample.
+    # Tokens that steps in flight will sample, as vLLM's `num_output_placeholders`.
     pending: int = field(default=0, init=False)
-    # The drafts that there are for its next step, unless the proposer makes as many as fit.
+    # How many drafts the proposer has for its next step, or `NEVER` if it makes as many as fit.
     drafts_found: int = field(default=NEVER, init=False)
-    # While it runs, one for each KV group.
+    # Its block tables while it runs, one for each KV group.
     tables: Sequence[BlockTable] = field(default=(), init=False)
+    # Its KV while it waits, if that was swapped out or computed by a prefill replica.
     parked: OffloadedKV | None = field(default=None, init=False)
 
     # True while it leaves the waiting queue because its adapter has no slot, and when it rejoins.
@@ -97,6 +108,7 @@ class Request:
     first_admitted_ns: int = field(default=-1, init=False)
     # Prefix hits at its first admission.
     cached_tokens: int = field(default=0, init=False)
+    # How often it has been preempted so far.
     preemptions: int = field(default=0, init=False)
     # First and last step of each unbroken streak of steps that gave it tokens, flattened.
     token_steps: list[int] = field(default_factory=list, init=False)
@@ -109,6 +121,7 @@ class Request:
 
     @property
     def output_tokens(self) -> int:
+        """Tokens sampled so far."""
         return self.length - self.prompt_tokens
 
     @property

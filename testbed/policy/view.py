@@ -8,26 +8,32 @@ from testbed.policy.request import Request
 
 
 class SchedulerView(ABC):
-    """A policy only reads it, and only during the call that it is passed to."""
+    """The scheduler's state while it plans a step. It is read-only, and valid only during the call that gets it."""
 
+    # The engine's limits, such as `max_num_seqs`, `max_num_batched_tokens`, `num_blocks` and `block_size`.
     config: EngineConfig
-    # The number of the step being planned, the time, and the tokens left in that step.
+    # The number of the step being planned, from 0.
     step: int
+    # The time, on the clock of `Request.arrival_ns`. It starts at 0 in the simulator, and anywhere on the real engine.
     now_ns: int
+    # The tokens that are left of this step's `max_num_batched_tokens`.
     budget: int
-    # Its keys are the running requests, in order of latest admission.
+    # The keys are the running requests, in order of latest admission.
     running: dict[Request, None]
     num_waiting: int
 
     @property
     @abstractmethod
     def kv_usage(self) -> float:
-        """The share of the pool that requests hold, from 0 to 1."""
+        """The share of the KV blocks that requests hold, from 0 to 1. Blocks that are only cached count as free."""
 
     @abstractmethod
     def cached_tokens(self, request: Request) -> int:
-        """The prefix hit that a waiting request would get now."""
+        """Returns how many tokens a waiting request would find in the prefix cache if it were admitted now."""
 
     @abstractmethod
     def planned(self) -> Batch:
-        """All requests that are decoding, and the pieces of prompts that are in this step so far."""
+        """Returns the shape of this step so far: every decoding request, and the prefill chunks scheduled up to now.
+
+        To predict the step's time with one more chunk, pass `planned().plus(start, tokens)` to `predictor.step_ns`.
+        """

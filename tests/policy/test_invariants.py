@@ -153,7 +153,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def books_balance(self):
         assert self.scheduler.faults() == []
         assert len(self.scheduler.running) <= self.config.max_num_seqs
-        assert 0 <= self.scheduler.offload.swap_free <= self.config.swap_blocks
+        assert 0 <= self.scheduler.offload.free_swap_blocks <= self.config.swap_blocks
         assert len(self.scheduler.running) + self.scheduler.num_waiting == len(self.live())
         begun = sum(own.uncomputed for own in self.scheduler.running if own.uncomputed > 1)
         waiting = [own.length for own in self.live() if own not in self.scheduler.running]
@@ -167,7 +167,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                 self.turn(stop=99)
         assert not self.live(), "a request never ends"
         assert self.scheduler.pool.free == self.config.num_blocks
-        assert self.scheduler.offload.swap_free == self.config.swap_blocks
+        assert self.scheduler.offload.free_swap_blocks == self.config.swap_blocks
         for request, tokens in self.tokens.items():
             assert request.length == len(tokens)
             assert request.output_tokens <= request.max_tokens

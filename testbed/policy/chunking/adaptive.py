@@ -1,7 +1,6 @@
 """Chunks sized by time, not by a fixed count of tokens."""
 
 from collections.abc import Callable
-from itertools import count
 from typing import Annotated
 
 from pydantic import Field
@@ -13,15 +12,15 @@ from testbed.policy.context import PolicyContext, Search
 from testbed.policy.request import Request
 from testbed.policy.view import SchedulerView
 
-# A step this near the target is full.
-_NEAR = 0.99
-_INTERPOLATIONS = 4
+# A step that takes this share of the target time counts as full.
+_FULL_SHARE = 0.99
+_MAX_INTERPOLATIONS = 4
 
 
 class AdaptiveChunking(ChunkingPolicy):
     """The largest chunk whose predicted step is within `limit_s`: by default the ITL or TPOT SLO, or else 50 ms.
 
-    It aims `margin` below that, to within 1%, and allows for how far real steps overrun. No piece but a prompt's
+    It aims `margin` below that, to within 1%, and allows for how far real steps overrun. No chunk but a prompt's
     last is under `min_tokens`, and one prompt always gets so many, so prompts advance under any limit.
     """
 
@@ -34,37 +33,51 @@ class AdaptiveChunking(ChunkingPolicy):
         margin: Annotated[float, Field(ge=0, lt=1), Search(0, 0.5)] = 0.05,
         min_tokens: Annotated[int, Field(ge=1), Search(1, 512, log=True)] = 16,
     ) -> None:
-        limit_ns = limit_s * NS_PER_S if limit_s else context.limits.itl_ns or ASSUMED_ITL_NS
+        limit_ns: float = context.limits.itl_ns or ASSUMED_ITL_NS
+        if limit_s:
+            limit_ns = limit_s * NS_PER_S
         self._target_ns = limit_ns * (1 - margin)
         self._min_tokens = min_tokens
         self._predictor = context.predictor
 
     def chunk(self, request: Request, remaining: int, view: SchedulerView) -> int:
-        batch, start, most = view.planned(), request.length - remaining, min(remaining, view.budget)
-
+        batch = view.planned()
+        start = request.length - remaining
+        largest = min(remaining, view.budget)
         # With nobody decoding, a long step stalls nobody.
         if not batch.decodes:
-            return most
+            return largest
         overrun = self._predictor.overrun()
 
         def step_ns(tokens: int) -> int:
             return round(overrun * self._predictor.step_ns(batch.plus(start, tokens)))
 
-        least = min(most, self._min_tokens)
-        if (least_ns := step_ns(least)) > self._target_ns:
-            return 0 if batch.prefills else least
-        if (most_ns := step_ns(most)) <= self._target_ns:
-            return most
-        return self._filling(step_ns, least, least_ns, most, most_ns)
+        smallest = min(largest, self._min_tokens)
+        smallest_ns = step_ns(smallest)
+        if smallest_ns > self._target_ns:
+            # One prompt advances in every step, whatever the limit.
+            return 0 if batch.prefills else smallest
+        largest_ns = step_ns(largest)
+        if largest_ns <= self._target_ns:
+            return largest
+        return self._search(step_ns, smallest, smallest_ns, largest, largest_ns)
 
-    def _filling(self, step_ns: Callable[[int], int], low: int, low_ns: int, high: int, high_ns: int) -> int:
-        """Time is nearly linear in tokens, so a guess or two take the place of a dozen halvings."""
-        guesses = count()
-        while high - low > 1 and low_ns < _NEAR * self._target_ns:
-            share = ((1 + _NEAR) / 2 * self._target_ns - low_ns) / (high_ns - low_ns)
-            tokens = low + max(1, int((high - low) * (share if next(guesses) < _INTERPOLATIONS else 0.5)))
-            if (time_ns := step_ns(tokens)) <= self._target_ns:
-                low, low_ns = tokens, time_ns
+    def _search(self, step_ns: Callable[[int], int], low: int, low_ns: int, high: int, high_ns: int) -> int:
+        """Returns a chunk size between `low`, which is within the target, and `high`, which is not, that fills a step.
+
+        Time is nearly linear in tokens, so an interpolation or two take the place of a dozen halvings.
+        """
+        aim_ns = (1 + _FULL_SHARE) / 2 * self._target_ns
+        guesses = 0
+        while high - low > 1 and low_ns < _FULL_SHARE * self._target_ns:
+            share = (aim_ns - low_ns) / (high_ns - low_ns) if guesses < _MAX_INTERPOLATIONS else 0.5
+            guesses += 1
+            tokens = low + max(1, int((high - low) * share))
+            time_ns = step_ns(tokens)
+            if time_ns <= self._target_ns:
+                low = tokens
+                low_ns = time_ns
             else:
-                high, high_ns = tokens, time_ns
+                high = tokens
+                high_ns = time_ns
         return low

@@ -7,14 +7,15 @@ from testbed.policy.view import SchedulerView
 
 
 class AdapterGate(SchedulerPolicy):
-    """Goes around a scheduler policy. As in vLLM, a request whose adapter finds no slot is overtaken.
+    """Wraps a scheduler policy. As in vLLM, a request whose adapter finds no slot is overtaken.
 
     It leaves the policy's queue, marked as `passed_over`, and rejoins it when a slot is free.
     """
 
-    def __init__(self, policy: SchedulerPolicy, slots: int) -> None:
-        self._policy, self._slots = policy, slots
-        self._aside: dict[Request, None] = {}
+    def __init__(self, policy: SchedulerPolicy, num_slots: int) -> None:
+        self._policy = policy
+        self._num_slots = num_slots
+        self._passed_over: dict[Request, None] = {}
         # The adapters on the device, the least recently used first.
         self._slot_of: dict[str, int] = {}
 
@@ -22,23 +23,26 @@ class AdapterGate(SchedulerPolicy):
         self._policy.add(request)
 
     def remove(self, request: Request) -> None:
-        if request in self._aside:
-            del self._aside[request]
+        if request in self._passed_over:
+            del self._passed_over[request]
         else:
             self._policy.remove(request)
 
     def next(self, view: SchedulerView) -> Request | None:
         active = {request.adapter for request in view.running} - {""}
-        while self._aside and len(active) < self._slots:
-            request, _ = self._aside.popitem()
+        while self._passed_over and len(active) < self._num_slots:
+            request, _ = self._passed_over.popitem()
             self._policy.add(request)
             request.passed_over = False
-        while len(self._aside) < view.num_waiting and (first := self._policy.next(view)):
-            if not first.adapter or first.adapter in active or len(active) < self._slots:
+        while len(self._passed_over) < view.num_waiting:
+            first = self._policy.next(view)
+            if first is None:
+                break
+            if not first.adapter or first.adapter in active or len(active) < self._num_slots:
                 return first
             first.passed_over = True
             self._policy.remove(first)
-            self._aside[first] = None
+            self._passed_over[first] = None
         return None
 
     def reserved_tokens(self, request: Request) -> int:
@@ -52,12 +56,17 @@ class AdapterGate(SchedulerPolicy):
             self._policy.progressed(request, tokens)
 
     def place_adapters(self, plan: SchedulerOutput) -> None:
-        """Gives each of a settled plan's adapters a slot."""
-        wanted = {name: None for chunk in plan.chunks if (name := chunk.request.adapter)}
+        """Gives each of a final plan's adapters a slot, and lists those that must be loaded."""
+        wanted = {chunk.request.adapter: None for chunk in plan.chunks if chunk.request.adapter}
+        # While they are out of `_slot_of`, the wanted adapters cannot be evicted.
         slot_of = {name: self._slot_of.pop(name) for name in wanted if name in self._slot_of}
         plan.adapter_loads = [name for name in wanted if name not in slot_of]
         for name in plan.adapter_loads:
-            taken = len(self._slot_of) + len(slot_of)
-            slot_of[name] = taken if taken < self._slots else self._slot_of.pop(next(iter(self._slot_of)))
+            num_taken = len(self._slot_of) + len(slot_of)
+            if num_taken < self._num_slots:
+                slot_of[name] = num_taken
+            else:
+                least_recently_used = next(iter(self._slot_of))
+                slot_of[name] = self._slot_of.pop(least_recently_used)
         self._slot_of |= slot_of
         plan.adapter_slots = slot_of

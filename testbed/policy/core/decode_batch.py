@@ -1,7 +1,7 @@
-"""The decoding requests at the front of the running list, stepped as one.
+"""The decoding requests at the front of the running queue, stepped as one.
 
 Every member computes one token a step, so its progress follows from the step at which it joined. A step
-then costs the same however many members there are, and so does a stretch of many steps. A member's own
+then costs the same however many members there are, and so does a span of many steps. A member's
 counters stand still until it leaves, when they are brought up to date.
 """
 
@@ -11,28 +11,28 @@ from collections import deque
 from testbed.config.engine import EngineConfig
 from testbed.policy.core.output import Chunk, DecodeBatchChanges, DecodeSpan, SchedulerOutput
 from testbed.policy.kv_cache.manager import KVCacheManager
-from testbed.policy.kv_cache.windows import SlidingWindowManager, WindowLedger
+from testbed.policy.kv_cache.windows import SlidingWindowManager, WindowTracker
 from testbed.policy.request import Request
 
-# Each keeps a request that has ended in memory, for up to `max_tokens` steps.
-_MAX_STALE_ENDS = 64
+# A stale entry of `_last_steps` keeps a request that has ended in memory, for up to `max_tokens` steps.
+_MAX_STALE_ENTRIES = 64
 
 
 class DecodeBatch:
-    """Every plan made while it has members must include it; otherwise `disband` comes first."""
+    """Serves its members as one. Every plan made while it has members must include it, or else `disband` it."""
 
     def __init__(self, config: EngineConfig, kv: KVCacheManager, in_flight: deque[SchedulerOutput]) -> None:
         self._kv = kv
         self._pool = pool = kv.pool
         self._in_flight = in_flight
-        self._lead = int(config.runs_ahead)
+        self._max_steps_ahead = int(config.runs_ahead)
         self._full_groups = config.kv_groups.full
-        self._windows = WindowLedger(kv) if isinstance(kv, SlidingWindowManager) else None
-        # Each member, with its first step in the cohort.
+        self._windows = WindowTracker(kv) if isinstance(kv, SlidingWindowManager) else None
+        # Each member, with its first step in the batch.
         self.members: dict[Request, int] = {}
         # Plans share this list for as long as the members stay the same.
-        self._listed: list[Request] = []
-        # Since it was last served, if the pool is physical. Each that joined has its position.
+        self._member_list: list[Request] = []
+        # The changes since it was last served, if the pool is physical. Each request that joined has its position.
         self._left: list[Request] = []
         self._joined: dict[Request, int] = {}
         # The step after the last one that it took part in.
@@ -41,85 +41,98 @@ class DecodeBatch:
         self._computed_offset = 0
         # Members by the step, modulo the block size, at which they start a new block.
         self._phases: list[dict[Request, None]] = [{} for _ in range(pool.block_size)]
-        # The step at which each member samples its last token, soonest first.
-        self._ends: list[tuple[int, int, Request]] = []
+        # A heap of (the step that samples its last token, admission order, member).
+        self._last_steps: list[tuple[int, int, Request]] = []
         # Whether a token has come in since the last plan. Its block gets a key only with the next plan.
         self.has_fresh_tokens = False
 
-    def accepts(self, request: Request) -> bool:
-        """Whether a running request is in the rhythm of one token from every step."""
-        known = request.length + request.pending
+    def _accepts(self, request: Request) -> bool:
+        """Returns whether a running request gets exactly one token from every step from now on."""
+        length = request.length + request.pending
         return (
-            known - request.computed == 1
-            and request.prompt_tokens < known < request.stop_length
-            and request.pending == len(self._in_flight) <= self._lead
+            length - request.computed == 1
+            and request.prompt_tokens < length < request.stop_length
+            and request.pending == len(self._in_flight) <= self._max_steps_ahead
             and self._kv.holds_just_enough(request)
         )
 
     def take_from(self, running: list[Request], step: int) -> None:
-        """Takes the decoding requests off the front of a list."""
+        """Moves the decoding requests at the front of a list into the batch, to be served from `step` on."""
         joined = 0
         for request in running:
-            if not self.accepts(request):
+            if not self._accepts(request):
                 break
-            self.join(request, step)
+            self._join(request, step)
             joined += 1
         del running[:joined]
 
-    def join(self, request: Request, step: int) -> None:
+    def _join(self, request: Request, step: int) -> None:
         self.members[request] = self._next_step = step
-        self._listed = []
+        self._member_list = []
         if self._pool.physical:
             self._joined[request] = request.computed
         self._computed_offset += request.computed - step
         self._phases[(step - request.computed) % self._pool.block_size][request] = None
         tokens_left = min(request.final_length, request.stop_length) - request.length - request.pending
-        heapq.heappush(self._ends, (step + tokens_left - 1, request.admission_order, request))
+        heapq.heappush(self._last_steps, (step + tokens_left - 1, request.admission_order, request))
         if self._windows:
             self._windows.join(request, step)
 
     def context(self, step: int) -> int:
-        """The sum of the lengths that the members attend over in the step being planned."""
+        """Returns the sum of the lengths that the members attend over in the step being planned."""
         return self._computed_offset + len(self.members) * (step + 1)
 
     def blocks_needed(self) -> int:
-        """The most that the next step takes."""
+        """Returns a bound on the blocks that the next step takes."""
         blocks = len(self._phases[self._next_step % len(self._phases)]) * self._full_groups
-        return blocks + self._windows.most_blocks(self._next_step) if self._windows else blocks
+        if self._windows:
+            blocks += self._windows.max_new_blocks(self._next_step)
+        return blocks
 
     def serve(self, plan: SchedulerOutput, blocks_taken: int) -> None:
         """Puts the members in a plan. The blocks that they need, less those taken for them, must be free."""
-        step, windows = self._next_step, self._windows
+        step = self._next_step
+        windows = self._windows
         if self._pool.physical:
             plan.decode_batch_changes = self._advance_physically()
-            plan.decode_batch = self._listed = self._listed or list(self.members)
-        elif blocks := len(self._phases[step % len(self._phases)]) * self._full_groups - blocks_taken:
-            self._pool.take(blocks)
+            self._member_list = self._member_list or list(self.members)
+            plan.decode_batch = self._member_list
+        else:
+            blocks = len(self._phases[step % len(self._phases)]) * self._full_groups - blocks_taken
+            if blocks:
+                self._pool.take(blocks)
         if windows:
-            windows.visit(step)
+            windows.update(step)
             plan.short = windows.short(step)
         self._next_step = step + 1
         plan.decode_batch_size = plan.decodes = size = len(self.members)
         plan.decode_context = self._computed_offset + size * (step + 1)
 
     def span(self) -> DecodeSpan | None:
-        """The turns until a member's last token comes in, the free blocks run out, or a window needs a visit."""
-        step, size, short = self._next_step, len(self.members), (0, 0)
-        turns = self._ends[0][0] - step + self._lead
+        """Returns the turns until a member's last token is in, the free blocks run out, or a window needs updating."""
+        step = self._next_step
+        size = len(self.members)
+        first_last_step, _, _ = self._last_steps[0]
+        turns = first_last_step - step + self._max_steps_ahead
+        short = (0, 0)
         if self._windows:
-            turns, short = min(turns, self._windows.quiet_steps(step)), self._windows.short(step)
+            turns = min(turns, self._windows.steps_until_update(step))
+            short = self._windows.short(step)
         if self._full_groups:
-            rounds, spare = divmod(self._pool.free // self._full_groups, size)
-            fitting = rounds * len(self._phases)
-            while fitting < turns:
-                spare -= len(self._phases[(step + fitting) % len(self._phases)])
-                if spare < 0:
-                    turns = fitting
-                fitting += 1
-        return DecodeSpan(turns, size, self._computed_offset + size * (step + 1), short) if turns else None
+            # In a round of `block_size` steps, every member takes one block for each group.
+            rounds, spare_blocks = divmod(self._pool.free // self._full_groups, size)
+            steps_that_fit = rounds * len(self._phases)
+            while steps_that_fit < turns:
+                spare_blocks -= len(self._phases[(step + steps_that_fit) % len(self._phases)])
+                if spare_blocks < 0:
+                    turns = steps_that_fit
+                steps_that_fit += 1
+        if not turns:
+            return None
+        return DecodeSpan(turns, size, self._computed_offset + size * (step + 1), short)
 
     def skip(self, steps: int) -> None:
-        """Takes the blocks for that many steps of the stretch."""
+        """Serves that many steps of the span at once, and takes their blocks."""
         phases = self._phases
         first = self._next_step % len(phases)
         rounds, rest = divmod(steps, len(phases))
@@ -131,14 +144,15 @@ class DecodeBatch:
         self.has_fresh_tokens = True
 
     def _advance_physically(self) -> DecodeBatchChanges:
-        """One step with real tokens: a block needs an id, and its key must be known at once to others."""
-        pool, step = self._pool, self._next_step
+        """Takes one step with real tokens, where a block needs an id, and others must see its key at once."""
+        pool = self._pool
+        step = self._next_step
         growing = list(self._phases[step % pool.block_size])
         is_new = len(self._joined) == len(self.members)
-        changes = DecodeBatchChanges(
-            is_new, [] if is_new else self._left, list(self._joined.items()), growing, pool.take(len(growing))
-        )
-        self._left, self._joined = [], {}
+        left = [] if is_new else self._left
+        changes = DecodeBatchChanges(is_new, left, list(self._joined.items()), growing, pool.take(len(growing)))
+        self._left = []
+        self._joined = {}
         for request, block_id in zip(growing, changes.new_blocks, strict=True):
             table = request.tables[0]
             table.block_ids.append(block_id)
@@ -152,9 +166,9 @@ class DecodeBatch:
         return changes
 
     def retire(self, plan: SchedulerOutput) -> None:
-        """Deals with the members for which `plan`, the newest in flight, samples the last token."""
-        while self._ends and self._ends[0][0] <= plan.step:
-            _, admission_order, request = heapq.heappop(self._ends)
+        """Takes out the members whose last token is sampled by `plan`, the newest in flight."""
+        while self._last_steps and self._last_steps[0][0] <= plan.step:
+            _, admission_order, request = heapq.heappop(self._last_steps)
             if request not in self.members or admission_order != request.admission_order:
                 continue
             if request.final_length <= request.stop_length:
@@ -163,33 +177,37 @@ class DecodeBatch:
                 # The scheduler cannot know of this stop yet, so the request stays for the next plan.
                 plan.stopping += (request,)
 
-    def chunks(self) -> list[Chunk]:
-        """The members' part of the newest plan."""
+    def _member_chunks(self) -> list[Chunk]:
+        """Returns the members' part of the newest plan."""
         step = self._next_step - 1
         return [Chunk(member, member.computed + step - first, 1, True) for member, first in self.members.items()]
 
     def chunks_in(self, plan: SchedulerOutput) -> list[Chunk]:
-        """The same in order of admission, with those that this plan retired."""
-        loose = {chunk.request for chunk in plan.chunks}
-        retired = [Chunk(own, own.computed - 1, 1, True) for own in plan.receivers if own not in loose]
-        return sorted(self.chunks() + retired, key=lambda chunk: chunk.request.admission_order)
+        """Returns the batch's part of the newest plan in order of admission, with the members that it retired."""
+        unbatched = {chunk.request for chunk in plan.chunks}
+        retired = [request for request in plan.receivers if request not in unbatched]
+        chunks = self._member_chunks() + [Chunk(request, request.computed - 1, 1, True) for request in retired]
+        return sorted(chunks, key=lambda chunk: chunk.request.admission_order)
 
     def unlisted_blocks(self) -> int:
-        """Blocks taken for members that their tables do not show yet."""
-        size, groups = self._pool.block_size, self._full_groups
-        return groups * sum(-(-(c.start + 1) // size) - c.request.tables[0].size for c in self.chunks())
+        """Returns how many blocks were taken for members that their tables do not show yet."""
+        blocks = 0
+        for chunk in self._member_chunks():
+            blocks += chunk.start // self._pool.block_size + 1 - chunk.request.tables[0].size
+        return self._full_groups * blocks
 
     def leave(self, request: Request) -> None:
-        """Brings a member up to date, as if it had been stepped by itself."""
-        first_step, self._listed = self.members.pop(request), []
+        """Takes a member out, and brings it up to date as if it had been stepped by itself."""
+        first_step = self.members.pop(request)
+        self._member_list = []
         if self._pool.physical and self._joined.pop(request, None) is None:
             self._left.append(request)
         if not self.members:
             # Entries of those who left early are dropped as steps pass them, which now stops.
-            self._ends.clear()
+            self._last_steps.clear()
             self._left.clear()
-        elif len(self._ends) > 2 * len(self.members) + _MAX_STALE_ENDS:
-            self._ends[:] = sorted(entry for entry in self._ends if entry[2] in self.members)
+        elif len(self._last_steps) > 2 * len(self.members) + _MAX_STALE_ENTRIES:
+            self._last_steps[:] = sorted(entry for entry in self._last_steps if entry[-1] in self.members)
         block_size = self._pool.block_size
         del self._phases[(first_step - request.computed) % block_size][request]
         self._computed_offset -= request.computed - first_step
@@ -205,10 +223,11 @@ class DecodeBatch:
         if self._windows:
             self._windows.leave(request)
         self._kv.catch_up(request)
-        self._kv.register(request, min(request.computed, request.length - self.has_fresh_tokens))
+        keyed_length = request.length - 1 if self.has_fresh_tokens else request.length
+        self._kv.register(request, min(request.computed, keyed_length))
 
     def disband(self) -> list[Request]:
-        """Returns the former members in order."""
+        """Takes all members out, and returns them in order."""
         members = list(self.members)
         for request in members:
             self.leave(request)

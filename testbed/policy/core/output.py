@@ -31,6 +31,7 @@ class Copy(NamedTuple):
     """Blocks to move between the pool and the swap space, from the request's `first_block` on."""
 
     parked: OffloadedKV
+    # True for a swap out of the pool, and False for one back in.
     outward: bool
     # Its size, in tokens of all layers.
     tokens: int
@@ -39,7 +40,7 @@ class Copy(NamedTuple):
 
 
 class DecodeBatchChanges(NamedTuple):
-    """How a step's decode cohort differs from that of the last step that had one. A request may leave and join."""
+    """How a step's decode batch differs from that of the last step that had one. A request may leave and join."""
 
     # Whether all its members have joined since then. If so, `left` names nobody.
     is_new: bool
@@ -61,7 +62,7 @@ class DecodeSpan(NamedTuple):
 
 
 class SchedulerOutput:
-    """One step. `Scheduler.batch` spells it out request by request; the totals here are enough to price it."""
+    """The plan of one step. Its totals are enough to price it, and `Scheduler.batch` lists it request by request."""
 
     __slots__ = (
         "adapter_loads",
@@ -94,35 +95,36 @@ class SchedulerOutput:
         # Requests that compute one token and sample, and the sum of the lengths that they attend over.
         self.decodes = 0
         self.decode_context = 0
-        # The same two figures for those of them whose context is shorter than the sliding window.
+        # The same two figures for the decodes whose context is shorter than the sliding window.
         self.short = (0, 0)
-        # Tokens that they verify besides.
+        # Draft tokens that the decodes verify as well.
         self.drafts = 0
         # All other chunks.
         self.prefills: list[Chunk] = []
-        # Those admitted or readmitted. The `start` of each is what it did not have to compute.
+        # The chunks of requests admitted or readmitted. The `start` of each is what it did not have to compute.
         self.admitted: list[Chunk] = []
         self.preempted: list[Request] = []
-        # Before the step computes, these are made in order, and so many tokens are loaded from the second tier.
+        # Swaps to make, in order, before the step computes.
         self.copies: Sequence[Copy] = ()
+        # Tokens to load from the second tier, also before it computes.
         self.tier_tokens = 0
-        # After those, each of these pairs of blocks is copied from the first to the second.
+        # Copy-on-write, after those: the ids of a source block and of its destination.
         self.forks: tuple[tuple[int, int], ...] = ()
         # The slot of each LoRA adapter in the step, and those that must first be loaded there.
         self.adapter_slots: Mapping[str, int] = _NO_ADAPTERS
         self.adapter_loads: Sequence[str] = ()
-        # `Scheduler.load` once the plan was settled.
+        # `Scheduler.load` once the plan was final.
         self.load = (0, 0, 0, 0)
 
-        # The scheduler's own notes. The batch is the decode cohort followed by `chunks`.
+        # The scheduler's notes. The step serves the `DecodeBatch`, and then `chunks`.
         self.decode_batch_size = 0
         # Its members are listed only for a pool that backs real memory. A runner may put them in another order.
         self.decode_batch: Sequence[Request] = ()
         self.decode_batch_changes: DecodeBatchChanges | None = None
         self.chunks: list[Chunk] = []
-        # Requests that get a token from this step other than through the cohort.
+        # Requests that get a token from this step other than through the decode batch.
         self.receivers: list[Request] = []
-        # Members of the cohort that reach their `stop_length` in this step.
+        # Members of the decode batch that reach their `stop_length` in this step.
         self.stopping: tuple[Request, ...] = ()
 
     def launch_chunks(self, window: int) -> None:
@@ -138,7 +140,8 @@ class SchedulerOutput:
                 self.drafts += chunk.drafts
                 self.decode_context += request.computed
                 if request.computed < window:
-                    self.short = (self.short[0] + 1, self.short[1] + request.computed)
+                    decodes, context = self.short
+                    self.short = (decodes + 1, context + request.computed)
             else:
                 self.prefills.append(chunk)
 

@@ -7,11 +7,14 @@ Item = TypeVar("Item")
 
 
 class BlockQueue(Generic[Item]):
+    """`sizes` has the items in order, each with its blocks, and `blocks` is their sum."""
+
     def __init__(self) -> None:
         self.sizes: OrderedDict[Item, int] = OrderedDict()
         self.blocks = 0
 
     def push(self, item: Item, size: int) -> None:
+        """Puts an item at the back, wherever it was."""
         self.drop(item)
         self.sizes[item] = size
         self.blocks += size
@@ -28,6 +31,7 @@ class BlockQueue(Generic[Item]):
     def first(self) -> Item:
         return next(iter(self.sizes))
 
-    def trim(self, most_blocks: float) -> None:
-        while self.blocks > most_blocks:
+    def trim(self, max_blocks: float) -> None:
+        """Drops the oldest items until at most `max_blocks` are left."""
+        while self.blocks > max_blocks:
             self.drop(self.first())

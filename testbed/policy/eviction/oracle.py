@@ -3,7 +3,7 @@
 from testbed.policy.context import PolicyContext
 from testbed.policy.eviction.base import CachedRun, EvictionPolicy
 from testbed.policy.kv_cache.keys import GroupKey
-from testbed.policy.oracle import OracleView
+from testbed.policy.oracle import NextUse, OracleView
 from testbed.policy.ranking import Ranking
 from testbed.policy.request import NEVER
 
@@ -16,7 +16,7 @@ class FarthestNextUse(EvictionPolicy):
     def __init__(self, context: PolicyContext) -> None:
         assert context.future is not None
         self._future = context.future
-        self._outlook = OracleView(context.future)
+        self._view = OracleView(context.future)
         self._block_size = context.config.block_size
         # A run is ranked by its last block. Those before may be needed sooner, but never later.
         self._ranking: Ranking[CachedRun] = Ranking()
@@ -26,13 +26,13 @@ class FarthestNextUse(EvictionPolicy):
 
     def admitted(self, request_id: int) -> None:
         self._future.passed(request_id)
-        for turn in self._outlook.catch_up():
+        for turn in self._view.catch_up():
             for run in self._kept_for.pop(turn, ()):
                 if self._ranked_turns.get(run) == turn:
                     self.released(run)
 
     def released(self, run: CachedRun) -> None:
-        turn = self._ranked_turns[run] = self._next_use(run)[0]
+        turn = self._ranked_turns[run] = self._next_use(run).turn
         self._ranking.put(run, (-turn, -run.start))
         if turn != NEVER:
             self._kept_for.setdefault(turn, []).append(run)
@@ -44,13 +44,17 @@ class FarthestNextUse(EvictionPolicy):
     evicted = reused
 
     def victim(self) -> CachedRun:
-        while self._next_use(run := self._ranking.first())[0] != self._ranked_turns[run]:
+        while True:
+            run = self._ranking.first()
+            if self._next_use(run).turn == self._ranked_turns[run]:
+                return run
+            # Its rank is out of date.
             self.released(run)
-        return run
 
     def portion(self, run: CachedRun) -> int:
-        return run.end - max(run.start, self._next_use(run)[1] // self._block_size)
+        needed_sooner = self._next_use(run).earlier_tokens // self._block_size
+        return run.end - max(run.start, needed_sooner)
 
-    def _next_use(self, run: CachedRun) -> tuple[int, int]:
+    def _next_use(self, run: CachedRun) -> NextUse:
         identity = run.key.key if isinstance(run.key, GroupKey) else run.key
-        return self._outlook.next_use(identity, run.end * self._block_size)
+        return self._view.next_use(identity, run.end * self._block_size)

@@ -23,16 +23,20 @@ class ProvenStayLonger(RankedEviction):
         stay: Annotated[float, Field(ge=0, le=1e6), Search(0.25, 8, log=True)] = 2.0,
         memory: Annotated[float, Field(ge=0, le=1e3), Search(1, 16, log=True)] = 6.0,
     ) -> None:
-        self._stay_blocks, self._ghost_blocks = stay * context.config.num_blocks, memory * context.config.num_blocks
+        self._stay_blocks = stay * context.config.num_blocks
+        self._ghost_blocks = memory * context.config.num_blocks
+        # The keys of recently evicted runs.
         self._ghosts = BlockQueue[Hashable]()
+        # The policy's clock.
         self._released_blocks = 0
         self._sizes: dict[CachedRun, int] = {}
 
     def rank(self, run: CachedRun) -> float:
         self._sizes[run] = run.end - run.start
         self._released_blocks += run.end - run.start
-        is_proven = run.hits or (run.key, run.start) in self._ghosts.sizes
-        return self._released_blocks + (self._stay_blocks if is_proven else 0)
+        if run.hits or (run.key, run.start) in self._ghosts.sizes:
+            return self._released_blocks + self._stay_blocks
+        return self._released_blocks
 
     def evicted(self, run: CachedRun) -> None:
         super().evicted(run)

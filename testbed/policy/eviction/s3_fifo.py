@@ -20,33 +20,39 @@ class S3Fifo(EvictionPolicy):
     ) -> None:
         self._small_blocks = small_share * context.config.num_blocks
         self._ghost_blocks = context.config.num_blocks
-        self._small, self._main = BlockQueue[CachedRun](), BlockQueue[CachedRun]()
+        self._small = BlockQueue[CachedRun]()
+        self._main = BlockQueue[CachedRun]()
+        # The keys of runs that were recently evicted from the small queue.
         self._ghosts = BlockQueue[Hashable]()
         # For each run seen, the hits that have already bought it another round.
-        self._spent: dict[CachedRun, int] = {}
+        self._spent_hits: dict[CachedRun, int] = {}
 
     def released(self, run: CachedRun) -> None:
         if run in self._small.sizes:
             self._small.grow(run, run.end - run.start)
         elif run not in self._main.sizes:
-            proven = run in self._spent or (run.key, run.start) in self._ghosts.sizes
+            is_proven = run in self._spent_hits or (run.key, run.start) in self._ghosts.sizes
             self._ghosts.drop((run.key, run.start))
-            self._spent.setdefault(run, 0)
-            (self._main if proven else self._small).push(run, run.end - run.start)
+            self._spent_hits.setdefault(run, 0)
+            queue = self._main if is_proven else self._small
+            queue.push(run, run.end - run.start)
 
     def reused(self, run: CachedRun) -> None:
-        """It keeps its place. If it reaches the front while held, it rejoins the main queue when released."""
+        """Leaves the run in its place. If it reaches the front while held, it rejoins the main queue when released."""
 
     def victim(self) -> CachedRun:
         while True:
-            queue = self._small if self._small.blocks > self._small_blocks or not self._main.sizes else self._main
+            from_small = self._small.blocks > self._small_blocks or not self._main.sizes
+            queue = self._small if from_small else self._main
             run = queue.first()
-            credit = min(run.hits - self._spent[run], _MAX_CREDIT)
+            credit = min(run.hits - self._spent_hits[run], _MAX_CREDIT)
             if not (credit or run.holders):
                 return run
             queue.drop(run)
             if not run.holders:
-                self._spent[run] = run.hits - (credit - 1 if queue is self._main else 0)
+                # A round in the main queue costs one hit, and joining that queue costs all.
+                credit_left = 0 if from_small else credit - 1
+                self._spent_hits[run] = run.hits - credit_left
                 self._main.push(run, run.end - run.start)
 
     def evicted(self, run: CachedRun) -> None:
@@ -55,4 +61,4 @@ class S3Fifo(EvictionPolicy):
             self._ghosts.trim(self._ghost_blocks)
         self._small.drop(run)
         self._main.drop(run)
-        del self._spent[run]
+        del self._spent_hits[run]

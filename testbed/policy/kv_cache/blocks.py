@@ -37,7 +37,7 @@ class BlockTable:
     block_ids: list[int] = field(default_factory=list)
 
     def runs_backwards(self) -> Iterator[CachedRun]:
-        """Every run held, including the heads cut off since it was taken."""
+        """Yields every run held, last first, including the heads cut off since it was taken."""
         runs = self.runs
         for index in range(len(runs) - 1, -1, -1):
             run = runs[index]
@@ -55,15 +55,16 @@ class BlockPool:
         self.num_blocks = num_blocks
         self.block_size = block_size
         self.physical = physical
+        # Blank blocks, and cached ones that nobody holds.
         self.free = num_blocks
         self._eviction = eviction
-        # A run is never released after the one before it.
-        # So LRU strands nothing, and a release cannot change its victim.
+        # A run is never released after the one before it. So LRU leaves no run cached behind an evicted one, a
+        # release cannot change its victim, and it needs no lineage. All other policies do.
         self._lineage = None if type(eviction) is LeastRecentlyUsed else Lineage()
-        # LRU reads no hits, so it evicts one long run just as it would the pieces.
+        # LRU reads no hits, so it evicts one long run just as it would its parts.
         self._max_runs_per_key = MAX_RUNS_PER_KEY if self._lineage else 1
         # The run being evicted, and how many more of its blocks may go. It stands until a run is released or
-        # hit, so a policy hears the same whether blocks are taken one by one or together.
+        # hit, so a policy gets the same calls whether blocks are taken one by one or together.
         self._victim: CachedRun | None = None
         self._portion = 0
         self._blank = num_blocks
@@ -74,11 +75,11 @@ class BlockPool:
     def take(self, count: int) -> list[int]:
         """Removes `count` free blocks, blank ones first. Returns their ids if the pool is physical."""
         self.free -= count
-        lacking = count - self._blank
-        if 0 < lacking < self._portion and self._victim and not self.physical:
+        to_evict = count - self._blank
+        if 0 < to_evict < self._portion and self._victim and not self.physical:
             # The usual case in a long simulation.
-            self._victim.end -= lacking
-            self._portion -= lacking
+            self._victim.end -= to_evict
+            self._portion -= to_evict
             self._blank = 0
             return []
         while self._blank < count:
@@ -91,17 +92,18 @@ class BlockPool:
         return ids[::-1]
 
     def grow(self, table: BlockTable, count: int) -> None:
+        """Appends `count` free blocks to a table."""
         table.block_ids += self.take(count)
         table.size += count
 
     def admitted(self, request_id: int) -> None:
-        """A request has adopted its hits."""
+        """Tells the eviction policy that a request has adopted its hits."""
         if self._lineage:
             self._victim = None
             self._eviction.admitted(request_id)
 
     def lookup(self, keys: BlockKeys, end: int, start: int = 0) -> Hit:
-        """The cached blocks from position `start` on, up to the first miss or `end`. Changes nothing."""
+        """Returns the cached blocks from position `start` on, up to the first miss or `end`. Changes nothing."""
         hit: Hit = []
         position = start
         while position < end:
@@ -109,26 +111,32 @@ class BlockPool:
             siblings = self._index.get(key)
             if not siblings:
                 break
-            run = siblings[0] if siblings[0].start == position else _first_at(siblings, position, position == start)
+            run: CachedRun | None = siblings[0]
+            if siblings[0].start != position:
+                run = _first_at(siblings, position, may_enter=position == start)
             if run is None:
                 break
             position = min(key_end, run.end, end)
             hit.append((run, position))
         return hit
 
-    def last_cached_window(self, keys: BlockKeys, at_most: int, reach: int) -> int:
-        """The last position up to `at_most` before which `reach` blocks, or else all, are cached."""
-        if reach >= at_most:
-            hit = self.lookup(keys, at_most)
-            return hit[-1][1] if hit else 0
-        spans, position = [], 0
-        while position < at_most:
+    def last_cached_window(self, keys: BlockKeys, max_blocks: int, window_blocks: int) -> int:
+        """Returns the last position up to `max_blocks` before which a whole window, or else every block, is cached."""
+        if window_blocks >= max_blocks:
+            hit = self.lookup(keys, max_blocks)
+            if not hit:
+                return 0
+            _, hit_blocks = hit[-1]
+            return hit_blocks
+        spans = []
+        position = 0
+        while position < max_blocks:
             key, key_end = keys.span(position, self.block_size)
             spans.append((key, position))
             position = key_end
         # Backwards, since a conversation leaves a window behind at each turn and needs only the last.
         # Blocks `position` to `streak_end` are cached.
-        position = streak_end = at_most
+        position = streak_end = max_blocks
         for key, key_start in reversed(spans):
             while position > key_start:
                 run = _furthest_before(self._index.get(key, ()), position)
@@ -138,12 +146,12 @@ class BlockPool:
                 if run.end < position:
                     streak_end = run.end
                 position = max(run.start, key_start)
-                if streak_end - position >= reach:
+                if streak_end - position >= window_blocks:
                     return streak_end
         return streak_end
 
     def held_blocks(self, hit: Hit, start: int = 0) -> int:
-        """How many blocks of a hit some request holds already."""
+        """Returns how many blocks of a hit some request holds already."""
         return sum(end - max(start, run.start) for run, end in hit if run.holders)
 
     def adopt(self, table: BlockTable, hit: Hit) -> None:
@@ -181,15 +189,18 @@ class BlockPool:
             # A duplicate gets a run to itself. Then a longer run is the earliest at each of its
             # positions, and no lookup ever has to enter one in the middle.
             duplicate = False
-            if siblings and (other := _furthest_before(siblings, end)) and other.end > start:
-                duplicate, end = True, start + 1
+            if siblings:
+                other = _furthest_before(siblings, end)
+                if other and other.end > start:
+                    duplicate = True
+                    end = start + 1
             ids = table.block_ids[start:end]
             last = table.runs[-1] if table.runs else None
             if last and last.key == key and not (duplicate or last.duplicate) and self._may_grow(last, len(siblings)):
                 last.end = end
                 last.block_ids += ids
             else:
-                run = CachedRun(key, start, end, ids, 1, 0, duplicate)
+                run = CachedRun(key, start, end, ids, duplicate=duplicate)
                 insort_right(siblings, run, key=_start)
                 table.runs.append(run)
             table.keyed = end
@@ -198,13 +209,14 @@ class BlockPool:
         """Empties a table. Its keyed blocks stay cached until they are evicted."""
         self._make_blank(table.size - table.keyed, table.block_ids[table.keyed :])
         for run in table.runs_backwards():
-            self._free_held_blocks(run)
+            self._drop_holder(run)
         # The blocks of a window are of use without those behind it.
         if self._lineage and not table.first:
             for run, parent in pairwise(table.runs_backwards()):
                 if not run.holders:
                     self._lineage.link(run, parent)
-        table.runs, table.block_ids = [], []
+        table.runs = []
+        table.block_ids = []
         table.first = table.keyed = table.size = 0
 
     def slide(self, table: BlockTable, first: int, private_key: Hashable) -> None:
@@ -220,13 +232,16 @@ class BlockPool:
                 self._unindex(run)
                 self._make_blank(run.end - run.start, run.block_ids)
             else:
-                self._free_held_blocks(run)
-        self._make_blank(max(0, min(first, table.size) - table.keyed), table.block_ids[table.keyed : first])
+                self._drop_holder(run)
+        unkeyed = max(0, min(first, table.size) - table.keyed)
+        self._make_blank(unkeyed, table.block_ids[table.keyed : first])
         table.runs = kept[::-1]
-        table.first, table.keyed, table.size = first, max(first, table.keyed), max(first, table.size)
+        table.first = first
+        table.keyed = max(first, table.keyed)
+        table.size = max(first, table.size)
 
     def _may_grow(self, run: CachedRun, runs_of_key: int) -> bool:
-        """Whether its holder's next blocks can join a run, and so share its count of hits."""
+        """Returns whether its holder's next blocks can join a run, and so share its count of hits."""
         return not run.hits or (run.holders == 1 and runs_of_key >= self._max_runs_per_key)
 
     def _make_blank(self, count: int, block_ids: list[int]) -> None:
@@ -234,7 +249,7 @@ class BlockPool:
         self.free += count
         self._blank_ids += block_ids[::-1]
 
-    def _free_held_blocks(self, run: CachedRun) -> None:
+    def _drop_holder(self, run: CachedRun) -> None:
         run.holders -= 1
         if not run.holders:
             self.free += run.end - run.start
@@ -249,24 +264,30 @@ class BlockPool:
             del self._index[run.key]
 
     def _cut_head(self, run: CachedRun, end: int) -> CachedRun:
-        """Splits a run. The tail stays the same object, and so keeps its place in the eviction order."""
+        """Splits off a run's front, and returns it. The tail is the same object, in the same place for eviction."""
         count = end - run.start
         head = CachedRun(run.key, run.start, end, run.block_ids[:count], run.holders, run.hits, head=run.head)
         del run.block_ids[:count]
         siblings = self._index[run.key]
         siblings[siblings.index(run, bisect_left(siblings, run.start, key=_start))] = head
-        run.start, run.head = end, head
+        run.start = end
+        run.head = head
         insort_left(siblings, run, key=_start)
         if self._lineage and not run.holders:
             self._lineage.split(head, run)
         return head
 
-    def _evict(self, at_most: int) -> None:
-        if (run := self._victim) is None:
+    def _evict(self, max_blocks: int) -> None:
+        """Makes blank up to `max_blocks` from the end of one released run."""
+        run = self._victim
+        if run is None:
             chosen = self._eviction.victim()
             run = self._lineage.leaf(chosen) if self._lineage else chosen
-            self._portion = self._eviction.portion(run) if self._lineage and run is chosen else run.end - run.start
-        count = min(at_most, self._portion)
+            if self._lineage and run is chosen:
+                self._portion = self._eviction.portion(run)
+            else:
+                self._portion = run.end - run.start
+        count = min(max_blocks, self._portion)
         self._portion -= count
         self._victim = run if self._portion else None
         run.end -= count
@@ -281,7 +302,7 @@ class BlockPool:
             self._unindex(run)
 
     def faults(self, tables: Iterable[BlockTable], other_blocks: int = 0) -> list[str]:
-        """What is wrong with the books, if `tables` and `other_blocks` are all that is held."""
+        """Returns what is wrong with the pool's accounts, if `tables` and `other_blocks` are all that is held."""
         tables = list(tables)
         runs = [run for siblings in self._index.values() for run in siblings]
         holders = Counter(run for table in tables for run in table.runs_backwards())
@@ -297,11 +318,11 @@ class BlockPool:
             ids = self._blank_ids + [block for run in runs for block in run.block_ids]
             ids += [block for table in tables for block in table.block_ids[table.keyed :]]
             checks["a block is lost or has two owners"] = sorted(ids) == list(range(self.num_blocks))
-        return [fault for fault, holds in checks.items() if not holds]
+        return [error for error, holds in checks.items() if not holds]
 
 
 def _furthest_before(siblings: Sequence[CachedRun], position: int) -> CachedRun | None:
-    """Of a key's runs that start before a position, the one that ends last."""
+    """Returns the run that ends last, of a key's runs that start before a position."""
     index = bisect_left(siblings, position, key=_start) - 1
     if index < 0:
         return None
@@ -309,12 +330,18 @@ def _furthest_before(siblings: Sequence[CachedRun], position: int) -> CachedRun 
     # Only duplicates, which are one block long, can lie within another run.
     while index and siblings[index].duplicate:
         index -= 1
-    return siblings[index] if siblings[index].end >= last.end else last
+    if siblings[index].end >= last.end:
+        return siblings[index]
+    return last
 
 
 def _first_at(siblings: Sequence[CachedRun], position: int, may_enter: bool) -> CachedRun | None:
-    """The earliest of a key's runs that starts at a position, or with `may_enter`, that holds it."""
-    if may_enter and (run := _furthest_before(siblings, position)) and run.end > position:
-        return run
+    """Returns the earliest of a key's runs that starts at a position, or with `may_enter`, that holds it."""
+    if may_enter:
+        run = _furthest_before(siblings, position)
+        if run and run.end > position:
+            return run
     index = bisect_left(siblings, position, key=_start)
-    return siblings[index] if index < len(siblings) and siblings[index].start == position else None
+    if index < len(siblings) and siblings[index].start == position:
+        return siblings[index]
+    return None

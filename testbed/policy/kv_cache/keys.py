@@ -14,12 +14,14 @@ _UNBOUNDED = 1 << 62
 
 
 class BlockKeys(Hashable, Protocol):
+    """The keys of one request's blocks."""
+
     def span(self, block: int, block_size: int) -> tuple[Hashable, int]:
-        """The key of a full block, and the position of the first later block with another key."""
+        """Returns the key of a full block, and the position of the first later block with another key."""
 
 
 class GroupKey(NamedTuple):
-    """KV groups hold different values for the same tokens, so their keys must differ."""
+    """A key within one KV group. Groups hold different values for the same tokens, so their keys must differ."""
 
     group: int
     key: Hashable
@@ -30,7 +32,7 @@ class PrefixKeys:
 
     `segments` holds `(end_token, identity)` pairs in order. An identity stands for everything from the
     first token on, so two requests that have one agree up to the earlier of its two ends. Tokens after
-    the last segment are the request's own. A block takes the identity of its last token.
+    the last segment are private to the request. A block takes the identity of its last token.
     """
 
     __slots__ = ("_ends", "_identities")
@@ -39,11 +41,14 @@ class PrefixKeys:
         self._ends: Sequence[int] = ()
         if segments:
             self._ends = [end for end, _ in segments]
-            self._identities = [name if salt is None else (salt, name) for _, name in segments]
+            self._identities = [identity for _, identity in segments]
+            if salt is not None:
+                self._identities = [(salt, identity) for identity in self._identities]
 
     def span(self, block: int, block_size: int) -> tuple[Hashable, int]:
         index = bisect_right(self._ends, (block + 1) * block_size - 1)
         if index == len(self._ends):
+            # No other request has this object, so it is the key of the private blocks.
             return self, _UNBOUNDED
         return self._identities[index], self._ends[index] // block_size
 

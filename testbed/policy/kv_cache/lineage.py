@@ -4,7 +4,7 @@ from testbed.policy.eviction.base import CachedRun
 
 
 class Lineage:
-    """Only released runs have a parent here. Whoever holds a run holds a whole prefix before it."""
+    """A forest of runs. Only released runs have a parent, since whoever holds a run holds the prefix before it."""
 
     def __init__(self) -> None:
         self._parents: dict[CachedRun, CachedRun] = {}
@@ -15,7 +15,7 @@ class Lineage:
         self._children.setdefault(parent, {})[run] = None
 
     def unlink(self, run: CachedRun) -> CachedRun | None:
-        """Returns the former parent."""
+        """Detaches a run from its parent, and returns that."""
         if parent := self._parents.pop(run, None):
             del self._children[parent][run]
             if not self._children[parent]:
@@ -23,12 +23,13 @@ class Lineage:
         return parent
 
     def split(self, head: CachedRun, tail: CachedRun) -> None:
+        """Puts the front that was cut off a run between the rest and its parent."""
         if parent := self.unlink(tail):
             self.link(head, parent)
         self.link(tail, head)
 
     def leaf(self, run: CachedRun) -> CachedRun:
-        """The end of the oldest branch from a run on."""
+        """Returns the end of the oldest branch that continues a run, or else the run itself."""
         while children := self._children.get(run):
             run = next(iter(children))
         return run

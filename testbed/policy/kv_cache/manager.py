@@ -8,7 +8,10 @@ from testbed.policy.request import Request
 
 
 class KVCacheManager:
-    """Speaks to the scheduler in tokens, and to the pool in blocks."""
+    """Finds, allocates and frees requests' blocks. The scheduler calls it in tokens, and it calls the pool in blocks.
+
+    Here and in its subclass, `-(-tokens // block_size)` rounds up. It is written out since a call is too slow.
+    """
 
     def __init__(self, config: EngineConfig, pool: BlockPool) -> None:
         self.pool = pool
@@ -16,21 +19,20 @@ class KVCacheManager:
         self.caching = config.enable_prefix_caching
 
     def lookup(self, request: Request, reserved: int, restored: int) -> tuple[int, int, Any]:
-        """A waiting request's prefix hit in tokens, the free blocks that it needs, and the hit for `admit`.
+        """Returns a waiting request's prefix hit in tokens, the free blocks that it needs, and the hit for `admit`.
 
         Its whole length must fit, not only its first chunk. Blocks that others hold cost it nothing.
-        Its first `restored` tokens can be had from outside the pool.
+        It gets room for at least `reserved` tokens. Its first `restored` tokens can be had from outside the pool.
         """
         needed = -(-max(request.length, reserved) // self.block_size)
+        if not (self.caching or request.has_siblings):
+            return 0, needed, []
         # At least one token must be computed, to have logits to sample from.
-        hit = (
-            self.pool.lookup(request.keys, (request.length - 1) // self.block_size)
-            if self.caching or request.has_siblings
-            else []
-        )
+        hit = self.pool.lookup(request.keys, (request.length - 1) // self.block_size)
         if not hit:
             return 0, needed, hit
-        return hit[-1][1] * self.block_size, needed - self.pool.held_blocks(hit), hit
+        _, hit_blocks = hit[-1]
+        return hit_blocks * self.block_size, needed - self.pool.held_blocks(hit), hit
 
     def admit(self, request: Request, hit: Any, tokens: int, reserved: int) -> None:
         """Gives a request its hit, and blocks up to its first `tokens` after those that count as `computed`."""
@@ -39,16 +41,18 @@ class KVCacheManager:
         if hit:
             self.pool.adopt(table, hit)
         self.pool.admitted(request.id)
-        self.pool.grow(table, -(-max(request.computed + tokens, reserved) // self.block_size) - table.size)
+        blocks = -(-max(request.computed + tokens, reserved) // self.block_size)
+        self.pool.grow(table, blocks - table.size)
 
     def trim(self, request: Request, tokens: int) -> None:
         """Releases the blocks that a request no longer needs once it computes `tokens` more."""
 
     def missing(self, request: Request, tokens: int) -> int:
-        """How many more blocks a request needs to compute `tokens` more."""
+        """Returns how many more blocks a request needs to compute `tokens` more."""
         return max(0, -(-(request.computed + tokens) // self.block_size) - request.tables[0].size)
 
     def grow(self, request: Request, tokens: int) -> None:
+        """Gives a request the blocks that are `missing`, which must be free."""
         self.pool.grow(request.tables[0], self.missing(request, tokens))
 
     def register(self, request: Request, tokens: int) -> None:
@@ -57,13 +61,14 @@ class KVCacheManager:
             self.pool.register(request.tables[0], request.keys, tokens // self.block_size)
 
     def release(self, request: Request) -> None:
+        """Frees all of a request's blocks. Those with keys stay cached."""
         for table in request.tables:
             self.pool.release(table)
 
     def holds_just_enough(self, request: Request) -> bool:
-        """Whether a decoding request's blocks change only when it starts a new one."""
+        """Returns whether a decoding request's blocks change only when it starts a new one."""
         return request.tables[0].size == -(-request.computed // self.block_size)
 
     def catch_up(self, request: Request) -> None:
-        """Enters in a request's tables the blocks that the cohort took for it."""
+        """Enters in a request's tables the blocks that the decode batch took for it."""
         request.tables[0].size = -(-request.computed // self.block_size)

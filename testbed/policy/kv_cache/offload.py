@@ -12,55 +12,64 @@ class Tier(Protocol):
     """KV outside the pool, which any request with the same prefix can use."""
 
     def available(self, request: Request) -> int:
-        """How many of a waiting request's first tokens need no computing."""
+        """Returns how many of a waiting request's first tokens need no computing."""
 
     def load(self, request: Request, cached: int) -> int:
         """Fills its new blocks from `cached` up to `computed`. Returns the tokens that a second tier gave."""
 
     def keep(self, request: Request) -> None:
-        """It has been served, and still has its blocks."""
+        """Stores the KV of a request that has been served, and still has its blocks."""
 
 
 class Offload:
-    """Copies are made at the start of the next step that runs, when all earlier steps have filled their blocks."""
+    """Keeps account of the swap space and the second tier, and lists the copies that they need.
+
+    Copies are made at the start of the next step that runs, when all earlier steps have filled their blocks.
+    """
 
     def __init__(self, config: EngineConfig, tier: Tier | None, tally: Counter[str]) -> None:
         self._tally = tally
         self.tier = tier
         self.copies: list[Copy] = []
-        self.swap_free = config.swap_blocks
+        self.free_swap_blocks = config.swap_blocks
         self._block_size = config.block_size
 
     def swap_out(self, request: Request) -> None:
         """Swaps out a victim that still has its blocks, if there is room."""
         filled = -(-request.computed // self._block_size)
         blocks = sum(filled - table.first for table in request.tables)
-        if 0 < blocks <= self.swap_free:
-            self.swap_free -= blocks
+        if 0 < blocks <= self.free_swap_blocks:
+            self.free_swap_blocks -= blocks
             request.parked = OffloadedKV(request.computed, blocks)
             self._tally["swapped_tokens"] += request.computed
             tokens = blocks * self._block_size // len(request.tables)
             self.copies.append(Copy(request.parked, True, tokens, 0, request.tables[0].block_ids[:filled]))
 
     def available(self, request: Request) -> int:
-        """How many of a waiting request's first tokens need no computing, whatever the pool has."""
+        """Returns how many of a waiting request's first tokens need no computing, whatever the pool has."""
         if request.parked:
             return min(request.parked.tokens, request.length - 1)
-        return self.tier.available(request) if self.tier else 0
+        if self.tier:
+            return self.tier.available(request)
+        return 0
 
     def restore(self, request: Request, cached: int, plan: SchedulerOutput) -> None:
         """Fills a request that has just got its blocks, from its hit in the pool up to `computed`."""
         if request.computed > cached:
-            if request.parked is None:
-                tokens = self.tier.load(request, cached) if self.tier else 0
+            if request.parked and request.parked.blocks:
+                self._swap_in(request, request.parked, cached)
+            elif not request.parked and self.tier:
+                tokens = self.tier.load(request, cached)
                 plan.tier_tokens += tokens
                 self._tally["tier_tokens"] += tokens
-            elif request.parked.blocks:
-                first, end = cached // self._block_size, -(-request.computed // self._block_size)
-                blocks = sum(end - max(first, table.first) for table in request.tables)
-                tokens = blocks * self._block_size // len(request.tables)
-                self.copies.append(Copy(request.parked, False, tokens, first, request.tables[0].block_ids[first:end]))
         self.forget(request)
+
+    def _swap_in(self, request: Request, kv: OffloadedKV, cached: int) -> None:
+        first = cached // self._block_size
+        end = -(-request.computed // self._block_size)
+        blocks = sum(end - max(first, table.first) for table in request.tables)
+        tokens = blocks * self._block_size // len(request.tables)
+        self.copies.append(Copy(kv, False, tokens, first, request.tables[0].block_ids[first:end]))
 
     def take_copies(self) -> list[Copy]:
         """Returns the copies that no step has made yet, for the next one to make."""
@@ -69,6 +78,7 @@ class Offload:
         return copies
 
     def forget(self, request: Request) -> None:
+        """Drops a request's offloaded KV, and frees its swap space."""
         if request.parked:
-            self.swap_free += request.parked.blocks
+            self.free_swap_blocks += request.parked.blocks
             request.parked = None

@@ -7,7 +7,7 @@ from testbed.policy.request import Request
 
 
 class PrefixStore:
-    """It keeps only blocks that another request could hit, and evicts the least recently stored."""
+    """Keeps only blocks that another request could hit, and evicts the least recently stored. It is a `Tier`."""
 
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self._pool = BlockPool(num_blocks, block_size, LeastRecentlyUsed(), physical=False)
@@ -21,15 +21,25 @@ class PrefixStore:
     def keep(self, request: Request) -> None:
         self.store(request.keys, request.length - 1)
 
-    def cached_tokens(self, keys: BlockKeys, at_most: int) -> int:
-        hit = self._pool.lookup(keys, at_most // self._pool.block_size)
-        return hit[-1][1] * self._pool.block_size if hit else 0
+    def cached_tokens(self, keys: BlockKeys, max_tokens: int) -> int:
+        """Returns how many of a prompt's first `max_tokens` are stored, in whole blocks."""
+        hit = self._pool.lookup(keys, max_tokens // self._pool.block_size)
+        if not hit:
+            return 0
+        _, hit_blocks = hit[-1]
+        return hit_blocks * self._pool.block_size
 
     def store(self, keys: BlockKeys, tokens: int) -> None:
+        """Stores the shareable blocks among a prompt's first `tokens`."""
         pool = self._pool
-        blocks, most = 0, min(tokens // pool.block_size, pool.num_blocks)
-        while blocks < most and (span := keys.span(blocks, pool.block_size))[0] is not keys:
-            blocks = min(span[1], most)
+        max_blocks = min(tokens // pool.block_size, pool.num_blocks)
+        blocks = 0
+        while blocks < max_blocks:
+            key, key_end = keys.span(blocks, pool.block_size)
+            # From here on the blocks are private to this request.
+            if key is keys:
+                break
+            blocks = min(key_end, max_blocks)
         if blocks:
             table = BlockTable()
             pool.adopt(table, pool.lookup(keys, blocks))

@@ -12,6 +12,8 @@ from testbed.policy.request import NEVER, Request
 
 
 class _GroupKeys(NamedTuple):
+    """A request's `BlockKeys` within one KV group."""
+
     keys: BlockKeys
     group: int
 
@@ -21,7 +23,7 @@ class _GroupKeys(NamedTuple):
 
 
 class SlidingWindowManager(KVCacheManager):
-    """A request has one table for each group, the full ones first.
+    """Manages the blocks of a model with sliding windows. A request has a table for each group, the full ones first.
 
     A windowed group of a decoding request gives up a block just when it needs a new one, so its share of
     the pool stays constant. That is at most one block more than vLLM's. A block that leaves the window
@@ -31,28 +33,44 @@ class SlidingWindowManager(KVCacheManager):
     def __init__(self, config: EngineConfig, pool: BlockPool) -> None:
         super().__init__(config, pool)
         self.groups = config.kv_groups
-        self._budget = config.max_num_batched_tokens
+        self._max_num_batched_tokens = config.max_num_batched_tokens
         self._decode_blocks = self.groups.window_blocks(1, self.block_size)
 
     def lookup(self, request: Request, reserved: int, restored: int) -> tuple[int, int, list[tuple[int, Hit]]]:
-        """A full group must hit every block of the prefix, and a windowed one only its last window."""
-        groups, pool = self.groups, self.pool
+        """Returns as the base class does. The hit has each group's first position and its cached runs."""
+        groups = self.groups
+        block_size = self.block_size
         keys = [_GroupKeys(request.keys, group) for group in range(groups.full + groups.windowed)]
-        reach = self._decode_blocks - 1
-        blocks, agreed = (request.length - 1) // self.block_size * (self.caching or request.has_siblings), -1
-        while agreed != blocks:
-            agreed = blocks
-            for own in keys:
-                blocks = pool.last_cached_window(own, blocks, NEVER if own.group < groups.full else reach)
-        starts = [0] * groups.full + [max(0, blocks - reach)] * groups.windowed
-        hits = [(start, pool.lookup(own, blocks, start)) for own, start in zip(keys, starts, strict=True)]
-        if restored > blocks * self.block_size:
-            starts[-1] = max(0, (restored - groups.window + 1) // self.block_size)
-            hits[groups.full :] = [(starts[-1], [])] * groups.windowed
-        needed = groups.full * -(-max(request.length, reserved) // self.block_size)
-        to_end = -(-request.length // self.block_size) - starts[-1]
-        needed += groups.windowed * min(to_end, groups.window_blocks(self._budget, self.block_size))
-        return blocks * self.block_size, needed - sum(pool.held_blocks(hit, start) for start, hit in hits), hits
+        hit_blocks = self._longest_common_hit(request, keys)
+        hits = [(0, self.pool.lookup(group_keys, hit_blocks)) for group_keys in keys[: groups.full]]
+        if restored > hit_blocks * block_size:
+            # The last window comes from outside the pool.
+            window_start = max(0, (restored - groups.window + 1) // block_size)
+            hits += [(window_start, []) for _ in range(groups.windowed)]
+        else:
+            window_start = max(0, hit_blocks - (self._decode_blocks - 1))
+            for group_keys in keys[groups.full :]:
+                hits.append((window_start, self.pool.lookup(group_keys, hit_blocks, window_start)))
+
+        full_blocks = -(-max(request.length, reserved) // block_size)
+        blocks_to_end = -(-request.length // block_size) - window_start
+        windowed_blocks = min(blocks_to_end, groups.window_blocks(self._max_num_batched_tokens, block_size))
+        held = sum(self.pool.held_blocks(hit, start) for start, hit in hits)
+        return hit_blocks * block_size, groups.full * full_blocks + groups.windowed * windowed_blocks - held, hits
+
+    def _longest_common_hit(self, request: Request, keys: list[_GroupKeys]) -> int:
+        """Returns the longest prefix, in blocks, of which full groups have all and windowed ones the last window."""
+        if not (self.caching or request.has_siblings):
+            return 0
+        blocks = (request.length - 1) // self.block_size
+        # One group's shorter hit can undo another's, so go round until all agree.
+        previous = -1
+        while blocks != previous:
+            previous = blocks
+            for group_keys in keys:
+                window_blocks = NEVER if group_keys.group < self.groups.full else self._decode_blocks - 1
+                blocks = self.pool.last_cached_window(group_keys, blocks, window_blocks)
+        return blocks
 
     def admit(self, request: Request, hit: list[tuple[int, Hit]], tokens: int, reserved: int) -> None:
         request.tables = [BlockTable(start, start, start) for start, _ in hit]
@@ -92,35 +110,39 @@ class SlidingWindowManager(KVCacheManager):
 
     def decode_to(self, request: Request, computed: int) -> None:
         """Moves only the windowed groups to where decoding up to `computed` tokens leaves them."""
-        if self.caching and not self.turns_in_place(request):
+        if self.caching and not self.is_steady(request):
             # A block that others could hit must have its key before it leaves the window.
-            for group, table in list(enumerate(request.tables))[self.groups.full :]:
-                behind = -(-computed // self.block_size) - self._decode_blocks
-                self.pool.register(table, _GroupKeys(request.keys, group), behind)
+            behind_window = -(-computed // self.block_size) - self._decode_blocks
+            for group in range(self.groups.full, len(request.tables)):
+                self.pool.register(request.tables[group], _GroupKeys(request.keys, group), behind_window)
         self._slide(request, computed - 1, computed)
         for table in request.tables[self.groups.full :]:
             self.pool.grow(table, -(-computed // self.block_size) - table.size)
 
-    def turns_in_place(self, request: Request) -> bool:
-        """Whether further decoding leaves no trace in the pool: each block given up is taken straight back."""
+    def is_steady(self, request: Request) -> bool:
+        """Returns whether further decoding leaves no trace in the pool: each block given up is taken straight back."""
         last = request.tables[-1]
-        private = not self.caching or request.keys.span(last.first, self.block_size)[0] is request.keys
-        return private and last.size - last.first == self._decode_blocks
+        if last.size - last.first != self._decode_blocks:
+            return False
+        if not self.caching:
+            return True
+        key, _ = request.keys.span(last.first, self.block_size)
+        # Only private blocks have the request's keys themselves as their key.
+        return key is request.keys
 
     def _slide(self, request: Request, start: int, end: int) -> None:
         """Releases what a step that computes tokens `start` to `end` does not attend to."""
-        first = min(
-            (start - self.groups.window + 1) // self.block_size, -(-end // self.block_size) - self._decode_blocks
-        )
+        first_attended = (start - self.groups.window + 1) // self.block_size
+        first = min(first_attended, -(-end // self.block_size) - self._decode_blocks)
         for group in range(self.groups.full, len(request.tables)):
             if first > request.tables[group].first:
                 self.pool.slide(request.tables[group], first, private_key=GroupKey(group, request.keys))
 
 
-class WindowLedger:
-    """The cohort's account of its members' windows.
+class WindowTracker:
+    """Keeps the sliding windows of a `DecodeBatch`'s members up to date.
 
-    A member that turns in place costs nothing. Any other is visited at each step where it starts a block,
+    A member whose window `is_steady` costs nothing. Any other is updated at each step where it starts a block,
     and at the step where its context fills the window.
     """
 
@@ -128,54 +150,62 @@ class WindowLedger:
         self._kv = kv
         # Each member's context in any step, less the number of that step.
         self._offsets: dict[Request, int] = {}
+        # The members whose context is shorter than the window, and the sum of their offsets.
         self._short: set[Request] = set()
         self._short_offset = 0
-        self._visits: list[tuple[int, int, Request]] = []
+        # A heap of (step, admission order, member).
+        self._updates: list[tuple[int, int, Request]] = []
 
     def join(self, request: Request, step: int) -> None:
         offset = self._offsets[request] = request.computed + 1 - step
         if offset + step < self._kv.groups.window:
             self._short.add(request)
             self._short_offset += offset
-        self._book(request, step)
+        self._schedule_update(request, step)
 
     def leave(self, request: Request) -> None:
-        self._outgrow(request)
+        self._drop_from_short(request)
         del self._offsets[request]
         if not self._offsets:
-            self._visits.clear()
+            self._updates.clear()
 
     def short(self, step: int) -> tuple[int, int]:
-        """How many members have a context shorter than the window in a step, and the sum of those contexts."""
+        """Returns how many members have a context shorter than the window in a step, and the sum of those contexts."""
         return len(self._short), self._short_offset + len(self._short) * step
 
-    def quiet_steps(self, step: int) -> int:
-        """How many steps, from `step` on, need no visit."""
-        return self._visits[0][0] - step if self._visits else NEVER
+    def steps_until_update(self, step: int) -> int:
+        """Returns how many steps, from `step` on, need no update."""
+        if not self._updates:
+            return NEVER
+        update_step, _, _ = self._updates[0]
+        return update_step - step
 
-    def most_blocks(self, step: int) -> int:
-        """A bound on the blocks that a step's visits take."""
-        return 0 if self.quiet_steps(step) else len(self._visits) * self._kv.groups.windowed
+    def max_new_blocks(self, step: int) -> int:
+        """Returns a bound on the blocks that a step's updates take."""
+        if self.steps_until_update(step):
+            return 0
+        return len(self._updates) * self._kv.groups.windowed
 
-    def visit(self, step: int) -> None:
-        while not self.quiet_steps(step):
-            request = heapq.heappop(self._visits)[-1]
+    def update(self, step: int) -> None:
+        """Slides the windows that are due at a step."""
+        while not self.steps_until_update(step):
+            _, _, request = heapq.heappop(self._updates)
             if request in self._offsets:
                 context = self._offsets[request] + step
                 if context >= self._kv.groups.window:
-                    self._outgrow(request)
+                    self._drop_from_short(request)
                 self._kv.decode_to(request, context)
-                self._book(request, step + 1)
+                self._schedule_update(request, step + 1)
 
-    def _book(self, request: Request, step: int) -> None:
+    def _schedule_update(self, request: Request, step: int) -> None:
         context = self._offsets[request] + step
-        wait = NEVER if self._kv.turns_in_place(request) else (1 - context) % self._kv.block_size
+        wait = NEVER if self._kv.is_steady(request) else (1 - context) % self._kv.block_size
         if request in self._short:
             wait = min(wait, self._kv.groups.window - context)
         if wait < NEVER:
-            heapq.heappush(self._visits, (step + wait, request.admission_order, request))
+            heapq.heappush(self._updates, (step + wait, request.admission_order, request))
 
-    def _outgrow(self, request: Request) -> None:
+    def _drop_from_short(self, request: Request) -> None:
         if request in self._short:
             self._short.remove(request)
             self._short_offset -= self._offsets[request]

@@ -8,6 +8,12 @@ from testbed.policy.request import Request
 
 
 class PreemptionPolicy(Protocol):
+    """Chooses who gives up its KV blocks when a running request needs a block and none is free."""
+
     @abstractmethod
     def victim(self, running: Sequence[Request]) -> Request:
-        """One of `running`, which is in order of latest admission and includes the request in need."""
+        """Returns one of `running`, which is in order of latest admission and includes the request in need.
+
+        The victim goes back to the waiting queue, and its KV is later recomputed or swapped in. The policy is asked
+        again until enough blocks are free, or the request in need is itself the victim.
+        """

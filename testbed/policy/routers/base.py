@@ -11,30 +11,44 @@ from testbed.policy.request import Request
 
 @dataclass(slots=True, eq=False)
 class ReplicaView:
-    """A replica's last report. It sends one when its counts or backlog change, which takes `--router-delay` to come.
+    """What a router knows of one replica: its last load report. It is read-only.
 
+    A replica reports when its counts or its backlog change, and a report takes `--router-delay` to arrive.
     A replica that restarts keeps its id, and gets a new view.
     """
 
     id: int
     config: EngineConfig
+    # The name of its GPU or processor.
     device: str = ""
+    # Counts of requests.
     running: int = 0
     waiting: int = 0
+    # The share of its KV blocks that requests hold, from 0 to 1.
     kv_usage: float = 0.0
-    # vLLM's score, in which waiting requests weigh more once the pool is half full.
+    # vLLM's score: running plus waiting, where waiting requests weigh more once the pool is half full.
     load: float = 0
     # The prompt tokens that it has yet to compute, less what was cached of each prompt when it joined the queue.
     backlog: int = 0
 
     def report(self, running: int, waiting: int, kv_usage: float, backlog: int = 0) -> None:
-        self.running, self.waiting, self.kv_usage, self.backlog = running, waiting, kv_usage, backlog
+        """Takes in a new report. Only the fleet calls it."""
+        self.running = running
+        self.waiting = waiting
+        self.kv_usage = kv_usage
+        self.backlog = backlog
         self.load = running + waiting
         if waiting and kv_usage > 0.5:
             self.load += 6 * waiting * (kv_usage - 0.5)
 
 
 class Router(Protocol):
+    """Chooses the replica for each request. Under disaggregation each side has a router of its own."""
+
     @abstractmethod
     def route(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
-        """One of `replicas`, which are those that take requests now and have room for this one, in order of id."""
+        """Returns one of `replicas`, which is never empty and is in order of id.
+
+        They are those that take requests now and have room for this one. A request whose replica crashes may be
+        routed again.
+        """

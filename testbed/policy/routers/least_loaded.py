@@ -15,7 +15,11 @@ class LeastLoaded(Router):
     """
 
     def __init__(self, score: Literal["kv", "queue"] = "kv") -> None:
-        self._score = attrgetter("load") if score == "kv" else lambda view: 4 * view.waiting + view.running
+        self._score = attrgetter("load") if score == "kv" else _queue_score
 
     def route(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
         return min(replicas, key=self._score)
+
+
+def _queue_score(view: ReplicaView) -> float:
+    return 4 * view.waiting + view.running

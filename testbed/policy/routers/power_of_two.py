@@ -19,4 +19,5 @@ class PowerOfTwo(Router):
         self._choices = choices
 
     def route(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
-        return min(self._random.sample(replicas, min(self._choices, len(replicas))), key=lambda view: view.load)
+        drawn = self._random.sample(replicas, min(self._choices, len(replicas)))
+        return min(drawn, key=lambda view: view.load)

@@ -17,8 +17,8 @@ class PrefixAware(Router):
     Like a real gateway it cannot see the caches, and goes by the prompts that it has sent to each.
     """
 
-    # How many of a replica's pools of prompts it remembers.
-    _pools: float = 1
+    # How much it remembers of the prompts sent to a replica, in multiples of that replica's KV pool.
+    _remembered_pools: float = 1
 
     def __init__(
         self, load_tokens: Annotated[float, Field(gt=0, le=1e12), Search(16, 65_536, log=True)] = 1024
@@ -28,18 +28,22 @@ class PrefixAware(Router):
 
     def route(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
         def cost(view: ReplicaView) -> float:
-            return self._burden(view) - self._memory(view).cached_tokens(request.keys, request.prompt_tokens - 1)
+            cached = self._prompts_sent_to(view).cached_tokens(request.keys, request.prompt_tokens - 1)
+            return self._load_penalty(view) - cached
 
         best = min(replicas, key=cost)
-        self._memory(best).store(request.keys, request.prompt_tokens)
+        self._prompts_sent_to(best).store(request.keys, request.prompt_tokens)
         return best
 
-    def _burden(self, view: ReplicaView) -> float:
+    def _load_penalty(self, view: ReplicaView) -> float:
+        """Returns what a replica's load counts against it, in cached tokens."""
         return self._load_tokens * view.load
 
-    def _memory(self, view: ReplicaView) -> PrefixStore:
-        known = self._sent.get(view.id)
-        if known is None or known[0] is not view:
-            blocks = int(self._pools * view.config.num_blocks) // max(1, view.config.kv_groups.full)
-            known = self._sent[view.id] = view, PrefixStore(blocks, view.config.block_size)
-        return known[1]
+    def _prompts_sent_to(self, view: ReplicaView) -> PrefixStore:
+        known_view, store = self._sent.get(view.id, (None, None))
+        # A replica that has restarted has a new view, and an empty cache.
+        if store is None or known_view is not view:
+            blocks = int(self._remembered_pools * view.config.num_blocks) // max(1, view.config.kv_groups.full)
+            store = PrefixStore(blocks, view.config.block_size)
+            self._sent[view.id] = view, store
+        return store

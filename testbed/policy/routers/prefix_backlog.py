@@ -25,7 +25,8 @@ class PrefixBacklog(PrefixAware):
         memory: Annotated[float, Field(ge=1, le=1e3), Search(1, 16, log=True)] = 6,
     ) -> None:
         super().__init__(load_tokens)
-        self._backlog_weight, self._pools = backlog_weight, memory
+        self._backlog_weight = backlog_weight
+        self._remembered_pools = memory
 
-    def _burden(self, view: ReplicaView) -> float:
+    def _load_penalty(self, view: ReplicaView) -> float:
         return self._backlog_weight * view.backlog + self._load_tokens * (view.running + view.waiting)

@@ -12,12 +12,12 @@ class SessionAffinity(Router):
     reads = "session"
 
     def __init__(self) -> None:
-        self._homes: dict[int, ReplicaView] = {}
+        self._replica_of_session: dict[int, ReplicaView] = {}
 
     def route(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
-        home = self._homes.get(request.session)
-        if home is None or home not in replicas:
-            home = min(replicas, key=lambda view: view.load)
+        replica = self._replica_of_session.get(request.session)
+        if replica is None or replica not in replicas:
+            replica = min(replicas, key=lambda view: view.load)
             if request.session >= 0:
-                self._homes[request.session] = home
-        return home
+                self._replica_of_session[request.session] = replica
+        return replica

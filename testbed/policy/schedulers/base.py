@@ -9,58 +9,72 @@ from testbed.policy.view import SchedulerView
 
 
 class SchedulerPolicy(Protocol):
-    """Owns the waiting queue. Subclass it to inherit vLLM's behaviour for everything but the queue."""
+    """Keeps the waiting queue, and chooses which request is admitted next.
 
-    # Lets the scheduler step decoding requests as one, and the simulator skip repeated steps. Set it only
-    # if no answer changes with the clock or with the progress of decoding requests: their `length` and
-    # `computed` then lag, and `progressed` is not called.
+    In each step the scheduler serves the running requests first. While tokens, blocks and `max_num_seqs` allow, it
+    then calls `next`, and `remove` if it admits that request. A policy must write `add`, `remove` and `next`.
+    The defaults of the other hooks give vLLM's behaviour. No hook may change its arguments.
+    """
+
+    # Lets the scheduler step decoding requests as one, and the simulator skip repeated steps, for several times the
+    # speed. Set it only if no answer changes with the clock or with the progress of decoding requests: their
+    # `length` and `computed` then lag, and `progressed` is not called.
     skips_steps: ClassVar[bool] = False
-    # The settings that apply unless the user gives others.
+    # The values of `--preemption` and `--enable-chunked-prefill`, unless the user gives others.
     default_preemption: ClassVar[str] = "latest"
     default_chunked_prefill: ClassVar[bool] = True
 
     @abstractmethod
     def add(self, request: Request) -> None:
-        """A request arrived, or came back because it was preempted (then `preemptions` > 0) or `passed_over`."""
+        """Puts a request in the queue.
+
+        It is new, or was preempted (`preemptions` > 0), or returns from waiting for a LoRA slot (`passed_over`).
+        """
 
     @abstractmethod
     def remove(self, request: Request) -> None:
-        """A waiting request was admitted, ended, or is `passed_over` for want of a slot for its adapter."""
+        """Takes a request out of the queue.
+
+        It was admitted, or has ended (`finish_reason` is set), or steps aside to wait for a LoRA slot (`passed_over`).
+        """
 
     @abstractmethod
     def next(self, view: SchedulerView) -> Request | None:
-        """The waiting request to admit next. If it is None or does not fit, this step admits no more.
+        """Returns the waiting request to admit next, and leaves it in the queue. Some request always waits.
 
-        Called only while some request waits.
+        If the answer is None or does not fit, this step admits no more. None is an error while the engine is idle.
         """
 
     def reserved_tokens(self, request: Request) -> int:
-        """How many tokens to set blocks aside for at admission. With 0 they are taken as needed."""
+        """Returns how many tokens to set blocks aside for at admission. With 0, blocks are taken as needed."""
         return 0
 
     def prefills_first(self, view: SchedulerView) -> bool:
-        """Whether decoding requests sit this step out if any prompt can be worked on."""
+        """Returns whether decoding requests sit this step out if any prompt can be worked on, as in vLLM V0."""
         return False
 
     def progressed(self, request: Request, tokens: int) -> None:
-        """A step has been planned that computes `tokens` of a request."""
+        """Notes that a step has been planned that computes `tokens` of a request. `computed` includes them."""
         return
 
 
 class RankedScheduler(SchedulerPolicy):
-    """Admits the request of lowest `rank`, and of equal ones the first to have arrived."""
+    """Admits the request of lowest `rank`, and of equal ones the first to have arrived. Subclasses write `rank`."""
 
     _ranking: Ranking[Request]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # Here, so that a subclass's constructor need not call ours.
+        # Not in `__init__`, so that a subclass's constructor need not call it.
         self = super().__new__(cls)
         self._ranking = Ranking()
         return self
 
     @abstractmethod
     def rank(self, request: Request) -> Any:
-        """Any sortable value. It is asked for each time the request joins the queue."""
+        """Returns any sortable value, such as a number or a tuple. None, sets and NaN have no order, and are errors.
+
+        It is called once each time the request joins the queue, so a rank does not change while the request waits.
+        """
 
     def add(self, request: Request) -> None:
         self._ranking.put(request, (self.rank(request), request.arrival_order))

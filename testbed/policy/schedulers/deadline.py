@@ -21,11 +21,13 @@ class LeastSlack(RankedScheduler):
         self._default_ns = round(default_ttft_s * NS_PER_S)
 
     def rank(self, request: Request) -> int:
-        limits, allowed_ns = request.limits, []
+        limits = request.limits
+        # How long after its arrival each SLO needs the first token.
+        allowed_ns = []
         if limits.ttft_ns:
             allowed_ns.append(limits.ttft_ns)
         if limits.e2e_ns:
-            tokens = max(0, request.predicted_tokens - request.output_tokens - 1)
-            allowed_ns.append(limits.e2e_ns - tokens * self._step_ns(Batch(1, request.length)))
+            later_tokens = max(0, request.predicted_tokens - request.output_tokens - 1)
+            allowed_ns.append(limits.e2e_ns - later_tokens * self._step_ns(Batch(1, request.length)))
         prefill_ns = self._step_ns(Batch().plus(0, request.length))
         return request.arrival_ns + min(allowed_ns, default=self._default_ns) - prefill_ns

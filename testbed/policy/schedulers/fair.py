@@ -21,8 +21,9 @@ class FairShare(SchedulerPolicy):
 
     def __init__(self, output_weight: Annotated[float, Field(ge=0, le=1e6), Search(1, 8)] = 2.0) -> None:
         self._output_weight = output_weight
+        # Each tenant's virtual token counter.
         self._served: defaultdict[str, float] = defaultdict(float)
-        # Of the tenants that have requests waiting.
+        # A queue for each tenant that has requests waiting.
         self._queues: dict[str, FirstComeFirstServed] = {}
         # Those tenants by their counts when they were last ranked, and then by how long they have had a queue.
         self._ranking: Ranking[str] = Ranking()
@@ -31,11 +32,11 @@ class FairShare(SchedulerPolicy):
         self._last_to_empty = ""
 
     def add(self, request: Request) -> None:
-        tenant, served = request.tenant, self._served
+        tenant = request.tenant
         if tenant not in self._queues:
             # Time spent away earns no credit.
-            least = self._least_served() if self._queues else self._last_to_empty
-            served[tenant] = max(served[tenant], served[least])
+            reference = self._least_served() if self._queues else self._last_to_empty
+            self._served[tenant] = max(self._served[tenant], self._served[reference])
             self._queues[tenant] = FirstComeFirstServed()
             self._rank(tenant, next(self._tickets))
         self._queues[tenant].add(request)
@@ -63,7 +64,8 @@ class FairShare(SchedulerPolicy):
         self._ranking.put(tenant, self._ranks[tenant])
 
     def _least_served(self) -> str:
-        """Counts only rise, so a tenant needs ranking again only when it comes first."""
+        """Returns the waiting tenant with the lowest count."""
+        # Counts only rise, so a tenant needs ranking again only when it comes first.
         while True:
             tenant = self._ranking.first()
             served, ticket = self._ranks[tenant]

@@ -13,17 +13,20 @@ class StaticBatching(PrefillFirst):
 
     def __init__(self) -> None:
         super().__init__()
-        self._places = 0
-        self._admitted = 0
+        self._batch_size = 0
+        self._num_admitted = 0
 
     def remove(self, request: Request) -> None:
         super().remove(request)
-        self._admitted += not (request.finish_reason or request.passed_over)
+        if not (request.finish_reason or request.passed_over):
+            self._num_admitted += 1
 
     def next(self, view: SchedulerView) -> Request | None:
         if not view.running:
-            self._places, self._admitted = view.num_waiting, 0
-        # Prompts may take several steps. Once a member has left, its seat and blocks stay unused.
-        if len(view.running) == self._admitted < self._places:
+            self._batch_size = view.num_waiting
+            self._num_admitted = 0
+        # Prompts may take several steps. Once a member has left, its place and blocks stay unused.
+        nobody_has_left = len(view.running) == self._num_admitted
+        if nobody_has_left and self._num_admitted < self._batch_size:
             return super().next(view)
         return None

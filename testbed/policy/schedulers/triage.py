@@ -4,7 +4,7 @@ import heapq
 import math
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
@@ -19,26 +19,38 @@ from testbed.policy.view import SchedulerView
 
 _PATIENCE_WITHOUT_SLO = 2
 # One miss breaks a limit on the maximum, so the aim is just short of it.
-_SHARE_OF_MAXIMUM = 0.97
-# Only so many, whose deadlines come next, are planned for.
-_HORIZON = 128
-# Beside a piece of this size the weights are read anyway, so decodes add only their own time.
-_PIECE_TOKENS = 512
+_SHARE_OF_MAX_TTFT = 0.97
+# Only so many requests, whose deadlines come next, are planned for.
+_MAX_PLANNED_REQUESTS = 128
+# Beside a chunk of this size the weights are read anyway, so decodes add only their own time.
+_REFERENCE_CHUNK_TOKENS = 512
 _MIN_SHARE_FOR_PROMPTS = 0.25
 # A prompt that is overtaken keeps this share of its time in hand, since predictions err.
-_SPARE = 0.1
+_SAFETY_MARGIN = 0.1
 # Predictions are kept until the predictor has moved by this share.
 _MAX_DRIFT = 0.01
 
 
-@dataclass(slots=True)
-class _Case:
+class _Deadlines(NamedTuple):
     due_ns: float
-    arrival_order: int
+    # The deadline that applies once the request is postponed.
+    postponed_ns: float
+
+
+class _Prediction(NamedTuple):
+    cached_tokens: int
+    prefill_ns: float
+
+
+@dataclass(slots=True)
+class _PrefillJob:
+    """A waiting request within one round of planning."""
+
     request: Request
+    arrival_order: int
     work_ns: float
-    # Its deadline if it is put off.
-    later_ns: float
+    due_ns: float
+    postponed_ns: float
     # How much sooner than at its deadline it should be served, if others have the time.
     lead_ns: float
 
@@ -69,145 +81,167 @@ class Triage(SchedulerPolicy):
         lag: Annotated[float, Field(ge=0, le=1e3), Search(0, 4)] = 2.0,
         growth: Annotated[float, Field(ge=0, le=1e9), Search(32, 2048, log=True)] = 256,
     ) -> None:
-        self._step_ns, self._patience, self._slowdown, self._lag = context.predictor.step_ns, patience, slowdown, lag
-        self._headroom, self._growth = headroom, growth
-        self._shares_steps = bool(context.config.long_prefill_token_threshold)
+        self._patience = patience
+        self._slowdown = slowdown
+        self._headroom = headroom
+        self._ttft_ns = ttft_s and ttft_s * NS_PER_S
+        self._lag_steps = lag
+        self._growth_tokens = growth
+        self._step_ns = context.predictor.step_ns
+        self._itl_ns = context.limits.itl_ns or ASSUMED_ITL_NS
+        self._prompts_share_steps = bool(context.config.long_prefill_token_threshold)
         self._pool_tokens = context.config.num_blocks * context.config.block_size
-        self._ttft_ns, self._itl_ns = ttft_s and ttft_s * NS_PER_S, context.limits.itl_ns or ASSUMED_ITL_NS
-        # Each one's deadline, and that if it is put off.
-        self._deadlines_ns: dict[Request, tuple[float, float]] = {}
-        # All by their next deadline, and those whose first deadline has not yet been seen to pass, by that.
+
+        self._deadlines: dict[Request, _Deadlines] = {}
+        # All waiting requests, by their next deadline.
         self._queue: Ranking[Request] = Ranking()
-        self._in_time: Ranking[Request] = Ranking()
-        # Each one's cached tokens when its prompt's time was last predicted, and that time.
-        self._predictions: dict[Request, tuple[int, float]] = {}
-        self._piece_ns = 0
+        # Those whose first deadline has not yet been seen to pass, by that deadline.
+        self._not_overdue: Ranking[Request] = Ranking()
+        self._predictions: dict[Request, _Prediction] = {}
+        self._reference_chunk_ns = 0
         # The choice stands until the queue changes, so no answer depends on when it is asked for.
-        self._first: Request | None = None
+        self._chosen: Request | None = None
 
     def add(self, request: Request) -> None:
-        limit_ns, later_ns = self._limits_ns(request)
-        self._deadlines_ns[request] = request.arrival_ns + limit_ns, request.arrival_ns + later_ns
-        self._queue.put(request, (request.arrival_ns + limit_ns, request.arrival_order))
-        self._in_time.put(request, request.arrival_ns + limit_ns)
-        self._first = None
+        deadlines = self._deadlines[request] = self._deadlines_for(request)
+        self._queue.put(request, (deadlines.due_ns, request.arrival_order))
+        self._not_overdue.put(request, deadlines.due_ns)
+        self._chosen = None
 
     def remove(self, request: Request) -> None:
-        del self._deadlines_ns[request]
+        del self._deadlines[request]
         self._queue.remove(request)
-        if request in self._in_time:
-            self._in_time.remove(request)
+        if request in self._not_overdue:
+            self._not_overdue.remove(request)
         self._predictions.pop(request, None)
-        self._first = None
+        self._chosen = None
 
     def next(self, view: SchedulerView) -> Request | None:
-        if not self._shares_steps and _is_amid_a_prompt(view):
+        if not self._prompts_share_steps and _has_unfinished_prompt(view):
             return None
-        self._first = self._first or self._choose(view)
-        headroom = min(self._headroom, self._growth * len(view.running) / self._pool_tokens)
-        is_tight = view.running and view.kv_usage + self._first.length / self._pool_tokens > 1 - headroom
-        return None if is_tight else self._first
+        self._chosen = self._chosen or self._choose(view)
+        headroom = min(self._headroom, self._growth_tokens * len(view.running) / self._pool_tokens)
+        if view.running and view.kv_usage + self._chosen.length / self._pool_tokens > 1 - headroom:
+            return None
+        return self._chosen
 
     def _choose(self, view: SchedulerView) -> Request:
         now_ns = view.now_ns
-        self._put_off_the_overdue(now_ns)
+        self._postpone_overdue(now_ns)
         first = self._queue.first()
         # Nobody may overtake a request that has missed its later deadline too, so there is nothing to plan.
-        if len(self._queue) == 1 or self._deadlines_ns[first][1] <= now_ns:
+        if len(self._queue) == 1 or self._deadlines[first].postponed_ns <= now_ns:
             return first
-        self._forget_outdated_predictions()
-        step_ns, pace = self._under_load(view)
-        start_ns = now_ns + self._lag * step_ns
-        if self._shares_steps:
-            begun = (own for own in view.running if own.computed < own.prompt_tokens)
-            start_ns += pace * sum(self._prompt_ns(own, own.computed) for own in begun)
-        cases = [self._case_of(request, view.cached_tokens(request), pace) for request in self._queue.firsts(_HORIZON)]
-        _put_off_the_longest(cases, start_ns)
-        return _first_of(sorted(cases, key=_by_deadline), start_ns)
 
-    def _put_off_the_overdue(self, now_ns: int) -> None:
-        while self._in_time:
-            request = self._in_time.first()
-            due_ns, later_ns = self._deadlines_ns[request]
-            if due_ns > now_ns:
+        self._forget_outdated_predictions()
+        step_ns, load_factor = self._step_under_load(view)
+        start_ns = now_ns + self._lag_steps * step_ns
+        if self._prompts_share_steps:
+            prefilling = (request for request in view.running if request.computed < request.prompt_tokens)
+            start_ns += load_factor * sum(self._prefill_ns(request, request.computed) for request in prefilling)
+        jobs = [
+            self._job_for(request, view.cached_tokens(request), load_factor)
+            for request in self._queue.firsts(_MAX_PLANNED_REQUESTS)
+        ]
+        _postpone_longest(jobs, start_ns)
+        return _pick_first(sorted(jobs, key=_by_deadline), start_ns)
+
+    def _postpone_overdue(self, now_ns: int) -> None:
+        while self._not_overdue:
+            request = self._not_overdue.first()
+            deadlines = self._deadlines[request]
+            if deadlines.due_ns > now_ns:
                 return
-            self._in_time.remove(request)
-            self._queue.put(request, (later_ns, request.arrival_order))
+            self._not_overdue.remove(request)
+            self._queue.put(request, (deadlines.postponed_ns, request.arrival_order))
 
     def _forget_outdated_predictions(self) -> None:
-        """The real engine's predictor learns as it goes. The simulator's never changes."""
-        piece_ns = self._step_ns(Batch().plus(0, _PIECE_TOKENS))
-        if abs(piece_ns - self._piece_ns) > _MAX_DRIFT * self._piece_ns:
-            self._piece_ns = piece_ns
+        """Drops the predictions if the predictor has moved. The real engine's learns, and the simulator's is fixed."""
+        chunk_ns = self._step_ns(Batch().plus(0, _REFERENCE_CHUNK_TOKENS))
+        if abs(chunk_ns - self._reference_chunk_ns) > _MAX_DRIFT * self._reference_chunk_ns:
+            self._reference_chunk_ns = chunk_ns
             self._predictions.clear()
 
-    def _case_of(self, request: Request, cached: int, pace: float) -> _Case:
-        due_ns, later_ns = self._deadlines_ns[request]
+    def _job_for(self, request: Request, cached: int, load_factor: float) -> _PrefillJob:
+        due_ns, postponed_ns = self._deadlines[request]
         lead_ns = (due_ns - request.arrival_ns) * cached / request.length
         prediction = self._predictions.get(request)
-        if prediction is None or prediction[0] != cached:
-            prediction = self._predictions[request] = cached, self._prompt_ns(request, cached)
-        return _Case(due_ns, request.arrival_order, request, pace * prediction[1], later_ns, lead_ns)
+        if prediction is None or prediction.cached_tokens != cached:
+            prediction = self._predictions[request] = _Prediction(cached, self._prefill_ns(request, cached))
+        work_ns = load_factor * prediction.prefill_ns
+        return _PrefillJob(request, request.arrival_order, work_ns, due_ns, postponed_ns, lead_ns)
 
-    def _prompt_ns(self, request: Request, start: int) -> float:
+    def _prefill_ns(self, request: Request, start: int) -> float:
         return self._slowdown * self._step_ns(Batch().plus(start, request.length - start))
 
-    def _under_load(self, view: SchedulerView) -> tuple[float, float]:
-        """How long a full step takes, and by what factor its decodes slow prompts down."""
+    def _step_under_load(self, view: SchedulerView) -> tuple[float, float]:
+        """Returns how long a full step takes, and by what factor its decodes slow prompts down."""
         decodes = view.planned()._replace(prefills=())
-        step_ns = max(1, min(self._itl_ns, self._step_ns(decodes.plus(0, view.config.max_num_batched_tokens))))
-        decodes_ns = self._step_ns(decodes.plus(0, _PIECE_TOKENS)) - self._step_ns(Batch().plus(0, _PIECE_TOKENS))
+        full_step_ns = self._step_ns(decodes.plus(0, view.config.max_num_batched_tokens))
+        step_ns = max(1, min(self._itl_ns, full_step_ns))
+        with_decodes_ns = self._step_ns(decodes.plus(0, _REFERENCE_CHUNK_TOKENS))
+        decodes_ns = with_decodes_ns - self._step_ns(Batch().plus(0, _REFERENCE_CHUNK_TOKENS))
         return step_ns, 1 / max(_MIN_SHARE_FOR_PROMPTS, 1 - decodes_ns / step_ns)
 
-    def _limits_ns(self, request: Request) -> tuple[float, float]:
-        """How long it may wait, and how long if it is put off. One that was preempted may be amid its answer."""
+    def _deadlines_for(self, request: Request) -> _Deadlines:
+        arrival_ns = request.arrival_ns
         if request.preemptions:
-            return 0, 0
+            # It may be in the middle of its answer, so it is due at once.
+            return _Deadlines(arrival_ns, arrival_ns)
         limit_ns = self._ttft_ns or request.limits.ttft_ns or ASSUMED_TTFT_NS
         if self._patience is None and request.limits.max_ttft_ns:
-            return limit_ns, max(limit_ns, _SHARE_OF_MAXIMUM * request.limits.max_ttft_ns)
-        return limit_ns, (self._patience or _PATIENCE_WITHOUT_SLO) * limit_ns
+            postponed_limit_ns = max(limit_ns, _SHARE_OF_MAX_TTFT * request.limits.max_ttft_ns)
+        else:
+            postponed_limit_ns = (self._patience or _PATIENCE_WITHOUT_SLO) * limit_ns
+        return _Deadlines(arrival_ns + limit_ns, arrival_ns + postponed_limit_ns)
 
 
-def _is_amid_a_prompt(view: SchedulerView) -> bool:
-    """Whether this step leaves a part of the latest prompt for later."""
+def _has_unfinished_prompt(view: SchedulerView) -> bool:
+    """Returns whether this step leaves a part of the latest prompt for later."""
     latest = next(reversed(view.running), None)
     if latest is None or latest.computed >= latest.prompt_tokens - 1:
         return False
-    pieces = view.planned().prefills
-    return not pieces or sum(pieces[-1]) < latest.prompt_tokens
+    prefills = view.planned().prefills
+    if not prefills:
+        return True
+    start, tokens = prefills[-1]
+    return start + tokens < latest.prompt_tokens
 
 
-def _put_off_the_longest(cases: list[_Case], start_ns: float) -> None:
-    """Goes through them by deadline. While one would end late, the longest up to it gets its later deadline."""
-    for case in cases:
-        if start_ns + case.work_ns > case.due_ns:
-            case.due_ns = case.later_ns
-    ahead = sorted((case.due_ns, case.arrival_order, case) for case in cases)
+def _postpone_longest(jobs: list[_PrefillJob], start_ns: float) -> None:
+    """Goes through the jobs by deadline. While one would end late, the longest up to it gets its later deadline."""
+    for job in jobs:
+        if start_ns + job.work_ns > job.due_ns:
+            job.due_ns = job.postponed_ns
+    # Two heaps: the jobs still to place, earliest first, and those placed, longest first.
+    unplaced = sorted((job.due_ns, job.arrival_order, job) for job in jobs)
+    placed: list[tuple[float, int, _PrefillJob]] = []
     end_ns = start_ns
-    longest: list[tuple[float, int, _Case]] = []
-    while ahead:
-        case = heapq.heappop(ahead)[2]
-        due_ns, end_ns = case.due_ns, end_ns + case.work_ns
-        heapq.heappush(longest, (-case.work_ns, case.arrival_order, case))
-        while longest and end_ns > due_ns:
-            victim = heapq.heappop(longest)[2]
+    while unplaced:
+        _, _, job = heapq.heappop(unplaced)
+        due_ns = job.due_ns
+        end_ns += job.work_ns
+        heapq.heappush(placed, (-job.work_ns, job.arrival_order, job))
+        while placed and end_ns > due_ns:
+            _, _, longest = heapq.heappop(placed)
             # It makes no room if it would still come first.
-            if victim.later_ns <= due_ns:
+            if longest.postponed_ns <= due_ns:
                 continue
-            end_ns -= victim.work_ns
-            victim.due_ns = victim.later_ns
-            heapq.heappush(ahead, (victim.due_ns, victim.arrival_order, victim))
-            if victim is case:
+            end_ns -= longest.work_ns
+            longest.due_ns = longest.postponed_ns
+            heapq.heappush(unplaced, (longest.due_ns, longest.arrival_order, longest))
+            if longest is job:
                 break
 
 
-def _first_of(by_deadline: list[_Case], start_ns: float) -> Request:
-    """Of those that could go first and make none late, the one whose turn is soonest."""
-    free, end_ns, slack_ns = [], start_ns, math.inf
-    for case in by_deadline:
-        if case.work_ns <= slack_ns:
-            free.append(case)
-        end_ns += case.work_ns
-        slack_ns = min(slack_ns, (1 - _SPARE) * (case.due_ns - start_ns) - (end_ns - start_ns))
-    return min(free, key=lambda case: case.due_ns - case.lead_ns).request
+def _pick_first(jobs_by_deadline: list[_PrefillJob], start_ns: float) -> Request:
+    """Returns the most urgent request of those that could go first and make no other late."""
+    candidates = []
+    end_ns = start_ns
+    slack_ns = math.inf
+    for job in jobs_by_deadline:
+        if job.work_ns <= slack_ns:
+            candidates.append(job)
+        end_ns += job.work_ns
+        slack_ns = min(slack_ns, (1 - _SAFETY_MARGIN) * (job.due_ns - start_ns) - (end_ns - start_ns))
+    return min(candidates, key=lambda job: job.due_ns - job.lead_ns).request
