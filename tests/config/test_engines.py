@@ -2,13 +2,17 @@
 
 import json
 import shlex
+import sys
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from testbed import simulate
 from testbed.config import launch
+from testbed.config.engines.registry import load_profile
 from testbed.config.engines.vllm_releases import nearest_version, version_on
 from testbed.config.layers import load_values
 from testbed.config.settings import Settings, parse_settings
@@ -120,3 +124,16 @@ def test_a_run_keeps_its_block_size_on_the_other_back_end_but_not_in_advice():
     first_release = ROOT / "tests/released/format_1/simulated"
     assert load_values("sim", first_release, {})["block_size"] == 16
     assert "block_size" not in load_values("tune", first_release, {})
+
+
+def test_another_engine_is_one_more_module(monkeypatch):
+    other = replace(load_profile(), name="Other", reserved_blocks=0, renamed_flags={"max_num_seqs": "--max-running"})
+    monkeypatch.setitem(sys.modules, "testbed.config.engines.other", SimpleNamespace(profile=lambda release: other))
+    assert load_profile("other").flag("max_num_seqs") == "--max-running"
+    assert load_profile("vllm").flag("max_num_seqs") == "--max-num-seqs"
+
+
+def test_a_profile_names_only_settings_that_exist():
+    profile = load_profile()
+    named = {*profile.renamed_flags, *profile.missing_flags, *profile.set_up_apart, *profile.fixed_policies}
+    assert named.union(profile.translators, profile.result_keys) <= Settings.model_fields.keys()
