@@ -1,4 +1,4 @@
-"""What kernel timings do not show. These are fitted to end-to-end runs, and are the same for all models and GPUs."""
+"""The cost model's constants, which cover what kernel timings do not show."""
 
 import json
 from dataclasses import dataclass, field
@@ -10,12 +10,14 @@ FIT_FILE = Path(__file__).parent / "data" / "serving.json"
 
 
 def _constant(prior: float, spread: float) -> Any:
-    """A physically plausible value, and the standard deviation of its logarithm that a fit allows."""
+    """Declares a constant: a physically plausible value, and the standard deviation of its log that a fit allows."""
     return field(default=prior, metadata={"spread": spread})
 
 
 @dataclass(frozen=True)
 class Constants:
+    """Overheads and slowdowns. They are fitted to end-to-end runs, and are the same for all models and GPUs."""
+
     # Scheduling, preparing inputs and handling outputs. Async scheduling hides them behind the device.
     host_step_us: float = _constant(700, 0.6)
     host_request_us: float = _constant(15, 0.6)
@@ -44,7 +46,7 @@ class Constants:
 
 @cache
 def shipped_fit() -> dict[str, Any]:
-    """The constants, the error band that they had on runs left out of the fit, and the range of those runs."""
+    """Returns the constants, their error band on runs left out of the fit, and the range of those runs."""
     return dict(json.loads(FIT_FILE.read_bytes()))
 
 

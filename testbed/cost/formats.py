@@ -18,7 +18,7 @@ class Format:
     """A scheme as one GPU computes it."""
 
     name: str
-    # With the scales.
+    # For each weight, with its share of the scales.
     weight_bytes: float
     # Whether activations are quantised too, by one more kernel before each product.
     quantizes_activations: bool
@@ -28,12 +28,12 @@ class Format:
 
 
 def weight_format(name: str, gpu: Gpu) -> Format:
-    """Takes a value of `--quantization`."""
+    """Returns the format for a value of `--quantization`."""
     return format_on(SCHEMES[name], gpu)
 
 
 def format_on(scheme: Scheme, gpu: Gpu) -> Format:
-    """Where the GPU has no units for a format, its weights are widened to 16 bits inside the product."""
+    """Returns how a GPU computes a scheme. Without units for it, the product widens the weights to 16 bits."""
     # Only Blackwell has units for microscaling. It multiplies MXFP4 by 8-bit activations, in NVFP4's kernels.
     microscaling_tflops = gpu.fp8_tflops if gpu.fp4_tflops else None
     peak_tflops, curves = {

@@ -14,7 +14,7 @@ from testbed.errors import InputError, choices_hint
 
 @dataclass(frozen=True)
 class Gpu:
-    """Peaks are dense, and None where it has no such units."""
+    """A GPU's datasheet. Peaks are without sparsity, and None where it has no such units."""
 
     # Of the known GPU whose kernel curves it has.
     key: str
@@ -71,7 +71,7 @@ _REPORTED_MEMORY_SHARE = 0.99
 
 
 class _GpuFile(BaseModel):
-    """The bounds catch a figure given in the wrong unit."""
+    """A user's GPU, as its YAML file has it. The bounds catch a figure given in the wrong unit."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
@@ -84,41 +84,57 @@ class _GpuFile(BaseModel):
     int8_tops: Number | None = Field(None, ge=0.01, le=1e6)
     # PCIe 4, if it is not given.
     interconnect_gb_s: Number = Field(32, ge=0.1, le=1e5)
+    # The known GPU whose curves to borrow. By default it is the nearest.
     like: str | None = None
 
 
 def find_gpu(name: str) -> Gpu:
-    """A known GPU, in any letter case and with any separators, or a YAML file. Raises `InputError`."""
+    """Returns the GPU that `--gpu` names: a known one, or one in a YAML file. Raises `InputError`."""
     if name.lower().endswith((".yaml", ".yml")):
         return _read_gpu(Path(name))
     return known_gpu(name, "--gpu")
 
 
 def known_gpu(name: str, flag: str) -> Gpu:
-    known = {**{key: key for key in GPUS}, **SHORT_NAMES}
-    for spelling, key in known.items():
-        if spelling.replace("_", "") == "".join(filter(str.isalnum, name.lower())):
+    """Returns a known GPU, in any letter case and with any separators. Raises `InputError`, which names `flag`."""
+    keys = {key: key for key in GPUS} | SHORT_NAMES
+    bare_name = "".join(filter(str.isalnum, name.lower()))
+    for spelling, key in keys.items():
+        if spelling.replace("_", "") == bare_name:
             return GPUS[key]
-    hint = choices_hint(name.lower(), sorted(known))
+    hint = choices_hint(name.lower(), sorted(keys))
     raise InputError(f"{flag} {name}: no such GPU is known. {hint} Or describe it in a YAML file.")
 
 
 def _read_gpu(path: Path) -> Gpu:
     try:
-        spec = _GpuFile.model_validate(read_mapping(path, "--gpu"))
+        sheet = _GpuFile.model_validate(read_mapping(path, "--gpu"))
     except ValidationError as error:
-        fault = error.errors()[0]
+        first = error.errors()[0]
         raise InputError(
-            f"--gpu {path}: {fault['loc'][0]}: {fault['msg']}. The keys are {', '.join(_GpuFile.model_fields)}."
+            f"--gpu {path}: {first['loc'][0]}: {first['msg']}. The keys are {', '.join(_GpuFile.model_fields)}."
         ) from None
+    if sheet.like:
+        nearest = known_gpu(sheet.like, f"--gpu {path}: like")
+    else:
+        nearest = min(GPUS.values(), key=lambda gpu: _distance(gpu, sheet))
+    return Gpu(
+        key=nearest.key,
+        name=sheet.name or path.stem,
+        memory_gib=sheet.mem_gib * _REPORTED_MEMORY_SHARE,
+        bandwidth_gb_s=sheet.mem_bandwidth_gb_s,
+        bf16_tflops=sheet.bf16_tflops,
+        fp8_tflops=sheet.fp8_tflops,
+        fp4_tflops=sheet.fp4_tflops,
+        int8_tops=sheet.int8_tops,
+        interconnect_gb_s=sheet.interconnect_gb_s,
+        borrows_curves=True,
+    )
 
-    def distance(gpu: Gpu) -> float:
-        ratios = (gpu.bandwidth_gb_s / spec.mem_bandwidth_gb_s, gpu.bf16_tflops / spec.bf16_tflops)
-        other_units = bool(gpu.fp8_tflops) != bool(spec.fp8_tflops), bool(gpu.fp4_tflops) != bool(spec.fp4_tflops)
-        return sum(abs(math.log(ratio)) for ratio in ratios) + sum(other_units) / 2
 
-    nearest = known_gpu(spec.like, f"--gpu {path}: like") if spec.like else min(GPUS.values(), key=distance)
-    peaks = (spec.bf16_tflops, spec.fp8_tflops, spec.fp4_tflops, spec.int8_tops)
-    name = spec.name or path.stem
-    memory_gib = spec.mem_gib * _REPORTED_MEMORY_SHARE
-    return Gpu(nearest.key, name, memory_gib, spec.mem_bandwidth_gb_s, *peaks, spec.interconnect_gb_s, True)
+def _distance(gpu: Gpu, sheet: _GpuFile) -> float:
+    """Returns how unlike two GPUs are: in bandwidth, in peak arithmetic, and in their low-precision units."""
+    ratios = (gpu.bandwidth_gb_s / sheet.mem_bandwidth_gb_s, gpu.bf16_tflops / sheet.bf16_tflops)
+    differs_in_fp8 = bool(gpu.fp8_tflops) != bool(sheet.fp8_tflops)
+    differs_in_fp4 = bool(gpu.fp4_tflops) != bool(sheet.fp4_tflops)
+    return sum(abs(math.log(ratio)) for ratio in ratios) + (differs_in_fp8 + differs_in_fp4) / 2

@@ -7,7 +7,8 @@ import numpy as np
 
 from testbed.policy.core.output import SchedulerOutput
 
-_MEMORY = 0.998
+# The weight that a step keeps in the fit with each later step.
+_DECAY = 0.998
 # Typical sizes of the terms, which keep the equations well conditioned.
 _SCALES = np.array([1.0, 100.0, 10.0, 1e4, 1e5])
 # A hiccup of the machine can at most halve the steps that a policy plans.
@@ -15,27 +16,32 @@ _MAX_OVERRUN = 2.0
 
 
 class LearnedSteps:
-    """A fixed time, and one for each token, sampled position, token of decode context and pair of prefill attention.
+    """Predicts a step's time with a linear model, which it fits to the steps observed.
 
-    The fit is on relative error, so a step that stalls has little weight, and it slowly forgets old steps.
+    There is a fixed time, and one for each token, sampled position, token of decode context and pair of prefill
+    attention. The fit is on relative error, so a step that stalls has little weight, and it slowly forgets old steps.
     Before the first step it predicts 0.
     """
 
     def __init__(self, weights: Sequence[float] = ()) -> None:
-        """Given the `weights` of another, it predicts as that did until it observes a step."""
+        """Starts from the `weights` of another, if given, and keeps those until it observes a step."""
+        # The normal equations of the least-squares fit.
         self._products = np.eye(len(_SCALES)) * 1e-9
         self._targets = np.zeros(len(_SCALES))
-        self._recent: deque[tuple[int, ...]] = deque(maxlen=round(8 / (1 - _MEMORY)))
+        # The terms and the duration of each step that is not in those equations yet.
+        self._recent: deque[tuple[int, ...]] = deque(maxlen=round(8 / (1 - _DECAY)))
+        # This and `_overrun` are None while they are out of date.
         self._weights: np.ndarray | None = np.array(weights) if weights else None
+        # The last steps that had both decodes and prompts.
         self._mixed: deque[tuple[int, ...]] = deque(maxlen=200)
         self._overrun: float | None = 1.0
 
     @property
     def weights(self) -> list[float]:
-        return list(map(float, self._fitted()))
+        return list(map(float, self._fitted_weights()))
 
     def observe(self, plan: SchedulerOutput, duration_ns: int) -> None:
-        """Steps are only noted until a prediction is asked for, which under most policies is never."""
+        """Notes a step. The fit waits until a prediction is asked for, which under most policies is never."""
         self._recent.append((*_terms(plan), duration_ns))
         self._weights = None
         if plan.decodes and plan.prefills:
@@ -43,36 +49,45 @@ class LearnedSteps:
             self._overrun = None
 
     def step_ns(self, plan: SchedulerOutput) -> int:
-        return round(float(_terms(plan) / _SCALES @ self._fitted()) * 1e6)
+        return round(float(_terms(plan) / _SCALES @ self._fitted_weights()) * 1e6)
 
     def overrun(self) -> float:
-        """The factor on their predictions within which 9 in 10 of the last steps that stalled decodes ended."""
+        """Returns the 90th percentile of actual over predicted time, for the last steps that stalled decodes."""
         if self._overrun is None:
             steps = np.array(self._mixed, dtype=float)
-            ratios = steps[:, -1] / np.maximum(1, steps[:, :-1] / _SCALES @ self._fitted() * 1e6)
-            self._overrun = float(np.clip(np.sort(ratios)[len(ratios) * 9 // 10], 1, _MAX_OVERRUN))
+            predicted_ns = steps[:, :-1] / _SCALES @ self._fitted_weights() * 1e6
+            ratios = np.sort(steps[:, -1] / np.maximum(1, predicted_ns))
+            self._overrun = float(np.clip(ratios[len(ratios) * 9 // 10], 1, _MAX_OVERRUN))
         return self._overrun
 
-    def _fitted(self) -> np.ndarray:
+    def _fitted_weights(self) -> np.ndarray:
+        """Returns the milliseconds for each scaled term, after a new fit if steps have come since the last."""
         if self._weights is None:
             from scipy.optimize import nnls
 
-            steps = np.array(self._recent, dtype=float).reshape(-1, len(_SCALES) + 1)
-            self._recent.clear()
-            rows = steps[:, :-1] / _SCALES / np.maximum(1e-3, steps[:, -1:] / 1e6)
-            faded, kept = rows * _MEMORY ** np.arange(len(rows))[::-1, None], _MEMORY ** len(rows)
-            self._products, self._targets = (
-                kept * self._products + faded.T @ rows,
-                kept * self._targets + faded.sum(axis=0),
-            )
+            self._absorb_recent_steps()
             ridge = np.eye(len(_SCALES)) * 1e-9 * (1 + self._products.trace())
             root = np.linalg.cholesky(self._products + ridge)
             self._weights = nnls(root.T, np.linalg.solve(root, self._targets), maxiter=1000)[0]
         return self._weights
 
+    def _absorb_recent_steps(self) -> None:
+        steps = np.array(self._recent, dtype=float).reshape(-1, len(_SCALES) + 1)
+        self._recent.clear()
+        # Each row is divided by its duration, so that its target is 1 and its error relative.
+        durations_ms = np.maximum(1e-3, steps[:, -1:] / 1e6)
+        rows = steps[:, :-1] / _SCALES / durations_ms
+        ages = np.arange(len(rows))[::-1, None]
+        decayed_rows = rows * _DECAY**ages
+        kept_share = _DECAY ** len(rows)
+        self._products = kept_share * self._products + decayed_rows.T @ rows
+        self._targets = kept_share * self._targets + decayed_rows.sum(axis=0)
+
 
 def _terms(plan: SchedulerOutput) -> tuple[int, ...]:
-    sampled, pairs = plan.decodes, 0
+    """Returns the values that the weights multiply."""
+    sampled = plan.decodes
+    pairs = 0
     for chunk in plan.prefills:
         sampled += chunk.samples
         pairs += chunk.pairs

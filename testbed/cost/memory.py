@@ -37,44 +37,66 @@ class Memory:
 
 
 def plan_memory(deployment: Deployment, budget: int, seqs: int) -> Memory:
-    """Raises `InputError` if the weights alone do not fit."""
-    model, gpu, settings = deployment.model, deployment.gpu, deployment.settings
-    # Values alive at once for each token: the residual stream and its copies, and the widest MLP's insides.
+    """Returns the memory of the pipeline stage with the least room for KV, at a token budget and `seqs` sequences.
+
+    Raises `InputError` if the weights alone do not fit.
+    """
+    stages = [_stage_memory(deployment, stage, budget, seqs) for stage in range(deployment.pp)]
+    _check_weights_fit(deployment, max(memory.weights for memory in stages))
+
+    def kv_bytes_per_layer(stage: int) -> float:
+        return stages[stage].kv_cache / len(deployment.stages[stage])
+
+    return stages[min(range(deployment.pp), key=kv_bytes_per_layer)]
+
+
+def _stage_memory(deployment: Deployment, stage: int, budget: int, seqs: int) -> Memory:
+    model = deployment.model
+    layers = len(deployment.stages[stage])
+    activations = _forward_bytes(deployment, budget)
+    if stage == deployment.pp - 1:
+        activations = max(activations, min(seqs, budget) * model.vocab_size * _SAMPLING_BYTES_PER_LOGIT)
+    largest_adapter_bytes = max(AdapterCost.of(deployment).sizes_bytes.values(), default=0)
+    slots_bytes = adapter_slots(deployment.settings) * largest_adapter_bytes
+    return Memory(
+        usable=_usable_bytes(deployment, activations),
+        weights=weight_bytes(deployment, stage) + slots_bytes * layers / model.num_layers,
+        activations=activations,
+        cuda_context=_context_bytes(deployment),
+        cuda_graphs=len(deployment.graph_sizes(budget, seqs)) * layers * _GRAPH_BYTES_PER_LAYER,
+    )
+
+
+def _forward_bytes(deployment: Deployment, tokens: int) -> float:
+    """Returns the activations alive at once: the residual stream and its copies, and the widest MLP's values."""
+    hidden_size = deployment.model.hidden_size
     widths = [3 * mlp.width for mlp in deployment.dense_mlps]
-    if experts := model.experts:
-        inside = deployment.expert_parameters / model.hidden_size + model.hidden_size
-        widths.append(deployment.lockstep * experts.experts_per_token * inside)
-    forward = budget * (4 * model.hidden_size + max(widths)) * ACTIVATION_BYTES
-    sampling = min(seqs, budget) * model.vocab_size * _SAMPLING_BYTES_PER_LOGIT
-    context = _CUDA_CONTEXT_BYTES + _COMMUNICATION_BYTES * (deployment.tp * deployment.pp * deployment.lockstep > 1)
-    graphs = len(deployment.graph_sizes(budget, seqs))
-    slots_bytes = adapter_slots(settings) * max(AdapterCost.of(deployment).sizes_bytes.values(), default=0)
-    stage_layers = [len(stage) for stage in deployment.stages]
-    stages = []
-    for stage, layers in enumerate(stage_layers):
-        activations = max(forward, sampling if stage == deployment.pp - 1 else 0)
-        memory = Memory(
-            usable=_usable_bytes(deployment, activations),
-            weights=weight_bytes(deployment, stage) + slots_bytes * layers / model.num_layers,
-            activations=activations,
-            cuda_context=context,
-            cuda_graphs=graphs * layers * _GRAPH_BYTES_PER_LAYER,
-        )
-        stages.append(memory)
-    heaviest = max(stages, key=lambda memory: memory.weights)
+    if moe := deployment.model.experts:
+        expert_width = deployment.expert_parameters / hidden_size + hidden_size
+        widths.append(deployment.lockstep * moe.experts_per_token * expert_width)
+    return tokens * (4 * hidden_size + max(widths)) * ACTIVATION_BYTES
+
+
+def _context_bytes(deployment: Deployment) -> float:
+    if deployment.tp * deployment.pp * deployment.lockstep > 1:
+        return _CUDA_CONTEXT_BYTES + _COMMUNICATION_BYTES
+    return _CUDA_CONTEXT_BYTES
+
+
+def _check_weights_fit(deployment: Deployment, weights: float) -> None:
     # Without activations, since a smaller batch would make room for those.
-    offered = _usable_bytes(deployment, 0) - context
-    if heaviest.weights >= offered:
+    offered = _usable_bytes(deployment, 0) - _context_bytes(deployment)
+    if weights >= offered:
         raise InputError(
-            f"--model {model.name} does not fit: its weights take {heaviest.weights / GIB:.1f} GiB on each GPU, and "
-            f"{gpu.name} offers {offered / GIB:.1f} GiB at --gpu-memory-utilization "
+            f"--model {deployment.model.name} does not fit: its weights take {weights / GIB:.1f} GiB on each GPU, and "
+            f"{deployment.gpu.name} offers {offered / GIB:.1f} GiB at --gpu-memory-utilization "
             f"{deployment.engine_settings.gpu_memory_utilization:g}. Raise --tensor-parallel-size, or use "
             "--quantization or a larger --gpu."
         )
-    return min(zip(stages, stage_layers, strict=True), key=lambda each: each[0].kv_cache / each[1])[0]
 
 
 def _usable_bytes(deployment: Deployment, peak_activation_bytes: float) -> float:
+    """Returns the memory that the engine allows itself. Raises `InputError` if it would not start."""
     total = deployment.gpu.memory_bytes
     settings = deployment.settings
     requested = total * deployment.engine_settings.gpu_memory_utilization

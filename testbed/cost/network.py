@@ -18,33 +18,37 @@ def collective_ns(benchmark_ns: float, constants: Constants) -> float:
 
 
 class Network:
+    """The time of collectives and sends, within nodes and between them."""
+
     def __init__(self, kernels: Kernels, gpus_per_node: int, network_gb_s: float) -> None:
         self._kernels = kernels
         self._gpus_per_node = gpus_per_node
         self._bytes_per_ns = network_gb_s * _NETWORK_EFFICIENCY
 
     def all_reduce_ns(self, gpus: int, message_bytes: float) -> float:
-        """Within each node, and then between nodes with each GPU carrying its share."""
-        local, nodes = self._spread(gpus)
-        total_ns = self._local_ns(local, 2 * (local - 1) / local * message_bytes)
+        """Returns the time to reduce within each node, and then between nodes with each GPU carrying its share."""
+        local_gpus = min(gpus, self._gpus_per_node)
+        total_ns = self._intra_node_ns(local_gpus, 2 * (local_gpus - 1) / local_gpus * message_bytes)
+        nodes = -(-gpus // self._gpus_per_node)
         if nodes > 1:
-            sent_bytes = 2 * (nodes - 1) / nodes * message_bytes / local
+            sent_bytes = 2 * (nodes - 1) / nodes * message_bytes / local_gpus
             total_ns += 2 * math.ceil(math.log2(nodes)) * _NETWORK_HOP_NS + sent_bytes / self._bytes_per_ns
         return total_ns
 
     def all_to_all_ns(self, gpus: int, bytes_per_gpu: float) -> float:
-        """Each GPU sends an equal part of its bytes to every GPU. The two kinds of link work at once."""
-        local, nodes = self._spread(gpus)
-        remote_ns = _NETWORK_HOP_NS + (gpus - local) / gpus * bytes_per_gpu / self._bytes_per_ns if nodes > 1 else 0
-        return max(self._local_ns(local, (local - 1) / gpus * bytes_per_gpu), remote_ns)
+        """Returns the time for each GPU to send an equal part of its bytes to every GPU."""
+        local_gpus = min(gpus, self._gpus_per_node)
+        local_ns = self._intra_node_ns(local_gpus, (local_gpus - 1) / gpus * bytes_per_gpu)
+        if local_gpus == gpus:
+            return local_ns
+        # The two kinds of link work at once.
+        remote_ns = _NETWORK_HOP_NS + (gpus - local_gpus) / gpus * bytes_per_gpu / self._bytes_per_ns
+        return max(local_ns, remote_ns)
 
     def send_ns(self, from_gpu: int, to_gpu: int, message_bytes: float) -> float:
         if from_gpu // self._gpus_per_node == to_gpu // self._gpus_per_node:
-            return self._local_ns(2, message_bytes)
+            return self._intra_node_ns(2, message_bytes)
         return _NETWORK_HOP_NS + message_bytes / self._bytes_per_ns
 
-    def _spread(self, gpus: int) -> tuple[int, int]:
-        return min(gpus, self._gpus_per_node), -(-gpus // self._gpus_per_node)
-
-    def _local_ns(self, gpus: int, sent_bytes: float) -> float:
-        return self._kernels.exchange_ns(gpus, sent_bytes) if gpus > 1 else 0.0
+    def _intra_node_ns(self, gpus: int, sent_bytes: float) -> float:
+        return self._kernels.intra_node_ns(gpus, sent_bytes) if gpus > 1 else 0.0

@@ -1,4 +1,4 @@
-"""Time that a step spends beside the model's own pass: copying KV, drafting, and LoRA adapters."""
+"""Time that a step spends beside the model's forward pass: copying KV, drafting, and LoRA adapters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,11 +13,13 @@ from testbed.policy.core.output import DecodeSpan, SchedulerOutput
 
 @dataclass(frozen=True)
 class OverheadCost(StepCost):
-    """None overlaps with the pass."""
+    """Adds those times to the steps of another cost model. None of them overlaps with the forward pass."""
 
     inner: StepCost
+    # To copy one token's KV to or from the swap space, and from the second tier.
     swap_token_ns: float
     tier_token_ns: float
+    # The time to draft a token, as a share of a decode step.
     draft_cost: float
     # The proposer's time on a prompt, as a share of the model's.
     draft_prompt_share: float
@@ -27,8 +29,8 @@ class OverheadCost(StepCost):
     def step_ns(self, plan: SchedulerOutput) -> int:
         return self.inner.step_ns(plan) + self._extra_ns(plan)
 
-    def decode_ramp(self, stretch: DecodeSpan) -> tuple[int, int, int]:
-        return self.inner.decode_ramp(stretch)
+    def decode_ramp(self, span: DecodeSpan) -> tuple[int, int, int]:
+        return self.inner.decode_ramp(span)
 
     def front_end_ns(self, prompt_tokens: int) -> int:
         return self.inner.front_end_ns(prompt_tokens)
@@ -40,10 +42,12 @@ class OverheadCost(StepCost):
     def _extra_ns(self, plan: SchedulerOutput) -> int:
         extra_ns = plan.tier_tokens * self.tier_token_ns + sum(copy.tokens for copy in plan.copies) * self.swap_token_ns
         if plan.drafts:
-            decode_ns = self.inner.decode_ramp(DecodeSpan(1, plan.decodes, plan.decode_context, plan.short))[0]
+            decode_ns, _, _ = self.inner.decode_ramp(DecodeSpan(1, plan.decodes, plan.decode_context, plan.short))
             extra_ns += max(chunk.drafts for chunk in plan.chunks) * self.draft_cost * decode_ns
-        if self.draft_prompt_share and (prompt_tokens := sum(c.tokens for c in plan.prefills if not c.drafts)):
-            extra_ns += self.draft_prompt_share * self.inner.step_ns(plan) * prompt_tokens / plan.tokens
+        if self.draft_prompt_share:
+            prompt_tokens = sum(chunk.tokens for chunk in plan.prefills if not chunk.drafts)
+            if prompt_tokens:
+                extra_ns += self.draft_prompt_share * self.inner.step_ns(plan) * prompt_tokens / plan.tokens
         if self.adapters and plan.adapter_slots:
             loaded_bytes = sum(map(self.adapters.sizes_bytes.__getitem__, plan.adapter_loads))
             extra_ns += self.adapters.step_ns(plan) + loaded_bytes * self.host_byte_ns
@@ -51,23 +55,37 @@ class OverheadCost(StepCost):
 
 
 def ns_per_byte(given_gb_s: float | None, default_gb_s: float, settings: Settings) -> float:
-    """Under `--step-time`, only a bandwidth that was given takes time."""
-    return 0.0 if settings.step_time and not given_gb_s else 1 / (given_gb_s or default_gb_s)
+    """Returns a link's time for one byte. Under `--step-time`, only a bandwidth that was given takes time."""
+    if settings.step_time and not given_gb_s:
+        return 0.0
+    return 1 / (given_gb_s or default_gb_s)
 
 
 def with_overheads(pricing: Pricing, settings: Settings, draft_cost: float) -> StepCost:
-    """Each GPU copies its own share, over a link that it has to itself."""
-    if not (draft_cost or settings.lora_modules or settings.preemption_mode == "swap" or settings.kv_tier != "none"):
+    """Returns the cost model with whichever overheads the settings bring.
+
+    Each GPU copies its share of the KV and of an adapter, over a link that it has to itself.
+    """
+    copies_kv = settings.preemption_mode == "swap" or settings.kv_tier != "none"
+    if not (draft_cost or settings.lora_modules or copies_kv):
         return pricing.cost
-    host_ns = ns_per_byte(settings.host_link_gb_s, HOST_LINK_GB_S, settings)
-    tier_ns = (
-        ns_per_byte(settings.kv_tier_gb_s, SHARED_TIER_GB_S, settings) if settings.kv_tier == "shared" else host_ns
-    )
-    adapters = AdapterCost.of(pricing.deployment) if pricing.deployment and settings.lora_modules else None
-    token_bytes = pricing.kv_bytes_per_token
-    prompt_share = 0.0
-    if pricing.deployment and not settings.step_time:
-        prompt_share = pricing.deployment.proposer.layer_share(pricing.deployment.model)
+    host_byte_ns = ns_per_byte(settings.host_link_gb_s, HOST_LINK_GB_S, settings)
+    tier_byte_ns = host_byte_ns
+    if settings.kv_tier == "shared":
+        tier_byte_ns = ns_per_byte(settings.kv_tier_gb_s, SHARED_TIER_GB_S, settings)
+    deployment = pricing.deployment
+    adapters = None
+    if deployment and settings.lora_modules:
+        adapters = AdapterCost.of(deployment)
+    draft_prompt_share = 0.0
+    if deployment and not settings.step_time:
+        draft_prompt_share = deployment.proposer.layer_share(deployment.model)
     return OverheadCost(
-        pricing.cost, token_bytes * host_ns, token_bytes * tier_ns, draft_cost, prompt_share, adapters, host_ns
+        inner=pricing.cost,
+        swap_token_ns=pricing.kv_bytes_per_token * host_byte_ns,
+        tier_token_ns=pricing.kv_bytes_per_token * tier_byte_ns,
+        draft_cost=draft_cost,
+        draft_prompt_share=draft_prompt_share,
+        adapters=adapters,
+        host_byte_ns=host_byte_ns,
     )

@@ -1,5 +1,7 @@
 """Dollars for a GPU-hour."""
 
+from typing import NamedTuple
+
 from testbed.config.groups.deployment import ANY_GPU
 from testbed.config.settings import Settings
 from testbed.config.tables import plain_name
@@ -18,17 +20,32 @@ ASSUMED_USD_PER_HOUR = {
 }
 
 
-def hourly_price(settings: Settings, gpu: Gpu | None, own_names: set[str]) -> tuple[float | None, bool]:
-    """The price of a GPU, or of a profiled device, and whether it is assumed.
+class HourlyPrice(NamedTuple):
+    """What one GPU costs."""
 
-    Raises `InputError` if `--gpu-price` names a GPU that is neither known nor among `own_names`.
+    # None if it is unknown.
+    usd: float | None
+    is_assumed: bool
+
+
+def hourly_price(settings: Settings, gpu: Gpu | None, device_names: set[str]) -> HourlyPrice:
+    """Returns the price of a GPU, or for None that of a profiled device.
+
+    Raises `InputError` if `--gpu-price` names a GPU that is neither known nor among the run's `device_names`.
     """
-    own = {plain_name(name): name for name in own_names}
-    prices = {
-        name if name == ANY_GPU else own.get(plain_name(name)) or known_gpu(name, "--gpu-price").name: price
-        for name, price in (settings.gpu_price or {}).items()
-    }
-    price = prices.get(gpu.name if gpu else ANY_GPU, prices.get(ANY_GPU))
-    if price is None and gpu and not gpu.borrows_curves:
-        return ASSUMED_USD_PER_HOUR[gpu.key], True
-    return price, False
+    prices = {_gpu_name(name, device_names): usd for name, usd in (settings.gpu_price or {}).items()}
+    if gpu and gpu.name in prices:
+        return HourlyPrice(prices[gpu.name], is_assumed=False)
+    if ANY_GPU in prices:
+        return HourlyPrice(prices[ANY_GPU], is_assumed=False)
+    if gpu and not gpu.borrows_curves:
+        return HourlyPrice(ASSUMED_USD_PER_HOUR[gpu.key], is_assumed=True)
+    return HourlyPrice(None, is_assumed=False)
+
+
+def _gpu_name(given: str, device_names: set[str]) -> str:
+    """Returns the full name of a GPU in `--gpu-price`."""
+    if given == ANY_GPU:
+        return given
+    by_plain_name = {plain_name(name): name for name in device_names}
+    return by_plain_name.get(plain_name(given)) or known_gpu(given, "--gpu-price").name

@@ -13,7 +13,7 @@ from testbed.cost.deployment import Deployment
 from testbed.cost.gpus import GPUS
 from testbed.cost.measured_steps import MeasuredSteps
 from testbed.cost.memory import plan_memory
-from testbed.cost.profile import DeviceProfile, Profile, read_profile
+from testbed.cost.profile import ConstantsProfile, DeviceProfile, Profile, read_profile
 from testbed.cost.proposer import NO_PROPOSER, Proposer
 from testbed.cost.roofline import Roofline
 from testbed.cost.step_cost import FixedStep, StepCost
@@ -25,6 +25,8 @@ FIXED_BY_DEVICE_PROFILE = settings_where(lambda flag: flag.fixed_by_device_profi
 
 @dataclass(frozen=True)
 class Pricing:
+    """One replica as the simulator needs it: its resolved limits, its cost model and its hardware."""
+
     config: EngineConfig
     gpu_memory_utilization: float
     cost: StepCost
@@ -37,26 +39,33 @@ class Pricing:
 
     @property
     def lockstep(self) -> int:
+        """How many replicas share one set of experts."""
         return self.deployment.lockstep if self.deployment else 1
 
     def kv_bytes(self, tokens: int) -> int:
-        """Of a whole request, over all layers and GPUs."""
-        return self.deployment.request_kv_bytes(tokens) if self.deployment else tokens * self.kv_bytes_per_token
+        """Returns the KV cache of a whole request, over all layers and GPUs."""
+        if self.deployment:
+            return self.deployment.request_kv_bytes(tokens)
+        return tokens * self.kv_bytes_per_token
 
 
 def price(
     settings: Settings, profile: Profile | None, chunk_by_default: bool, proposer: Proposer = NO_PROPOSER
 ) -> Pricing:
-    """Raises `InputError` for a deployment that cannot work or cannot be priced."""
+    """Resolves limits and builds a cost model. Raises `InputError` for what cannot work or cannot be priced."""
     if settings.profile and settings.step_time:
         raise InputError("--profile and --step-time each say how long steps take. Leave one out.")
     if profile is None and settings.profile:
         profile = read_profile(Path(settings.profile))
     if isinstance(profile, DeviceProfile):
         return _on_profiled_device(settings, profile, chunk_by_default)
+    return _on_gpus(Deployment.of(settings, proposer), profile, chunk_by_default)
 
-    deployment = Deployment.of(settings, proposer)
-    gpu, warnings = deployment.gpu, list[str]()
+
+def _on_gpus(deployment: Deployment, profile: ConstantsProfile | None, chunk_by_default: bool) -> Pricing:
+    settings = deployment.settings
+    gpu = deployment.gpu
+    warnings: list[str] = []
 
     def blocks_that_fit(budget: int, seqs: int) -> int:
         return int(plan_memory(deployment, budget, seqs).kv_cache // deployment.block_bytes)
@@ -72,8 +81,32 @@ def price(
         warnings=warnings,
         kv_groups=deployment.kv_groups,
     )
-    if config.num_blocks > 1.1 * (room := blocks_that_fit(config.max_num_batched_tokens, config.max_num_seqs)):
-        warnings.append(f"--num-blocks is above the {room} blocks that the GPU has room for.")
+    max_blocks = blocks_that_fit(config.max_num_batched_tokens, config.max_num_seqs)
+    if config.num_blocks > 1.1 * max_blocks:
+        warnings.append(f"--num-blocks is above the {max_blocks} blocks that the GPU has room for.")
+    return Pricing(
+        config=config,
+        gpu_memory_utilization=deployment.engine_settings.gpu_memory_utilization,
+        cost=_step_cost(deployment, config, profile),
+        kv_bytes_per_token=deployment.kv_bytes_per_token,
+        hardware={"device": gpu.name, "count": deployment.tp * deployment.pp * settings.replicas},
+        warnings=warnings + _deployment_warnings(deployment),
+        profile=profile,
+        deployment=deployment,
+    )
+
+
+def _step_cost(deployment: Deployment, config: EngineConfig, profile: ConstantsProfile | None) -> StepCost:
+    if step_time := deployment.settings.step_time:
+        return FixedStep(parse_duration_ns(step_time))
+    constants = Constants(**profile.constants) if profile else shipped_constants()
+    return Roofline(deployment, config, constants)
+
+
+def _deployment_warnings(deployment: Deployment) -> list[str]:
+    settings = deployment.settings
+    gpu = deployment.gpu
+    warnings = []
     if deployment.model.quantization and not deployment.precision.is_declared:
         warnings.append(
             f"--quantization {settings.quantization} is not what {settings.model} declares: "
@@ -83,14 +116,7 @@ def price(
         warnings.append(
             f"{gpu.name} has no kernel measurements: its curves are borrowed from the {GPUS[gpu.key].name}."
         )
-    cost: StepCost
-    if settings.step_time:
-        cost = FixedStep(parse_duration_ns(settings.step_time))
-    else:
-        cost = Roofline(deployment, config, Constants(**profile.constants) if profile else shipped_constants())
-    hardware = {"device": gpu.name, "count": deployment.tp * deployment.pp * settings.replicas}
-    utilization = deployment.engine_settings.gpu_memory_utilization
-    return Pricing(config, utilization, cost, deployment.kv_bytes_per_token, hardware, warnings, profile, deployment)
+    return warnings
 
 
 def with_profile_defaults(settings: Settings) -> Settings:
@@ -105,7 +131,8 @@ def with_profile_defaults(settings: Settings) -> Settings:
     return settings
 
 
-def _on_profiled_device(settings: Settings, profile: DeviceProfile, chunk_by_default: bool) -> Pricing:
+def _check_profile_applies(settings: Settings, profile: DeviceProfile) -> None:
+    """Refuses settings that differ from those that the profile was measured with."""
     defaults = Settings()
     measured = f"--profile holds the step times of {profile.model} in {profile.dtype} on {profile.device}"
     for name in FIXED_BY_DEVICE_PROFILE:
@@ -117,26 +144,37 @@ def _on_profiled_device(settings: Settings, profile: DeviceProfile, chunk_by_def
         raise InputError(f"{measured}, not in --dtype {settings.dtype}. Calibrate with that type.")
     if settings.profile and settings.changed("engine_version"):
         raise InputError(f"{measured}, with that engine's defaults, so --engine-version cannot apply. Leave it out.")
-    in_effect = profile.engine_defaults.overridden_by(settings)
-    pool_tokens = profile.pool_tokens * (in_effect.gpu_memory_utilization / profile.gpu_memory_utilization)
+
+
+def _on_profiled_device(settings: Settings, profile: DeviceProfile, chunk_by_default: bool) -> Pricing:
+    _check_profile_applies(settings, profile)
+    engine_settings = profile.engine_defaults.overridden_by(settings)
+    pool_tokens = profile.pool_tokens * (engine_settings.gpu_memory_utilization / profile.gpu_memory_utilization)
     warnings: list[str] = []
     config = resolve_limits(
         settings,
         model_limit=profile.model_limit,
-        engine_defaults=in_effect,
+        engine_defaults=engine_settings,
         batch_limits=(profile.max_num_batched_tokens, profile.max_num_seqs),
         chunk_by_default=chunk_by_default,
-        blocks_that_fit=lambda budget, seqs: int(pool_tokens // in_effect.block_size),
-        block_bytes=profile.kv_bytes_per_token * in_effect.block_size,
+        blocks_that_fit=lambda budget, seqs: int(pool_tokens // engine_settings.block_size),
+        block_bytes=profile.kv_bytes_per_token * engine_settings.block_size,
         warnings=warnings,
     )
-    hardware = {"device": profile.device, "count": settings.replicas}
-    cost = MeasuredSteps(profile.times)
     return Pricing(
-        config, in_effect.gpu_memory_utilization, cost, profile.kv_bytes_per_token, hardware, warnings, profile
+        config=config,
+        gpu_memory_utilization=engine_settings.gpu_memory_utilization,
+        cost=MeasuredSteps(profile.times),
+        kv_bytes_per_token=profile.kv_bytes_per_token,
+        hardware={"device": profile.device, "count": settings.replicas},
+        warnings=warnings,
+        profile=profile,
     )
 
 
 def _model_name(model: str) -> str:
+    """Returns what a model's hub id, folder and config.json have in common."""
     path = PurePath(model)
-    return (path.parent if path.name == "config.json" else path).name.lower()
+    if path.name == "config.json":
+        path = path.parent
+    return path.name.lower()

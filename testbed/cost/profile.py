@@ -18,6 +18,8 @@ Curve = Annotated[list[tuple[PositiveInt, Time]], Field(min_length=1)]
 
 
 class _Profile(BaseModel):
+    """What both kinds of profile have."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format_version: int = FORMAT_VERSION
@@ -34,7 +36,7 @@ class ConstantsProfile(_Profile):
 
     kind: Literal["constants"] = "constants"
     constants: dict[str, Annotated[float, Field(gt=0, le=1e7)]]
-    # The deployments that were measured. Its own error says nothing of others.
+    # The deployments that were measured. Its held-out error says nothing of others.
     deployments: list[str] = []
 
     @model_validator(mode="after")
@@ -45,7 +47,7 @@ class ConstantsProfile(_Profile):
 
 
 class StepTimes(BaseModel):
-    """A step's time is the sum of these terms."""
+    """Measured terms, whose sum is a step's time."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -60,7 +62,8 @@ class StepTimes(BaseModel):
     @model_validator(mode="after")
     def _sizes_rise(self) -> Self:
         for curve in (self.tokens, self.sampled):
-            if [size for size, _ in curve] != sorted({size for size, _ in curve}):
+            sizes = [size for size, _ in curve]
+            if sizes != sorted(set(sizes)):
                 raise ValueError("a curve's sizes must rise")
         return self
 
@@ -92,7 +95,7 @@ Profile = ConstantsProfile | DeviceProfile
 
 
 def read_profile(path: Path) -> Profile:
-    """Raises `InputError` if it is missing, damaged, or from a newer release."""
+    """Reads a profile. Raises `InputError` if it is missing, damaged, or from a newer release."""
     content: dict[str, Any] = read_mapping(path, "--profile")
     version = content.get("format_version")
     if not isinstance(version, int) or content.get("kind") not in ("constants", "device"):
@@ -102,9 +105,9 @@ def read_profile(path: Path) -> Profile:
     try:
         return TypeAdapter(Annotated[Profile, Field(discriminator="kind")]).validate_python(content)
     except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"][1:]))
-        raise InputError(f"--profile {path} is damaged: {where}: {fault['msg']}.") from None
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"][1:]))
+        raise InputError(f"--profile {path} is damaged: {where}: {first['msg']}.") from None
 
 
 def write_profile(profile: Profile, path: Path) -> None:

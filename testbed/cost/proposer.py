@@ -6,8 +6,11 @@ from testbed.models.spec import ModelSpec
 
 
 class Proposer(NamedTuple):
+    """What the cost model needs to know of speculative decoding."""
+
     # None is a draft model, as in vLLM.
     method: str | None
+    # How many tokens it drafts at a time.
     drafts: int
     # The time to draft a token, as a share of a decode step. Both are bound by reading weights.
     draft_cost: float
@@ -16,7 +19,9 @@ class Proposer(NamedTuple):
         """Returns its layers as a share of the model's: in weights, in KV, and in the time to read a prompt."""
         if self.method in ("ngram", "medusa"):
             return 0.0
-        return 1 / model.num_layers if self.method == "eagle" else min(self.draft_cost, 1.0)
+        if self.method == "eagle":
+            return 1 / model.num_layers
+        return min(self.draft_cost, 1.0)
 
 
 NO_PROPOSER = Proposer("ngram", 0, 0.0)

@@ -12,8 +12,8 @@ def weight_bytes(deployment: Deployment, stage: int) -> float:
     if model.experts:
         local_experts = -(-model.experts.num_experts // deployment.ep)
         local_parameters = local_experts * deployment.expert_parameters
-        for form, layers in deployment.expert_formats_of(layer_ids).items():
-            total += layers * local_parameters * form.weight_bytes
+        for fmt, layers in deployment.expert_formats_of(layer_ids).items():
+            total += layers * local_parameters * fmt.weight_bytes
     is_first = stage == 0
     if is_first:
         total += deployment.head.parameters * deployment.precision.embedding.weight_bytes

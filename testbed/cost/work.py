@@ -28,7 +28,7 @@ Column = NDArray[Any]
 
 @dataclass(frozen=True)
 class Work:
-    """Of one GPU's share of all layers."""
+    """FLOPs and bytes for one GPU's share of all layers. A run stores these fields."""
 
     # For each token in a step, and each position that samples.
     token_flops: float
@@ -62,7 +62,7 @@ class Work:
         if moe := model.experts:
             parameters = model.num_moe_layers * deployment.expert_parameters / deployment.ep
             token_flops += 2 * parameters * moe.experts_per_token * deployment.lockstep
-            layer_bytes = sum(layers * form.weight_bytes for form, layers in deployment.expert_formats.items())
+            layer_bytes = sum(layers * fmt.weight_bytes for fmt, layers in deployment.expert_formats.items())
             expert_bytes = layer_bytes * deployment.expert_parameters * moe.num_experts / deployment.ep
             expert_idle = (1 - moe.experts_per_token / moe.num_experts) ** deployment.lockstep
         mixers = [layer.mixer for layer in model.layers]
@@ -89,13 +89,14 @@ class Work:
     def of_checkpoint(
         cls, model: str, value_bytes: int, device: str, quantization: str | None, kv_bytes: int
     ) -> Self | None:
-        """Takes the formats that the real engine loaded the model in. Returns None if the config omits a size."""
+        """Counts the work in the formats that the real engine loaded. Returns None if the config omits a size."""
         formats: dict[str, Any] = {"quantization": quantization, "kv_cache_dtype": "bfloat16"}
         try:
             deployment = Deployment.of(Settings(model=model, gpu=_CUDA_NAMES.get(device, "h100"), **formats))
         except InputError:
             return None
         work = cls.of(deployment)
+        # The deployment has 16-bit values, and the engine may have others.
         unquantized = ["token_bytes", "head_bytes"]
         if not quantization:
             unquantized += ["weight_bytes", "expert_bytes"]
@@ -108,18 +109,34 @@ class Work:
         return replace(work, **changes)
 
     def in_steps(self, steps: Mapping[str, NDArray[Any]]) -> tuple[Column, Column]:
-        """The FLOPs and the bytes of the average step of each row. The prompts in a step are taken as one."""
-        names = ("prefill_tokens", "decode_tokens", "prefill_samples", "prefill_pairs", "decode_context", "steps")
-        prefill, decodes, samples, pairs, context, count = (steps[name].astype(np.float32) for name in names)
-        tokens, samples = prefill + decodes, samples + decodes
-        pairs, context = self._attended(pairs, prefill), self._attended(context + decodes * (count - 1) / 2, decodes)
-        flops = tokens * self.token_flops + samples * self.sample_flops
-        flops += pairs * self.prefill_pair_flops + context * self.decode_pair_flops
-        written_bytes = (self.full_layers + self.window_layers) * self.context_bytes
-        moved = tokens * (self.token_bytes + written_bytes) + np.minimum(samples, 1) * self.head_bytes
-        moved += (context + pairs / np.maximum(prefill, 1)) * self.context_bytes + self.weight_bytes
-        return flops, moved + self.expert_bytes * (1 - self.expert_idle**tokens) if self.expert_bytes else moved
+        """Returns the FLOPs and the bytes of the average step of each row. The prompts in a step are taken as one."""
 
-    def _attended(self, pairs: Column, queries: Column) -> Column:
-        full = pairs * self.full_layers
-        return full + np.minimum(pairs, queries * self.window) * self.window_layers if self.window_layers else full
+        def column(name: str) -> Column:
+            return steps[name].astype(np.float32)
+
+        prefill_tokens = column("prefill_tokens")
+        decodes = column("decode_tokens")
+        tokens = prefill_tokens + decodes
+        samples = column("prefill_samples") + decodes
+        # A row has the context of its first step, and each later step adds a token for each decode.
+        mean_context = column("decode_context") + decodes * (column("steps") - 1) / 2
+        decode_pairs = self._pairs_in_all_layers(mean_context, decodes)
+        prefill_pairs = self._pairs_in_all_layers(column("prefill_pairs"), prefill_tokens)
+
+        flops = tokens * self.token_flops + samples * self.sample_flops
+        flops += prefill_pairs * self.prefill_pair_flops + decode_pairs * self.decode_pair_flops
+
+        written_bytes = (self.full_layers + self.window_layers) * self.context_bytes
+        read_tokens = decode_pairs + prefill_pairs / np.maximum(prefill_tokens, 1)
+        moved_bytes = tokens * (self.token_bytes + written_bytes) + np.minimum(samples, 1) * self.head_bytes
+        moved_bytes += read_tokens * self.context_bytes + self.weight_bytes
+        if self.expert_bytes:
+            moved_bytes += self.expert_bytes * (1 - self.expert_idle**tokens)
+        return flops, moved_bytes
+
+    def _pairs_in_all_layers(self, pairs: Column, queries: Column) -> Column:
+        """Returns the query-key pairs of all layers, given those of one with full attention."""
+        total = pairs * self.full_layers
+        if self.window_layers:
+            total += np.minimum(pairs, queries * self.window) * self.window_layers
+        return total

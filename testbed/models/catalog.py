@@ -21,14 +21,19 @@ NEEDS_VLLM_FLAG = "needs_vllm_flag"
 
 @cache
 def catalog() -> dict[str, dict[str, Any]]:
-    """The sizes of common models, under their hub ids."""
+    """Returns the configs of common models, by their hub ids."""
     return dict(json.loads((Path(__file__).parent / "data" / "models.json").read_bytes()))
 
 
 def hub_id(model: str) -> str:
-    """A catalog name as the hub spells it. Any other name stays as it is."""
-    names = (name for name in catalog() if model.lower() in (name.lower(), name.lower().partition("/")[2]))
-    return model if Path(model).expanduser().exists() else next(names, model)
+    """Returns a catalog name as the hub spells it. Any other name stays as it is."""
+    if Path(model).expanduser().exists():
+        return model
+    for name in catalog():
+        _, _, without_organisation = name.partition("/")
+        if model.lower() in (name.lower(), without_organisation.lower()):
+            return name
+    return model
 
 
 def find_config(model: str) -> dict[str, Any]:
@@ -37,9 +42,12 @@ def find_config(model: str) -> dict[str, Any]:
     A catalog name may leave out the organisation. Raises `InputError` if nothing can be found.
     """
     path = Path(model).expanduser()
+    if path.is_dir():
+        return _read_local(path / "config.json")
     if path.exists():
-        return _read_local(path / "config.json" if path.is_dir() else path)
-    if (name := hub_id(model)) in catalog():
+        return _read_local(path)
+    name = hub_id(model)
+    if name in catalog():
         return catalog()[name]
     cause = "it is no file, folder or catalog name"
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not model.endswith(".json"):
@@ -57,15 +65,19 @@ def find_config(model: str) -> dict[str, Any]:
 
 def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the quantisation that a config declares, wherever vLLM looks for it, or {}. Raises `ConfigError`."""
-    text_config = config.get("text_config")
-    for section in (config, text_config) if isinstance(text_config, dict) else (config,):
+    sections = [config]
+    if isinstance(config.get("text_config"), dict):
+        sections.append(config["text_config"])
+    for section in sections:
         for key in ("quantization_config", "compression_config"):
-            if not (declared := section.get(key)):
+            declared = section.get(key)
+            if not declared:
                 continue
             if not isinstance(declared, dict):
                 raise ConfigError(f"{key} in its config must be an object")
             # ModelOpt's own file keeps the settings one level down, and names no method.
-            if isinstance(inner := declared.get("quantization"), dict):
+            inner = declared.get("quantization")
+            if isinstance(inner, dict):
                 return {"quant_method": "modelopt", **declared, **inner}
             return declared
     return {}
@@ -78,7 +90,9 @@ def with_quantization_file(config: dict[str, Any], read: Callable[[str], dict[st
     """
     declared = config.get("quantization_config")
     is_mixed = isinstance(declared, dict) and declared.get("quant_algo") == "MIXED_PRECISION"
-    if declared and not (is_mixed and "quantized_layers" not in declared):
+    # Such a config leaves its list of layers to ModelOpt's file.
+    is_incomplete = is_mixed and "quantized_layers" not in config["quantization_config"]
+    if declared and not is_incomplete:
         return config
     if content := read(MODELOPT_FILE):
         return config | {"quantization_config": content}
@@ -106,10 +120,11 @@ def fetch_optional_file(repo_id: str, name: str) -> Path | None:
 def _read_local(path: Path) -> dict[str, Any]:
     def read_beside(name: str) -> dict[str, Any] | None:
         # A config under another name is a loose file, and its neighbours may belong to other models.
-        is_in_checkpoint = path.name == "config.json" and path.with_name(name).exists()
-        return _read(path.with_name(name)) if is_in_checkpoint else None
+        if path.name == "config.json" and path.with_name(name).exists():
+            return _read_json_object(path.with_name(name))
+        return None
 
-    return with_quantization_file(_read(path), read_beside)
+    return with_quantization_file(_read_json_object(path), read_beside)
 
 
 # A search asks for its model hundreds of times.
@@ -119,12 +134,12 @@ def _read_from_hub(repo_id: str) -> dict[str, Any]:
 
     def read_beside(name: str) -> dict[str, Any] | None:
         path = fetch_optional_file(repo_id, name)
-        return _read(path) if path else None
+        return _read_json_object(path) if path else None
 
-    return with_quantization_file(_read(Path(hf_hub_download(repo_id, "config.json"))), read_beside)
+    return with_quantization_file(_read_json_object(Path(hf_hub_download(repo_id, "config.json"))), read_beside)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json_object(path: Path) -> dict[str, Any]:
     text = read_text(path, "--model")
     try:
         config = parse_json(text)

@@ -37,12 +37,21 @@ def parse_json(text: str | bytes) -> Any:
         raise too_deep from None
     level = [content]
     for _ in range(MAX_JSON_DEPTH):
-        in_objects = [item for value in level if isinstance(value, dict) for item in value.values()]
-        in_lists = [item for value in level if isinstance(value, list) for item in value]
-        level = in_objects + in_lists
+        level = _children(level)
     if level:
         raise too_deep
     return content
+
+
+def _children(values: list[Any]) -> list[Any]:
+    """Returns all that the JSON objects and lists among `values` hold."""
+    children: list[Any] = []
+    for value in values:
+        if isinstance(value, dict):
+            children += value.values()
+        elif isinstance(value, list):
+            children += value
+    return children
 
 
 class ConfigReader:
@@ -81,7 +90,7 @@ class ConfigReader:
 
 def max_length(config: ConfigReader) -> int | None:
     """Returns the longest `--max-model-len` that vLLM accepts, or None if the config states no length."""
-    stated = [length for key in _LENGTH_KEYS if (length := config.count(key))]
+    stated = filter(None, [config.count(key) for key in _LENGTH_KEYS])
     length = config.count("model_max_length") or min(stated, default=0)
     factor = _rope_length_factor(config)
     if not length:
@@ -92,6 +101,7 @@ def max_length(config: ConfigReader) -> int | None:
 
 
 def _rope_length_factor(config: ConfigReader) -> float:
+    """Returns by how much RoPE scaling extends the length that the config states."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise ConfigError("rope_scaling or rope_parameters in its config must be an object")

@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Family:
+    """What all models of one `model_type` have in common."""
+
     # Whether the MLP has a gate, and so three matrices and not two.
     gated: bool = True
     # Without `layer_types`: with a window set, one layer in this many still attends to everything. 0 is none.

@@ -20,6 +20,8 @@ class Module(NamedTuple):
 
 @dataclass(frozen=True)
 class _Names:
+    """A family's module names, which are Llama's by default. Those of a layer's parts are relative to the layer."""
+
     layers: str = "model.layers"
     embedding: str = "model.embed_tokens"
     head: str = "lm_head"

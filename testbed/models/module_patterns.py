@@ -15,7 +15,7 @@ class ModulePatterns:
     """A list of module names, globs and `re:` patterns."""
 
     def __init__(self, key: str, entries: Any, mode: MatchMode) -> None:
-        """Raises `ConfigError`, which names `key`."""
+        """Takes the config's `entries` under `key`. Raises `ConfigError`."""
         if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
             raise ConfigError(f"{key} in its quantisation config must be a list of module names")
         self._mode = mode
@@ -31,19 +31,25 @@ class ModulePatterns:
                 self._names.add(entry)
 
     def match(self, module: Module) -> bool:
+        """Says whether any entry refers to the module, by its name in the checkpoint or by vLLM's."""
         for name in (module.name, module.fused_name):
             if name in self._names or any(pattern.match(name) for pattern in self._patterns):
                 return True
         if self._mode == "name":
             return False
         # vLLM asks about routed experts by their container's name, so "gate" does not take in their gate_proj.
-        names = [module.fused_name] if module.role == "experts" else [module.name, module.fused_name]
+        if module.role == "experts":
+            return self._matches_part_of(module.fused_name)
+        return self._matches_part_of(module.name) or self._matches_part_of(module.fused_name)
+
+    def _matches_part_of(self, name: str) -> bool:
         if self._mode == "components":
-            return any(f".{entry}." in f".{name}." for name in names for entry in self._names)
-        return any(entry in name for name in names for entry in self._names)
+            return any(f".{entry}." in f".{name}." for entry in self._names)
+        return any(entry in name for entry in self._names)
 
 
 def compile_pattern(key: str, pattern: str) -> re.Pattern[str]:
+    """Compiles a regular expression from the config's `key`. Raises `ConfigError`."""
     try:
         return re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:

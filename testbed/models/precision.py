@@ -55,7 +55,10 @@ class Precision:
 # A search lays out one model hundreds of times, and a checkpoint may list thousands of modules.
 @lru_cache(maxsize=32)
 def find_precision(model: ModelSpec, requested: str | None) -> Precision:
-    """Takes `--quantization`, which changes nothing if it names the checkpoint's format. Raises `InputError`."""
+    """Returns the model's schemes under `--quantization`, which changes nothing if it names the checkpoint's format.
+
+    Raises `InputError`.
+    """
     has_experts = model.experts is not None
     with blaming_model(model.name):
         if requested is None:
@@ -86,4 +89,6 @@ def _resolve(model: ModelSpec, scheme_of: SchemeOf, is_declared: bool) -> Precis
                 raise ConfigError(f"the projections of {module.fused_name} differ in format, which vLLM cannot load")
         layers.append(schemes)
     embedding, head = map(scheme_of, table_modules(model))
-    return Precision(tuple(layers), embedding, embedding if model.tied_embeddings else head, is_declared)
+    if model.tied_embeddings:
+        head = embedding
+    return Precision(tuple(layers), embedding, head, is_declared)

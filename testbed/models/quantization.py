@@ -1,7 +1,9 @@
 """Reads a checkpoint's quantisation config: the scheme of each module, and the format of the KV cache."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from testbed.models.config_reader import ConfigError
@@ -12,6 +14,16 @@ from testbed.models.schemes import SCHEMES, UNQUANTIZED, Scheme
 SchemeOf = Callable[[Module], Scheme]
 
 _IGNORE_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
+# How vLLM matches the entries under those keys, for each method.
+_IGNORE_MODES: dict[str, MatchMode] = {
+    "fp8": "components",
+    "fbgemm_fp8": "components",
+    "mxfp4": "components",
+    "modelopt": "substring",
+    "compressed-tensors": "name",
+    "awq": "substring",
+    "gptq": "substring",
+}
 _TABLE_ROLES = ("embedding", "head")
 # vLLM halves the groups of AWQ's and GPTQ's experts until they fit a GPU's share, but not below this.
 _MIN_EXPERT_GROUP = 32
@@ -48,28 +60,38 @@ def quant_method(config: Mapping[str, Any]) -> str:
 def read_schemes(config: Mapping[str, Any], has_experts: bool) -> SchemeOf:
     """Returns a function from a module to its scheme. Both raise `ConfigError`."""
     method = quant_method(config)
-    mode: MatchMode
-    if method in ("fp8", "fbgemm_fp8"):
-        scheme_of, mode = _fp8(config), "components"
-    elif method == "mxfp4":
-        scheme_of, mode = uniform(SCHEMES["mxfp4"], has_experts), "components"
-    elif method == "modelopt":
-        scheme_of, mode = _modelopt(config), "substring"
-    elif method == "compressed-tensors":
-        scheme_of, mode = _compressed_tensors(config), "name"
-    elif method in ("awq", "gptq"):
-        scheme_of, mode = _awq_or_gptq(config, method), "substring"
-    else:
-        raise UnpricedError(method)
+    scheme_of = _read_method(config, method, has_experts)
+    mode = _IGNORE_MODES[method]
     ignored = [ModulePatterns(key, config[key], mode) for key in _IGNORE_KEYS if config.get(key) is not None]
-    return lambda module: UNQUANTIZED if any(patterns.match(module) for patterns in ignored) else scheme_of(module)
+
+    def scheme_unless_ignored(module: Module) -> Scheme:
+        if any(patterns.match(module) for patterns in ignored):
+            return UNQUANTIZED
+        return scheme_of(module)
+
+    return scheme_unless_ignored
+
+
+def _read_method(config: Mapping[str, Any], method: str, has_experts: bool) -> SchemeOf:
+    if method in ("fp8", "fbgemm_fp8"):
+        return _fp8(config)
+    if method == "mxfp4":
+        return uniform(SCHEMES["mxfp4"], has_experts)
+    if method == "modelopt":
+        return _modelopt(config)
+    if method == "compressed-tensors":
+        return _compressed_tensors(config)
+    if method in ("awq", "gptq"):
+        return _awq_or_gptq(config, method)
+    raise UnpricedError(method)
 
 
 def uniform(scheme: Scheme, has_experts: bool) -> SchemeOf:
     """Gives one scheme to the linear modules of all layers, except that MXFP4 is for the experts if there are any."""
+    experts_only = scheme.name == "mxfp4" and has_experts
 
     def scheme_of(module: Module) -> Scheme:
-        if module.role in _TABLE_ROLES or (scheme.name == "mxfp4" and has_experts and module.role != "experts"):
+        if module.role in _TABLE_ROLES or (experts_only and module.role != "experts"):
             return UNQUANTIZED
         return scheme
 
@@ -100,7 +122,9 @@ def _fp8(config: Mapping[str, Any]) -> SchemeOf:
     def scheme_of(module: Module) -> Scheme:
         if module.role in _TABLE_ROLES:
             return UNQUANTIZED
-        return SCHEMES["mxfp4"] if module.role == "experts" and expert_dtype == "mxfp4" else scheme
+        if module.role == "experts" and expert_dtype == "mxfp4":
+            return SCHEMES["mxfp4"]
+        return scheme
 
     return scheme_of
 
@@ -116,7 +140,9 @@ def _modelopt(config: Mapping[str, Any]) -> SchemeOf:
     if str(algorithm).upper() == "MIXED_PRECISION":
         return _mixed_precision(config)
     # ModelOpt can quantise the KV cache alone.
-    scheme = UNQUANTIZED if algorithm is None and declares_fp8_kv(config) else _modelopt_scheme(config)
+    if algorithm is None and declares_fp8_kv(config):
+        return lambda module: UNQUANTIZED
+    scheme = _modelopt_scheme(config)
     return lambda module: UNQUANTIZED if module.role == "embedding" else scheme
 
 
@@ -125,12 +151,14 @@ def _modelopt_scheme(recipe: Mapping[str, Any]) -> Scheme:
     if algorithm not in _MODELOPT_SCHEMES:
         raise UnpricedError(f"ModelOpt's quant_algo {algorithm:.60}")
     scheme = _MODELOPT_SCHEMES[algorithm]
-    if scheme.name == "nvfp4" and (group := _group_size(recipe.get("group_size"))):
-        return replace(scheme, weight_bytes=0.5 + 1 / group, group_inputs=group)
-    return scheme
+    if scheme.name != "nvfp4":
+        return scheme
+    group_size = _group_size(recipe.get("group_size")) or scheme.group_inputs
+    return replace(scheme, weight_bytes=0.5 + 1 / group_size, group_inputs=group_size)
 
 
 def _mixed_precision(config: Mapping[str, Any]) -> SchemeOf:
+    """Reads a ModelOpt config that gives a format for each module."""
     if not config.get("quantized_layers"):
         if config.get("config_groups"):
             return _compressed_tensors(config)
@@ -138,8 +166,8 @@ def _mixed_precision(config: Mapping[str, Any]) -> SchemeOf:
     schemes: dict[str, Scheme] = {}
     for name, recipe in _objects(config, "quantized_layers").items():
         # Routed experts may be listed one by one, or as their container.
-        container, experts, _ = name.partition(".experts.")
-        schemes[f"{container}.experts" if experts else name] = _modelopt_scheme(recipe)
+        container = re.sub(r"\.experts\..*", ".experts", name)
+        schemes[container] = _modelopt_scheme(recipe)
     return lambda module: schemes.get(module.name) or schemes.get(module.fused_name, UNQUANTIZED)
 
 
@@ -160,20 +188,26 @@ def _compressed_tensors(config: Mapping[str, Any]) -> SchemeOf:
     classes = {"embedding": ("Embedding",), "head": (), "experts": ("RoutedExperts", "FusedMoE", "Linear")}
 
     def scheme_of(module: Module) -> Scheme:
-        matches = [scheme for patterns, scheme in by_name if patterns.match(module)]
-        matches += [by_class[name] for name in classes.get(module.role, ("Linear",)) if name in by_class]
-        return matches[0] if matches else UNQUANTIZED
+        for patterns, scheme in by_name:
+            if patterns.match(module):
+                return scheme
+        for name in classes.get(module.role, ("Linear",)):
+            if name in by_class:
+                return by_class[name]
+        return UNQUANTIZED
 
     return scheme_of
 
 
 def _compressed_tensors_scheme(group: Mapping[str, Any]) -> Scheme:
-    weights, activations = group.get("weights") or {}, group.get("input_activations") or {}
+    weights = group.get("weights") or {}
+    activations = group.get("input_activations") or {}
     if not (isinstance(weights, dict) and isinstance(activations, dict)):
         raise ConfigError("weights and input_activations in its quantisation config must be objects")
     if not weights:
         return UNQUANTIZED
-    kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
+    kind = weights.get("type", "int")
+    bits = weights.get("num_bits", 8)
     group_size = _group_size(weights.get("group_size"))
     activation_bits = activations.get("num_bits", bits) if activations else 16
     weight_only = activation_bits == 16
@@ -207,7 +241,10 @@ def _awq_or_gptq(config: Mapping[str, Any], method: str) -> SchemeOf:
     overrides = []
     for rule, changes in _objects(config, "dynamic").items():
         pattern = compile_pattern("dynamic", rule.removeprefix("-:").removeprefix("+:"))
-        overrides.append((pattern, UNQUANTIZED if rule.startswith("-:") else scheme_from({**config, **changes})))
+        if rule.startswith("-:"):
+            overrides.append((pattern, UNQUANTIZED))
+        else:
+            overrides.append((pattern, scheme_from({**config, **changes})))
     usual = scheme_from(config)
     listed = _gptq_module_list(config)
 
@@ -225,19 +262,26 @@ def _awq_or_gptq(config: Mapping[str, Any], method: str) -> SchemeOf:
 
 
 def _gptq_module_list(config: Mapping[str, Any]) -> ModulePatterns | None:
+    """Returns the only modules that GPTQ quantised, if the config lists them."""
     key = "modules_in_block_to_quantize"
-    if not (entries := config.get(key)):
+    entries = config.get(key)
+    if not entries:
         return None
     if isinstance(entries, list) and all(isinstance(entry, list) for entry in entries):
-        entries = [name for names in entries for name in names]
+        entries = list(chain.from_iterable(entries))
     return ModulePatterns(key, entries, "substring")
 
 
 def _weight_only_int(bits: int, group_size: int, has_zero_points: bool) -> Scheme:
-    """Each group has a 16-bit scale, and may have a zero point as wide as a weight."""
-    group_bytes = 2 + bits / 8 if has_zero_points else 2
-    weight_bytes = bits / 8 + (group_bytes / group_size if group_size else 0)
-    return Scheme("w4a16" if bits == 4 else "int8", weight_bytes, weight_only=True, group_inputs=group_size or 1)
+    """Returns a scheme in which each group has a 16-bit scale, and may have a zero point as wide as a weight."""
+    weight_bytes = bits / 8
+    group_bytes = 2.0
+    if has_zero_points:
+        group_bytes += bits / 8
+    if group_size:
+        weight_bytes += group_bytes / group_size
+    name = "w4a16" if bits == 4 else "int8"
+    return Scheme(name, weight_bytes, weight_only=True, group_inputs=group_size or 1)
 
 
 def _group_size(value: Any) -> int:
@@ -250,6 +294,7 @@ def _group_size(value: Any) -> int:
 
 
 def _objects(config: Mapping[str, Any], key: str) -> dict[str, dict[str, Any]]:
+    """Returns the config's mapping from names to objects under `key`, or {}."""
     entries = config.get(key) or {}
     if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
         raise ConfigError(f"{key} in its quantisation config must map names to objects")

@@ -8,7 +8,7 @@ class Scheme:
     """How a matrix is stored, on any GPU."""
 
     name: str
-    # With the scales.
+    # For each weight, with its share of the scales.
     weight_bytes: float
     # Whether activations stay in 16 bits even on a GPU that has units for the format.
     weight_only: bool = False

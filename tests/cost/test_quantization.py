@@ -43,7 +43,7 @@ def group(kind="float", bits=8, activation_bits=8, targets=("Linear",), **weight
 
 
 def compressed(*groups, **rest):
-    named = {f"group_{number}": each for number, each in enumerate(groups or [group()])}
+    named = {f"group_{number}": entry for number, entry in enumerate(groups or [group()])}
     return {"quant_method": "compressed-tensors", "config_groups": named, **rest}
 
 

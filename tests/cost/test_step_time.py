@@ -142,10 +142,10 @@ def test_the_pool_of_an_rtx_4090_is_what_vllm_reports():
 def test_a_users_gpu_borrows_the_nearest_curves_and_says_so(tmp_path):
     sheet = "name: H100 NVL\nmem_gib: 94\nmem_bandwidth_gb_s: 3900\nbf16_tflops: 835\nfp8_tflops: 1670\n"
     (tmp_path / "nvl.yaml").write_text(sheet)
-    own, known = (testbed.simulate(gpu=gpu, num_prompts=1, out=None).summary for gpu in ("nvl.yaml", "h100"))
-    assert "borrowed from the H100 SXM" in own["warnings"][0]
-    assert own["num_blocks"] > known["num_blocks"]
-    assert 3350 / 3900 < own["mean_tpot_ms"] / known["mean_tpot_ms"] < 0.95
+    described, known = (testbed.simulate(gpu=gpu, num_prompts=1, out=None).summary for gpu in ("nvl.yaml", "h100"))
+    assert "borrowed from the H100 SXM" in described["warnings"][0]
+    assert described["num_blocks"] > known["num_blocks"]
+    assert 3350 / 3900 < described["mean_tpot_ms"] / known["mean_tpot_ms"] < 0.95
     (tmp_path / "nvl.yaml").write_text(sheet.replace("3900", "3.9"))
     with pytest.raises(testbed.InputError, match="mem_bandwidth_gb_s"):
         testbed.simulate(gpu="nvl.yaml")

@@ -51,8 +51,8 @@ class ExpertsCost:
             load.experts * constants.expert_bandwidth_slowdown, load.rows * constants.expert_compute_slowdown
         )
         time_ns = sum(
-            layers * self._kernels.experts_ns(form, slowed, parameters, deployment.model.hidden_size)
-            for form, layers in deployment.expert_formats.items()
+            layers * self._kernels.experts_ns(fmt, slowed, parameters, deployment.model.hidden_size)
+            for fmt, layers in deployment.expert_formats.items()
         )
         main_format = deployment.expert_formats.most_common(1)[0][0]
         compute_ns, memory_ns = experts_roofline_ns(deployment.gpu, main_format, load, parameters)

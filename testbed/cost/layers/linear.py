@@ -17,7 +17,7 @@ class LinearCost:
         self._ridge_tokens = ridge_tokens(kernels.gpu, main_format)
         # Every curve of a GPU has the same batch sizes.
         curves = [kernels.gemm(matrix.outputs, matrix.inputs, matrix.format) for matrix in matrices]
-        self._sizes, _ = curves[0]
+        self._sizes = curves[0].sizes
         self._totals_ns = [0.0] * len(self._sizes)
         for matrix, (sizes, times_ns) in zip(matrices, curves, strict=True):
             ridge = ridge_tokens(kernels.gpu, matrix.format)
