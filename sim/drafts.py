@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from testbed.config.settings import Settings
 from testbed.config.speculation import Speculation, speculation_error
-from testbed.cost.proposer import NO_PROPOSER, Proposer
+from testbed.cost.proposer import NO_PROPOSER, ProposerSpec
 from testbed.errors import InputError
 from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.speculation import count_drafts
@@ -23,7 +23,7 @@ class Drafting(NamedTuple):
     # That it is accepted, if all before it were.
     accepted: tuple[float, ...] = ()
     cost: float = 0.0
-    proposer: Proposer = NO_PROPOSER
+    proposer: ProposerSpec = NO_PROPOSER
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -35,7 +35,7 @@ class Drafting(NamedTuple):
             own = cls._measured(given)
         else:
             usual_cost = 0.0 if given.method == "ngram" else _DRAFT_COST
-            proposer = Proposer(given.method, count, usual_cost)
+            proposer = ProposerSpec(given.method, count, usual_cost)
             own = cls((1.0,) * count, (given.acceptance_rate,) * count, usual_cost, proposer)
         if given.draft_cost is not None:
             return own._replace(cost=given.draft_cost, proposer=own.proposer._replace(draft_cost=given.draft_cost))
@@ -58,7 +58,7 @@ class Drafting(NamedTuple):
             )
         found, accepted = (tuple(own or 0.0 for own in odds[name][:count]) for name in ("found", "accepted"))
         cost = summary["draft_cost"]
-        return cls(found, accepted, cost, Proposer(summary["draft_method"], count, cost))
+        return cls(found, accepted, cost, ProposerSpec(summary["draft_method"], count, cost))
 
 
 class Acceptance:

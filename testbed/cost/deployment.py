@@ -11,10 +11,10 @@ from testbed.config.engines.defaults import EngineDefaults
 from testbed.config.engines.profile import EngineProfile
 from testbed.config.engines.registry import engine_profile
 from testbed.config.settings import Settings
-from testbed.cost.formats import ACTIVATION_BYTES, Format, format_on, weight_format
+from testbed.cost.formats import ACTIVATION_BYTES, WeightFormat, format_on, weight_format
 from testbed.cost.gpus import Gpu, find_gpu
 from testbed.cost.parallelism import check_tensor_parallel_size, expert_parallel_size
-from testbed.cost.proposer import NO_PROPOSER, Proposer
+from testbed.cost.proposer import NO_PROPOSER, ProposerSpec
 from testbed.errors import InputError
 from testbed.models.mixers.base import Mixer
 from testbed.models.precision import Precision, find_precision
@@ -34,7 +34,7 @@ class LinearShape:
     outputs: float
     inputs: float
     count: int
-    format: Format
+    format: WeightFormat
 
     @property
     def parameters(self) -> float:
@@ -68,10 +68,10 @@ class Deployment:
     pp: int
     # Over how many GPUs the experts are distributed: within one replica, or over several that then step together.
     ep: int
-    proposer: Proposer
+    proposer: ProposerSpec
 
     @classmethod
-    def of(cls, settings: Settings, proposer: Proposer = NO_PROPOSER) -> "Deployment":
+    def of(cls, settings: Settings, proposer: ProposerSpec = NO_PROPOSER) -> "Deployment":
         """Lays out the model as the settings say. Raises `InputError` for a layout that cannot work."""
         if settings.dtype == "float32":
             raise InputError("--dtype float32 cannot be priced on a GPU. Use bfloat16 or float16.")
@@ -232,9 +232,9 @@ class Deployment:
         return matrices
 
     @cached_property
-    def dense_format(self) -> Format:
+    def dense_format(self) -> WeightFormat:
         """The format that most weights outside the routed experts have."""
-        parameters = Counter[Format]()
+        parameters = Counter[WeightFormat]()
         for matrix in self.matrices:
             parameters[matrix.format] += round(matrix.parameters)
         return parameters.most_common(1)[0][0]
@@ -251,16 +251,16 @@ class Deployment:
         return LinearShape(self.model.vocab_size / self.tp, self.model.hidden_size, 1, head_format)
 
     @cached_property
-    def expert_format(self) -> Format:
+    def expert_format(self) -> WeightFormat:
         """The model's main format: that of its routed experts, if it has quantised ones."""
         return format_on(self.precision.main, self.gpu)
 
     @cached_property
-    def expert_formats(self) -> Counter[Format]:
+    def expert_formats(self) -> Counter[WeightFormat]:
         """How many layers have their routed experts in each format."""
         return self.expert_formats_of(range(self.model.num_layers))
 
-    def expert_formats_of(self, layer_ids: range) -> Counter[Format]:
+    def expert_formats_of(self, layer_ids: range) -> Counter[WeightFormat]:
         """Returns the `expert_formats` of some layers."""
         schemes = (self.precision.layers[index].get("experts") for index in layer_ids)
         return Counter(format_on(scheme, self.gpu) for scheme in schemes if scheme)

@@ -14,7 +14,7 @@ FORMAT_SETTINGS = settings_where(lambda flag: flag.is_format)
 
 
 @dataclass(frozen=True)
-class Format:
+class WeightFormat:
     """A scheme as one GPU computes it."""
 
     name: str
@@ -27,12 +27,12 @@ class Format:
     curves: tuple[str, ...]
 
 
-def weight_format(name: str, gpu: Gpu) -> Format:
+def weight_format(name: str, gpu: Gpu) -> WeightFormat:
     """Returns the format for a value of `--quantization`."""
     return format_on(SCHEMES[name], gpu)
 
 
-def format_on(scheme: Scheme, gpu: Gpu) -> Format:
+def format_on(scheme: Scheme, gpu: Gpu) -> WeightFormat:
     """Returns how a GPU computes a scheme. Without units for it, the product widens the weights to 16 bits."""
     # Only Blackwell has units for microscaling. It multiplies MXFP4 by 8-bit activations, in NVFP4's kernels.
     microscaling_tflops = gpu.fp8_tflops if gpu.fp4_tflops else None
@@ -47,9 +47,9 @@ def format_on(scheme: Scheme, gpu: Gpu) -> Format:
         "mxfp8": (microscaling_tflops, ("fp8_block", "fp8")),
     }[scheme.name]
     if peak_tflops and not scheme.weight_only:
-        return Format(scheme.name, scheme.weight_bytes, True, peak_tflops, (*curves, "none"))
+        return WeightFormat(scheme.name, scheme.weight_bytes, True, peak_tflops, (*curves, "none"))
     widening_curves = ("w4a16", "none") if scheme.weight_bytes < 1 else ("none",)
-    return Format(scheme.name, scheme.weight_bytes, False, gpu.bf16_tflops, widening_curves)
+    return WeightFormat(scheme.name, scheme.weight_bytes, False, gpu.bf16_tflops, widening_curves)
 
 
 def checkpoint_format(model: ModelSpec) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from testbed.cost.formats import ACTIVATION_BYTES, Format, weight_format
+from testbed.cost.formats import ACTIVATION_BYTES, WeightFormat, weight_format
 from testbed.cost.gpus import GPUS, Gpu
 
 CURVES_FILE = Path(__file__).parent / "data" / "kernels.json"
@@ -45,14 +45,14 @@ class RooflineTimes(NamedTuple):
     memory_ns: Any
 
 
-def gemm_roofline_ns(gpu: Gpu, fmt: Format, tokens: Any, outputs: Any, inputs: Any) -> RooflineTimes:
+def gemm_roofline_ns(gpu: Gpu, fmt: WeightFormat, tokens: Any, outputs: Any, inputs: Any) -> RooflineTimes:
     """Returns the bounds of a matrix product. The sizes may be arrays."""
     flops = 2 * tokens * outputs * inputs
     moved_bytes = outputs * inputs * fmt.weight_bytes + tokens * (outputs + inputs) * ACTIVATION_BYTES
     return RooflineTimes(flops / (fmt.peak_tflops * 1e3), moved_bytes / gpu.bandwidth_gb_s)
 
 
-def ridge_tokens(gpu: Gpu, fmt: Format) -> float:
+def ridge_tokens(gpu: Gpu, fmt: WeightFormat) -> float:
     """Returns the batch size at which a product's arithmetic takes as long as reading its weights."""
     return fmt.peak_tflops * 1e3 * fmt.weight_bytes / (2 * gpu.bandwidth_gb_s)
 
@@ -85,7 +85,7 @@ def expert_load(tokens: int, num_experts: int, per_token: int, ep: int, skew: fl
     return ExpertLoad(min(active, math.ceil(local_experts)), min(rows, tokens * per_token))
 
 
-def experts_roofline_ns(gpu: Gpu, fmt: Format, load: ExpertLoad, parameters: float) -> RooflineTimes:
+def experts_roofline_ns(gpu: Gpu, fmt: WeightFormat, load: ExpertLoad, parameters: float) -> RooflineTimes:
     """Returns the bounds of one layer's experts, which have `parameters` each."""
     flops = 2 * load.rows * parameters
     read_bytes = load.experts * parameters * fmt.weight_bytes
@@ -127,7 +127,7 @@ class Kernels:
         self._shared = fitted_curves()["shared"]
         self._curves = fitted_curves()[gpu.key]
 
-    def gemm(self, outputs: float, inputs: float, fmt: Format) -> GemmCurve:
+    def gemm(self, outputs: float, inputs: float, fmt: WeightFormat) -> GemmCurve:
         table = self._first_fitted("gemm", fmt.curves)
         tokens, fixed_ns, depth_ns, efficiency = np.array(self._curves["gemm"][table]).T
         # Efficiency dips around the ridge, so a borrowed curve is shifted to put its ridge on this GPU's and format's.
@@ -148,7 +148,7 @@ class Kernels:
             names.insert(0, f"fp8/{size}")
         return AttentionCurve(*self._curves[phase][self._first_fitted(phase, names)])
 
-    def experts_ns(self, fmt: Format, load: ExpertLoad, parameters: float, hidden_size: int) -> float:
+    def experts_ns(self, fmt: WeightFormat, load: ExpertLoad, parameters: float, hidden_size: int) -> float:
         """Returns the time of one layer's experts, which have `parameters` each."""
         curve = self._curves["experts"][self._first_fitted("experts", fmt.curves)]
         compute_ns, memory_ns = experts_roofline_ns(self.gpu, fmt, load, parameters)

@@ -14,7 +14,7 @@ from testbed.cost.gpus import GPUS
 from testbed.cost.measured_steps import MeasuredSteps
 from testbed.cost.memory import plan_memory
 from testbed.cost.profile import ConstantsProfile, DeviceProfile, Profile, read_profile
-from testbed.cost.proposer import NO_PROPOSER, Proposer
+from testbed.cost.proposer import NO_PROPOSER, ProposerSpec
 from testbed.cost.roofline import Roofline
 from testbed.cost.step_cost import FixedStep, StepCost
 from testbed.errors import InputError
@@ -50,7 +50,7 @@ class Pricing:
 
 
 def price(
-    settings: Settings, profile: Profile | None, chunk_by_default: bool, proposer: Proposer = NO_PROPOSER
+    settings: Settings, profile: Profile | None, chunk_by_default: bool, proposer: ProposerSpec = NO_PROPOSER
 ) -> Pricing:
     """Resolves limits and builds a cost model. Raises `InputError` for what cannot work or cannot be priced."""
     if settings.profile and settings.step_time:

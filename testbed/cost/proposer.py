@@ -5,7 +5,7 @@ from typing import NamedTuple
 from testbed.models.spec import ModelSpec
 
 
-class Proposer(NamedTuple):
+class ProposerSpec(NamedTuple):
     """What the cost model needs to know of speculative decoding."""
 
     # None is a draft model, as in vLLM.
@@ -24,4 +24,4 @@ class Proposer(NamedTuple):
         return min(self.draft_cost, 1.0)
 
 
-NO_PROPOSER = Proposer("ngram", 0, 0.0)
+NO_PROPOSER = ProposerSpec("ngram", 0, 0.0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from testbed.cost.constants import Constants
 from testbed.cost.deployment import LinearShape
-from testbed.cost.formats import Format
+from testbed.cost.formats import WeightFormat
 from testbed.cost.kernels import Kernels, interpolate, ridge_tokens
 
 
@@ -12,7 +12,7 @@ class LinearCost:
     """The total time of some matrix products, as a function of the tokens in the batch."""
 
     def __init__(
-        self, matrices: Sequence[LinearShape], main_format: Format, kernels: Kernels, constants: Constants
+        self, matrices: Sequence[LinearShape], main_format: WeightFormat, kernels: Kernels, constants: Constants
     ) -> None:
         self._ridge_tokens = ridge_tokens(kernels.gpu, main_format)
         # Every curve of a GPU has the same batch sizes.
