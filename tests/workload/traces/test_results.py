@@ -8,7 +8,8 @@ from testbed import InputError, simulate
 from testbed.config.files import trace_digest
 from testbed.config.settings import Settings
 from testbed.results.storage import store
-from testbed.workload.traces import read_trace, runs
+from testbed.workload.traces import read_trace
+from testbed.workload.traces.formats import stored_run
 from tests.helpers import ROOT
 
 BENCH = ROOT / "tests/data/formats/vllm_bench_serve.json"
@@ -93,7 +94,7 @@ def test_a_run_is_named_by_its_folder_or_either_file(tmp_path):
 
 
 def test_a_run_that_cannot_be_replayed(read):
-    assert runs.FORMAT_VERSION == store.FORMAT_VERSION
+    assert stored_run.FORMAT_VERSION == store.FORMAT_VERSION
     folder = simulate(num_prompts=4, turns=2).path
     info, table = folder / "run.json", folder / "requests.parquet"
     with pytest.raises(InputError, match="Give the run's folder"):

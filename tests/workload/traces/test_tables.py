@@ -136,7 +136,7 @@ def test_every_syntax_gives_the_same_requests(read, name):
     ],
     ids=lambda value: value[-40:] if isinstance(value, str) else "Parquet",
 )
-def test_a_fault_is_named_with_its_place(read, content, message):
+def test_an_error_is_named_with_its_place(read, content, message):
     with pytest.raises(InputError, match=message):
         read(content)
 
@@ -231,11 +231,11 @@ def test_the_block_size_of_hash_ids_comes_from_their_counts(read, rows, ends, wa
     trace = read("isl,osl,hash_ids\n" + "".join(f'{length},1,"{ids}"\n' for length, ids in rows))
     prefixes = trace.workload.prefixes
     assert (prefixes and [[end for end, _ in prefix] for prefix in prefixes]) == ends
-    assert [warning in each for each in trace.warnings] == ([True] if warning else [])
+    assert [warning in text for text in trace.warnings] == ([True] if warning else [])
     if not warning:
-        (_, shared), (_, own) = prefixes[0][:2]
+        (_, shared), (_, unshared) = prefixes[0][:2]
         assert (prefixes[1][0][1], type(shared)) == (shared, int)
-        assert prefixes[1][1][1] != own
+        assert prefixes[1][1][1] != unshared
 
 
 def test_hash_ids_in_parquet_lists(read):

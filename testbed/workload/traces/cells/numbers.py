@@ -13,7 +13,7 @@ from testbed.workload.workload import Column
 
 Exact = int | Decimal
 
-_LONGEST = 60
+_MAX_CHARACTERS = 60
 _PLAIN = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?")
 _SPACED = re.compile(r"[+-]?[0-9]{1,3}(?:[ \u00a0\u202f\u2009'\u2019][0-9]{3})+(?:[.,][0-9]*)?")
 # By the decimal mark: a number with the other mark between its thousands.
@@ -21,127 +21,168 @@ _GROUPED = {
     ".": re.compile(r"[+-]?[1-9][0-9]{0,2}(?:,[0-9]{2})*(?:,[0-9]{3})+(?:\.[0-9]*)?"),
     ",": re.compile(r"[+-]?[1-9][0-9]{0,2}(?:\.[0-9]{3})+(?:,[0-9]*)?"),
 }
-_EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+# Its mark could stand before decimals or between thousands.
+_AMBIGUOUS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 # The typeset minus, and the full-width forms of East Asian keyboards.
 _TO_ASCII = {0x2212: ord("-")} | {code + 0xFEE0: code for code in b"0123456789.,+-"}
-_OTHER = {".": ",", ",": "."}
+_OTHER_MARK = {".": ",", ",": "."}
 
 
 def is_number(value: Any) -> bool:
-    text = _tidy(value)
-    return _exact(text, ".") is not None or _exact(text, ",") is not None
+    text = _normalise(value)
+    return _parse(text, ".") is not None or _parse(text, ",") is not None
 
 
 def token_counts(cells: Cells, delimiter: str) -> Column:
-    """Zeros are let through, for the caller to leave out. Raises `CellError`."""
+    """Reads counts of tokens. Zeros are let through, for the caller to leave out. Raises `CellError`."""
     return whole_numbers(cells, delimiter, 0, MAX_TOKENS, f"It must be a whole number from 0 to {MAX_TOKENS:,}")
 
 
-def whole_numbers(cells: Cells, delimiter: str, least: int, most: int, mend: str) -> Column:
-    """Raises `CellError`, which ends in `mend`."""
-    values = parse_numbers(cells, delimiter, mend, whole=True)
-    if values and (min(values) < least or max(values) > most or any(value % 1 for value in set(values))):
-        raise cells.error(next(at for at, value in enumerate(values) if not least <= value <= most or value % 1), mend)
+def whole_numbers(cells: Cells, delimiter: str, minimum: int, maximum: int, hint: str) -> Column:
+    """Reads whole numbers within those bounds. Raises `CellError`, which ends in `hint`."""
+    values = parse_numbers(cells, delimiter, hint, whole=True)
+    invalid = {value for value in set(values) if not minimum <= value <= maximum or value % 1}
+    if invalid:
+        raise cells.error(next(index for index, value in enumerate(values) if value in invalid), hint)
     return np.fromiter(map(int, values), np.int64, len(values))
 
 
 def find_decimal_mark(values: Iterable[Any]) -> str | None:
     """Returns the decimal mark of those values that can be read in only one way, if they agree on one."""
-    shown = set()
-    for text in map(_tidy, values):
-        marks = [mark for mark in ".," if _exact(text, mark) is not None]
-        if len(marks) == 1 and not _EITHER.fullmatch(text):
-            shown.add(marks[0])
-    return shown.pop() if len(shown) == 1 else None
+    found = set()
+    for text in map(_normalise, values):
+        marks = _possible_marks(text)
+        if len(marks) == 1 and not _AMBIGUOUS.fullmatch(text):
+            found.add(marks[0])
+    return found.pop() if len(found) == 1 else None
 
 
-def parse_numbers(cells: Cells, delimiter: str, mend: str, whole: bool = False, mark: str | None = None) -> list[Exact]:
-    """One decimal mark holds for the whole column: `mark`, or the one that the column shows.
+def parse_numbers(cells: Cells, delimiter: str, hint: str, whole: bool = False, mark: str | None = None) -> list[Exact]:
+    """Reads a column of numbers. Raises `CellError`, which ends in `hint`.
 
-    Raises `CellError`, which ends in `mend`.
+    One decimal mark holds for the whole column: `mark`, or the one that the column shows.
     """
     values = cells.values
-    kinds = set(map(type, values))
-    if kinds <= {int}:
+    types = set(map(type, values))
+    if types <= {int}:
         return values
-    if kinds == {str} and all(values) and max(map(len, values)) <= _LONGEST:
-        joined = "".join(values)
-        if joined.isascii() and joined.isdigit():
-            return list(map(int, values))
-    texts = list(map(_tidy, values))
-    if str not in kinds:
+    if types == {str} and _are_all_digits(values):
+        return list(map(int, values))
+    texts = list(map(_normalise, values))
+    if str not in types:
         mark = "."
-    mark = mark or _decimal_mark(cells, texts, delimiter, whole)
-    parsed: list[Exact] = []
+    mark = mark or _column_decimal_mark(cells, texts, delimiter, whole)
+    numbers: list[Exact] = []
     for index, text in enumerate(texts):
-        if (number := _exact(text, mark)) is None:
-            raise cells.error(index, "Write it with the same decimal mark as the others" if is_number(text) else mend)
-        parsed.append(number)
-    return parsed
+        number = _parse(text, mark)
+        if number is None:
+            raise cells.error(index, "Write it with the same decimal mark as the others" if is_number(text) else hint)
+        numbers.append(number)
+    return numbers
 
 
-def _tidy(value: Any) -> str:
+def labels(cells: Cells) -> list[str]:
+    """Returns names or ids as text, blank where there is none. Raises `CellError`."""
+    texts = []
+    for index, value in enumerate(cells.values):
+        if isinstance(value, list | dict):
+            raise cells.error(index, "It must be a name or a number")
+        text = "" if is_blank(value) else str(value).strip()
+        # pandas turns whole numbers into floats in a column with gaps.
+        if text.endswith(".0") and text[:-2].removeprefix("-").isdigit():
+            text = text[:-2]
+        texts.append(text)
+    return texts
+
+
+def _are_all_digits(texts: list[str]) -> bool:
+    if not all(texts) or max(map(len, texts)) > _MAX_CHARACTERS:
+        return False
+    joined = "".join(texts)
+    return joined.isascii() and joined.isdigit()
+
+
+def _normalise(value: Any) -> str:
+    """Returns a cell as ASCII text, without quotes or spaces between thousands."""
     if not isinstance(value, str):
         return repr(value) if type(value) in (int, float) and abs(value) < 1e30 else ""
     if value[:1].isdigit() and value[-1].isdigit() and value.isascii() and " " not in value and "'" not in value:
         return value
     # Spreadsheets keep a number as text with ="1" or '1.
     text = value.strip().removeprefix("=").strip("\"'").translate(_TO_ASCII)
-    return re.sub(r"[^0-9.,+-]", "", text) if len(text) <= _LONGEST and _SPACED.fullmatch(text) else text
+    if len(text) <= _MAX_CHARACTERS and _SPACED.fullmatch(text):
+        return re.sub(r"[^0-9.,+-]", "", text)
+    return text
 
 
-def _exact(text: str, mark: str) -> Decimal | None:
-    if len(text) > _LONGEST:
+def _parse(text: str, mark: str) -> Decimal | None:
+    """Returns the number that the text is with that decimal mark, or None if it is not one."""
+    if len(text) > _MAX_CHARACTERS:
         return None
-    if _OTHER[mark] in text:
+    if _OTHER_MARK[mark] in text:
         if not _GROUPED[mark].fullmatch(text):
             return None
-        text = text.replace(_OTHER[mark], "")
+        text = text.replace(_OTHER_MARK[mark], "")
     text = text.replace(",", ".")
     return Decimal(text) if _PLAIN.fullmatch(text) else None
 
 
-def _decimal_mark(cells: Cells, texts: list[str], delimiter: str, whole: bool) -> str:
-    """The first number that can be read in only one way settles it. Failing that, the file's kind may."""
-    doubtful: dict[int, str] = {}
-    for index, text in enumerate(texts):
-        if _EITHER.fullmatch(text):
-            doubtful[index] = text
+def _possible_marks(text: str) -> list[str]:
+    return [mark for mark in ".," if _parse(text, mark) is not None]
+
+
+def _column_decimal_mark(cells: Cells, texts: list[str], delimiter: str, whole: bool) -> str:
+    """Returns the mark of the first number that can be read in only one way, or else what the file suggests.
+
+    Raises `CellError` if nothing settles it.
+    """
+    ambiguous: list[str] = []
+    for text in texts:
+        if _AMBIGUOUS.fullmatch(text):
+            ambiguous.append(text)
         elif "." in text or "," in text:
-            if len(marks := [mark for mark in ".," if _exact(text, mark) is not None]) == 1:
+            marks = _possible_marks(text)
+            if len(marks) == 1:
                 return marks[0]
             if not marks:
-                # It is no number at all, and that is the fault to report.
-                return next((each[-4] for each in doubtful.values()), ".")
-    if not doubtful:
+                # It is no number at all. Choose a mark that suits the cells above, so that this one is reported.
+                return _separator(ambiguous[0]) if ambiguous else "."
+    if not ambiguous:
         return "."
-    index, text = next(iter(doubtful.items()))
-    mark, has_bare = text[-4], len(doubtful) < len(texts)
+    has_other_numbers = len(ambiguous) < len(texts)
+    if mark := _settle_ambiguous(ambiguous, delimiter, whole, has_other_numbers):
+        return mark
+    raise cells.error(texts.index(ambiguous[0]), _ambiguity_hint(ambiguous[0], whole))
+
+
+def _separator(ambiguous_text: str) -> str:
+    """Returns the point or comma of a number such as `1.234`."""
+    return ambiguous_text[-4]
+
+
+def _settle_ambiguous(ambiguous: list[str], delimiter: str, whole: bool, has_other_numbers: bool) -> str | None:
+    """Returns the decimal mark of a column whose only marks are in numbers such as `1.234`, or None if unclear."""
+    separator = _separator(ambiguous[0])
     # Where commas part the cells, or the file is JSON, a point is never put between thousands.
     points_are_decimal = delimiter in (",", "")
-    if mark == "." and points_are_decimal:
-        if not (whole and has_bare):
-            return "."
-    elif whole:
-        if points_are_decimal or has_bare or not all(each.endswith("000") for each in doubtful.values()):
-            return _OTHER[mark]
-    elif (mark, delimiter) in ((",", ";"), (".", "\t"), (".", "|")):
-        return mark
-    elif points_are_decimal and has_bare and any(each.endswith("0") for each in doubtful.values()):
+    if separator == "." and points_are_decimal:
+        return None if whole and has_other_numbers else "."
+    if whole:
+        if points_are_decimal or has_other_numbers or not all(text.endswith("000") for text in ambiguous):
+            return _OTHER_MARK[separator]
+        return None
+    if (separator, delimiter) in ((",", ";"), (".", "\t"), (".", "|")):
+        return separator
+    if points_are_decimal and has_other_numbers and any(text.endswith("0") for text in ambiguous):
         # Decimals are written either to a fixed width or without their last zeros, and these are neither.
         return "."
-    fraction = f"{text[:-4]}.{text[-3:]}0"
-    mend = f"Write it as {text.replace(mark, '')} or {fraction.removesuffix('.0000') if whole else fraction}"
-    raise cells.error(index, f"Its {mark!r} could mark thousands or decimals. {mend}")
+    return None
 
 
-def labels(cells: Cells) -> list[str]:
-    """Names or ids as text, blank where there is none. Raises `CellError`."""
-    texts = []
-    for index, value in enumerate(cells.values):
-        if isinstance(value, list | dict):
-            raise cells.error(index, "It must be a name or a number")
-        # pandas turns whole numbers into floats in a column with gaps.
-        text = "" if is_blank(value) else str(value).strip()
-        texts.append(text.removesuffix(".0") if text[:-2].removeprefix("-").isdigit() else text)
-    return texts
+def _ambiguity_hint(text: str, whole: bool) -> str:
+    separator = _separator(text)
+    as_thousands = text.replace(separator, "")
+    as_decimal = text.replace(separator, ".") + "0"
+    if whole:
+        as_decimal = as_decimal.removesuffix(".0000")
+    return f"Its {separator!r} could mark thousands or decimals. Write it as {as_thousands} or {as_decimal}"

@@ -1,70 +1,89 @@
-"""Reads what a row asks besides its tokens: its tenant, priority, adapter and limit on the answer."""
+"""Reads what a row gives besides its tokens and time: its tenant, priority, adapter and limit on the answer."""
 
 import unicodedata
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from testbed.workload.traces.cells.numbers import labels, whole_numbers
 from testbed.workload.traces.context import ReadContext
 from testbed.workload.traces.rows.columns import Columns
-from testbed.workload.traces.sources.base import Cells, shown
+from testbed.workload.traces.sources.base import Cells, short_repr
 from testbed.workload.workload import Column, Workload
 
 _UNNAMED_TENANT = "default"
 _MAX_PRIORITY = 1 << 31
 
 
-def with_terms(reading: ReadContext, workload: Workload, columns: Columns) -> Workload:
-    """Adds those that the trace has. `columns` has a row for each request. Raises `CellError`."""
+class NumberedNames(NamedTuple):
+    """A column of names as indices into the distinct ones. It has no indices if every name is blank."""
+
+    indices: Column | None = None
+    names: tuple[str, ...] = ()
+
+
+def with_attributes(context: ReadContext, workload: Workload, columns: Columns) -> Workload:
+    """Adds the attributes that the trace has. `columns` has a row for each request. Raises `CellError`."""
     if "tenant" in columns:
-        tenant, tenant_names = tenants(_one_spelling(reading, columns["tenant"]))
+        tenant, tenant_names = number_tenants(_unify_spellings(context, columns["tenant"]))
         workload = replace(workload, tenant=tenant, tenant_names=tenant_names)
     if "priority" in columns:
-        advice = "It must be a whole number. To do without priorities, add --trace-columns priority=none"
-        priority = whole_numbers(
-            columns["priority"].filled(0), columns.delimiter, -_MAX_PRIORITY, _MAX_PRIORITY, advice
-        )
+        hint = "It must be a whole number. To do without priorities, add --trace-columns priority=none"
+        priority = whole_numbers(columns["priority"].filled(0), columns.delimiter, -_MAX_PRIORITY, _MAX_PRIORITY, hint)
         workload = replace(workload, priority=priority)
     if "adapter" in columns:
-        adapter, adapter_names = adapters(labels(columns["adapter"]))
+        adapter, adapter_names = number_adapters(labels(columns["adapter"]))
         workload = replace(workload, adapter=adapter, adapter_names=adapter_names)
-    if (limits := columns.optional_counts("max_tokens")).any():
-        workload = replace(workload, max_tokens=np.maximum(limits, workload.output_tokens))
-    if "model" in columns and len(models := {str(name) for name in columns["model"].values if name}) > 1:
-        reading.warnings.append(
-            f"{columns['model'].name} names {len(models):,} models, whose requests all go to the one model. "
-            "Keep one model's rows to size it alone."
-        )
+    max_tokens = columns.optional_counts("max_tokens")
+    if max_tokens.any():
+        workload = replace(workload, max_tokens=np.maximum(max_tokens, workload.output_tokens))
+    if "model" in columns:
+        _warn_of_several_models(context, columns["model"])
     return workload
 
 
-def tenants(names: list[str]) -> tuple[Column | None, tuple[str, ...]]:
-    """Numbered in order of first arrival."""
+def number_tenants(names: list[str]) -> NumberedNames:
+    """Numbers the tenants in order of first arrival."""
     if not any(names):
-        return None, ()
-    return _numbered([name or _UNNAMED_TENANT for name in names], {})
+        return NumberedNames()
+    return _number([name or _UNNAMED_TENANT for name in names], {})
 
 
-def adapters(names: list[str]) -> tuple[Column | None, tuple[str, ...]]:
+def number_adapters(names: list[str]) -> NumberedNames:
     """Numbers the adapters. The base model, whose name is blank, is 0."""
-    return _numbered(names, {"": 0}) if any(names) else (None, ())
+    if not any(names):
+        return NumberedNames()
+    return _number(names, {"": 0})
 
 
-def _numbered(names: list[str], indices: dict[str, int]) -> tuple[Column, tuple[str, ...]]:
-    column = np.array([indices.setdefault(name, len(indices)) for name in names], dtype=np.int64)
+def _number(names: list[str], index_by_name: dict[str, int]) -> NumberedNames:
+    indices = np.array([index_by_name.setdefault(name, len(index_by_name)) for name in names], dtype=np.int64)
     # JSON can spell half of a surrogate pair, which could be neither printed nor stored.
-    return column, tuple(name.encode(errors="backslashreplace").decode() for name in indices)
+    return NumberedNames(indices, tuple(name.encode(errors="backslashreplace").decode() for name in index_by_name))
 
 
-def _one_spelling(reading: ReadContext, cells: Cells) -> list[str]:
-    """Names that differ only in letter case or in how Unicode spells them take the first one's form."""
+def _unify_spellings(context: ReadContext, cells: Cells) -> list[str]:
+    """Gives names that differ only in letter case, or in how Unicode spells them, the first one's form."""
     names = labels(cells)
-    firsts: dict[str, str] = {}
-    forms = {name: unicodedata.normalize("NFKC", name) for name in dict.fromkeys(names)}
-    spelling = {name: firsts.setdefault(form.casefold(), form) for name, form in forms.items()}
-    if other := next((name for name, form in forms.items() if spelling[name] != form), None):
-        reading.warnings.append(
-            f"Tenants that differ only in letter case, as {shown(spelling[other])} and {shown(other)} do, count as one."
+    first_spellings: dict[str, str] = {}
+    unified = {}
+    differ_in_case = []
+    for name in dict.fromkeys(names):
+        normalised = unicodedata.normalize("NFKC", name)
+        unified[name] = first_spellings.setdefault(normalised.casefold(), normalised)
+        if unified[name] != normalised:
+            differ_in_case.append(name)
+    if differ_in_case:
+        example = f"{short_repr(unified[differ_in_case[0]])} and {short_repr(differ_in_case[0])}"
+        context.warnings.append(f"Tenants that differ only in letter case, as {example} do, count as one.")
+    return [unified[name] for name in names]
+
+
+def _warn_of_several_models(context: ReadContext, cells: Cells) -> None:
+    models = {str(name) for name in cells.values if name}
+    if len(models) > 1:
+        context.warnings.append(
+            f"{cells.name} names {len(models):,} models, whose requests all go to the one model. "
+            "Keep one model's rows to size it alone."
         )
-    return [spelling[name] for name in names]

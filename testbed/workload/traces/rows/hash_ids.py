@@ -10,56 +10,63 @@ from testbed.workload.traces.sources.base import CellError, Cells, is_blank
 from testbed.workload.workload import Column, Prefix
 
 _ID = re.compile(r"""[^\s,;|\[\]()"']+""")
+_MAX_BLOCK_BITS = 40
 
 
 def id_counts(cells: Cells) -> Column:
-    """How many ids each row has. Raises `CellError`."""
-    counts = (
-        len(value if isinstance(value, list) else _ids(cells, index, value)) for index, value in enumerate(cells.values)
-    )
-    return np.fromiter(counts, np.int64, len(cells.values))
+    """Returns how many ids each row has. Raises `CellError`."""
+    counts = []
+    for index, value in enumerate(cells.values):
+        ids = value if isinstance(value, list) else _parse_ids(cells, index, value)
+        counts.append(len(ids))
+    return np.array(counts, dtype=np.int64)
 
 
 def read_prefixes(
-    reading: ReadContext, cells: Cells, inputs: Column, block_size: int | None, salts: list[str] | None
+    context: ReadContext, cells: Cells, inputs: Column, block_size: int | None, salts: list[str] | None
 ) -> list[Prefix] | None:
-    """The last id covers whatever is left of the prompt, so it is shared only up to the prompt's end.
+    """Returns each row's prefix, or None if no row has ids. Raises `InputError` and `CellError`.
 
     Without a `block_size`, it is told from how many ids the rows have. Rows with different `salts` share nothing.
-    Raises `InputError` and `CellError`.
     """
-    rows = [_ids(cells, index, value) for index, value in enumerate(cells.values)]
-    counts = np.fromiter(map(len, rows), np.int64, len(rows))
-    if not counts.any():
+    ids_by_row = [_parse_ids(cells, index, value) for index, value in enumerate(cells.values)]
+    counts = np.fromiter(map(len, ids_by_row), np.int64, len(ids_by_row))
+    has_ids = counts > 0
+    if not has_ids.any():
         return None
-    size = block_size or _block_size(reading, cells.name, counts[counts > 0], inputs[counts > 0])
-    most = -(-inputs // size)
-    if (counts > most).any():
-        at = int(np.argmax(counts > most))
-        cause = f"it has {counts[at]} {cells.name}, but {inputs[at]} tokens make {most[at]} of {size}"
-        mend = "If an id covers fewer tokens in this file, say how many with --trace-block-size"
-        raise CellError(cells.rows[at], f"{cause}. {mend}")
+    block_size = block_size or _infer_block_size(context, cells.name, counts[has_ids], inputs[has_ids])
+    blocks = -(-inputs // block_size)
+    if (counts > blocks).any():
+        index = int(np.argmax(counts > blocks))
+        cause = f"it has {counts[index]} {cells.name}, but {inputs[index]} tokens make {blocks[index]} of {block_size}"
+        hint = "If an id covers fewer tokens in this file, say how many with --trace-block-size"
+        raise CellError(cells.rows[index], f"{cause}. {hint}")
+    return _build_prefixes(ids_by_row, inputs.tolist(), block_size, salts or [""] * len(ids_by_row))
+
+
+def _build_prefixes(ids_by_row: list[list[Any]], lengths: list[int], block_size: int, salts: list[str]) -> list[Prefix]:
     identities: dict[tuple[int, int | str], int] = {}
+    root_by_salt = {"": -1}
     prefixes: list[Prefix] = []
-    roots = {"": -1}
-    for ids, length, salt in zip(rows, inputs.tolist(), salts or [""] * len(rows), strict=True):
-        prefix, identity, end = [], roots.setdefault(salt, -1 - len(roots)), 0
-        for name in ids:
+    for ids, length, salt in zip(ids_by_row, lengths, salts, strict=True):
+        prefix = []
+        identity = root_by_salt.setdefault(salt, -1 - len(root_by_salt))
+        end = 0
+        for block_id in ids:
             # An identity must stand for all that came before it too, even in a file whose ids do not.
-            identity = identities.setdefault((identity, name), len(identities))
-            end += size
+            identity = identities.setdefault((identity, block_id), len(identities))
+            end += block_size
             prefix.append((end, identity))
+        # The last id covers whatever is left of the prompt, so it is shared only up to the prompt's end.
         if end > length:
-            prefix[-1] = length, identity
+            prefix[-1] = (length, identity)
         prefixes.append(prefix)
     return prefixes
 
 
-def _ids(cells: Cells, index: int, value: Any) -> list[Any]:
+def _parse_ids(cells: Cells, index: int, value: Any) -> list[Any]:
     if isinstance(value, list):
-        if set(map(type, value)) <= {int, str}:
-            return value
-        if all(type(name) is int or (type(name) is float and name.is_integer()) for name in value):
+        if set(map(type, value)) <= {int, str} or all(map(_is_whole_number, value)):
             return value
     elif is_blank(value):
         return []
@@ -71,22 +78,44 @@ def _ids(cells: Cells, index: int, value: Any) -> list[Any]:
     raise cells.error(index, "It must be a list of ids")
 
 
-def _block_size(reading: ReadContext, name: str, counts: Column, inputs: Column) -> int:
-    """A file names either only the full blocks, or the last and partial one too."""
-    full = range(int((inputs // (counts + 1)).max()) + 1, int((inputs // counts).min()) + 1)
-    several = counts > 1
-    largest = ((inputs[several] - 1) // (counts[several] - 1)).min(initial=1 << 40)
-    begun = range(int((-(-inputs // counts)).max()), int(largest) + 1)
-    if len(sizes := {*full[:2], *begun[:2]}) == 1:
+def _is_whole_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())
+
+
+def _infer_block_size(context: ReadContext, column_name: str, counts: Column, inputs: Column) -> int:
+    """Returns the block size that fits every row. A file names either only the full blocks, or the partial one too."""
+    if_full_only = _sizes_for_full_blocks(counts, inputs)
+    if_partial_too = _sizes_with_partial_block(counts, inputs)
+    # Two of each are enough to tell none, one and several apart.
+    sizes = {*if_full_only[:2], *if_partial_too[:2]}
+    if len(sizes) == 1:
         return sizes.pop()
-    powers = [1 << bits for bits in range(41) if 1 << bits in full or 1 << bits in begun]
-    if len(powers) == 1:
-        reading.warnings.append(
-            f"Several block sizes fit the counts of {name}. An id is taken to cover {powers[0]} tokens, "
+    powers_of_two = [1 << bits for bits in range(_MAX_BLOCK_BITS + 1)]
+    fitting = [size for size in powers_of_two if size in if_full_only or size in if_partial_too]
+    if len(fitting) == 1:
+        context.warnings.append(
+            f"Several block sizes fit the counts of {column_name}. An id is taken to cover {fitting[0]} tokens, "
             "the only power of two among them."
         )
-        return powers[0]
-    raise reading.error(
-        f"{'several block sizes fit' if sizes else 'no block size fits'} the counts of {name}. Say how many tokens "
-        "an id covers with --trace-block-size, or do without prefixes with --trace-columns hash_ids=none"
+        return fitting[0]
+    problem = "several block sizes fit" if sizes else "no block size fits"
+    raise context.error(
+        f"{problem} the counts of {column_name}. Say how many tokens an id covers with --trace-block-size, "
+        "or do without prefixes with --trace-columns hash_ids=none"
     )
+
+
+def _sizes_for_full_blocks(counts: Column, inputs: Column) -> range:
+    """Returns the sizes for which every count is `floor(input / size)`."""
+    smallest = int((inputs // (counts + 1)).max()) + 1
+    largest = int((inputs // counts).min())
+    return range(smallest, largest + 1)
+
+
+def _sizes_with_partial_block(counts: Column, inputs: Column) -> range:
+    """Returns the sizes for which every count is `ceil(input / size)`."""
+    smallest = int((-(-inputs // counts)).max())
+    has_several = counts > 1
+    upper_bounds = (inputs[has_several] - 1) // (counts[has_several] - 1)
+    largest = int(upper_bounds.min(initial=1 << _MAX_BLOCK_BITS))
+    return range(smallest, largest + 1)

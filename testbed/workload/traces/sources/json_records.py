@@ -1,170 +1,212 @@
-"""JSON Lines and JSON files as grids."""
+"""JSON Lines and JSON files as named columns."""
 
 import json
 import re
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from testbed.config.tables import plain_name
 from testbed.errors import InputError
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.sources.base import Recogniser
+from testbed.workload.traces.sources.base import SAMPLE_SIZE, Recogniser
 
 # Comments, and the fences of text pasted from a chat, may stand between records.
 _GAP = r"(?:\s+|(?:#|//|```)[^\n]*)*+"
 _START = re.compile(_GAP + r'(?=\{\s*(?:["\'}/]|\w+\s*:|$)|\[\s*(?:[\[\]{/]|$|\d+\s*[,\]]|"[^"\n]*"\s*[,\]]))')
-_BELOW_A_TITLE = re.compile(r'(?:[^\n,;\t|]*\n){1,5}?(?=\[?\{")')
+_START_BELOW_TITLE = re.compile(r'(?:[^\n,;\t|]*\n){1,5}?(?=\[?\{")')
 # Commas between records are taken as spaces, so that an array and lines of objects read alike.
-_BETWEEN = re.compile(r"(?:[\s,]+|(?:#|//|```)[^\n]*)*+")
-_DEEPEST = 4
+_SEPARATOR = re.compile(r"(?:[\s,]+|(?:#|//|```)[^\n]*)*+")
+_MAX_FLATTENED_DEPTH = 4
 # Fields beside a list of rows that say how to read those rows.
-_OF_EVERY_ROW = ("blocksize", "timeunit", "timestampunit")
+_FILE_WIDE_FIELDS = ("blocksize", "timeunit", "timestampunit")
 _MAX_FIELDS = 10_000
+
+_Record = dict[str, Any]
+
+
+class _RowGroup(NamedTuple):
+    """The records that have the same fields, in the same order."""
+
+    rows: list[int]
+    values: list[tuple[Any, ...]]
+    # By a column's index, where it is among a record's values.
+    positions: dict[int, int]
 
 
 def json_start(text: str) -> int | None:
-    """Where the JSON begins, or None if the text is something else, such as a table below `[a title]`."""
-    return match.end() if (match := _START.match(text) or _BELOW_A_TITLE.match(text)) else None
+    """Returns where the JSON begins, or None if the text is something else, such as a table below `[a title]`."""
+    match = _START.match(text) or _START_BELOW_TITLE.match(text)
+    return match.end() if match else None
 
 
 class JsonSource:
-    """A record is an object. Its fields are the columns, and those of an inner object have names with dots."""
+    """JSON objects as rows. Their fields are the columns, and those of an inner object have names with dots."""
 
     delimiter = ""
 
-    def __init__(self, reading: ReadContext, text: str, start: int, recognise: Recogniser) -> None:
-        self._reading, self._text = reading, text
+    def __init__(self, context: ReadContext, text: str, start: int, recognise: Recogniser) -> None:
+        """Reads only the first two records, which is enough to tell the format."""
+        self._context = context
+        self._text = text
         self._recognise = recognise
         self._in_array = text[start] == "["
         # Where each record starts in the text, unless they all lie in one object.
         self._offsets = array("q")
-        self._records = self._parse(start)
-        self._head = list(islice(self._records, 2))
-        if not self._head:
-            raise reading.error(f"it holds no {reading.items}")
-        self.first = self._head[0]
-        self.has_several = len(self._head) > 1
+        self._unread_records = self._parse(start)
+        self._first_records = list(islice(self._unread_records, 2))
+        if not self._first_records:
+            raise context.error(f"it holds no {context.items}")
+        self.first_record = self._first_records[0]
+        self.has_several_records = len(self._first_records) > 1
         self.kind = "JSON" if self._in_array else "JSON Lines"
         self.names: list[str] = []
-        # Rows that have the same fields are kept together: their numbers, their values, and each column's position.
-        self._shapes: dict[tuple[str, ...], tuple[list[int], list[tuple[Any, ...]], dict[int, int]]] = {}
-        self._count = 0
+        # By a field's plain name, and how many of that name its record has had.
+        self._column_indices: dict[tuple[str, int], int] = {}
+        self._groups: dict[tuple[str, ...], _RowGroup] = {}
+        self._num_rows = 0
 
-    def load(self) -> "JsonSource":
+    def load(self) -> None:
         """Reads the rest of the records, and so fills `names`."""
-        records = chain(self._head, self._records)
-        if not self.has_several and (inner := self._inner_records()) is not None:
-            self._reading.check_count(len(inner))
-            records, self.kind = chain(inner), "JSON"
-            del self._offsets[:]
-        indices: dict[tuple[str, int], int] = {}
-        for row, record in enumerate(records):
+        for row, record in enumerate(self._all_records()):
             if dict in map(type, record.values()):
-                record = dict(_flattened(record, "", _DEEPEST))
-            if (fields := tuple(record)) not in self._shapes:
-                self._shapes[fields] = [], [], self._positions(fields, indices)
-            rows, values, _ = self._shapes[fields]
-            rows.append(row)
-            values.append(tuple(record.values()))
-            self._count = row + 1
-        return self
+                record = dict(_flatten(record, "", _MAX_FLATTENED_DEPTH))
+            fields = tuple(record)
+            if fields not in self._groups:
+                self._groups[fields] = _RowGroup([], [], self._add_columns(fields))
+            group = self._groups[fields]
+            group.rows.append(row)
+            group.values.append(tuple(record.values()))
+            self._num_rows = row + 1
 
     def columns(self, indices: Sequence[int]) -> list[list[Any]]:
-        columns: list[list[Any]] = [[None] * self._count for _ in indices]
-        for rows, values, positions in self._shapes.values():
+        columns: list[list[Any]] = [[None] * self._num_rows for _ in indices]
+        for group in self._groups.values():
             for column, index in zip(columns, indices, strict=True):
-                if (position := positions.get(index)) is not None:
-                    for row, own in zip(rows, values, strict=True):
-                        column[row] = own[position]
+                position = group.positions.get(index)
+                if position is None:
+                    continue
+                for row, values in zip(group.rows, group.values, strict=True):
+                    column[row] = values[position]
         return columns
 
     def sample(self, index: int) -> list[Any]:
-        _, values, positions = next(iter(self._shapes.values()))
-        return [own[positions[index]] for own in values[:20]] if index in positions else []
+        group = next(iter(self._groups.values()))
+        if index not in group.positions:
+            return []
+        return [values[group.positions[index]] for values in group.values[:SAMPLE_SIZE]]
 
     def place(self, row: int) -> str:
         if not self._offsets:
             return f"record {row + 1}"
-        line = f"line {self._line(self._offsets[row])}"
+        line = f"line {self._line_at(self._offsets[row])}"
         return f"{line}, record {row + 1}" if self._in_array else line
 
-    def _line(self, offset: int) -> int:
+    def _line_at(self, offset: int) -> int:
         return self._text.count("\n", 0, offset) + 1
 
-    def _positions(self, fields: tuple[str, ...], indices: dict[tuple[str, int], int]) -> dict[int, int]:
-        """Spellings of a name are one column, unless one record has two of them."""
-        positions, seen = {}, Counter[str]()
+    def _add_columns(self, fields: tuple[str, ...]) -> dict[int, int]:
+        """Adds a column for each new field, and returns each field's position by its column's index.
+
+        Spellings of a name are one column, unless one record has two of them.
+        """
+        positions = {}
+        occurrences: Counter[str] = Counter()
         for position, field in enumerate(fields):
             name = plain_name(field)
-            seen[name] += 1
-            if (index := indices.setdefault((name, seen[name]), len(indices))) == len(self.names):
+            occurrences[name] += 1
+            key = (name, occurrences[name])
+            if key not in self._column_indices:
+                self._column_indices[key] = len(self.names)
                 self.names.append(field.strip())
-            positions[index] = position
+            positions[self._column_indices[key]] = position
         if len(self.names) > _MAX_FIELDS:
-            raise self._reading.error(f"it has over {_MAX_FIELDS:,} different fields. Write one object a request")
+            raise self._context.error(f"it has over {_MAX_FIELDS:,} different fields. Write one object a request")
         return positions
 
-    def _inner_records(self) -> list[dict[str, Any]] | None:
-        """The rows of a lone object that holds a list of them, or a column in each field as pandas writes it."""
-        fields = self.first
-        sizes = {len(value) if isinstance(value, list | dict) else -1 for value in fields.values()}
-        roles = self._recognise(list(fields))
-        if "input" in roles and len(sizes) == 1 and -1 not in sizes:
-            self._reading.check_count(min(sizes))
-            columns = [value.values() if isinstance(value, dict) else value for value in fields.values()]
-            return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
-        lists = [value for value in fields.values() if isinstance(value, list) and set(map(type, value)) == {dict}]
-        # A list of conversations may itself be called `conversations`.
-        lists = [rows for rows in lists if not roles - {"time"} or "messages" in self._roles_in(rows[0])]
+    def _all_records(self) -> Iterable[_Record]:
+        inner = None if self.has_several_records else self._inner_records()
+        if inner is None:
+            return chain(self._first_records, self._unread_records)
+        self._context.check_count(len(inner))
+        self.kind = "JSON"
+        del self._offsets[:]
+        return inner
+
+    def _inner_records(self) -> list[_Record] | None:
+        """Returns the rows of a lone object that holds a list of them, or a column in each field as pandas writes."""
+        outer = self.first_record
+        roles = self._recognise(list(outer))
+        if "input" in roles and _holds_columns(outer):
+            columns = [value.values() if isinstance(value, dict) else value for value in outer.values()]
+            self._context.check_count(len(columns[0]))
+            return [dict(zip(outer, row, strict=True)) for row in zip(*columns, strict=True)]
+        lists = [value for value in outer.values() if isinstance(value, list) and set(map(type, value)) == {dict}]
+        if roles - {"time"}:
+            # The object looks like a request, but a list of conversations may itself be called `conversations`.
+            lists = [records for records in lists if "messages" in self._recognise(list(records[0]))]
         if len(lists) != 1:
             return None
-        shared = {name: value for name, value in fields.items() if plain_name(name) in _OF_EVERY_ROW}
-        return [shared | record for record in lists[0]] if shared else lists[0]
+        file_wide = {name: value for name, value in outer.items() if plain_name(name) in _FILE_WIDE_FIELDS}
+        if file_wide:
+            return [file_wide | record for record in lists[0]]
+        return lists[0]
 
-    def _roles_in(self, record: dict[str, Any]) -> set[str]:
-        return self._recognise(list(record))
-
-    def _parse(self, at: int) -> Iterator[dict[str, Any]]:
-        """One record at a time, so that each has a line and a file with too many is dropped at the limit."""
-        text, decode, is_open = self._text, json.JSONDecoder().raw_decode, False
-        while (at := _skip(text, at)) < len(text):
-            if text[at] == ("]" if is_open else "["):
-                at, is_open = at + 1, not is_open
+    def _parse(self, offset: int) -> Iterator[_Record]:
+        """Yields one record at a time, so that each has a line and a file with too many is dropped at the limit."""
+        text = self._text
+        decode = json.JSONDecoder().raw_decode
+        array_is_open = False
+        while (offset := _skip_separator(text, offset)) < len(text):
+            if text[offset] == ("]" if array_is_open else "["):
+                offset += 1
+                array_is_open = not array_is_open
                 continue
-            if text[at] != "{":
+            if text[offset] != "{":
                 cause = 'not valid JSON for a trace. Each request is one object, as in {"input_tokens": 5, ...}'
-                raise self._reading.error(cause, f"line {self._line(at)}")
-            self._offsets.append(at)
+                raise self._context.error(cause, f"line {self._line_at(offset)}")
+            self._offsets.append(offset)
             try:
-                record, at = decode(text, at)
+                record, offset = decode(text, offset)
             except (ValueError, RecursionError) as error:
-                raise self._invalid(error, at) from None
-            if len(self._offsets) == 2 and not is_open:
-                self._reading.check_count(text.count("\n{") + 1)
-            self._reading.check_count(len(self._offsets))
+                raise self._invalid_json_error(error, offset) from None
+            # The second record shows that this is JSON Lines, whose records can be counted without parsing them.
+            if len(self._offsets) == 2 and not array_is_open:
+                self._context.check_count(text.count("\n{") + 1)
+            self._context.check_count(len(self._offsets))
             yield record
-        if is_open:
-            raise self._reading.error("not valid JSON: the array is never closed, so the file may be cut short")
+        if array_is_open:
+            raise self._context.error("not valid JSON: the array is never closed, so the file may be cut short")
 
-    def _invalid(self, error: Exception, start: int) -> InputError:
+    def _invalid_json_error(self, error: Exception, record_offset: int) -> InputError:
+        line = self._line_at(record_offset)
         if not isinstance(error, json.JSONDecodeError):
-            cause = "not valid JSON: a number is too long, or values are nested too deeply. Mend that record"
-            return self._reading.error(cause, f"line {self._line(start)}")
+            cause = "not valid JSON: a number is too long, or values are nested too deeply. Correct that record"
+            return self._context.error(cause, f"line {line}")
         # A line that is cut short is noticed only at the start of the next.
-        line = self._line(start) if error.colno == 1 and not self._in_array else error.lineno
-        return self._reading.error(f"not valid JSON: {error.msg.removesuffix(' at')}. Mend that line", f"line {line}")
+        is_cut_short = error.colno == 1 and not self._in_array
+        if not is_cut_short:
+            line = error.lineno
+        cause = f"not valid JSON: {error.msg.removesuffix(' at')}. Correct that line"
+        return self._context.error(cause, f"line {line}")
 
 
-def _skip(text: str, at: int) -> int:
-    return match.end() if (match := _BETWEEN.match(text, at)) else at
+def _holds_columns(record: _Record) -> bool:
+    """Whether every field is a list or an object, and all have one size."""
+    values = record.values()
+    return all(isinstance(value, list | dict) for value in values) and len(set(map(len, values))) == 1
 
 
-def _flattened(record: dict[str, Any], outer: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _skip_separator(text: str, offset: int) -> int:
+    match = _SEPARATOR.match(text, offset)
+    return match.end() if match else offset
+
+
+def _flatten(record: _Record, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
     for name, value in record.items():
         if isinstance(value, dict) and depth:
-            yield from _flattened(value, f"{outer}{name}.", depth - 1)
+            yield from _flatten(value, f"{prefix}{name}.", depth - 1)
         else:
-            yield outer + name, value
+            yield prefix + name, value

@@ -1,6 +1,7 @@
-"""Opens any file of rows as a grid. Every table that testbed reads comes through here."""
+"""Opens any file of rows as a `TableSource`. Every table that testbed reads comes through here."""
 
 import re
+from typing import NamedTuple
 
 from testbed.config.tables import as_text, read_bytes
 from testbed.workload.traces.context import ReadContext
@@ -9,17 +10,25 @@ from testbed.workload.traces.sources.delimited import DelimitedSource
 from testbed.workload.traces.sources.json_records import JsonSource, json_start
 
 
-def open_table(reading: ReadContext, recognise: Recogniser) -> tuple[TableSource, bytes]:
-    """Returns the grid and the file's bytes. A `JsonSource` has yet to be loaded. Raises `InputError`."""
-    content, stored = read_bytes(reading.path, reading.flag)
+class OpenedTable(NamedTuple):
+    """A source, and its file's bytes as they are on disk."""
+
+    source: TableSource
+    stored_bytes: bytes
+
+
+def open_table(context: ReadContext, recognise: Recogniser) -> OpenedTable:
+    """Opens the file in the syntax that its content shows. A `JsonSource` has yet to be loaded. Raises `InputError`."""
+    content, stored_bytes = read_bytes(context.path, context.flag)
     if content.startswith(b"PAR1"):
         from testbed.workload.traces.sources.parquet import ParquetSource
 
-        return ParquetSource(reading, content), stored
-    text = as_text(content, reading.path, reading.flag)
+        return OpenedTable(ParquetSource(context, content), stored_bytes)
+    text = as_text(content, context.path, context.flag)
     del content
     if not re.search(r"\S", text):
-        raise reading.error(f"it is empty, so it holds no {reading.items}")
-    if (start := json_start(text)) is None:
-        return DelimitedSource(reading, text, recognise), stored
-    return JsonSource(reading, text, start, recognise), stored
+        raise context.error(f"it is empty, so it holds no {context.items}")
+    start = json_start(text)
+    if start is None:
+        return OpenedTable(DelimitedSource(context, text, recognise), stored_bytes)
+    return OpenedTable(JsonSource(context, text, start, recognise), stored_bytes)

@@ -1,0 +1,48 @@
+"""The trace formats. To add one, write a file here with `matches` and `read`, and give it a line in `FORMATS`.
+
+`vidur.py` is the shortest example of a table with one request a row, and `vllm_bench.py` reads a nested JSON document.
+"""
+
+from typing import Protocol
+
+from testbed.workload.trace import Trace
+from testbed.workload.traces.formats import (
+    azure,
+    bailian,
+    burstgpt,
+    mooncake,
+    sharegpt,
+    stored_run,
+    table,
+    unsupported,
+    vidur,
+    vllm_bench,
+)
+from testbed.workload.traces.trace_file import TraceFile
+
+
+class TraceFormat(Protocol):
+    """What a format's module has. Both may raise `InputError`, and `CellError` for a row of `file.columns`."""
+
+    def matches(self, file: TraceFile) -> bool:
+        """Whether the file is in this format."""
+
+    def read(self, file: TraceFile) -> Trace:
+        """Returns the file's requests in order of time, with the first at 0."""
+
+
+# The first that matches reads the file.
+FORMATS: tuple[TraceFormat, ...] = (
+    # Documents, told by `file.first_record` or `file.source`. They come first, since `file.columns` would refuse them.
+    stored_run,
+    vllm_bench,
+    unsupported,
+    # Tables, told by their columns.
+    sharegpt,
+    azure,
+    vidur,
+    burstgpt,
+    bailian,
+    mooncake,
+    table,
+)

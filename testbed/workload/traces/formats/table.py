@@ -1,0 +1,13 @@
+"""Any other table with an input and an output column."""
+
+from testbed.workload.trace import Trace
+from testbed.workload.traces.rows.table_format import TableFormat
+from testbed.workload.traces.trace_file import TraceFile
+
+
+def matches(file: TraceFile) -> bool:
+    return True
+
+
+def read(file: TraceFile) -> Trace:
+    return file.read_rows(TableFormat(f"{file.source.kind} table"))
