@@ -17,7 +17,10 @@ _MIN_RATE = 1e-6
 
 
 class BenchLoad(BaseModel):
-    """The dataset's keys are there only from `--metadata`, `vllm bench sweep` or SGLang's version of the benchmark."""
+    """The keys of a result that describe its load.
+
+    The dataset's keys are there only from `--metadata`, `vllm bench sweep` or SGLang's version of the benchmark.
+    """
 
     backend: str | None = None
     request_rate: float = Field(math.inf, ge=_MIN_RATE)
@@ -36,13 +39,13 @@ class BenchLoad(BaseModel):
     @field_validator("request_rate", mode="before")
     @classmethod
     def _read_self_timed(cls, value: Any) -> Any:
-        """For a dataset that brings its own times, SGLang writes `trace` where vLLM leaves `inf`."""
+        """Reads SGLang's `trace`, for a dataset that has times, as the `inf` that vLLM leaves there."""
         return math.inf if value == "trace" else value
 
     @model_validator(mode="before")
     @classmethod
     def _check_task(cls, content: Any) -> Any:
-        """Comes first, since the result of another task lacks keys that would be asked for instead."""
+        """Refuses the result of another task. It runs first, or the keys that one lacks would be reported."""
         if isinstance(content, dict):
             backend = str(content.get("backend") or content.get("endpoint_type"))
             if any(task in backend for task in _OTHER_TASKS):
@@ -79,7 +82,9 @@ class BenchLoad(BaseModel):
         """Names the key which shows that prompts began alike, if one does."""
         if self.random_prefix_len:
             return f"random_prefix_len {self.random_prefix_len}"
-        return f"dataset_name {self.dataset_name}" if self.dataset_name in _DATASETS_WITH_PREFIXES else None
+        if self.dataset_name in _DATASETS_WITH_PREFIXES:
+            return f"dataset_name {self.dataset_name}"
+        return None
 
     def draw_arrivals_ns(self, count: int) -> Column:
         """Draws arrival times by the benchmark's rule, for a result that lacks the real ones."""
@@ -93,13 +98,16 @@ class BenchLoad(BaseModel):
             spaced = np.linspace if self.ramp_up_strategy == "linear" else np.geomspace
             gaps_s = gaps / spaced(self.ramp_up_start_rps, self.ramp_up_end_rps, count)
         else:
-            # The benchmark stretches its gaps to give exactly the rate.
+            # The benchmark scales its gaps to give exactly the rate.
             gaps_s = gaps / (gaps.mean() or 1) / self.request_rate
         times_s = np.cumsum(gaps_s)
         return np.rint((times_s - times_s[0]) * NS_PER_S).astype(np.int64)
 
 
 def describe_error(error: ValidationError) -> str:
-    """Names the first faulty key of a result, and what is wrong with it."""
+    """Names the first invalid key of a result, and what is wrong with it."""
     first = error.errors()[0]
-    return ": ".join([*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")])
+    message = first["msg"].removeprefix("Value error, ")
+    if first["loc"]:
+        return f"{first['loc'][0]}: {message}"
+    return message

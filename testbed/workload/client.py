@@ -26,83 +26,98 @@ class Client:
         hopeless: Callable[[Request], bool] | None = None,
         in_batches: bool = False,
     ) -> None:
-        """Nothing is sent after `stop_ns`, and no conversation begins once `hopeless` says so of an answer.
+        """Nothing is sent after `stop_ns`, and no conversation begins once `hopeless` is true of an answer.
 
-        `in_batches`, a slot is used again only when all are free.
+        With `in_batches`, a slot is used again only when all are free.
         """
-        self._batch = (max_concurrency or 1) if in_batches else 1
-        self._freed = 0
-        self._hopeless = hopeless
         self.workload = workload
         # How many requests it sends in all.
         self.count = len(workload)
-        self._limited = max_concurrency is not None and max_concurrency < self.count
-        self._converses = workload.pause_ns is not None
-        self.closed_loop = self._limited and workload.rate is None
         self.sent = 0
-        self._due_ns, self._sent_ns = array("q", [-1]) * self.count, array("q", [-1]) * self.count
+        self._hopeless = hopeless
         self._stop_ns = stop_ns or NEVER
-        # When each unused slot became free.
-        self._slots = deque([0] * (max_concurrency or 0) if self._limited else ())
-        # The next row that waits for no other, and the later turns that are due, with their times.
-        self._opener = 0
-        self._turns: list[tuple[int, int]] = []
+        self._is_limited = max_concurrency is not None and max_concurrency < self.count
+        self._has_turns = workload.pause_ns is not None
+        self.closed_loop = self._is_limited and workload.rate is None
         # Whether anything that it sends waits for an answer.
-        self.listens = self._limited or self._converses
-        self._upcoming = self._next()
+        self.listens = self._is_limited or self._has_turns
+        self._due_ns = array("q", [-1]) * self.count
+        self._sent_ns = array("q", [-1]) * self.count
+        # When each unused slot became free.
+        self._free_slots_ns: deque[int] = deque()
+        if max_concurrency and self._is_limited:
+            self._free_slots_ns += [0] * max_concurrency
+        self._batch_size = 1
+        if max_concurrency and in_batches:
+            self._batch_size = max_concurrency
+        self._num_slots_freed = 0
+        # The next row that waits for no other.
+        self._next_first_turn = 0
+        # A heap of the later turns whose previous answer has come, as `(due_ns, index)`.
+        self._later_turns: list[tuple[int, int]] = []
+        self._upcoming = self._find_upcoming()
 
     def next_send_ns(self) -> int | None:
-        """None if nothing can be sent until an answer comes, or nothing is left."""
+        """Returns when the next request leaves, or None if that waits for an answer or nothing is left."""
         send_ns = self._upcoming[0]
-        return send_ns if send_ns < NEVER and send_ns <= self._stop_ns else None
+        if send_ns < NEVER and send_ns <= self._stop_ns:
+            return send_ns
+        return None
 
     def send(self, now_ns: int) -> int:
         """Returns the index of the request that leaves."""
         _, due_ns, index = self._upcoming
-        opens = index == self._opener
-        if opens:
-            self._opener += 1
-            while self._converses and self.workload.follows(self._opener):
-                self._opener += 1
+        is_first_turn = index == self._next_first_turn
+        if is_first_turn:
+            self._next_first_turn += 1
+            while self._has_turns and self.workload.follows(self._next_first_turn):
+                self._next_first_turn += 1
         else:
-            heapq.heappop(self._turns)
-        if self._limited and (opens or not self.closed_loop):
-            self._slots.popleft()
-        self._due_ns[index], self._sent_ns[index] = now_ns if self.closed_loop else due_ns, now_ns
+            heapq.heappop(self._later_turns)
+        if self._is_limited and (is_first_turn or not self.closed_loop):
+            self._free_slots_ns.popleft()
+        self._due_ns[index] = now_ns if self.closed_loop else due_ns
+        self._sent_ns[index] = now_ns
         self.sent += 1
-        self._upcoming = self._next()
+        self._upcoming = self._find_upcoming()
         return index
 
     def finished(self, request: Request, now_ns: int) -> None:
-        """A conversation goes on however its turn ended."""
+        """Frees the request's slot, and makes its conversation's next turn due, however this one ended."""
         if self._hopeless and self._hopeless(request):
-            self.count, self._hopeless = self._opener, None
-            self._upcoming = self._next()
+            self.count = self._next_first_turn
+            self._hopeless = None
+            self._upcoming = self._find_upcoming()
         if not self.listens:
             return
-        index = request.id
-        goes_on = self.workload.follows(index + 1)
-        if goes_on and self.workload.pause_ns is not None:
-            heapq.heappush(self._turns, (now_ns + self.workload.pause_ns.item(index + 1), index + 1))
-        if self._limited and not (goes_on and self.closed_loop):
-            self._freed += 1
-            if not self._freed % self._batch:
-                self._slots += [now_ns] * self._batch
-        self._upcoming = self._next()
+        next_index = request.id + 1
+        has_next_turn = self.workload.follows(next_index)
+        if has_next_turn and self.workload.pause_ns is not None:
+            heapq.heappush(self._later_turns, (now_ns + self.workload.pause_ns.item(next_index), next_index))
+        keeps_slot = has_next_turn and self.closed_loop
+        if self._is_limited and not keeps_slot:
+            self._num_slots_freed += 1
+            if self._num_slots_freed % self._batch_size == 0:
+                self._free_slots_ns += [now_ns] * self._batch_size
+        self._upcoming = self._find_upcoming()
 
     def times_ns(self) -> tuple[Column, Column]:
-        """When each row was due, and when it left, or -1."""
+        """Returns when each row was due, and when it left, or -1."""
         return np.frombuffer(self._due_ns, dtype=np.int64), np.frombuffer(self._sent_ns, dtype=np.int64)
 
-    def _next(self) -> tuple[int, int, int]:
-        """When the next request can leave, when it is due, and its index."""
-        index = self._opener
+    def _find_upcoming(self) -> tuple[int, int, int]:
+        """Returns `(send_ns, due_ns, index)` of the next request. A plain tuple, since every request makes two."""
+        index = self._next_first_turn
         due_ns = self.workload.arrival_ns.item(index) if index < self.count else NEVER
         if not self.listens:
             return due_ns, due_ns, index
-        free_ns = (self._slots[0] if self._slots else NEVER) if self._limited else 0
-        best = max(due_ns, free_ns), due_ns, index
-        if self._turns:
-            due_ns, index = self._turns[0]
-            best = min(best, (due_ns if self.closed_loop else max(due_ns, free_ns), due_ns, index))
-        return best
+        slot_free_ns = 0
+        if self._is_limited:
+            slot_free_ns = self._free_slots_ns[0] if self._free_slots_ns else NEVER
+        first_turn = (max(due_ns, slot_free_ns), due_ns, index)
+        if not self._later_turns:
+            return first_turn
+        due_ns, index = self._later_turns[0]
+        # In a closed loop, a conversation has kept its slot.
+        send_ns = due_ns if self.closed_loop else max(due_ns, slot_free_ns)
+        return min(first_turn, (send_ns, due_ns, index))

@@ -11,63 +11,92 @@ from testbed.workload.source import LoadSource
 from testbed.workload.workload import Column, Workload
 
 _BLOCK_SIZE = 16
-_WINDOWS_S = {"second": 1, "minute": 60}
 
 
 def describe_source(settings: Settings) -> Iterator[dict[str, Any]]:
-    """Once for each rate. Raises `InputError`."""
+    """Yields the figures of the load at each of its rates. Raises `InputError`."""
     source = LoadSource(settings)
+    format_name = source.trace.format if source.trace else "Synthetic"
     for rate in settings.request_rate or (None,):
         source.check_rate(rate)
         figures = describe_workload(source.workload(rate, settings.seed))
-        yield {"format": source.trace.format if source.trace else "Synthetic", **figures, "warnings": source.warnings}
+        yield {"format": format_name, **figures, "warnings": source.warnings}
 
 
 def describe_workload(workload: Workload) -> dict[str, Any]:
-    """Later turns of a conversation are placed as if answers took no time."""
+    """Returns a workload's figures. Later turns of a conversation are placed as if answers took no time."""
     times_ns = np.sort(workload.earliest_ns())
-    span_ns = int(times_ns[-1] - times_ns[0])
-    gaps = np.diff(workload.arrival_ns[workload.openers]).astype(float)
-    figures: dict[str, Any] = {
+    return {
         "requests": len(workload),
-        "conversations": None if workload.session is None else len(np.unique(workload.session[workload.session >= 0])),
-        "duration": span_ns / NS_PER_S,
+        "conversations": _count_sessions(workload),
+        "duration": int(times_ns[-1] - times_ns[0]) / NS_PER_S,
         "request_rate": workload.rate,
+        "peak_second_rate": _peak_rate(times_ns, window_s=1),
+        "peak_minute_rate": _peak_rate(times_ns, window_s=60),
+        "burstiness": _burstiness(workload),
+        **_length_figures("input", workload.input_tokens),
+        **_length_figures("output", workload.output_tokens),
+        "reusable_prefix_share": _reusable_tokens(workload) / int(workload.input_tokens.sum()),
+        "tenants": _requests_by_tenant(workload),
     }
-    for name, seconds in _WINDOWS_S.items():
-        within = np.searchsorted(times_ns, times_ns + seconds * NS_PER_S) - np.arange(len(times_ns))
-        figures[f"peak_{name}_rate"] = int(within.max()) / seconds if span_ns >= seconds * NS_PER_S else None
-    # The shape of the Gamma distribution with the same mean and variance, as `--burstiness` takes it.
-    even = len(gaps) < 2 or gaps.std() <= 1
-    figures["burstiness"] = None if even else float(gaps.mean() ** 2 / gaps.var())
-    for name, lengths in (("input", workload.input_tokens), ("output", workload.output_tokens)):
-        figures[f"total_{name}_tokens"] = int(lengths.sum())
-        figures |= {f"{statistic}_{name}_tokens": value for statistic, value in _statistics(lengths).items()}
-    figures["reusable_prefix_share"] = _reusable_tokens(workload) / figures["total_input_tokens"]
-    counts = (
-        np.bincount(workload.tenant, minlength=len(workload.tenant_names)).tolist()
-        if workload.tenant is not None
-        else []
-    )
-    return figures | {"tenants": dict(zip(workload.tenant_names, counts, strict=True))}
 
 
-def _statistics(lengths: Column) -> dict[str, float]:
+def _count_sessions(workload: Workload) -> int | None:
+    if workload.session is None:
+        return None
+    return len(np.unique(workload.session[workload.session >= 0]))
+
+
+def _peak_rate(times_ns: Column, window_s: int) -> float | None:
+    """Returns the requests per second in the busiest window, or None if the run is shorter than one."""
+    window_ns = window_s * NS_PER_S
+    if times_ns[-1] - times_ns[0] < window_ns:
+        return None
+    counts = np.searchsorted(times_ns, times_ns + window_ns) - np.arange(len(times_ns))
+    return int(counts.max()) / window_s
+
+
+def _burstiness(workload: Workload) -> float | None:
+    """Returns the shape of the Gamma distribution with the gaps' mean and variance, as `--burstiness` takes it."""
+    gaps_ns = np.diff(workload.arrival_ns[workload.openers]).astype(float)
+    if len(gaps_ns) < 2 or gaps_ns.std() <= 1:
+        return None
+    return float(gaps_ns.mean() ** 2 / gaps_ns.var())
+
+
+def _length_figures(name: str, lengths: Column) -> dict[str, float]:
     median, p90, p99 = np.quantile(lengths, [0.5, 0.9, 0.99]).tolist()
-    return {"mean": float(lengths.mean()), "median": median, "p90": p90, "p99": p99, "max": int(lengths.max())}
+    return {
+        f"total_{name}_tokens": int(lengths.sum()),
+        f"mean_{name}_tokens": float(lengths.mean()),
+        f"median_{name}_tokens": median,
+        f"p90_{name}_tokens": p90,
+        f"p99_{name}_tokens": p99,
+        f"max_{name}_tokens": int(lengths.max()),
+    }
+
+
+def _requests_by_tenant(workload: Workload) -> dict[str, int]:
+    if workload.tenant is None:
+        return {}
+    counts = np.bincount(workload.tenant, minlength=len(workload.tenant_names))
+    return dict(zip(workload.tenant_names, counts.tolist(), strict=True))
 
 
 def _reusable_tokens(workload: Workload) -> int:
-    """What one cache of unbounded size would hit, in whole blocks, with requests run one at a time."""
-    computed: dict[Hashable, int] = {}
+    """Returns what one cache of unbounded size would hit, in whole blocks, with requests run one at a time."""
+    cached_ends: dict[Hashable, int] = {}
     total = 0
     lengths = zip(workload.input_tokens.tolist(), workload.output_tokens.tolist(), strict=True)
-    for prefix, (prompt, answer) in zip(workload.prefixes or (), lengths, strict=False):
-        reach = start = 0
-        for end, identity in prefix:
-            before = computed.get(identity, 0)
-            if reach == start:
-                reach = max(reach, min(end, before))
-            computed[identity], start = max(before, min(end, prompt + answer - 1)), end
-        total += min(reach, prompt - 1) // _BLOCK_SIZE * _BLOCK_SIZE
+    for prefix, (prompt_tokens, answer_tokens) in zip(workload.prefixes or (), lengths, strict=False):
+        computed_tokens = prompt_tokens + answer_tokens - 1
+        hit_tokens = segment_start = 0
+        for segment_end, identity in prefix:
+            cached_end = cached_ends.get(identity, 0)
+            # A hit goes on only if it has covered all the segments so far.
+            if hit_tokens == segment_start:
+                hit_tokens = max(hit_tokens, min(segment_end, cached_end))
+            cached_ends[identity] = max(cached_end, min(segment_end, computed_tokens))
+            segment_start = segment_end
+        total += min(hit_tokens, prompt_tokens - 1) // _BLOCK_SIZE * _BLOCK_SIZE
     return total

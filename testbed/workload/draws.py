@@ -10,6 +10,8 @@ from testbed.workload.workload import Column
 
 
 class Stream(IntEnum):
+    """The quantities that are drawn. Their numbers are part of the seed, so they must not change."""
+
     TENANT = 1
     TURNS = 2
     INPUT = 3
@@ -25,25 +27,28 @@ def generator(seed: int, stream: Stream, tenant: int = 0) -> np.random.Generator
     return np.random.default_rng([seed, stream, tenant])
 
 
-def draw(spread: DistributionSpec, rng: np.random.Generator, count: int) -> Column:
-    if spread.low == spread.high:
-        return np.full(count, spread.low, dtype=np.int64)
-    if spread.kind == "uniform":
-        values = spread.low + np.floor(rng.random(count) * (spread.high - spread.low + 1))
-    elif spread.kind == "exponential":
-        values = spread.mean * rng.standard_exponential(count)
+def draw(spec: DistributionSpec, rng: np.random.Generator, count: int) -> Column:
+    """Draws whole numbers from the distribution, cut to its range."""
+    if spec.low == spec.high:
+        return np.full(count, spec.low, dtype=np.int64)
+    if spec.kind == "uniform":
+        values = spec.low + np.floor(rng.random(count) * (spec.high - spec.low + 1))
+    elif spec.kind == "exponential":
+        values = spec.mean * rng.standard_exponential(count)
     else:
-        sigma = lognormal_sigma(spread.cv)
-        values = rng.lognormal(math.log(spread.mean) - sigma**2 / 2, sigma, count)
-    return np.clip(np.rint(values), spread.low, spread.high).astype(np.int64)
+        sigma = lognormal_sigma(spec.cv)
+        values = rng.lognormal(math.log(spec.mean) - sigma**2 / 2, sigma, count)
+    return np.clip(np.rint(values), spec.low, spec.high).astype(np.int64)
 
 
-def mean_of(spread: DistributionSpec) -> float:
-    """After rounding and cutting to the range."""
-    return spread.mean if spread.kind == "uniform" else float(draw(spread, np.random.default_rng(0), 100_000).mean())
+def mean_of(spec: DistributionSpec) -> float:
+    """Returns the mean of what `draw` gives, after rounding and cutting to the range."""
+    if spec.kind == "uniform":
+        return spec.mean
+    return float(draw(spec, np.random.default_rng(0), 100_000).mean())
 
 
-def pick(weights: list[float], seed: int, count: int) -> Column:
-    """Tenants, each as likely as its weight."""
+def draw_tenants(weights: list[float], seed: int, count: int) -> Column:
+    """Draws the indices of tenants, each as likely as its weight."""
     edges = np.cumsum(weights)[:-1] / sum(weights)
     return np.searchsorted(edges, generator(seed, Stream.TENANT).random(count), "right").astype(np.int64)

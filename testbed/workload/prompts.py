@@ -10,14 +10,17 @@ from testbed.workload.workload import Column, Workload
 def prompt_token_ids(
     workload: Workload, index: int, vocab_size: int, seed: int, text: Column | None = None
 ) -> list[int]:
-    """They are random, or passages from random places in the tokens of a `text`."""
+    """Returns a request's prompt: random tokens, or passages from random places in the tokens of a `text`."""
     length = workload.input_tokens.item(index)
+    unshared_segment = (length, ("request", index))
     token_ids: list[int] = []
-    for end, identity in (*workload.prefix(index), (length, ("request", index))):
+    for end, identity in (*workload.prefix(index), unshared_segment):
         digest = hashlib.sha256(repr((seed, identity)).encode()).digest()
-        chance, count = np.random.default_rng(int.from_bytes(digest)), min(end, length) - len(token_ids)
+        rng = np.random.default_rng(int.from_bytes(digest))
+        count = min(end, length) - len(token_ids)
         if text is None:
-            token_ids += (chance.random(count) * vocab_size).astype(np.int64).tolist()
+            token_ids += (rng.random(count) * vocab_size).astype(np.int64).tolist()
         else:
-            token_ids += text.take(chance.integers(len(text)) + np.arange(count), mode="wrap").tolist()
+            start = rng.integers(len(text))
+            token_ids += text.take(start + np.arange(count), mode="wrap").tolist()
     return token_ids

@@ -17,10 +17,10 @@ from testbed.errors import InputError, choices_hint
 from testbed.policy.request import Limits
 from testbed.workload.adapters import check_adapters, with_adapters
 from testbed.workload.arrivals import Arrivals, round_times_ns
-from testbed.workload.draws import Stream, draw, generator, pick
-from testbed.workload.synthetic import Synthetic, content_settings
+from testbed.workload.draws import Stream, draw, draw_tenants, generator
+from testbed.workload.synthetic import SyntheticLoad, content_settings
 from testbed.workload.trace import Trace
-from testbed.workload.workload import Workload
+from testbed.workload.workload import Column, Workload
 
 # The trace read last, under its file's state and the settings that say how. A study asks for it many times.
 _last_trace: dict[str, Trace] = {}
@@ -40,9 +40,10 @@ class LoadSource:
         if settings.duration and settings.num_prompts:
             raise InputError("--duration and --num-prompts each say how long the run is. Leave one out.")
         if settings.trace is None:
-            self._synthetic = Synthetic(settings, [tenant.load for tenant in self.tenants] or [{}], self._shares)
-            content = content_settings(settings, {})
+            tenant_loads = [tenant.load for tenant in self.tenants] or [{}]
+            self._synthetic = SyntheticLoad(settings, tenant_loads, self._shares)
             if not self.tenants:
+                content = content_settings(settings, {})
                 settings = settings.replace(input_len=content["input_len"], output_len=content["output_len"])
         else:
             self.trace = self._read_trace(settings)
@@ -59,64 +60,65 @@ class LoadSource:
         """Returns this load under its trace's own limit on open requests, unless a flag sets the pace."""
         settings = self.settings
         is_paced = settings.request_rate or settings.max_concurrency or settings.find_capacity
-        if (trace := self.trace) and trace.max_concurrency and not is_paced:
+        trace = self.trace
+        if trace and trace.max_concurrency and not is_paced:
             return LoadSource(settings.replace(max_concurrency=trace.max_concurrency, in_batches=trace.in_batches))
         return self
 
     def check_rate(self, rate: float | None) -> None:
-        """Raises `InputError` if the settings need another kind of rate."""
+        """Checks that the settings suit a rate that is finite, or one that is not. Raises `InputError`."""
         at_once = rate == math.inf or (rate is None and not self.timed)
         if self.settings.in_batches and not at_once:
             raise InputError("--in-batches decides when requests leave, so --request-rate must be inf.")
-        if at_once:
-            for name in ("burstiness", "rate_shape", "duration", "trim"):
-                if self.settings.changed(name) and not (name == "trim" and self.settings.max_concurrency):
-                    raise InputError(f"{flag_name(name)} goes by the arrivals, so it needs a finite --request-rate.")
+        if not at_once:
+            return
+        need_arrivals = ["burstiness", "rate_shape", "duration"]
+        if not self.settings.max_concurrency:
+            need_arrivals.append("trim")
+        for name in need_arrivals:
+            if self.settings.changed(name):
+                raise InputError(f"{flag_name(name)} goes by the arrivals, so it needs a finite --request-rate.")
 
     def workload(self, rate: float | None, seed: int, count: int | None = None) -> Workload:
-        """At `rate` None, a trace keeps its own times and any other load comes all at once.
+        """Returns a run's requests. At `rate` None, a trace keeps its times and any other load comes all at once.
 
         One seed gives the same random numbers at every rate, so runs of a sweep differ in rate alone.
         """
         duration_ns = delay_ns(self.settings.duration)
         if self.trace is not None:
-            rows, count = self.trace.workload, count or self.settings.num_prompts or len(self.trace.workload)
-            workload = self._paced(
-                self._from_trace(rows.first(count) if self.timed else rows.repeated(count), seed), rate, seed
-            )
+            recorded = self.trace.workload
+            count = count or self.settings.num_prompts or len(recorded)
+            workload = recorded.first(count) if self.timed else recorded.repeated(count)
+            workload = self._with_arrivals(self._apply_trace_flags(workload, seed), rate, seed)
         elif duration_ns and rate:
-            workload = self._lasting(duration_ns, rate, seed)
+            workload = self._fill_duration(duration_ns, rate, seed)
         else:
             count = count or self.settings.num_prompts or DEFAULT_NUM_PROMPTS
-            workload = self._paced(self._synthetic.requests(seed, count), rate, seed)
+            workload = self._with_arrivals(self._synthetic.requests(seed, count), rate, seed)
         if duration_ns:
             workload = workload.first(int(np.searchsorted(workload.arrival_ns, duration_ns)))
-        return self._with_terms(workload, seed)
+        return self._with_policy_inputs(workload, seed)
 
     def sample(self, seed: int, count: int) -> Workload:
-        """Up to `count` requests of this kind, all at once and each by itself."""
-        own = self.trace.workload.first(count) if self.trace else self._synthetic.requests(seed, count)
-        return Workload(np.zeros(len(own), np.int64), own.input_tokens, own.output_tokens)
+        """Returns up to `count` requests of this kind, all at once and each by itself."""
+        workload = self.trace.workload.first(count) if self.trace else self._synthetic.requests(seed, count)
+        return Workload(np.zeros(len(workload), np.int64), workload.input_tokens, workload.output_tokens)
 
     def _read_trace(self, settings: Settings) -> Trace:
+        """Reads the trace, and refuses the settings that conflict with it."""
         for tenant in self.tenants:
             if tenant.load:
                 raise InputError(f"--tenant {tenant.name}: {min(tenant.load)} conflicts with --trace, which sets it.")
-        _refuse(settings, [name for name in ("workload", *CONTENT_SETTINGS) if name != "think_time"])
+        _refuse_with_trace(settings, [name for name in ("workload", *CONTENT_SETTINGS) if name != "think_time"])
         trace = _cached_trace(settings)
         self.warnings += trace.warnings
         check_adapters(trace.workload, settings)
         if trace.workload.pause_ns is None:
-            _refuse(settings, ["think_time"])
+            _refuse_with_trace(settings, ["think_time"])
         if trace.timed:
-            _refuse(settings, ["burstiness", "rate_shape"])
-        if names := trace.workload.tenant_names:
-            for tenant in self.tenants:
-                if tenant.name not in names:
-                    hint = choices_hint(tenant.name, names[:20])
-                    raise InputError(f"--tenant {tenant.name}: the trace has no such tenant. {hint}")
-                if tenant.share is not None:
-                    raise InputError(f"--tenant {tenant.name}: share conflicts with --trace, which names tenants.")
+            _refuse_with_trace(settings, ["burstiness", "rate_shape"])
+        if trace.workload.tenant_names:
+            self._check_tenants(trace.workload.tenant_names)
         if (settings.num_prompts or 0) > len(trace.workload):
             outcome = "fewer than --num-prompts" if trace.timed else "so they are repeated, as new conversations"
             self.warnings.append(f"The trace has only {len(trace.workload)} requests, {outcome}.")
@@ -124,87 +126,112 @@ class LoadSource:
             return trace._replace(workload=trace.workload.first(settings.num_prompts or len(trace.workload)))
         return trace
 
-    def _from_trace(self, workload: Workload, seed: int) -> Workload:
-        settings, openers = self.settings, workload.openers
+    def _check_tenants(self, trace_tenants: Sequence[str]) -> None:
+        for tenant in self.tenants:
+            if tenant.name not in trace_tenants:
+                hint = choices_hint(tenant.name, trace_tenants[:20])
+                raise InputError(f"--tenant {tenant.name}: the trace has no such tenant. {hint}")
+            if tenant.share is not None:
+                raise InputError(f"--tenant {tenant.name}: share conflicts with --trace, which names tenants.")
+
+    def _apply_trace_flags(self, workload: Workload, seed: int) -> Workload:
+        """Applies --max-tokens, --think-time and the tenants' shares to a trace's requests."""
+        settings = self.settings
         if settings.max_tokens:
             outputs = np.minimum(workload.output_tokens, settings.max_tokens)
             workload = replace(workload, output_tokens=outputs, max_tokens=np.full(len(workload), settings.max_tokens))
         if settings.think_time:
             pauses = draw(parse_pauses(settings.think_time), generator(seed, Stream.PAUSE), len(workload))
-            workload = replace(workload, pause_ns=np.where(openers, -1, pauses))
+            workload = replace(workload, pause_ns=np.where(workload.openers, -1, pauses))
         if workload.tenant is None:
-            workload = replace(workload, tenant=pick(self._shares, seed, len(workload))[np.cumsum(openers) - 1])
+            conversation_tenants = draw_tenants(self._shares, seed, len(workload))
+            workload = replace(workload, tenant=conversation_tenants[workload.conversation_index])
         return workload
 
-    def _paced(self, workload: Workload, rate: float | None, seed: int) -> Workload:
+    def _with_arrivals(self, workload: Workload, rate: float | None, seed: int) -> Workload:
+        """Rescales a trace's times to `rate`, or draws times for requests that have none."""
         if rate is None:
             return workload
         if self.timed or rate == math.inf:
             if workload.rate is None and rate != math.inf:
                 raise InputError("--request-rate cannot rescale a trace whose requests all have the same time.")
-            return replace(workload, arrival_ns=round_times_ns(workload.arrival_ns * ((workload.rate or 0) / rate)))
-        conversation = np.cumsum(workload.openers) - 1
-        count = int(conversation[-1]) + 1
-        turns = self._synthetic.mean_turns if self.trace is None else len(workload) / count
-        return replace(
-            workload, arrival_ns=self._arrivals.times_ns(rate, seed, count, turns, len(workload))[conversation]
-        )
+            scale = (workload.rate or 0) / rate
+            return replace(workload, arrival_ns=round_times_ns(workload.arrival_ns * scale))
+        conversation = workload.conversation_index
+        num_conversations = int(conversation[-1]) + 1
+        mean_turns = self._synthetic.mean_turns if self.trace is None else len(workload) / num_conversations
+        starts_ns = self._arrivals.times_ns(rate, seed, num_conversations, mean_turns, len(workload))
+        return replace(workload, arrival_ns=starts_ns[conversation])
 
-    def _lasting(self, duration_ns: int, rate: float, seed: int) -> Workload:
-        """More than enough requests."""
+    def _fill_duration(self, duration_ns: int, rate: float, seed: int) -> Workload:
+        """Returns synthetic requests that go on past `duration_ns`."""
         expected = rate * self._arrivals.mean_factor * duration_ns / NS_PER_S
         while expected <= MAX_REQUESTS:
             expected = 1.05 * expected + 100
-            workload = self._paced(self._synthetic.requests(seed, int(expected)), rate, seed)
+            workload = self._with_arrivals(self._synthetic.requests(seed, int(expected)), rate, seed)
             if workload.arrival_ns[-1] >= duration_ns:
                 return workload
             expected *= 1.5
         raise InputError(f"--duration at {rate:g} requests/s makes over {MAX_REQUESTS:,} requests. Lower one of them.")
 
-    def _with_terms(self, workload: Workload, seed: int) -> Workload:
-        """Adds what policies know of a request besides its content."""
+    def _with_policy_inputs(self, workload: Workload, seed: int) -> Workload:
+        """Adds what policies know of a request besides its content: predicted length, priority, adapter and SLOs."""
         sigma = lognormal_sigma(self.settings.prediction_error)
-        guesses = workload.output_tokens * generator(seed, Stream.PREDICTION).lognormal(0, sigma, len(workload))
+        predicted = workload.output_tokens * generator(seed, Stream.PREDICTION).lognormal(0, sigma, len(workload))
+        configured = {tenant.name: tenant for tenant in self.tenants}
         names = workload.tenant_names or tuple(tenant.name for tenant in self.tenants)
-        known = {tenant.name: tenant for tenant in self.tenants}
-        tenants: list[Tenant | None] = [known.get(name) for name in names]
-        priority = workload.priority
-        for index, tenant in enumerate(tenants):
-            if tenant and tenant.priority is not None:
-                priority = np.where(workload.tenant == index, tenant.priority, 0 if priority is None else priority)
-        adapters = [tenant.adapter if tenant else None for tenant in tenants]
+        # A trace may have tenants that no --tenant describes.
+        tenants = [configured.get(name) for name in names]
+        tenant_adapters = [tenant.adapter if tenant else None for tenant in tenants]
         return replace(
-            with_adapters(workload, list(self.settings.lora_modules or ()), adapters, seed),
-            predicted_tokens=np.clip(np.rint(guesses), 1, MAX_TOKENS).astype(np.int64),
-            priority=priority,
+            with_adapters(workload, list(self.settings.lora_modules or ()), tenant_adapters, seed),
+            predicted_tokens=np.clip(np.rint(predicted), 1, MAX_TOKENS).astype(np.int64),
+            priority=_priorities(workload, tenants),
             tenant=workload.tenant if names else None,
             tenant_names=names,
-            limits=tuple(_limits((tenant and tenant.slos) or self._slos) for tenant in tenants or [None]),
+            limits=tuple(map(self._tenant_limits, tenants or [None])),
         )
+
+    def _tenant_limits(self, tenant: Tenant | None) -> Limits:
+        if tenant and tenant.slos:
+            return _slo_limits(tenant.slos)
+        return _slo_limits(self._slos)
+
+
+def _priorities(workload: Workload, tenants: Sequence[Tenant | None]) -> Column | None:
+    """Returns the rows' priorities, with a tenant's in place of any that the trace gives."""
+    priority = workload.priority
+    for index, tenant in enumerate(tenants):
+        if tenant and tenant.priority is not None:
+            priority = np.where(workload.tenant == index, tenant.priority, 0 if priority is None else priority)
+    return priority
 
 
 def _cached_trace(settings: Settings) -> Trace:
     from testbed.workload.traces import read_trace
 
     try:
-        status = (path := Path(settings.trace or "").absolute()).stat()
+        path = Path(settings.trace or "").absolute()
+        status = path.stat()
     except (OSError, ValueError):
         return read_trace(settings)
-    how = [getattr(settings, name) for name, _, flag in definitions() if flag.group == "Trace"]
-    key = repr([path, status.st_ino, status.st_size, status.st_ctime_ns, how])
+    trace_flags = [getattr(settings, name) for name, _, flag in definitions() if flag.group == "Trace"]
+    key = repr([path, status.st_ino, status.st_size, status.st_ctime_ns, trace_flags])
     if key not in _last_trace:
         _last_trace.clear()
         _last_trace[key] = read_trace(settings)
     return _last_trace[key]
 
 
-def _refuse(settings: Settings, names: Sequence[str]) -> None:
+def _refuse_with_trace(settings: Settings, names: Sequence[str]) -> None:
     for name in names:
         if settings.changed(name):
             raise InputError(f"{flag_name(name)} conflicts with --trace, which sets it. Leave one out.")
 
 
-def _limits(slos: Sequence[Slo]) -> Limits:
+def _slo_limits(slos: Sequence[Slo]) -> Limits:
+    """Returns the tightest limit on each metric, as policies see it."""
+
     def tightest(*metrics: str) -> int | None:
         return min((slo.limit_ns for slo in slos if slo.metric in metrics), default=None)
 

@@ -1,16 +1,17 @@
 """What synthetic requests ask: lengths, system prompts and conversations, tenant by tenant."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from testbed.config.distributions import DistributionSpec, parse_lengths, parse_pauses
 from testbed.config.groups.load import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN, MAX_REQUESTS
 from testbed.config.settings import CONTENT_SETTINGS, Settings, flag_name
 from testbed.errors import InputError
-from testbed.workload.draws import Stream, draw, generator, mean_of, pick
+from testbed.workload.draws import Stream, draw, draw_tenants, generator, mean_of
 from testbed.workload.presets import PRESETS
 from testbed.workload.workload import Column, Prefix, Workload
 
@@ -25,16 +26,23 @@ _DEFAULTS = {
 }
 
 
-def content_settings(settings: Settings, own: Mapping[str, Any]) -> dict[str, Any]:
-    """A tenant's `own` settings come first, then the study's, and then its preset or else the study's."""
-    study = {name: value for name in CONTENT_SETTINGS if (value := getattr(settings, name)) is not None}
-    layers = (PRESETS.get(own.get("workload") or settings.workload or "", {}), study, own)
-    return _DEFAULTS | {name: value for layer in layers for name, value in layer.items() if name in CONTENT_SETTINGS}
+def content_settings(settings: Settings, tenant_load: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a tenant's lengths and turns. Its settings override the study's, and both override any preset."""
+    preset = PRESETS.get(tenant_load.get("workload") or settings.workload or "", {})
+    values = dict(_DEFAULTS)
+    for name in CONTENT_SETTINGS:
+        if name in tenant_load:
+            values[name] = tenant_load[name]
+        elif getattr(settings, name) is not None:
+            values[name] = getattr(settings, name)
+        elif name in preset:
+            values[name] = preset[name]
+    return values
 
 
 @dataclass(frozen=True)
-class Content:
-    """Of one tenant."""
+class TenantContent:
+    """The distributions that one tenant's requests are drawn from."""
 
     input_len: DistributionSpec
     output_len: DistributionSpec
@@ -46,78 +54,115 @@ class Content:
     max_tokens: int | None
 
     @classmethod
-    def of(cls, settings: Settings, own: Mapping[str, Any]) -> "Content":
-        values = content_settings(settings, own)
-        spreads = (parse_lengths(str(values[name])) for name in ("input_len", "output_len", "turns", "turn_len"))
-        input_len, output_len, turns, turn_len = spreads
-        shared = values["shared_prefix_len"]
-        if shared > input_len.high and own.get("shared_prefix_len", settings.shared_prefix_len):
+    def from_settings(cls, settings: Settings, tenant_load: Mapping[str, Any]) -> "TenantContent":
+        values = content_settings(settings, tenant_load)
+        content = cls(
+            input_len=parse_lengths(str(values["input_len"])),
+            output_len=parse_lengths(str(values["output_len"])),
+            turns=parse_lengths(str(values["turns"])),
+            turn_len=parse_lengths(str(values["turn_len"])),
+            think_time=parse_pauses(values["think_time"]),
+            shared_prefix_len=values["shared_prefix_len"],
+            num_prefixes=values["num_prefixes"],
+            max_tokens=tenant_load.get("max_tokens", settings.max_tokens),
+        )
+        # A preset's system prompt is cut to fit, so only one that the user gave is refused.
+        is_given = tenant_load.get("shared_prefix_len", settings.shared_prefix_len)
+        if is_given and content.shared_prefix_len > content.input_len.high:
             raise InputError(f"--shared-prefix-len must be at most --input-len, which is {values['input_len']}.")
-        pauses, limit = parse_pauses(values["think_time"]), own.get("max_tokens", settings.max_tokens)
-        return cls(input_len, output_len, turns, turn_len, pauses, shared, values["num_prefixes"], limit)
+        return content
 
 
-class Synthetic:
-    def __init__(self, settings: Settings, loads: Sequence[Mapping[str, Any]], shares: Sequence[float]) -> None:
-        """`loads` and `shares` are the tenants'. Raises `InputError`."""
-        self._contents = contents = [Content.of(settings, own) for own in loads]
-        for name, needed, used in (
-            ("turn_len", "--turns above 1", [content.turns.high > 1 for content in contents]),
-            ("think_time", "--turns above 1", [content.turns.high > 1 for content in contents]),
-            ("num_prefixes", "--shared-prefix-len", [content.shared_prefix_len > 0 for content in contents]),
-        ):
-            idle_own = any(name in own and not uses for own, uses in zip(loads, used, strict=True))
-            if idle_own or (settings.changed(name) and not any(used)):
-                raise InputError(f"{flag_name(name)} does nothing without {needed}. Add that, or leave it out.")
+class SyntheticLoad:
+    """Draws the content of requests. `Arrivals` gives them their times."""
+
+    def __init__(self, settings: Settings, tenant_loads: Sequence[Mapping[str, Any]], shares: Sequence[float]) -> None:
+        """Takes each tenant's load settings and share of the requests. Raises `InputError`."""
+        self._contents = [TenantContent.from_settings(settings, load) for load in tenant_loads]
+        has_turns = [content.turns.high > 1 for content in self._contents]
+        has_prefix = [content.shared_prefix_len > 0 for content in self._contents]
+        _refuse_unused(settings, tenant_loads, "turn_len", has_turns, needs="--turns above 1")
+        _refuse_unused(settings, tenant_loads, "think_time", has_turns, needs="--turns above 1")
+        _refuse_unused(settings, tenant_loads, "num_prefixes", has_prefix, needs="--shared-prefix-len")
+        self._has_turns = any(has_turns)
         # A share is of requests, and tenants are drawn by conversation.
-        self._weights = [share / mean_of(content.turns) for share, content in zip(shares, contents, strict=True)]
+        self._weights = [share / mean_of(content.turns) for share, content in zip(shares, self._contents, strict=True)]
         self.mean_turns = sum(shares) / sum(self._weights)
 
     def requests(self, seed: int, count: int) -> Workload:
-        """Conversation after conversation, all at time 0. More of them leave the first ones as they are."""
-        owners = pick(self._weights, seed, count)
-        turns = self._draw("turns", Stream.TURNS, seed, owners)
-        needed = int(np.searchsorted(np.cumsum(turns), count)) + 1
-        session = np.repeat(np.arange(needed), np.minimum(turns[:needed], count))[:count]
-        tenant, opens = owners[session], np.diff(session, prepend=-1) > 0
-        outputs = self._draw("output_len", Stream.OUTPUT, seed, tenant)
+        """Returns conversation after conversation, all at time 0. A larger `count` leaves the first as they are."""
+        session_tenants = draw_tenants(self._weights, seed, count)
+        turns = self._draw("turns", Stream.TURNS, seed, session_tenants)
+        num_sessions = int(np.searchsorted(np.cumsum(turns), count)) + 1
+        session = np.repeat(np.arange(num_sessions), np.minimum(turns[:num_sessions], count))[:count]
+        tenant = session_tenants[session]
+        is_first_turn = np.diff(session, prepend=-1) > 0
+
+        # 0 stands for no limit.
         limits = np.array([content.max_tokens or 0 for content in self._contents])[tenant]
+        outputs = self._draw("output_len", Stream.OUTPUT, seed, tenant)
         outputs = np.where(limits, np.minimum(outputs, limits), outputs)
-        inputs, pause_ns = self._draw("input_len", Stream.INPUT, seed, tenant), None
-        if converses := any(content.turns.high > 1 for content in self._contents):
-            added = np.where(opens, inputs, self._draw("turn_len", Stream.TURN_LENGTH, seed, tenant)) + outputs
-            ends = np.cumsum(added)
-            inputs = ends - (ends - added)[opens][session] - outputs
-            pause_ns = np.where(opens, -1, self._draw("think_time", Stream.PAUSE, seed, tenant))
-        prefixes = self._system_prompts(seed, owners[:needed], inputs[opens])
-        if converses:
-            ends_and_sessions = zip((inputs + outputs).tolist(), session.tolist(), strict=True)
-            prefixes = [(*(prefixes[own] if prefixes else ()), (end, -1 - own)) for end, own in ends_and_sessions]
-        return Workload(
-            np.zeros(count, dtype=np.int64),
-            inputs,
-            outputs,
-            max_tokens=np.maximum(limits, outputs) if limits.any() else None,
-            prefixes=prefixes,
-            session=session if converses else None,
-            pause_ns=pause_ns,
-            tenant=tenant,
+        max_tokens = np.maximum(limits, outputs) if limits.any() else None
+        inputs = self._draw("input_len", Stream.INPUT, seed, tenant)
+        system_prompts = self._system_prompts(seed, session_tenants[:num_sessions], inputs[is_first_turn])
+        arrival_ns = np.zeros(count, dtype=np.int64)
+        workload = Workload(arrival_ns, inputs, outputs, max_tokens, prefixes=system_prompts, tenant=tenant)
+        if not self._has_turns:
+            return workload
+
+        new_tokens = np.where(is_first_turn, inputs, self._draw("turn_len", Stream.TURN_LENGTH, seed, tenant))
+        # The length of the conversation once each turn has its answer.
+        lengths = _cumsum_by_session(new_tokens + outputs, session, is_first_turn)
+        return replace(
+            workload,
+            input_tokens=lengths - outputs,
+            prefixes=_conversation_prefixes(system_prompts, session, lengths),
+            session=session,
+            pause_ns=np.where(is_first_turn, -1, self._draw("think_time", Stream.PAUSE, seed, tenant)),
         )
 
     def _draw(self, name: str, stream: Stream, seed: int, tenants: Column) -> Column:
+        """Draws a value for each of `tenants`, from that tenant's distribution of this name."""
         values = np.empty(len(tenants), dtype=np.int64)
         for index, content in enumerate(self._contents):
-            own = tenants == index
-            values[own] = draw(getattr(content, name), generator(seed, stream, index), int(own.sum()))
+            is_tenant = tenants == index
+            values[is_tenant] = draw(getattr(content, name), generator(seed, stream, index), int(is_tenant.sum()))
         return values
 
-    def _system_prompts(self, seed: int, owners: Column, first_prompts: Column) -> list[Prefix] | None:
-        """Tenants share none. A first prompt that is shorter than its system prompt is the start of it."""
-        lengths = np.minimum(np.array([content.shared_prefix_len for content in self._contents])[owners], first_prompts)
+    def _system_prompts(self, seed: int, tenants: Column, first_prompt_tokens: Column) -> list[Prefix] | None:
+        """Returns each conversation's system prompt. Tenants share none, and a shorter first prompt is its start."""
+        full_lengths = np.array([content.shared_prefix_len for content in self._contents])[tenants]
+        lengths = np.minimum(full_lengths, first_prompt_tokens)
         if not lengths.any():
             return None
-        counts = np.array([content.num_prefixes for content in self._contents])[owners]
-        identities = owners * MAX_REQUESTS + (generator(seed, Stream.PREFIX).random(len(owners)) * counts).astype(int)
-        distinct: dict[tuple[int, int], Prefix] = {}
-        segments = zip(lengths.tolist(), identities.tolist(), strict=True)
-        return [distinct.setdefault(segment, (segment,) if segment[0] else ()) for segment in segments]
+        num_prefixes = np.array([content.num_prefixes for content in self._contents])[tenants]
+        drawn = (generator(seed, Stream.PREFIX).random(len(tenants)) * num_prefixes).astype(int)
+        identities = tenants * MAX_REQUESTS + drawn
+        segments = list(zip(lengths.tolist(), identities.tolist(), strict=True))
+        # Equal prefixes are one object, to save memory.
+        distinct: dict[tuple[int, int], Prefix] = {segment: (segment,) for segment in set(segments) if segment[0]}
+        return [distinct.get(segment, ()) for segment in segments]
+
+
+def _refuse_unused(
+    settings: Settings, tenant_loads: Sequence[Mapping[str, Any]], name: str, is_used: list[bool], needs: str
+) -> None:
+    """Refuses a setting that a tenant gives and does not use, or that the study gives and no tenant uses."""
+    unused_by_its_tenant = any(name in load and not used for load, used in zip(tenant_loads, is_used, strict=True))
+    if unused_by_its_tenant or (settings.changed(name) and not any(is_used)):
+        raise InputError(f"{flag_name(name)} does nothing without {needs}. Add that, or leave it out.")
+
+
+def _cumsum_by_session(values: Column, session: Column, is_first_turn: NDArray[np.bool_]) -> Column:
+    totals = np.cumsum(values)
+    totals_before_session = (totals - values)[is_first_turn]
+    return totals - totals_before_session[session]
+
+
+def _conversation_prefixes(system_prompts: list[Prefix] | None, session: Column, lengths: Column) -> list[Prefix]:
+    """Returns each turn's prefix: any system prompt, and then its conversation to the end of its answer."""
+    prefixes: list[Prefix] = []
+    for index, length in zip(session.tolist(), lengths.tolist(), strict=True):
+        system_prompt = system_prompts[index] if system_prompts else ()
+        prefixes.append((*system_prompt, (length, -1 - index)))
+    return prefixes

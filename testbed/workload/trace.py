@@ -6,6 +6,8 @@ from testbed.workload.workload import Workload
 
 
 class Trace(NamedTuple):
+    """A file's requests, and what it says about how they were sent."""
+
     workload: Workload
     # The format's name, for people.
     format: str

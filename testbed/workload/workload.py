@@ -1,6 +1,6 @@
 """A run's requests, as columns."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ AnyRequest = TypeVar("AnyRequest", bound=Request)
 
 @dataclass(frozen=True)
 class Workload:
-    """Row i is request i. Arrivals never go back in time."""
+    """The requests of a run. Row i is request i, and arrivals never go back in time."""
 
     arrival_ns: Column
     input_tokens: Column
@@ -42,7 +42,7 @@ class Workload:
     # An index into `adapter_names`, where "" is the base model.
     adapter: Column | None = None
     adapter_names: tuple[str, ...] = ()
-    # Of the file that it was read from.
+    # The digest of the file that it was read from.
     sha256: str | None = None
 
     def __len__(self) -> int:
@@ -56,24 +56,33 @@ class Workload:
 
     @property
     def openers(self) -> NDArray[np.bool_]:
-        """Which rows wait for no other."""
-        return np.ones(len(self), dtype=bool) if self.pause_ns is None else self.pause_ns < 0
+        """Which rows wait for no other: first turns, and requests outside any conversation."""
+        if self.pause_ns is None:
+            return np.ones(len(self), dtype=bool)
+        return self.pause_ns < 0
+
+    @property
+    def conversation_index(self) -> Column:
+        """For each row, which of the `openers` began its chain of turns."""
+        return np.cumsum(self.openers) - 1
 
     def earliest_ns(self) -> Column:
-        """When each row would be due if answers took no time."""
+        """Returns when each row would be due if answers took no time."""
         if self.pause_ns is None:
             return self.arrival_ns
         paused_ns = np.cumsum(np.maximum(self.pause_ns, 0))
-        return self.arrival_ns + paused_ns - np.maximum.accumulate(np.where(self.openers, paused_ns, 0))
+        paused_before_conversation_ns = np.maximum.accumulate(np.where(self.openers, paused_ns, 0))
+        return self.arrival_ns + paused_ns - paused_before_conversation_ns
 
     def first(self, count: int) -> "Workload":
         return self._rows(slice(count))
 
     def between(self, start: int, end: int) -> "Workload":
-        """The conversations that begin in those rows, with the first at time 0."""
+        """Returns the conversations that begin in those rows, with the first at time 0."""
         starts = np.append(np.flatnonzero(self.openers), len(self))
-        own = self._rows(slice(*starts[np.searchsorted(starts, [start, end])].tolist()))
-        return replace(own, arrival_ns=own.arrival_ns - own.arrival_ns[:1])
+        first_row, end_row = starts[np.searchsorted(starts, [start, end])].tolist()
+        part = self._rows(slice(first_row, end_row))
+        return replace(part, arrival_ns=part.arrival_ns - part.arrival_ns[:1])
 
     def _rows(self, rows: slice) -> "Workload":
         columns: dict[str, Any] = {
@@ -82,7 +91,7 @@ class Workload:
         return replace(self, **columns)
 
     def repeated(self, count: int) -> "Workload":
-        """So many rows, going round again as new conversations with new prefixes. All must have time 0."""
+        """Returns `count` rows, going round again as new conversations with new prefixes. All must have time 0."""
         if count <= len(self):
             return self.first(count)
         laps, rows = np.divmod(np.arange(count), len(self))
@@ -90,15 +99,11 @@ class Workload:
             name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
         if self.session is not None:
-            columns["session"] = np.where(
-                self.session[rows] < 0, -1, self.session[rows] + laps * (self.session.max() + 1)
-            )
+            session = self.session[rows]
+            sessions_per_lap = self.session.max() + 1
+            columns["session"] = np.where(session < 0, -1, session + laps * sessions_per_lap)
         if self.prefixes:
-            identities: dict[tuple[int, Hashable], int] = {}
-            columns["prefixes"] = [
-                [(end, identities.setdefault((lap, name), len(identities))) for end, name in self.prefixes[row]]
-                for lap, row in zip(laps.tolist(), rows.tolist(), strict=True)
-            ]
+            columns["prefixes"] = separate_prefixes(map(self.prefix, rows.tolist()), laps.tolist())
         return replace(self, **columns)
 
     def prefix(self, index: int) -> Prefix:
@@ -109,14 +114,17 @@ class Workload:
         return self.pause_ns is not None and index < len(self.pause_ns) and self.pause_ns.item(index) >= 0
 
     def repeated_tokens(self, index: int) -> int:
-        """How far a turn is said to agree with the one before it."""
-        earlier = {identity: end for end, identity in self.prefix(index - 1)} if self.follows(index) else {}
-        return max((min(end, earlier.get(identity, 0)) for end, identity in self.prefix(index)), default=0)
+        """Returns how many leading tokens a turn shares with the one before it, going by their prefixes."""
+        if not self.follows(index):
+            return 0
+        earlier_ends = {identity: end for end, identity in self.prefix(index - 1)}
+        return max((min(end, earlier_ends.get(identity, 0)) for end, identity in self.prefix(index)), default=0)
 
     def adapter_of(self, index: int) -> str:
         return "" if self.adapter is None else self.adapter_names[self.adapter.item(index)]
 
     def request(self, index: int, keys: BlockKeys, kind: type[AnyRequest]) -> AnyRequest:
+        """Builds the scheduler's request for a row."""
         request = kind(index, self.input_tokens.item(index), self.output_tokens.item(index), keys)
         if self.max_tokens is not None and self.max_tokens.item(index) > request.max_tokens:
             request.stop_length = request.prompt_tokens + request.max_tokens
@@ -133,15 +141,28 @@ class Workload:
             request.limits = self.limits[0]
         else:
             tenant = self.tenant.item(index)
-            request.tenant, request.limits = self.tenant_names[tenant], self.limits[tenant]
+            request.tenant = self.tenant_names[tenant]
+            request.limits = self.limits[tenant]
         return request
 
     def abort_delay_ns(self, index: int) -> int:
         return -1 if self.abort_after_ns is None else self.abort_after_ns.item(index)
 
     def future(self, closed_loop: bool) -> OracleTrace:
-        order = range(len(self)) if closed_loop else np.argsort(self.earliest_ns(), kind="stable").tolist()
-        return OracleTrace((index, self.input_tokens.item(index), self.prefix(index)) for index in order)
+        """Returns the prompts in the order in which they are expected, for policies that are oracles."""
+        indices = range(len(self)) if closed_loop else np.argsort(self.earliest_ns(), kind="stable").tolist()
+        return OracleTrace((index, self.input_tokens.item(index), self.prefix(index)) for index in indices)
 
     def tightest_limits(self) -> Limits:
-        return Limits(*(min(filter(None, each), default=None) for each in zip(*self.limits, strict=True)))
+        """Returns the smallest of each limit among the tenants."""
+        limits_by_metric = zip(*self.limits, strict=True)
+        return Limits(*(min(filter(None, limits), default=None) for limits in limits_by_metric))
+
+
+def separate_prefixes(prefixes: Iterable[Prefix], groups: Iterable[int]) -> list[Prefix]:
+    """Renumbers the identities, so that rows share a prefix only if they are in the same group."""
+    identities: dict[tuple[int, Hashable], int] = {}
+    separated: list[Prefix] = []
+    for group, prefix in zip(groups, prefixes, strict=True):
+        separated.append([(end, identities.setdefault((group, name), len(identities))) for end, name in prefix])
+    return separated

@@ -71,7 +71,7 @@ def test_tenants_have_their_own_shares_content_priorities_and_slos():
     requests = priority.requests
     assert (requests.tenant == "paid").mean() == pytest.approx(0.25, abs=0.04)
     assert requests.groupby("tenant", observed=True).input_tokens.min().to_dict() == {"paid": 100, "free": 512}
-    assert [(own["tenant"], own["slo"]) for own in priority.summary["slos"]] == [
+    assert [(row["tenant"], row["slo"]) for row in priority.summary["slos"]] == [
         (None, "p50_ttft<1000ms"),
         ("paid", "p90_ttft<50ms"),
     ]
@@ -80,8 +80,8 @@ def test_tenants_have_their_own_shares_content_priorities_and_slos():
     assert priority.summary["slos"][0]["value_ms"] == pytest.approx(
         requests.ttft_ms[requests.tenant == "free"].median()
     )
-    for own in priority.summary["by_tenant"]:
-        assert own["p99_ttft_ms"] == pytest.approx(requests.ttft_ms[requests.tenant == own["tenant"]].quantile(0.99))
+    for row in priority.summary["by_tenant"]:
+        assert row["p99_ttft_ms"] == pytest.approx(requests.ttft_ms[requests.tenant == row["tenant"]].quantile(0.99))
 
 
 def test_results_break_down_by_prompt_length():
