@@ -1,4 +1,6 @@
-"""The inputs of the scheduler's decode cohort, kept from step to step and changed only where they must."""
+"""The inputs of the scheduler's `DecodeBatch`, kept from step to step and changed only where they must."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -8,60 +10,77 @@ from testbed.real.output_processor import RequestState
 from testbed.real.runner.inputs import StepInputs
 
 
-class Decodes:
-    """They lead the batch. The last takes the place of one that leaves, so their order is not the cohort's."""
+class DecodeInputs:
+    """Keeps the row, position, length and slot of each decode, and moves all on by a token with one addition.
+
+    The decodes lead the batch. The last takes the index of one that leaves, so their order is not the scheduler's.
+    """
 
     def __init__(self, num_rows: int, block_size: int) -> None:
-        self._num_rows, self._block_size = num_rows, block_size
-        # A column for each place, as in its last step. A step adds one to all but the row.
-        self._state = np.zeros((4, num_rows), np.int32)
-        self._rows, self._positions, self._lengths, self._slots = self._state
-        self._stride = np.ones_like(self._state)
-        self._stride[0] = 0
-        self._counting = np.arange(num_rows + 1, dtype=np.int32)
+        self._num_rows = num_rows
+        self._block_size = block_size
+        # A column for each decode, as it was in its last step.
+        self._columns = np.zeros((4, num_rows), np.int32)
+        self._rows, self._positions, self._seq_lens, self._slots = self._columns
+        # A step adds one to all but the row.
+        self._increments = np.ones_like(self._columns)
+        self._increments[0] = 0
+        self._arange = np.arange(num_rows + 1, dtype=np.int32)
         self.clear()
 
     def clear(self) -> None:
-        self._place_of: dict[Request, int] = {}
+        self._index_of: dict[Request, int] = {}
         # Steps in flight hold these two, so they are replaced and never changed.
         self.rows: np.ndarray = self._rows[:0]
-        self.generations: list[RequestState] = []
-        self.longest = 0
+        self.request_states: list[RequestState] = []
+        self.max_seq_len = 0
 
-    def regroup(self, left: list[Request], joined: list[tuple[int, RequestState, int]]) -> None:
-        """Each that joins comes with its row, and the position that it computes next."""
-        generations, state = self.generations.copy(), self._state
-        for request in left:
-            place, last = self._place_of.pop(request), generations.pop()
+    def update_members(
+        self, changes: DecodeBatchChanges, row_of: Mapping[Request, int], state_by_row: Mapping[int, RequestState]
+    ) -> None:
+        """Drops the requests that left, and appends those that joined, each at the position that it computes next."""
+        states = self.request_states.copy()
+        columns = self._columns
+        for request in changes.left:
+            index = self._index_of.pop(request)
+            last = states.pop()
             if last.request is not request:
-                generations[place], self._place_of[last.request] = last, place
-                state[:, place] = state[:, len(generations)]
-        for row, generation, position in joined:
+                states[index] = last
+                self._index_of[last.request] = index
+                columns[:, index] = columns[:, len(states)]
+        for request, position in changes.joined:
+            row = row_of[request]
+            index = len(states)
+            # Its column is that of the token before, since `stage` moves every column on.
             block, offset = divmod(position - 1, self._block_size)
-            slot = generation.request.tables[0].block_ids[block] * self._block_size + offset
-            place = self._place_of[generation.request] = len(generations)
-            state[:, place] = row, position - 1, position, slot
-            generations.append(generation)
-        self.generations, self.rows = generations, self._rows[: len(generations)].copy()
-        self.longest = int(self._lengths[: len(generations)].max())
+            slot = request.tables[0].block_ids[block] * self._block_size + offset
+            columns[:, index] = (row, position - 1, position, slot)
+            self._index_of[request] = index
+            states.append(state_by_row[row])
+        self.request_states = states
+        self.rows = self._rows[: len(states)].copy()
+        self.max_seq_len = int(self._seq_lens[: len(states)].max())
 
     def stage(self, changes: DecodeBatchChanges, inputs: StepInputs) -> None:
-        """Moves each on by one token."""
-        self._state += self._stride
-        self.longest += 1
+        """Moves each decode on by one token, and writes them all to the front of `inputs`."""
+        self._columns += self._increments
+        self.max_seq_len += 1
         # A memoryview sets single values faster than NumPy does.
-        count, slots = len(self.generations), self._slots.data
-        for request, block in zip(changes.growing, changes.new_blocks, strict=True):
-            slots[self._place_of[request]] = block * self._block_size
+        slots = self._slots.data
+        for request, block_id in zip(changes.growing, changes.new_blocks, strict=True):
+            slots[self._index_of[request]] = block_id * self._block_size
+
+        count = len(self.request_states)
         inputs.table_rows[:count] = inputs.sources[:count] = inputs.sample_rows[:count] = self.rows
-        inputs.positions[:count], inputs.seq_lens[:count] = self._positions[:count], self._lengths[:count]
+        inputs.positions[:count] = self._positions[:count]
+        inputs.seq_lens[:count] = self._seq_lens[:count]
         inputs.slots[:count] = self._slots[:count]
-        inputs.query_start[: count + 1], inputs.logits_indices[:count] = (
-            self._counting[: count + 1],
-            self._counting[:count],
-        )
+        inputs.query_start[: count + 1] = self._arange[: count + 1]
+        inputs.logits_indices[:count] = self._arange[:count]
         for request, position in changes.joined:
-            place = self._place_of[request]
-            # One that was preempted may never have sampled in its present row.
-            if position < len(known := self.generations[place].token_ids):
-                inputs.known_ids[place], inputs.sources[place] = known[position], self._num_rows + place
+            index = self._index_of[request]
+            token_ids = self.request_states[index].token_ids
+            # One that was preempted may never have sampled in its present row, so the host gives any id that it knows.
+            if position < len(token_ids):
+                inputs.known_ids[index] = token_ids[position]
+                inputs.sources[index] = self._num_rows + index

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from itertools import accumulate
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -15,50 +15,74 @@ Buffer = TypeVar("Buffer", bound=Values)
 
 
 class InputShape(NamedTuple):
-    """With any padding. It alone decides where each input lies, so a graph finds them where it was captured."""
+    """A step's numbers of tokens and sequences, with any padding.
+
+    It alone decides where each input lies, so a graph finds them where they were when it was captured.
+    """
 
     tokens: int
     seqs: int
 
     @property
     def size(self) -> int:
+        """The length of the buffer that holds all fields of `StepInputs`."""
         return 4 * self.tokens + 5 * self.seqs + 1
 
 
 class StepInputs(NamedTuple):
     """Views of the buffer: arrays on the host, and tensors on the device."""
 
-    # For each token. The id of one that the host knows.
+    # Four with an entry for each token. This is its id, if the host knows it.
     known_ids: Any
-    # Where its id is: among the rows' last samples, or after those, among `known_ids`.
+    # Where the device finds its id: an index into the rows' last samples followed by `known_ids`.
     sources: Any
     positions: Any
     slots: Any
-    # For each sequence, as in `AttentionBatch`.
+    # Three with an entry for each sequence, as in `AttentionBatch`.
     query_start: Any
     seq_lens: Any
     table_rows: Any
-    # For each sequence that samples: its last token in the batch, and its row.
+    # Two with an entry for each sequence that samples: the index of its last token in the batch, and its row.
     logits_indices: Any
     sample_rows: Any
 
     @classmethod
     def over(cls, buffer: Values, shape: InputShape) -> Self:
-        sizes = (*[shape.tokens] * 4, shape.seqs + 1, *[shape.seqs] * 4)
-        return cls(*(buffer[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)))
+        """Cuts a buffer into the fields of a step of that shape."""
+        tokens, seqs = shape
+        sizes = (tokens, tokens, tokens, tokens, seqs + 1, seqs, seqs, seqs, seqs)
+        bounds = accumulate(sizes, initial=0)
+        return cls(*(buffer[start:end] for start, end in pairwise(bounds)))
 
     def pad(self, start: int) -> None:
         """Makes the sequences from `start` on, one token each, read nothing and write nothing."""
-        for zeros in (self.sources, self.positions, self.seq_lens, self.table_rows):
-            zeros[start:] = 0
+        for field in (self.sources, self.positions, self.seq_lens, self.table_rows):
+            field[start:] = 0
         self.slots[start:] = NO_SLOT
         self.query_start[start:] = np.arange(start, len(self.query_start))
 
     def attention(self, block_tables: Tensor, max_query_len: int, max_seq_len: int) -> AttentionBatch:
-        places = self.query_start, self.seq_lens, block_tables, self.table_rows, self.slots
-        return AttentionBatch(*places, max_query_len, max_seq_len)
+        """Returns the step as the attention back ends take it."""
+        return AttentionBatch(
+            self.query_start, self.seq_lens, block_tables, self.table_rows, self.slots, max_query_len, max_seq_len
+        )
 
 
-def views_of(buffer: Buffer, kind: Callable[[Buffer], Values]) -> Callable[[InputShape], tuple[Buffer, StepInputs]]:
-    """Gives the part of a buffer that a shape takes, and the inputs in it. Most steps have the last one's shape."""
-    return lru_cache(64)(lambda shape: (cast(Buffer, buffer[: shape.size]), StepInputs.over(kind(buffer), shape)))
+class InputViews(NamedTuple):
+    """The part of a buffer that one shape takes, whole and cut into fields."""
+
+    buffer: Any
+    inputs: StepInputs
+
+
+def cached_views(buffer: Buffer, convert: Callable[[Buffer], Values]) -> Callable[[InputShape], InputViews]:
+    """Returns a function from a shape to its views of `buffer`. It caches them: most steps have the last one's shape.
+
+    The fields are cut from `convert(buffer)`, which must share its memory.
+    """
+
+    @lru_cache(64)
+    def views(shape: InputShape) -> InputViews:
+        return InputViews(buffer[: shape.size], StepInputs.over(convert(buffer), shape))
+
+    return views

@@ -1,6 +1,7 @@
 """Picks each request's next token from its logits, with different settings in one batch, and in vLLM's order."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,219 +13,329 @@ from testbed.real.structured.constraints import Constraint, mask_logits
 from testbed.real.worker.transfers import Values, upload
 
 _FLOAT32 = torch.finfo(torch.float32)
+# One row's settings.
 _SETTINGS = np.dtype(
     [
-        *((name, np.float32) for name in ("temperature", "top_p", "min_p")),
-        *((name, np.float32) for name in ("presence_penalty", "frequency_penalty", "repetition_penalty")),
-        # `logprobs` is -1 for none. Up to a length of `floor`, nothing may end the request.
-        *((name, np.int64) for name in ("top_k", "logprobs", "floor", "watch")),
-        *((name, np.bool_) for name in ("plain", "random", "seeded", "biased", "penalised", "special")),
+        ("temperature", np.float32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("repetition_penalty", np.float32),
+        ("top_k", np.int64),
+        ("logprobs", np.int64),  # -1 for none.
+        ("min_length", np.int64),  # With its prompt. Until the request is this long, no token may end it.
+        ("watch", np.int64),  # `RequestState.watch`, for the output processor.
+        ("argmax_only", np.bool_),  # Nothing below applies, nor do `logprobs` and `min_length`.
+        ("random", np.bool_),
+        ("seeded", np.bool_),
+        ("biased", np.bool_),
+        ("penalised", np.bool_),
+        ("needs_state", np.bool_),  # It has a grammar, or it pools.
     ]
 )
 
 
+class LogitBias(NamedTuple):
+    """Amounts to add to some tokens' logits, in one row of a step's logits."""
+
+    logits_row: int
+    token_ids: np.ndarray
+    amounts: np.ndarray
+
+
+class TokenHistory(NamedTuple):
+    """The tokens so far of a request with penalties that has just been given a row."""
+
+    row: int
+    prompt: np.ndarray
+    output: np.ndarray
+
+
 class SamplingMetadata(NamedTuple):
-    """The rows that sample in one step, as they were when it was planned."""
+    """The rows that sample in one step, as they were when it was scheduled."""
 
     rows: np.ndarray
     settings: np.ndarray
-    # Rows to add to, tokens, and amounts.
-    biases: list[tuple[int, np.ndarray, np.ndarray]]
+    biases: list[LogitBias]
+    # Those of seeded requests, by their index among the rows that sample at random.
     generators: dict[int, torch.Generator]
-    # Rows that were newly given to requests with penalties, each with the prompt and the output so far.
-    histories: list[tuple[int, np.ndarray, np.ndarray]]
+    histories: list[TokenHistory]
+    # These two pair a row of the logits with its request's grammar, or with a request that pools.
     constrained: Sequence[tuple[int, Constraint]] = ()
     pooling: Sequence[tuple[int, RequestState]] = ()
 
 
+class _RowExtras(NamedTuple):
+    """The settings of a row that are not single numbers."""
+
+    bias_token_ids: np.ndarray
+    bias_amounts: np.ndarray
+    stop_token_ids: np.ndarray
+    generator: torch.Generator | None
+
+
 class Sampler:
-    """A request's settings lie in its row. Those with no seed of their own share one stream of random numbers."""
+    """Keeps each request's settings in its row, and samples a batch. Unseeded requests share one random stream."""
 
     def __init__(self, device: torch.device, num_rows: int, vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        self._device, self._vocab_size = device, vocab_size
+        self._device = device
+        self._vocab_size = vocab_size
         self._eos_token_ids = {token for token in eos_token_ids if token < vocab_size}
         self._settings = np.zeros(num_rows, _SETTINGS)
-        # Of each row: its bias as tokens and amounts, the tokens that end it, and its generator.
-        self._extras: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray, torch.Generator | None]] = {}
-        # Those with a constraint, and those that pool.
-        self._special: dict[int, RequestState] = {}
+        self._extras: dict[int, _RowExtras] = {}
+        # Only of the rows with `needs_state`.
+        self._state_by_row: dict[int, RequestState] = {}
         # Twice how often each token is in a row's output, and one more if it is in its prompt.
-        self._seen = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device)
+        self._token_counts = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device)
         self.reset(0)
 
     def reset(self, seed: int) -> None:
-        self._shared = self._generator(seed)
-        self._histories: list[tuple[int, np.ndarray, np.ndarray]] = []
-        # The last draws that needed only the likeliest tokens. They serve the same `rows` until anybody is seated.
-        self._plain: SamplingMetadata | None = None
+        self._shared_generator = self._new_generator(seed)
+        self._new_histories: list[TokenHistory] = []
+        # The last metadata that needed only an argmax. It serves the same `rows` until a request is added.
+        self._argmax_metadata: SamplingMetadata | None = None
 
-    def add_request(self, row: int, generation: RequestState) -> None:
-        """The request must have no token pending."""
-        params, prompt = generation.params, generation.request.prompt_tokens
-        if params.seed is not None and generation.generator is None:
-            generation.generator = self._generator(params.seed + generation.index)
-        penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
-        random, biased, penalised = not params.is_greedy, bool(params.logit_bias), penalties != (0, 0, 1)
-        self._plain = None
-        self._special.pop(row, None)
-        if special := generation.constraint is not None or generation.pools:
-            self._special[row] = generation
+    def add_request(self, row: int, state: RequestState) -> None:
+        """Puts a request's settings in its row. It must have no token pending."""
+        params = state.params
+        prompt_tokens = state.request.prompt_tokens
+        is_seeded = params.seed is not None
+        if params.seed is not None and state.generator is None:
+            state.generator = self._new_generator(params.seed + state.index)
+        penalties = (params.presence_penalty, params.frequency_penalty, params.repetition_penalty)
+        is_penalised = penalties != (0, 0, 1)
+        is_random = not params.is_greedy
+        is_biased = bool(params.logit_bias)
+        needs_state = state.constraint is not None or state.pools
+        changes_logits = is_biased or is_penalised or params.min_tokens
+        is_argmax_only = not (is_random or changes_logits or needs_state or params.logprobs is not None)
+        top_k = params.top_k if params.top_k < self._vocab_size else 0
+        num_logprobs = -1 if params.logprobs is None else min(params.logprobs, self._vocab_size)
         self._settings[row] = (
-            *(min(params.temperature, _FLOAT32.max), params.top_p, params.min_p, *penalties),
-            params.top_k if params.top_k < self._vocab_size else 0,
-            -1 if params.logprobs is None else min(params.logprobs, self._vocab_size),
-            prompt + params.min_tokens,
-            generation.watch,
-            not (random or biased or penalised or special or params.min_tokens or params.logprobs is not None),
-            *(random, random and params.seed is not None, biased, penalised, special),
+            min(params.temperature, _FLOAT32.max),
+            params.top_p,
+            params.min_p,
+            *penalties,
+            top_k,
+            num_logprobs,
+            prompt_tokens + params.min_tokens,
+            state.watch,
+            is_argmax_only,
+            is_random,
+            is_random and is_seeded,
+            is_biased,
+            is_penalised,
+            needs_state,
         )
-        if biased or params.min_tokens or params.seed is not None:
-            bias, stops = dict(params.logit_bias), {*self._eos_token_ids, *params.stop_token_ids}
-            stopping = np.array([token for token in stops if token < self._vocab_size], np.int64)
-            self._extras[row] = (
-                np.array(list(bias), np.int64),
-                np.array(list(bias.values())),
-                stopping,
-                generation.generator,
-            )
-        if penalised:
-            known = np.array(generation.token_ids)
-            self._histories.append((row, known[:prompt], known[prompt:]))
+        self._argmax_metadata = None
+        self._state_by_row.pop(row, None)
+        if needs_state:
+            self._state_by_row[row] = state
+        if is_biased or params.min_tokens or is_seeded:
+            self._extras[row] = self._row_extras(state)
+        if is_penalised:
+            token_ids = np.array(state.token_ids)
+            self._new_histories.append(TokenHistory(row, token_ids[:prompt_tokens], token_ids[prompt_tokens:]))
 
     def build_metadata(self, rows: np.ndarray, lengths: np.ndarray) -> SamplingMetadata:
-        """`lengths` count the tokens that are still pending. `rows` must never be changed."""
-        if self._plain and self._plain.rows is rows:
-            return self._plain
+        """Returns what `sample` needs for these rows, which must never be changed. `lengths` count pending tokens."""
+        if self._argmax_metadata and self._argmax_metadata.rows is rows:
+            return self._argmax_metadata
         settings = self._settings.take(rows)
-        if settings["plain"].all():
-            self._plain = SamplingMetadata(rows, settings, [], {}, [])
-            return self._plain
-        biases = [(at, *self._extras[rows[at]][:2]) for at in np.flatnonzero(settings["biased"]).tolist()]
-        for at in np.flatnonzero(lengths < settings["floor"]).tolist():
-            stopping = self._extras[rows[at]][2]
-            biases.append((at, stopping, np.full(len(stopping), -np.inf)))
-        seeded = enumerate(rows[settings["random"]].tolist())
-        own = (
-            {at: self._extras[row][3] for at, row in seeded if self._settings["seeded"][row]}
-            if settings["seeded"].any()
-            else {}
-        )
-        histories, self._histories = self._histories, []
-        special = [(at, self._special[rows[at]]) for at in np.flatnonzero(settings["special"]).tolist()]
-        return SamplingMetadata(
-            *(rows, settings, biases, {at: each for at, each in own.items() if each}, histories),
-            constrained=[(at, each.constraint) for at, each in special if each.constraint is not None],
-            pooling=[(at, each) for at, each in special if each.pools],
-        )
+        if settings["argmax_only"].all():
+            self._argmax_metadata = SamplingMetadata(rows, settings, [], {}, [])
+            return self._argmax_metadata
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata) -> list[Values]:
-        """Takes float32 `[n, vocab_size]`, which it may change, and gives the tokens.
+        constrained = []
+        pooling = []
+        for index in np.flatnonzero(settings["needs_state"]).tolist():
+            state = self._state_by_row[rows[index]]
+            if state.constraint is not None:
+                constrained.append((index, state.constraint))
+            if state.pools:
+                pooling.append((index, state))
+        histories = self._new_histories
+        self._new_histories = []
+        biases = self._biases(rows, settings, lengths)
+        generators = self._seeded_generators(rows, settings)
+        return SamplingMetadata(rows, settings, biases, generators, histories, constrained, pooling)
 
-        If any rows want them, then come for those, from the model's own distribution: the ids and the log-probabilities
-        of the token and of the likeliest ones, and the token's rank.
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> list[Values]:
+        """Samples from float32 `[n, vocab_size]`, which it may change. Returns a list that begins with the tokens.
+
+        If any rows want log-probabilities, three more follow for those, from the model's unchanged distribution: the
+        ids of the token and of the likeliest ones, their log-probabilities, and the token's rank.
         """
-        settings = draws.settings
-        if settings["plain"].all():
-            return [_likeliest(logits)]
-        wants = self._index(settings["logprobs"] >= 0)
-        logprobs = None if wants is None else logits.index_select(0, wants).log_softmax(dim=-1)
-        if draws.biases:
-            places = np.concatenate([at * self._vocab_size + tokens for at, tokens, _ in draws.biases])
-            amounts = np.concatenate([own for *_, own in draws.biases]).astype(np.float32)
-            logits.view(-1).index_add_(0, upload(places, self._device), upload(amounts, self._device))
-        for row, prompt, output in draws.histories:
-            counts = 2 * np.bincount(output, minlength=self._vocab_size)
-            counts[prompt] |= 1
-            self._seen[row] = upload(counts.astype(np.int32), self._device)
-        penalised = settings["penalised"]
-        rows = upload(draws.rows[penalised].astype(np.int64), self._device) if penalised.any() else None
-        if rows is not None:
-            seen = self._seen.index_select(0, rows)
-            self._change(logits, settings, penalised, lambda own, theirs: self._penalise(own, theirs, seen))
-        if draws.constrained:
-            mask_logits(logits, draws.constrained)
-        tokens = argmax(logits)
-        if (random := self._index(settings["random"])) is not None:
-            tokens.index_copy_(
-                0, random, self._draw(logits.index_select(0, random), settings[settings["random"]], draws)
-            )
-        if rows is not None and (own := self._index(penalised)) is not None:
-            places_seen = rows * self._vocab_size + tokens.index_select(0, own)
-            self._seen.view(-1).index_add_(0, places_seen, torch.full_like(rows, 2, dtype=torch.int32))
-        if wants is None or logprobs is None:
-            return [tokens]
-        chosen = tokens.index_select(0, wants)[:, None]
+        settings = metadata.settings
+        if settings["argmax_only"].all():
+            return [_fast_argmax(logits)]
+        logprob_indices = self._indices_where(settings["logprobs"] >= 0)
+        if logprob_indices is None:
+            return [self._pick_tokens(logits, metadata)]
+
+        logprobs = logits.index_select(0, logprob_indices).log_softmax(dim=-1)
+        tokens = self._pick_tokens(logits, metadata)
+        chosen = tokens.index_select(0, logprob_indices)[:, None]
         ids = torch.cat([chosen, logprobs.topk(int(settings["logprobs"].max())).indices], dim=1)
         values = logprobs.gather(1, ids)
-        return [tokens, ids, values, (logprobs > values[:, :1]).sum(dim=-1) + 1]
+        ranks = (logprobs > values[:, :1]).sum(dim=-1) + 1
+        return [tokens, ids, values, ranks]
 
-    def _generator(self, seed: int) -> torch.Generator:
-        return torch.Generator(self._device if self._device.type == "cuda" else "cpu").manual_seed(seed % 2**64)
+    def _row_extras(self, state: RequestState) -> _RowExtras:
+        bias = dict(state.params.logit_bias)
+        stop_token_ids = {*self._eos_token_ids, *state.params.stop_token_ids}
+        return _RowExtras(
+            bias_token_ids=np.array(list(bias), np.int64),
+            bias_amounts=np.array(list(bias.values())),
+            stop_token_ids=np.array([token for token in stop_token_ids if token < self._vocab_size], np.int64),
+            generator=state.generator,
+        )
 
-    def _index(self, mask: np.ndarray) -> Tensor | None:
-        return upload(np.flatnonzero(mask), self._device) if mask.any() else None
+    def _biases(self, rows: np.ndarray, settings: np.ndarray, lengths: np.ndarray) -> list[LogitBias]:
+        """Returns each row's `logit_bias`, and a ban on the stop tokens of those that are short of `min_tokens`."""
+        biases = []
+        for index in np.flatnonzero(settings["biased"]).tolist():
+            extras = self._extras[rows[index]]
+            biases.append(LogitBias(index, extras.bias_token_ids, extras.bias_amounts))
+        for index in np.flatnonzero(lengths < settings["min_length"]).tolist():
+            stop_token_ids = self._extras[rows[index]].stop_token_ids
+            biases.append(LogitBias(index, stop_token_ids, np.full(len(stop_token_ids), -np.inf)))
+        return biases
 
-    def _column(self, values: np.ndarray) -> Tensor:
-        return upload(values.copy(), self._device)[:, None]
+    def _seeded_generators(self, rows: np.ndarray, settings: np.ndarray) -> dict[int, torch.Generator]:
+        generators: dict[int, torch.Generator] = {}
+        if not settings["seeded"].any():
+            return generators
+        is_seeded = self._settings["seeded"]
+        for index, row in enumerate(rows[settings["random"]].tolist()):
+            if is_seeded[row]:
+                generator = self._extras[row].generator
+                assert generator
+                generators[index] = generator
+        return generators
 
-    def _change(
-        self, values: Tensor, settings: np.ndarray, mask: np.ndarray, how: Callable[[Tensor, np.ndarray], object]
-    ) -> None:
-        """Lets `how` change some rows in place."""
-        if mask.all():
-            how(values, settings)
-        elif (index := self._index(mask)) is not None:
-            how(part := values.index_select(0, index), settings[mask])
-            values.index_copy_(0, index, part)
+    def _pick_tokens(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+        """Applies biases, penalties and grammars, and then takes each row's likeliest token or a random one."""
+        settings = metadata.settings
+        if metadata.biases:
+            self._apply_biases(logits, metadata.biases)
+        for history in metadata.histories:
+            self._load_history(history)
+        is_penalised = settings["penalised"]
+        penalised_rows = None
+        if is_penalised.any():
+            penalised_rows = upload(metadata.rows[is_penalised].astype(np.int64), self._device)
+            token_counts = self._token_counts.index_select(0, penalised_rows)
+            self._apply_where(is_penalised, logits, settings, partial(self._apply_penalties, token_counts))
+        if metadata.constrained:
+            mask_logits(logits, metadata.constrained)
 
-    def _penalise(self, logits: Tensor, settings: np.ndarray, seen: Tensor) -> None:
-        repetition = torch.where(seen > 0, self._column(settings["repetition_penalty"]), 1.0)
+        tokens = argmax(logits)
+        random_indices = self._indices_where(settings["random"])
+        if random_indices is not None:
+            random_settings = settings[settings["random"]]
+            drawn = self._random_sample(logits.index_select(0, random_indices), random_settings, metadata.generators)
+            tokens.index_copy_(0, random_indices, drawn)
+        if penalised_rows is not None:
+            penalised_indices = upload(np.flatnonzero(is_penalised), self._device)
+            self._count_output_tokens(penalised_rows, tokens.index_select(0, penalised_indices))
+        return tokens
+
+    def _apply_biases(self, logits: Tensor, biases: list[LogitBias]) -> None:
+        flat_indices = np.concatenate([bias.logits_row * self._vocab_size + bias.token_ids for bias in biases])
+        amounts = np.concatenate([bias.amounts for bias in biases]).astype(np.float32)
+        logits.view(-1).index_add_(0, upload(flat_indices, self._device), upload(amounts, self._device))
+
+    def _load_history(self, history: TokenHistory) -> None:
+        counts = 2 * np.bincount(history.output, minlength=self._vocab_size)
+        counts[history.prompt] |= 1
+        self._token_counts[history.row] = upload(counts.astype(np.int32), self._device)
+
+    def _count_output_tokens(self, rows: Tensor, tokens: Tensor) -> None:
+        flat_indices = rows * self._vocab_size + tokens
+        self._token_counts.view(-1).index_add_(0, flat_indices, torch.full_like(rows, 2, dtype=torch.int32))
+
+    def _apply_penalties(self, token_counts: Tensor, logits: Tensor, settings: np.ndarray) -> None:
+        """Applies the repetition penalty to the prompt's and the output's tokens, and the other two to the output's."""
+        repetition = torch.where(token_counts > 0, self._column(settings["repetition_penalty"]), 1.0)
         logits.copy_(torch.where(logits > 0, logits / repetition, logits * repetition).clamp_(max=_FLOAT32.max))
-        logits -= (seen >> 1) * self._column(settings["frequency_penalty"])
-        logits -= (seen > 1) * self._column(settings["presence_penalty"])
+        logits -= (token_counts >> 1) * self._column(settings["frequency_penalty"])
+        logits -= (token_counts > 1) * self._column(settings["presence_penalty"])
 
-    def _draw(self, logits: Tensor, settings: np.ndarray, draws: SamplingMetadata) -> Tensor:
-        """Lets each token wait an exponential time at a rate of its weight, and takes the first to come.
+    def _random_sample(self, logits: Tensor, settings: np.ndarray, generators: dict[int, torch.Generator]) -> Tensor:
+        """Draws a token for each row: each waits an exponential time at a rate of its weight, and the first wins.
 
         Unlike a search of the cumulative sum, this seldom changes its answer when the logits differ in their
-        last bits, as they do from one batch size to another. Tokens that tie with the last one kept are kept too.
+        last bits, as they do from one batch size to another. The filters also keep tokens that tie with the last kept.
         """
         weights = logits.sub_(logits.amax(dim=-1, keepdim=True)).div_(self._column(settings["temperature"]))
-        self._change(weights, settings, settings["top_k"] > 0, self._keep_top_k)
+        self._apply_where(settings["top_k"] > 0, weights, settings, self._apply_top_k)
         weights.exp_()
-        self._change(weights, settings, settings["min_p"] > 0, self._keep_min_p)
-        self._change(weights, settings, settings["top_p"] < 1, self._keep_top_p)
+        self._apply_where(settings["min_p"] > 0, weights, settings, self._apply_min_p)
+        self._apply_where(settings["top_p"] < 1, weights, settings, self._apply_top_p)
         uniform = torch.empty_like(weights)
-        if len(draws.generators) < len(uniform):
-            uniform.uniform_(generator=self._shared)
-        for at, generator in draws.generators.items():
-            uniform[at].uniform_(generator=generator)
-        return argmax(weights.div_(uniform.clamp_(min=_FLOAT32.tiny).log_().neg_()))
+        if len(generators) < len(uniform):
+            uniform.uniform_(generator=self._shared_generator)
+        for index, generator in generators.items():
+            uniform[index].uniform_(generator=generator)
+        exponential = uniform.clamp_(min=_FLOAT32.tiny).log_().neg_()
+        return argmax(weights.div_(exponential))
 
-    def _keep_top_k(self, scores: Tensor, settings: np.ndarray) -> None:
-        cutoffs = scores.topk(int(settings["top_k"].max())).values.gather(1, self._column(settings["top_k"] - 1))
+    def _apply_top_k(self, scores: Tensor, settings: np.ndarray) -> None:
+        top_scores = scores.topk(int(settings["top_k"].max())).values
+        cutoffs = top_scores.gather(1, self._column(settings["top_k"] - 1))
         scores.masked_fill_(scores < cutoffs, -torch.inf)
 
-    def _keep_min_p(self, weights: Tensor, settings: np.ndarray) -> None:
-        """The likeliest token's weight is 1."""
+    def _apply_min_p(self, weights: Tensor, settings: np.ndarray) -> None:
+        # The likeliest token's weight is 1, so `min_p` itself is the cutoff.
         weights.masked_fill_(weights < self._column(settings["min_p"]), 0)
 
-    def _keep_top_p(self, weights: Tensor, settings: np.ndarray) -> None:
-        # NumPy sorts twenty times as fast as torch does on a CPU.
-        ranked = (
-            torch.from_numpy(np.sort(weights.numpy())).flip(-1)
-            if weights.is_cpu
-            else weights.sort(descending=True).values
-        )
+    def _apply_top_p(self, weights: Tensor, settings: np.ndarray) -> None:
+        if weights.is_cpu:
+            # NumPy sorts twenty times as fast as torch does on a CPU.
+            ranked = torch.from_numpy(np.sort(weights.numpy())).flip(-1)
+        else:
+            ranked = weights.sort(descending=True).values
         sums = ranked.cumsum(dim=-1)
         last_kept = (sums[:, :-1] < sums[:, -1:] * self._column(settings["top_p"])).sum(dim=-1, keepdim=True)
         weights.masked_fill_(weights < ranked.gather(1, last_kept), 0)
 
+    def _apply_where(
+        self, mask: np.ndarray, values: Tensor, settings: np.ndarray, apply: Callable[[Tensor, np.ndarray], object]
+    ) -> None:
+        """Lets `apply` change, in place, the rows of `values` that the mask selects."""
+        if mask.all():
+            apply(values, settings)
+            return
+        indices = self._indices_where(mask)
+        if indices is not None:
+            selected = values.index_select(0, indices)
+            apply(selected, settings[mask])
+            values.index_copy_(0, indices, selected)
+
+    def _indices_where(self, mask: np.ndarray) -> Tensor | None:
+        """Returns the indices that the mask selects, on the device, or None if there are none."""
+        if not mask.any():
+            return None
+        return upload(np.flatnonzero(mask), self._device)
+
+    def _column(self, values: np.ndarray) -> Tensor:
+        """Uploads one setting of each row, as `[n, 1]`."""
+        return upload(values.copy(), self._device)[:, None]
+
+    def _new_generator(self, seed: int) -> torch.Generator:
+        device = self._device if self._device.type == "cuda" else "cpu"
+        return torch.Generator(device).manual_seed(seed % 2**64)
+
 
 def argmax(values: Tensor) -> Tensor:
-    return torch.as_tensor(_likeliest(values))
+    """Returns the index of each row's largest value, by the fastest way on the device."""
+    return torch.as_tensor(_fast_argmax(values))
 
 
-def _likeliest(values: Tensor) -> Values:
-    """NumPy's argmax is vectorised on a CPU, and torch's is not."""
-    return values.numpy().argmax(axis=-1) if values.is_cpu else values.argmax(dim=-1)
+def _fast_argmax(values: Tensor) -> Values:
+    if values.is_cpu:
+        # NumPy's argmax is vectorised on a CPU, and torch's is not.
+        return values.numpy().argmax(axis=-1)
+    return values.argmax(dim=-1)

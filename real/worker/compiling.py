@@ -8,41 +8,51 @@ import torch
 
 from testbed.kernels import reference
 from testbed.real.models.decoder import FeedForward, Model, feed_forward
-from testbed.real.worker.transfers import download
+from testbed.real.worker.transfers import synchronize
 
-_ROUNDS, _CALLS = 3, 5
-# Less than this gain is within the noise of so short a trial.
-_WORTH_IT = 0.97
+_ROUNDS = 3
+_CALLS_PER_ROUND = 5
+# Of the compiled code's time to the kernels'. A smaller gain is within the noise of so short a trial.
+_MAX_TIME_RATIO = 0.97
 
 
 @torch.inference_mode()
 def try_compiling(model: Model, tokens: int, compiler: Callable[..., FeedForward] = torch.compile) -> str | None:
-    """The two take turns on a step of so many tokens. Returns a warning if the compiler fails."""
+    """Sets `model.compiled_feed_forward` if that beats the kernels, timed in turns on a step of so many tokens.
+
+    Returns a warning if the compiler fails.
+    """
     # From the reference operations the compiler would widen whole matrices, which is what quantised kernels avoid.
     # It cannot trace experts or other devices.
     if model.quantization or model.config.experts or model.whole != model.config:
         return None
-    config, layer = model.config, model.layers[0]
+    config = model.config
+    layer = model.layers[0]
     # The compiler would take a length that equals some width to be that width for good. No width is odd.
-    tokens -= 1 - tokens % 2
-    mixed = torch.randn(tokens, config.num_heads * config.head_dim, dtype=model.dtype, device=model.device)
-    residual = mixed.new_zeros(tokens, config.hidden_size)
+    if tokens % 2 == 0:
+        tokens -= 1
+    attended = torch.randn(tokens, config.num_heads * config.head_dim, dtype=model.dtype, device=model.device)
+    residual = attended.new_zeros(tokens, config.hidden_size)
 
-    def seconds(candidate: FeedForward) -> float:
-        download([], model.device)()
-        began = time.perf_counter()
-        for _ in range(_CALLS):
-            candidate(mixed, residual, layer)
-        download([], model.device)()
-        return time.perf_counter() - began
+    def time_s(candidate: FeedForward) -> float:
+        synchronize(model.device)
+        start_s = time.perf_counter()
+        for _ in range(_CALLS_PER_ROUND):
+            candidate(attended, residual, layer)
+        synchronize(model.device)
+        return time.perf_counter() - start_s
 
+    compiled_s = []
+    kernels_s = []
     try:
         compiled = compiler(partial(feed_forward, reference), dynamic=True, fullgraph=True)
-        compiled(mixed[2:].clone(), residual[2:].clone(), model.layers[-1])
-        times = [(seconds(compiled), seconds(partial(feed_forward, model.ops))) for _ in range(_ROUNDS)]
+        compiled(attended[2:].clone(), residual[2:].clone(), model.layers[-1])
+        for _ in range(_ROUNDS):
+            compiled_s.append(time_s(compiled))
+            kernels_s.append(time_s(partial(feed_forward, model.ops)))
     # The compiler fails with the errors of whichever tool it lacks.
     except Exception as error:
         return f"torch.compile failed, so the engine does without it: {str(error).strip().splitlines()[0]}"
-    theirs, ours = map(min, zip(*times, strict=True))
-    model.compiled_feed_forward = compiled if theirs < _WORTH_IT * ours else None
+    is_faster = min(compiled_s) < _MAX_TIME_RATIO * min(kernels_s)
+    model.compiled_feed_forward = compiled if is_faster else None
     return None

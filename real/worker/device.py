@@ -22,18 +22,25 @@ _CPU_POOL_BYTES = 4 * GIB
 
 @dataclass(frozen=True)
 class Device:
+    """A CPU or one GPU, with its name and the size of its memory."""
+
     torch_device: torch.device
     name: str
     memory_bytes: int
 
     @classmethod
     def named(cls, name: str, select: bool = True) -> "Device":
-        """`select` makes a GPU the current one. Raises `InputError` if this machine has no such device."""
+        """Returns the device for a value of `--device`. Raises `InputError` if this machine has none such.
+
+        `select` makes a GPU the current one.
+        """
         if name == "auto":
             name = "cuda" if torch.cuda.is_available() else "cpu"
         if name == "cpu":
-            return cls(torch.device("cpu"), _cpu_name(), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-        if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
+            memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+            return cls(torch.device("cpu"), _cpu_name(), memory_bytes)
+        match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
+        if not match:
             raise InputError(f"--device {name}: it must be auto, cpu, cuda or cuda:N.")
         index = int(match[1] or 0)
         if index >= torch.cuda.device_count():
@@ -50,9 +57,12 @@ class Device:
 
     @property
     def default_limits(self) -> tuple[int, int]:
-        return load_profile().batch_limits(self.name, self.memory_bytes if self.is_gpu else 0)
+        """vLLM's default token budget and number of sequences on this device."""
+        gpu_memory_bytes = self.memory_bytes if self.is_gpu else 0
+        return load_profile().batch_limits(self.name, gpu_memory_bytes)
 
     def describe(self) -> dict[str, Any]:
+        """Returns the hardware as a run's summary records it."""
         return {
             "device": self.name,
             "count": 1,
@@ -61,32 +71,37 @@ class Device:
         }
 
     @contextmanager
-    def reporting_oom(self, mend: str) -> Iterator[None]:
+    def reporting_oom(self, hint: str) -> Iterator[None]:
+        """Turns running out of memory into an `InputError` that gives the `hint`."""
         try:
             yield
         except (torch.OutOfMemoryError, OSError) as error:
             if isinstance(error, OSError) and error.errno != errno.ENOMEM:
                 raise
-            raise InputError(f"The {self.name} is out of memory: {mend}.") from error
+            raise InputError(f"The {self.name} is out of memory: {hint}.") from error
 
     def peak_bytes(self, work: Callable[[], object]) -> int:
-        """The most that a GPU's allocator takes from the driver while `work` runs, beyond what it had."""
+        """Runs `work`, and returns the most that a GPU's allocator took from the driver beyond what it had."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.torch_device)
-        before = torch.cuda.memory_reserved(self.torch_device)
+        before_bytes = torch.cuda.memory_reserved(self.torch_device)
         work()
-        return torch.cuda.max_memory_reserved(self.torch_device) - before
+        return torch.cuda.max_memory_reserved(self.torch_device) - before_bytes
 
     def pool_bytes(self, utilization: float, activation_bytes: int) -> int:
-        """What the KV pool may take, once the weights are loaded."""
+        """Returns how much the KV pool may take. The weights must already be loaded."""
         if not self.is_gpu:
             return int(utilization * min(_CPU_POOL_BYTES, self.memory_bytes / 2))
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(self.torch_device)
-        return max(0, int(free - (1 - utilization) * total) - activation_bytes)
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self.torch_device)
+        off_limits_bytes = (1 - utilization) * total_bytes
+        return max(0, int(free_bytes - off_limits_bytes) - activation_bytes)
 
 
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
-    match = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return f"{match[1] if match else platform.machine()} CPU"
+    if info.exists():
+        match = re.search(r"model name\s*: (.+)", info.read_text())
+        if match:
+            return f"{match[1]} CPU"
+    return f"{platform.machine()} CPU"

@@ -21,19 +21,21 @@ class IncomingKV(NamedTuple):
 
 
 class WorkerStep(NamedTuple):
-    """A plan with no requests left in it."""
+    """A `SchedulerOutput` reduced to numbers, with no request objects, so that it can go to other processes."""
 
     shape: InputShape
-    # The buffer of its `Inputs`, on the host.
+    # The buffer of its `StepInputs`, on the host.
     inputs: Values
+    # Whether it is padded to the size of a CUDA graph.
     padded: bool
     max_query_len: int
     max_seq_len: int
     table_changes: TableChanges
-    # How many sequences sample, and where the drafts lie that need logits besides.
+    # How many sequences sample.
     samples: int
+    # The draft tokens' indices in the batch. They need logits too.
     draft_indices: Sequence[int]
-    # These come first, in this order.
+    # These three move blocks before the forward pass, in this order.
     copies: Sequence[Copy]
     arrivals: Sequence[IncomingKV]
     forks: Sequence[tuple[int, int]]
@@ -41,38 +43,41 @@ class WorkerStep(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    # Final states: of every token if the engine speculates, and of those that have logits.
-    states: Tensor
-    hidden: Tensor
-    # Of the samples, and then of the drafts.
+    """What a forward pass leaves on the device."""
+
+    # Final states: of every token if the engine speculates, and otherwise of those that have logits.
+    hidden_states: Tensor
+    # The final states of the tokens that have logits.
+    sample_hidden_states: Tensor
+    # Of the sequences that sample, and then of the drafts.
     logits: Tensor
-    # Takes the sampled tokens, as their rows' next inputs.
-    keep: Callable[[Values], object]
+    # Stores the sampled tokens as their rows' next inputs.
+    store_samples: Callable[[Values], object]
 
 
 class Executor(Protocol):
-    """Its methods raise `EngineError` once a worker is lost."""
+    """Runs steps on one device or several. Its methods raise `EngineError` once a worker is lost."""
 
-    # The most that a step's inputs take.
+    # The length of the largest step's input buffer.
     input_size: int
 
     def padded_size(self, decodes: int) -> int | None:
-        """That of the graph for so many, if there is one."""
+        """Returns the batch size of the CUDA graph for so many decodes, or None if there is no such graph."""
 
     def submit(self, step: WorkerStep) -> Callable[[], StepResult]:
-        """Other processes start at once, and this one when the function is called.
+        """Starts a step in the other processes, and returns a function that runs it in this one.
 
-        Each must be, in order, and in torch's inference mode.
+        Every such function must be called, in order, and in torch's inference mode.
         """
 
     def read_blocks(self, block_ids: Sequence[int]) -> Tensor:
-        """As in an `IncomingKV`. Their steps must have ended, and then any thread may call it."""
+        """Returns the blocks' KV, laid out as in `IncomingKV`. Once their steps have ended, any thread may call it."""
 
     def page_in(self, blocks: int) -> None:
-        """Writes zeros to the first so many. No request may hold any."""
+        """Writes zeros to the first so many blocks, so that no step pays for page faults. No request may hold any."""
 
     def check(self) -> None:
-        """Comes after waiting for a step. A GPU whose peer has gone gives results all the same."""
+        """Checks that no worker is lost, after waiting for a step. A GPU whose peer has gone still gives results."""
 
     def forget_steps(self) -> None:
-        """Steps that were submitted and have not run never will."""
+        """Drops the steps that were submitted and have not run."""

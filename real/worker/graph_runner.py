@@ -12,40 +12,50 @@ from testbed.config.engines.registry import load_profile
 
 
 def bucket_sizes(config: EngineConfig) -> list[int]:
-    """Those that the cost model assumes, as far as a batch of decodes can need them."""
+    """Returns the batch sizes to capture: those that the cost model assumes, as far as decodes can need them."""
     sizes = load_profile().graph_sizes(config.max_num_batched_tokens, config.max_num_seqs)
     return sizes[: bisect_left(sizes, config.max_num_seqs) + 1]
 
 
 class GraphRunner:
-    """Off a GPU nothing is captured, and the same function runs on the same fixed buffers."""
+    """Captures a graph for each batch size, and replays them.
 
-    def __init__(self, sizes: Sequence[int], blank: Callable[[int], None], forward: Callable[[int], Tensor]) -> None:
-        """`forward` computes a batch of some size from fixed buffers, which `blank` fills with padding."""
+    Off a GPU nothing is captured, and the same function runs on the same fixed buffers.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], load_padding: Callable[[int], None], forward: Callable[[int], Tensor]
+    ) -> None:
+        """`forward` computes a batch of some size from fixed buffers, which `load_padding` fills with padding."""
         self._sizes = sizes
         self._replays: dict[int, Callable[[], object]] = {}
         pool = None
         # The largest goes first, so that the others fit in the memory that it took.
         for size in reversed(sizes):
-            blank(size)
+            load_padding(size)
             # Kernels are compiled and loaded on their first run, which a capture does not allow.
             hidden = forward(size)
             if not self._replays:
                 self._hidden = torch.empty_like(hidden)
-            replay: Callable[[], object] = partial(self._into_buffer, forward, size)
+            replay: Callable[[], object] = partial(self._forward_into_buffer, forward, size)
             if hidden.is_cuda:
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, pool):
                     replay()
-                pool, replay = graph.pool(), graph.replay
+                pool = graph.pool()
+                replay = graph.replay
             self._replays[size] = replay
 
     def size_for(self, decodes: int) -> int | None:
-        return self._sizes[bisect_left(self._sizes, decodes)] if decodes <= self._sizes[-1] else None
+        """Returns the smallest captured size that holds so many decodes, or None if none does."""
+        if decodes > self._sizes[-1]:
+            return None
+        return self._sizes[bisect_left(self._sizes, decodes)]
 
     def replay(self, size: int) -> Tensor:
+        """Returns the batch's final states, in a buffer that the next replay overwrites."""
         self._replays[size]()
         return self._hidden[:size]
 
-    def _into_buffer(self, forward: Callable[[int], Tensor], size: int) -> None:
+    def _forward_into_buffer(self, forward: Callable[[int], Tensor], size: int) -> None:
         self._hidden[:size] = forward(size)

@@ -22,7 +22,7 @@ from testbed.real.parallel.mesh import Mesh
 from testbed.real.parallel.model import ShardedModel
 from testbed.real.worker.device import Device
 from testbed.real.worker.graph_runner import bucket_sizes
-from testbed.real.worker.memory import Peaks, profile_memory
+from testbed.real.worker.memory import StepMemory, profile_memory
 from testbed.real.worker.weight_offloader import WeightOffloader
 from testbed.real.worker.worker import Worker
 
@@ -30,56 +30,83 @@ SMALLER_MODEL_HINT = "try a smaller --model, or a 16-bit --dtype"
 
 
 class LoadedModel:
-    """Everything here raises `InputError`. With a mesh, all ranks must make the same calls at the same time."""
+    """Loads one rank's weights and adapters, finds how many KV blocks fit beside them, and makes its `Worker`.
+
+    Every method may raise `InputError`. With a mesh, all ranks must make the same calls at the same time.
+    """
 
     def __init__(self, settings: Settings, device: Device, shard: Shard, folder: Path | None) -> None:
-        self._settings, self._device, self._shard = settings, device, shard
-        self._peaks: Peaks | None = None
-        self._slots_bytes = 0
+        self._settings = settings
+        self._device = device
+        self._shard = shard
+        self._step_memory: StepMemory | None = None
+        self._adapter_slots_bytes = 0
         self._offloader: WeightOffloader | None = None
-        self.mesh = Mesh(shard, device.torch_device) if settings.devices_per_replica > 1 else None
-        with device.reporting_oom(SMALLER_MODEL_HINT):
-            weights, ops = load_weights(settings, shard, folder, device.torch_device)
-        options = weights, ops, settings.enforce_eager, settings.kv_cache_dtype
-        self.model = ShardedModel(self.mesh, *options) if self.mesh else Model(shard.config, *options)
+        self.mesh = None
+        if settings.devices_per_replica > 1:
+            self.mesh = Mesh(shard, device.torch_device)
+        self.model = self._load_model(folder)
         # They are whole, and on the host.
         self.adapters = load_adapters(settings, self.model)
-        if device.is_gpu and ops.NEEDS_STARTUP_CHECK:
+        if device.is_gpu and self.model.ops.NEEDS_STARTUP_CHECK:
             check_kernels(self.model, real_block_size(settings), device.name)
         can_capture = device.is_gpu and self.model.supports_graphs and shard.stages == 1
         self.has_graphs = can_capture and not settings.enforce_eager
 
     def blocks_that_fit(self, budget: int, seqs: int, drafts: int = 0, more_block_bytes: int = 0) -> int:
-        """A GPU is profiled once, and the forward pass is taken to grow with the budget."""
-        device, settings, model = self._device, self._settings, self.model
-        if device.is_gpu and self._peaks is None:
-            with device.reporting_oom("lower --max-num-batched-tokens or --max-num-seqs"):
-                self._peaks = profile_memory(model, budget, seqs, real_block_size(settings), device.peak_bytes)
-                self._slots_bytes = device.peak_bytes(self._new_slots)
-        draft_logits_bytes = 4 * min(budget, seqs * drafts) * model.config.vocab_size
-        step_bytes = self._peaks.bytes_for(budget) + draft_logits_bytes + self._slots_bytes if self._peaks else 0
-        pool_bytes = device.pool_bytes(real_memory_utilization(settings), step_bytes)
-        if not device.is_gpu:
-            pool_bytes //= settings.devices_per_replica
-        return pool_bytes // (real_block_size(settings) * model.kv_bytes_per_token + more_block_bytes)
+        """Returns how many KV blocks fit beside a step of `budget` tokens and `seqs` sequences.
+
+        Each sequence may have so many `drafts`, and a drafter's cache adds `more_block_bytes` to each block.
+        """
+        settings = self._settings
+        utilization = real_memory_utilization(settings)
+        if self._device.is_gpu:
+            pool_bytes = self._device.pool_bytes(utilization, self._step_bytes(budget, seqs, drafts))
+        else:
+            # The ranks share the host's memory.
+            pool_bytes = self._device.pool_bytes(utilization, 0) // settings.devices_per_replica
+        block_bytes = real_block_size(settings) * self.model.kv_bytes_per_token + more_block_bytes
+        return pool_bytes // block_bytes
 
     def new_worker(self, config: EngineConfig) -> Worker:
-        device = self._device
+        """Allocates a KV pool and captures the graphs, after bringing back any weights that were offloaded."""
         pool_bytes = config.num_blocks * config.block_size * self.model.kv_bytes_per_token
-        if pool_bytes > device.memory_bytes:
+        if pool_bytes > self._device.memory_bytes:
             raise InputError(f"--num-blocks asks for {pool_bytes / GIB:,.1f} GiB, more than the device has. Lower it.")
-        with device.reporting_oom("lower --gpu-memory-utilization or --num-blocks, or pass --enforce-eager"):
+        graph_sizes = bucket_sizes(config) if self.has_graphs else []
+        with self._device.reporting_oom("lower --gpu-memory-utilization or --num-blocks, or pass --enforce-eager"):
             if self._offloader:
                 self._offloader.restore()
-            return Worker(self.model, config, bucket_sizes(config) if self.has_graphs else [], self._new_slots())
+            return Worker(self.model, config, graph_sizes, self._new_adapter_slots())
 
     def offload_weights(self, *more_weights: Any) -> None:
-        """Once no worker is left. The next one brings the weights back."""
+        """Moves a GPU's weights to the host until the next `new_worker`. No worker may be left."""
         gc.collect()
         if self._device.is_gpu:
             self._offloader = WeightOffloader((self.model.weights, *more_weights))
             torch.cuda.empty_cache()
 
-    def _new_slots(self) -> AdapterSlots | None:
-        own = {name: part_of(adapter, self._shard) for name, adapter in self.adapters.items()}
-        return AdapterSlots(self.model, own, adapter_slots(self._settings)) if own else None
+    def _load_model(self, folder: Path | None) -> Model:
+        settings = self._settings
+        with self._device.reporting_oom(SMALLER_MODEL_HINT):
+            weights, ops = load_weights(settings, self._shard, folder, self._device.torch_device)
+        if self.mesh:
+            return ShardedModel(self.mesh, weights, ops, settings.enforce_eager, settings.kv_cache_dtype)
+        return Model(self._shard.config, weights, ops, settings.enforce_eager, settings.kv_cache_dtype)
+
+    def _step_bytes(self, budget: int, seqs: int, drafts: int) -> int:
+        """Returns what a step needs of a GPU beside the weights and the pool. Only the first call profiles one."""
+        device = self._device
+        if self._step_memory is None:
+            block_size = real_block_size(self._settings)
+            with device.reporting_oom("lower --max-num-batched-tokens or --max-num-seqs"):
+                self._step_memory = profile_memory(self.model, budget, seqs, block_size, device.peak_bytes)
+                self._adapter_slots_bytes = device.peak_bytes(self._new_adapter_slots)
+        draft_logits_bytes = torch.float32.itemsize * min(budget, seqs * drafts) * self.model.config.vocab_size
+        return self._step_memory.bytes_for(budget) + draft_logits_bytes + self._adapter_slots_bytes
+
+    def _new_adapter_slots(self) -> AdapterSlots | None:
+        if not self.adapters:
+            return None
+        sharded = {name: part_of(adapter, self._shard) for name, adapter in self.adapters.items()}
+        return AdapterSlots(self.model, sharded, adapter_slots(self._settings))

@@ -1,4 +1,4 @@
-"""Moves tensors' memory to the host and back, and leaves every tensor and view as it is."""
+"""Frees the device memory of weights while an engine sleeps."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,25 +7,31 @@ from torch import Tensor, UntypedStorage
 
 
 class WeightOffloader:
-    """The tensors must not be used until `restore` has returned."""
+    """Moves tensors' memory to the host and back, and leaves every tensor and view as it is.
+
+    The tensors, given in any nesting of tuples, must not be used until `restore` has returned.
+    """
 
     def __init__(self, nested: tuple[Any, ...]) -> None:
-        self._kept: list[tuple[UntypedStorage, UntypedStorage]] = []
         storages = [tensor.untyped_storage() for tensor in _tensors(nested)]
-        for storage in {own.data_ptr(): own for own in storages}.values():
-            self._kept.append((storage, UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)))
+        distinct = {storage.data_ptr(): storage for storage in storages}
+        self._offloaded: list[tuple[UntypedStorage, UntypedStorage]] = []
+        for storage in distinct.values():
+            host_copy = UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+            self._offloaded.append((storage, host_copy))
             storage.resize_(0)
 
     def restore(self) -> None:
-        """If memory runs out, it can be called again."""
-        while self._kept:
-            storage, copy = self._kept[-1]
-            storage.resize_(copy.nbytes())
-            storage.copy_(copy)
-            self._kept.pop()
+        """Moves the memory back to the device. If that runs out, it can be called again."""
+        while self._offloaded:
+            storage, host_copy = self._offloaded[-1]
+            storage.resize_(host_copy.nbytes())
+            storage.copy_(host_copy)
+            self._offloaded.pop()
 
 
 def total_bytes(nested: tuple[Any, ...]) -> int:
+    """Returns the size of all tensors in any nesting of tuples."""
     return sum(tensor.nbytes for tensor in _tensors(nested))
 
 

@@ -20,54 +20,78 @@ from testbed.real.worker.transfers import upload
 
 
 class Worker(Executor):
-    """By itself, it is the executor of an engine on one device."""
+    """Runs forward passes on one device. By itself, it is the executor of an engine that has no other."""
 
     @torch.inference_mode()
     def __init__(
         self, model: Model, config: EngineConfig, graph_sizes: Sequence[int] = (), adapters: AdapterSlots | None = None
     ) -> None:
-        self._model, self._config, self._device, self._adapters = model, config, model.device, adapters
+        self._model = model
+        self._config = config
+        self._device = model.device
+        self._adapters = adapters
         self.kv = model.allocate_kv(config.num_blocks, config.block_size)
-        rows, width = table_shape(config)
-        tokens = min(config.max_num_batched_tokens, rows * config.max_model_len)
-        self.input_size = InputShape(max([tokens, *graph_sizes]), max([rows, *graph_sizes])).size
-        # Padded steps on a CPU rehearse a GPU's, and so take its feed.
-        feed = HostInputBuffers if model.device.type == "cpu" and not graph_sizes else InputBuffers
-        self._feed = feed((rows, width), self.input_size, model.device)
-        logits = model.allocate_logits(min(tokens, rows * (1 + config.draft_tokens)) * model.config.has_head)
-        self._logits = lru_cache(64)(lambda count: logits[:count])
-        self._graphs = GraphRunner(graph_sizes, self._blank, self._forward_padded) if graph_sizes else None
+
+        num_rows, table_width = table_shape(config)
+        max_tokens = min(config.max_num_batched_tokens, num_rows * config.max_model_len)
+        max_padded = max(graph_sizes, default=0)
+        self.input_size = InputShape(max(max_tokens, max_padded), max(num_rows, max_padded)).size
+        # Padded steps on a CPU rehearse a GPU's, and so take its kind of buffers.
+        is_plain_cpu = model.device.type == "cpu" and not graph_sizes
+        buffers_class = HostInputBuffers if is_plain_cpu else InputBuffers
+        self._buffers = buffers_class((num_rows, table_width), self.input_size, model.device)
+
+        max_logits = 0
+        if model.config.has_head:
+            max_logits = min(max_tokens, num_rows * (1 + config.draft_tokens))
+        logits = model.allocate_logits(max_logits)
+        self._logits_buffer = lru_cache(64)(lambda count: logits[:count])
+
+        self._graphs = None
+        if graph_sizes:
+            self._graphs = GraphRunner(graph_sizes, self._load_padding, self._forward_padded)
 
     def padded_size(self, decodes: int) -> int | None:
-        return self._graphs.size_for(decodes) if self._graphs else None
+        if not self._graphs:
+            return None
+        return self._graphs.size_for(decodes)
 
     def submit(self, step: WorkerStep) -> Callable[[], StepResult]:
         return partial(self.compute, step)
 
     def compute(self, step: WorkerStep) -> StepResult:
-        """The caller must be in torch's inference mode."""
+        """Moves the step's blocks, runs its forward pass and computes its logits, in the caller's inference mode."""
         if step.copies or step.arrivals or step.forks:
             self._move_blocks(step)
-        self._feed.load(step.shape, step.inputs, step.table_changes)
-        picks = self._places_with_logits(step)
+        self._buffers.load(step.shape, step.inputs, step.table_changes)
+        logits_indices = self._logits_indices(step)
+        model = self._model
         if self._graphs and step.padded:
-            states = self._graphs.replay(step.shape.tokens)
+            hidden_states = self._graphs.replay(step.shape.tokens)
         else:
-            model = self._adapters.model_for(step.adapters) if self._adapters and step.adapters else self._model
-            # Only speculation reads the states of the other tokens.
-            wanted, picks = (None, picks) if self._config.draft_tokens else (picks, None)
-            states = self._forward(model, step.shape, step.max_query_len, step.max_seq_len, wanted)
-        count = (step.samples + len(step.draft_indices)) * self._model.config.has_head
-        hidden, logits = states, self._logits(count)
-        if count:
-            hidden = states if picks is None else states.index_select(0, picks)
-            logits = self._model.logits(hidden, logits)
-        return StepResult(states, hidden, logits, partial(self._feed.keep, step.shape))
+            if self._adapters and step.adapters:
+                model = self._adapters.model_for(step.adapters)
+            wanted = None
+            # Only speculation reads the states of the other tokens. Without it, the model does the picking.
+            if not self._config.draft_tokens:
+                wanted = logits_indices
+                logits_indices = None
+            hidden_states = self._forward(model, step.shape, step.max_query_len, step.max_seq_len, wanted)
+
+        store_samples = partial(self._buffers.store_samples, step.shape)
+        num_logits = step.samples + len(step.draft_indices)
+        if not (num_logits and model.config.has_head):
+            return StepResult(hidden_states, hidden_states, self._logits_buffer(0), store_samples)
+        sample_hidden_states = hidden_states
+        if logits_indices is not None:
+            sample_hidden_states = hidden_states.index_select(0, logits_indices)
+        logits = self._model.logits(sample_hidden_states, self._logits_buffer(num_logits))
+        return StepResult(hidden_states, sample_hidden_states, logits, store_samples)
 
     @torch.inference_mode()
     def read_blocks(self, block_ids: Sequence[int]) -> Tensor:
-        """Layer by layer, since a long prompt's KV would not fit beside the pool a second time."""
         ids = upload(np.array(block_ids, np.int64), self._device)
+        # Layer by layer, since a long prompt's KV would not fit beside the pool a second time.
         return torch.stack([layer.transpose(0, 1).index_select(0, ids).cpu() for layer in self.kv], dim=1)
 
     @torch.inference_mode()
@@ -75,23 +99,22 @@ class Worker(Executor):
         self.kv[:, :, :blocks] = 0
 
     def check(self) -> None:
-        """It has no peer to lose."""
+        """Does nothing, since a lone worker has no peer to lose."""
 
     def forget_steps(self) -> None:
-        """Nothing else has begun them."""
+        """Does nothing, since no other process has begun them."""
 
-    def _places_with_logits(self, step: WorkerStep) -> Tensor | None:
-        """None if those are all."""
+    def _logits_indices(self, step: WorkerStep) -> Tensor | None:
+        """Returns the indices in the batch of the tokens that need logits, or None if all do."""
         if step.samples == step.shape.tokens:
             return None
-        places = self._feed.inputs(step.shape).logits_indices[: step.samples]
-        return (
-            torch.cat([places, upload(np.array(step.draft_indices, np.int32), self._device)])
-            if step.draft_indices
-            else places
-        )
+        indices = self._buffers.inputs(step.shape).logits_indices[: step.samples]
+        if not step.draft_indices:
+            return indices
+        return torch.cat([indices, upload(np.array(step.draft_indices, np.int32), self._device)])
 
     def _move_blocks(self, step: WorkerStep) -> None:
+        """Swaps blocks, writes those that came from other engines, and then copies those of forks."""
         layers = self.kv.unbind()
         copy_blocks(step.copies, (), layers, "model")
         for block_ids, kv in step.arrivals:
@@ -103,14 +126,17 @@ class Worker(Executor):
     def _forward(
         self, model: Model, shape: InputShape, max_query_len: int, max_seq_len: int, wanted: Tensor | None = None
     ) -> Tensor:
-        inputs = self._feed.inputs(shape)
-        batch = inputs.attention(self._feed.tables, max_query_len, max_seq_len)
-        return model.forward(self._feed.token_ids(shape), inputs.positions, self.kv, batch, wanted)
+        inputs = self._buffers.inputs(shape)
+        batch = inputs.attention(self._buffers.block_tables, max_query_len, max_seq_len)
+        return model.forward(self._buffers.token_ids(shape), inputs.positions, self.kv, batch, wanted)
 
     def _forward_padded(self, size: int) -> Tensor:
+        """Runs so many decodes, as a graph captures them: with a bound on lengths that holds for any step."""
         return self._forward(self._model, InputShape(size, size), 1, self._config.max_model_len)
 
-    def _blank(self, size: int) -> None:
-        values = np.zeros(InputShape(size, size).size, np.int32)
-        StepInputs.over(values, InputShape(size, size)).pad(0)
-        self._feed.load(InputShape(size, size), upload(values, self._device), TableChanges([], []))
+    def _load_padding(self, size: int) -> None:
+        """Loads a batch of nothing but padding, which is safe to run while a graph is captured."""
+        shape = InputShape(size, size)
+        buffer = np.zeros(shape.size, np.int32)
+        StepInputs.over(buffer, shape).pad(0)
+        self._buffers.load(shape, upload(buffer, self._device), TableChanges([], []))
