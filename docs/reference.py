@@ -33,7 +33,11 @@ _LIMITS = {
         ("Replicas of the real engine or a server", "", "config.pools:MAX_REAL_REPLICAS"),
         ("The rank of a made-up adapter", "", "config.adapters:_MAX_RANK"),
         ("`--num-prompts` in `tune`, but for a trace with times", "", "studies.tuning.tuner:MAX_TRIAL_REQUESTS"),
-        ("Hours of pauses in a conversation (p90) in `tune` and `plan`", "", "studies.tuning.tuner:MAX_PAUSED_HOURS"),
+        (
+            "Hours of pauses in a conversation (p90) in `tune` and `plan`",
+            "",
+            "studies.search.checks:MAX_PAUSED_HOURS",
+        ),
         ("`--request-rate` in `plan`", "", "studies.planning.planner:MAX_PLANNED_RATE"),
         ("GPUs in a planned replica, unless `-pp` is given", "", "studies.planning.layouts:_MAX_GPUS"),
         ("Layouts in a plan", "", "studies.planning.layouts:MAX_LAYOUTS"),

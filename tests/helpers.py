@@ -18,7 +18,7 @@ from testbed.results.records import collect
 from testbed.sim.cluster import Cluster
 from testbed.sim.fleet import FleetPlan
 from testbed.sim.replica_spec import ReplicaSpec
-from testbed.studies.backends.base import asked_of
+from testbed.studies.backends.base import workload_info
 from testbed.workload.client import Client
 from testbed.workload.workload import Workload
 
@@ -80,7 +80,7 @@ def policies_named(config, cost=TEN_MS, future=None, **names):
 
 
 def records_of(client, logs, slos=()):
-    return collect(logs, replace(asked_of(client), slos=slos))
+    return collect(logs, replace(workload_info(client), slos=slos))
 
 
 def serve(workload, config, *, policies=None, cost=TEN_MS, concurrency=None, skip=True, slos=(), **settings):

@@ -15,8 +15,8 @@ from experiments.harness import TESTBED, flags, measure, print_table
 from testbed.config.settings import parse_settings
 from testbed.studies.search.journal import Journal
 from testbed.studies.search.workers import workers
-from testbed.studies.tuning.space import DEFAULT_SEARCH
-from testbed.studies.tuning.trials import Job, try_settings
+from testbed.studies.tuning.dimensions import DEFAULT_SEARCH
+from testbed.studies.tuning.trials import TrialJob, try_settings
 
 WORKLOADS: dict[str, dict[str, Any]] = {
     "512 in, 32 out": {"slo": "p99_e2e<500ms"},
@@ -37,7 +37,7 @@ SAFETY_REQUESTS = 40_000
 
 
 def capacities(journal: Journal, studies: list[dict[str, Any]], requests: int, guess: float | None) -> list[float]:
-    jobs = [Job("sim", parse_settings("sim", study), requests, 0.03, guess) for study in studies]
+    jobs = [TrialJob("sim", parse_settings("sim", study), requests, 0.03, guess) for study in studies]
     return [trial.get("request_goodput", 0.0) for trial in journal.run(try_settings, jobs)]
 
 

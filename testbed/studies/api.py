@@ -1,4 +1,4 @@
-"""The Python face of the commands. Keyword arguments are the flags' names, with underscores."""
+"""The commands as Python functions. Keyword arguments are the flags' names, with underscores."""
 
 import warnings
 from pathlib import Path
@@ -9,8 +9,10 @@ from testbed.config.grid import SettingsGrid
 from testbed.config.layers import load_values
 from testbed.config.settings import REPEATABLE_SETTINGS
 from testbed.policy.plugins.registry import PolicySpecs
+from testbed.studies.planning.summary import PlanSummary
 from testbed.studies.search.answer import Answer
 from testbed.studies.study import run_study
+from testbed.studies.tuning.summary import TuningSummary
 
 Config = str | Path | None
 
@@ -28,7 +30,7 @@ def benchmark(*, config: Config = None, **settings: Any) -> Any:
     return _runs("real", config, settings)
 
 
-def tune_config(*, config: Config = None, **settings: Any) -> Answer:
+def tune_config(*, config: Config = None, **settings: Any) -> Answer[TuningSummary]:
     """`testbed tune`: the settings with the most goodput under `slo`. Raises `InputError`."""
     from testbed.studies.tuning.tuner import Tuner
 
@@ -37,7 +39,7 @@ def tune_config(*, config: Config = None, **settings: Any) -> Answer:
     return answer
 
 
-def plan_fleet(*, config: Config = None, **settings: Any) -> Answer:
+def plan_fleet(*, config: Config = None, **settings: Any) -> Answer[PlanSummary]:
     """`testbed plan`: the cheapest fleets that serve `request_rate` under `slo`. Raises `InputError`."""
     from testbed.studies.planning.planner import Planner
 
@@ -47,20 +49,31 @@ def plan_fleet(*, config: Config = None, **settings: Any) -> Answer:
 
 
 def _warn_if_not_stored(store_error: str | None) -> None:
-    """Raising would lose the results, which are still in memory."""
+    """Warns of a failed write. Raising would lose the results, which are still in memory."""
     if store_error:
         warnings.warn(store_error, RuntimeWarning, stacklevel=3)
 
 
 def _runs(command: str, config: Config, settings: dict[str, Any]) -> Any:
-    if hasattr(rates := settings.pop("request_rate", None), "tolist"):
-        rates = rates.tolist()
+    """Runs a study. Returns a list of its runs, or the run itself if no list was asked for."""
+    rates = settings.pop("request_rate", None)
     if rates is not None:
-        check_list_length("request_rate", rates)
-        settings["request_rate"] = list(rates) if isinstance(rates, range) else rates
+        settings["request_rate"] = _plain_rates(rates)
     explain = command == "sim" and settings.pop("explain", False)
     grid = SettingsGrid(command, load_values(command, config, settings), PolicySpecs)
     runs = list(run_study(command, grid.points(), explain=explain))
     _warn_if_not_stored(next((run.store_error for run in runs if run.store_error), None))
-    listed = any(isinstance(value, list | tuple) for name, value in settings.items() if name not in REPEATABLE_SETTINGS)
-    return runs if len(runs) > 1 or listed else runs[0]
+    has_list = any(isinstance(settings[name], list | tuple) for name in settings if name not in REPEATABLE_SETTINGS)
+    if len(runs) > 1 or has_list:
+        return runs
+    return runs[0]
+
+
+def _plain_rates(rates: Any) -> Any:
+    """Turns a NumPy array or a range into a list. Raises `InputError` if it is too long."""
+    if hasattr(rates, "tolist"):
+        rates = rates.tolist()
+    check_list_length("request_rate", rates)
+    if isinstance(rates, range):
+        return list(rates)
+    return rates

@@ -11,7 +11,7 @@ from testbed.config.settings import parse_settings
 from testbed.policy.plugins.built_in import BUILT_IN
 from testbed.results.records import CRASHED, ENDINGS, REJECTED, collect
 from testbed.sim.cluster import Cluster
-from testbed.studies.backends.base import asked_of
+from testbed.studies.backends.base import workload_info
 from testbed.studies.backends.simulated import SimBackend
 from testbed.workload.client import Client
 from testbed.workload.source import LoadSource
@@ -82,7 +82,7 @@ def test_every_request_ends_once_and_skipping_changes_nothing(clusters, first_se
         for skip in (True, False):
             client = Client(workload, settings.max_concurrency)
             served = SimBackend(settings).serve(client, seed, skip=skip)
-            results.append((collect(served.logs, asked_of(client)), served.periods, served.figures))
+            results.append((collect(served.logs, workload_info(client)), served.periods, served.figures))
             for server in clusters[-1].world.servers:
                 for scheduler in server.engine.schedulers if server.is_up else ():
                     assert (scheduler.faults(), scheduler.pool.free) == ([], scheduler.config.num_blocks), seed

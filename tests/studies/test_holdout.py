@@ -9,7 +9,8 @@ from testbed.studies.planning.report import remarks
 from testbed.studies.tuning.confirmation import Capacities, Confirmation
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.report import binds_text
-from testbed.studies.tuning.trials import Job
+from testbed.studies.tuning.trials import TrialJob
+from testbed.studies.tuning.tuner import TrialBudget
 from tests.helpers import FIXED, write_mooncake
 
 # One request at a time, at 10 ms for each token of its answer.
@@ -20,7 +21,7 @@ QUEUE = {"max_num_seqs": 1, "max_num_batched_tokens": 512, **FIXED}
 def short_studies(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     monkeypatch.setattr("testbed.studies.tuning.holdout.MIN_REQUESTS_TO_SPLIT", 80)
-    monkeypatch.setattr("testbed.studies.tuning.holdout._STRETCHES", 2)
+    monkeypatch.setattr("testbed.studies.tuning.holdout._SPANS", 2)
 
 
 def timed_trace(answers):
@@ -46,7 +47,7 @@ def test_the_part_held_back_lies_within_the_part_that_was_given():
 
 
 def test_a_trace_without_times_is_confirmed_to_its_last_row(monkeypatch):
-    monkeypatch.setattr("testbed.studies.tuning.tuner._EFFORTS", {"sim": (1, 12, 0.1)})
+    monkeypatch.setattr("testbed.studies.tuning.tuner._TRIAL_BUDGETS", {"sim": TrialBudget(1, 12, 0.1)})
     Path("t.csv").write_text("input_tokens,output_tokens\n" + "8,1\n" * 70 + "8,5\n" * 30)
     summary = tune_config(trace="t.csv", burstiness="inf", slo="p99_ttft<11ms", **QUEUE).summary
     assert summary["trials"][0]["request_rate"] > 80
@@ -63,7 +64,7 @@ def test_a_short_trace_and_a_plan_say_that_nothing_was_held_back():
 
 def capacities(rates):
     trials = [{"state": "complete", "request_goodput": rate, "gpus": 1} for rate in rates]
-    return Capacities(Job("sim", None, 100, 0.035), trials)
+    return Capacities(TrialJob("sim", None, 100, 0.035), trials)
 
 
 def confirmation(rates):

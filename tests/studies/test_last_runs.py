@@ -6,7 +6,7 @@ from testbed.config.settings import Settings
 from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.search import probe
 from testbed.studies.search.capacity import SearchBudget
-from testbed.studies.tuning.trials import RateCheck, check_rate
+from testbed.studies.tuning.rate_check import RateCheck, check_rate
 
 # One request at a time, of five steps: at 10 ms a step it can serve 20 requests/s.
 QUEUE = {"max_num_seqs": 1, "input_len": 8, "output_len": 5, "step_time": "10ms", "out": None}
@@ -25,7 +25,7 @@ def checked(monkeypatch, rate, slo, slow_runs=()):
             step_time = "200ms" if len(runs) in slow_runs else "10ms"
             return SimBackend(settings.replace(step_time=step_time)).serve(*arguments)
 
-    monkeypatch.setattr(probe, "Measured", Stalling)
+    monkeypatch.setattr(probe, "RealBackend", Stalling)
     settings = Settings(slo=slo, **QUEUE)
     return check_rate(RateCheck("real", settings, rate, SearchBudget(200, 1, 1, 0), back_off=0.15)), len(runs)
 

@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from testbed import InputError, load_study, plan_fleet, simulate
-from testbed.studies.planning.fleets import SizingJob, fewest, screen
+from testbed.studies.planning.fleets import SizingJob, fewest
 from testbed.studies.planning.layouts import layouts
+from testbed.studies.planning.sizing import screen
 from tests.helpers import FIXED, run_cli, write_mooncake
 
 # Each replica serves 20 requests/s at most.
@@ -26,8 +27,8 @@ def one_process(monkeypatch):
 @pytest.fixture
 def short_runs(monkeypatch):
     """For plans that are far from any limit."""
-    monkeypatch.setattr("testbed.studies.planning.fleets._SIZING_REQUESTS", 800)
-    monkeypatch.setattr("testbed.studies.planning.fleets._TUNING_REQUESTS", 300)
+    monkeypatch.setattr("testbed.studies.planning.sizing._SIZING_REQUESTS", 800)
+    monkeypatch.setattr("testbed.studies.planning.sizing._TUNING_REQUESTS", 300)
 
 
 @pytest.mark.parametrize("start", [1, 6, 7, 30])

@@ -13,7 +13,7 @@ import pytest
 import testbed
 from testbed.config import launch
 from testbed.config.settings import Settings
-from testbed.studies.tuning.space import DEFAULT_SEARCH
+from testbed.studies.tuning.dimensions import DEFAULT_SEARCH
 from tests.helpers import ROOT, run_cli
 from tests.serving.servers import eventually, is_alive, running
 

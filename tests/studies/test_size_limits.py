@@ -36,7 +36,7 @@ def test_an_oversized_study_is_refused(study, settings, message):
 
 
 def test_tune_claims_no_capacity_from_trials_that_end_before_the_later_turns(monkeypatch):
-    monkeypatch.setattr("testbed.studies.search.capacity._LONGEST_RUN", 200)
+    monkeypatch.setattr("testbed.studies.search.bracket.MAX_RUN_REQUESTS", 200)
     monkeypatch.setattr("testbed.studies.tuning.tuner.workers", lambda *_: workers(1, None))
     load = {"turns": 2, "think_time": "1h", "input_len": 8, "output_len": 2, "num_prompts": 200}
     with pytest.raises(InputError, match="does not reach a steady state within 200 requests"):

@@ -194,7 +194,7 @@ def test_advice_stays_below_the_memory_at_which_an_engine_fails_under_load(monke
                 raise RuntimeError("CUDA out of memory")
             return self.inner.serve(*arguments)
 
-    monkeypatch.setattr(probe, "Measured", Greedy)
+    monkeypatch.setattr(probe, "RealBackend", Greedy)
     fixed = {"model": "Llama-3.1-8B", "max_num_seqs": 1, "max_num_batched_tokens": 512, "input_len": 8, "output_len": 5}
     study = fixed | {
         "search": "gpu_memory_utilization=0.9,0.93,0.95,0.97,0.99",

@@ -33,7 +33,7 @@ def served(monkeypatch):
             runs.append((self.limits["max_num_seqs"], seed))
             return self.inner.serve(client, seed, progress)
 
-    monkeypatch.setattr(probe, "Measured", Engine)
+    monkeypatch.setattr(probe, "RealBackend", Engine)
     return runs
 
 

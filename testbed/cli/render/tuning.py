@@ -19,7 +19,7 @@ def show_tuning(tuning: Answer[TuningSummary]) -> None:
     else:
         # Describing a run reads none of its tables.
         _show_advice(summary, Run(tuning.run_info, lambda _: None))
-    for line in report.fault_lines(summary["trials"]):
+    for line in report.error_lines(summary["trials"]):
         say(line, "yellow")
     show_next_steps(summary, summary.get("launch_command"))
 

@@ -30,7 +30,7 @@ class BackendResult(NamedTuple):
     # For `run.json`: each kind of replica, with the ids of those that ran.
     pools: Sequence[dict[str, Any]] = ()
     # From a server: the requests as they really left, samples of its metrics, and the settings that it decided.
-    asked: WorkloadInfo | None = None
+    workload_info: WorkloadInfo | None = None
     samples: Table | None = None
     settings: Mapping[str, Any] = {}
 
@@ -123,7 +123,7 @@ def has_fleet(settings: Settings) -> bool:
     return settings.replicas > 1 or bool(settings.prefill_replicas)
 
 
-def asked_of(client: Client, rows: Column | None = None) -> WorkloadInfo:
+def workload_info(client: Client, rows: Column | None = None) -> WorkloadInfo:
     """With no SLOs and no tenants. Unless `rows` says which were sent, those are the first."""
     workload, sent = client.workload, slice(client.sent) if rows is None else rows
     traits = dict(zip(("due_ns", "sent_ns"), client.times_ns(), strict=True))

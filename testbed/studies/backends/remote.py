@@ -18,7 +18,7 @@ from testbed.serving.remote.recorder import RunRecorder
 from testbed.serving.remote.server import RemoteServer, probe_server
 from testbed.serving.sockets import allow_many_connections
 from testbed.serving.structured import StructuredOutputsParams
-from testbed.studies.backends.base import BackendResult, Progress, asked_of
+from testbed.studies.backends.base import BackendResult, Progress, workload_info
 from testbed.workload.client import Client
 
 
@@ -74,7 +74,7 @@ class RemoteBackend:
         if self._launched and (ending := self._launched.ending()):
             raise RuntimeError(f"Under load, {ending}")
         account = RunRecorder(load, client.workload, client.times_ns()[1])
-        asked = asked_of(client, account.rows)
+        asked = workload_info(client, account.rows)
         columns = asked.columns | {"sent_ns": account.sent_ns, "released_ns": asked.columns["sent_ns"]}
         warnings = account.warnings() + ignored_field_warnings(self.server, client.workload, self._command)
         pool = {

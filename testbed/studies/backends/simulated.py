@@ -91,7 +91,10 @@ class SimBackend:
         self.config, self.limits = main.pricing.config, asdict(main.pricing.config)
         self.kv_bytes_per_token = main.pricing.kv_bytes_per_token
         devices = dict.fromkeys(pool.pricing.hardware["device"] for pool in pools)
-        self.hardware = {"device": " and ".join(devices), "count": sum(p.pricing.hardware["count"] for p in pools)}
+        self.hardware: dict[str, Any] = {
+            "device": " and ".join(devices),
+            "count": sum(p.pricing.hardware["count"] for p in pools),
+        }
         self.warnings = list(dict.fromkeys(warning for pool in pools for warning in pool.pricing.warnings))
         self._prices = [
             hourly_price(pool.settings, pool.pricing.deployment.gpu if pool.pricing.deployment else None, set(devices))

@@ -1,6 +1,6 @@
 """How far a simulated result can be trusted: its error band, and what no measurement has checked."""
 
-from typing import Any
+from typing import Final, NamedTuple
 
 from testbed.config.settings import Settings
 from testbed.cost.constants import shipped_fit
@@ -9,52 +9,120 @@ from testbed.cost.pricing import Pricing
 from testbed.cost.profile import ConstantsProfile, DeviceProfile, Profile
 from testbed.cost.step_cost import FixedStep
 from testbed.results.records import Records
-from testbed.studies.backends.simulated import SimBackend
+from testbed.results.run_summary import ErrorBand, RunSummary
+from testbed.studies.backends.simulated import PricedPool, SimBackend
 
-BAND_KEYS = ("mean_ttft_ms", "mean_tpot_ms")
-_FEWEST_FOR_A_BAND = 10
+BAND_KEYS: Final = ("mean_ttft_ms", "mean_tpot_ms")
+# A profile needs this many held-out runs to give a band.
+_MIN_RUNS_FOR_A_BAND = 10
+# A run is within a profile's range up to this many times the largest that was measured.
+_RANGE_SLACK = 1.25
+_RANGE_PHRASES = {
+    "tokens": "steps of over {:,} tokens",
+    "sequences": "over {:,} sequences",
+    "context": "contexts over {:,}",
+}
 
 
-def assess(
-    backend: SimBackend, settings: Settings, records: Records, summary: dict[str, Any]
-) -> tuple[dict[str, Any], list[str]]:
-    """The `error_band` and `unvalidated` entries of a summary, and warnings. The band is for means alone."""
-    priced = [pool for pool in backend.pools if not isinstance(pool.pricing.cost, FixedStep)]
-    if not priced:
-        return {"error_band": None, "unvalidated": []}, []
+class Assessment(NamedTuple):
+    """What a simulated run's summary says of its accuracy."""
+
+    error_band: ErrorBand | None
+    unvalidated: list[str]
+    warnings: list[str]
+
+
+class _Band(NamedTuple):
+    # The share of the runs left out of the fit whose measured mean was within the factors of the prediction.
+    coverage: float
+    # The low and the high factor, for those of `BAND_KEYS` that have any.
+    factors: dict[str, list[float]]
+
+
+def assess(backend: SimBackend, settings: Settings, records: Records, summary: RunSummary) -> Assessment:
+    """Finds a run's error band, which is for means alone, and what about the run is unvalidated."""
+    modelled_pools = [pool for pool in backend.pools if not isinstance(pool.pricing.cost, FixedStep)]
+    if not modelled_pools:
+        return Assessment(None, [], [])
+
     mechanisms = _unmeasured_mechanisms(settings, summary)
-    coverage, factors = (0, {}) if mechanisms else _band_factors(backend.pricing, records)
-    band = {key: [summary[key] * factor for factor in factors[key]] for key in factors if summary[key]}
-    outside = list(dict.fromkeys(name for pool in priced for name in _outside(pool.pricing, pool.settings, records)))
-    latencies = "percentiles and ITL" if factors else "all latencies"
     if mechanisms:
-        latencies += f", since no measured run has {' or '.join(mechanisms)}"
-    unvalidated = [latencies, "goodput and SLO verdicts", *outside]
-    warnings = [f"Outside the calibrated range, so the error may be larger: {'; '.join(outside)}."] if outside else []
-    if _in_step(settings, records, summary):
-        band.pop("mean_ttft_ms", None)
+        band = _Band(0, {})
+        unvalidated_latencies = f"all latencies, since no measured run has {' or '.join(mechanisms)}"
+    else:
+        band = _band(backend.pricing, records)
+        unvalidated_latencies = "percentiles and ITL" if band.factors else "all latencies"
+
+    warnings = []
+    outside = list(dict.fromkeys(phrase for pool in modelled_pools for phrase in _outside_range(pool, records)))
+    if outside:
+        warnings.append(f"Outside the calibrated range, so the error may be larger: {'; '.join(outside)}.")
+    if _clients_stay_in_step(settings, records, summary):
+        band.factors.pop("mean_ttft_ms", None)
         warnings.append(
             "With equal lengths the clients stay in step. If real ones drift apart, their TTFT may be much lower. "
             "Unless your lengths are equal, give --output-len a range, as in 900-1100."
         )
-    return {"error_band": {"coverage": coverage, **band} if band else None, "unvalidated": unvalidated}, warnings
+    unvalidated = [unvalidated_latencies, "goodput and SLO verdicts", *outside]
+    return Assessment(_error_band(band, summary), unvalidated, warnings)
 
 
-def shipped_or_own_band(pricing: Pricing) -> dict[str, list[float]] | None:
-    """The band's factors for a deployment, whatever its load. It is None if there are none for both means."""
-    factors = {} if isinstance(pricing.cost, FixedStep) else _band_factors(pricing, None)[1]
-    return factors if len(factors) == len(BAND_KEYS) else None
+def deployment_band(pricing: Pricing) -> dict[str, list[float]] | None:
+    """Returns the band's factors for a deployment, whatever its load, or None unless both means have some."""
+    if isinstance(pricing.cost, FixedStep):
+        return None
+    factors = _band(pricing, None).factors
+    if len(factors) < len(BAND_KEYS):
+        return None
+    return factors
 
 
-def _in_step(settings: Settings, records: Records, summary: dict[str, Any]) -> bool:
+def _error_band(band: _Band, summary: RunSummary) -> ErrorBand | None:
+    """Applies a band's factors to a run's means."""
+    error_band: ErrorBand = {"coverage": band.coverage}
+    for key in BAND_KEYS:
+        mean_ms = summary[key]
+        if mean_ms and key in band.factors:
+            error_band[key] = [mean_ms * factor for factor in band.factors[key]]
+    if not any(key in error_band for key in BAND_KEYS):
+        return None
+    return error_band
+
+
+def _band(pricing: Pricing, records: Records | None) -> _Band:
+    """Returns the band of the user's profile, or the shipped one where that says nothing."""
+    profile = pricing.profile
+    if profile is None or _is_new_to_constants(pricing, records):
+        shipped = shipped_fit()["band"]
+        return _Band(shipped["coverage"], {key: shipped[key] for key in BAND_KEYS})
+    factors = {}
+    for key in BAND_KEYS:
+        errors = profile.held_out.get(key, {})
+        p90 = errors.get("p90", 1)
+        if errors.get("count", 0) >= _MIN_RUNS_FOR_A_BAND and 0 <= p90 < 1:
+            factors[key] = [1 / (1 + p90), 1 / (1 - p90)]
+    return _Band(0.9, factors)
+
+
+def _is_new_to_constants(pricing: Pricing, records: Records | None) -> bool:
+    """Whether the profile is one of refitted constants, and the deployment or the load is not what it was fitted to."""
+    profile = pricing.profile
+    if not isinstance(profile, ConstantsProfile):
+        return False
+    if pricing.deployment is None or pricing.deployment.pair not in profile.deployments:
+        return True
+    return records is None or bool(_outside_profile(profile, records))
+
+
+def _clients_stay_in_step(settings: Settings, records: Records, summary: RunSummary) -> bool:
     """Whether the clients of a closed loop all get their answers, and so send again, together."""
-    wanted = records.requests["wanted_tokens"]
-    closed = summary["request_rate"] is None and 1 < (settings.max_concurrency or 0) < len(wanted)
-    return closed and wanted.min() == wanted.max() > 1
+    wanted_tokens = records.requests["wanted_tokens"]
+    is_closed_loop = summary["request_rate"] is None and 1 < (settings.max_concurrency or 0) < len(wanted_tokens)
+    return is_closed_loop and wanted_tokens.min() == wanted_tokens.max() > 1
 
 
-def _unmeasured_mechanisms(settings: Settings, summary: dict[str, Any]) -> list[str]:
-    """The band says nothing of a run whose latencies these have a hand in."""
+def _unmeasured_mechanisms(settings: Settings, summary: RunSummary) -> list[str]:
+    """Names the mechanisms in this run that no measured run has. The band says nothing of latencies that they shape."""
     mechanisms = {
         "disaggregation": settings.prefill_replicas,
         "speculation": summary["draft_tokens"],
@@ -67,68 +135,51 @@ def _unmeasured_mechanisms(settings: Settings, summary: dict[str, Any]) -> list[
     return [name for name, used in mechanisms.items() if used]
 
 
-def _outside(pricing: Pricing, settings: Settings, records: Records) -> list[str]:
+def _outside_range(pool: PricedPool, records: Records) -> list[str]:
+    """Names the ways in which a pool's run is outside what its costs were fitted to."""
+    pricing = pool.pricing
     if isinstance(pricing.profile, DeviceProfile):
         return _outside_profile(pricing.profile, records)
-    return _outside_measured_runs(pricing.deployment, pricing, settings, records) if pricing.deployment else []
-
-
-def _band_factors(pricing: Pricing, records: Records | None) -> tuple[float, dict[str, list[float]]]:
-    """The share of runs left out of the fit whose measured mean was within these factors of the prediction."""
-    profile = pricing.profile
-    if profile is None or _unseen_by_constants(pricing, records):
-        band = shipped_fit()["band"]
-        return band["coverage"], {key: band[key] for key in BAND_KEYS}
-    errors = {key: profile.held_out.get(key, {}) for key in BAND_KEYS}
-    return 0.9, {
-        key: [1 / (1 + error["p90"]), 1 / (1 - error["p90"])]
-        for key, error in errors.items()
-        if error.get("count", 0) >= _FEWEST_FOR_A_BAND and 0 <= error.get("p90", 1) < 1
-    }
-
-
-def _unseen_by_constants(pricing: Pricing, records: Records | None) -> bool:
-    profile, pair = pricing.profile, pricing.deployment and pricing.deployment.pair
-    if not isinstance(profile, ConstantsProfile):
-        return False
-    return pair not in profile.deployments or records is None or bool(_outside_profile(profile, records))
+    if pricing.deployment is None:
+        return []
+    return _outside_measured_runs(pricing.deployment, pricing, pool.settings, records)
 
 
 def _outside_profile(profile: Profile, records: Records) -> list[str]:
-    phrases = {
-        "tokens": "steps of over {:,} tokens",
-        "sequences": "over {:,} sequences",
-        "context": "contexts over {:,}",
-    }
-    return [
-        phrases[name].format(most)
-        for name, seen in records.largest.items()
-        if (most := profile.measured_up_to.get(name)) and seen > 1.25 * most
-    ]
+    phrases = []
+    for name, largest in records.largest.items():
+        measured = profile.measured_up_to.get(name)
+        if measured and largest > _RANGE_SLACK * measured:
+            phrases.append(_RANGE_PHRASES[name].format(measured))
+    return phrases
 
 
 def _outside_measured_runs(deployment: Deployment, pricing: Pricing, settings: Settings, records: Records) -> list[str]:
-    known, model, gpu, largest = shipped_fit()["range"], deployment.model, deployment.gpu, records.largest
-    budget, form = pricing.config.max_num_batched_tokens, deployment.expert_format
-    least_budget, most_budget = known["budget"]
-    widened = form.name != "none" and not form.quantizes_activations and form.name != "mxfp4"
-    # Its tables are of one dense model in 16 bits, and its other curves are the L40S's.
-    borrowed = gpu.key == "rtx_4090" and (form.name != "none" or model.experts is not None)
+    """Names the ways in which a run differs from all the public runs that the shipped constants were fitted to."""
+    measured = shipped_fit()["range"]
+    model = deployment.model
+    gpu = deployment.gpu
+    weights = deployment.expert_format
+    largest = records.largest
+    min_budget, max_budget = measured["budget"]
+    is_weight_only = weights.name not in ("none", "mxfp4") and not weights.quantizes_activations
+    # This GPU's tables are of one dense model in 16 bits, and its other curves are the L40S's.
+    uses_borrowed_curves = gpu.key == "rtx_4090" and (weights.name != "none" or model.experts is not None)
     conditions = {
-        "a deployment or load that --profile was not fitted to": _unseen_by_constants(pricing, records),
-        f"quantised weights or experts on the {gpu.name}": borrowed,
-        f"the {gpu.name}": gpu.borrows_curves or gpu.key not in known["gpus"],
-        f"{form.name} weights": form.name not in known["formats"] or widened,
-        "a model this small": model.num_layers * model.hidden_size < known["least_layers_times_hidden"] / 2,
+        "a deployment or load that --profile was not fitted to": _is_new_to_constants(pricing, records),
+        f"quantised weights or experts on the {gpu.name}": uses_borrowed_curves,
+        f"the {gpu.name}": gpu.borrows_curves or gpu.key not in measured["gpus"],
+        f"{weights.name} weights": weights.name not in measured["formats"] or is_weight_only,
+        "a model this small": model.num_layers * model.hidden_size < measured["least_layers_times_hidden"] / 2,
         "latent attention": model.use_mla,
         "pipeline parallelism": deployment.pp > 1,
         "experts shared between replicas": deployment.lockstep > 1,
         "traffic between nodes": deployment.tp * deployment.pp * deployment.lockstep > settings.gpus_per_node,
         "tensor parallelism over PCIe": deployment.tp > 1 and gpu.interconnect_gb_s < 100,
         "running without CUDA graphs": settings.enforce_eager,
-        f"a token budget under {least_budget:,}": budget < least_budget,
-        f"steps of over {most_budget:,} tokens": largest["tokens"] > most_budget,
-        f"over {known['sequences']:,} sequences at once": largest["sequences"] > known["sequences"],
-        f"contexts over {known['context']:,} tokens": largest["context"] > known["context"],
+        f"a token budget under {min_budget:,}": pricing.config.max_num_batched_tokens < min_budget,
+        f"steps of over {max_budget:,} tokens": largest["tokens"] > max_budget,
+        f"over {measured['sequences']:,} sequences at once": largest["sequences"] > measured["sequences"],
+        f"contexts over {measured['context']:,} tokens": largest["context"] > measured["context"],
     }
     return [name for name, applies in conditions.items() if applies]

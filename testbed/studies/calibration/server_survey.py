@@ -120,8 +120,8 @@ class Survey:
         served = self._remote.serve(Client(workload, concurrency), 0, None)
         if served.figures["partial"]:
             raise KeyboardInterrupt
-        assert served.asked
-        requests = collect(served.logs, served.asked).requests
+        assert served.workload_info
+        requests = collect(served.logs, served.workload_info).requests
         if (requests["ending"] >= REJECTED).any():
             raise InputError(f"--url: requests failed in {name}. {' '.join(served.warnings[:1]) or 'They timed out.'}")
         if any(own.startswith("The server") for own in served.warnings):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from testbed.config.grid import SettingsGrid
 from testbed.config.settings import Settings, definitions, flag_name, parse_settings, settings_where
@@ -13,64 +13,77 @@ from testbed.errors import InputError
 from testbed.models.spec import find_model
 from testbed.policy.plugins.registry import PolicySpecs
 from testbed.studies.backends.simulated import SimBackend
+from testbed.studies.tuning.space import Values
 
-Values = dict[str, Any]
-TP, PP = "tensor_parallel_size", "pipeline_parallel_size"
-_MAX_GPUS = 64
+TP = "tensor_parallel_size"
+PP = "pipeline_parallel_size"
 MAX_LAYOUTS = 1000
-# Layouts go up to this many times the fewest GPUs that hold the model, and pipelines to twice.
-_MAX_TIMES = 8
-_VARIABLE = [
+_MAX_GPUS = 64
+_TP_SIZES = (1, 2, 4, 8, 16)
+_PP_SIZES = (1, 2, 4, 8)
+# Layouts go up to this many times the fewest GPUs that hold the model, and pipelines to the second factor.
+_MAX_GPU_FACTOR = 8
+_MAX_PIPELINE_GPU_FACTOR = 2
+# The settings that may be given a list.
+_LISTABLE = [
     name for name, _, flag in definitions("plan") if flag.group in ("Deployment", "Engine", "Policy", "KV tier")
 ]
 _SET_BY_PLANNER = settings_where(lambda flag: flag.set_by_planner)
 # These describe only the disaggregated fleets.
-LINK = settings_where(lambda flag: flag.is_kv_link)
+LINK_SETTINGS = settings_where(lambda flag: flag.is_kv_link)
+
+
+class _ParallelSizes(NamedTuple):
+    tp: int
+    pp: int
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp
 
 
 def first_settings(values: Mapping[str, Any]) -> Settings:
-    """With the first value of every list. Raises `InputError`."""
+    """Returns a plan's settings with the first value of every list. Raises `InputError`."""
     grid = SettingsGrid("plan", values, PolicySpecs)
-    axes = grid.axes
-    for name, _ in axes:
-        if name not in _VARIABLE or name == "model":
+    for name, _ in grid.axes:
+        if name not in _LISTABLE or name == "model":
             raise InputError(f"{flag_name(name)} takes one value in a plan: it is part of the question.")
     for name in _SET_BY_PLANNER:
         if values.get(name) not in (None, (), [], "none"):
             raise InputError(f"{flag_name(name)} does not apply to `testbed plan`, which lays out and sizes the fleet.")
-    if not axes:
+    if not grid.axes:
+        # A grid would drop a setting that has no effect, and this refuses it.
         parse_settings("plan", grid.fixed)
-    return with_profile_defaults(grid.point({axis: choices[0] for axis, choices in axes.items()}).settings)
+    return with_profile_defaults(grid.point({axis: choices[0] for axis, choices in grid.axes.items()}).settings)
 
 
 def layouts(values: Mapping[str, Any], longest_request: int, warnings: list[str] | None = None) -> list[Values]:
-    """Each is the user's values with one of every list, and the layout's own. Raises `InputError` if none fits.
+    """Returns the values of each layout: the user's, with one of every list, and a GPU, format and parallel sizes.
 
-    `warnings` gets the reason for each combination of the lists that has no layout.
+    `warnings` gets the reason for each combination of the lists that has no layout. Raises `InputError` if none has.
     """
     grid = SettingsGrid("plan", values, PolicySpecs)
-    axes = grid.axes
     too_many = InputError(f"The lists make over {MAX_LAYOUTS:,} layouts. Shorten them, or name a --gpu.")
     if grid.size > MAX_LAYOUTS:
         raise too_many
     found: list[Values] = []
-    faults: list[InputError] = []
-    for combination in product(*axes.values()):
-        settings = with_profile_defaults(grid.point(dict(zip(axes, combination, strict=True))).settings)
-        given = {
-            name: getattr(settings, name) for name in settings.model_fields_set if getattr(settings, name) is not None
-        }
-        fitting = [
-            layout for kind in _kinds(given, settings) for layout in _sizes(kind, settings, longest_request, faults)
-        ]
+    errors: list[InputError] = []
+    for combination in product(*grid.axes.values()):
+        settings = with_profile_defaults(grid.point(dict(zip(grid.axes, combination, strict=True))).settings)
+        fitting: list[Values] = []
+        for hardware in _gpus_and_formats(settings):
+            fitting += _with_parallel_sizes(hardware, settings, longest_request, errors)
+        if not fitting and errors and warnings is not None:
+            warnings.append(f"Left out of the plan: {errors[-1]}")
         found += fitting
-        if not fitting and faults and warnings is not None:
-            warnings.append(f"Left out of the plan: {faults[-1]}")
         if len(found) > MAX_LAYOUTS:
             raise too_many
-    if not found:
-        raise faults[-1 if "does not fit" in str(faults[0]) else 0]
-    return found
+    if found:
+        return found
+    # If the model is too large, the last error is that of the most GPUs.
+    if "does not fit" in str(errors[0]):
+        raise errors[-1]
+    raise errors[0]
 
 
 def _is_fixed_hardware(settings: Settings) -> bool:
@@ -78,42 +91,63 @@ def _is_fixed_hardware(settings: Settings) -> bool:
     return bool(settings.step_time or (settings.profile and SimBackend(settings).pricing.deployment is None))
 
 
-def _kinds(given: Values, settings: Settings) -> Iterator[Values]:
+def _gpus_and_formats(settings: Settings) -> Iterator[Values]:
+    """Yields the given values with each GPU to consider, and again with FP8 weights where those are possible."""
+    given = {name: getattr(settings, name) for name in settings.model_fields_set}
+    given = {name: value for name, value in given.items() if value is not None}
     if _is_fixed_hardware(settings):
         yield given
         return
-    plain = "quantization" not in given and checkpoint_format(find_model(settings.model)) == "none"
-    for gpu in [given["gpu"]] if "gpu" in given else GPUS:
+    may_quantise = "quantization" not in given and checkpoint_format(find_model(settings.model)) == "none"
+    gpus = [given["gpu"]] if "gpu" in given else GPUS
+    for gpu in gpus:
         yield given | {"gpu": gpu}
-        if find_gpu(gpu).fp8_tflops and plain:
+        if find_gpu(gpu).fp8_tflops and may_quantise:
             yield given | {"gpu": gpu, "quantization": "fp8"}
 
 
-def _sizes(kind: Values, settings: Settings, longest_request: int, faults: list[InputError]) -> Iterator[Values]:
-    if _is_fixed_hardware(settings):
-        shapes: list[tuple[int, int]] = [(settings.tensor_parallel_size, settings.pipeline_parallel_size)]
-    else:
-        tps = [kind[TP]] if TP in kind else [tp for tp in (1, 2, 4, 8, 16) if tp <= settings.gpus_per_node]
-        shapes = [
-            (tp, pp)
-            for tp in tps
-            for pp in ([kind[PP]] if PP in kind else (1, 2, 4, 8))
-            if tp * pp <= _MAX_GPUS or PP in kind
-        ]
-    fewest = None
-    for tp, pp in sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape[1])):
-        if fewest and tp * pp > fewest * (_MAX_TIMES if pp == 1 or PP in kind else 2):
+def _with_parallel_sizes(
+    values: Values, settings: Settings, longest_request: int, errors: list[InputError]
+) -> Iterator[Values]:
+    """Yields `values` with each of the parallel sizes that are worth trying. `errors` gets why some cannot work."""
+    fewest_gpus = None
+    for sizes in _parallel_sizes(values, settings):
+        is_chosen_pipeline = sizes.pp > 1 and PP not in values
+        max_factor = _MAX_PIPELINE_GPU_FACTOR if is_chosen_pipeline else _MAX_GPU_FACTOR
+        if fewest_gpus and sizes.gpus > fewest_gpus * max_factor:
             continue
-        if pp > 2 and PP not in kind and TP not in kind and tp < min(8, settings.gpus_per_node):
+        # A long pipeline is only tried once tensor parallelism fills a node.
+        if is_chosen_pipeline and sizes.pp > 2 and TP not in values and sizes.tp < min(8, settings.gpus_per_node):
             continue
-        layout = kind | {TP: tp, PP: pp}
+        layout = values | {TP: sizes.tp, PP: sizes.pp}
         try:
-            pricing = SimBackend(parse_settings("plan", layout)).pricing
-            limit = settings.max_model_len or (pricing.deployment.model.max_len if pricing.deployment else None)
-            if pricing.config.max_model_len < min(longest_request, limit or longest_request) and pricing.deployment:
-                raise InputError(f"The KV pool holds no request of {longest_request:,} tokens. Use a larger --gpu.")
+            _check_layout(layout, settings.max_model_len, longest_request)
         except InputError as error:
-            faults.append(error)
+            errors.append(error)
             continue
-        fewest = fewest or tp * pp
+        fewest_gpus = fewest_gpus or sizes.gpus
         yield layout
+
+
+def _parallel_sizes(values: Values, settings: Settings) -> list[_ParallelSizes]:
+    """Returns the sizes that `values` leave open, with the fewest GPUs first, and then the shortest pipelines."""
+    if _is_fixed_hardware(settings):
+        return [_ParallelSizes(settings.tensor_parallel_size, settings.pipeline_parallel_size)]
+    tp_sizes = [tp for tp in _TP_SIZES if tp <= settings.gpus_per_node]
+    if TP in values:
+        tp_sizes = [values[TP]]
+    if PP in values:
+        sizes = [_ParallelSizes(tp, values[PP]) for tp in tp_sizes]
+    else:
+        sizes = [_ParallelSizes(tp, pp) for tp, pp in product(tp_sizes, _PP_SIZES) if tp * pp <= _MAX_GPUS]
+    return sorted(sizes, key=lambda size: (size.gpus, size.pp))
+
+
+def _check_layout(layout: Values, max_model_len: int | None, longest_request: int) -> None:
+    """Raises `InputError` if a layout is refused, or its KV pool cannot hold the longest request that is allowed."""
+    pricing = SimBackend(parse_settings("plan", layout)).pricing
+    if pricing.deployment is None:
+        return
+    limit = max_model_len or pricing.deployment.model.max_len or longest_request
+    if pricing.config.max_model_len < min(longest_request, limit):
+        raise InputError(f"The KV pool holds no request of {longest_request:,} tokens. Use a larger --gpu.")

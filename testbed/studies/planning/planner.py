@@ -1,144 +1,224 @@
-"""One plan from start to end: screen every layout, size the promising ones, and confirm the cheapest."""
+"""One plan from start to end, in the steps of docs/tuning.md: screen, size, split, confirm and advise."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.settings import Settings, canonical, flag_name, parse_settings
 from testbed.errors import InputError
-from testbed.studies.backends.simulated import SimBackend
-from testbed.studies.backends.trust import shipped_or_own_band
-from testbed.studies.planning import fleets
-from testbed.studies.planning.fleets import SizingJob, fleet_settings
-from testbed.studies.planning.layouts import LINK, PP, TP, first_settings, layouts
+from testbed.studies.planning import sizing
+from testbed.studies.planning.advisor import PlanAdvisor
+from testbed.studies.planning.candidates import Candidate, ScreenedLayout, sizing_job
+from testbed.studies.planning.fleets import SizedFleet
+from testbed.studies.planning.layouts import LINK_SETTINGS, first_settings, layouts
+from testbed.studies.planning.summary import PlanAdvice, PlanSummary
 from testbed.studies.runs import Reporter
-from testbed.studies.search.advice import advised_config, vllm_advice
 from testbed.studies.search.answer import Answer
+from testbed.studies.search.checks import check_pauses, require_slos
 from testbed.studies.search.journal import open_journal
 from testbed.studies.search.workers import workers
 from testbed.studies.tuning.goal import Goal
-from testbed.studies.tuning.holdout import Holdout
-from testbed.studies.tuning.space import DEFAULT_SEARCH
-from testbed.studies.tuning.tuner import check_pauses, needs_slos
+from testbed.studies.tuning.holdout import Holdout, trace_coverage
+from testbed.studies.tuning.space import Values
 from testbed.workload.source import LoadSource
 
-Json = dict[str, Any]
-_LAYOUTS_AT_ONCE = 4
-# A tuned replica in a steady state may beat its own rate on a burst of requests: by as much as any other has
-# been seen to, and this much more.
-_OPTIMISM = 1.04
-_MAX_SHOWN = 8
 MAX_PLANNED_RATE = 1_000_000
+_LAYOUTS_AT_ONCE = 4
+_MAX_FLEETS_SHOWN = 8
+# The lengths of a synthetic load are taken from this many of its requests.
+_SAMPLE_REQUESTS = 4000
+# A tuned replica in a steady state may beat its rate on a burst of requests: by as much as any other has been seen
+# to, and this much more.
+_OPTIMISM = 1.04
 # A layout is too slow for the largest fleet if it would be so at this many times its rate on a burst.
 _BURST_RATE_SLACK = 1.5
 
 
-@dataclass
-class Candidate:
-    values: Json
-    # Of one replica.
-    gpus: int
-    usd_per_hour: float | None
-    most_rate: float
-    fleet: Json | None = None
-
-    @property
-    def unit_cost(self) -> float:
-        return self.gpus if self.usd_per_hour is None else self.usd_per_hour
-
-    @property
-    def is_quantised(self) -> bool:
-        return self.values.get("quantization") not in (None, "none")
-
-    def outdoes_pipeline(self, other: "Candidate") -> bool:
-        """More stages shorten no latency, so they must serve more for each GPU than fewer do."""
-        alike = {**self.values, PP: 0} == {**other.values, PP: 0} and self.values[PP] < other.values[PP]
-        return alike and self.most_rate / self.gpus >= other.most_rate / other.gpus
-
-    def counts(self, spare: int, fleet: Json | None = None) -> tuple[int, int]:
-        """Prefill and other replicas. Each side gets the spares, since the lost ones may all be of one."""
-        own, cells = fleet or self.fleet or {}, (self.fleet or {})["cells"]
-        return own["prefill"] and own["prefill"] * cells + spare, own["replicas"] * cells + spare
-
-
 class Planner:
+    """Finds the cheapest fleets that serve a rate."""
+
     def __init__(self, values: Mapping[str, Any], report: Reporter | None = None) -> None:
-        """Raises `InputError`."""
+        """Checks all input, and lists the layouts, before anything runs. Raises `InputError`."""
         self._values = canonical(values)
-        self._reporter = report or (lambda *_: None)
-        link = {name: value for name, value in self._values.items() if name in LINK}
-        of_replicas = {name: value for name, value in self._values.items() if name not in LINK}
-        self._settings = settings = first_settings(of_replicas)
-        if link and settings.serving == "combined":
-            raise InputError(f"{flag_name(min(link))} does nothing with --serving combined. Leave one out.")
-        self._link = {name: getattr(parse_settings("plan", link, allow_idle=True), name) for name in link}
+        self._reporter = report
+        replica_values = {name: value for name, value in self._values.items() if name not in LINK_SETTINGS}
+        self._settings = settings = first_settings(replica_values)
+        self._link = _link_values(self._values, settings)
+
         source = LoadSource(settings)
-        needs_slos(source)
-        workload = source.workload(None, settings.seed, None if settings.trace else 4000)
-        if not (rate := Goal.of(settings).rate or (workload.rate if source.timed else None)):
-            raise InputError("--request-rate is needed: say how many requests a second the fleet must serve.")
-        if settings.num_prompts and not settings.trace:
-            raise InputError(
-                "--num-prompts only cuts a trace in `testbed plan`, which chooses its own runs. Leave it out."
-            )
-        if rate > MAX_PLANNED_RATE:
-            raise InputError(
-                f"--request-rate is at most {MAX_PLANNED_RATE:,} in `testbed plan`, and this load has {rate:g} "
-                "requests/s. Plan for a share of it."
-            )
-        check_pauses(source, source.workload(rate, 0, 1000))
+        require_slos(source)
+        workload = source.workload(None, settings.seed, None if settings.trace else _SAMPLE_REQUESTS)
+        self._rate = _planned_rate(settings, workload.rate if source.timed else None)
+        check_pauses(source, self._rate)
         # A fleet must cover a trace's peak wherever that is, so none of it is held back.
-        self._trace = Holdout.of(settings, split=False)
-        self._rate: float = rate
-        self._tokens_each = float((workload.input_tokens + workload.output_tokens).mean())
+        self._trace = trace_coverage(Holdout.of(settings, split=False))
+        request_tokens = workload.input_tokens + workload.output_tokens
+        self._tokens_per_request = float(request_tokens.mean())
+
         self._warnings: list[str] = []
-        longest_request = int((workload.input_tokens + workload.output_tokens).max())
-        self._layouts = layouts(of_replicas, longest_request, self._warnings)
+        self._layouts = layouts(replica_values, int(request_tokens.max()), self._warnings)
         self._optimism = _OPTIMISM
 
-    def run(self) -> Answer:
+    def run(self) -> Answer[PlanSummary]:
+        """Runs the plan, or resumes it, and stores it. Raises `InputError`."""
         settings = self._settings
         with (
             workers(_LAYOUTS_AT_ONCE, settings.ray_address) as pool,
             open_journal("plan", self._values, settings.replace(**self._link), pool) as journal,
         ):
             self._journal = journal
-            sized = self._size(self._screen())
-            found = [candidate for candidate in sized if "replicas" in (candidate.fleet or {})]
-            ranked = self._confirm(found)
-            if not ranked and any(map(self._is_too_large, found)):
-                raise self._too_many_replicas()
-            summary = self._summary(ranked) if ranked else self._nothing_feasible(sized)
-            summary |= {
-                "request_rate": self._rate,
+            screened = self._screen()
+            combined = self._size_combined(screened)
+            candidates = self._add_disaggregated(combined)
+            ranked = self._confirm(candidates)
+            advice = self._advise(ranked, candidates)
+            summary: PlanSummary = {
+                **advice,
                 "spare": settings.spare,
                 "layouts_screened": len(self._layouts),
-                "layouts_sized": self._layouts_sized,
-                "layouts_ruled_out": len(self._layouts) - self._layouts_sized,
-                "trace": self._trace and self._trace.as_json(),
-                "requests_run": journal.requests,
-                "resumed_jobs": journal.resumed,
-                "warnings": list(dict.fromkeys(self._warnings)),
-                "study_dir": journal.folder and str(journal.folder),
+                "layouts_sized": len(combined),
+                "layouts_ruled_out": len(self._layouts) - len(combined),
+                **journal.log(self._warnings),
             }
-            summary = journal.finish(summary, summary["config"] and summary["config"] | {"request_rate": self._rate})
+            summary = journal.finish(summary)
         return Answer(summary, journal.folder, store_error=journal.store_error)
 
-    def _report(self, stage: str, done: int, total: int) -> None:
-        self._reporter(stage, done, total)
-        self._journal.note(stage, done, total)
+    def _screen(self) -> list[ScreenedLayout]:
+        """Step 1: bounds each layout's cost from a burst. Returns those worth sizing, the most promising first."""
+        self._report("Screening layouts", 0, len(self._layouts))
+        results = self._journal.run(sizing.screen, [sizing_job(values, self._rate) for values in self._layouts])
+        screened = [
+            ScreenedLayout(values, result["gpus"], result["usd_per_hour"], result["most_rate"])
+            for values, result in zip(self._layouts, results, strict=True)
+        ]
+        priced = [layout.usd_per_hour is not None for layout in screened]
+        if any(priced) and not all(priced):
+            raise InputError("--gpu-price is needed for a GPU from a file, to rank it beside others.")
 
-    def _ask(self, job: Any, candidates: list[Candidate]) -> list[Json]:
-        quiet = {"out": None, "ray_address": None}
-        return self._journal.run(job, [SizingJob(own.values | quiet, self._rate, own.fleet) for own in candidates])
+        min_burst_rate = self._rate / MAX_REPLICAS / _BURST_RATE_SLACK
+        promising = []
+        for layout in screened:
+            is_too_slow = 0 < layout.burst_rate < min_burst_rate
+            if not is_too_slow and not any(other.beats_longer_pipeline(layout) for other in screened):
+                promising.append(layout)
+        if not promising:
+            raise self._too_many_replicas()
+        return sorted(promising, key=lambda layout: (self._min_cost(layout), layout.cost / (layout.burst_rate or 1e-9)))
 
-    def _cost(self, candidate: Candidate) -> float:
-        return sum(candidate.counts(self._settings.spare)) * candidate.unit_cost
+    def _min_cost(self, layout: ScreenedLayout) -> float:
+        """Returns the least that a fleet of this layout could cost."""
+        replicas = 1
+        if layout.burst_rate:
+            replicas = math.ceil(self._rate / (self._optimism * layout.burst_rate))
+        return (replicas + self._settings.spare) * layout.cost
 
-    def _is_too_large(self, candidate: Candidate) -> bool:
-        return "replicas" in (candidate.fleet or {}) and sum(candidate.counts(self._settings.spare)) > MAX_REPLICAS
+    def _size_combined(self, waiting: list[ScreenedLayout]) -> list[Candidate]:
+        """Step 2: sizes layouts for as long as one might beat the cheapest fleet, or the cheapest unquantised one."""
+        candidates: list[Candidate] = []
+        # Start with the most promising layout, and the most promising one with the other kind of weights.
+        other_weights = [layout for layout in waiting if layout.is_quantised != waiting[0].is_quantised]
+        batch = [waiting[0], *other_weights[:1]]
+        while batch:
+            self._report("Sizing fleets", len(candidates), len(candidates) + len(batch))
+            candidates += self._size_batch(batch)
+            waiting = [layout for layout in waiting if layout not in batch]
+            batch = self._next_batch(waiting, _usable(candidates))
+        return candidates
+
+    def _size_batch(self, batch: list[ScreenedLayout]) -> list[Candidate]:
+        results = self._journal.run(sizing.size_combined, [sizing_job(layout.values, self._rate) for layout in batch])
+        candidates = []
+        for layout, result in zip(batch, results, strict=True):
+            candidate = Candidate(layout, result, self._settings.spare)
+            candidates.append(candidate)
+            if not candidate.has_fleet:
+                continue
+            candidate.fleet["link"] = self._link
+            if layout.burst_rate:
+                self._optimism = max(self._optimism, _OPTIMISM * candidate.fleet["rate_each"] / layout.burst_rate)
+        return candidates
+
+    def _next_batch(self, waiting: list[ScreenedLayout], usable: list[Candidate]) -> list[ScreenedLayout]:
+        if not usable:
+            return waiting[:_LAYOUTS_AT_ONCE]
+        contenders = [layout for layout in waiting if self._min_cost(layout) < _cost_to_beat(layout, usable)]
+        return contenders[: _LAYOUTS_AT_ONCE // 2]
+
+    def _add_disaggregated(self, combined: list[Candidate]) -> list[Candidate]:
+        """Step 3: also tries the best layout disaggregated. Returns the candidates that `--serving` allows."""
+        if self._settings.serving == "combined":
+            return combined
+        only_disaggregated = self._settings.serving == "disaggregated"
+        bases = _usable(combined)
+        if not only_disaggregated:
+            # A fleet of one or two has nothing to gain by splitting.
+            bases = [candidate for candidate in bases if candidate.fleet["replicas"] * candidate.fleet["cells"] > 2]
+        if not bases:
+            return combined
+        base = min(bases, key=Candidate.sort_key)
+        (result,) = self._journal.run(sizing.size_disaggregated, [base.job(self._rate)])
+        disaggregated = replace(base, sizing=result)
+        if only_disaggregated:
+            return [disaggregated]
+        return [*combined, disaggregated]
+
+    def _confirm(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Step 4: confirms the cheapest fleet until the cheapest is a confirmed one. Returns the ranking."""
+        ranked = _ranked(candidates)
+        while ranked and not ranked[0].is_confirmed:
+            self._report("Confirming", 0, 2)
+            (ranked[0].sizing,) = self._journal.run(sizing.confirm, [ranked[0].job(self._rate)])
+            ranked = _ranked(candidates)
+        self._report("Confirming", 1, 2)
+        if ranked:
+            ranked[0].sizing = self._untuned_if_as_good(ranked[0]) | {"best": True}
+            self._estimate_headroom(ranked)
+        return ranked
+
+    def _untuned_if_as_good(self, candidate: Candidate) -> SizedFleet:
+        """Returns the fleet at the default settings, if tuning gained no more than noise and saves no replica."""
+        defaults = candidate.fleet["equally_good_defaults"]
+        if not defaults:
+            return candidate.fleet
+        fleet = candidate.fleet | {"tuned": defaults}
+        fleet.pop("too_few", None)
+        fleet.pop("confirmed", None)
+        untuned = replace(candidate, sizing=fleet)
+        (untuned.sizing,) = self._journal.run(sizing.confirm, [untuned.job(self._rate)])
+        if untuned.has_fleet and untuned.is_confirmed:
+            return untuned.fleet
+        return candidate.fleet
+
+    def _estimate_headroom(self, ranked: list[Candidate]) -> None:
+        results = self._journal.run(sizing.estimate_headroom, [candidate.job(self._rate) for candidate in ranked])
+        for candidate, result in zip(ranked, results, strict=True):
+            fleet: SizedFleet = {**candidate.fleet, **result}
+            candidate.sizing = fleet
+
+    def _advise(self, ranked: list[Candidate], candidates: list[Candidate]) -> PlanAdvice:
+        """Step 5: describes the ranking and the cheapest fleet's error band, or says why there is no fleet."""
+        advisor = PlanAdvisor(self._journal, self._rate, self._tokens_per_request, self._trace)
+        if ranked:
+            self._warn_about(ranked[0])
+            return advisor.advise(ranked)
+        if any(candidate.is_too_large for candidate in candidates):
+            raise self._too_many_replicas()
+        return advisor.nothing_feasible(candidates)
+
+    def _warn_about(self, best: Candidate) -> None:
+        self._warnings += best.fleet["summary"]["warnings"]
+        if best.layout.is_quantised and "quantization" not in self._values:
+            self._warnings.append(
+                "The cheapest fleet has FP8 weights, which change the model's answers. --quantization none rules "
+                "that out."
+            )
+        if best.fleet["cells"] > 1:
+            self._warnings.append(
+                f"The fleet was simulated as one of {best.fleet['cells']} equal cells, so it may have up to that many "
+                "replicas too many."
+            )
 
     def _too_many_replicas(self) -> InputError:
         return InputError(
@@ -146,195 +226,47 @@ class Planner:
             "Plan for a share of it."
         )
 
-    def _least_cost(self, candidate: Candidate) -> float:
-        replicas = math.ceil(self._rate / (self._optimism * candidate.most_rate)) if candidate.most_rate else 1
-        return (replicas + self._settings.spare) * candidate.unit_cost
+    def _report(self, stage: str, done: int, total: int) -> None:
+        if self._reporter:
+            self._reporter(stage, done, total)
+        self._journal.write_progress(stage, done, total)
 
-    def _order(self, candidate: Candidate) -> tuple[Any, ...]:
-        """At one price, what is confirmed, keeps its weights and is simpler comes first."""
-        fleet = candidate.fleet or {}
-        return (
-            round(self._cost(candidate), 9),
-            candidate.is_quantised,
-            bool(fleet["prefill"]),
-            not fleet.get("confirmed"),
-            candidate.gpus,
+
+def _link_values(values: Values, settings: Settings) -> Values:
+    """Returns the parsed settings of a disaggregated fleet's link. Raises `InputError`."""
+    given = {name: value for name, value in values.items() if name in LINK_SETTINGS}
+    if not given:
+        return {}
+    if settings.serving == "combined":
+        raise InputError(f"{flag_name(min(given))} does nothing with --serving combined. Leave one out.")
+    parsed = parse_settings("plan", given, allow_idle=True)
+    return {name: getattr(parsed, name) for name in given}
+
+
+def _planned_rate(settings: Settings, trace_rate: float | None) -> float:
+    """Returns `--request-rate`, or else the rate of a trace with arrival times. Raises `InputError`."""
+    rate = Goal.of(settings).rate or trace_rate
+    if not rate:
+        raise InputError("--request-rate is needed: say how many requests a second the fleet must serve.")
+    if settings.num_prompts and not settings.trace:
+        raise InputError("--num-prompts only cuts a trace in `testbed plan`, which chooses its own runs. Leave it out.")
+    if rate > MAX_PLANNED_RATE:
+        raise InputError(
+            f"--request-rate is at most {MAX_PLANNED_RATE:,} in `testbed plan`, and this load has {rate:g} "
+            "requests/s. Plan for a share of it."
         )
+    return rate
 
-    def _screen(self) -> list[Candidate]:
-        self._report("Screening layouts", 0, len(self._layouts))
-        results = self._ask(fleets.screen, [Candidate(values, 0, None, 0) for values in self._layouts])
-        candidates = [
-            Candidate(values, own["gpus"], own["usd_per_hour"], own["most_rate"])
-            for values, own in zip(self._layouts, results, strict=True)
-        ]
-        if len({own.usd_per_hour is None for own in candidates}) > 1:
-            raise InputError("--gpu-price is needed for a GPU from a file, to rank it beside others.")
-        candidates = [own for own in candidates if not any(other.outdoes_pipeline(own) for other in candidates)]
-        least_rate = self._rate / MAX_REPLICAS / _BURST_RATE_SLACK
-        candidates = [candidate for candidate in candidates if not 0 < candidate.most_rate < least_rate]
-        if not candidates:
-            raise self._too_many_replicas()
-        return sorted(candidates, key=lambda own: (self._least_cost(own), own.unit_cost / (own.most_rate or 1e-9)))
 
-    def _size(self, waiting: list[Candidate]) -> list[Candidate]:
-        """Goes on for as long as some layout might be cheaper than the best, or than the best that is not quantised."""
-        sized: list[Candidate] = []
-        batch = [waiting[0], *[own for own in waiting if own.is_quantised != waiting[0].is_quantised][:1]]
-        while batch:
-            self._report("Sizing fleets", len(sized), len(sized) + len(batch))
-            for candidate, fleet in zip(batch, self._ask(fleets.size_combined, batch), strict=True):
-                candidate.fleet = fleet | {"link": self._link}
-                if candidate.most_rate:
-                    self._optimism = max(self._optimism, _OPTIMISM * fleet.get("rate_each", 0) / candidate.most_rate)
-            sized += batch
-            found = [own for own in sized if "replicas" in (own.fleet or {}) and not self._is_too_large(own)]
-            bars = {
-                quantised: min(
-                    (self._cost(own) for own in found if quantised or not own.is_quantised), default=math.inf
-                )
-                for quantised in (True, False)
-            }
-            batch = [own for own in waiting if own.fleet is None and self._least_cost(own) < bars[own.is_quantised]]
-            batch = batch[: _LAYOUTS_AT_ONCE // 2 if len(found) else _LAYOUTS_AT_ONCE]
-        self._layouts_sized = len(sized)
-        if self._settings.serving == "combined":
-            return sized
-        # A fleet of one or two has nothing to gain by splitting.
-        wanted = self._settings.serving == "disaggregated"
-        bases = [own for own in sorted(found, key=self._order) if wanted or own.counts(0)[1] > 2][:1]
-        split = [
-            replace(own, fleet=fleet)
-            for own, fleet in zip(bases, self._ask(fleets.size_disaggregated, bases), strict=True)
-        ]
-        return split if wanted and split else sized + split
+def _usable(candidates: list[Candidate]) -> list[Candidate]:
+    return [candidate for candidate in candidates if candidate.is_usable]
 
-    def _confirm(self, candidates: list[Candidate]) -> list[Candidate]:
-        """Confirms the cheapest until the cheapest is a confirmed one, and then estimates each one's headroom."""
-        candidates = [candidate for candidate in candidates if not self._is_too_large(candidate)]
-        while candidates and not ((best := min(candidates, key=self._order)).fleet or {}).get("confirmed"):
-            self._report("Confirming", 0, 2)
-            (best.fleet,) = self._ask(fleets.confirm, [best])
-            if "replicas" not in best.fleet or self._is_too_large(best):
-                candidates = [own for own in candidates if own is not best]
-        ranked = sorted(candidates, key=self._order)[:_MAX_SHOWN]
-        self._report("Confirming", 1, 2)
-        for candidate in ranked[:1]:
-            candidate.fleet = self._untuned_if_as_good(candidate) | {"best": True}
-        for candidate, estimate in zip(ranked, self._ask(fleets.estimate_headroom, ranked), strict=True):
-            candidate.fleet = (candidate.fleet or {}) | estimate
-        return ranked
 
-    def _untuned_if_as_good(self, candidate: Candidate) -> Json:
-        """The fleet at the default settings, if tuning gained no more than noise and saves no replica."""
-        fleet = candidate.fleet or {}
-        if not fleet.get("equally_good_defaults"):
-            return fleet
-        untuned = {key: value for key, value in fleet.items() if key not in ("too_few", "confirmed")}
-        untuned["tuned"] = fleet["equally_good_defaults"]
-        (result,) = self._ask(fleets.confirm, [replace(candidate, fleet=untuned)])
-        return result if result.get("confirmed") else fleet
+def _ranked(candidates: list[Candidate]) -> list[Candidate]:
+    return sorted(_usable(candidates), key=Candidate.sort_key)[:_MAX_FLEETS_SHOWN]
 
-    def _fleet_settings(self, candidate: Candidate) -> Settings:
-        settings = fleet_settings(candidate.values, candidate.fleet or {}, *candidate.counts(self._settings.spare))
-        return LoadSource(settings).settings
 
-    def _shown(self, candidate: Candidate) -> Json:
-        fleet, settings = candidate.fleet or {}, self._fleet_settings(candidate)
-        prefill, replicas = candidate.counts(self._settings.spare)
-        usd = None if candidate.usd_per_hour is None else self._cost(candidate)
-        always = (
-            *(("gpu",) if "gpu" in candidate.values else ()),
-            TP,
-            PP,
-            *DEFAULT_SEARCH,
-            *(() if prefill else ("replicas",)),
-        )
-        return {
-            "config": advised_config(settings, "sim", always),
-            "device": SimBackend(settings).hardware["device"],
-            "gpus": (prefill + replicas) * candidate.gpus,
-            "replicas": prefill + replicas,
-            "usd_per_hour": usd,
-            "usd_per_million_tokens": usd and 1e6 * usd / (3600 * self._rate * self._tokens_each),
-            "headroom": fleet["headroom"],
-            "binds": fleet["binds"],
-            "confirmed": fleet.get("confirmed", False),
-        }
-
-    def _summary(self, ranked: list[Candidate]) -> Json:
-        best, shown = ranked[0], [self._shown(own) for own in ranked]
-        fleet, settings = best.fleet or {}, self._fleet_settings(best)
-        line, notes = vllm_advice(settings)
-        self._warnings += fleet["summary"]["warnings"]
-        if best.is_quantised and "quantization" not in self._values:
-            self._warnings.append(
-                "The cheapest fleet has FP8 weights, which change the model's answers. --quantization none rules "
-                "that out."
-            )
-        if fleet["cells"] > 1:
-            self._warnings.append(
-                f"The fleet was simulated as one of {fleet['cells']} equal cells, so it may have up to that many "
-                "replicas too many."
-            )
-        untuned: tuple[Json, Json] = best.values, fleet | {"tuned": {}, "prefill_tuned": {}}
-        (baseline,) = self._journal.run(
-            fleets.at_defaults, [SizingJob(untuned[0] | {"out": None, "ray_address": None}, self._rate, untuned[1])]
-        )
-        fewer = self._ask(fleets.one_fewer, [best] * (fleet["replicas"] > 1))
-        defaults = LoadSource(fleet_settings(*untuned, *best.counts(self._settings.spare))).settings
-        return shown[0] | {
-            "feasible": True,
-            "request_goodput": self._rate * fleet["good_share"],
-            "baseline": {
-                "config": advised_config(defaults, "sim"),
-                "request_rate": self._rate,
-                "request_goodput": self._rate * baseline["good_share"],
-                "holds": baseline["holds"],
-            },
-            **{key: fleet[key] for key in ("checked_rate", "statistics")},
-            "one_fewer": {key: own for key, own in fewer[0].items() if key != "sent"} if fewer else None,
-            **{key: fleet["summary"][key] for key in ("price_assumed", "unvalidated")},
-            "fleets": shown,
-            "error_band": self._band(best, settings),
-            "vllm_command": line,
-            "vllm_notes": notes,
-            "reason": None,
-            "tightest": None,
-        }
-
-    def _band(self, best: Candidate, settings: Settings) -> Json | None:
-        """The same kind of fleet, sized again with step times and TTFT at each end of the band."""
-        if not (band := shipped_or_own_band(SimBackend(settings).pricing)):
-            return None
-        ends = [
-            {"": steps, "ttft": ttft} for steps, ttft in zip(band["mean_tpot_ms"], band["mean_ttft_ms"], strict=True)
-        ]
-        values = best.values | {"out": None, "ray_address": None}
-        results = self._journal.run(
-            fleets.resize, [SizingJob(values, self._rate, best.fleet, factors) for factors in ends]
-        )
-        own = sum(best.counts(self._settings.spare))
-        sides: Json = {}
-        for name, pick, factors, result in zip(("fast", "slow"), (min, max), ends, results, strict=True):
-            replicas = result["replicas"] and pick(own, sum(best.counts(self._settings.spare, result)))
-            usd = replicas and best.usd_per_hour and replicas * best.usd_per_hour
-            sides[name] = {
-                "step_time_factor": factors[""],
-                "ttft_factor": factors["ttft"],
-                "gpus": replicas and replicas * best.gpus,
-                "usd_per_hour": usd,
-            }
-        return sides
-
-    def _nothing_feasible(self, sized: list[Candidate]) -> Json:
-        nearest = min((own.fleet or {} for own in sized), key=lambda fleet: fleet.get("violation", math.inf))
-        nothing = dict.fromkeys(("config", "gpus", "request_goodput", "error_band", "vllm_command"))
-        baseline = dict.fromkeys(("config", "request_rate", "request_goodput"))
-        return nothing | {
-            "feasible": False,
-            "baseline": baseline,
-            "fleets": [],
-            "reason": nearest["reason"],
-            "tightest": nearest.get("tightest"),
-        }
+def _cost_to_beat(layout: ScreenedLayout, usable: list[Candidate]) -> float:
+    """Returns the cost of the cheapest fleet. An unquantised layout need only beat the unquantised ones."""
+    costs = [candidate.cost for candidate in usable if layout.is_quantised or not candidate.layout.is_quantised]
+    return min(costs, default=math.inf)

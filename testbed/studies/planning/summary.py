@@ -1,14 +1,15 @@
 """The keys of a plan's summary, which `plan --json` prints and `study.json` stores."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
-from testbed.studies.search.answer import SloStatistics, StudySummary
+from testbed.json_types import Json
+from testbed.studies.search.answer import SloStatistics, StudyAdvice, StudySummary
 
 
 class FleetSummary(TypedDict):
     """One fleet of the ranking. Its counts and prices include the spares, and its headroom does not."""
 
-    config: dict[str, Any]
+    config: Json
     device: str
     gpus: int
     replicas: int
@@ -24,7 +25,7 @@ class FleetSummary(TypedDict):
 class PlanBaseline(TypedDict):
     """The cheapest fleet, with the default settings in place of the tuned ones."""
 
-    config: dict[str, Any] | None
+    config: Json | None
     request_rate: float | None
     request_goodput: float | None
     holds: NotRequired[bool]
@@ -53,14 +54,9 @@ class BandFleets(TypedDict):
     slow: BandEndFleet
 
 
-class PlanSummary(StudySummary):
-    """The summary of `plan_fleet`."""
+class PlanAdvice(StudyAdvice):
+    """The planner's advice."""
 
-    spare: int
-    layouts_screened: int
-    # Plans of early releases lack these two.
-    layouts_sized: NotRequired[int]
-    layouts_ruled_out: NotRequired[int]
     # Cheapest first.
     fleets: list[FleetSummary]
     baseline: PlanBaseline
@@ -79,3 +75,13 @@ class PlanSummary(StudySummary):
     one_fewer: NotRequired[OneFewer | None]
     price_assumed: NotRequired[bool]
     unvalidated: NotRequired[list[str]]
+
+
+class PlanSummary(PlanAdvice, StudySummary):
+    """The summary of `plan_fleet`."""
+
+    spare: int
+    layouts_screened: int
+    # Plans of early releases lack these two.
+    layouts_sized: NotRequired[int]
+    layouts_ruled_out: NotRequired[int]

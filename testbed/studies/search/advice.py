@@ -1,7 +1,7 @@
 """Advice in the forms that people use: settings for `--config`, and the commands that run them."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -9,34 +9,44 @@ from testbed.config.launch import fill_command, without_keys
 from testbed.config.settings import Settings, settings_where
 from testbed.interop.exporters.resolved_pool import ResolvedPool
 from testbed.interop.exporters.vllm_serve import VllmAdvice, serve_commands
+from testbed.json_types import Json
 from testbed.studies.backends.simulated import SimBackend
-from testbed.studies.runs import with_absolute_paths
+from testbed.studies.paths import with_absolute_paths
 from testbed.workload.source import LoadSource
 
-# Of a study, and not of what it found.
+# These belong to the study, and not to what it found.
 _NOT_ADVISED = settings_where(lambda flag: not flag.advised)
 # Enough of a synthetic load to show how long its requests get.
 _SAMPLED_REQUESTS = 20_000
 
 
-def advised_config(settings: Settings, command: str, always: tuple[str, ...] = ()) -> dict[str, Any]:
-    """What differs from the defaults, and the model and `always` in any case. A trace keeps its length."""
-    defaults, config = Settings().as_config(command), with_absolute_paths(settings).as_config(command)
-    left_out = [name for name in _NOT_ADVISED if not (name == "num_prompts" and settings.trace)]
-    left_out += ["model"] * bool(settings.launch and "model" not in settings.model_fields_set)
-    return {
-        name: value
-        for name, value in config.items()
-        if name not in left_out and (value != defaults[name] or (name in ("model", *always) and value is not None))
-    }
+def advised_config(settings: Settings, command: str, always_shown: Iterable[str] = ()) -> Json:
+    """Returns the settings that differ from the defaults, with the model and `always_shown` in any case."""
+    left_out = set(_NOT_ADVISED)
+    if settings.trace:
+        # A trace keeps its length.
+        left_out.discard("num_prompts")
+    if settings.launch and "model" not in settings.model_fields_set:
+        # The launch command names its model.
+        left_out.add("model")
+    always_shown = {"model", *always_shown}
+    defaults = Settings().as_config(command)
+    config = {}
+    for name, value in with_absolute_paths(settings).as_config(command).items():
+        is_shown = value != defaults[name] or (name in always_shown and value is not None)
+        if is_shown and name not in left_out:
+            config[name] = value
+    return config
 
 
-def own_command(summary: dict[str, Any], config_file: str) -> str:
-    """The line that runs a study's advice on the back end that confirmed it."""
-    return shlex.join(["testbed", "sim" if summary.get("backend", "sim") == "sim" else "real", "--config", config_file])
+def own_command(summary: Mapping[str, object], config_file: str) -> str:
+    """Returns the testbed command that runs `config_file` on the back end of a study's or a run's summary."""
+    command = "sim" if summary.get("backend", "sim") == "sim" else "real"
+    return shlex.join(["testbed", command, "--config", config_file])
 
 
 def launch_command(settings: Settings) -> str:
+    """Returns the `--launch` command with the settings filled in, and without any secret key."""
     return without_keys(shlex.join(fill_command(settings, settings.port)), settings)
 
 

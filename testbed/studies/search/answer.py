@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NotRequired, TypedDict, TypeVar
+from typing import Generic, NotRequired, TypedDict, TypeVar
+
+from testbed.json_types import Json
 
 # The statistic of each SLO in milliseconds, under the SLO's name.
 SloStatistics = dict[str, float | None]
@@ -21,16 +23,15 @@ class TraceCoverage(TypedDict):
     held_back_holds: NotRequired[bool | None]
 
 
-class StudySummary(TypedDict):
-    """The keys that a tuning study's summary and a plan's share. Unless it is `feasible`, the advice is None."""
+class StudyAdvice(TypedDict):
+    """What the tuner and the planner both advise. Unless it is `feasible`, `config` and its figures are None."""
 
     feasible: bool
     # Why nothing is feasible, and the tightest limits that the nearest configuration would meet.
     reason: str | None
     tightest: SloStatistics | None
-    # The advice: settings for `--config`, and what they serve.
-    config: dict[str, Any] | None
-    config_file: str | None
+    # Settings for `--config`, and what they serve.
+    config: Json | None
     gpus: int | None
     request_rate: float | None
     request_goodput: float | None
@@ -38,10 +39,21 @@ class StudySummary(TypedDict):
     vllm_notes: NotRequired[list[str]]
     # None for a synthetic load.
     trace: TraceCoverage | None
+
+
+class StudyLog(TypedDict):
+    """How a study went, and where it is stored."""
+
     requests_run: int
     resumed_jobs: int
     warnings: list[str]
     study_dir: str | None
+    # The file that holds the advised `config`, with its rate.
+    config_file: str | None
+
+
+class StudySummary(StudyAdvice, StudyLog):
+    """The keys that a tuning study's summary and a plan's share."""
 
 
 SummaryT_co = TypeVar("SummaryT_co", bound=StudySummary, covariant=True)
@@ -56,7 +68,7 @@ class Answer(Generic[SummaryT_co]):
     # The study's folder, if it is stored.
     path: Path | None = None
     # The `run.json` of the run that confirmed the advice.
-    run_info: dict[str, Any] | None = field(default=None, repr=False)
+    run_info: Json | None = field(default=None, repr=False)
     # Why the study could not be stored whole. The same call resumes it from what was stored.
     store_error: str | None = None
 
@@ -65,7 +77,7 @@ class Answer(Generic[SummaryT_co]):
         return self.summary["feasible"]
 
     @property
-    def config(self) -> dict[str, Any] | None:
+    def config(self) -> Json | None:
         """Settings for `simulate` or `benchmark`, or None if none meet the SLOs."""
         config = self.summary["config"]
         if config is None:

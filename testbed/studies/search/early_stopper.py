@@ -1,6 +1,7 @@
 """Notices, while a run is under way, that it can no longer meet its SLOs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from testbed.config.slo import Slo
 from testbed.policy.request import Request
@@ -8,30 +9,42 @@ from testbed.policy.request import Request
 # A run is hopeless with this many times the misses that a percentile allows it in all, and a few more.
 _TIMES_ALLOWED = 3
 _SPARE_MISSES = 8
-# A mean is, if a third of the run has this many times the limit.
+# For a limit on a mean, it is hopeless once a third of its requests have taken this many times the limit.
 _TIMES_THE_MEAN = 4
 
 
+@dataclass(slots=True)
+class _MissBudget:
+    is_ttft: bool
+    limit_ns: float
+    misses_left: float
+
+    @classmethod
+    def of(cls, slo: Slo, requests: int) -> "_MissBudget":
+        if slo.quantile is None:
+            limit_ns = slo.limit_ns * _TIMES_THE_MEAN
+            share = 1 / 3
+        else:
+            limit_ns = slo.limit_ns
+            share = _TIMES_ALLOWED * (1 - slo.quantile)
+        return cls(slo.metric == "ttft", limit_ns, share * requests + _SPARE_MISSES)
+
+
 class EarlyStopper:
-    """It goes by the time in the queue and in the engine, which no TTFT or e2e latency is shorter than."""
+    """Stops a run that can no longer meet its SLOs.
+
+    Counts misses from lower bounds: queueing time for TTFT, time in the engine for e2e.
+    """
 
     def __init__(self, slos: Sequence[Slo], requests: int) -> None:
-        self._limits = [
-            (slo.metric == "ttft", slo.limit_ns * (_TIMES_THE_MEAN if slo.quantile is None else 1))
-            for slo in slos
-            if slo.metric in ("ttft", "e2e")
-        ]
-        shares = (
-            1 / 3 if s.quantile is None else _TIMES_ALLOWED * (1 - s.quantile)
-            for s in slos
-            if s.metric in ("ttft", "e2e")
-        )
-        self._left = [share * requests + _SPARE_MISSES for share in shares]
+        self._budgets = [_MissBudget.of(slo, requests) for slo in slos if slo.metric in ("ttft", "e2e")]
 
-    def exhausted_by(self, request: Request) -> bool:
-        for index, (first_token, limit_ns) in enumerate(self._limits):
-            if (request.first_admitted_ns if first_token else request.finish_ns) - request.arrival_ns > limit_ns:
-                self._left[index] -= 1
-                if self._left[index] < 0:
+    def should_stop(self, request: Request) -> bool:
+        """Counts a finished request's misses, and returns whether the run is now hopeless."""
+        for budget in self._budgets:
+            end_ns = request.first_admitted_ns if budget.is_ttft else request.finish_ns
+            if end_ns - request.arrival_ns > budget.limit_ns:
+                budget.misses_left -= 1
+                if budget.misses_left < 0:
                     return True
         return False

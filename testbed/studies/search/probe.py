@@ -5,29 +5,34 @@ import math
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from testbed.config.settings import Settings
-from testbed.results.metrics.holding import KEEPING_UP, judge_run
+from testbed.results.metrics.holding import KEEPING_UP, MAX_PRESSURE, judge_run, slo_name
 from testbed.results.metrics.steadiness import GROWTH_LIMIT
 from testbed.results.report.describe import requests_sent
+from testbed.results.run_summary import RunSummary
 from testbed.studies.backends.base import Backend, RealBackend, has_fleet
 from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.runs import Reporter, Result, perform
+from testbed.studies.search.answer import SloStatistics
 from testbed.workload.source import LoadSource
 
 
 class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during a run. It carries the partial run, so that it can still be stored."""
+
     def __init__(self, result: Result) -> None:
         self.result = result
 
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """One run."""
+    """The verdict on one run."""
 
+    # 0 for an idle engine, which gets one request at a time.
     rate: float
-    summary: dict[str, Any]
+    summary: RunSummary
     # For each SLO the logarithm of its statistic over its limit, and a like figure for keeping up. Above 0 it fails.
     pressures: dict[str, float]
     # Whether a longer run would surely give the same verdict.
@@ -42,8 +47,18 @@ class ProbeResult:
         return max(self.pressures.values())
 
     @property
+    def worst_limit(self) -> str:
+        """The name of the limit with the highest pressure."""
+        return max(self.pressures, key=self.pressures.__getitem__)
+
+    @property
+    def limit_pressures(self) -> list[float]:
+        """The pressures of all limits except keeping up."""
+        return [pressure for name, pressure in self.pressures.items() if name != KEEPING_UP]
+
+    @property
     def overloaded(self) -> bool:
-        """Then its latencies say only how long the run was."""
+        """Whether the engine fell behind. Its latencies then say only how long the run was."""
         return self.pressures[KEEPING_UP] > 0
 
     @property
@@ -52,13 +67,55 @@ class ProbeResult:
 
     @property
     def goodput(self) -> float:
-        """At the rate asked for, which the arrivals of one run only come near."""
+        """The goodput at the requested rate, which the arrivals of one run only come near."""
         return float(self.rate * self.summary["good_share"])
+
+    @property
+    def slo_statistics(self) -> SloStatistics:
+        return {slo_name(verdict): verdict["value_ms"] for verdict in self.summary["slos"]}
+
+    @property
+    def tightest_limits(self) -> SloStatistics | None:
+        """The tightest SLO limits that this run would meet, or None if it was overloaded."""
+        if self.overloaded:
+            return None
+        return self.slo_statistics
+
+    @property
+    def steady_duration_s(self) -> float:
+        """How long requests must keep arriving for the warm-up to be no more than its usual share."""
+        window = self.summary["window"]
+        if not window:
+            return 0
+        return window["wanted_s"]
+
+    def why_infeasible(self) -> str:
+        """Explains why this run, the nearest to holding, does not clearly hold."""
+        summary = self.summary
+        if summary["rejected"] or summary["failed"]:
+            loss_warning = next(text for text in summary["warnings"] if "rejected" in text or " failed: " in text)
+            if self.pressure >= MAX_PRESSURE or not summary["slos"]:
+                return loss_warning
+        for verdict in summary["slos"]:
+            value_ms = verdict["value_ms"]
+            if not verdict["met"] and value_ms and not self.overloaded:
+                subject = f"At {self.rate:g} requests/s it" if self.rate else "Even an idle engine"
+                return f"{subject} misses {slo_name(verdict)}: the tightest limit it meets is {value_ms:,.1f} ms."
+        if self.holds:
+            return f"At {self.rate:g} requests/s, no run was long enough for a clear verdict."
+        return f"At {self.rate:g} requests/s the backlog keeps growing, so no limit holds for long."
+
+
+class KeptRun(NamedTuple):
+    """A run whose records are kept beside its verdict."""
+
+    verdict: ProbeResult
+    result: Result
 
 
 @dataclass
 class Probe:
-    """Every run has the same random numbers, and none is made twice."""
+    """Runs one configuration at chosen rates. Every run has the same random numbers, and none is made twice."""
 
     backend_name: str
     settings: Settings
@@ -66,81 +123,90 @@ class Probe:
     factors: Mapping[str, float] = field(default_factory=dict)
     report: Reporter | None = None
     # Whether to keep the records of the fastest run that clearly held, and of the slowest of all.
-    keeps: bool = False
+    keeps_records: bool = False
 
     def __post_init__(self) -> None:
-        """Raises `InputError`."""
+        """Starts the back end. Raises `InputError`."""
         self.source = LoadSource(self.settings)
         self._closing = ExitStack()
-        self.backend = self._start()
-        self.sent = 0
-        self.kept: dict[str, tuple[ProbeResult, Result]] = {}
-        self._points: dict[tuple[float, int], ProbeResult] = {}
+        self.backend = self._start_backend()
+        self._forget_runs()
 
     def close(self) -> None:
-        """Stops any processes that it started."""
+        """Stops any processes that the back end started."""
         self._closing.close()
 
     @property
-    def points(self) -> list[ProbeResult]:
-        return list(self._points.values())
+    def runs(self) -> list[ProbeResult]:
+        return list(self._runs.values())
 
     def reseeded(self, offset: int) -> "Probe":
-        """The same back end, with other requests."""
-        other = copy.copy(self)
-        other.settings = self.settings.replace(seed=self.settings.seed + offset)
-        other.source, other.sent, other.kept, other._points = LoadSource(other.settings), 0, {}, {}
-        return other
-
-    def length(self, wanted: int) -> int:
-        """A trace with its own times is run whole."""
-        return len(self.source.trace.workload) if self.source.trace and self.source.timed else wanted
+        """Returns a probe of the same back end, with other requests."""
+        probe = copy.copy(self)
+        probe.settings = self.settings.replace(seed=self.settings.seed + offset)
+        probe.source = LoadSource(probe.settings)
+        probe._forget_runs()
+        return probe
 
     def __call__(self, rate: float, requests: int) -> ProbeResult:
-        """At the rate rounded to four digits."""
-        return self.exactly(float(f"{rate:.4g}"), requests)
+        """Runs at `rate` rounded to four digits."""
+        return self.run_exactly(float(f"{rate:.4g}"), requests)
 
-    def exactly(self, rate: float, requests: int) -> ProbeResult:
-        requests = self.length(requests)
-        if (key := (rate, requests)) not in self._points:
-            result = self._run(rate, requests, trim=not self.source.timed)
-            self._points[key] = point = self._judge(rate, result)
-            if self.keeps:
-                self._keep(point, result)
-        return self._points[key]
+    def run_exactly(self, rate: float, requests: int) -> ProbeResult:
+        """Runs at `rate`, without rounding it."""
+        requests = self._run_length(requests)
+        key = (rate, requests)
+        if key not in self._runs:
+            result = self._perform(rate, requests, trim=not self.source.timed)
+            self._runs[key] = self._judge(rate, result)
+            if self.keeps_records:
+                self._keep(KeptRun(self._runs[key], result))
+        return self._runs[key]
 
-    def idle(self, requests: int) -> ProbeResult:
-        """One request at a time: no rate gives lower latencies."""
-        result = self._run(math.inf, self.length(requests), max_concurrency=1)
-        point = self._judge(0.0, result)
-        return ProbeResult(0.0, point.summary, point.pressures | {KEEPING_UP: -1.0}, True)
+    def run_idle(self, requests: int) -> ProbeResult:
+        """Runs one request at a time. No rate gives lower latencies."""
+        result = self._perform(math.inf, self._run_length(requests), max_concurrency=1)
+        verdict = self._judge(0.0, result)
+        return ProbeResult(0.0, verdict.summary, verdict.pressures | {KEEPING_UP: -1.0}, clear=True)
 
     def saturation_rate(self, requests: int) -> float:
-        """Requests completed per second when all are sent at once."""
-        return self._run(math.inf, requests).summary["request_throughput"] or 0.0
+        """Returns the requests completed per second when all are sent at once."""
+        return self._perform(math.inf, requests).summary["request_throughput"] or 0.0
 
-    def _start(self) -> Backend:
+    def _forget_runs(self) -> None:
+        self.requests_sent = 0
+        self.best_run: KeptRun | None = None
+        self.slowest_run: KeptRun | None = None
+        self._runs: dict[tuple[float, int], ProbeResult] = {}
+
+    def _start_backend(self) -> Backend:
+        settings = self.settings
         if self.backend_name == "sim":
-            return SimBackend(self.settings)
-        if not (self.settings.url or self.settings.launch):
-            if not has_fleet(self.settings):
-                return self._closing.enter_context(closing(RealBackend(self.settings)))
+            return SimBackend(settings)
+        if settings.url or settings.launch:
+            from testbed.studies.backends.remote import RemoteBackend
+
+            return self._closing.enter_context(closing(RemoteBackend(settings)))
+        if has_fleet(settings):
             from testbed.studies.backends.real_fleet import RealFleetBackend
 
-            return self._closing.enter_context(closing(RealFleetBackend(self.settings)))
-        from testbed.studies.backends.remote import RemoteBackend
+            return self._closing.enter_context(closing(RealFleetBackend(settings)))
+        return self._closing.enter_context(closing(RealBackend(settings)))
 
-        return self._closing.enter_context(closing(RemoteBackend(self.settings)))
+    def _run_length(self, requests: int) -> int:
+        """Returns `requests`, except that a trace with arrival times is run whole."""
+        if self.source.trace and self.source.timed:
+            return len(self.source.trace.workload)
+        return requests
 
-    def _run(self, rate: float, requests: int, **changes: Any) -> Result:
+    def _perform(self, rate: float, requests: int, **changes: Any) -> Result:
         settings = self.source.settings.replace(num_prompts=requests, **changes)
-        result = perform(
-            self.backend, self.source, settings, rate, self.report, impatient=not self.factors and rate < math.inf
-        )
+        stop_early = not self.factors and rate < math.inf
+        result = perform(self.backend, self.source, settings, rate, self.report, stop_early=stop_early)
         if result.summary["partial"]:
             raise Interrupted(result)
-        self.last = result
-        self.sent += len(result.records.requests["id"])
+        self.last_result = result
+        self.requests_sent += len(result.records.requests["id"])
         return result
 
     def _judge(self, rate: float, result: Result) -> ProbeResult:
@@ -149,11 +215,13 @@ class Probe:
             pressures[KEEPING_UP] = GROWTH_LIMIT
         return ProbeResult(rate, result.summary, pressures, clear or result.stopped_early)
 
-    def _keep(self, point: ProbeResult, result: Result) -> None:
-        def merit(own: ProbeResult) -> tuple[bool, int, float]:
-            return own.clear, own.requests, own.rate
+    def _keep(self, run: KeptRun) -> None:
+        if run.verdict.holds and (self.best_run is None or _evidence(run) > _evidence(self.best_run)):
+            self.best_run = run
+        if self.slowest_run is None or run.verdict.rate < self.slowest_run.verdict.rate:
+            self.slowest_run = run
 
-        if point.holds and ("best" not in self.kept or merit(point) > merit(self.kept["best"][0])):
-            self.kept["best"] = point, result
-        if "slowest" not in self.kept or point.rate < self.kept["slowest"][0].rate:
-            self.kept["slowest"] = point, result
+
+def _evidence(run: KeptRun) -> tuple[bool, int, float]:
+    """Returns a sort key for runs that hold: clear ones are best, then longer ones, then faster ones."""
+    return run.verdict.clear, run.verdict.requests, run.verdict.rate

@@ -1,4 +1,4 @@
-"""Runs independent jobs here, on all local cores, or on a Ray cluster that is already up."""
+"""Runs independent jobs in this process, on all local cores, or on a Ray cluster that is already up."""
 
 import os
 import signal
@@ -18,33 +18,40 @@ _PARENT_POLL_S = 0.5
 
 
 class Workers(Protocol):
+    """Applies a function to items, perhaps to several at once."""
+
     def as_done(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
-        """Each item's index and the function's result for it, in the order in which they are ready."""
+        """Yields each item's index and the function's result for it, in the order in which they are ready."""
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-        """The results in the items' order, each as soon as it and all before it are ready."""
-        ready, wanted = {}, 0
+        """Yields the results in the items' order, each as soon as it and all before it are ready."""
+        ready = {}
+        next_index = 0
         for index, result in self.as_done(function, items):
             ready[index] = result
-            while wanted in ready:
-                yield ready.pop(wanted)
-                wanted += 1
+            while next_index in ready:
+                yield ready.pop(next_index)
+                next_index += 1
 
 
-class Here(Workers):
+class InProcessWorkers(Workers):
+    """Runs one job after another in this process."""
+
     def as_done(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         return enumerate(map(function, items))
 
 
-class _Cores(Workers):
+class _LocalWorkers(Workers):
+    """Runs jobs in a pool of processes on this machine."""
+
     def __init__(self, count: int) -> None:
         self._count = count
         self.executor = self._new_executor()
 
     def as_done(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
-        """One lost worker breaks the whole pool, so every unfinished job goes to a new one. Raises `WorkerError`."""
+        """Retries all unfinished jobs in a new pool if a lost worker breaks the old one. Raises `WorkerError`."""
         if len(items) == 1:
-            yield from Here().as_done(function, items)
+            yield from InProcessWorkers().as_done(function, items)
             return
         unfinished = dict(enumerate(items))
         losses_in_a_row = 0
@@ -75,7 +82,9 @@ class _Cores(Workers):
         return loky.ProcessPoolExecutor(self._count, timeout=30, initializer=_start_worker, initargs=(os.getpid(),))
 
 
-class _Ray(Workers):
+class _RayWorkers(Workers):
+    """Runs jobs as tasks of the Ray cluster that this process is attached to."""
+
     def as_done(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         import ray
 
@@ -106,7 +115,7 @@ def _exit_with_parent(parent_pid: int) -> None:
 
 
 def _in_folder(folder: str, function: Callable[[Any], Any], item: Any) -> Any:
-    """Relative paths then mean the same on a node that shares our files."""
+    """Runs a job in the caller's folder, so that relative paths mean the same on a node that shares its files."""
     if os.path.isdir(folder):  # noqa: PTH112
         os.chdir(folder)
     return function(item)
@@ -114,31 +123,33 @@ def _in_folder(folder: str, function: Callable[[Any], Any], item: Any) -> Any:
 
 @contextmanager
 def workers(jobs_at_once: int, ray_address: str | None = None) -> Iterator[Workers]:
-    """With one job at a time and no cluster, nothing is started. Raises `InputError`."""
+    """Yields workers for `jobs_at_once` jobs. One job and no cluster starts nothing. Raises `InputError`."""
     if ray_address:
         with attached(ray_address):
-            yield _Ray()
+            yield _RayWorkers()
         return
-    cores = _start_cores(jobs_at_once)
-    if cores is None:
-        yield Here()
+    pool = _start_local_workers(jobs_at_once)
+    if pool is None:
+        yield InProcessWorkers()
         return
     try:
-        yield cores
-        cores.executor.shutdown()
+        yield pool
+        pool.executor.shutdown()
     finally:
-        cores.executor.shutdown(kill_workers=True)
+        pool.executor.shutdown(kill_workers=True)
 
 
-def _start_cores(jobs_at_once: int) -> _Cores | None:
-    """Returns None if the jobs should run in this process."""
+def _start_local_workers(jobs_at_once: int) -> _LocalWorkers | None:
+    """Starts a pool of processes. Returns None if the jobs should run in this process."""
     if jobs_at_once <= 1:
         return None
     import loky
 
     count = min(jobs_at_once, loky.cpu_count())
+    if count <= 1:
+        return None
     try:
-        return _Cores(count) if count > 1 else None
+        return _LocalWorkers(count)
     except OSError:
         # A pool needs semaphores, which a full /dev/shm or a limit on file sizes denies.
         return None

@@ -1,135 +1,190 @@
 """A tuning study's summary in words and tables, for the terminal and the dashboard."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
 from testbed.config.settings import flag_name
+from testbed.json_types import Json
 from testbed.results.report.text import Sheet, number, percent, setting_text, yes_no
+from testbed.studies.search.answer import SloStatistics
+from testbed.studies.tuning.summary import (
+    CapacityEstimate,
+    Finalist,
+    GainEstimate,
+    SearchSummary,
+    TrialSummary,
+    TuningSummary,
+)
 
-Json = dict[str, Any]
-_UNITS = {"goodput": "Goodput\nreq/s", "cost": "$ a million\ntokens"}
-_FAULTS_SHOWN = 3
+_OBJECTIVE_TITLES = {"goodput": "Goodput\nreq/s", "cost": "$ a million\ntokens"}
+_MAX_ERRORS_SHOWN = 3
+_HELD_BACK_VERDICTS = {
+    True: ", and the rate also held on those alone",
+    False: ", and those alone miss the SLOs at this rate",
+    None: "",
+}
 NONE_HELD_BACK = "None of it was held back from the search, so other traffic may fare worse."
 
 
 def setting_title(name: str) -> str:
-    return name if "." in name else flag_name(name)
+    """Returns a setting's flag, or a policy parameter's dotted name."""
+    if "." in name:
+        return name
+    return flag_name(name)
 
 
 def objective_title(name: str) -> str:
-    return _UNITS.get(name, f"{name}\nms")
+    return _OBJECTIVE_TITLES.get(name, f"{name}\nms")
 
 
-def trials_text(trials: list[Json]) -> str:
+def trials_text(trials: list[TrialSummary]) -> str:
     states = Counter(trial["state"] for trial in trials)
-    return f"{states.total()} configurations tried: {', '.join(f'{count} {state}' for state, count in states.items())}"
+    counts = ", ".join(f"{count} {state}" for state, count in states.items())
+    return f"{len(trials)} configurations tried: {counts}"
 
 
-def binds_text(summary: Json) -> str:
-    headroom = "" if summary["headroom"] is None else f" has {percent(summary['headroom'])} of headroom, and"
+def binds_text(summary: TuningSummary) -> str:
+    """Says which limit caps the advice, and on what it held."""
+    headroom = ""
+    if summary["headroom"] is not None:
+        headroom = f" has {percent(summary['headroom'])} of headroom, and"
     return f"What binds: {summary['binds']}. The rate{headroom} held on {_last_run_text(summary)}"
 
 
-def _last_run_text(summary: Json) -> str:
+def _last_run_text(summary: TuningSummary) -> str:
     """Says which requests the advice was confirmed on, and which of them the search had seen."""
-    if not (trace := summary.get("trace")):
-        # A study of a trace that was stored without these facts held nothing back.
-        return f"the trace. {NONE_HELD_BACK}" if summary["config"].get("trace") else "fresh requests."
+    trace = summary.get("trace")
+    if not trace:
+        # A study of a trace that was stored without this key held nothing back.
+        if summary["config"] and summary["config"].get("trace"):
+            return f"the trace. {NONE_HELD_BACK}"
+        return "fresh requests."
     covered = f"all {trace['requests']:,} requests of the trace"
     if trace["last_run_requests"] < trace["requests"]:
         covered = f"the first {trace['last_run_requests']:,} of the trace's {trace['requests']:,} requests"
     if not trace["held_back_requests"]:
         return f"{covered}. {NONE_HELD_BACK}"
-    verdicts = {
-        True: ", and the rate also held on those alone",
-        False: ", and those alone miss the SLOs at this rate",
-        None: "",
-    }
     held_back = f"The last {trace['held_back_requests']:,} were held back from the search"
-    return f"{covered}. {held_back}{verdicts[trace['held_back_holds']]}."
+    return f"{covered}. {held_back}{_HELD_BACK_VERDICTS[trace['held_back_holds']]}."
 
 
-def gain_text(summary: Json) -> tuple[str, bool]:
-    """Also returns whether the gain is a clear one."""
+def gain_text(summary: TuningSummary) -> tuple[str, bool]:
+    """Says what the advice gains over the defaults. Also returns whether that gain is a clear one."""
     gain = summary["gain"]
     if gain is None:
         return "The defaults meet the SLOs at no rate.", True
     if summary["values"] == summary["baseline"]["values"]:
         return "Nothing tried beat the defaults by more than noise.", False
-    noise = ", which is within noise" if gain["within_noise"] else ""
-    kind = "Simulated gain" if summary["finalists"] else "Gain"
-    kind += "" if summary["objectives"][0] == "goodput" else " in capacity"
-    held_back = f", and {_share_text(gain['held_back'])} within the part held back" if "held_back" in gain else ""
-    return f"{kind} over the defaults: {_share_text(gain)}{held_back}{noise}.", not noise
+    text = "Simulated gain" if summary["finalists"] else "Gain"
+    if summary["objectives"][0] != "goodput":
+        text += " in capacity"
+    text += f" over the defaults: {_share_text(gain)}"
+    if "held_back" in gain:
+        text += f", and {_share_text(gain['held_back'])} within the part held back"
+    if gain["within_noise"]:
+        text += ", which is within noise"
+    return f"{text}.", not gain["within_noise"]
 
 
-def _share_text(gain: Json) -> str:
-    share, low, high = (percent(gain[key], signed=True) for key in ("share", "low", "high"))
-    return share if gain["low"] is None else f"{share} (95% interval {low} to {high})"
+def _share_text(gain: GainEstimate) -> str:
+    share = percent(gain["share"], signed=True)
+    if gain["low"] is None:
+        return share
+    return f"{share} (95% interval {percent(gain['low'], signed=True)} to {percent(gain['high'], signed=True)})"
 
 
-def sides_sheet(summary: Json) -> Sheet:
-    sides = summary["baseline"], summary
-
-    def capacity(own: Json | None) -> str:
-        bounds = f" ({number(own['low'])} to {number(own['high'])})" if own and own["high"] else ""
-        return number(own["rate"]) + bounds if own else "none"
-
+def sides_sheet(summary: TuningSummary) -> Sheet:
+    """Returns the table that sets the advice beside the defaults."""
+    baseline = summary["baseline"]
     rows = [
-        [setting_title(name), *(setting_text(side["values"].get(name)) for side in sides)]
+        [setting_title(name), setting_text(baseline["values"].get(name)), setting_text(summary["values"].get(name))]
         for name in summary["searched"]
     ]
-    if len({side["gpus"] for side in sides}) > 1:
-        rows.append(["GPUs", *(number(side["gpus"]) for side in sides)])
-    simulated = "Simulated capacity" if summary["finalists"] else "Capacity"
-    rows.append([f"{simulated} (requests/s)", *(capacity(side["capacity"]) for side in sides)])
-    # In a hybrid search only the advice is measured, so the defaults' simulated figures do not stand beside it.
-    shown = [{} if summary["finalists"] else sides[0], summary]
-    rows.append(["Rate that holds (requests/s)", *(number(side.get("request_rate")) for side in shown)])
-    rows.append(["Goodput there (requests/s)", *(number(side.get("request_goodput")) for side in shown)])
-    for slo in summary["statistics"]:
-        rows.append([f"{slo} there (ms)", *(number((side.get("statistics") or {}).get(slo)) for side in shown)])
+    if baseline["gpus"] != summary["gpus"]:
+        rows.append(["GPUs", number(baseline["gpus"]), number(summary["gpus"])])
+    title = "Capacity"
+    if summary["finalists"]:
+        title = "Simulated capacity"
+        # In a hybrid search only the advice is measured, so the defaults' simulated run does not stand beside it.
+        baseline = {**baseline, "request_rate": None, "request_goodput": None, "statistics": None}
+    rows += [
+        [f"{title} (requests/s)", _capacity_text(baseline["capacity"]), _capacity_text(summary["capacity"])],
+        ["Rate that holds (requests/s)", number(baseline["request_rate"]), number(summary["request_rate"])],
+        ["Goodput there (requests/s)", number(baseline["request_goodput"]), number(summary["request_goodput"])],
+    ]
+    for slo, value_ms in (summary["statistics"] or {}).items():
+        rows.append([f"{slo} there (ms)", _statistic_text(baseline["statistics"], slo), number(value_ms)])
     return Sheet(["", "Defaults", "Tuned"], rows)
 
 
-def front_sheets(summary: Json) -> dict[str, Sheet]:
-    """Under its title, if there is one."""
-    if not (front := summary["pareto"]):
+def _capacity_text(capacity: CapacityEstimate | None) -> str:
+    if not capacity:
+        return "none"
+    bounds = ""
+    if capacity["high"]:
+        bounds = f" ({number(capacity['low'])} to {number(capacity['high'])})"
+    return f"{number(capacity['rate'])}{bounds}"
+
+
+def _statistic_text(statistics: SloStatistics | None, slo: str) -> str:
+    return number((statistics or {}).get(slo))
+
+
+def front_sheets(summary: SearchSummary) -> dict[str, Sheet]:
+    """Returns the table of the Pareto front under its title, or nothing if there is no front."""
+    if not summary["pareto"]:
         return {}
-    rows = [[*values_of(summary, own), *map(number, own["objectives"].values())] for own in front]
-    headers = [*searched_headers(summary), *map(objective_title, front[0]["objectives"])]
+    rows = []
+    for trial in summary["pareto"]:
+        objectives = trial["objectives"] or {}
+        rows.append([*values_of(summary, trial), *map(number, objectives.values())])
+    headers = [*_searched_headers(summary), *map(objective_title, summary["objectives"])]
     return {"Pareto front, from the search's own short runs": Sheet(headers, rows, 0)}
 
 
-def finalist_sheets(summary: Json) -> dict[str, Sheet]:
-    """Under its title, if the search was a hybrid one."""
-    if not (finalists := summary["finalists"]):
+def finalist_sheets(summary: TuningSummary) -> dict[str, Sheet]:
+    """Returns the table of a hybrid search's finalists under its title, or nothing for another search."""
+    finalists = summary["finalists"]
+    if not finalists:
         return {}
-    rows = []
-    for own in finalists:
-        sides = [own[side]["statistics"] or {} for side in ("predicted", "measured")]
-        cells = [" / ".join(number(side.get(slo)) for side in sides) for slo in summary["statistics"]]
-        held = "failed" if own["measured"]["error"] else yes_no(own["measured"]["holds"])
-        rows.append([*values_of(summary, own), *cells, held])
+    slos = list(summary["statistics"] or {})
+    rows = [[*values_of(summary, finalist), *_finalist_cells(finalist, slos)] for finalist in finalists]
     rate = number(finalists[0]["request_rate"])
     title = f"The best few and the defaults at {rate} requests/s: predicted / measured ms"
-    return {title: Sheet([*searched_headers(summary), *summary["statistics"], "Held"], rows, 0)}
+    return {title: Sheet([*_searched_headers(summary), *slos, "Held"], rows, 0)}
 
 
-def fault_lines(trials: list[Json]) -> list[str]:
-    faults: dict[str, list[Json]] = {}
+def _finalist_cells(finalist: Finalist, slos: Sequence[str]) -> list[str]:
+    predicted = finalist["predicted"]
+    measured = finalist["measured"]
+    cells = [
+        f"{_statistic_text(predicted['statistics'], slo)} / {_statistic_text(measured['statistics'], slo)}"
+        for slo in slos
+    ]
+    if measured["error"]:
+        return [*cells, "failed"]
+    return [*cells, yes_no(measured["holds"])]
+
+
+def error_lines(trials: list[TrialSummary]) -> list[str]:
+    """Returns a line for each of the first few errors, with the settings that raised it."""
+    configs_by_error: dict[str, list[Json]] = {}
     for trial in trials:
         if trial["error"]:
-            faults.setdefault(trial["error"], []).append(trial["config"])
-    return [
-        f"Failed with {setting_text(configs[0])}{f' and {len(configs) - 1} more' * (len(configs) > 1)}: {error}"
-        for error, configs in list(faults.items())[:_FAULTS_SHOWN]
-    ]
+            configs_by_error.setdefault(trial["error"], []).append(trial["config"])
+    lines = []
+    for error, (first, *others) in configs_by_error.items():
+        settings = setting_text(first)
+        if others:
+            settings += f" and {len(others)} more"
+        lines.append(f"Failed with {settings}: {error}")
+    return lines[:_MAX_ERRORS_SHOWN]
 
 
-def searched_headers(summary: Json) -> list[str]:
-    return [name.replace("_", "\n").replace(".", "\n") for name in summary["searched"]]
-
-
-def values_of(summary: Json, trial: Json) -> list[str]:
+def values_of(summary: SearchSummary, trial: TrialSummary | Finalist) -> list[str]:
+    """Returns a trial's value of each searched setting, as table cells."""
     return [setting_text(trial["config"].get(name)) for name in summary["searched"]]
+
+
+def _searched_headers(summary: SearchSummary) -> list[str]:
+    return [name.replace("_", "\n").replace(".", "\n") for name in summary["searched"]]

@@ -1,47 +1,51 @@
-"""What the tuner may change. Every setting has a short list of values, so that no two trials differ by nothing."""
+"""What the tuner may change, from the user's lists and `--search` flags."""
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, get_args, get_origin
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from testbed.config.axes import Axis, axis_title
+from testbed.config.axes import Axis
 from testbed.config.engines.defaults import TESTBED_DEFAULTS
 from testbed.config.engines.registry import engine_profile
 from testbed.config.grid import GridPoint, SettingsGrid
 from testbed.config.launch import placeholders
-from testbed.config.settings import Settings, canonical, definitions, flag_name, json_value, settings_where
+from testbed.config.settings import Settings, canonical, flag_name, json_value, settings_where
 from testbed.errors import InputError, choices_hint
 from testbed.models.spec import find_model
 from testbed.policy.plugins.built_in import BUILT_IN
 from testbed.policy.plugins.registry import PolicySpec, PolicySpecs
+from testbed.studies.tuning.dimensions import (
+    BUDGET,
+    CAP,
+    DEFAULT_SEARCH,
+    SEARCHABLE,
+    SEQS,
+    Dimension,
+    UsualRange,
+    ladder,
+)
 
-BUDGET, SEQS, CAP = DEFAULT_SEARCH = ("max_num_batched_tokens", "max_num_seqs", "long_prefill_token_threshold")
-_SEARCHABLE = ("Deployment", "Engine", "Policy", "Pools", "KV tier", "Admission", "Autoscaling")
-_DEFINITIONS = {name: (field, flag) for name, field, flag in definitions("tune") if flag.group in _SEARCHABLE}
-_DOUBLING = settings_where(lambda flag: flag.search_doubles)
+# Settings of the search itself, which no trial depends on.
+SEARCH_SETTINGS = settings_where(lambda flag: flag.steers_search)
 _RESOLVED_BY_ENGINE = settings_where(lambda flag: flag.resolved_by_engine)
-_LEVELS = 16
 _NUMBER = r"\s*([0-9]{1,12}(?:\.[0-9]{1,12})?(?:e-?[0-9])?)\s*"
+_BOUNDS = rf"{_NUMBER}(?::|\.\.|-){_NUMBER}"
 # The simulator cannot run out of memory, so it cannot show that more is safe.
 SAFE_UTILIZATION = 0.95
+# Values of settings, by name.
 Values = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Dimension:
-    axis: Axis
-    values: tuple[Any, ...]
-    ordered: bool
-
-    @property
-    def name(self) -> str:
-        return axis_title(self.axis)
+def without_search(settings: Settings) -> Settings:
+    """Returns the settings of one run: those of the search are at their defaults, and nothing is stored."""
+    defaults = Settings()
+    changes = {name: getattr(defaults, name) for name in SEARCH_SETTINGS}
+    return settings.replace(**changes | {"out": None})
 
 
 class Space:
-    """A setting that the user gave one value stays fixed, and one given several is searched over those."""
+    """The settings that a search may try. One that the user gave one value is fixed, and a list is searched."""
 
     def __init__(self, values: Mapping[str, Any], command: str = "tune") -> None:
         """Raises `InputError`."""
@@ -49,234 +53,242 @@ class Space:
         self._grid = SettingsGrid(command, values, PolicySpecs)
         # The settings that are searched without bounds from the user.
         self._unbounded: set[str] = set()
-        self._fixed = self._grid.fixed
-        listed = self._grid.axes
-        self.defaults = self._grid.point(
-            {axis: choices[0] for axis, choices in listed.items() if _lacks_default(axis)}
-        ).settings
-        self._asked = {axis: self._listed(axis, choices) for axis, choices in listed.items()}
+        self.defaults = self._defaults_with(self._grid.axes)
+        # The dimensions that the user asked for.
+        self._requested = {axis: self._dimension(axis, choices) for axis, choices in self._grid.axes.items()}
         for text in self.defaults.search:
-            self._add(text)
-        self.dimensions = list(self._asked.values())
-        self._refuse_idle()
+            self._add_search_flag(text)
+        self.dimensions = list(self._requested.values())
+        self._refuse_unused()
 
     @property
     def is_default(self) -> bool:
-        return all(name in DEFAULT_SEARCH for name, _ in self._asked)
+        """Whether only the settings of a default search vary."""
+        return all(name in DEFAULT_SEARCH for name, _ in self._requested)
 
-    def complete(self, engine: Mapping[str, Any], longest_prompt: int) -> None:
+    def add_default_dimensions(self, engine: Mapping[str, Any], longest_prompt: int) -> None:
         """Adds the settings that are searched by default, given the `engine` that the defaults resolve to."""
-        usual, launch = {}, self.defaults.launch
-        for name in (own for own in DEFAULT_SEARCH if not launch or own in placeholders(launch)):
-            if self._fixed.get(name) is None and (name != CAP or engine.get("enable_chunked_prefill", True)):
-                ladder = set(_ladder(name, *(_DEFINITIONS[name][1].search or ())))
-                if name == CAP:
-                    usual[name, None] = Dimension(
-                        (name, None), (*sorted(v for v in ladder if v < longest_prompt), 0), True
-                    )
-                else:
-                    least = (self.defaults.max_num_seqs or 0) if name == BUDGET else 0
-                    least = (
-                        longest_prompt + 1
-                        if name == BUDGET and not engine.get("enable_chunked_prefill", True)
-                        else least
-                    )
-                    ladder = {value for value in ladder if value >= least} | {engine.get(name, max(ladder))}
-                    usual[name, None] = Dimension((name, None), tuple(sorted(ladder)), True)
-        usual = {axis: dimension for axis, dimension in usual.items() if len(dimension.values) > 1}
-        self.dimensions = list((usual | self._asked).values())
+        launch = self.defaults.launch
+        dimensions: dict[Axis, Dimension] = {}
+        for name in DEFAULT_SEARCH:
+            is_given = self._grid.fixed.get(name) is not None
+            if is_given or (launch and name not in placeholders(launch)):
+                continue
+            values = self._default_ladder(name, engine, longest_prompt)
+            if len(values) > 1:
+                dimensions[name, None] = Dimension((name, None), tuple(values), ordered=True)
+        self.dimensions = list((dimensions | self._requested).values())
 
     def default_values(self, engine: Mapping[str, Any]) -> Values:
-        choices = PolicySpecs.named_in(self.defaults)
+        """Returns the value that each dimension has under the default settings, which resolve to `engine`."""
+        policies = PolicySpecs.named_in(self.defaults)
         values = {}
         for dimension in self.dimensions:
             name, key = dimension.axis
             if key is None:
-                value = engine.get(name) if name in _RESOLVED_BY_ENGINE else getattr(self.defaults, name)
-                if name == "gpu_memory_utilization":
-                    value = self._default_utilization()
-                values[name] = choices[name].name if name == "preemption" else value
+                values[name] = self._default_value(name, engine, policies)
             elif name != "policy_param":
                 values[dimension.name] = (getattr(self.defaults, name) or {}).get(key)
-            elif choices.takes(key):
+            elif policies.takes(key):
                 kind, _, parameter = key.partition(".")
-                values[key] = (self.defaults.policy_param or {}).get(key, choices[kind].parameters[parameter].default)
+                given = self.defaults.policy_param or {}
+                values[key] = given.get(key, policies[kind].parameters[parameter].default)
         return json_value(values)
 
-    def _default_utilization(self) -> float | None:
-        """Returns None where it is a launched server's or a profile's."""
-        settings = self.defaults
-        if settings.launch or settings.profile:
-            return None
-        defaults = engine_profile(settings).defaults(settings) if settings.backend == "sim" else TESTBED_DEFAULTS
-        return defaults.gpu_memory_utilization
-
     def allows(self, name: str, value: Any) -> bool:
-        """Says whether a value is within the search. The engine's own default is, unless the user gave bounds."""
+        """Says whether a value is within the search. The engine's default is, unless the user gave bounds."""
         is_default = value is None or (name == "gpu_memory_utilization" and value == self._default_utilization())
         if is_default and name in self._unbounded:
             return True
         if value is None and name in DEFAULT_SEARCH:
-            return (name, None) not in self._asked
+            return (name, None) not in self._requested
         return all(value in json_value(dimension.values) for dimension in self.dimensions if dimension.name == name)
 
     def at(self, values: Values) -> GridPoint:
-        """The settings, and the values that have any effect. Raises `InputError`."""
+        """Returns the settings with these values, labelled by those that have any effect. Raises `InputError`."""
         values = dict(values)
         budget = values.get(BUDGET) or self.defaults.max_num_batched_tokens or math.inf
         if values.get(SEQS):
             values[SEQS] = min(values[SEQS], budget)
-        arm = self._grid.point({d.axis: values[d.name] for d in self.dimensions if values.get(d.name) is not None})
-        if values.get(CAP) and (values[CAP] >= budget or not _chunks(arm.settings)):
+        chosen = {dimension.axis: values.get(dimension.name) for dimension in self.dimensions}
+        point = self._grid.point({axis: value for axis, value in chosen.items() if value is not None})
+        if values.get(CAP) and (values[CAP] >= budget or not _chunks_prefill(point.settings)):
             return self.at(values | {CAP: 0})
-        return arm
+        return point
 
-    def _refuse_idle(self) -> None:
-        """A setting must have an effect with the others' first values, or with another value of one of them."""
+    def effective_values(self, values: Values) -> Values:
+        """Returns those of `values` that have any effect, or all of them if they are refused."""
+        try:
+            return self.at(values).label
+        except InputError:
+            return dict(json_value(values))
+
+    def _defaults_with(self, choices: Mapping[Axis, Sequence[Any]]) -> Settings:
+        """Returns the fixed settings, with the first choice on each axis that has no default."""
+        return self._grid.point({axis: choices[axis][0] for axis in choices if _lacks_default(axis)}).settings
+
+    def _default_ladder(self, name: str, engine: Mapping[str, Any], longest_prompt: int) -> list[int]:
+        """Returns the values worth trying for one of the settings of a default search."""
+        _, flag = SEARCHABLE[name]
+        values = ladder(name, *(flag.search or ()))
+        chunks_prefill = engine.get("enable_chunked_prefill", True)
+        if name == CAP:
+            if not chunks_prefill:
+                return []
+            return [value for value in values if value < longest_prompt] + [0]
+        lowest = 0
+        if name == BUDGET:
+            # A step must hold a token of every sequence, and without chunking a whole prompt.
+            lowest = (self.defaults.max_num_seqs or 0) if chunks_prefill else longest_prompt + 1
+        default = engine.get(name, max(values))
+        return sorted({value for value in values if value >= lowest} | {default})
+
+    def _default_value(self, name: str, engine: Mapping[str, Any], policies: PolicySpecs) -> Any:
+        if name == "preemption":
+            return policies[name].name
+        if name == "gpu_memory_utilization":
+            return self._default_utilization()
+        if name in _RESOLVED_BY_ENGINE:
+            return engine.get(name)
+        return getattr(self.defaults, name)
+
+    def _default_utilization(self) -> float | None:
+        """Returns the engine's default, or None where it is a launched server's or a profile's."""
+        settings = self.defaults
+        if settings.launch or settings.profile:
+            return None
+        if settings.backend == "sim":
+            return engine_profile(settings).defaults(settings).gpu_memory_utilization
+        return TESTBED_DEFAULTS.gpu_memory_utilization
+
+    def _refuse_unused(self) -> None:
+        """Refuses a setting that has no effect with the others' first values, nor with another value of one of them."""
         first = {dimension.axis: dimension.values[0] for dimension in self.dimensions}
-        others = (first | {d.axis: value} for d in self.dimensions for value in d.values[1:])
-        if idle := set.intersection(*(self._grid.unused(own) for own in (first, *others))):
-            last = {d.axis: d.values[-1] if d.axis in idle else d.values[0] for d in self.dimensions}
-            for own in (first, last):
-                self._grid.refuse_unused(own)
+        unused = set(self._grid.unused(first))
+        for dimension in self.dimensions:
+            for value in dimension.values[1:]:
+                unused &= self._grid.unused(first | {dimension.axis: value})
+        if not unused:
+            return
+        # A first value may be the default, which is never refused.
+        last = {dimension.axis: dimension.values[-1] for dimension in self.dimensions if dimension.axis in unused}
+        self._grid.refuse_unused(first)
+        self._grid.refuse_unused(first | last)
 
-    def _listed(self, axis: Axis, choices: Sequence[Any]) -> Dimension:
-        """Each value is checked by itself, so that a mistyped one is refused and not just a failed trial."""
-        name, key = axis
-        if name not in _DEFINITIONS or name in ("model", "pool"):
+    def _dimension(self, axis: Axis, choices: Sequence[Any]) -> Dimension:
+        """Parses each value by itself, so that a mistyped one is refused and not just a failed trial."""
+        name, _ = axis
+        if name not in SEARCHABLE or name in ("model", "pool"):
             raise InputError(f"{flag_name(name)} takes one value in a search: it is part of the question.")
-        if key is None:
-            parsed = [
-                getattr(self.defaults.overridden({name: each}, [name], "--search", True), name) for each in choices
-            ]
-            for policy in parsed if name in BUILT_IN else ():
-                PolicySpec.named(name, policy)
-        else:
-            parsed = [_number(each) for each in choices]
-        if name == "gpu_memory_utilization" and self.defaults.backend == "sim" and max(parsed) > SAFE_UTILIZATION:
+        values = self._parse_choices(axis, choices)
+        if name == "gpu_memory_utilization" and self.defaults.backend == "sim" and max(values) > SAFE_UTILIZATION:
             self.warnings.append(
                 f"The simulator cannot run out of memory, so {flag_name(name)} stops at {SAFE_UTILIZATION}."
             )
-            parsed = [min(each, SAFE_UTILIZATION) for each in parsed]
-        ordered = all(type(each) in (int, float) for each in parsed)
-        unique = list({repr(each): each for each in parsed}.values())
-        return Dimension(
-            axis,
-            tuple(sorted(unique, key=lambda v: v or (math.inf if name == CAP else 0)) if ordered else unique),
-            ordered,
-        )
+            values = [min(value, SAFE_UTILIZATION) for value in values]
+        return Dimension.of(axis, values)
 
-    def _add(self, text: str) -> None:
+    def _parse_choices(self, axis: Axis, choices: Sequence[Any]) -> list[Any]:
+        name, key = axis
+        if key is not None:
+            return [_as_number(choice) for choice in choices]
+        values = [
+            getattr(self.defaults.overridden({name: choice}, [name], "--search", True), name) for choice in choices
+        ]
+        if name in BUILT_IN:
+            for policy in values:
+                PolicySpec.named(name, policy)
+        return values
+
+    def _add_search_flag(self, text: str) -> None:
+        """Adds the dimension of `--search NAME`, `NAME=LOW:HIGH` or `NAME=A,B`."""
         title, _, given = (part.strip() for part in text.partition("="))
-        head, dot, key = title.replace("-", "_").lstrip("_").partition(".")
-        (head,) = canonical({head: None})
-        axis: Axis = ("policy_param", f"{head}.{key}") if dot and head in BUILT_IN else (head, key or None)
-        if axis[0] not in _DEFINITIONS:
-            raise InputError(
-                f"--search {text[:60]}: there is no such setting to search. {choices_hint(head, _DEFINITIONS)}"
-            )
-        own = self._fixed.get(axis[0])
-        if axis in self._asked or (own is not None and (axis[1] is None or axis[1] in own)):
-            raise InputError(f"--search {title}: that setting is given already. Keep one.")
-        notes = (
-            list(self._parameter_notes(axis[1] or "", title)) if axis[0] == "policy_param" else [_setting_note(axis)]
-        )
-        whole, bounds, choices = notes[0]
-        if match := re.fullmatch(f"{_NUMBER}(?::|\\.\\.|-){_NUMBER}", given):
-            bounds, choices = (float(match[1]), float(match[2])), ()
-            whole = match[1].isdigit() and match[2].isdigit() if whole is None else whole
-            if bounds[0] >= bounds[1]:
-                raise InputError(f"--search {text[:60]}: write the lower bound first.")
+        axis = self._searched_axis(title, text)
+        name = axis[0]
+        usual = self._parameter_range(axis, title) if name == "policy_param" else UsualRange.of_setting(axis)
+        if bounds := re.fullmatch(_BOUNDS, given):
+            choices = _ladder_between(name, bounds[1], bounds[2], usual.whole, text)
         elif given:
-            choices = tuple(part.strip() for part in given.split(","))
-        elif axis[0] in DEFAULT_SEARCH:
+            choices = [part.strip() for part in given.split(",")]
+        elif name in DEFAULT_SEARCH:
             return
-        elif not (bounds or choices):
-            raise InputError(f"--search {title} has no usual range. Write {title}=LOW:HIGH or {title}=A,B.")
         else:
-            self._unbounded.add(axis[0])
-            if axis[0] == "block_size" and self._simulates_latent_attention():
-                bounds = (engine_profile(self.defaults).latent_block_size_multiple, bounds[1])
-        self._asked[axis] = self._listed(axis, choices or _ladder(axis[0], bounds[0], bounds[1], bool(whole)))
+            choices = self._usual_choices(name, usual, title)
+            self._unbounded.add(name)
+        self._requested[axis] = self._dimension(axis, choices)
         if _lacks_default(axis):
-            self.defaults = self._grid.point(
-                {own: self._asked[own].values[0] for own in self._asked if _lacks_default(own)}
-            ).settings
+            self.defaults = self._defaults_with({axis: dimension.values for axis, dimension in self._requested.items()})
+
+    def _searched_axis(self, title: str, text: str) -> Axis:
+        """Returns the axis that a `--search` flag names, unless it is unknown or given already."""
+        name, dot, key = title.replace("-", "_").lstrip("_").partition(".")
+        (name,) = canonical({name: None})
+        axis: Axis = (name, key or None)
+        if dot and name in BUILT_IN:
+            axis = ("policy_param", f"{name}.{key}")
+        if axis[0] not in SEARCHABLE:
+            hint = choices_hint(name, SEARCHABLE)
+            raise InputError(f"--search {text[:60]}: there is no such setting to search. {hint}")
+        fixed_value = self._grid.fixed.get(axis[0])
+        is_fixed = fixed_value is not None and (axis[1] is None or axis[1] in fixed_value)
+        if axis in self._requested or is_fixed:
+            raise InputError(f"--search {title}: that setting is given already. Keep one.")
+        return axis
+
+    def _parameter_range(self, axis: Axis, title: str) -> UsualRange:
+        """Returns the usual range of a policy's parameter, from the first of the policies in play that has it."""
+        kind, _, name = (axis[1] or "").partition(".")
+        if searched := self._requested.get((kind, None)):
+            policies = [PolicySpec.named(kind, policy) for policy in searched.values]
+        else:
+            policies = [PolicySpecs.named_in(self.defaults)[kind]]
+        for policy in policies:
+            if parameter := policy.parameters.get(name):
+                bounds = parameter.search and parameter.search[:2]
+                return UsualRange.of_type(parameter.annotation, bounds, parameter.choices)
+        names = " or ".join(policy.name for policy in policies)
+        raise InputError(f"--search {title}: --{kind} {names} has no such parameter. Name the policy before it.")
+
+    def _usual_choices(self, name: str, usual: UsualRange, title: str) -> list[Any]:
+        if usual.choices:
+            return list(usual.choices)
+        if not usual.bounds:
+            raise InputError(f"--search {title} has no usual range. Write {title}=LOW:HIGH or {title}=A,B.")
+        low, high = usual.bounds[:2]
+        if name == "block_size" and self._simulates_latent_attention():
+            low = engine_profile(self.defaults).latent_block_size_multiple
+        return ladder(name, low, high, bool(usual.whole))
 
     def _simulates_latent_attention(self) -> bool:
         settings = self.defaults
         is_priced = settings.backend == "sim" and not (settings.launch or settings.profile)
         return is_priced and find_model(settings.model).use_mla
 
-    def _parameter_notes(
-        self, key: str, title: str
-    ) -> Iterator[tuple[bool | None, tuple[float, ...], tuple[Any, ...]]]:
-        kind, _, name = key.partition(".")
-        searched = self._asked.get((kind, None))
-        policies = (
-            [PolicySpec.named(kind, each) for each in searched.values]
-            if searched
-            else [PolicySpecs.named_in(self.defaults)[kind]]
-        )
-        found = [policy.parameters[name] for policy in policies if name in policy.parameters]
-        if not found:
-            names = " or ".join(policy.name for policy in policies)
-            raise InputError(f"--search {title}: --{kind} {names} has no such parameter. Name the policy before it.")
-        for own in found:
-            yield (
-                _is_whole(own.annotation),
-                own.search[:2] if own.search else (),
-                own.choices or _switch(own.annotation),
-            )
-
 
 def _lacks_default(axis: Axis) -> bool:
-    return axis[1] is not None and axis[0] != "policy_param"
-
-
-def _setting_note(axis: Axis) -> tuple[bool | None, tuple[float, ...], tuple[Any, ...]]:
-    """Whether it is a whole number, its usual range, and its choices."""
+    """Whether an axis is a key within a setting, other than a policy's parameter."""
     name, key = axis
-    field, flag = _DEFINITIONS[name]
-    if key:
-        return None, (), ()
-    if name in BUILT_IN:
-        return None, (), tuple(own for own, policy in BUILT_IN[name].items() if not getattr(policy, "oracle", False))
-    kinds = (field.annotation, *get_args(field.annotation))
-    literal = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
-    return _is_whole(field.annotation), flag.search or (), literal or _switch(field.annotation)
+    return key is not None and name != "policy_param"
 
 
-def _kinds(annotation: Any) -> set[Any]:
-    return {annotation if isinstance(annotation, type) else None}.union(*map(_kinds, get_args(annotation)))
+def _ladder_between(name: str, low: str, high: str, whole: bool | None, text: str) -> list[Any]:
+    if float(low) >= float(high):
+        raise InputError(f"--search {text[:60]}: write the lower bound first.")
+    if whole is None:
+        whole = low.isdigit() and high.isdigit()
+    return ladder(name, float(low), float(high), whole)
 
 
-def _is_whole(annotation: Any) -> bool | None:
-    return {(True, False): True, (False, True): False}.get((int in _kinds(annotation), float in _kinds(annotation)))
+def _as_number(value: Any) -> Any:
+    """Returns the number that a text spells, and any other value as it is."""
+    if not (isinstance(value, str) and re.fullmatch(_NUMBER, value)):
+        return value
+    if value.strip().isdigit():
+        return int(value)
+    return float(value)
 
 
-def _switch(annotation: Any) -> tuple[bool, ...]:
-    return (True, False) if bool in _kinds(annotation) else ()
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, str) and re.fullmatch(_NUMBER, value):
-        return int(value) if value.strip().isdigit() else float(value)
-    return value
-
-
-def _ladder(name: str, low: float, high: float, whole: bool = True) -> list[Any]:
-    """Whole numbers have three significant bits, and others three digits, as people would write them."""
-    if whole:
-        heads = (4,) if name in _DOUBLING else (4, 5, 6, 7)
-        steps = {head << shift >> 2 for head in heads for shift in range(42)}
-        return sorted({math.ceil(low), math.floor(high)} | {step for step in steps if low <= step <= high})
-    shares = [level / _LEVELS for level in range(_LEVELS + 1)]
-    values = (low * (high / low) ** share if 0 < 10 * low <= high else low + (high - low) * share for share in shares)
-    return sorted({min(high, max(low, float(f"{value:.3g}"))) for value in values})
-
-
-def _chunks(settings: Settings) -> bool:
+def _chunks_prefill(settings: Settings) -> bool:
     if settings.enable_chunked_prefill is not None:
         return settings.enable_chunked_prefill
     return settings.changed("chunking") or PolicySpecs.named_in(settings).chunk_by_default

@@ -1,8 +1,9 @@
 """The keys of a tuning study's summary, which `tune --json` prints and `study.json` stores."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
-from testbed.studies.search.answer import SloStatistics, StudySummary
+from testbed.json_types import Json
+from testbed.studies.search.answer import SloStatistics, StudyAdvice, StudySummary
 
 # A pruned trial failed one run at the best rate so far, an infeasible one holds at no rate, and a failed one raised.
 TrialState = Literal["complete", "pruned", "infeasible", "failed"]
@@ -12,7 +13,7 @@ class TrialSummary(TypedDict):
     """One trial, as users see it."""
 
     # The values of the searched settings.
-    config: dict[str, Any]
+    config: Json
     state: TrialState
     # Its capacity, and the goodput there.
     request_rate: float | None
@@ -60,9 +61,9 @@ class Gain(GainEstimate):
 class OperatingPoint(TypedDict):
     """A configuration, and its last run at the rate that holds. Without such a run, those keys are None."""
 
-    config: dict[str, Any] | None
+    config: Json | None
     # The values of the searched settings.
-    values: dict[str, Any]
+    values: Json
     request_rate: float | None
     request_goodput: float | None
     statistics: SloStatistics | None
@@ -81,17 +82,16 @@ class FinalistRun(TypedDict):
 class Finalist(TypedDict):
     """A configuration that a hybrid search ran on both back ends."""
 
-    config: dict[str, Any]
+    config: Json
     request_rate: float
     predicted: FinalistRun
     measured: FinalistRun
 
 
-class TuningSummary(StudySummary, SearchSummary):
-    """The summary of `tune_config`. If it is feasible, it has the keys of the advice's `OperatingPoint`."""
+class TuningAdvice(StudyAdvice):
+    """The tuner's advice. If it is feasible, it has the keys of an `OperatingPoint`."""
 
-    backend: str
-    values: NotRequired[dict[str, Any]]
+    values: NotRequired[Json]
     statistics: SloStatistics | None
     capacity: CapacityEstimate | None
     run_dir: str | None
@@ -106,3 +106,9 @@ class TuningSummary(StudySummary, SearchSummary):
     # With `--launch`, this takes the place of `vllm_command`.
     launch_command: str | None
     finalists: list[Finalist] | None
+
+
+class TuningSummary(TuningAdvice, SearchSummary, StudySummary):
+    """The summary of `tune_config`."""
+
+    backend: str

@@ -1,179 +1,147 @@
-"""The jobs of a search. Each runs by itself, on any worker, and gives plain JSON."""
+"""One trial of a search: the job that finds a configuration's capacity, and its result."""
 
 import math
-from collections.abc import Callable
-from contextlib import closing
-from functools import wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from testbed.config.settings import Settings
-from testbed.errors import InputError, PolicyError
-from testbed.results.metrics.holding import KEEPING_UP, slo_name
+from testbed.errors import InputError
+from testbed.results.metrics.holding import KEEPING_UP
+from testbed.results.run_summary import figure_of
 from testbed.studies.backends.simulated import SimBackend
-from testbed.studies.search.capacity import CapacityBracket, SearchBudget, find_edge, first_edge, judge, why_infeasible
+from testbed.studies.search.answer import SloStatistics
+from testbed.studies.search.bracket import CapacityBracket, find_bracket, find_first_bracket
 from testbed.studies.search.probe import Probe, ProbeResult
+from testbed.studies.tuning.jobs import JobResult, with_probe
+from testbed.studies.tuning.space import Values
 
-Json = dict[str, Any]
-AnyJob = TypeVar("AnyJob", bound="Job | RateCheck")
+# What a capacity is divided by, so that configurations of different sizes compare. None leaves it whole.
+Unit = Literal["gpus", "usd_per_hour"] | None
 # Near capacity a latency grows with about this power of the rate. It only orders trials that were pruned.
 _STEEPNESS = 4
-_MAX_TRIES = 8
-# An engine that falls behind keeps up with some lower rate, whereas a limit may be missed at every rate.
-_MAX_TRIES_IF_OVERLOADED = 16
-# A measured run is seldom long enough to be clear, and a machine's speed drifts. So advice must hold on a machine
-# that is slower by this share: runs on this many seeds must be that far within every limit, and the advice is
-# that far below their rate.
-_MEASURED_SEEDS = 3
-_MEASURED_SLACK = 0.2
-# One stall of the machine can fail the run at the advised rate, though higher rates have held.
-_LAST_RUN_TRIES = 4
 
 
-class Job(NamedTuple):
+class TrialJob(NamedTuple):
+    """The input of `try_settings`. A journal hashes the fields in this order."""
+
     backend: str
     settings: Settings
     requests: int
     precision: float
-    # A rate to start from, for each of `unit`: gpus, usd_per_hour, or nothing.
+    # A rate to start from, for each `unit`.
     guess: float | None = None
-    unit: str | None = None
+    unit: Unit = None
     # Whether to stop if the configuration fails at that rate.
     prunes: bool = False
     # A rate at which to take the latencies, in place of its capacity.
     rate: float | None = None
-    # It is no faster to serve less than this.
-    least_model_len: int = 0
+    # Settings with a smaller `max_model_len` are refused, since it is no faster to serve less.
+    min_model_len: int = 0
 
 
-class RateCheck(NamedTuple):
-    backend: str
-    settings: Settings
-    rate: float
-    effort: SearchBudget
-    # The share by which to lower the rate after each failure. With 0 it is tried once.
-    back_off: float = 0
-    # Whether advice rests on it, and not just a comparison.
-    final: bool = True
+class TrialResult(JobResult, total=False):
+    """What `try_settings` found. Which keys it has depends on its `state`."""
+
+    # Unless it failed. `requests` is the length of its runs, and `violation` is 0 unless it is infeasible.
+    gpus: int
+    usd_per_hour: float | None
+    requests: int
+    violation: float
+    # If complete, its capacity. If pruned, a rough guess at that.
+    request_rate: float
+    # If complete or infeasible: the limit that is crossed first.
+    binds: str
+    # If complete.
+    request_goodput: float
+    peak_running: int | None
+    warm_up_s: float
+    tokens_each: float
+    latencies: dict[str, float | None]
+    # If infeasible. `even_idle` says whether it also fails with one request at a time.
+    reason: str
+    tightest: SloStatistics | None
+    even_idle: bool
 
 
-def reporting_faults(job_function: Callable[[AnyJob, Probe], Json]) -> Callable[[AnyJob], Json]:
-    """A configuration that is refused, or that breaks the engine, is a result like any other."""
+class Trial(TrialResult):
+    """A trial's result, with the values that it tried."""
 
-    @wraps(job_function)
-    def run(job: AnyJob) -> Json:
-        faults = (InputError, PolicyError) if job.backend == "sim" else (InputError, RuntimeError, MemoryError)
-        facts: Json = {}
-        try:
-            with closing(Probe(job.backend, job.settings)) as probe:
-                facts["engine"] = probe.backend.limits
-                return facts | job_function(job, probe) | {"sent": probe.sent}
-        except faults as error:
-            return facts | {
-                "state": "failed",
-                "error": str(error) or repr(error),
-                "bad_input": isinstance(error, InputError),
-            }
-
-    return run
+    # The values that have any effect, and the values as they were proposed.
+    values: Values
+    asked: Values
+    # Whether it came from closing in on one setting, and not from Optuna.
+    nearby: bool
+    # Whether it is within the user's bounds. Only the defaults can be outside them.
+    eligible: bool
 
 
-@reporting_faults
-def try_settings(job: Job, probe: Probe) -> Json:
-    """`state` is complete, pruned, infeasible or failed."""
+def unit_count(result: TrialResult, unit: Unit) -> float:
+    """Returns how many of `unit` a configuration takes."""
+    if unit is None:
+        return 1
+    count = result[unit]
+    assert count is not None
+    return count
+
+
+@with_probe
+def try_settings(job: TrialJob, probe: Probe) -> TrialResult:
+    """Finds a configuration's capacity, unless one run at the job's guess prunes it."""
     backend = probe.backend
-    facts = {
+    if backend.limits.get("max_model_len", math.inf) < job.min_model_len:
+        raise InputError("These settings would turn requests away or cut them short, not serve them faster.")
+    trial: TrialResult = {
+        "state": "complete",
         "gpus": backend.hardware["count"],
         "usd_per_hour": backend.usd_per_hour if isinstance(backend, SimBackend) else None,
         "requests": job.requests,
     }
-    if backend.limits.get("max_model_len", math.inf) < job.least_model_len:
-        raise InputError("These settings would turn requests away or cut them short, not serve them faster.")
     if job.guess is None:
-        edge, facts["requests"] = first_edge(probe, job.requests, job.precision)
+        bracket, trial["requests"] = find_first_bracket(probe, job.requests, job.precision)
     else:
-        guess = job.guess * (facts[job.unit] if job.unit else 1)
-        if job.prunes and not (point := probe(guess, job.requests)).holds:
-            slowed = max(point.pressure / _STEEPNESS, point.pressures[KEEPING_UP])
-            return facts | {"state": "pruned", "request_rate": guess * math.exp(-slowed), "violation": 0}
-        edge = find_edge(
-            probe, guess if job.prunes else guess / (1 + job.precision / 2), job.requests, job.precision, job.precision
-        )
-    return facts | _at_edge(edge, probe.exactly(job.rate, facts["requests"]) if job.rate and edge.below else None)
+        guess = job.guess * unit_count(trial, job.unit)
+        if job.prunes:
+            run = probe(guess, job.requests)
+            if not run.holds:
+                return trial | _pruned(guess, run)
+        else:
+            guess /= 1 + job.precision / 2
+        bracket = find_bracket(probe, guess, job.requests, job.precision, job.precision)
+    if bracket.below is None:
+        return trial | _infeasible(bracket)
+    latency_run = bracket.below
+    if job.rate:
+        latency_run = probe.run_exactly(job.rate, trial["requests"])
+    return trial | _complete(bracket, bracket.below, latency_run)
 
 
-def _at_edge(edge: CapacityBracket, at_rate: ProbeResult | None) -> Json:
-    if edge.below is None:
-        facts = {
-            "reason": why_infeasible(edge.above),
-            "tightest": tightest_of(edge.above),
-            "binds": edge.binds,
-            "even_idle": not edge.above.rate,
-        }
-        return facts | {"state": "infeasible", "violation": edge.above.pressure}
-    summary = (at_rate or edge.below).summary
+def _pruned(guess: float, run: ProbeResult) -> TrialResult:
+    shortfall = max(run.pressure / _STEEPNESS, run.pressures[KEEPING_UP])
+    return {"state": "pruned", "request_rate": guess * math.exp(-shortfall), "violation": 0}
+
+
+def _infeasible(bracket: CapacityBracket) -> TrialResult:
+    nearest = bracket.above
+    return {
+        "state": "infeasible",
+        "reason": nearest.why_infeasible(),
+        "tightest": nearest.tightest_limits,
+        "binds": bracket.binds,
+        "even_idle": not nearest.rate,
+        "violation": nearest.pressure,
+    }
+
+
+def _complete(bracket: CapacityBracket, below: ProbeResult, latency_run: ProbeResult) -> TrialResult:
+    summary = latency_run.summary
+    tokens = summary["total_input_tokens"] + summary["total_output_tokens"]
     return {
         "state": "complete",
-        "request_rate": edge.rate,
-        "request_goodput": edge.goodput,
-        "binds": edge.binds,
+        "request_rate": bracket.rate,
+        "request_goodput": bracket.goodput,
+        "binds": bracket.binds,
         "violation": 0,
-        "peak_running": edge.above.summary["peak_running"],
-        "warm_up_s": (edge.below.summary["window"] or {}).get("wanted_s", 0),
-        "tokens_each": (summary["total_input_tokens"] + summary["total_output_tokens"]) / max(1, summary["completed"]),
-        "latencies": {key: value for key, value in summary.items() if key.endswith("_ms")},
+        "peak_running": bracket.above.summary["peak_running"],
+        "warm_up_s": below.steady_duration_s,
+        "tokens_each": tokens / max(1, summary["completed"]),
+        "latencies": {key: figure_of(summary, key) for key in summary if key.endswith("_ms")},
     }
-
-
-@reporting_faults
-def check_rate(job: RateCheck, probe: Probe) -> Json:
-    """Backs off until a run holds clearly, or if it is measured, until several hold with slack. The last is stored."""
-    rate, effort = job.rate, job.effort
-    several = job.backend == "real" and job.final
-    probes = [probe, *(probe.reseeded(n) for n in range(1, _MEASURED_SEEDS) if several)]
-    for tries in range(1, _MAX_TRIES_IF_OVERLOADED + 1):
-        for last in probes:
-            point = judge(last, rate, effort)
-            slack = -max(own for name, own in point.pressures.items() if name != KEEPING_UP)
-            safe = point.holds and (point.clear if job.backend == "sim" else slack >= _MEASURED_SLACK)
-            if not (safe if job.back_off else point.holds):
-                break
-        if safe or not job.back_off or (tries >= _MAX_TRIES and not point.overloaded):
-            break
-        rate = lowered(rate, job.back_off)
-    if several and safe and job.back_off:
-        point = _last_run(job, last := probe, lowered(rate, _MEASURED_SLACK))
-    probe.sent = sum(own.sent for own in probes)
-    run = last.last.stored(job.settings.out)
-    return {
-        "state": "complete",
-        "holds": point.holds,
-        "clear": point.clear,
-        "pressure": point.pressure,
-        "request_rate": point.rate,
-        "request_goodput": point.goodput,
-        "statistics": statistics_of(point),
-        "tightest": tightest_of(point),
-        "reason": None if point.holds else why_infeasible(point),
-        "run": {"info": run.info, "run_dir": run.summary["run_dir"]},
-        "store_error": run.store_error,
-    }
-
-
-def _last_run(job: RateCheck, probe: Probe, rate: float) -> ProbeResult:
-    for _ in range(_LAST_RUN_TRIES):
-        if (point := judge(probe, rate, job.effort)).holds:
-            break
-        rate = lowered(rate, job.back_off)
-    return point
-
-
-def lowered(rate: float, share: float) -> float:
-    return float(f"{rate * (1 - share):.3g}")
-
-
-def tightest_of(point: ProbeResult) -> Json | None:
-    return None if point.overloaded else statistics_of(point)
-
-
-def statistics_of(point: ProbeResult) -> Json:
-    return {slo_name(verdict): verdict["value_ms"] for verdict in point.summary["slos"]}

@@ -23,7 +23,7 @@ from testbed.results.records import ABORTED, Records, collect
 from testbed.sim.cluster import Cluster
 from testbed.sim.fleet import FleetPlan
 from testbed.sim.replica_spec import ReplicaSpec
-from testbed.studies.backends.base import asked_of
+from testbed.studies.backends.base import workload_info
 from testbed.workload.client import Client
 from testbed.workload.source import LoadSource
 from testbed.workload.workload import Workload
@@ -129,7 +129,7 @@ def _run(case: Case, choices: PolicySpecs, single_steps: bool = False) -> Record
     replica_spec = ReplicaSpec(case.config, _COST, policies, case.settings.replicas)
     plan = FleetPlan([replica_spec], choices["router"].build(context), case.settings)
     cluster = Cluster(client, case.settings, [plan], future=future, skip=not single_steps)
-    records = collect(cluster.run(), asked_of(client))
+    records = collect(cluster.run(), workload_info(client))
     for scheduler in (own for server in cluster.world.servers for own in server.engine.schedulers):
         if faults := scheduler.faults() or ["blocks are still held"] * (scheduler.pool.free < case.config.num_blocks):
             raise PolicyError(f"After the run, {faults[0]}.")

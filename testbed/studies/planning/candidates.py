@@ -1,0 +1,105 @@
+"""What the planner ranks: screened layouts, and the fleets that are sized from them."""
+
+from dataclasses import dataclass
+
+from testbed.config.groups.cluster import MAX_REPLICAS
+from testbed.studies.planning.fleets import ReplicaCounts, SizedFleet, SizingFailure, SizingJob
+from testbed.studies.planning.layouts import PP
+from testbed.studies.tuning.space import Values
+
+
+def sizing_job(
+    values: Values, rate: float, fleet: SizedFleet | None = None, factors: dict[str, float] | None = None
+) -> SizingJob:
+    """Returns a job for a layout. Where the study is stored and where it runs must not change the job's hash."""
+    return SizingJob(values | {"out": None, "ray_address": None}, rate, fleet, factors)
+
+
+@dataclass(frozen=True, eq=False)
+class ScreenedLayout:
+    """One replica of a layout."""
+
+    values: Values
+    gpus: int
+    usd_per_hour: float | None
+    # The requests per second that it completed on a burst.
+    burst_rate: float
+
+    @property
+    def cost(self) -> float:
+        """Its hourly price, or its GPUs if it has no price."""
+        if self.usd_per_hour is None:
+            return self.gpus
+        return self.usd_per_hour
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.values.get("quantization") not in (None, "none")
+
+    def beats_longer_pipeline(self, other: "ScreenedLayout") -> bool:
+        """Whether `other` only adds pipeline stages, and serves no more for each GPU. Stages shorten no latency."""
+        same_otherwise = self.values | {PP: 0} == other.values | {PP: 0}
+        if not (same_otherwise and self.values[PP] < other.values[PP]):
+            return False
+        return self.burst_rate / self.gpus >= other.burst_rate / other.gpus
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A layout that has been sized, with or without success."""
+
+    layout: ScreenedLayout
+    sizing: SizedFleet | SizingFailure
+    # The replicas that `--spare` adds.
+    spare: int
+
+    @property
+    def has_fleet(self) -> bool:
+        return "replicas" in self.sizing
+
+    @property
+    def fleet(self) -> SizedFleet:
+        assert "replicas" in self.sizing
+        return self.sizing
+
+    @property
+    def failure(self) -> SizingFailure:
+        assert "reason" in self.sizing
+        return self.sizing
+
+    @property
+    def counts(self) -> ReplicaCounts:
+        """The replicas of the whole fleet, with the spares."""
+        return self.whole_fleet(ReplicaCounts(self.fleet["prefill"], self.fleet["replicas"]))
+
+    @property
+    def cost(self) -> float:
+        return self.counts.total * self.layout.cost
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.has_fleet and self.counts.total > MAX_REPLICAS
+
+    @property
+    def is_usable(self) -> bool:
+        return self.has_fleet and not self.is_too_large
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self.fleet.get("confirmed", False)
+
+    def whole_fleet(self, cell: ReplicaCounts) -> ReplicaCounts:
+        """Adds up the cells and the spares. Each side gets the spares, since the lost replicas may all be of one."""
+        cells = self.fleet["cells"]
+        prefill = 0
+        if cell.prefill:
+            prefill = cell.prefill * cells + self.spare
+        return ReplicaCounts(prefill, cell.replicas * cells + self.spare)
+
+    def sort_key(self) -> tuple[float, ...]:
+        """Sorts the cheapest first. At one price, what keeps its weights, is simpler and is confirmed comes first."""
+        is_disaggregated = bool(self.fleet["prefill"])
+        return round(self.cost, 9), self.layout.is_quantised, is_disaggregated, not self.is_confirmed, self.layout.gpus
+
+    def job(self, rate: float, factors: dict[str, float] | None = None) -> SizingJob:
+        return sizing_job(self.layout.values, rate, self.fleet, factors)
