@@ -1,38 +1,72 @@
 """A short check, at start-up on a GPU, that the kernels agree with the reference at this model's sizes."""
 
+from typing import NamedTuple
+
 import torch
 
 from testbed.errors import InputError
 from testbed.kernels.check import grouped_product_is_wrong, product_is_wrong, wrong_kernels
 from testbed.real.models.decoder import Model
 
+_HINT = "Pass --attention-backend reference to do without them."
+
+
+class _QuantizedShape(NamedTuple):
+    """What decides which kernel multiplies by a quantised matrix."""
+
+    inputs: int
+    group_size: int
+    has_bias: bool
+
 
 def check_kernels(model: Model, block_size: int, device_name: str) -> None:
-    """Raises `InputError`."""
+    """Runs each kernel beside the reference. Raises `InputError` if one cannot run, or differs."""
     config = model.config
-    heads = config.num_heads, config.num_kv_heads, config.head_dim
-    sizes = config.hidden_size, heads, block_size, max(config.windows), config.head_norms, model.kv_dtype
-    mend = "Pass --attention-backend reference to do without them."
     like = torch.empty(0, dtype=model.dtype, device=model.device)
     try:
-        wrong = wrong_kernels(model.ops, like, *sizes, config.intermediate_size) + _wrong_products(model, like)
+        wrong = wrong_kernels(
+            model.ops,
+            like,
+            config.hidden_size,
+            (config.num_heads, config.num_kv_heads, config.head_dim),
+            block_size,
+            max(config.windows),
+            config.head_norms,
+            model.kv_dtype,
+            config.intermediate_size,
+        )
+        wrong += _wrong_products(model, like)
     # Triton fails with the errors of whichever tool it lacks.
     except Exception as error:
-        raise InputError(f"The Triton kernels cannot run on this {device_name}: {error} {mend}") from error
+        raise InputError(f"The Triton kernels cannot run on this {device_name}: {error} {_HINT}") from error
     if wrong:
-        raise InputError(f"On this {device_name}, {' and '.join(wrong)} differ from the reference. {mend}")
+        raise InputError(f"On this {device_name}, {' and '.join(wrong)} differ from the reference. {_HINT}")
 
 
 def _wrong_products(model: Model, like: torch.Tensor) -> list[str]:
-    config, layer, name = model.config, model.layers[0], model.quantization
+    """Checks the products of experts or of quantised weights, and returns the names of those that differ."""
+    config = model.config
     if config.experts:
-        is_off = grouped_product_is_wrong(model.ops, like, config.hidden_size, config.intermediate_size)
-        return ["the experts' products"] * is_off
-    widths = config.hidden_size, config.num_heads * config.head_dim, config.hidden_size, config.intermediate_size
-    shapes = {
-        (inputs, inputs // len(matrix.scales), matrix.bias is not None)
-        for inputs, matrix in zip(widths, (layer.qkv, layer.out, layer.gate_up, layer.down), strict=True)
-        if matrix.scales is not None
-    }
-    is_wrong = name and any(product_is_wrong(model.ops, like, name, *own) for own in shapes)
-    return [f"the products with {name} weights"] if is_wrong else []
+        if grouped_product_is_wrong(model.ops, like, config.hidden_size, config.intermediate_size):
+            return ["the experts' products"]
+    elif model.quantization:
+        for inputs, group_size, has_bias in _quantized_shapes(model):
+            if product_is_wrong(model.ops, like, model.quantization, inputs, group_size, has_bias):
+                return [f"the products with {model.quantization} weights"]
+    return []
+
+
+def _quantized_shapes(model: Model) -> set[_QuantizedShape]:
+    config = model.config
+    layer = model.layers[0]
+    matrices = [
+        (layer.qkv, config.hidden_size),
+        (layer.out, config.num_heads * config.head_dim),
+        (layer.gate_up, config.hidden_size),
+        (layer.down, config.intermediate_size),
+    ]
+    shapes = set()
+    for matrix, inputs in matrices:
+        if matrix.scales is not None:
+            shapes.add(_QuantizedShape(inputs, inputs // len(matrix.scales), matrix.bias is not None))
+    return shapes

@@ -11,7 +11,7 @@ from testbed.real.models.config import CheckpointError, ModelConfig, read_json
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
-_STORED_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_FLOAT_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CODE_DTYPES = {"I8": torch.int8, "I32": torch.int32, "F8_E4M3": torch.float8_e4m3fn}
 
 
@@ -41,44 +41,49 @@ class Checkpoint:
         unused = [f"model.layers.0.{name}" for name, used in is_used.items() if not used]
         for name in (*unused, "lm_head.bias"):
             # Some quantisers write biases of zeros, which change nothing.
-            if name in self and self._whole_tensor(name).any():
+            if name in self and self._load(name).any():
                 raise CheckpointError(f"the weights hold {name}, which its architecture and config.json do not use.")
 
     def dtype_of(self, name: str) -> torch.dtype:
-        if (stored := self._stored_as(name)) not in _STORED_DTYPES:
+        """Returns the type of a tensor, which must hold plain floats."""
+        stored = self._stored_dtype(name)
+        if stored not in _FLOAT_DTYPES:
             raise CheckpointError(f"{name} is stored as {stored}, but config.json calls for plain floats.")
-        return _STORED_DTYPES[stored]
+        return _FLOAT_DTYPES[stored]
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Returns a tensor, which must hold plain floats and have this shape."""
         self.dtype_of(name)
-        return self._tensor(name, shape)
+        return self._load_with_shape(name, shape)
 
     def read_codes(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Quantised weights."""
-        if _CODE_DTYPES.get(stored := self._stored_as(name)) != dtype:
+        """Returns quantised weights, which must have this shape and type."""
+        stored = self._stored_dtype(name)
+        if _CODE_DTYPES.get(stored) != dtype:
             raise CheckpointError(f"{name} is stored as {stored}, but config.json calls for {dtype}.")
-        return self._tensor(name, shape)
+        return self._load_with_shape(name, shape)
 
-    def _stored_as(self, name: str) -> str:
+    def _stored_dtype(self, name: str) -> str:
         if name not in self:
             raise CheckpointError(f"the weights lack {name}, which config.json calls for.")
         with _open(self._path_of[name]) as file:
             return str(file.get_slice(name).get_dtype())
 
-    def _whole_tensor(self, name: str) -> Tensor:
+    def _load(self, name: str) -> Tensor:
         # A file's pages count against the process while it is mapped, so hold one tensor's at a time.
         with _open(self._path_of[name]) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
-    def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self._whole_tensor(name)
+    def _load_with_shape(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._load(name)
         if tensor.shape != shape:
             raise CheckpointError(f"{name} has shape {list(tensor.shape)}, but config.json gives {list(shape)}.")
         return tensor
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Returns a checkpoint's safetensors files. Raises CheckpointError."""
     if (folder / _SINGLE_FILE).exists():
         return [folder / _SINGLE_FILE]
     if not (folder / _INDEX_FILE).exists():

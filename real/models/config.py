@@ -18,8 +18,12 @@ from testbed.models.config_reader import parse_json
 from testbed.models.mixers.standard import StandardAttention
 from testbed.models.mlps import MoeSpec
 from testbed.models.spec import ModelSpec
+from testbed.real.models.quantization_config import (
+    QuantizationConfig,
+    UnsupportedQuantizationError,
+    parse_quantization_config,
+)
 from testbed.real.models.rope import ROPE_TYPES, inverse_frequencies
-from testbed.real.models.scheme import Scheme, UnsupportedSchemeError, parse_scheme
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -52,20 +56,24 @@ class CheckpointError(InputError):
 
 
 @dataclass(frozen=True)
-class Experts:
-    """Each is as wide as `intermediate_size`."""
+class ExpertsConfig:
+    """The routed experts of every layer. Each is as wide as the model's `intermediate_size`."""
 
     count: int
     per_token: int
+    # Whether the routing weights of a token's experts are scaled to add up to 1.
     normalizes: bool
     # In a checkpoint: the name of their module, and those of an expert's gate, up and down projections.
     module: str
     projections: tuple[str, str, str]
-    held: range
+    # Those that this worker has.
+    local: range
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The sizes and options of a model, or of one worker's shard of it."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -73,13 +81,14 @@ class ModelConfig:
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    # The length limit, with any RoPE scaling.
     max_position_embeddings: int
-    """The length limit, with any RoPE scaling."""
     rms_norm_eps: float
+    # Radians per position, for each pair of a head's dimensions.
     rope_frequencies: tuple[float, ...]
-    """Radians per position, for each pair of a head's dimensions."""
+    # Each layer's sliding window, or 0.
     windows: tuple[int, ...]
-    """Each layer's, or 0."""
+    # Whether each head's query and key are normalised, as in Qwen3.
     head_norms: bool
     qkv_bias: bool
     out_bias: bool
@@ -87,9 +96,9 @@ class ModelConfig:
     tie_word_embeddings: bool
     eos_token_ids: tuple[int, ...]
     checkpoint_dtype: torch.dtype | None
-    scheme: Scheme | None = None
-    """How the checkpoint is quantised, if it is."""
-    experts: Experts | None = None
+    # How the checkpoint is quantised, if it is.
+    quant_config: QuantizationConfig | None = None
+    experts: ExpertsConfig | None = None
     # A stage of a pipeline has only some of the model.
     first_layer: int = 0
     has_embedding: bool = True
@@ -97,7 +106,7 @@ class ModelConfig:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in one of a checkpoint's JSON files. Raises CheckpointError."""
+    """Returns the object in one of a checkpoint's JSON files. Raises CheckpointError."""
     try:
         content = parse_json(path.read_bytes())
     except OSError as error:
@@ -110,32 +119,33 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> ModelConfig:
-    """The sizes in `folder`'s config.json. Raises CheckpointError."""
-    raw = with_quantization_file(
-        read_json(folder / "config.json"), lambda name: read_json(folder / name) if (folder / name).exists() else None
-    )
+    """Parses the config files in `folder`. Raises CheckpointError."""
+    raw = with_quantization_file(read_json(folder / "config.json"), lambda name: _read_optional_json(folder / name))
     return parse_config(raw, read_generation_config(folder))
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
     """Returns the contents of `folder`'s generation_config.json, if it has one. Raises CheckpointError."""
-    path = folder / "generation_config.json"
+    return _read_optional_json(folder / "generation_config.json")
+
+
+def _read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
 def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
-    """From the contents of config.json and generation_config.json. Raises CheckpointError."""
+    """Parses the contents of config.json and generation_config.json. Raises CheckpointError."""
     try:
         family = _family(raw)
         _refuse_unsupported(raw)
-        scheme = parse_scheme(quantization_config(raw))
+        quant_config = parse_quantization_config(quantization_config(raw))
         hf_config = CONFIG_MAPPING[family].from_dict(raw | {"model_type": family})
         spec = _read_spec(raw, family, hf_config)
         _refuse_unsupported_layers(spec)
-        return _model_config(spec, hf_config, scheme, generation)
+        return _model_config(spec, hf_config, quant_config, generation)
     except CheckpointError:
         raise
-    except UnsupportedSchemeError as error:
+    except UnsupportedQuantizationError as error:
         raise CheckpointError(str(error)) from error
     except (StrictDataclassError, ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
         reason = " ".join(str(error).split())
@@ -143,6 +153,7 @@ def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig
 
 
 def _family(raw: dict[str, Any]) -> str:
+    """Returns the key in `ARCHITECTURES`. As in vLLM, the config's `architectures` count before its `model_type`."""
     model_type: Any = raw.get("model_type")
     named = raw.get("architectures") or [ARCHITECTURES.get(model_type, model_type)]
     for family, architecture in ARCHITECTURES.items():
@@ -155,14 +166,17 @@ def _family(raw: dict[str, Any]) -> str:
 
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    if (activation := raw.get("hidden_act", "silu")) not in ("silu", "swish"):
+    activation = raw.get("hidden_act", "silu")
+    if activation not in ("silu", "swish"):
         raise CheckpointError(f"the activation {activation} is not supported, only silu.")
-    for key in filter(raw.get, _UNSUPPORTED_KEYS):
-        raise CheckpointError(f"{key} is not supported.")
+    for key in _UNSUPPORTED_KEYS:
+        if raw.get(key):
+            raise CheckpointError(f"{key} is not supported.")
     if raw.get("is_causal") is False:
         raise CheckpointError("bidirectional attention (is_causal) is not supported.")
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in ROPE_TYPES:
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type not in ROPE_TYPES:
         raise CheckpointError(f"the RoPE type {rope_type} is not supported, only {', '.join(ROPE_TYPES)}.")
     if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
         raise CheckpointError("a partial_rotary_factor other than 1 is not supported.")
@@ -188,7 +202,9 @@ def _refuse_unsupported_layers(spec: ModelSpec) -> None:
         raise CheckpointError("dense layers among those with experts are not supported (mlp_only_layers).")
 
 
-def _model_config(spec: ModelSpec, hf_config: Any, scheme: Scheme | None, generation: dict[str, Any]) -> ModelConfig:
+def _model_config(
+    spec: ModelSpec, hf_config: Any, quant_config: QuantizationConfig | None, generation: dict[str, Any]
+) -> ModelConfig:
     if not spec.max_len:
         raise ValueError("max_position_embeddings is 0.")
     family = spec.family
@@ -214,12 +230,12 @@ def _model_config(spec: ModelSpec, hf_config: Any, scheme: Scheme | None, genera
         tie_word_embeddings=spec.tied_embeddings,
         eos_token_ids=tuple(sorted(eos_token_ids)),
         checkpoint_dtype=hf_config.dtype,
-        scheme=scheme,
+        quant_config=quant_config,
         experts=_experts(mlp, family, hf_config) if isinstance(mlp, MoeSpec) else None,
     )
 
 
-def _experts(moe: MoeSpec, family: str, hf_config: Any) -> Experts:
+def _experts(moe: MoeSpec, family: str, hf_config: Any) -> ExpertsConfig:
     if family == "mixtral":
         normalizes = True
         module = "block_sparse_moe"
@@ -228,8 +244,11 @@ def _experts(moe: MoeSpec, family: str, hf_config: Any) -> Experts:
         normalizes = hf_config.norm_topk_prob
         module = "mlp"
         projections = ("gate_proj", "up_proj", "down_proj")
-    return Experts(moe.num_experts, moe.experts_per_token, normalizes, module, projections, range(moe.num_experts))
+    all_experts = range(moe.num_experts)
+    return ExpertsConfig(moe.num_experts, moe.experts_per_token, normalizes, module, projections, all_experts)
 
 
 def _id_set(ids: int | list[int] | None) -> set[int]:
-    return {ids} if isinstance(ids, int) else set(ids or ())
+    if isinstance(ids, int):
+        return {ids}
+    return set(ids or ())

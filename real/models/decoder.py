@@ -1,4 +1,4 @@
-"""Llama and its kin over a flattened batch: the new tokens of all sequences laid end to end."""
+"""The forward pass of Llama-like models over a flattened batch: the new tokens of all sequences laid end to end."""
 
 import copy
 from collections.abc import Callable
@@ -25,27 +25,32 @@ AttentionMetadata = dict[AttentionBackend, Any]
 COMPILED_FROM_TOKENS = 256
 
 
-def _as_it_is(x: Tensor) -> Tensor:
+def _identity(x: Tensor) -> Tensor:
     return x
 
 
 def feed_forward(
-    ops: KernelBackend, mixed: Tensor, residual: Tensor, layer: Layers, merge: Callable[[Tensor], Tensor] = _as_it_is
+    ops: KernelBackend,
+    attended: Tensor,
+    residual: Tensor,
+    layer: Layers,
+    all_reduce: Callable[[Tensor], Tensor] = _identity,
 ) -> Tensor:
-    """The rest of a layer, from attention's result to what the layer adds to the residual stream.
+    """Runs the rest of a layer on attention's result, and returns what the layer adds to the residual stream.
 
-    `merge` adds the partial sums of other devices that share the layer.
+    `all_reduce` adds the partial sums of other devices that share the layer.
     """
-    normed = ops.add_rms_norm(merge(ops.linear(mixed, layer.out)), residual, layer.mlp_norm, layer.eps)
+    normed = ops.add_rms_norm(all_reduce(ops.linear(attended, layer.out)), residual, layer.mlp_norm, layer.eps)
     if layer.router:
-        return merge(mix_experts(ops, normed, layer))
-    return merge(ops.linear(ops.silu_and_multiply(ops.linear(normed, layer.gate_up)), layer.down))
+        return all_reduce(mix_experts(ops, normed, layer))
+    activated = ops.silu_and_multiply(ops.linear(normed, layer.gate_up))
+    return all_reduce(ops.linear(activated, layer.down))
 
 
 def _cache_format(kv_cache_dtype: str, config: ModelConfig, dtype: torch.dtype) -> str:
     """Resolves `--kv-cache-dtype` to a key of `CACHE_DTYPES`, or to auto for the model's type. Raises `InputError`."""
     if kv_cache_dtype == "auto":
-        return "fp8" if config.scheme and config.scheme.quantizes_kv else "auto"
+        return "fp8" if config.quant_config and config.quant_config.quantizes_kv else "auto"
     if kv_cache_dtype in CACHE_DTYPES:
         return kv_cache_dtype
     if getattr(torch, kv_cache_dtype) != dtype:
@@ -64,6 +69,8 @@ def _attention_by_layer(ops: KernelBackend, config: ModelConfig, windows: tuple[
 
 
 class Model:
+    """A decoder's weights, with the kernels and attention back ends that run them."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -72,18 +79,22 @@ class Model:
         eager: bool = False,
         kv_cache_dtype: str = "auto",
     ) -> None:
-        """An `eager` model calls each kernel from Python, even where the back end can run all layers in one call."""
-        self.config, self.weights, self.ops = config, weights, ops
-        # The sizes before any sharing out.
+        """With `eager` it calls each kernel from Python, even where the back end can run all layers in one call."""
+        self.config = config
+        self.weights = weights
+        self.ops = ops
+        # The sizes of the whole model, where `config` has those of a shard.
         self.whole = config
         qkv = weights.layers.qkv
-        self.dtype, self.device = (qkv.weight if qkv.scales is None else qkv.scales).dtype, qkv.weight.device
+        # Quantised weights have the model's type in their scales.
+        self.dtype = qkv.weight.dtype if qkv.scales is None else qkv.scales.dtype
+        self.device = qkv.weight.device
         self.kv_cache_dtype = _cache_format(kv_cache_dtype, config, self.dtype)
         self.kv_dtype = CACHE_DTYPES.get(self.kv_cache_dtype, self.dtype)
-        self.quantization = WEIGHT_FORMATS.get(weights.layers.qkv.weight.dtype)
+        self.quantization = WEIGHT_FORMATS.get(qkv.weight.dtype)
         self.layers = [weights.layers.of_layer(index) for index in range(config.num_layers)]
         self.compiled_feed_forward: FeedForward | None = None
-        self._merge: Callable[[Tensor], Tensor] = _as_it_is
+        self._all_reduce: Callable[[Tensor], Tensor] = _identity
         self.attention = _attention_by_layer(ops, config, weights.layers.windows)
         self._attention_backends = list(dict.fromkeys(self.attention))
         self._fused = None
@@ -92,17 +103,24 @@ class Model:
         self._frequencies = torch.tensor(config.rope_frequencies, dtype=torch.float32, device=self.device)
 
     def with_ops(self, ops: KernelBackend) -> "Model":
-        """The same `layers`, with every operation a call to `ops`."""
+        """Returns a model with the same `layers`, in which every operation is a call to `ops`."""
         other = copy.copy(self)
-        other.ops, other._fused, other.compiled_feed_forward = ops, None, None
+        other.ops = ops
+        other._fused = None
+        other.compiled_feed_forward = None
         return other
 
     def describe(self) -> dict[str, str]:
-        formats = {"quantization": self.quantization or "auto", "kv_cache_dtype": self.kv_cache_dtype}
-        narrowed = {flag: name for flag, name in formats.items() if name != "auto"}
-        return {"dtype": str(self.dtype).removeprefix("torch.")} | narrowed
+        """Returns its type, and the formats of its weights and KV cache where they differ from that."""
+        formats = {"dtype": str(self.dtype).removeprefix("torch.")}
+        if self.quantization:
+            formats["quantization"] = self.quantization
+        if self.kv_cache_dtype != "auto":
+            formats["kv_cache_dtype"] = self.kv_cache_dtype
+        return formats
 
     def rotation(self, positions: Tensor) -> Rotation:
+        """Returns RoPE's cosines and sines at these positions."""
         angles = positions[:, None] * self._frequencies
         return Rotation(angles.cos(), angles.sin())
 
@@ -135,10 +153,10 @@ class Model:
         return self._final_states(self.ops.embed(token_ids, self.weights.embedding), positions, kv, batch, wanted)
 
     def logits(self, hidden_rows: Tensor, out: Tensor | None = None) -> Tensor:
-        """float32 `[n, vocab_size]`. A call of its own, since few of a batch's rows are ever sampled from."""
-        return self.ops.project(
-            hidden_rows, self.weights.head, self.allocate_logits(len(hidden_rows)) if out is None else out
-        )
+        """Returns float32 `[n, vocab_size]`. It is apart from `forward`, since few of a batch's rows are sampled."""
+        if out is None:
+            out = self.allocate_logits(len(hidden_rows))
+        return self.ops.project(hidden_rows, self.weights.head, out)
 
     def build_attention_metadata(self, batch: AttentionBatch) -> AttentionMetadata:
         """Returns what `attend` needs to know of a step, in every layer."""
@@ -156,25 +174,35 @@ class Model:
     def _final_states(
         self, x: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None
     ) -> Tensor:
-        x, residual = self._through_layers(x, positions, kv, batch, wanted)
-        return self.ops.add_rms_norm(x, residual, self.weights.norm, self.config.rms_norm_eps) if len(x) else x
+        """Runs the layers and the final norm."""
+        x, residual = self._run_layers(x, positions, kv, batch, wanted)
+        if len(x) == 0:
+            return x
+        return self.ops.add_rms_norm(x, residual, self.weights.norm, self.config.rms_norm_eps)
 
-    def _through_layers(
+    def _run_layers(
         self, x: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """What the last layer has yet to add to the residual stream, and that stream."""
-        residual, rotation = torch.zeros_like(x), self.rotation(positions)
+        """Returns what the last layer has yet to add to the residual stream, and that stream."""
+        residual = torch.zeros_like(x)
+        rotation = self.rotation(positions)
         if self._fused and self._fused.takes(len(x)):
             return self._fused.run(x, residual, rotation, kv, batch, wanted)
-        x = self._each_layer(x, residual, rotation, kv, batch)
-        return (x, residual) if wanted is None else (x.index_select(0, wanted), residual.index_select(0, wanted))
+        x = self._run_unfused(x, residual, rotation, kv, batch)
+        if wanted is None:
+            return x, residual
+        return x.index_select(0, wanted), residual.index_select(0, wanted)
 
-    def _each_layer(self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch) -> Tensor:
-        ops, rest = self.ops, self.compiled_feed_forward
-        if not (rest and batch.max_query_len > 1 and len(x) >= COMPILED_FROM_TOKENS):
-            rest = partial(feed_forward, ops, merge=self._merge)
+    def _run_unfused(
+        self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch
+    ) -> Tensor:
+        """Runs the layers one kernel at a time. `residual` is updated in place."""
+        ops = self.ops
+        finish_layer = self.compiled_feed_forward
+        if not (finish_layer and batch.max_query_len > 1 and len(x) >= COMPILED_FROM_TOKENS):
+            finish_layer = partial(feed_forward, ops, all_reduce=self._all_reduce)
         metadata = self.build_attention_metadata(batch)
         for index, (layer, layer_kv) in enumerate(zip(self.layers, kv, strict=True)):
             normed = ops.add_rms_norm(x, residual, layer.attention_norm, layer.eps)
-            x = rest(self.attend(index, normed, rotation, layer_kv, metadata), residual, layer)
+            x = finish_layer(self.attend(index, normed, rotation, layer_kv, metadata), residual, layer)
         return x

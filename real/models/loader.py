@@ -21,10 +21,10 @@ from testbed.real.models.config import CheckpointError, ModelConfig, parse_confi
 from testbed.real.models.decoder import Model
 from testbed.real.models.quantizing import (
     check_format_name,
-    chosen_scheme,
-    narrows_tables,
-    quantizing,
-    stored_quantized,
+    checkpoint_source,
+    choose_quantization,
+    quantizes_embeddings,
+    quantizing_source,
 )
 from testbed.real.models.shard import Shard
 from testbed.real.models.weights import Weights, arrange, random_source
@@ -45,51 +45,64 @@ _NEEDED_FILES = [
 ]
 
 
-class _LateBar(tqdm):
-    """Shows only if a download takes a while, and so not when every file is at hand."""
+class _DelayedProgressBar(tqdm):
+    """A progress bar that shows only if a download takes a while, and so not when every file is at hand."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"delay": 2})
 
 
 def locate(model: str, check: Callable[[ModelConfig], object] = id) -> Path:
-    """The local folder of `model`: a folder, the config.json in one, or a hub id, fetched if need be.
+    """Returns the local folder of `model`: a folder, the config.json in one, or a hub id, fetched if need be.
 
     Raises InputError if the model cannot be had, is damaged, or is of a kind that the engine does not run.
     `check` may refuse its config, before the weights are fetched.
     """
-    with _blaming(model):
+    with _blaming_model(model):
         path = Path(model).expanduser()
         if path.is_file() and path.name != "config.json":
             raise CheckpointError("give the model's folder, or the config.json in it.")
-        folder = path.parent if path.is_file() else path if model and path.is_dir() else _download(model, check)
+        if path.is_file():
+            folder = path.parent
+        elif model and path.is_dir():
+            folder = path
+        else:
+            folder = _download(model, check)
         config = read_config(folder)
         Checkpoint(folder).refuse_unused_tensors(config)
     return folder
 
 
 def find_model(settings: Settings, check: Callable[[ModelConfig], object] = id) -> tuple[ModelConfig, Path | None]:
-    """Its sizes, and its folder, which one on random weights need not have. Raises InputError, as `check` may."""
+    """Returns the model's config and its folder, which a model on random weights need not have.
+
+    Raises InputError. `check` may refuse the config, before the weights are fetched.
+    """
     check_format_name(settings.quantization)
 
-    def checks(config: ModelConfig) -> None:
-        chosen_scheme(settings, config)
+    def check_config(config: ModelConfig) -> None:
+        choose_quantization(settings, config)
         check(config)
 
-    if is_random := settings.load_format == "dummy":
-        raw, path = find_config(settings.model), Path(settings.model)
-    else:
-        path = locate(settings.model, checks)
-    with _blaming(settings.model):
-        checks(config := parse_config(raw, read_generation_config(path)) if is_random else read_config(path))
+    if settings.load_format == "dummy":
+        path = Path(settings.model)
+        with _blaming_model(settings.model):
+            config = parse_config(find_config(settings.model), read_generation_config(path))
+            check_config(config)
+        return config, path if path.is_dir() else None
+
+    folder = locate(settings.model, check_config)
+    with _blaming_model(settings.model):
+        config = read_config(folder)
+        check_config(config)
         # As in transformers, a stored head wins over a claim of tying.
-        if not is_random and "lm_head.weight" in Checkpoint(path):
+        if "lm_head.weight" in Checkpoint(folder):
             config = replace(config, tie_word_embeddings=False)
-    return config, path if path.is_dir() else None
+    return config, folder
 
 
 def with_tokenizer_eos(config: ModelConfig, settings: Settings, folder: Path | None) -> ModelConfig:
-    """As in vLLM, the tokenizer's end-of-sequence token ends an answer, whatever the configs say."""
+    """Adds the tokenizer's end-of-sequence token to the config's. As in vLLM, it always ends an answer."""
     # Beside a trace, --tokenizer is for the trace's text.
     source = settings.tokenizer if settings.tokenizer and not settings.trace else folder
     # A load of token ids needs no tokenizer, and whatever does need it reports a damaged one.
@@ -101,7 +114,7 @@ def with_tokenizer_eos(config: ModelConfig, settings: Settings, folder: Path | N
 
 
 def load_model(settings: Settings, device: torch.device) -> tuple[Model, Path | None]:
-    """All of it, and its folder. Raises InputError."""
+    """Returns the whole model on one device, and its folder. Raises InputError."""
     config, folder = find_model(settings)
     weights, ops = load_weights(settings, Shard(config), folder, device)
     return Model(config, weights, ops, settings.enforce_eager, settings.kv_cache_dtype), folder
@@ -110,36 +123,44 @@ def load_model(settings: Settings, device: torch.device) -> tuple[Model, Path | 
 def load_weights(
     settings: Settings, shard: Shard, folder: Path | None, device: torch.device
 ) -> tuple[Weights, KernelBackend]:
-    """Takes what `find_model` gave. Raises InputError."""
-    ops, config = select_backend(device, settings.attention_backend), shard.config
-    with _blaming(settings.model):
-        stored = None
+    """Loads a shard of the model that `find_model` gave, and returns it with its kernels. Raises InputError."""
+    ops = select_backend(device, settings.attention_backend)
+    config = shard.config
+    with _blaming_model(settings.model):
+        quantized = None
         if folder and settings.load_format != "dummy":
             checkpoint = Checkpoint(folder)
             dtype = _dtype(settings.dtype, config.checkpoint_dtype or checkpoint.dtype_of("model.embed_tokens.weight"))
             source = shard.source(checkpoint.read)
-            if config.scheme:
-                stored = shard.quantized_source(stored_quantized(checkpoint, config.scheme, dtype))
+            if config.quant_config:
+                quantized = shard.quantized_source(checkpoint_source(checkpoint, config.quant_config, dtype))
         else:
             dtype = _dtype(settings.dtype, config.checkpoint_dtype or torch.bfloat16)
             source = random_source(device, dtype, settings.seed)
-        quantized = stored or quantizing(source, chosen_scheme(settings, config), dtype, device)
-        return arrange(config, source, ops, dtype, device, quantized, narrows_tables(settings, config)), ops
+        if quantized is None and (quant_config := choose_quantization(settings, config)):
+            quantized = quantizing_source(source, quant_config, dtype, device)
+        weights = arrange(config, source, ops, dtype, device, quantized, quantizes_embeddings(settings, config))
+    return weights, ops
 
 
 def _dtype(name: str, stored: torch.dtype) -> torch.dtype:
-    return _DTYPES.get(name, stored if stored in _DTYPES.values() else torch.float32)
+    """Resolves `--dtype`. Its auto is the checkpoint's type, if the engine has that."""
+    if name in _DTYPES:
+        return _DTYPES[name]
+    if stored in _DTYPES.values():
+        return stored
+    return torch.float32
 
 
 def _download(repo_id: str, check: Callable[[ModelConfig], object]) -> Path:
-    """Both hub calls fall back on the local cache when the hub is out of reach."""
+    """Downloads a model and returns its folder. When the hub is out of reach, the local cache stands in."""
     try:
         # The configs come first, so that an unsupported model costs no gigabytes.
         folder = Path(huggingface_hub.hf_hub_download(repo_id, "config.json")).parent
         for name in QUANTIZATION_FILES:
             fetch_optional_file(repo_id, name)
         check(read_config(folder))
-        return download(repo_id, _NEEDED_FILES, tqdm_class=_LateBar)
+        return download(repo_id, _NEEDED_FILES, tqdm_class=_DelayedProgressBar)
     except hub_errors.GatedRepoError as error:
         raise CheckpointError(
             f"this model is gated. Ask for access at huggingface.co/{repo_id}, then run `hf auth login`."
@@ -163,7 +184,8 @@ def _download(repo_id: str, check: Callable[[ModelConfig], object]) -> Path:
 
 
 @contextmanager
-def _blaming(model: str) -> Iterator[None]:
+def _blaming_model(model: str) -> Iterator[None]:
+    """Turns a `CheckpointError` into an `InputError` that names the model."""
     try:
         yield
     except CheckpointError as error:

@@ -7,24 +7,29 @@ from testbed.errors import InputError
 from testbed.kernels.quantization import MIN_GROUP, WEIGHT_DTYPES, Quantized, pack_int4, quantize
 from testbed.real.models.checkpoint import Checkpoint
 from testbed.real.models.config import CheckpointError, ModelConfig
-from testbed.real.models.scheme import Scheme
+from testbed.real.models.quantization_config import QuantizationConfig
 from testbed.real.models.weights import QuantizedSource, Source
 
 
 def check_format_name(name: str | None) -> None:
+    """Refuses a value of `--quantization` that the engine has no kernels for."""
     if name not in (None, "none", *WEIGHT_DTYPES):
         raise InputError(
             f"--quantization {name} can only be simulated. The real engine has {', '.join(WEIGHT_DTYPES)}."
         )
 
 
-def chosen_scheme(settings: Settings, config: ModelConfig) -> Scheme | None:
-    """What a checkpoint asks for beyond its weights is left out only if a flag says so. Raises CheckpointError."""
-    name, stored = settings.quantization, config.scheme
+def choose_quantization(settings: Settings, config: ModelConfig) -> QuantizationConfig | None:
+    """Returns how the weights are to be quantised: as the checkpoint is, or else as `--quantization` says.
+
+    What a checkpoint asks for beyond its weights is left out only if a flag says so. Raises CheckpointError.
+    """
+    name = settings.quantization
+    stored = config.quant_config
     if config.experts and (stored or name not in (None, "none")):
         raise CheckpointError("the real engine does not run experts with quantised weights. Use 16 or 32 bits.")
     if not stored:
-        return Scheme(name) if name and name != "none" else None
+        return QuantizationConfig(name) if name and name != "none" else None
     if name not in (None, stored.name):
         raise CheckpointError(f"its weights are {stored.name} already, so --quantization {name} cannot apply.")
     if stored.quantizes_activations and not name:
@@ -40,60 +45,87 @@ def chosen_scheme(settings: Settings, config: ModelConfig) -> Scheme | None:
     return stored
 
 
-def narrows_tables(settings: Settings, config: ModelConfig) -> bool:
-    """Small models tie their head to the embedding, and it would be a third of what a step in INT8 reads.
+def quantizes_embeddings(settings: Settings, config: ModelConfig) -> bool:
+    """Says whether to quantise the embedding and the LM head too.
 
+    Small models tie their head to the embedding, and it would be a third of what a step in INT8 reads.
     The other formats would cost it too much precision, and in a large model it matters little.
     """
-    return settings.quantization == "int8" and config.tie_word_embeddings and not config.scheme
+    return settings.quantization == "int8" and config.tie_word_embeddings and not config.quant_config
 
 
-def quantizing(
-    source: Source, scheme: Scheme | None, dtype: torch.dtype, device: torch.device
-) -> QuantizedSource | None:
-    if not scheme:
-        return None
-    return lambda name, shape: quantize(source(f"{name}.weight", shape).to(device, dtype), scheme.name, scheme.group)
+def quantizing_source(
+    source: Source, quant_config: QuantizationConfig, dtype: torch.dtype, device: torch.device
+) -> QuantizedSource:
+    """Returns a source that quantises the weights of `source` as it reads them."""
+
+    def read(name: str, shape: tuple[int, int]) -> Quantized:
+        weight = source(f"{name}.weight", shape).to(device, dtype)
+        return quantize(weight, quant_config.name, quant_config.group_size)
+
+    return read
 
 
-def stored_quantized(checkpoint: Checkpoint, scheme: Scheme, dtype: torch.dtype) -> QuantizedSource:
-    """Raises CheckpointError, as does the source."""
+def checkpoint_source(checkpoint: Checkpoint, quant_config: QuantizationConfig, dtype: torch.dtype) -> QuantizedSource:
+    """Returns a source of the weights that a checkpoint stores quantised. Both raise CheckpointError."""
     for table in ("lm_head", "model.embed_tokens"):
         if f"{table}.weight_scale" in checkpoint:
             raise CheckpointError(f"{table} is quantised, and the real engine takes that only of the layers' matrices.")
 
     def read(name: str, shape: tuple[int, int]) -> Quantized:
-        (outputs, inputs), scale_name = shape, f"{name}.weight_scale"
-        if scale_name not in checkpoint:
-            raise CheckpointError(f"the weights lack {scale_name}. Every layer's matrices must be quantised alike.")
-        if f"{name}.weight_g_idx" in checkpoint:
-            raise CheckpointError(f"{name}.weight_g_idx reorders groups as GPTQ does, which is not supported.")
-        if inputs % (multiple := scheme.group or (MIN_GROUP if scheme.packed or scheme.name == "w4a16" else 1)):
-            raise CheckpointError(f"{name} has {inputs} inputs, and its format needs a multiple of {multiple}.")
-        groups = inputs // (scheme.group or inputs)
-        scales = checkpoint.read(scale_name, (1,) if scheme.per_tensor else (outputs, groups)).to(dtype)
-        if not scales.isfinite().all():
-            raise CheckpointError(f"{scale_name} holds a value that is not finite in {dtype}.")
-        return Quantized(_codes(checkpoint, scheme, name, shape), scales.expand(outputs, groups))
+        _check_module(checkpoint, quant_config, name, inputs=shape[1])
+        scales = _read_scales(checkpoint, quant_config, name, shape, dtype)
+        return Quantized(_read_codes(checkpoint, quant_config, name, shape), scales)
 
     return read
 
 
-def _codes(checkpoint: Checkpoint, scheme: Scheme, name: str, shape: tuple[int, int]) -> torch.Tensor:
-    (outputs, inputs), has_nibbles = shape, scheme.name == "w4a16"
-    if scheme.packed:
-        words = checkpoint.read_codes(
-            f"{name}.weight_packed", (outputs, inputs // (8 if has_nibbles else 4)), torch.int32
-        )
+def _check_module(checkpoint: Checkpoint, quant_config: QuantizationConfig, name: str, inputs: int) -> None:
+    if f"{name}.weight_scale" not in checkpoint:
+        raise CheckpointError(f"the weights lack {name}.weight_scale. Every layer's matrices must be quantised alike.")
+    if f"{name}.weight_g_idx" in checkpoint:
+        raise CheckpointError(f"{name}.weight_g_idx reorders groups as GPTQ does, which is not supported.")
+    multiple = quant_config.group_size
+    if not multiple and (quant_config.packed or quant_config.name == "w4a16"):
+        multiple = MIN_GROUP
+    if multiple and inputs % multiple:
+        raise CheckpointError(f"{name} has {inputs} inputs, and its format needs a multiple of {multiple}.")
+
+
+def _read_scales(
+    checkpoint: Checkpoint, quant_config: QuantizationConfig, name: str, shape: tuple[int, int], dtype: torch.dtype
+) -> torch.Tensor:
+    """Returns a module's scales as `[outputs, groups]`."""
+    outputs, inputs = shape
+    groups = inputs // (quant_config.group_size or inputs)
+    stored_shape = (1,) if quant_config.per_tensor else (outputs, groups)
+    scales = checkpoint.read(f"{name}.weight_scale", stored_shape).to(dtype)
+    if not scales.isfinite().all():
+        raise CheckpointError(f"{name}.weight_scale holds a value that is not finite in {dtype}.")
+    return scales.expand(outputs, groups)
+
+
+def _read_codes(
+    checkpoint: Checkpoint, quant_config: QuantizationConfig, name: str, shape: tuple[int, int]
+) -> torch.Tensor:
+    """Returns a module's quantised weights, in the type that the kernels take."""
+    outputs, inputs = shape
+    is_int4 = quant_config.name == "w4a16"
+    if quant_config.packed and is_int4:
+        return checkpoint.read_codes(f"{name}.weight_packed", (outputs, inputs // 8), torch.int32)
+    if quant_config.packed:
+        words = checkpoint.read_codes(f"{name}.weight_packed", (outputs, inputs // 4), torch.int32)
         # Packed bytes have 128 added.
-        return words if has_nibbles else words.view(torch.int8) ^ -128
-    if scheme.name == "fp8":
+        return words.view(torch.int8) ^ -128
+    if quant_config.name == "fp8":
         codes = checkpoint.read_codes(f"{name}.weight", shape, torch.float8_e4m3fn).view(torch.uint8)
-        # The kernels would take it for a number.
+        # This is NaN, which the kernels would take for a number.
         if (codes & 0x7F).max() == 0x7F:
             raise CheckpointError(f"{name}.weight holds NaN. Download it again.")
         return codes
     codes = checkpoint.read_codes(f"{name}.weight", shape, torch.int8)
-    if has_nibbles and not -8 <= codes.min() <= codes.max() <= 7:
+    if not is_int4:
+        return codes
+    if codes.min() < -8 or codes.max() > 7:
         raise CheckpointError(f"{name}.weight holds values beyond the 4 bits that config.json gives it.")
-    return pack_int4(codes) if has_nibbles else codes
+    return pack_int4(codes)

@@ -11,7 +11,7 @@ ROPE_TYPES = ("default", "linear", "llama3")
 
 
 def inverse_frequencies(head_dim: int, rope: Mapping[str, Any]) -> Tensor:
-    """Radians per position for each pair of dimensions, given a config's `rope_parameters`."""
+    """Returns radians per position for each pair of dimensions, given a config's `rope_parameters`."""
     # In float32, as the models were trained: at long positions the rounding is part of the function.
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     if rope["rope_type"] == "linear":
@@ -19,7 +19,8 @@ def inverse_frequencies(head_dim: int, rope: Mapping[str, Any]) -> Tensor:
     if rope["rope_type"] == "llama3":
         # Pairs that turn often within the original context are kept, slow ones stretched, the rest blended.
         turns = rope["original_max_position_embeddings"] / (2 * math.pi / frequencies)
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        low = rope["low_freq_factor"]
+        high = rope["high_freq_factor"]
         kept = ((turns - low) / (high - low)).clamp(0, 1)
         return (1 - kept) * frequencies / rope["factor"] + kept * frequencies
     return frequencies

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,141 +14,189 @@ from testbed.kernels.quantization import Quantized
 from testbed.real.models.config import CheckpointError, ModelConfig
 from testbed.real.models.weights import QuantizedSource, Source
 
+_MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj", "w1", "w3", "w2")
+# These are split by their inputs, and all others by their outputs.
+_ROW_PARALLEL_PROJECTIONS = ("o_proj", "down_proj", "w2")
+
 
 class Cut(NamedTuple):
     """A worker's share of a projection's outputs, or of its inputs."""
 
     of_inputs: bool
     span: slice
-    whole: int
+    # The size of that side in the whole model.
+    full_size: int
 
-    def whole_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (shape[0], self.whole) if self.of_inputs else (self.whole, *shape[1:])
+    def full_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape in the checkpoint of a tensor whose share has `shape`."""
+        if self.of_inputs:
+            return shape[0], self.full_size
+        return self.full_size, *shape[1:]
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Ranks count from the last stage, so that rank 0 has the logits."""
+    """One rank's part of a model. Ranks count from the last pipeline stage, so that rank 0 has the logits."""
 
     whole: ModelConfig
-    parts: int = 1
-    stages: int = 1
-    # Whether the parts of a layer hold whole experts, and not a slice of each.
-    by_experts: bool = False
+    tp_size: int = 1
+    pp_size: int = 1
+    # Whether the ranks of a stage hold whole experts, and not a slice of each.
+    expert_parallel: bool = False
     rank: int = 0
 
     @classmethod
     def of(cls, whole: ModelConfig, settings: Settings, rank: int = 0) -> Self:
-        sizes = settings.tensor_parallel_size, settings.pipeline_parallel_size
-        return cls(whole, *sizes, bool(settings.enable_expert_parallel), rank)
+        expert_parallel = bool(settings.enable_expert_parallel)
+        return cls(whole, settings.tensor_parallel_size, settings.pipeline_parallel_size, expert_parallel, rank)
 
     def check(self) -> None:
-        """Raises `InputError`."""
+        """Checks that the parallel sizes divide the model. Raises `InputError`."""
         whole = self.whole
-        if self.by_experts and not whole.experts:
+        if self.expert_parallel and not whole.experts:
             raise InputError("--enable-expert-parallel needs a model with experts. Leave it out.")
-        if self.stages > whole.num_layers:
+        if self.pp_size > whole.num_layers:
             raise InputError(
-                f"--pipeline-parallel-size {self.stages} cannot divide this model's {whole.num_layers} layers. "
+                f"--pipeline-parallel-size {self.pp_size} cannot divide this model's {whole.num_layers} layers. "
                 f"Choose from 1 to {whole.num_layers}."
             )
-        heads, kv_heads = whole.num_heads, whole.num_kv_heads
-        last = whole.experts.count if whole.experts and self.by_experts else whole.intermediate_size
-        sizes = [n for n in range(1, heads + 1) if not (heads % n or last % n or (kv_heads % n and n % kv_heads))]
-        if self.parts not in sizes:
+        heads = whole.num_heads
+        kv_heads = whole.num_kv_heads
+        mlp_size = whole.intermediate_size
+        mlp_unit = "MLP units"
+        if whole.experts and self.expert_parallel:
+            mlp_size = whole.experts.count
+            mlp_unit = "experts"
+
+        def divides(size: int) -> bool:
+            splits_or_copies_kv = kv_heads % size == 0 or size % kv_heads == 0
+            return heads % size == 0 and mlp_size % size == 0 and splits_or_copies_kv
+
+        if not divides(self.tp_size):
+            sizes = filter(divides, range(1, heads + 1))
             raise InputError(
-                f"--tensor-parallel-size {self.parts} cannot divide this model's {heads} heads, {kv_heads} KV heads "
-                f"and {last} {'experts' if self.by_experts else 'MLP units'}. "
-                f"Choose from: {', '.join(map(str, sizes))}."
+                f"--tensor-parallel-size {self.tp_size} cannot divide this model's {heads} heads, {kv_heads} KV heads "
+                f"and {mlp_size} {mlp_unit}. Choose from: {', '.join(map(str, sizes))}."
             )
 
     @property
-    def part(self) -> int:
-        return self.rank % self.parts
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
 
     @property
-    def stage(self) -> int:
-        return self.stages - 1 - self.rank // self.parts
+    def pp_rank(self) -> int:
+        """Its pipeline stage, with 0 for the first."""
+        return self.pp_size - 1 - self.rank // self.tp_size
 
     @property
     def layers(self) -> range:
-        """Where they do not come out even, the last stage, which has the head too, gets fewer."""
-        return range(*(-(-stage * self.whole.num_layers // self.stages) for stage in (self.stage, self.stage + 1)))
+        """The layers that it holds. Where they do not come out even, the last stage, which has the head, gets fewer."""
+
+        def first_layer(stage: int) -> int:
+            return -(-stage * self.whole.num_layers // self.pp_size)
+
+        return range(first_layer(self.pp_rank), first_layer(self.pp_rank + 1))
 
     @property
     def kv_heads(self) -> range:
-        """With more parts than there are of these, neighbours hold copies."""
-        first = self.part * self.whole.num_kv_heads // self.parts
-        return range(first, first + max(1, self.whole.num_kv_heads // self.parts))
+        """The KV heads that it holds. With more ranks than heads, neighbours hold copies."""
+        first = self.tp_rank * self.whole.num_kv_heads // self.tp_size
+        return range(first, first + max(1, self.whole.num_kv_heads // self.tp_size))
 
     @cached_property
     def config(self) -> ModelConfig:
-        """The sizes of what is held. The last part of the vocabulary may be padded."""
-        whole, experts, layers = self.whole, self.whole.experts, self.layers
-        if experts and self.by_experts:
-            each = experts.count // self.parts
-            experts = replace(experts, held=range(self.part * each, (self.part + 1) * each))
+        """The sizes of what it holds. The last rank's part of the vocabulary may be padded."""
+        whole = self.whole
+        layers = self.layers
+        experts = whole.experts
+        intermediate_size = whole.intermediate_size
+        if experts and self.expert_parallel:
+            per_rank = experts.count // self.tp_size
+            experts = replace(experts, local=range(self.tp_rank * per_rank, (self.tp_rank + 1) * per_rank))
+        else:
+            intermediate_size //= self.tp_size
         return replace(
             whole,
-            vocab_size=-(-whole.vocab_size // self.parts),
-            intermediate_size=whole.intermediate_size // (1 if self.by_experts else self.parts),
+            vocab_size=-(-whole.vocab_size // self.tp_size),
+            intermediate_size=intermediate_size,
             num_layers=len(layers),
-            num_heads=whole.num_heads // self.parts,
+            num_heads=whole.num_heads // self.tp_size,
             num_kv_heads=len(self.kv_heads),
             windows=whole.windows[layers.start : layers.stop],
             experts=experts,
             first_layer=layers.start,
-            has_embedding=self.stage == 0,
-            has_head=self.stage == self.stages - 1,
+            has_embedding=self.pp_rank == 0,
+            has_head=self.pp_rank == self.pp_size - 1,
         )
 
     def cut(self, projection: str) -> Cut | None:
-        """None for what every part holds whole."""
-        own, whole, head_dim = self.config, self.whole, self.whole.head_dim
+        """Returns its share of the projection with that name, or None if every rank holds all of it."""
+        local = self.config
+        whole = self.whole
+        head_dim = whole.head_dim
         if projection in ("k_proj", "v_proj"):
-            heads = self.kv_heads
-            return Cut(False, slice(heads.start * head_dim, heads.stop * head_dim), whole.num_kv_heads * head_dim)
+            span = slice(self.kv_heads.start * head_dim, self.kv_heads.stop * head_dim)
+            return Cut(of_inputs=False, span=span, full_size=whole.num_kv_heads * head_dim)
         if projection in ("q_proj", "o_proj"):
-            size, total = own.num_heads * head_dim, whole.num_heads * head_dim
-        elif projection in ("embed_tokens", "lm_head"):
-            size, total = own.vocab_size, whole.vocab_size
-        elif projection in ("gate_proj", "up_proj", "down_proj", "w1", "w3", "w2") and not self.by_experts:
-            size, total = own.intermediate_size, whole.intermediate_size
-        else:
-            return None
-        return Cut(projection in ("o_proj", "down_proj", "w2"), slice(self.part * size, (self.part + 1) * size), total)
+            return self._even_cut(projection, local.num_heads * head_dim, whole.num_heads * head_dim)
+        if projection in ("embed_tokens", "lm_head"):
+            return self._even_cut(projection, local.vocab_size, whole.vocab_size)
+        if projection in _MLP_PROJECTIONS and not self.expert_parallel:
+            return self._even_cut(projection, local.intermediate_size, whole.intermediate_size)
+        return None
+
+    def _even_cut(self, projection: str, size: int, full_size: int) -> Cut:
+        span = slice(self.tp_rank * size, (self.tp_rank + 1) * size)
+        return Cut(projection in _ROW_PARALLEL_PROJECTIONS, span, full_size)
 
     def of_kv(self, blocks: Tensor) -> Tensor:
-        """A view of its share of `[blocks, layers, 2, kv_heads, block_size, head_dim]`."""
+        """Returns a view of its share of `[blocks, layers, 2, kv_heads, block_size, head_dim]`."""
         return blocks[:, self.layers.start : self.layers.stop, :, self.kv_heads.start : self.kv_heads.stop]
 
     def source(self, whole: Source) -> Source:
-        """A checkpoint's tensors are mapped and not read, so only the share is ever copied into memory."""
+        """Returns a source of its share of each tensor.
+
+        A checkpoint's tensors are mapped and not read, so only the share is ever copied into memory.
+        """
+        if self.tp_size == 1:
+            return whole
 
         def read(name: str, shape: tuple[int, ...]) -> Tensor:
-            if not (cut := self.cut(name.split(".")[-2])):
+            *_, projection, _ = name.split(".")
+            cut = self.cut(projection)
+            if not cut:
                 return whole(name, shape)
             if cut.of_inputs and len(shape) == 1:
-                # The parts' results are summed, so only one adds the bias.
-                return whole(name, shape) * (self.part == 0)
-            stored = whole(name, cut.whole_shape(shape))
+                # The ranks' results are summed, so only one adds the bias.
+                bias = whole(name, shape)
+                return bias.clone() if self.tp_rank == 0 else torch.zeros_like(bias)
+            stored = whole(name, cut.full_shape(shape))
             share = stored[:, cut.span] if cut.of_inputs else stored[cut.span]
-            return (functional.pad(share, (0, 0, 0, shape[0] - len(share))) if len(share) < shape[0] else share).clone()
+            missing_rows = shape[0] - len(share)
+            if missing_rows:
+                return functional.pad(share, (0, 0, 0, missing_rows))
+            return share.clone()
 
-        return read if self.parts > 1 else whole
+        return read
 
     def quantized_source(self, whole: QuantizedSource) -> QuantizedSource:
-        """It raises CheckpointError."""
+        """Returns a source of its share of each quantised matrix. The source raises CheckpointError."""
+        if self.tp_size == 1:
+            return whole
 
         def read(name: str, shape: tuple[int, int]) -> Quantized:
-            cut = self.cut(name.rpartition(".")[2])
+            *_, projection = name.split(".")
+            cut = self.cut(projection)
             assert cut
-            outputs, inputs = cut.whole_shape(shape)
+            outputs, inputs = cut.full_shape(shape)
             codes, scales = whole(name, (outputs, inputs))
             if not cut.of_inputs:
                 return Quantized(codes[cut.span], scales[cut.span])
-            if codes.shape[1] % self.parts or (scales.shape[1] > 1 and scales.shape[1] % self.parts):
-                raise CheckpointError(f"--tensor-parallel-size {self.parts} would split a group of {name}. Lower it.")
-            return Quantized(*(own.chunk(self.parts, 1)[self.part % own.shape[1]] for own in (codes, scales)))
+            has_groups = scales.shape[1] > 1
+            if codes.shape[1] % self.tp_size or (has_groups and scales.shape[1] % self.tp_size):
+                raise CheckpointError(f"--tensor-parallel-size {self.tp_size} would split a group of {name}. Lower it.")
+            if has_groups:
+                scales = scales.chunk(self.tp_size, dim=1)[self.tp_rank]
+            return Quantized(codes.chunk(self.tp_size, dim=1)[self.tp_rank], scales)
 
-        return read if self.parts > 1 else whole
+        return read

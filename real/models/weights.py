@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from testbed.kernels.interface import KernelBackend, Layers, Matrix, Routing
 from testbed.kernels.quantization import Quantized, concatenate
-from testbed.real.models.config import ModelConfig
+from testbed.real.models.config import ExpertsConfig, ModelConfig
 
 # Gives the tensor of a checkpoint's name, which must have that shape.
 Source = Callable[[str, tuple[int, ...]], Tensor]
@@ -20,6 +21,8 @@ QuantizedSource = Callable[[str, tuple[int, int]], Quantized]
 
 
 class Weights(NamedTuple):
+    """All tensors of a model, or of one worker's shard of it."""
+
     embedding: Matrix
     layers: Layers
     norm: Tensor
@@ -27,13 +30,18 @@ class Weights(NamedTuple):
 
 
 def random_source(device: torch.device, dtype: torch.dtype, seed: int) -> Source:
-    """Scaled so that activations stay near 1. Arithmetic on zeros draws less power, and would time too well."""
+    """Returns a source of random weights, scaled so that activations stay near 1.
+
+    Zeros would not do: arithmetic on them draws less power, and would time too well.
+    """
     generator = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(seed)
 
     def draw(name: str, shape: tuple[int, ...]) -> Tensor:
         values = torch.empty(shape, dtype=dtype, device=device)
-        reach = (3 / shape[-1]) ** 0.5
-        return values.fill_(1) if "norm" in name else values.uniform_(-reach, reach, generator=generator)
+        if "norm" in name:
+            return values.fill_(1)
+        bound = (3 / shape[-1]) ** 0.5
+        return values.uniform_(-bound, bound, generator=generator)
 
     return draw
 
@@ -45,94 +53,155 @@ def arrange(
     dtype: torch.dtype,
     device: torch.device,
     quantized: QuantizedSource | None = None,
-    narrow_tables: bool = False,
+    quantize_embeddings: bool = False,
 ) -> Weights:
-    """The layers' matrices come from `quantized`, if there is one, and with `narrow_tables` all others too."""
-    hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
-    query, kv = config.num_heads * head_dim, config.num_kv_heads * head_dim
+    """Reads a model's weights, and lays them out for the kernels of `ops`.
 
-    def vector(name: str, size: int) -> Tensor:
-        return source(name, (size,)).to(device, dtype).to(ops.activation_dtype(dtype))
+    The layers' matrices come from `quantized`, if there is one, and with `quantize_embeddings` all others too.
+    """
+    reader = _WeightReader(config, source, ops, dtype, device, quantized)
+    is_tied = config.tie_word_embeddings
+    embedding = head = Matrix(torch.empty(0, dtype=dtype, device=device), None, 0)
+    if config.has_embedding or (is_tied and config.has_head):
+        embedding = reader.vocab_matrix("model.embed_tokens", quantize_embeddings)
+    layers = reader.layers()
+    if is_tied:
+        head = embedding
+    elif config.has_head:
+        head = reader.vocab_matrix("lm_head", quantize_embeddings)
+    return Weights(embedding, layers, reader.vector("model.norm.weight", config.hidden_size), head)
 
-    def packed(parts: dict[str, int], inputs: int, narrow: QuantizedSource | None) -> list[Tensor]:
-        """The weights, and their scales if they have any."""
-        if narrow:
-            codes, scales = concatenate([narrow(name, (size, inputs)) for name, size in parts.items()])
-            return [ops.pack(codes.to(device)), scales.to(device)]
-        rows = [source(f"{name}.weight", (size, inputs)).to(device, dtype) for name, size in parts.items()]
-        return [ops.pack(torch.cat(rows) if len(rows) > 1 else rows[0])]
 
-    def stacked(of_layer: Callable[[str], list[Tensor]]) -> list[Tensor]:
-        """One layer at a time, so that the model is never in memory twice."""
-        for index in range(config.num_layers):
-            tensors = of_layer(f"model.layers.{config.first_layer + index}.")
-            if not index:
-                stacks = [_empty(config.num_layers, own) for own in tensors]
-            for stack, own in zip(stacks, tensors, strict=True):
-                stack[index] = own
+@dataclass(frozen=True)
+class _WeightReader:
+    """Reads tensors by their names in a checkpoint. A random source draws them in the order of the reads."""
+
+    config: ModelConfig
+    source: Source
+    ops: KernelBackend
+    dtype: torch.dtype
+    device: torch.device
+    quantized: QuantizedSource | None
+
+    def layers(self) -> Layers:
+        config = self.config
+        hidden_size = config.hidden_size
+        query_size = config.num_heads * config.head_dim
+        kv_size = config.num_kv_heads * config.head_dim
+        gate_up, down = self._mlp()
+        qkv_outputs = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
+        qkv = self._linear("self_attn", hidden_size, qkv_outputs, config.qkv_bias)
+        out = self._linear("self_attn", query_size, {"o_proj": hidden_size}, config.out_bias)
+        query_norm = key_norm = None
+        if config.head_norms:
+            query_norm = self._norm("self_attn.q_norm", config.head_dim)
+            key_norm = self._norm("self_attn.k_norm", config.head_dim)
+        router = routing = None
+        if experts := config.experts:
+            router = self._linear(experts.module, hidden_size, {"gate": experts.count}, has_bias=False)
+            routing = Routing(experts.per_token, experts.normalizes, experts.local.start)
+        return Layers(
+            attention_norm=self._norm("input_layernorm", hidden_size),
+            qkv=qkv,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            out=out,
+            mlp_norm=self._norm("post_attention_layernorm", hidden_size),
+            gate_up=gate_up,
+            down=down,
+            router=router,
+            windows=config.windows,
+            eps=config.rms_norm_eps,
+            routing=routing,
+        )
+
+    def vocab_matrix(self, name: str, quantize: bool) -> Matrix:
+        """Returns the embedding or the LM head."""
+        vocab_size = self.config.vocab_size
+        tensors = self._fuse({name: vocab_size}, self.config.hidden_size, quantize)
+        weight, *scales = (large_tensor(tensor.shape, tensor.dtype, tensor.device).copy_(tensor) for tensor in tensors)
+        return Matrix(weight, None, vocab_size, *scales)
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.source(name, (size,)).to(self.device, self.dtype).to(self.ops.activation_dtype(self.dtype))
+
+    def _mlp(self) -> tuple[Matrix, Matrix]:
+        """Returns the fused gate and up projections, and the down projection."""
+        hidden_size = self.config.hidden_size
+        width = self.config.intermediate_size
+        if experts := self.config.experts:
+            gate_name, up_name, down_name = experts.projections
+            gate_up = self._expert_linear(experts, hidden_size, {gate_name: width, up_name: width})
+            return gate_up, self._expert_linear(experts, width, {down_name: hidden_size})
+        has_bias = self.config.mlp_bias
+        gate_up = self._linear("mlp", hidden_size, {"gate_proj": width, "up_proj": width}, has_bias)
+        return gate_up, self._linear("mlp", width, {"down_proj": hidden_size}, has_bias)
+
+    def _norm(self, name: str, size: int) -> Tensor:
+        (weight,) = self._stack_layers(lambda layer: [self.vector(f"{layer}.{name}.weight", size)])
+        return weight
+
+    def _linear(self, module: str, inputs: int, outputs: dict[str, int], has_bias: bool) -> Matrix:
+        """Returns a module's projections as one matrix for each layer. `outputs` has their sizes, by name."""
+
+        def read_weights(layer: str) -> list[Tensor]:
+            return self._fuse(_prefixed(f"{layer}.{module}", outputs), inputs, quantize=True)
+
+        def read_bias(layer: str) -> list[Tensor]:
+            return [torch.cat([self.vector(f"{layer}.{module}.{name}.bias", size) for name, size in outputs.items()])]
+
+        weight, *scales = self._stack_layers(read_weights)
+        bias = None
+        if has_bias:
+            (bias,) = self._stack_layers(read_bias)
+        return Matrix(weight, bias, sum(outputs.values()), *scales)
+
+    def _expert_linear(self, experts: ExpertsConfig, inputs: int, outputs: dict[str, int]) -> Matrix:
+        """Returns the experts' projections as one matrix for each layer and each local expert."""
+
+        def read_weights(layer: str) -> list[Tensor]:
+            weights = []
+            for expert in experts.local:
+                prefix = f"{layer}.{experts.module}.experts.{expert}"
+                weights += self._fuse(_prefixed(prefix, outputs), inputs, quantize=False)
+            return [torch.stack(weights)]
+
+        (weight,) = self._stack_layers(read_weights)
+        return Matrix(weight, None, sum(outputs.values()))
+
+    def _fuse(self, outputs: dict[str, int], inputs: int, quantize: bool) -> list[Tensor]:
+        """Returns the named projections as one packed weight, followed by its scales if it has any."""
+        if quantize and self.quantized:
+            codes, scales = concatenate([self.quantized(name, (size, inputs)) for name, size in outputs.items()])
+            return [self.ops.pack(codes.to(self.device)), scales.to(self.device)]
+        parts = [
+            self.source(f"{name}.weight", (size, inputs)).to(self.device, self.dtype) for name, size in outputs.items()
+        ]
+        # Concatenating a single part would copy it.
+        return [self.ops.pack(torch.cat(parts) if len(parts) > 1 else parts[0])]
+
+    def _stack_layers(self, read_layer: Callable[[str], list[Tensor]]) -> list[Tensor]:
+        """Stacks over the layers each tensor that `read_layer` returns for a layer's name.
+
+        It reads one layer at a time, so that the model is never in memory twice.
+        """
+        num_layers = self.config.num_layers
+        stacks: list[Tensor] = []
+        for index in range(num_layers):
+            tensors = read_layer(f"model.layers.{self.config.first_layer + index}")
+            if index == 0:
+                stacks = [large_tensor((num_layers, *like.shape), like.dtype, like.device) for like in tensors]
+            for stack, tensor in zip(stacks, tensors, strict=True):
+                stack[index] = tensor
         return stacks
 
-    def norms(name: str, size: int) -> Tensor:
-        return stacked(lambda layer: [vector(f"{layer}{name}.weight", size)])[0]
 
-    def matrices(module: str, inputs: int, biased: bool, **parts: int) -> Matrix:
-        def named(layer: str) -> dict[str, int]:
-            return {f"{layer}{module}.{name}": size for name, size in parts.items()}
-
-        def bias(layer: str) -> list[Tensor]:
-            return [torch.cat([vector(f"{name}.bias", size) for name, size in named(layer).items()])]
-
-        weight, *scales = stacked(lambda layer: packed(named(layer), inputs, quantized))
-        return Matrix(weight, stacked(bias)[0] if biased else None, sum(parts.values()), *scales)
-
-    def of_experts(inputs: int, outputs: int, *projections: str) -> Matrix:
-        def of_layer(layer: str) -> list[Tensor]:
-            assert experts
-            names = (f"{layer}{experts.module}.experts.{number}" for number in experts.held)
-            each = [packed({f"{name}.{own}": outputs for own in projections}, inputs, None)[0] for name in names]
-            return [torch.stack(each)]
-
-        return Matrix(stacked(of_layer)[0], None, outputs * len(projections))
-
-    def table(name: str, is_held: bool) -> Matrix:
-        if not is_held:
-            return Matrix(torch.empty(0, dtype=dtype, device=device), None, 0)
-        tensors = packed({name: config.vocab_size}, hidden, quantized if narrow_tables else None)
-        weight, *scales = (_empty(1, own)[0].copy_(own) for own in tensors)
-        return Matrix(weight, None, config.vocab_size, *scales)
-
-    is_tied = config.tie_word_embeddings
-    embedding = table("model.embed_tokens", config.has_embedding or (is_tied and config.has_head))
-    if experts := config.experts:
-        *widening, narrowing = experts.projections
-        gate_up, down = of_experts(hidden, inner, *widening), of_experts(inner, hidden, narrowing)
-    else:
-        gate_up = matrices("mlp", hidden, config.mlp_bias, gate_proj=inner, up_proj=inner)
-        down = matrices("mlp", inner, config.mlp_bias, down_proj=hidden)
-    layers = Layers(
-        attention_norm=norms("input_layernorm", hidden),
-        qkv=matrices("self_attn", hidden, config.qkv_bias, q_proj=query, k_proj=kv, v_proj=kv),
-        query_norm=norms("self_attn.q_norm", head_dim) if config.head_norms else None,
-        key_norm=norms("self_attn.k_norm", head_dim) if config.head_norms else None,
-        out=matrices("self_attn", query, config.out_bias, o_proj=hidden),
-        mlp_norm=norms("post_attention_layernorm", hidden),
-        gate_up=gate_up,
-        down=down,
-        router=matrices(experts.module, hidden, False, gate=experts.count) if experts else None,
-        windows=config.windows,
-        eps=config.rms_norm_eps,
-        routing=Routing(experts.per_token, experts.normalizes, experts.held.start) if experts else None,
-    )
-    head = embedding if is_tied else table("lm_head", config.has_head)
-    return Weights(embedding, layers, vector("model.norm.weight", hidden), head)
-
-
-def _empty(count: int, like: Tensor) -> Tensor:
-    return large_tensor((count, *like.shape), like.dtype, like.device)
+def _prefixed(prefix: str, outputs: dict[str, int]) -> dict[str, int]:
+    return {f"{prefix}.{name}": size for name, size in outputs.items()}
 
 
 def large_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Uninitialised. On a CPU it is in huge pages where there are any, which spares page faults and TLB misses."""
+    """Returns an uninitialised tensor. On a CPU it asks for huge pages, which spare page faults and TLB misses."""
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     memory = mmap.mmap(-1, prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)

@@ -28,13 +28,13 @@ class Mesh:
     def join(self, store: distributed.Store, host: str) -> None:
         """Returns once all ranks have. `host` is the address that this one listens on."""
         shard = self.shard
-        if shard.parts > 1:
+        if shard.tp_size > 1:
             self._tp_group = self._group(
-                distributed.PrefixStore(f"layer {shard.stage}", store), host, shard.part, shard.parts
+                distributed.PrefixStore(f"layer {shard.pp_rank}", store), host, shard.tp_rank, shard.tp_size
             )
-        if shard.stages > 1:
+        if shard.pp_size > 1:
             self._pp_group = self._group(
-                distributed.PrefixStore(f"line {shard.part}", store), host, shard.stage, shard.stages
+                distributed.PrefixStore(f"line {shard.tp_rank}", store), host, shard.pp_rank, shard.pp_size
             )
 
     def abort(self) -> None:
@@ -58,15 +58,15 @@ class Mesh:
         """The first part gets those of all, and the others none."""
         if not self._tp_group:
             return [x]
-        parts = [torch.empty_like(x) for _ in range(0 if self.shard.part else self.shard.parts)]
+        parts = [torch.empty_like(x) for _ in range(0 if self.shard.tp_rank else self.shard.tp_size)]
         self._tp_group.gather([parts] if parts else [], [x], distributed.GatherOptions()).wait()
         return parts
 
     def hand_on(self, x: Tensor) -> None:
-        self._pp_group.send([x], self.shard.stage + 1, 0).wait()
+        self._pp_group.send([x], self.shard.pp_rank + 1, 0).wait()
 
     def take_over(self, x: Tensor) -> Tensor:
-        self._pp_group.recv([x], self.shard.stage - 1, 0).wait()
+        self._pp_group.recv([x], self.shard.pp_rank - 1, 0).wait()
         return x
 
     def _group(self, store: distributed.Store, host: str, rank: int, size: int) -> Any:

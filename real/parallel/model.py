@@ -17,8 +17,8 @@ class ShardedModel(Model):
     def __init__(self, mesh: Mesh, weights: Weights, ops: KernelBackend, eager: bool, kv_cache_dtype: str) -> None:
         shard = mesh.shard
         config = replace(shard.config, vocab_size=shard.whole.vocab_size)
-        super().__init__(config, weights, ops, eager or shard.parts > 1, kv_cache_dtype)
-        self.whole, self._mesh, self._merge = shard.whole, mesh, mesh.sum
+        super().__init__(config, weights, ops, eager or shard.tp_size > 1, kv_cache_dtype)
+        self.whole, self._mesh, self._all_reduce = shard.whole, mesh, mesh.sum
 
     def forward(
         self, token_ids: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None = None
@@ -32,14 +32,14 @@ class ShardedModel(Model):
             x = mesh.take_over(norm.new_empty(len(token_ids), self.config.hidden_size))
         if self.config.has_head:
             return self._final_states(x, positions, kv, batch, wanted)
-        x, residual = self._through_layers(x, positions, kv, batch)
+        x, residual = self._run_layers(x, positions, kv, batch)
         mesh.hand_on(residual.add_(x))
         return residual
 
     def logits(self, hidden_rows: Tensor, out: Tensor | None = None) -> Tensor:
         """Only rank 0's are filled."""
         out = self.allocate_logits(len(hidden_rows)) if out is None else out
-        if self._mesh.shard.parts == 1:
+        if self._mesh.shard.tp_size == 1:
             return super().logits(hidden_rows, out)
         own = super().logits(hidden_rows, out.new_empty(len(out), share := self.weights.head.outputs))
         for columns, part in zip(out.split(share, dim=1), self._mesh.gather(own), strict=False):
@@ -48,6 +48,6 @@ class ShardedModel(Model):
 
     def _embed(self, token_ids: Tensor) -> Tensor:
         table = self.weights.embedding
-        places = token_ids - self._mesh.shard.part * table.outputs
+        places = token_ids - self._mesh.shard.tp_rank * table.outputs
         held = torch.clamp(places, 0, table.outputs - 1)
         return self._mesh.sum(self.ops.embed(held, table).masked_fill_((held != places)[:, None], 0))

@@ -50,7 +50,7 @@ class LoadedModel:
         self.adapters = load_adapters(settings, self.model)
         if device.is_gpu and self.model.ops.NEEDS_STARTUP_CHECK:
             check_kernels(self.model, real_block_size(settings), device.name)
-        can_capture = device.is_gpu and self.model.supports_graphs and shard.stages == 1
+        can_capture = device.is_gpu and self.model.supports_graphs and shard.pp_size == 1
         self.has_graphs = can_capture and not settings.enforce_eager
 
     def blocks_that_fit(self, budget: int, seqs: int, drafts: int = 0, more_block_bytes: int = 0) -> int:

@@ -100,8 +100,8 @@ def test_random_weights_need_only_a_config(folder):
 def test_each_catalog_model_of_our_families_has_the_sizes_that_the_simulator_gives_it(name):
     settings = Settings(model=name, load_format="dummy")
     model, simulated = load_model(settings, torch.device("meta"))[0], Deployment.of(settings)
-    matrices = [own.weight for own in model.weights.layers if isinstance(own, Matrix)]
-    expected = sum(own.inputs * own.outputs * own.count for own in simulated.matrices)
+    matrices = [part.weight for part in model.weights.layers if isinstance(part, Matrix)]
+    expected = sum(matrix.parameters for matrix in simulated.matrices)
     if experts := simulated.model.experts:
         expected += simulated.model.num_moe_layers * experts.num_experts * simulated.expert_parameters
     assert sum(map(torch.numel, matrices)) == expected
