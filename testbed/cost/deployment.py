@@ -90,7 +90,7 @@ class Deployment:
         return cls(settings, model, gpu, precision, fp8_kv, tp, pp, ep, proposer)
 
     @property
-    def pair(self) -> str:
+    def description(self) -> str:
         """The model, its formats, the GPU and the layout in words, whatever names they were given by."""
         model = f"{self.model.family} of {self.model.num_layers} layers by {self.model.hidden_size}"
         formats = f"{self.expert_format.name} weights"

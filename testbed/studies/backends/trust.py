@@ -109,7 +109,7 @@ def _is_new_to_constants(pricing: Pricing, records: Records | None) -> bool:
     profile = pricing.profile
     if not isinstance(profile, ConstantsProfile):
         return False
-    if pricing.deployment is None or pricing.deployment.pair not in profile.deployments:
+    if pricing.deployment is None or pricing.deployment.description not in profile.deployments:
         return True
     return records is None or bool(_outside_profile(profile, records))
 

@@ -52,7 +52,7 @@ def fit_constants(measurements: Sequence[Measurement], report: Reporter | None) 
     deployments = set()
     for measurement in measurements:
         with suppress(InputError):
-            deployments.add(Deployment.of(measurement.settings).pair)
+            deployments.add(Deployment.of(measurement.settings).description)
     return profile.model_copy(update={"deployments": sorted(deployments)})
 
 
