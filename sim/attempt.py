@@ -1,7 +1,7 @@
 """A request with what the simulated cluster notes about it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from testbed.policy.request import Request
 
@@ -9,28 +9,47 @@ if TYPE_CHECKING:
     from testbed.sim.server import SimServer
 
 
+class Failure(NamedTuple):
+    """How and when an attempt was ended from outside its scheduler."""
+
+    # One of the endings in `results/records.py`.
+    ending: int
+    time_ns: int
+
+
+class PrefillStats(NamedTuple):
+    """The figures of an attempt's prefill, which its record takes over."""
+
+    first_admitted_ns: int
+    cached_tokens: int
+    preemptions: int
+
+
 @dataclass(slots=True, eq=False)
 class Attempt(Request):
-    """One try at a request. Under disaggregation its prompt is computed for another, which is its `leg`."""
+    """One try of a client at a request."""
 
+    # Counts the client's tries, from 1.
     number: int = 1
     # Where it is, while a scheduler has it.
     server: "SimServer | None" = None
     rank: int = 0
-    # Whether the client has heard the last of it. A scheduler may have it for one step more.
+
+    # Whether its outcome is decided. A scheduler may have it for one step more.
     settled: bool = False
-    retried: bool = False
+    failure: Failure | None = None
+    # Whether a retry or a resent copy takes its place, so that it gets no record.
+    superseded: bool = False
     # Whether the client has cancelled it, which its engine may not have read yet.
     cancelled: bool = False
     # How often the fleet had resent it after a crash, and the copy that took its place at the next one.
     resends: int = 0
     resent_as: "Attempt | None" = None
-    # How and when it ended, if that was not the scheduler's doing.
-    verdict: tuple[int, int] | None = None
-    leg: "Attempt | None" = None
+
+    # Under disaggregation a second attempt, its `prefill`, computes its prompt. It is that one's `parent`.
+    prefill: "Attempt | None" = None
     parent: "Attempt | None" = None
-    # Its leg's `first_admitted_ns`, `cached_tokens` and `preemptions`.
-    prefilled: tuple[int, int, int] | None = None
+    prefill_stats: PrefillStats | None = None
 
     def latest_copy(self) -> "Attempt":
         """Returns itself, or the copy that stands for it since a crash."""

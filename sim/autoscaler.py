@@ -6,10 +6,10 @@ from functools import partial
 from testbed.config.units import delay_ns
 from testbed.policy.autoscaling.target_tracking import FleetUsage, TargetTracking
 from testbed.sim.fleet import SimFleet
-from testbed.sim.server import SimServer, State
+from testbed.sim.server import ServerState, SimServer
 from testbed.sim.timeline import Timeline
 
-_SOONEST_READY_FIRST = (State.DRAINING, State.ASLEEP, State.STOPPED)
+_SOONEST_READY_FIRST = (ServerState.DRAINING, ServerState.ASLEEP, ServerState.STOPPED)
 
 
 class Autoscaler:
@@ -62,9 +62,9 @@ class Autoscaler:
         else:
             server = self._fleet.new_server(self._fleet.servers[0].replica_spec)
 
-        if server.state is State.DRAINING:
-            server.enter(State.SERVING, now_ns)
-        elif server.state is State.ASLEEP:
+        if server.state is ServerState.DRAINING:
+            server.enter(ServerState.SERVING, now_ns)
+        elif server.state is ServerState.ASLEEP:
             server.start(delay_ns(self._settings.wake_time), now_ns)
         else:
             server.start(self._fleet.cold_start_ns, now_ns)
@@ -76,10 +76,10 @@ class Autoscaler:
         server = min(reversed(candidates), key=_load)
         self._removed[server] = None
         if server.is_up:
-            final_state = State.ASLEEP if self._settings.wake_time else State.STOPPED
+            final_state = ServerState.ASLEEP if self._settings.wake_time else ServerState.STOPPED
             server.drain(partial(server.enter, final_state), now_ns)
         else:
-            server.enter(State.STOPPED, now_ns)
+            server.enter(ServerState.STOPPED, now_ns)
 
 
 def _load(server: SimServer) -> float:

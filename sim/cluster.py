@@ -21,15 +21,19 @@ from testbed.sim.wiring import Wiring
 from testbed.workload.client import Client
 
 _MAX_TIMER_EVENTS = 2_000_000
+# A run must end by then, which leaves its last requests time to finish.
+_END_OF_TIME_NS = MAX_NS + MAX_NS // 4
 
 
 def is_elastic(settings: Settings, fleets: Sequence[Settings]) -> bool:
-    """Whether replicas may come and go."""
+    """Returns whether replicas may come and go."""
     outages = settings.fail_at or settings.mtbf or settings.rolling_restart
-    return bool(outages) or any(own.autoscale != "none" for own in fleets)
+    return bool(outages) or any(fleet.autoscale != "none" for fleet in fleets)
 
 
 class Cluster:
+    """One simulated run. The constructor joins its parts, and `run` plays it to the end."""
+
     def __init__(
         self,
         client: Client,
@@ -43,18 +47,20 @@ class Cluster:
     ) -> None:
         """`plans` are one fleet, or with `wiring`, one for prefill and one for decode.
 
-        `progress` hears how many requests have been sent. `skip=False` takes every step singly.
+        `progress` is called with how many requests have been sent. `skip=False` takes every step singly.
         """
         _check_timers(settings, plans, int(client.workload.arrival_ns[-1]))
         elastic = is_elastic(settings, [plan.settings for plan in plans])
-        replicas = sum(replica_spec.replicas for plan in plans for replica_spec in plan.replica_specs)
-        feedback = client.listens or settings.timeout or settings.max_queue or settings.rate_limit or future
+        replicas = sum(spec.replicas for plan in plans for spec in plan.replica_specs)
+        has_feedback = client.listens or settings.timeout or settings.max_queue or settings.rate_limit or future
+        watched = bool(replicas > 1 or elastic or has_feedback)
         timeline = Timeline()
-        self.world = SimContext(timeline, settings.seed, skip, bool(replicas > 1 or elastic or feedback), elastic)
+        self.world = SimContext(timeline, settings.seed, skip, watched, elastic)
         fleets = [SimFleet(plan, self.world) for plan in plans]
         self._gateway = gateway = Gateway(client, settings, timeline, fleets[-1], future, progress)
-        self.links = Links(wiring, timeline) if wiring else None
-        if self.links:
+        self.links: Links | None = None
+        if wiring:
+            self.links = Links(wiring, timeline)
             Handoff(gateway, fleets[0], fleets[1], self.links, timeline)
         for fleet in fleets:
             if fleet.settings.autoscale != "none":
@@ -62,31 +68,35 @@ class Cluster:
         self.warnings = Outages(settings, fleets, self.world, lambda: gateway.done).warnings
 
     def run(self) -> list[ReplicaLog]:
+        """Returns the gateway's log, of requests that ended outside any replica, and then every replica's."""
         # Requests make no reference cycles, and looking for them in a long queue costs more than the queue.
-        collecting = gc.isenabled()
+        gc_was_enabled = gc.isenabled()
         gc.disable()
         try:
-            self._gateway.await_send()
+            self._gateway.schedule_next_send()
             self.world.timeline.run()
             if not self.world.watched:
-                self.world.servers[0].engine.advance(MAX_NS + MAX_NS // 4)
+                self.world.servers[0].engine.advance(_END_OF_TIME_NS)
         finally:
-            if collecting:
+            if gc_was_enabled:
                 gc.enable()
-        schedulers = (own for server in self.world.servers if server.is_up for own in server.engine.schedulers)
-        if self._gateway.last_ns > MAX_NS + MAX_NS // 4 or any(scheduler.has_work for scheduler in schedulers):
+        live_engines = [server.engine for server in self.world.servers if server.is_up]
+        has_work = any(scheduler.has_work for engine in live_engines for scheduler in engine.schedulers)
+        if self._gateway.last_ns > _END_OF_TIME_NS or has_work:
             raise InputError("The run would last over a century. Lower --step-time or --num-prompts.")
         return [self._gateway.log, *(log for server in self.world.servers for log in server.logs)]
 
     def periods(self) -> list[Period]:
-        """Up to the end of the last request."""
+        """Returns the states that the replicas were in, up to the end of the last request."""
         return [period for server in self.world.servers for period in server.periods(self._gateway.last_ns)]
 
 
 def _check_timers(settings: Settings, plans: Sequence[FleetPlan], span_ns: int) -> None:
-    for own in (plan.settings for plan in plans):
-        horizon_ns = span_ns + delay_ns(own.cold_start)
-        if own.autoscale != "none" and horizon_ns > _MAX_TIMER_EVENTS * delay_ns(own.autoscale_interval):
+    """Refuses autoscaling or crashes so frequent that they would take far longer to simulate than the requests."""
+    for plan in plans:
+        fleet = plan.settings
+        horizon_ns = span_ns + delay_ns(fleet.cold_start)
+        if fleet.autoscale != "none" and horizon_ns > _MAX_TIMER_EVENTS * delay_ns(fleet.autoscale_interval):
             raise InputError(f"--autoscale-interval makes over {_MAX_TIMER_EVENTS:,} decisions in this run. Raise it.")
-        if settings.mtbf and horizon_ns * max_replicas(own) > _MAX_TIMER_EVENTS * delay_ns(settings.mtbf):
+        if settings.mtbf and horizon_ns * max_replicas(fleet) > _MAX_TIMER_EVENTS * delay_ns(settings.mtbf):
             raise InputError(f"--mtbf makes over {_MAX_TIMER_EVENTS:,} crashes in this run. Raise it.")

@@ -9,21 +9,24 @@ from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.request import Request
 from testbed.results.records import ReplicaLog
-from testbed.sim.drafts import Acceptance
+from testbed.sim.drafts import SimulatedDrafter
 
-_NO_SURPRISES = ModelRunnerOutput()
+_NO_STOPS = ModelRunnerOutput()
 
 
 class Pipeline:
+    """Keeps the time at which each pipeline stage is next free."""
+
     def __init__(self, cost: StepCost, stages: int) -> None:
         self._cost = cost
         self._free_ns = [0] * stages
 
     def enter(self, plans: Sequence[SchedulerOutput], now_ns: int) -> tuple[int, int]:
-        """When a step enters the first stage and leaves the last. A stage that has to wait is a bubble."""
+        """Puts a step, with a plan for each rank, through the stages. Returns when it starts and when it ends."""
         free_ns = self._free_ns
         start_ns = end_ns = max(now_ns, free_ns[0])
         for stage, duration_ns in enumerate(self._cost.stages_ns(plans, len(free_ns))):
+            # A stage that has to wait for the one before it has a bubble.
             end_ns = free_ns[stage] = max(end_ns, free_ns[stage]) + duration_ns
         return start_ns, end_ns
 
@@ -40,14 +43,14 @@ class SimulatedEngine(ABC):
         logs: Sequence[ReplicaLog],
         cost: StepCost,
         on_finish: Callable[[int, Request], None],
-        acceptance: Acceptance,
+        drafter: SimulatedDrafter,
     ) -> None:
         """`on_finish` gets the rank and the request."""
         self.schedulers = schedulers
         self._logs = logs
-        self._acceptance = acceptance
+        self._drafter = drafter
         # When the open turn began. In an open turn a step has ended, and the next is not planned yet.
-        self.turn_ns: int | None = None
+        self.turn_start_ns: int | None = None
         self._cost = cost
         self._on_finish = on_finish
         # When each step in flight ends.
@@ -57,6 +60,7 @@ class SimulatedEngine(ABC):
 
     @property
     def planned_until_ns(self) -> int:
+        """When the last step in flight ends, or 0."""
         return self._ends_ns[-1] if self._ends_ns else 0
 
     @abstractmethod
@@ -65,37 +69,40 @@ class SimulatedEngine(ABC):
 
     @abstractmethod
     def next_change_ns(self) -> int | None:
-        """No request ends before this, unless one is added or aborted. Call it after this instant's arrivals."""
+        """Returns a time before which no request ends unless one is added or aborted, or None if the engine is idle.
+
+        It may plan the open turn, so call it after this instant's arrivals.
+        """
 
     def add(self, rank: int, request: Request, now_ns: int) -> None:
         if not self.schedulers[rank].add(request, now_ns):
             self._on_finish(rank, request)
         elif not self._ends_ns:
-            self.turn_ns = now_ns
+            self.turn_start_ns = now_ns
 
     def free_held_blocks(self, rank: int, request: Request, now_ns: int) -> None:
         self.schedulers[rank].free_held_blocks(request)
         if not self._ends_ns:
-            self.turn_ns = now_ns
+            self.turn_start_ns = now_ns
 
     def receive_kv(self, rank: int, request: Request, now_ns: int) -> None:
         self.schedulers[rank].receive_kv(request)
         if not self._ends_ns:
-            self.turn_ns = now_ns
+            self.turn_start_ns = now_ns
 
     def abort(self, rank: int, request: Request, now_ns: int) -> None:
-        """An engine reads its input between steps, so the request ends when the present step does."""
+        """Ends a request when the present step does, since an engine reads its input between steps."""
         self._aborts.append((rank, request))
-        if self.turn_ns == now_ns or not self._ends_ns:
-            self.turn_ns = now_ns
+        if self.turn_start_ns == now_ns or not self._ends_ns:
+            self.turn_start_ns = now_ns
             self._apply_aborts(now_ns)
 
     def _complete(self, rank: int, now_ns: int) -> None:
+        """Completes a rank's oldest step in flight."""
         scheduler = self.schedulers[rank]
         plan = scheduler.in_flight[0]
-        for request in scheduler.update_from_output(
-            plan, self._acceptance.outcome(plan) if scheduler.config.draft_tokens else _NO_SURPRISES, now_ns
-        ):
+        output = self._drafter.verify(plan) if scheduler.config.draft_tokens else _NO_STOPS
+        for request in scheduler.update_from_output(plan, output, now_ns):
             self._on_finish(rank, request)
 
     def _apply_aborts(self, now_ns: int) -> None:

@@ -11,17 +11,17 @@ from testbed.policy.failover import Failover
 from testbed.policy.kv_cache.keys import PrefixKeys
 from testbed.policy.oracle import OracleTrace
 from testbed.results.records import CRASHED, QUEUE_FULL, RATE_LIMITED, REJECTED, TIMED_OUT, ReplicaLog
-from testbed.sim.attempt import Attempt
+from testbed.sim.attempt import Attempt, Failure
 from testbed.sim.fleet import SimFleet
 from testbed.sim.timeline import Timeline
 from testbed.workload.client import Client
 
 _REQUESTS_PER_PROGRESS_REPORT = 1024
-_MAX_DOUBLINGS = 6
+_MAX_BACKOFF_DOUBLINGS = 6
 
 
 class Gateway:
-    """Every attempt is settled once, and only a request's last attempt is recorded."""
+    """Takes the client's requests to a fleet. Every attempt is settled once, and only a request's last is recorded."""
 
     def __init__(
         self,
@@ -33,14 +33,17 @@ class Gateway:
         progress: Callable[[int], None] | None,
     ) -> None:
         """`fleet` is the one whose replicas finish requests."""
+        # For requests that end outside any replica.
         self.log = ReplicaLog(-1)
+        # When the latest request ended.
         self.last_ns = 0
         # Takes an attempt into the cluster. Returns False if its queue is full.
         self.forward: Callable[[Attempt, int, QueueLimit], bool] = fleet.dispatch
-        # Hears of an attempt that is settled while it has a leg.
-        self.abandon: Callable[[Attempt, int], None] | None = None
+        # Under disaggregation, called for an attempt that is settled while it has a prefill.
+        self.drop_prefill: Callable[[Attempt, int], None] | None = None
         self.front_end_ns = fleet.servers[0].replica_spec.cost.front_end_ns
-        fleet.on_finish, fleet.on_crash = self._finished, self._crashed
+        fleet.on_finish = self._on_finish
+        fleet.on_crash = self._on_crash
         self._client = client
         self._settings = settings
         self._timeline = timeline
@@ -52,16 +55,19 @@ class Gateway:
         self._rate_limit = RateLimit.of(settings)
         self._queue_limit = QueueLimit(settings.max_queue)
         self._failover = Failover()
-        self._answered = 0
+        self._num_answered = 0
         # When the latest request was sent, and when it is through the front end.
-        self._latest = 0, 0
+        self._last_sent_ns = self._last_arrival_ns = 0
+        # When the client's next send is scheduled.
         self._send_ns: int | None = None
 
     @property
     def done(self) -> bool:
-        return self._answered == self._client.count
+        """Whether every request has ended."""
+        return self._num_answered == self._client.count
 
-    def await_send(self) -> None:
+    def schedule_next_send(self) -> None:
+        """Sets an event for the client's next request, unless one is set for that time."""
         send_ns = self._client.next_send_ns()
         if send_ns is not None and send_ns != self._send_ns:
             self._send_ns = send_ns
@@ -83,9 +89,9 @@ class Gateway:
             attempt.resends, other_replica_serves=fleet.is_serving, stream_has_begun=attempt.output_tokens > 0
         ):
             return False
-        attempt.settled = attempt.retried = True
-        if attempt.leg and self.abandon:
-            self.abandon(attempt, now_ns)
+        attempt.settled = attempt.superseded = True
+        if attempt.prefill and self.drop_prefill:
+            self.drop_prefill(attempt, now_ns)
         self._withdraw(attempt, now_ns)
         copy = attempt.resent_as = self._new_attempt(attempt.id, attempt.number)
         copy.resends = attempt.resends + 1
@@ -116,21 +122,27 @@ class Gateway:
             self._submit(self._client.send(now_ns), 1, now_ns)
             if self._progress and self._client.sent % _REQUESTS_PER_PROGRESS_REPORT == 1:
                 self._progress(self._client.sent)
-        self.await_send()
+        self.schedule_next_send()
 
     def _submit(self, index: int, number: int, now_ns: int) -> None:
+        """Starts a client's attempt, which first passes through the front end."""
         attempt = self._new_attempt(index, number)
         if self._timeout_ns:
             self._timeline.at(now_ns + self._timeout_ns, partial(self.end, attempt, TIMED_OUT))
-        if front_end_ns := self.front_end_ns(attempt.prompt_tokens):
-            # Requests sent together keep their order, or a burst would be served shortest first under any policy.
-            sent_ns, arrives_ns = self._latest
-            self._latest = now_ns, max(now_ns + front_end_ns, arrives_ns if sent_ns == now_ns else 0)
-            self._timeline.at(self._latest[1], partial(self._arrive, attempt))
-        else:
+        front_end_ns = self.front_end_ns(attempt.prompt_tokens)
+        if not front_end_ns:
             self._arrive(attempt, now_ns)
+            return
+        arrival_ns = now_ns + front_end_ns
+        if now_ns == self._last_sent_ns:
+            # Requests sent together keep their order, or a burst would be served shortest first under any policy.
+            arrival_ns = max(arrival_ns, self._last_arrival_ns)
+        self._last_sent_ns = now_ns
+        self._last_arrival_ns = arrival_ns
+        self._timeline.at(arrival_ns, partial(self._arrive, attempt))
 
     def _arrive(self, attempt: Attempt, now_ns: int) -> None:
+        """Lets an attempt in, unless admission control rejects it."""
         if attempt.settled:
             return
         attempt.arrival_ns = now_ns
@@ -138,8 +150,10 @@ class Gateway:
             self.end(attempt, RATE_LIMITED, now_ns)
         elif not self.forward(attempt, now_ns, self._queue_limit):
             self.end(attempt, QUEUE_FULL, now_ns)
-        elif (abort_ns := self._client.workload.abort_delay_ns(attempt.id)) >= 0:
-            self._timeline.at(now_ns + abort_ns, partial(self._cancel, attempt))
+        else:
+            abort_ns = self._client.workload.abort_delay_ns(attempt.id)
+            if abort_ns >= 0:
+                self._timeline.at(now_ns + abort_ns, partial(self._cancel, attempt))
 
     def _cancel(self, attempt: Attempt, now_ns: int) -> None:
         """Aborts an attempt whose client has disconnected, if a scheduler has it."""
@@ -148,42 +162,43 @@ class Gateway:
             attempt.cancelled = True
             attempt.server.abort(attempt, now_ns)
 
-    def _finished(self, log: ReplicaLog, attempt: Attempt) -> None:
+    def _on_finish(self, log: ReplicaLog, attempt: Attempt) -> None:
         if not attempt.settled:
             self._settle(attempt, None, attempt.finish_ns)
         self._record(log, attempt)
 
-    def _crashed(self, log: ReplicaLog, attempt: Attempt, now_ns: int) -> None:
+    def _on_crash(self, log: ReplicaLog, attempt: Attempt, now_ns: int) -> None:
         if not attempt.settled and not self.fail_over(attempt, self._fleet, now_ns):
             self._settle(attempt, CRASHED, now_ns)
         self._record(log, attempt)
 
     def _settle(self, attempt: Attempt, ending: int | None, now_ns: int) -> None:
+        """Schedules a retry, or else answers the client. `ending` is None if the scheduler ended the attempt."""
         attempt.settled = True
-        if attempt.leg and self.abandon:
-            self.abandon(attempt, now_ns)
+        if attempt.prefill and self.drop_prefill:
+            self.drop_prefill(attempt, now_ns)
         if ending is not None:
-            attempt.verdict = ending, now_ns
+            attempt.failure = Failure(ending, now_ns)
             if attempt.number <= self._settings.retries and ending != REJECTED:
-                attempt.retried = True
-                wait_ns = self._backoff_ns << min(attempt.number - 1, _MAX_DOUBLINGS)
+                attempt.superseded = True
+                wait_ns = self._backoff_ns << min(attempt.number - 1, _MAX_BACKOFF_DOUBLINGS)
                 self._timeline.at(now_ns + wait_ns, partial(self._submit, attempt.id, attempt.number + 1))
                 return
-        self._answered += 1
+        self._num_answered += 1
         self.last_ns = now_ns
         if self._future:
             self._future.passed(attempt.id)
         self._client.finished(attempt, now_ns)
         if self._client.listens:
-            self.await_send()
+            self.schedule_next_send()
 
     def _record(self, log: ReplicaLog, attempt: Attempt) -> None:
-        if attempt.retried:
+        if attempt.superseded:
             return
         ending = None
-        if attempt.verdict:
-            ending, attempt.finish_ns = attempt.verdict
-        if attempt.prefilled:
-            attempt.first_admitted_ns, attempt.cached_tokens, preemptions = attempt.prefilled
+        if attempt.failure:
+            ending, attempt.finish_ns = attempt.failure
+        if attempt.prefill_stats:
+            attempt.first_admitted_ns, attempt.cached_tokens, preemptions = attempt.prefill_stats
             attempt.preemptions += preemptions
         log.finished(attempt, ending, attempt.number)

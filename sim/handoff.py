@@ -5,7 +5,7 @@ from functools import partial
 from testbed.policy.admission.queue_limit import QueueLimit
 from testbed.policy.request import FinishReason, OffloadedKV
 from testbed.results.records import CRASHED, QUEUE_FULL, REJECTED, ReplicaLog
-from testbed.sim.attempt import Attempt
+from testbed.sim.attempt import Attempt, PrefillStats
 from testbed.sim.fleet import SimFleet
 from testbed.sim.gateway import Gateway
 from testbed.sim.links import Links, Transfer
@@ -19,24 +19,31 @@ class Handoff:
     blocks until they have been pulled, so a full decode pool or a slow link holds up prefills too.
     """
 
-    def __init__(self, gateway: Gateway, prefill: SimFleet, decode: SimFleet, links: Links, timeline: Timeline) -> None:
+    def __init__(
+        self, gateway: Gateway, prefill_fleet: SimFleet, decode_fleet: SimFleet, links: Links, timeline: Timeline
+    ) -> None:
+        """Puts itself between the gateway and the two fleets."""
         self._gateway = gateway
-        self._prefill = prefill
-        self._decode = decode
+        self._prefill_fleet = prefill_fleet
+        self._decode_fleet = decode_fleet
         self._links = links
         self._timeline = timeline
-        self._queue_limit = QueueLimit(decode.settings.max_queue)
-        gateway.forward, gateway.abandon = self._begin, self._drop_leg
-        prefill.on_finish, prefill.on_crash = self._prefilled, self._crashed
-        decode.on_admit, decode.on_pull = self._drop_leg, self._pull
+        self._queue_limit = QueueLimit(decode_fleet.settings.max_queue)
+        gateway.forward = self._start_prefill
+        gateway.drop_prefill = self._drop_prefill
+        prefill_fleet.on_finish = self._on_prefilled
+        prefill_fleet.on_crash = self._on_prefill_crash
+        decode_fleet.on_admit = self._drop_prefill
+        decode_fleet.on_pull = self._pull
 
-    def _begin(self, attempt: Attempt, now_ns: int, queue_limit: QueueLimit) -> bool:
-        leg = attempt.leg = Attempt(
+    def _start_prefill(self, attempt: Attempt, now_ns: int, queue_limit: QueueLimit) -> bool:
+        """Sends the prompt to a prefill replica, as a request for one token. Returns False if its queue is full."""
+        prefill = attempt.prefill = Attempt(
             attempt.id,
             attempt.prompt_tokens,
-            1,
-            attempt.keys,
-            attempt.priority,
+            max_tokens=1,
+            keys=attempt.keys,
+            priority=attempt.priority,
             tenant=attempt.tenant,
             session=attempt.session,
             limits=attempt.limits,
@@ -44,52 +51,60 @@ class Handoff:
             keeps_blocks=True,
             parent=attempt,
         )
-        leg.arrival_ns = attempt.arrival_ns
-        return self._prefill.dispatch(leg, now_ns, queue_limit)
+        prefill.arrival_ns = attempt.arrival_ns
+        return self._prefill_fleet.dispatch(prefill, now_ns, queue_limit)
 
-    def _prefilled(self, log: ReplicaLog, leg: Attempt) -> None:
-        if (attempt := leg.parent) is None:
-            self._timeline.at(leg.finish_ns + 1, partial(self._release, leg))
-        elif leg.finish_reason is FinishReason.REJECTED:
-            self._gateway.end(attempt, REJECTED, leg.finish_ns)
+    def _on_prefilled(self, log: ReplicaLog, prefill: Attempt) -> None:
+        attempt = prefill.parent
+        if attempt is None:
+            # Its attempt has ended meanwhile.
+            self._timeline.at(prefill.finish_ns + 1, partial(self._release, prefill))
+        elif prefill.finish_reason is FinishReason.REJECTED:
+            self._gateway.end(attempt, REJECTED, prefill.finish_ns)
         else:
-            attempt.prefilled = leg.first_admitted_ns, leg.cached_tokens, leg.preemptions
-            self._timeline.at(leg.finish_ns, partial(self._hand_over, attempt))
+            attempt.prefill_stats = PrefillStats(prefill.first_admitted_ns, prefill.cached_tokens, prefill.preemptions)
+            self._timeline.at(prefill.finish_ns, partial(self._hand_over, attempt))
 
     def _hand_over(self, attempt: Attempt, now_ns: int) -> None:
         if not attempt.settled:
             attempt.parked = OffloadedKV(attempt.prompt_tokens - 1, is_remote=self._links.wiring.takes_time)
-            if not self._decode.dispatch(attempt, now_ns, self._queue_limit):
+            if not self._decode_fleet.dispatch(attempt, now_ns, self._queue_limit):
                 self._gateway.end(attempt, QUEUE_FULL, now_ns)
 
     def _pull(self, attempt: Attempt, cached_tokens: int, now_ns: int) -> None:
-        leg = attempt.leg
-        if leg and leg.server and attempt.server:
+        """Starts the transfer of the KV that a decode replica lacks."""
+        prefill = attempt.prefill
+        if prefill and prefill.server and attempt.server:
             transfer = Transfer(
                 tokens=attempt.prompt_tokens - cached_tokens,
                 asked_ns=now_ns,
-                prefill_ns=leg.finish_ns - leg.first_admitted_ns,
+                prefill_ns=prefill.finish_ns - prefill.first_admitted_ns,
                 is_wanted=lambda: not attempt.settled,
-                on_arrival=partial(self._arrived, attempt),
+                on_arrival=partial(self._on_kv_arrived, attempt),
             )
-            self._links.send(transfer, leg.server.id + leg.rank, attempt.server.id + attempt.rank)
+            self._links.send(transfer, prefill.server.id + prefill.rank, attempt.server.id + attempt.rank)
 
-    def _arrived(self, attempt: Attempt, now_ns: int) -> None:
+    def _on_kv_arrived(self, attempt: Attempt, now_ns: int) -> None:
         if attempt.server and not attempt.settled:
-            self._drop_leg(attempt, now_ns)
+            self._drop_prefill(attempt, now_ns)
             attempt.server.receive_kv(attempt, now_ns)
 
-    def _crashed(self, log: ReplicaLog, leg: Attempt, now_ns: int) -> None:
-        if leg.parent and not self._gateway.fail_over(leg.parent, self._prefill, now_ns):
-            self._gateway.end(leg.parent, CRASHED, now_ns)
+    def _on_prefill_crash(self, log: ReplicaLog, prefill: Attempt, now_ns: int) -> None:
+        if prefill.parent and not self._gateway.fail_over(prefill.parent, self._prefill_fleet, now_ns):
+            self._gateway.end(prefill.parent, CRASHED, now_ns)
 
-    def _drop_leg(self, attempt: Attempt, now_ns: int) -> None:
-        if leg := attempt.leg:
-            attempt.leg = leg.parent = None
-            self._prefill.unrouted.pop(leg, None)
+    def _drop_prefill(self, attempt: Attempt, now_ns: int) -> None:
+        """Lets go of an attempt's prefill, whose KV has been pulled or is no longer wanted."""
+        if prefill := attempt.prefill:
+            attempt.prefill = prefill.parent = None
+            self._prefill_fleet.unrouted.pop(prefill, None)
             # The prefill replica may have planned its step for this instant already.
-            self._timeline.at(now_ns + 1, partial(self._release, leg))
+            self._timeline.at(now_ns + 1, partial(self._release, prefill))
 
-    def _release(self, leg: Attempt, now_ns: int) -> None:
-        if leg.server:
-            (leg.server.free_held_blocks if leg.finish_reason else leg.server.abort)(leg, now_ns)
+    def _release(self, prefill: Attempt, now_ns: int) -> None:
+        if not prefill.server:
+            return
+        if prefill.finish_reason:
+            prefill.server.free_held_blocks(prefill, now_ns)
+        else:
+            prefill.server.abort(prefill, now_ns)

@@ -12,14 +12,17 @@ from testbed.sim.drafts import Drafting
 
 @dataclass(frozen=True, eq=False)
 class ReplicaSpec:
+    """Describes replicas that are alike."""
+
     config: EngineConfig
     cost: StepCost
     # Makes the policies of the replica with a given id.
     policies: Callable[[int], Policies]
-    # How many there are at the start, and how many in a row step together.
+    # How many there are at the start.
     replicas: int = 1
+    # How many in a row step together, because they share experts.
     lockstep: int = 1
     device: str = ""
     drafting: Drafting = field(default_factory=Drafting)
-    # Gives a replica that starts its second KV tier.
+    # Returns the second KV tier for a replica that starts.
     tier: Callable[[], PrefixStore | None] = lambda: None

@@ -5,23 +5,24 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import partial
-from typing import Any, Protocol, cast
+from typing import Protocol, cast
 
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.request import Request
 from testbed.policy.routers.base import ReplicaView
 from testbed.results.records import Period, ReplicaLog
 from testbed.sim.attempt import Attempt
-from testbed.sim.drafts import Acceptance
+from testbed.sim.drafts import SimulatedDrafter
 from testbed.sim.engines import SimulatedEngine
-from testbed.sim.lockstep import Lockstep
+from testbed.sim.lockstep import LockstepEngine
 from testbed.sim.replica_spec import ReplicaSpec
 from testbed.sim.single_rank import SingleRankEngine
 from testbed.sim.timeline import COMPLETE, PLAN, TIME_SHIFT, Timeline
 
 
-class State(StrEnum):
+class ServerState(StrEnum):
+    """Only a server that is serving gets new requests. One that is draining finishes those that it has."""
+
     STARTING = "starting"
     SERVING = "serving"
     DRAINING = "draining"
@@ -37,7 +38,7 @@ class SimContext:
     seed: int
     # With False every step is taken singly, for the same result.
     skip: bool
-    # Whether anybody must hear of an engine's changes on time. If not, it catches up when it is next read.
+    # Whether anything depends on an engine's changes as they happen. If not, it catches up when it is next read.
     watched: bool
     # Whether servers may crash or drain, and so must know their requests.
     elastic: bool
@@ -45,13 +46,15 @@ class SimContext:
     tally: Counter[str] = field(default_factory=Counter)
 
 
-class Owner(Protocol):
-    """The fleet that a server is part of."""
+class FleetCallbacks(Protocol):
+    """What a server calls on the fleet that it is part of."""
 
+    # An attempt has ended in a scheduler, or was lost in a crash at the given time.
     on_finish: Callable[[ReplicaLog, Attempt], None]
     on_crash: Callable[[ReplicaLog, Attempt, int], None]
+    # An attempt has joined a step, at the given time.
     on_admit: Callable[[Attempt, int], None] | None
-    # Hears that an attempt with so many cached tokens needs the rest of its KV.
+    # An attempt with so many cached tokens needs the rest of its KV, at the given time.
     on_pull: Callable[[Attempt, int, int], None] | None
     reads_backlog: bool
 
@@ -59,206 +62,270 @@ class Owner(Protocol):
         self, view: ReplicaView, running: int, waiting: int, kv_usage: float, backlog: int, now_ns: int
     ) -> None: ...
 
-    def regroup(self, now_ns: int) -> None: ...
+    def on_state_change(self, now_ns: int) -> None: ...
+
+
+@dataclass(slots=True)
+class _LastReport:
+    """What the router was last told of one rank."""
+
+    scheduler: Scheduler
+    view: ReplicaView
+    running: int = 0
+    waiting: int = 0
+    backlog: int = 0
+    kv_usage: float = 0.0
 
 
 class SimServer:
-    """It keeps its ids and its logs when it restarts, and gets new schedulers."""
+    """Runs one engine, of one replica or of several in lockstep. A restart keeps its ids and logs, and nothing else."""
 
     engine: SimulatedEngine
 
-    def __init__(self, replica_spec: ReplicaSpec, owner: Owner, world: SimContext) -> None:
+    def __init__(self, replica_spec: ReplicaSpec, fleet: FleetCallbacks, context: SimContext) -> None:
         self.replica_spec = replica_spec
-        self.id: int = world.servers[-1].logs[-1].replica + 1 if world.servers else 0
+        # The id of its first replica. Any further ranks have the next ones.
+        self.id: int = 0
+        if context.servers:
+            self.id = context.servers[-1].logs[-1].replica + 1
         self.logs: list[ReplicaLog] = [ReplicaLog(self.id + rank) for rank in range(replica_spec.lockstep)]
         self.views: list[ReplicaView] = []
-        self.state = State.STOPPED
-        # What to do once it has drained.
-        self.then: Callable[[int], None] | None = None
+        self.state = ServerState.STOPPED
+        self._on_drained: Callable[[int], None] | None = None
         # Whether it is draining for a restart.
         self.restarting = False
-        world.servers.append(self)
-        self._owner = owner
-        self._world = world
-        self._changes: list[tuple[State, int]] = []
-        self._acceptance = Acceptance(replica_spec.drafting, f"drafts {world.seed} {self.id}", world.tally)
-        self._open: dict[Attempt, None] = {}
-        self._timeline = world.timeline
-        self._timeline.bells[self.id] = self._ring
+        context.servers.append(self)
+        self._fleet = fleet
+        self._context = context
+        self._state_changes: list[tuple[ServerState, int]] = []
+        self._drafter = SimulatedDrafter(replica_spec.drafting, f"drafts {context.seed} {self.id}", context.tally)
+        # The attempts that it has. They are listed only if servers may crash or drain.
+        self._attempts: dict[Attempt, None] = {}
+        self._timeline = context.timeline
+        self._timeline.alarm_handlers[self.id] = self._on_alarm
         # The moment of its one alarm: the next at which a request may be admitted, be preempted or end.
         self._alarm = -1
-        # For each rank, its scheduler, its view, and its last report: running, waiting, backlog and KV use.
-        self._reported: list[list[Any]] = []
+        self._last_reports: list[_LastReport] = []
         # The time that it has had requests, less the present time if it has any now.
         self._busy_ns = 0
-        self._busy = self._heard_of_ends = False
+        self._busy = self._has_unreported_finishes = False
 
     @property
     def is_up(self) -> bool:
-        return self.state in (State.SERVING, State.DRAINING)
+        return self.state in (ServerState.SERVING, ServerState.DRAINING)
 
     def busy_ns(self, now_ns: int) -> int:
-        return self._busy_ns + self._busy * now_ns
+        """Returns for how long it has had any request."""
+        if self._busy:
+            return self._busy_ns + now_ns
+        return self._busy_ns
 
     def periods(self, end_ns: int) -> list[Period]:
-        ends_ns = [min(end_ns, time_ns) for _, time_ns in self._changes[1:]] + [end_ns]
-        return [
-            Period(log.replica, state.value, from_ns, to_ns)
-            for log in self.logs
-            for (state, from_ns), to_ns in zip(self._changes, ends_ns, strict=True)
-            if state is not State.STOPPED and from_ns < to_ns
-        ]
+        """Returns the states that each of its replicas was in up to `end_ns`, other than stopped."""
+        ends_ns = [min(end_ns, time_ns) for _, time_ns in self._state_changes[1:]] + [end_ns]
+        periods = []
+        for log in self.logs:
+            for (state, from_ns), to_ns in zip(self._state_changes, ends_ns, strict=True):
+                if state is not ServerState.STOPPED and from_ns < to_ns:
+                    periods.append(Period(log.replica, state.value, from_ns, to_ns))
+        return periods
 
-    def enter(self, state: State, now_ns: int) -> None:
-        self.state, self.then = state, None
-        self._changes.append((state, now_ns))
+    def enter(self, state: ServerState, now_ns: int) -> None:
+        """Changes its state at once, and tells the fleet."""
+        self.state = state
+        self._on_drained = None
+        self._state_changes.append((state, now_ns))
         if not self.is_up:
             self._alarm = -1
             self._set_busy(False, now_ns)
-        self._owner.regroup(now_ns)
+        self._fleet.on_state_change(now_ns)
 
     def start(self, delay_ns: int, now_ns: int) -> None:
-        self.enter(State.STARTING, now_ns)
-        changes = len(self._changes)
-        # Steps that were cut off are in the log, whose times must not go back.
-        ready_ns = max(now_ns + delay_ns, self.engine.planned_until_ns if self.views else 0)
-        self._timeline.at(ready_ns, lambda at: self.boot(at) if len(self._changes) == changes else None)
+        """Boots after a delay, unless its state has changed again by then."""
+        self.enter(ServerState.STARTING, now_ns)
+        num_changes = len(self._state_changes)
+        ready_ns = now_ns + delay_ns
+        if self.views:
+            # Steps that were cut off are in the log, whose times must not go back.
+            ready_ns = max(ready_ns, self.engine.planned_until_ns)
+
+        def boot_if_still_starting(at_ns: int) -> None:
+            if len(self._state_changes) == num_changes:
+                self.boot(at_ns)
+
+        self._timeline.at(ready_ns, boot_if_still_starting)
 
     def boot(self, now_ns: int) -> None:
         """Starts serving, with an empty cache."""
-        replica_spec, world = self.replica_spec, self._world
+        spec = self.replica_spec
         schedulers = [
-            Scheduler(
-                replica_spec.config, replica_spec.policies(log.replica), tier=replica_spec.tier(), tally=world.tally
-            )
+            Scheduler(spec.config, spec.policies(log.replica), tier=spec.tier(), tally=self._context.tally)
             for log in self.logs
         ]
         if self.views:
+            # After a restart the steps go on counting, since the logs do.
             for new, old in zip(schedulers, self.engine.schedulers, strict=True):
                 new.step = old.step
-        kind = Lockstep if replica_spec.lockstep > 1 else partial(SingleRankEngine, skip=world.skip)
-        self.engine = kind(schedulers, self.logs, replica_spec.cost, self._finished, self._acceptance)
-        self.views = [ReplicaView(log.replica, replica_spec.config, replica_spec.device) for log in self.logs]
-        self._reported = [[*each, 0, 0, 0, 0.0] for each in zip(schedulers, self.views, strict=True)]
-        self.enter(State.SERVING, now_ns)
+        parts = schedulers, self.logs, spec.cost, self._on_finish, self._drafter
+        if spec.lockstep > 1:
+            self.engine = LockstepEngine(*parts)
+        else:
+            self.engine = SingleRankEngine(*parts, skip=self._context.skip)
+        self.views = [ReplicaView(log.replica, spec.config, spec.device) for log in self.logs]
+        self._last_reports = [
+            _LastReport(scheduler, view) for scheduler, view in zip(schedulers, self.views, strict=True)
+        ]
+        self.enter(ServerState.SERVING, now_ns)
 
-    def drain(self, then: Callable[[int], None], now_ns: int) -> None:
-        """Takes no more requests, and calls `then` when it has none."""
-        self.enter(State.DRAINING, now_ns)
-        self.then = then
+    def drain(self, on_drained: Callable[[int], None], now_ns: int) -> None:
+        """Takes no more requests, and calls `on_drained` when it has none."""
+        self.enter(ServerState.DRAINING, now_ns)
+        self._on_drained = on_drained
         self._report(now_ns)
 
     def crash(self, restart_ns: int, now_ns: int) -> None:
+        """Loses all its requests. It starts again after `restart_ns`, or if it was draining, counts as drained."""
         self.engine.advance(now_ns)
-        lost, self._open, then = self._open, {}, self.then
+        lost = self._attempts
+        self._attempts = {}
         for attempt in lost:
             if not attempt.finish_reason:
                 self.engine.schedulers[attempt.rank].abort(attempt, now_ns)
             attempt.server = None
-        if then:
-            then(now_ns)
+        if self._on_drained:
+            self._on_drained(now_ns)
         else:
             self.start(restart_ns, now_ns)
         for attempt in lost:
-            self._owner.on_crash(self.logs[attempt.rank], attempt, now_ns)
+            self._fleet.on_crash(self.logs[attempt.rank], attempt, now_ns)
 
     def add(self, rank: int, attempt: Attempt, now_ns: int) -> None:
         self.engine.advance(now_ns)
-        attempt.server, attempt.rank = self, rank
-        if self._world.elastic:
-            self._open[attempt] = None
+        attempt.server = self
+        attempt.rank = rank
+        if self._context.elastic:
+            self._attempts[attempt] = None
         self.engine.add(rank, attempt, now_ns)
-        self._disturbed(now_ns)
+        self._on_input(now_ns)
 
     def abort(self, attempt: Attempt, now_ns: int) -> None:
         self.engine.advance(now_ns)
         if not attempt.finish_reason:
             self.engine.abort(attempt.rank, attempt, now_ns)
-            self._disturbed(now_ns)
+            self._on_input(now_ns)
 
-    def free_held_blocks(self, leg: Attempt, now_ns: int) -> None:
+    def free_held_blocks(self, prefill: Attempt, now_ns: int) -> None:
         self.engine.advance(now_ns)
-        self.engine.free_held_blocks(leg.rank, leg, now_ns)
-        self._forget(leg)
+        self.engine.free_held_blocks(prefill.rank, prefill, now_ns)
+        self._forget(prefill)
         # Its KV use has fallen although no count has changed, so the last report must not stand.
-        self._reported[leg.rank][2] = -1
-        self._disturbed(now_ns)
+        self._last_reports[prefill.rank].running = -1
+        self._on_input(now_ns)
 
     def receive_kv(self, attempt: Attempt, now_ns: int) -> None:
         self.engine.advance(now_ns)
         if not attempt.finish_reason:
             self.engine.receive_kv(attempt.rank, attempt, now_ns)
-            self._disturbed(now_ns)
+            self._on_input(now_ns)
 
-    def _finished(self, rank: int, request: Request) -> None:
-        attempt, self._heard_of_ends = cast(Attempt, request), True
+    def _on_finish(self, rank: int, request: Request) -> None:
+        attempt = cast(Attempt, request)
+        self._has_unreported_finishes = True
         if not (attempt.keeps_blocks and attempt in self.engine.schedulers[rank].held):
             self._forget(attempt)
-        self._owner.on_finish(self.logs[rank], attempt)
+        self._fleet.on_finish(self.logs[rank], attempt)
 
     def _forget(self, attempt: Attempt) -> None:
         attempt.server = None
-        if self._open:
-            del self._open[attempt]
+        if self._attempts:
+            del self._attempts[attempt]
 
-    def _disturbed(self, now_ns: int) -> None:
-        if self._world.watched:
-            if self.engine.turn_ns is not None:
-                self._set_alarm((now_ns << TIME_SHIFT) + PLAN + self.id)
-            elif (change_ns := self.engine.next_change_ns()) is not None:
+    def _on_input(self, now_ns: int) -> None:
+        """Moves the alarm and reports the load, after something from outside has changed the engine."""
+        if not self._context.watched:
+            return
+        if self.engine.turn_start_ns is not None:
+            self._set_alarm((now_ns << TIME_SHIFT) + PLAN + self.id)
+        else:
+            change_ns = self.engine.next_change_ns()
+            if change_ns is not None:
                 self._set_alarm((change_ns << TIME_SHIFT) + COMPLETE + self.id)
-            self._report(now_ns)
+        self._report(now_ns)
 
     def _set_alarm(self, moment: int) -> None:
         if moment != self._alarm:
             self._alarm = moment
             heapq.heappush(self._timeline.alarms, moment)
 
-    def _ring(self, moment: int) -> None:
+    def _on_alarm(self, moment: int) -> None:
+        """Completes the steps that end now, and plans the next ones once everything else at this instant is done."""
         if moment != self._alarm:
+            # The alarm has been moved since.
             return
-        engine, timeline, now_ns = self.engine, self._timeline, moment >> TIME_SHIFT
+        engine = self.engine
+        timeline = self._timeline
+        now_ns = moment >> TIME_SHIFT
         if not moment & PLAN:
             engine.advance(now_ns)
-            if self._heard_of_ends:
+            if self._has_unreported_finishes:
                 self._report(now_ns)
                 if moment != self._alarm:
                     return
             moment += PLAN
+            # It plans straight away unless something else comes first.
             if timeline.next_event < moment or (timeline.alarms and timeline.alarms[0] < moment):
                 self._set_alarm(moment)
                 return
-        if (change_ns := engine.next_change_ns()) is None:
+
+        change_ns = engine.next_change_ns()
+        if change_ns is None:
             self._alarm = -1
         else:
             self._alarm = (change_ns << TIME_SHIFT) + COMPLETE + self.id
             heapq.heappush(timeline.alarms, self._alarm)
-        if on_admit := self._owner.on_admit:
-            for chunk in (c for scheduler in engine.schedulers for plan in scheduler.in_flight for c in plan.admitted):
-                on_admit(cast(Attempt, chunk.request), now_ns)
-        if on_pull := self._owner.on_pull:
-            for scheduler in engine.schedulers:
-                for request, cached_tokens in scheduler.take_pulls():
-                    on_pull(cast(Attempt, request), cached_tokens, now_ns)
+        if self._fleet.on_admit or self._fleet.on_pull:
+            self._announce_admissions(now_ns)
         self._report(now_ns)
 
+    def _announce_admissions(self, now_ns: int) -> None:
+        """Tells a decode fleet which attempts have joined a step, and which wait for their KV."""
+        if on_admit := self._fleet.on_admit:
+            for scheduler in self.engine.schedulers:
+                for plan in scheduler.in_flight:
+                    for chunk in plan.admitted:
+                        on_admit(cast(Attempt, chunk.request), now_ns)
+        if on_pull := self._fleet.on_pull:
+            for scheduler in self.engine.schedulers:
+                for request, cached_tokens in scheduler.take_pulls():
+                    on_pull(cast(Attempt, request), cached_tokens, now_ns)
+
     def _report(self, now_ns: int) -> None:
-        self._heard_of_ends = False
-        for last in self._reported:
-            scheduler, view, running, waiting, backlog, kv_usage = last
-            if waiting != scheduler.num_waiting or running != len(scheduler.running):
-                running, waiting, kv_usage = len(scheduler.running), scheduler.num_waiting, scheduler.kv_usage
-                backlog = scheduler.backlog if self._owner.reads_backlog else 0
-                last[2:] = running, waiting, backlog, kv_usage
-                self._owner.report(view, running, waiting, kv_usage, backlog, now_ns)
+        """Tells the router of each rank whose counts or backlog have changed, and ends a drain that is complete."""
+        self._has_unreported_finishes = False
+        for last in self._last_reports:
+            scheduler = last.scheduler
+            running = len(scheduler.running)
+            waiting = scheduler.num_waiting
+            if waiting != last.waiting or running != last.running:
+                last.running = running
+                last.waiting = waiting
+                last.kv_usage = scheduler.kv_usage
+                if self._fleet.reads_backlog:
+                    last.backlog = scheduler.backlog
+                self._fleet.report(last.view, running, waiting, last.kv_usage, last.backlog, now_ns)
                 if self._busy != (running + waiting > 0):
                     self._set_busy(not self._busy, now_ns)
-            elif backlog and backlog != (left := scheduler.backlog):
-                last[4] = left
-                self._owner.report(view, running, waiting, kv_usage, left, now_ns)
-        if self.then and not self._open:
-            self.then(now_ns)
+            elif last.backlog:
+                backlog = scheduler.backlog
+                if backlog != last.backlog:
+                    last.backlog = backlog
+                    self._fleet.report(last.view, running, waiting, last.kv_usage, backlog, now_ns)
+        if self._on_drained and not self._attempts:
+            self._on_drained(now_ns)
 
     def _set_busy(self, busy: bool, now_ns: int) -> None:
-        self._busy_ns += (self._busy - busy) * now_ns
+        if busy and not self._busy:
+            self._busy_ns -= now_ns
+        elif self._busy and not busy:
+            self._busy_ns += now_ns
         self._busy = busy

@@ -10,47 +10,55 @@ from testbed.sim.engines import SimulatedEngine
 
 
 class SingleRankEngine(SimulatedEngine):
+    """Loops as the real engine does: plan a step, wait for its end, complete it. With `skip`, spans go at once."""
+
     def __init__(self, *arguments: Any, skip: bool) -> None:
         super().__init__(*arguments)
         self._scheduler = self.schedulers[0]
         self._steps = self._logs[0].steps
         self._skips = skip
-        self._depth = self._scheduler.config.max_plans_in_flight
-        # The stretch that `next_change_ns` found at the open turn. Nothing changes an engine before it has advanced.
-        self._foreseen: tuple[DecodeSpan, tuple[int, int, int]] | None = None
+        self._max_in_flight = self._scheduler.config.max_plans_in_flight
+        # The span that `next_change_ns` found at the open turn, with its `decode_ramp`. It is still valid at the next
+        # `advance`, since nothing changes an engine before that.
+        self._next_span: tuple[DecodeSpan, tuple[int, int, int]] | None = None
         self._pipelined = self._scheduler.config.pipeline_parallel_size > 1
 
     def advance(self, until_ns: int) -> None:
-        ends_ns, in_flight = self._ends_ns, self._scheduler.in_flight
+        ends_ns = self._ends_ns
+        in_flight = self._scheduler.in_flight
         while True:
-            if (now_ns := self.turn_ns) is not None:
+            now_ns = self.turn_start_ns
+            if now_ns is not None:
                 if now_ns >= until_ns:
                     return
-                # No stretch starts before the step in flight is one of plain decodes.
+                # No span starts before the step in flight is one of plain decodes.
                 if self._skips and not (in_flight and in_flight[0].receivers):
-                    now_ns = self.turn_ns = self._skip(now_ns, until_ns)
+                    now_ns = self.turn_start_ns = self._skip(now_ns, until_ns)
                     if now_ns == until_ns:
                         return
                 self._plan(now_ns)
             if not ends_ns or ends_ns[0] > until_ns:
                 return
-            now_ns = self.turn_ns = ends_ns.popleft()
+            now_ns = self.turn_start_ns = ends_ns.popleft()
             self._complete(0, now_ns)
             if self._aborts:
                 self._apply_aborts(now_ns)
 
     def next_change_ns(self) -> int | None:
-        if self.turn_ns is not None:
-            if self._skips and (stretch := next_decode_span(self._scheduler)):
-                duration_ns, growth_ns, steps = ramp = self._cost.decode_ramp(stretch)
-                if steps:
-                    self._foreseen = stretch, ramp
-                    start_ns = self._ends_ns[-1] if self._ends_ns else self.turn_ns
-                    return start_ns + stretch_ns(min(stretch.turns, steps) - len(self._ends_ns), duration_ns, growth_ns)
-            self._plan(self.turn_ns)
+        if self.turn_start_ns is not None:
+            span = next_decode_span(self._scheduler) if self._skips else None
+            if span:
+                duration_ns, growth_ns, max_steps = ramp = self._cost.decode_ramp(span)
+                if max_steps:
+                    self._next_span = span, ramp
+                    start_ns = self._ends_ns[-1] if self._ends_ns else self.turn_start_ns
+                    steps = min(span.turns, max_steps) - len(self._ends_ns)
+                    return start_ns + stretch_ns(steps, duration_ns, growth_ns)
+            self._plan(self.turn_start_ns)
         return self._ends_ns[0] if self._ends_ns else None
 
     def _plan(self, now_ns: int) -> None:
+        """Closes the open turn, with as many steps as may be in flight."""
         ends_ns = self._ends_ns
         while plan := self._scheduler.next_plan(now_ns):
             if self._pipelined:
@@ -60,33 +68,43 @@ class SingleRankEngine(SimulatedEngine):
                 end_ns = start_ns + self._cost.step_ns(plan)
             self._steps.add(plan, start_ns, end_ns - start_ns)
             ends_ns.append(end_ns)
-            if len(ends_ns) == self._depth:
+            if len(ends_ns) == self._max_in_flight:
                 break
-        self.turn_ns = None
+        self.turn_start_ns = None
 
     def _skip(self, now_ns: int, until_ns: int) -> int:
         """Takes at once the repeating turns that end by `until_ns`. Returns when the turn after them opens."""
         ends_ns = self._ends_ns
         start_ns = ends_ns[-1] if ends_ns else now_ns
-        foreseen, self._foreseen = self._foreseen, None
-        if start_ns > until_ns or not (stretch := foreseen[0] if foreseen else next_decode_span(self._scheduler)):
+        foreseen = self._next_span
+        self._next_span = None
+        if start_ns > until_ns:
             return now_ns
-        duration_ns, growth_ns, steps = foreseen[1] if foreseen else self._cost.decode_ramp(stretch)
+        if foreseen:
+            span, ramp = foreseen
+        elif found := next_decode_span(self._scheduler):
+            span = found
+            ramp = self._cost.decode_ramp(span)
+        else:
+            return now_ns
+        # Each step of the span takes `growth_ns` longer than the one before.
+        duration_ns, growth_ns, max_steps = ramp
         # Under async scheduling a turn plans one step and completes the one before it.
-        lead = len(ends_ns)
-        turns = min(stretch.turns, steps, _steps_within(until_ns - start_ns, duration_ns, growth_ns) + lead)
+        num_in_flight = len(ends_ns)
+        turns_in_time = _steps_within(until_ns - start_ns, duration_ns, growth_ns) + num_in_flight
+        turns = min(span.turns, max_steps, turns_in_time)
         if not turns:
             return now_ns
         fast_forward(self._scheduler, turns)
-        self._steps.add_stretch(stretch, start_ns, turns, duration_ns, growth_ns, self._scheduler.load)
-        now_ns = start_ns + stretch_ns(turns - lead, duration_ns, growth_ns)
-        if lead:
+        self._steps.add_stretch(span, start_ns, turns, duration_ns, growth_ns, self._scheduler.load)
+        now_ns = start_ns + stretch_ns(turns - num_in_flight, duration_ns, growth_ns)
+        if num_in_flight:
             ends_ns[0] = now_ns + duration_ns + (turns - 1) * growth_ns
         return now_ns
 
 
 def _steps_within(time_ns: int, duration_ns: int, growth_ns: int) -> int:
-    """The most steps of a ramp that fit in a time: the root of `stretch_ns`, rounded down exactly."""
+    """Returns how many steps of a ramp fit in a time: the root of `stretch_ns`, rounded down exactly."""
     if not growth_ns:
         return time_ns // duration_ns
     linear = 2 * duration_ns - growth_ns

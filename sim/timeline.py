@@ -10,18 +10,23 @@ import simpy
 # the order in which they were set, then steps are planned.
 ID_BITS = 16
 TIME_SHIFT = ID_BITS + 2
-COMPLETE, _EVENT, PLAN = (phase << ID_BITS for phase in range(3))
+COMPLETE = 0 << ID_BITS
+_EVENT = 1 << ID_BITS
+PLAN = 2 << ID_BITS
 _ID_MASK = (1 << ID_BITS) - 1
 
 
 class Timeline:
-    """Alarms outnumber events severalfold and are often overtaken, so they are bare moments in a heap of their own."""
+    """Runs events and alarms in the order of their moments.
+
+    Alarms outnumber events severalfold and are often overtaken, so they are bare moments in a separate heap.
+    """
 
     def __init__(self) -> None:
         self._env = simpy.Environment()
         self.alarms: list[int] = []
-        # By replica id: who hears an alarm's moment.
-        self.bells: dict[int, Callable[[int], None]] = {}
+        # By replica id: what to call with an alarm's moment.
+        self.alarm_handlers: dict[int, Callable[[int], None]] = {}
         # The moment of the next event.
         self.next_event: float = math.inf
 
@@ -33,11 +38,14 @@ class Timeline:
             self.next_event = moment
 
     def run(self) -> None:
-        env, alarms, bells = self._env, self.alarms, self.bells
+        """Runs until no event or alarm is left."""
+        env = self._env
+        alarms = self.alarms
+        alarm_handlers = self.alarm_handlers
         while True:
             while alarms and alarms[0] < self.next_event:
                 moment = heapq.heappop(alarms)
-                bells[moment & _ID_MASK](moment)
+                alarm_handlers[moment & _ID_MASK](moment)
             if self.next_event == math.inf:
                 return
             env.step()

@@ -14,13 +14,13 @@ TransferTime = Callable[[int], int]
 
 @dataclass(frozen=True)
 class Wiring:
-    """Either a link for each replica, made of its GPUs' own, or one that all share. With none, KV takes no time."""
+    """Times on a link for each replica, made of its GPUs' links, or on one that all share. With none, KV takes none."""
 
     prefill_ns: TransferTime | None = None
     decode_ns: TransferTime | None = None
     shared_ns: TransferTime | None = None
-    # How many pieces can be sent as they are computed: 1, or the layers.
-    pieces: int = 1
+    # In how many parts KV is sent as it is computed: 1, or one for each layer.
+    parts: int = 1
 
     @property
     def takes_time(self) -> bool:
@@ -28,36 +28,31 @@ class Wiring:
 
 
 class Side(NamedTuple):
+    """The prefill replicas, or the decode replicas."""
+
     settings: Settings
     pricing: Pricing
 
 
 def wiring_of(settings: Settings, prefill: Side, decode: Side) -> Wiring:
-    """Raises `InputError`."""
-    pieces = 1
+    """Returns the links that the settings describe. Raises `InputError`."""
+    parts = 1
     if settings.kv_transfer == "layered":
         if not prefill.pricing.deployment:
             raise InputError("--kv-transfer layered needs the model's layers, which a device profile does not hold.")
-        pieces = prefill.pricing.deployment.model.num_layers
+        parts = prefill.pricing.deployment.model.num_layers
     if shared_gb_s := settings.kv_link_gb_s:
-        return Wiring(shared_ns=lambda tokens: round(prefill.pricing.kv_bytes(tokens) / shared_gb_s), pieces=pieces)
-    return Wiring(_over_gpu_links(prefill, decode.pricing), _over_gpu_links(decode, decode.pricing), pieces=pieces)
+        return Wiring(shared_ns=lambda tokens: round(prefill.pricing.kv_bytes(tokens) / shared_gb_s), parts=parts)
+    return Wiring(_over_gpu_links(prefill, decode.pricing), _over_gpu_links(decode, decode.pricing), parts=parts)
 
 
 def _over_gpu_links(side: Side, decoder: Pricing) -> TransferTime | None:
-    """A side's GPUs each carry an equal share of what the decode replica's GPUs read."""
+    """Returns the time on a side's link. Its GPUs each carry an equal share of what the decode replica's read."""
     settings = side.settings
     # Under `--step-time`, only a bandwidth that was given takes time.
     if settings.step_time and not settings.changed("network_gb_s"):
         return None
     bytes_per_ns = settings.network_gb_s * settings.devices_per_replica
-    copies = _copies(decoder)
+    # A KV head that several GPUs hold is sent to each. A latent cache is whole on every tensor-parallel rank.
+    copies = decoder.deployment.kv_copies if decoder.deployment else 1
     return lambda tokens: round(copies * decoder.kv_bytes(tokens) / bytes_per_ns)
-
-
-def _copies(pricing: Pricing) -> float:
-    """How many of a replica's GPUs hold each KV head. A latent cache is whole on every tensor-parallel rank."""
-    deployment = pricing.deployment
-    if not deployment:
-        return 1
-    return deployment.kv_copies
