@@ -10,7 +10,7 @@ from testbed.policy.autoscaling.target_tracking import max_replicas
 from testbed.policy.oracle import OracleTrace
 from testbed.results.records import Period, ReplicaLog
 from testbed.sim.autoscaler import Autoscaler
-from testbed.sim.fleet import FleetPlan, SimFleet
+from testbed.sim.fleet import FleetSpec, SimFleet
 from testbed.sim.gateway import Gateway
 from testbed.sim.handoff import Handoff
 from testbed.sim.links import Links
@@ -38,25 +38,25 @@ class Cluster:
         self,
         client: Client,
         settings: Settings,
-        plans: Sequence[FleetPlan],
+        fleet_specs: Sequence[FleetSpec],
         *,
         wiring: Wiring | None = None,
         future: OracleTrace | None = None,
         skip: bool = True,
         progress: Callable[[int], None] | None = None,
     ) -> None:
-        """`plans` are one fleet, or with `wiring`, one for prefill and one for decode.
+        """`fleet_specs` are one fleet, or with `wiring`, one for prefill and one for decode.
 
         `progress` is called with how many requests have been sent. `skip=False` takes every step singly.
         """
-        _check_timers(settings, plans, int(client.workload.arrival_ns[-1]))
-        elastic = is_elastic(settings, [plan.settings for plan in plans])
-        replicas = sum(spec.replicas for plan in plans for spec in plan.replica_specs)
+        _check_timers(settings, fleet_specs, int(client.workload.arrival_ns[-1]))
+        elastic = is_elastic(settings, [fleet_spec.settings for fleet_spec in fleet_specs])
+        replicas = sum(spec.replicas for fleet_spec in fleet_specs for spec in fleet_spec.replica_specs)
         has_feedback = client.listens or settings.timeout or settings.max_queue or settings.rate_limit or future
         watched = bool(replicas > 1 or elastic or has_feedback)
         timeline = Timeline()
-        self.world = SimContext(timeline, settings.seed, skip, watched, elastic)
-        fleets = [SimFleet(plan, self.world) for plan in plans]
+        self.context = SimContext(timeline, settings.seed, skip, watched, elastic)
+        fleets = [SimFleet(fleet_spec, self.context) for fleet_spec in fleet_specs]
         self._gateway = gateway = Gateway(client, settings, timeline, fleets[-1], future, progress)
         self.links: Links | None = None
         if wiring:
@@ -65,7 +65,7 @@ class Cluster:
         for fleet in fleets:
             if fleet.settings.autoscale != "none":
                 Autoscaler(fleet, timeline, lambda: gateway.done)
-        self.warnings = Outages(settings, fleets, self.world, lambda: gateway.done).warnings
+        self.warnings = Outages(settings, fleets, self.context, lambda: gateway.done).warnings
 
     def run(self) -> list[ReplicaLog]:
         """Returns the gateway's log, of requests that ended outside any replica, and then every replica's."""
@@ -74,27 +74,27 @@ class Cluster:
         gc.disable()
         try:
             self._gateway.schedule_next_send()
-            self.world.timeline.run()
-            if not self.world.watched:
-                self.world.servers[0].engine.advance(_END_OF_TIME_NS)
+            self.context.timeline.run()
+            if not self.context.watched:
+                self.context.servers[0].engine.advance(_END_OF_TIME_NS)
         finally:
             if gc_was_enabled:
                 gc.enable()
-        live_engines = [server.engine for server in self.world.servers if server.is_up]
+        live_engines = [server.engine for server in self.context.servers if server.is_up]
         has_work = any(scheduler.has_work for engine in live_engines for scheduler in engine.schedulers)
         if self._gateway.last_ns > _END_OF_TIME_NS or has_work:
             raise InputError("The run would last over a century. Lower --step-time or --num-prompts.")
-        return [self._gateway.log, *(log for server in self.world.servers for log in server.logs)]
+        return [self._gateway.log, *(log for server in self.context.servers for log in server.logs)]
 
     def periods(self) -> list[Period]:
         """Returns the states that the replicas were in, up to the end of the last request."""
-        return [period for server in self.world.servers for period in server.periods(self._gateway.last_ns)]
+        return [period for server in self.context.servers for period in server.periods(self._gateway.last_ns)]
 
 
-def _check_timers(settings: Settings, plans: Sequence[FleetPlan], span_ns: int) -> None:
+def _check_timers(settings: Settings, fleet_specs: Sequence[FleetSpec], span_ns: int) -> None:
     """Refuses autoscaling or crashes so frequent that they would take far longer to simulate than the requests."""
-    for plan in plans:
-        fleet = plan.settings
+    for fleet_spec in fleet_specs:
+        fleet = fleet_spec.settings
         horizon_ns = span_ns + delay_ns(fleet.cold_start)
         if fleet.autoscale != "none" and horizon_ns > _MAX_TIMER_EVENTS * delay_ns(fleet.autoscale_interval):
             raise InputError(f"--autoscale-interval makes over {_MAX_TIMER_EVENTS:,} decisions in this run. Raise it.")

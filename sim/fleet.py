@@ -14,7 +14,7 @@ from testbed.sim.replica_spec import ReplicaSpec
 from testbed.sim.server import ServerState, SimContext, SimServer
 
 
-class FleetPlan(NamedTuple):
+class FleetSpec(NamedTuple):
     """What it takes to start a fleet."""
 
     replica_specs: Sequence[ReplicaSpec]
@@ -32,20 +32,20 @@ class SimFleet:
     on_admit: Callable[[Attempt, int], None] | None = None
     on_pull: Callable[[Attempt, int, int], None] | None = None
 
-    def __init__(self, plan: FleetPlan, context: SimContext) -> None:
-        self.settings = plan.settings
-        self.cold_start_ns = delay_ns(plan.settings.cold_start)
+    def __init__(self, spec: FleetSpec, context: SimContext) -> None:
+        self.settings = spec.settings
+        self.cold_start_ns = delay_ns(spec.settings.cold_start)
         self.unrouted: dict[Attempt, None] = {}
         self.servers: list[SimServer] = []
         self._context = context
-        self._dispatcher = Dispatcher(plan.router, delay_ns(plan.settings.router_delay))
+        self._dispatcher = Dispatcher(spec.router, delay_ns(spec.settings.router_delay))
         self.report = self._dispatcher.report
         self.reads_backlog = self._dispatcher.reads_backlog
         self._server_and_rank: dict[ReplicaView, tuple[SimServer, int]] = {}
-        self._min_model_len = min(replica_spec.config.max_model_len for replica_spec in plan.replica_specs)
+        self._min_model_len = min(replica_spec.config.max_model_len for replica_spec in spec.replica_specs)
         # The serving replicas' views, or None if a server has changed its state since they were listed.
         self._views: list[ReplicaView] | None = None
-        for replica_spec in plan.replica_specs:
+        for replica_spec in spec.replica_specs:
             for _ in range(replica_spec.replicas // replica_spec.lockstep):
                 self.new_server(replica_spec).boot(0)
 

@@ -16,7 +16,7 @@ from testbed.policy.plugins.registry import PolicySpecs
 from testbed.policy.predictor import Predictor
 from testbed.results.records import collect
 from testbed.sim.cluster import Cluster
-from testbed.sim.fleet import FleetPlan
+from testbed.sim.fleet import FleetSpec
 from testbed.sim.replica_spec import ReplicaSpec
 from testbed.studies.backends.base import workload_info
 from testbed.workload.client import Client
@@ -43,7 +43,7 @@ class GrowingSteps(StepCost):
     def decode_ramp(self, batch):
         knot, along = divmod(batch.decode_context // batch.decodes, 20)
         growth = knot % 2 * MS
-        short_decodes, short_context = batch.short
+        short_decodes, short_context = batch.below_window
         return (1 + batch.decodes // 3) * MS + along * growth + short_context, growth + short_decodes, 20 - along
 
     def front_end_ns(self, prompt_tokens):
@@ -96,12 +96,12 @@ def serve(workload, config, *, policies=None, cost=TEN_MS, concurrency=None, ski
         return made
 
     replica_spec = ReplicaSpec(config, cost, make_policies, settings.replicas)
-    plan = FleetPlan([replica_spec], choices["router"].build(context), settings)
+    plan = FleetSpec([replica_spec], choices["router"].build(context), settings)
     future = future if choices["eviction"].is_oracle else None
     cluster = Cluster(client, settings, [plan], future=future, skip=skip)
     logs = cluster.run()
-    for scheduler in (own for server in cluster.world.servers for own in server.engine.schedulers):
-        assert scheduler.faults() == []
+    for scheduler in (own for server in cluster.context.servers for own in server.engine.schedulers):
+        assert scheduler.integrity_errors() == []
         assert scheduler.pool.free == config.num_blocks
     return records_of(client, logs, slos)
 

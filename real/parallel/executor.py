@@ -74,7 +74,7 @@ class ParallelExecutor(Executor):
     def _as_message(self, step: WorkerStep) -> messages.Compute:
         copies = [
             (
-                self._numbers.setdefault(own.parked, next(self._next_numbers)),
+                self._numbers.setdefault(own.offloaded_kv, next(self._next_numbers)),
                 own.outward,
                 own.first_block,
                 own.block_ids,

@@ -14,7 +14,7 @@ from torch import distributed
 
 from testbed.config.settings import Settings
 from testbed.errors import InputError
-from testbed.policy.core.output import Copy
+from testbed.policy.core.output import SwapCopy
 from testbed.policy.request import OffloadedKV
 from testbed.real.models.loader import find_model
 from testbed.real.models.shard import Shard
@@ -88,7 +88,7 @@ class Rank:
     def _step(self, told: messages.Compute) -> WorkerStep:
         if told.copies:
             self._parked = {number: self._parked.get(number) or OffloadedKV(0) for number in told.parked}
-        copies = [Copy(self._parked[number], outward, 0, first, ids) for number, outward, first, ids in told.copies]
+        copies = [SwapCopy(self._parked[number], outward, 0, first, ids) for number, outward, first, ids in told.copies]
         kv = self._worker.kv
         arrivals = [IncomingKV(ids, from_bytes(data, kv.dtype, kv[:, :, 0].shape)) for ids, data in told.arrivals]
         inputs = torch.frombuffer(told.inputs, dtype=torch.int32)

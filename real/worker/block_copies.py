@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from testbed.policy.core.output import Copy
+from testbed.policy.core.output import SwapCopy
 from testbed.real.worker.transfers import upload
 
 
 def copy_blocks(
-    copies: Sequence[Copy], forks: Sequence[tuple[int, int]], layers: Sequence[Tensor], cache_name: str
+    copies: Sequence[SwapCopy], forks: Sequence[tuple[int, int]], layers: Sequence[Tensor], cache_name: str
 ) -> None:
     """Runs a step's swaps, and then copies each fork's source block to its target.
 
@@ -26,7 +26,7 @@ def copy_blocks(
             layer.index_copy_(1, targets, layer.index_select(1, sources))
 
 
-def _swap(copy: Copy, layers: Sequence[Tensor], cache_name: str) -> None:
+def _swap(copy: SwapCopy, layers: Sequence[Tensor], cache_name: str) -> None:
     offloaded, is_swap_out, _, first_block, block_ids = copy
     device = layers[0].device
     ids = upload(np.array(block_ids, np.int64), device)

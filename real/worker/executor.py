@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from testbed.policy.core.output import Copy
+from testbed.policy.core.output import SwapCopy
 from testbed.real.lora.slots import AdapterUse
 from testbed.real.runner.inputs import InputShape
 from testbed.real.runner.persistent_batch import TableChanges
@@ -36,7 +36,7 @@ class WorkerStep(NamedTuple):
     # The draft tokens' indices in the batch. They need logits too.
     draft_indices: Sequence[int]
     # These three move blocks before the forward pass, in this order.
-    copies: Sequence[Copy]
+    copies: Sequence[SwapCopy]
     arrivals: Sequence[IncomingKV]
     forks: Sequence[tuple[int, int]]
     adapters: AdapterUse | None

@@ -42,7 +42,9 @@ class OverheadCost(StepCost):
     def _extra_ns(self, plan: SchedulerOutput) -> int:
         extra_ns = plan.tier_tokens * self.tier_token_ns + sum(copy.tokens for copy in plan.copies) * self.swap_token_ns
         if plan.drafts:
-            decode_ns, _, _ = self.inner.decode_ramp(DecodeSpan(1, plan.decodes, plan.decode_context, plan.short))
+            decode_ns, _, _ = self.inner.decode_ramp(
+                DecodeSpan(1, plan.decodes, plan.decode_context, plan.below_window)
+            )
             extra_ns += max(chunk.drafts for chunk in plan.chunks) * self.draft_cost * decode_ns
         if self.draft_prompt_share:
             prompt_tokens = sum(chunk.tokens for chunk in plan.prefills if not chunk.drafts)

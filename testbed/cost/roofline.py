@@ -82,7 +82,7 @@ class Roofline(StepCost):
         attention_ns, sampled = self._attention_ns(plan)
         decode_ns = 0
         if plan.decodes:
-            decode_ns, _ = self._attention.decode_ns(plan.decodes, plan.decode_context, plan.short)
+            decode_ns, _ = self._attention.decode_ns(plan.decodes, plan.decode_context, plan.below_window)
         operators = [
             *self._per_token_operators(plan.tokens, plan.tokens * self._deployment.lockstep),
             OperatorTime("prefill attention", attention_ns - decode_ns, "compute"),
@@ -119,7 +119,7 @@ class Roofline(StepCost):
         sampled = plan.decodes
         time_ns = 0
         if sampled:
-            time_ns, _ = self._attention.decode_ns(sampled, plan.decode_context, plan.short)
+            time_ns, _ = self._attention.decode_ns(sampled, plan.decode_context, plan.below_window)
         if plan.prefills:
             time_ns += round(self._attention.prefill_ns(plan.prefills, sampled > 0))
             for chunk in plan.prefills:

@@ -32,7 +32,7 @@ class Batch(NamedTuple):
         plan.decodes = self.decodes
         plan.decode_context = self.context
         if self.context < self.decodes * window:
-            plan.short = self.decodes, self.context
+            plan.below_window = self.decodes, self.context
         plan.prefills = [Chunk(_PLACEHOLDER_REQUEST, start, tokens, True) for start, tokens in self.prefills]
         plan.tokens = self.decodes + sum(tokens for _, tokens in self.prefills)
         return plan

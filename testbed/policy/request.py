@@ -101,7 +101,7 @@ class Request:
     # Its block tables while it runs, one for each KV group.
     tables: Sequence[BlockTable] = field(default=(), init=False)
     # Its KV while it waits, if that was swapped out or computed by a prefill replica.
-    parked: OffloadedKV | None = field(default=None, init=False)
+    offloaded_kv: OffloadedKV | None = field(default=None, init=False)
 
     # True while it leaves the waiting queue because its adapter has no slot, and when it rejoins.
     passed_over: bool = field(default=False, init=False)

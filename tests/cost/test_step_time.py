@@ -32,7 +32,7 @@ def priced(**settings):
 def step(decodes=0, context=0, prompt=0, cached=0, samples=True, window=0):
     plan = SchedulerOutput(0)
     plan.tokens, plan.decodes, plan.decode_context = decodes + prompt, decodes, decodes * context
-    plan.short = (decodes, decodes * context) if context < window else (0, 0)
+    plan.below_window = (decodes, decodes * context) if context < window else (0, 0)
     plan.prefills = [Chunk(Request(0, cached + prompt, 1), cached, prompt, samples)] * bool(prompt)
     return plan
 
@@ -47,7 +47,9 @@ def test_a_ramp_is_its_steps_to_the_nanosecond(settings, decodes, context):
     pricing = priced(**settings)
     window = pricing.config.kv_groups.window
     first = step(decodes, context, window=window)
-    duration_ns, growth_ns, steps = pricing.cost.decode_ramp(DecodeSpan(1, decodes, first.decode_context, first.short))
+    duration_ns, growth_ns, steps = pricing.cost.decode_ramp(
+        DecodeSpan(1, decodes, first.decode_context, first.below_window)
+    )
     for later in (0, 1, min(steps - 1, 100 if window else 100_000)):
         assert pricing.cost.step_ns(step(decodes, context + later, window=window)) == duration_ns + later * growth_ns
 

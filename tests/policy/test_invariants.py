@@ -112,11 +112,11 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     def copy(self, copies):
         offsets = range(self.config.block_size)
-        for parked, outward, _, first, blocks in copies:
+        for offloaded_kv, outward, _, first, blocks in copies:
             if outward:
-                parked.data["test"] = [[self.memory.get((block, at)) for at in offsets] for block in blocks]
+                offloaded_kv.data["test"] = [[self.memory.get((block, at)) for at in offsets] for block in blocks]
             else:
-                for block, contents in zip(blocks, parked.data["test"][first:], strict=False):
+                for block, contents in zip(blocks, offloaded_kv.data["test"][first:], strict=False):
                     self.memory.update({(block, at): contents[at] for at in offsets})
 
     def compute(self, batch, accepted):
@@ -151,7 +151,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @invariant()
     def books_balance(self):
-        assert self.scheduler.faults() == []
+        assert self.scheduler.integrity_errors() == []
         assert len(self.scheduler.running) <= self.config.max_num_seqs
         assert 0 <= self.scheduler.offload.free_swap_blocks <= self.config.swap_blocks
         assert len(self.scheduler.running) + self.scheduler.num_waiting == len(self.live())

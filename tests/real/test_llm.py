@@ -115,7 +115,7 @@ def test_several_answers_equal_single_seeded_ones_and_share_their_prompt(tiny, l
     for prompt, output in zip(prompts, outputs, strict=True):
         alone = [own.outputs[0].token_ids for own in llm.generate([prompt] * 3, [params(7), params(8), params(9)])]
         assert [(own.index, own.token_ids) for own in output.outputs] == list(enumerate(alone))
-    assert forking._engine.scheduler.faults() == []
+    assert forking._engine.scheduler.integrity_errors() == []
 
 
 @pytest.mark.parametrize("caching", [False, True])

@@ -103,7 +103,7 @@ class DecodeBatch:
                 self._pool.take(blocks)
         if windows:
             windows.update(step)
-            plan.short = windows.short(step)
+            plan.below_window = windows.below_window(step)
         self._next_step = step + 1
         plan.decode_batch_size = plan.decodes = size = len(self.members)
         plan.decode_context = self._computed_offset + size * (step + 1)
@@ -114,10 +114,10 @@ class DecodeBatch:
         size = len(self.members)
         first_last_step, _, _ = self._last_steps[0]
         turns = first_last_step - step + self._max_steps_ahead
-        short = (0, 0)
+        below_window = (0, 0)
         if self._windows:
             turns = min(turns, self._windows.steps_until_update(step))
-            short = self._windows.short(step)
+            below_window = self._windows.below_window(step)
         if self._full_groups:
             # In a round of `block_size` steps, every member takes one block for each group.
             rounds, spare_blocks = divmod(self._pool.free // self._full_groups, size)
@@ -129,7 +129,7 @@ class DecodeBatch:
                 steps_that_fit += 1
         if not turns:
             return None
-        return DecodeSpan(turns, size, self._computed_offset + size * (step + 1), short)
+        return DecodeSpan(turns, size, self._computed_offset + size * (step + 1), below_window)
 
     def skip(self, steps: int) -> None:
         """Serves that many steps of the span at once, and takes their blocks."""

@@ -27,10 +27,10 @@ class Chunk:
         return self.tokens * (2 * self.start + self.tokens + 1) // 2
 
 
-class Copy(NamedTuple):
+class SwapCopy(NamedTuple):
     """Blocks to move between the pool and the swap space, from the request's `first_block` on."""
 
-    parked: OffloadedKV
+    offloaded_kv: OffloadedKV
     # True for a swap out of the pool, and False for one back in.
     outward: bool
     # Its size, in tokens of all layers.
@@ -58,7 +58,7 @@ class DecodeSpan(NamedTuple):
     turns: int
     decodes: int
     decode_context: int
-    short: tuple[int, int]
+    below_window: tuple[int, int]
 
 
 class SchedulerOutput:
@@ -68,6 +68,7 @@ class SchedulerOutput:
         "adapter_loads",
         "adapter_slots",
         "admitted",
+        "below_window",
         "chunks",
         "copies",
         "decode_batch",
@@ -81,7 +82,6 @@ class SchedulerOutput:
         "preempted",
         "prefills",
         "receivers",
-        "short",
         "step",
         "stopping",
         "tier_tokens",
@@ -96,7 +96,7 @@ class SchedulerOutput:
         self.decodes = 0
         self.decode_context = 0
         # The same two figures for the decodes whose context is shorter than the sliding window.
-        self.short = (0, 0)
+        self.below_window = (0, 0)
         # Draft tokens that the decodes verify as well.
         self.drafts = 0
         # All other chunks.
@@ -105,7 +105,7 @@ class SchedulerOutput:
         self.admitted: list[Chunk] = []
         self.preempted: list[Request] = []
         # Swaps to make, in order, before the step computes.
-        self.copies: Sequence[Copy] = ()
+        self.copies: Sequence[SwapCopy] = ()
         # Tokens to load from the second tier, also before it computes.
         self.tier_tokens = 0
         # Copy-on-write, after those: the ids of a source block and of its destination.
@@ -140,8 +140,8 @@ class SchedulerOutput:
                 self.drafts += chunk.drafts
                 self.decode_context += request.computed
                 if request.computed < window:
-                    decodes, context = self.short
-                    self.short = (decodes + 1, context + request.computed)
+                    decodes, context = self.below_window
+                    self.below_window = (decodes + 1, context + request.computed)
             else:
                 self.prefills.append(chunk)
 

@@ -141,7 +141,7 @@ class Scheduler(SchedulerView):
             # Find how much of it needs no computing, and whether the rest has room.
             reserved = min(self._queue_policy.reserved_tokens(request), config.max_model_len)
             restored = forked = 0
-            if request.parked or self.offload.tier:
+            if request.offloaded_kv or self.offload.tier:
                 restored = self.offload.available(request)
             cached, needed_blocks, hit = kv.lookup(request, reserved, restored)
             if needed_blocks > self.pool.free:
@@ -156,7 +156,7 @@ class Scheduler(SchedulerView):
             tokens = min(tokens, self.budget)
 
             # Move it to the running queue, and give it its blocks.
-            awaits_kv = request.parked is not None and request.parked.is_remote
+            awaits_kv = request.offloaded_kv is not None and request.offloaded_kv.is_remote
             self._waiting.remove(request)
             self.num_waiting -= 1
             self.running_queue.add(request, awaits_kv)
@@ -166,10 +166,10 @@ class Scheduler(SchedulerView):
             request.computed = start
             kv.admit(request, hit, tokens, reserved)
             if awaits_kv:
-                request.parked = None
+                request.offloaded_kv = None
                 self._new_pulls.append((request, cached))
                 continue
-            if restored or request.parked:
+            if restored or request.offloaded_kv:
                 self.offload.restore(request, cached, plan)
             elif forked:
                 copy_on_write(request, config.block_size, plan)
@@ -368,7 +368,7 @@ class Scheduler(SchedulerView):
     def planned(self) -> Batch:
         return self.running_queue.shape_so_far(self._plan, self.step)
 
-    def faults(self) -> list[str]:
+    def integrity_errors(self) -> list[str]:
         """Returns what is wrong with the block accounts. It is slow, and meant for tests."""
         tables = (table for request in (*self.running, *self.held) for table in request.tables)
-        return self.pool.faults(tables, self.running_queue.unlisted_blocks())
+        return self.pool.integrity_errors(tables, self.running_queue.unlisted_blocks())

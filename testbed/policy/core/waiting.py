@@ -37,8 +37,8 @@ class WaitingQueue:
             cached = view.cached_tokens(request)
             if request.fork_of and not request.preemptions:
                 cached = request.prompt_tokens
-            elif request.parked:
-                cached = max(cached, request.parked.tokens)
+            elif request.offloaded_kv:
+                cached = max(cached, request.offloaded_kv.tokens)
             self._uncached_tokens[request] = uncached = max(1, request.length - cached)
             self._total_uncached_tokens += uncached
         tokens = self._total_uncached_tokens

@@ -301,7 +301,7 @@ class BlockPool:
                 self._lineage.unlink(run)
             self._unindex(run)
 
-    def faults(self, tables: Iterable[BlockTable], other_blocks: int = 0) -> list[str]:
+    def integrity_errors(self, tables: Iterable[BlockTable], other_blocks: int = 0) -> list[str]:
         """Returns what is wrong with the pool's accounts, if `tables` and `other_blocks` are all that is held."""
         tables = list(tables)
         runs = [run for siblings in self._index.values() for run in siblings]

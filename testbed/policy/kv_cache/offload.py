@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Protocol
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.core.output import Copy, SchedulerOutput
+from testbed.policy.core.output import SchedulerOutput, SwapCopy
 from testbed.policy.request import OffloadedKV, Request
 
 
@@ -30,7 +30,7 @@ class Offload:
     def __init__(self, config: EngineConfig, tier: Tier | None, tally: Counter[str]) -> None:
         self._tally = tally
         self.tier = tier
-        self.copies: list[Copy] = []
+        self.copies: list[SwapCopy] = []
         self.free_swap_blocks = config.swap_blocks
         self._block_size = config.block_size
 
@@ -40,15 +40,15 @@ class Offload:
         blocks = sum(filled - table.first for table in request.tables)
         if 0 < blocks <= self.free_swap_blocks:
             self.free_swap_blocks -= blocks
-            request.parked = OffloadedKV(request.computed, blocks)
+            request.offloaded_kv = OffloadedKV(request.computed, blocks)
             self._tally["swapped_tokens"] += request.computed
             tokens = blocks * self._block_size // len(request.tables)
-            self.copies.append(Copy(request.parked, True, tokens, 0, request.tables[0].block_ids[:filled]))
+            self.copies.append(SwapCopy(request.offloaded_kv, True, tokens, 0, request.tables[0].block_ids[:filled]))
 
     def available(self, request: Request) -> int:
         """Returns how many of a waiting request's first tokens need no computing, whatever the pool has."""
-        if request.parked:
-            return min(request.parked.tokens, request.length - 1)
+        if request.offloaded_kv:
+            return min(request.offloaded_kv.tokens, request.length - 1)
         if self.tier:
             return self.tier.available(request)
         return 0
@@ -56,9 +56,9 @@ class Offload:
     def restore(self, request: Request, cached: int, plan: SchedulerOutput) -> None:
         """Fills a request that has just got its blocks, from its hit in the pool up to `computed`."""
         if request.computed > cached:
-            if request.parked and request.parked.blocks:
-                self._swap_in(request, request.parked, cached)
-            elif not request.parked and self.tier:
+            if request.offloaded_kv and request.offloaded_kv.blocks:
+                self._swap_in(request, request.offloaded_kv, cached)
+            elif not request.offloaded_kv and self.tier:
                 tokens = self.tier.load(request, cached)
                 plan.tier_tokens += tokens
                 self._tally["tier_tokens"] += tokens
@@ -69,9 +69,9 @@ class Offload:
         end = -(-request.computed // self._block_size)
         blocks = sum(end - max(first, table.first) for table in request.tables)
         tokens = blocks * self._block_size // len(request.tables)
-        self.copies.append(Copy(kv, False, tokens, first, request.tables[0].block_ids[first:end]))
+        self.copies.append(SwapCopy(kv, False, tokens, first, request.tables[0].block_ids[first:end]))
 
-    def take_copies(self) -> list[Copy]:
+    def take_copies(self) -> list[SwapCopy]:
         """Returns the copies that no step has made yet, for the next one to make."""
         copies = self.copies
         self.copies = []
@@ -79,6 +79,6 @@ class Offload:
 
     def forget(self, request: Request) -> None:
         """Drops a request's offloaded KV, and frees its swap space."""
-        if request.parked:
-            self.free_swap_blocks += request.parked.blocks
-            request.parked = None
+        if request.offloaded_kv:
+            self.free_swap_blocks += request.offloaded_kv.blocks
+            request.offloaded_kv = None

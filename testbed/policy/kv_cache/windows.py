@@ -151,27 +151,27 @@ class WindowTracker:
         # Each member's context in any step, less the number of that step.
         self._offsets: dict[Request, int] = {}
         # The members whose context is shorter than the window, and the sum of their offsets.
-        self._short: set[Request] = set()
-        self._short_offset = 0
+        self._below_window: set[Request] = set()
+        self._below_window_offset = 0
         # A heap of (step, admission order, member).
         self._updates: list[tuple[int, int, Request]] = []
 
     def join(self, request: Request, step: int) -> None:
         offset = self._offsets[request] = request.computed + 1 - step
         if offset + step < self._kv.groups.window:
-            self._short.add(request)
-            self._short_offset += offset
+            self._below_window.add(request)
+            self._below_window_offset += offset
         self._schedule_update(request, step)
 
     def leave(self, request: Request) -> None:
-        self._drop_from_short(request)
+        self._drop_from_below_window(request)
         del self._offsets[request]
         if not self._offsets:
             self._updates.clear()
 
-    def short(self, step: int) -> tuple[int, int]:
+    def below_window(self, step: int) -> tuple[int, int]:
         """Returns how many members have a context shorter than the window in a step, and the sum of those contexts."""
-        return len(self._short), self._short_offset + len(self._short) * step
+        return len(self._below_window), self._below_window_offset + len(self._below_window) * step
 
     def steps_until_update(self, step: int) -> int:
         """Returns how many steps, from `step` on, need no update."""
@@ -193,19 +193,19 @@ class WindowTracker:
             if request in self._offsets:
                 context = self._offsets[request] + step
                 if context >= self._kv.groups.window:
-                    self._drop_from_short(request)
+                    self._drop_from_below_window(request)
                 self._kv.decode_to(request, context)
                 self._schedule_update(request, step + 1)
 
     def _schedule_update(self, request: Request, step: int) -> None:
         context = self._offsets[request] + step
         wait = NEVER if self._kv.is_steady(request) else (1 - context) % self._kv.block_size
-        if request in self._short:
+        if request in self._below_window:
             wait = min(wait, self._kv.groups.window - context)
         if wait < NEVER:
             heapq.heappush(self._updates, (step + wait, request.admission_order, request))
 
-    def _drop_from_short(self, request: Request) -> None:
-        if request in self._short:
-            self._short.remove(request)
-            self._short_offset -= self._offsets[request]
+    def _drop_from_below_window(self, request: Request) -> None:
+        if request in self._below_window:
+            self._below_window.remove(request)
+            self._below_window_offset -= self._offsets[request]

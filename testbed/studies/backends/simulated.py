@@ -26,7 +26,7 @@ from testbed.results.metrics.drafts import draft_figures
 from testbed.results.records import Period
 from testbed.sim.cluster import Cluster, is_elastic
 from testbed.sim.drafts import Drafting
-from testbed.sim.fleet import FleetPlan
+from testbed.sim.fleet import FleetSpec
 from testbed.sim.outages import planned_crashes
 from testbed.sim.replica_spec import ReplicaSpec
 from testbed.sim.wiring import Side, wiring_of
@@ -132,7 +132,7 @@ class SimBackend:
         ]
         fleets = [[0], [1]] if settings.prefill_replicas else [list(range(len(pools)))]
         plans = [
-            FleetPlan(
+            FleetSpec(
                 [replica_specs[index] for index in own],
                 pools[own[0]].choices["router"].build(context_of[own[0]](seed_for(seed, -1 - own[0]))),
                 pools[own[0]].settings,
@@ -144,9 +144,9 @@ class SimBackend:
             wiring = wiring_of(settings, *(Side(pool.settings, pool.pricing) for pool in pools))
         cluster = Cluster(client, settings, plans, wiring=wiring, future=future, skip=skip, progress=progress)
         logs, periods = cluster.run(), cluster.periods()
-        pool_of = {log.replica: replica_specs.index(s.replica_spec) for s in cluster.world.servers for log in s.logs}
-        figures = {name: cluster.world.tally[name] for name in _COUNTED} | self._bill(periods, pool_of)
-        figures |= draft_figures(cluster.world.tally, max(pool.pricing.config.draft_tokens for pool in pools))
+        pool_of = {log.replica: replica_specs.index(s.replica_spec) for s in cluster.context.servers for log in s.logs}
+        figures = {name: cluster.context.tally[name] for name in _COUNTED} | self._bill(periods, pool_of)
+        figures |= draft_figures(cluster.context.tally, max(pool.pricing.config.draft_tokens for pool in pools))
         if links := cluster.links:
             transfer_ns = links.mean_transfer_ns
             figures["mean_kv_transfer_ms"] = None if transfer_ns is None else transfer_ns / NS_PER_MS

@@ -21,7 +21,7 @@ from testbed.policy.predictor import Predictor
 from testbed.policy.request import Limits
 from testbed.results.records import ABORTED, Records, collect
 from testbed.sim.cluster import Cluster
-from testbed.sim.fleet import FleetPlan
+from testbed.sim.fleet import FleetSpec
 from testbed.sim.replica_spec import ReplicaSpec
 from testbed.studies.backends.base import workload_info
 from testbed.workload.client import Client
@@ -127,11 +127,13 @@ def _run(case: Case, choices: PolicySpecs, single_steps: bool = False) -> Record
         return made
 
     replica_spec = ReplicaSpec(case.config, _COST, policies, case.settings.replicas)
-    plan = FleetPlan([replica_spec], choices["router"].build(context), case.settings)
+    plan = FleetSpec([replica_spec], choices["router"].build(context), case.settings)
     cluster = Cluster(client, case.settings, [plan], future=future, skip=not single_steps)
     records = collect(cluster.run(), workload_info(client))
-    for scheduler in (own for server in cluster.world.servers for own in server.engine.schedulers):
-        if faults := scheduler.faults() or ["blocks are still held"] * (scheduler.pool.free < case.config.num_blocks):
+    for scheduler in (own for server in cluster.context.servers for own in server.engine.schedulers):
+        if faults := scheduler.integrity_errors() or ["blocks are still held"] * (
+            scheduler.pool.free < case.config.num_blocks
+        ):
             raise PolicyError(f"After the run, {faults[0]}.")
     requests = records.requests
     if (requests["output_tokens"] > requests["wanted_tokens"])[requests["ending"] < ABORTED].any():
