@@ -73,7 +73,7 @@ def serve(settings: Settings) -> bool:
         replicas = f"{len(fleet.replicas)} replicas of " * (len(fleet.replicas) > 1)
         print(f"{kind} {replicas}{printable(api.model_name)} on {ready.device} at {url} (Ctrl-C stops it)", flush=True)
         server.run([listener])
-    return not api.async_llm.death
+    return not api.async_llm.dead_error
 
 
 def _resolved(settings: Settings) -> Settings:

@@ -36,7 +36,7 @@ def both(tiny):
 
         def runs(**load):
             settings = parse_settings("real", fleet | load)
-            backend.fleet.sides[0].settings.__dict__.update(
+            backend.fleet.groups[0].settings.__dict__.update(
                 settings.model_dump(include={"router", "router_delay", "policy_param"})
             )
             measured = perform(backend, LoadSource(settings), settings, settings.request_rate[0]).stored(None)

@@ -57,12 +57,12 @@ class RealFleetBackend:
             self.limits, self.warnings, self.choices = (
                 asdict(ready.config),
                 ready.warnings,
-                PolicySpecs.of(fleet.sides[-1].settings),
+                PolicySpecs.of(fleet.groups[-1].settings),
             )
             self._text = prompt_text_of(
                 settings, Path(ready.folder) if ready.folder else None, ready.config, self.warnings
             )
-            self._facts = next(fleet.serving(fleet.sides[-1].role)).ready.engine_info
+            self._facts = next(fleet.serving(fleet.groups[-1].role)).ready.engine_info
             self.kv_bytes_per_token = self._facts["kv_bytes_per_token"]
             self.hardware = self._facts["hardware"] | {"count": sum(own.devices for own in fleet.serving())}
             self.close = stack.pop_all().close
@@ -72,7 +72,7 @@ class RealFleetBackend:
         logs = (run := FleetLoad(self.fleet, client, prompts, seed, self._grammar)).run(progress)
         figures = measured_figures(run.tally, self._ready.config, self._facts)
         periods = [Period(number, "serving", 0, run.last_ns) for number in self.fleet.replicas]
-        return BackendResult(logs, periods, figures, run.warnings, list(map(self._described, self.fleet.sides)))
+        return BackendResult(logs, periods, figures, run.warnings, list(map(self._described, self.fleet.groups)))
 
     def _described(self, side: ReplicaGroup) -> dict[str, Any]:
         first, *_ = replicas = list(self.fleet.serving(side.role))

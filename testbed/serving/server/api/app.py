@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's routes, as a FastAPI app."""
 
 import asyncio
 import gc
@@ -21,36 +21,44 @@ from testbed.serving.origins import loopback_names
 from testbed.serving.server.api import scaling
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.middleware import MAX_BODY_BYTES, AuthMiddleware, LoopbackGuard, read_body
-from testbed.serving.server.api.output_collector import ParsedRequest
+from testbed.serving.server.api.parsed_request import ParsedRequest
 from testbed.serving.server.api.request_parser import RequestParser
-from testbed.serving.server.api.responses import ChatCompletion, Completion, Embeddings, json_response
+from testbed.serving.server.api.responses import (
+    ChatCompletionResponse,
+    CompletionResponse,
+    EmbeddingResponse,
+    json_response,
+)
 from testbed.serving.server.engine.async_llm import AsyncLLM
 from testbed.serving.server.engine.fleet import Fleet
 from testbed.serving.server.engine.messages import CommandName, EngineCoreReady
 from testbed.serving.server.metrics import Metrics
 
 # A larger body is read in a thread, so that tokenising it holds up no stream.
-_MAX_BYTES_IN_THE_LOOP = 4096
+_MAX_INLINE_BODY_BYTES = 4096
 # Threads for the bodies of up to each size. A prompt never waits for a far larger one, and few large ones take memory.
 _THREADS_BY_BODY_BYTES = {64 << 10: 2, 1 << 20: 1, MAX_BODY_BYTES: 1}
-Read = TypeVar("Read")
+Parsed = TypeVar("Parsed")
 
 
 class Api:
+    """The front end of a server: its routes, and the `AsyncLLM` behind them."""
+
     def __init__(
         self, settings: Settings, fleet: Fleet, ready: EngineCoreReady, tokenizer: Any, defaults: SamplingDefaults
     ) -> None:
-        self._settings, self._ready = settings, ready
+        self._settings = settings
+        self._ready = ready
         self.model_name = settings.served_model_name or settings.model
         self._created = int(time.time())
         self._metrics = Metrics(self.model_name, ready.config.max_model_len, ready.gpu_memory_utilization)
-        self._reader = RequestParser(tokenizer, ready, self.model_name, settings, defaults)
-        self._threads = {size: ThreadPoolExecutor(count) for size, count in _THREADS_BY_BODY_BYTES.items()}
+        self._parser = RequestParser(tokenizer, ready, self.model_name, settings, defaults)
+        self._thread_pools = {size: ThreadPoolExecutor(count) for size, count in _THREADS_BY_BODY_BYTES.items()}
         self.async_llm = AsyncLLM(fleet, tokenizer, self._metrics, settings.max_queue or SERVER_QUEUE)
 
     def app(self, address: str) -> FastAPI:
-        """`address` is the one that it listens on."""
-        # Its pages of documentation would load scripts from elsewhere.
+        """Builds the app for a server that listens on `address`."""
+        # FastAPI's pages of documentation would load scripts from elsewhere.
         app = FastAPI(openapi_url=None, lifespan=self._lifespan, redirect_slashes=False)
         routes: dict[str, tuple[str, Callable[[Request], Any]]] = {
             "/v1/completions": ("POST", self._completions),
@@ -60,7 +68,7 @@ class Api:
             "/tokenize": ("POST", self._tokenize),
             "/detokenize": ("POST", self._detokenize),
             "/health": ("GET", self._health),
-            "/metrics": ("GET", self._scrape),
+            "/metrics": ("GET", self._metrics_page),
         }
         control_routes: dict[str, tuple[str, Callable[[Request], Any]]] = {
             "/reset_prefix_cache": ("POST", self._reset_prefix_cache),
@@ -72,11 +80,13 @@ class Api:
             "/replicas/drain": ("POST", partial(scaling.drain_replica, self.async_llm)),
         }
         for path, (method, route) in control_routes.items():
-            routes[path] = method, route if self._settings.enable_control_routes else _turned_off
+            if not self._settings.enable_control_routes:
+                route = _disabled_route
+            routes[path] = (method, route)
         for path, (method, route) in routes.items():
             app.add_route(path, route, [method])
-        for kind in (ApiError, InputError, HTTPException, Exception):
-            app.add_exception_handler(kind, _as_json)
+        for error_class in (ApiError, InputError, HTTPException, Exception):
+            app.add_exception_handler(error_class, _error_response)
         app.add_middleware(AuthMiddleware, self._settings.key, routes, self._metrics)
         app.add_middleware(LoopbackGuard, loopback_names(address, self._settings.host))
         return app
@@ -87,38 +97,40 @@ class Api:
         # A full collection over all that is imported would stall every stream.
         gc.freeze()
         with ExitStack() as stack:
-            for pool in self._threads.values():
+            for pool in self._thread_pools.values():
                 stack.enter_context(pool)
             stack.enter_context(closing(self.async_llm.fleet))
             yield
 
-    async def _read(self, request: Request, read: Callable[[bytes], Read]) -> Read:
-        if len(body := await read_body(request)) <= _MAX_BYTES_IN_THE_LOOP:
-            return read(body)
-        threads = next(pool for size, pool in self._threads.items() if len(body) <= size)
-        return await asyncio.get_running_loop().run_in_executor(threads, read, body)
+    async def _parse(self, request: Request, parse: Callable[[bytes], Parsed]) -> Parsed:
+        body = await read_body(request)
+        if len(body) <= _MAX_INLINE_BODY_BYTES:
+            return parse(body)
+        pool = next(pool for max_bytes, pool in self._thread_pools.items() if len(body) <= max_bytes)
+        return await asyncio.get_running_loop().run_in_executor(pool, parse, body)
 
-    async def _answer(
-        self, request: Request, read: Callable[[bytes], ParsedRequest], reply: type[Completion]
+    async def _generate(
+        self, request: Request, parse: Callable[[bytes], ParsedRequest], response_class: type[CompletionResponse]
     ) -> Response:
         arrival_ns = time.monotonic_ns()
-        self.async_llm.check_room()
-        return reply(self.async_llm, await self._read(request, read), arrival_ns, self.model_name)
+        self.async_llm.check_admission()
+        parsed = await self._parse(request, parse)
+        return response_class(self.async_llm, parsed, arrival_ns, self.model_name)
 
     async def _completions(self, request: Request) -> Response:
-        return await self._answer(request, self._reader.completion, Completion)
+        return await self._generate(request, self._parser.completion, CompletionResponse)
 
     async def _chat(self, request: Request) -> Response:
-        return await self._answer(request, self._reader.chat, ChatCompletion)
+        return await self._generate(request, self._parser.chat, ChatCompletionResponse)
 
     async def _embeddings(self, request: Request) -> Response:
-        return await self._answer(request, self._reader.embeddings, Embeddings)
+        return await self._generate(request, self._parser.embeddings, EmbeddingResponse)
 
     async def _tokenize(self, request: Request) -> Response:
-        return json_response(await self._read(request, self._reader.tokenize))
+        return json_response(await self._parse(request, self._parser.tokenize))
 
     async def _detokenize(self, request: Request) -> Response:
-        return json_response(await self._read(request, self._reader.detokenize))
+        return json_response(await self._parse(request, self._parser.detokenize))
 
     async def _models(self, _: Request) -> Response:
         model = {
@@ -137,10 +149,10 @@ class Api:
         return json_response({"object": "list", "data": [model, *adapters]})
 
     async def _health(self, _: Request) -> Response:
-        self.async_llm.check_alive()
+        self.async_llm.check_health()
         return Response()
 
-    async def _scrape(self, _: Request) -> Response:
+    async def _metrics_page(self, _: Request) -> Response:
         return Response(self._metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
     async def _is_sleeping(self, _: Request) -> Response:
@@ -155,22 +167,25 @@ class Api:
     async def _wake_up(self, request: Request) -> Response:
         return await self._command(request, "wake_up")
 
-    async def _command(self, request: Request, name: CommandName, **only: str) -> Response:
+    async def _command(self, request: Request, name: CommandName, **allowed: str) -> Response:
+        """Runs a control route's command. `allowed` has the only value that each query parameter may have."""
         for key, value in request.query_params.multi_items():
-            if only.get(key) != value:
-                mend = f"Only {key}={only[key]} is." if key in only else "Leave it out."
-                raise ApiError(400, f"{key}={value} is not supported. {mend}", key)
-        await self.async_llm.command(name)
+            if allowed.get(key) != value:
+                hint = f"Only {key}={allowed[key]} is." if key in allowed else "Leave it out."
+                raise ApiError(400, f"{key}={value} is not supported. {hint}", key)
+        await self.async_llm.run_command(name)
         return json_response({"success": True})
 
 
-async def _turned_off(request: Request) -> Response:
+async def _disabled_route(request: Request) -> Response:
     raise ApiError(404, f"{request.url.path} is off. Start the server with --enable-control-routes.")
 
 
-async def _as_json(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}.")
+    elif isinstance(error, InputError):
+        error = ApiError(400, str(error))
     elif not isinstance(error, ApiError):
-        error = ApiError(400, str(error)) if isinstance(error, InputError) else ApiError(500, "The server failed.")
+        error = ApiError(500, "The server failed.")
     return json_response(error.body(), error.status)

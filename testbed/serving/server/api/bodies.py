@@ -8,7 +8,7 @@ from msgspec import Struct
 from testbed.serving.server.api.errors import ApiError
 
 # Fields that we lack, with the values that ask for nothing.
-_IDLE: dict[str, tuple[Any, ...]] = {
+_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
@@ -23,30 +23,37 @@ _IDLE: dict[str, tuple[Any, ...]] = {
     "guided_decoding_backend": ("auto", "xgrammar"),
 }
 Json = dict[str, Any]
-Shape = TypeVar("Shape", bound=Struct)
+Fields = TypeVar("Fields", bound=Struct)
 
 
-def take(body: Json, shape: type[Shape]) -> Shape:
-    """Removes a shape's fields from a body."""
-    given = {name: value for name in shape.__struct_fields__ if (value := body.pop(name, None)) is not None}
+def take(body: Json, struct: type[Fields]) -> Fields:
+    """Removes a struct's fields from a body, and returns them as that struct. Raises `ApiError`."""
+    given = {}
+    for name in struct.__struct_fields__:
+        value = body.pop(name, None)
+        if value is not None:
+            given[name] = value
     try:
-        return msgspec.convert(given, shape)
+        return msgspec.convert(given, struct)
     except msgspec.ValidationError as error:
-        param = next(
-            (name for name in shape.__struct_fields__ if f"`$.{name}" in str(error) or f"`{name}`" in str(error)), None
-        )
-        raise ApiError(400, f"{param}: {str(error).partition(' - at ')[0]}.", param) from None
+        message = str(error)
+        names = struct.__struct_fields__
+        param = next((name for name in names if f"`$.{name}" in message or f"`{name}`" in message), None)
+        problem, _, _ = message.partition(" - at ")
+        raise ApiError(400, f"{param}: {problem}.", param) from None
 
 
-def take_all(body: Json, shape: type[Shape]) -> Shape:
-    """For an object that has one shape. It is left as it was."""
-    taken = take(rest := dict(body), shape)
-    refuse_the_rest(rest)
+def take_all(body: Json, struct: type[Fields]) -> Fields:
+    """Returns an object as a struct, and refuses any other field. The object is left as it was."""
+    rest = dict(body)
+    taken = take(rest, struct)
+    refuse_leftovers(rest)
     return taken
 
 
-def refuse_the_rest(body: Json) -> None:
+def refuse_leftovers(body: Json) -> None:
+    """Refuses any field that is still in a body and asks for something. Raises `ApiError`."""
     for name, value in body.items():
-        if value is not None and value not in _IDLE.get(name, ()):
-            why = "A client cannot supply or change a chat template." if "chat_template" in name else "Leave it out."
-            raise ApiError(400, f"The field {name[:80]} is not supported. {why}", name[:80])
+        if value is not None and value not in _NO_OP_VALUES.get(name, ()):
+            hint = "A client cannot supply or change a chat template." if "chat_template" in name else "Leave it out."
+            raise ApiError(400, f"The field {name[:80]} is not supported. {hint}", name[:80])

@@ -14,10 +14,14 @@ _TYPES = {
 
 
 class ApiError(Exception):
+    """An error with its HTTP status, and the field of the request that caused it."""
+
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param = status, param
+        self.status = status
+        self.param = param
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, _TYPES[400] if self.status < 500 else "InternalServerError")
-        return {"error": {"message": str(self)[:500], "type": kind, "param": self.param, "code": self.status}}
+        default_type = _TYPES[400] if self.status < 500 else "InternalServerError"
+        error_type = _TYPES.get(self.status, default_type)
+        return {"error": {"message": str(self)[:500], "type": error_type, "param": self.param, "code": self.status}}

@@ -1,6 +1,6 @@
 """Reads the three ways in which clients ask for structured output."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -28,32 +28,49 @@ class _NamedSchema(Struct):
     strict: bool = True
 
 
-def take_format(body: Json) -> tuple[str, GrammarFormat] | None:
-    """The field that asks for a shape, and that shape. Raises `ApiError`."""
+class RequestedFormat(NamedTuple):
+    """A grammar, and the field of the request that asked for it."""
+
+    field: str
+    grammar: GrammarFormat
+
+
+def take_format(body: Json) -> RequestedFormat | None:
+    """Removes the fields for structured output from a body, and returns what they ask for. Raises `ApiError`."""
     fields = take(body, _Fields)
-    asked: dict[str, Any] = {name: {kind: body.pop(name)} for kind in KINDS if (name := f"guided_{kind}") in body}
+    # By field, in the form of `structured_outputs`.
+    constraints: dict[str, Any] = {}
+    for kind in KINDS:
+        name = f"guided_{kind}"
+        if name in body:
+            constraints[name] = {kind: body.pop(name)}
     if fields.structured_outputs is not None:
-        asked["structured_outputs"] = fields.structured_outputs
-    if fields.response_format is not None and (wanted := _wanted(fields.response_format)):
-        asked["response_format"] = wanted
-    if not asked:
+        constraints["structured_outputs"] = fields.structured_outputs
+    if fields.response_format is not None:
+        constraint = _read_response_format(fields.response_format)
+        if constraint:
+            constraints["response_format"] = constraint
+    if not constraints:
         return None
-    field, *others = asked
+    field, *others = constraints
     if others:
         raise ApiError(400, f"{field} and {others[0]} each give the answer a shape. Leave one out.", field)
     try:
-        return field, StructuredOutputsParams.of(asked[field]).format()
+        return RequestedFormat(field, StructuredOutputsParams.of(constraints[field]).format())
     except InputError as error:
         raise ApiError(400, str(error).replace("structured_outputs", field), field) from None
 
 
-def _wanted(given: Json) -> Json | None:
+def _read_response_format(given: Json) -> Json | None:
+    """Returns a `response_format` in the form of `structured_outputs`, or None for plain text."""
     try:
-        asked = take_all(given, _ResponseFormat)
-        if (asked.type == "json_schema") != (asked.json_schema is not None):
+        response_format = take_all(given, _ResponseFormat)
+        if (response_format.type == "json_schema") != (response_format.json_schema is not None):
             raise ApiError(400, "json_schema goes with the type json_schema, and with no other.")
-        if asked.json_schema is not None:
-            return {"json": take_all(asked.json_schema, _NamedSchema).schema}
+        if response_format.json_schema is not None:
+            return {"json": take_all(response_format.json_schema, _NamedSchema).schema}
     except ApiError as error:
         raise ApiError(400, f"response_format: {error}", "response_format") from None
-    return {"json_object": True} if asked.type == "json_object" else None
+    if response_format.type == "json_object":
+        return {"json_object": True}
+    return None

@@ -32,7 +32,7 @@ _TOKENS_PER_CUT = 64
 
 
 def check_json_size(raw: bytes) -> None:
-    """Counts a body's lists, objects and strings without parsing it."""
+    """Refuses a body with too many lists, objects and strings, which it counts without parsing."""
     strings = (raw.count(b'"') - raw.count(b'\\"')) // 2
     if raw.count(b"[") + raw.count(b"{") + strings > MAX_JSON_CONTAINERS:
         raise ApiError(400, f"A body can have {MAX_JSON_CONTAINERS:,} lists, objects and strings. Send less at once.")

@@ -1,4 +1,4 @@
-"""What every request passes before its route: its origin, the key, the count, and the limit on its body."""
+"""What every request passes before its route: checks of its origin, key and size, and the HTTP metrics."""
 
 import hmac
 import time
@@ -36,33 +36,40 @@ class LoopbackGuard:
 
 
 class AuthMiddleware:
+    """Checks the API key, and counts each request in the metrics. `paths` are those of the routes."""
+
     def __init__(self, app: ASGIApp, key: str | None, paths: Collection[str], metrics: Metrics) -> None:
-        self._app, self._key, self._paths, self._metrics = app, key and key.encode(), paths, metrics
+        self._app = app
+        self._key = (key or "").encode()
+        self._paths = paths
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _OPEN_PATHS:
             await self._app(scope, receive, send)
             return
-        began_s, status = time.monotonic(), 500
+        start_s = time.monotonic()
+        status = 500
 
-        def noting(message: Message) -> Awaitable[None]:
+        def send_and_note_status(message: Message) -> Awaitable[None]:
             nonlocal status
             status = message.get("status", status)
             return send(message)
 
         try:
-            if self._admits(scope):
-                await self._app(scope, receive, noting)
+            if self._is_authorized(scope):
+                await self._app(scope, receive, send_and_note_status)
             else:
-                refusal = ApiError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
-                await json_response(refusal.body(), 401, {"WWW-Authenticate": "Bearer"})(scope, receive, noting)
+                error = ApiError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
+                response = json_response(error.body(), 401, {"WWW-Authenticate": "Bearer"})
+                await response(scope, receive, send_and_note_status)
         finally:
-            # Labels that a client could choose would have no end.
+            # If a client could choose the labels, their number would have no bound.
             handler = scope["path"] if scope["path"] in self._paths else "none"
             method = scope["method"] if scope["method"] in ("GET", "POST") else "other"
-            self._metrics.observe_http(handler, method, status, time.monotonic() - began_s)
+            self._metrics.observe_http(handler, method, status, time.monotonic() - start_s)
 
-    def _admits(self, scope: Scope) -> bool:
+    def _is_authorized(self, scope: Scope) -> bool:
         if not self._key:
             return True
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
@@ -70,7 +77,7 @@ class AuthMiddleware:
 
 
 async def read_body(request: Request) -> bytes:
-    """Raises `ApiError` as soon as it is known to be too large."""
+    """Returns a request's body. Raises `ApiError` as soon as it is known to be too large."""
     too_large = ApiError(413, f"A request's body can have {MAX_BODY_BYTES >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large

@@ -15,22 +15,23 @@ from testbed.serving.generation_config import SamplingDefaults
 from testbed.serving.params import DEFAULT_MAX_TOKENS, PROMPT_ONLY, SamplingParams
 from testbed.serving.reasoning import Thinking
 from testbed.serving.server.api import limits
-from testbed.serving.server.api.bodies import Json, refuse_the_rest, take, take_all
+from testbed.serving.server.api.bodies import Json, refuse_leftovers, take, take_all
 from testbed.serving.server.api.chats import Chat, ChatReader
 from testbed.serving.server.api.errors import ApiError
-from testbed.serving.server.api.formats import take_format
-from testbed.serving.server.api.output_collector import ParsedRequest
+from testbed.serving.server.api.formats import RequestedFormat, take_format
+from testbed.serving.server.api.parsed_request import ParsedRequest
 from testbed.serving.server.engine.messages import EngineCoreReady
 from testbed.serving.structured import GrammarFormat, grammar_text
+from testbed.serving.tools import Toolbox
 
 MAX_N = 64
 MAX_CHOICES = 1024
-# Of the lists that every step of a request goes through.
+# For the lists that every step of a request goes through.
 MAX_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024}
 MAX_STOP_CHARACTERS = 1024
 # The core gets a copy with each prompt.
 _MAX_GRAMMAR_BYTES = 16 << 20
-_SAMPLING = [field.name for field in fields(SamplingParams)]
+_SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
 _NEEDS_WEIGHTS = "needs a model's weights, and this server only simulates its engine."
 
 
@@ -39,7 +40,7 @@ class _StreamOptions(Struct):
     continuous_usage_stats: bool = False
 
 
-class _Terms(Struct):
+class _CommonFields(Struct):
     stream: bool = False
     stream_options: Json | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=limits.MAX_CACHE_SALT_CHARACTERS)] | None = None
@@ -49,12 +50,12 @@ class _Terms(Struct):
     return_token_ids: bool = False
 
 
-class _Text(Struct):
+class _PromptFields(Struct):
     prompt: str | list[Any]
     add_special_tokens: bool = True
 
 
-class _Input(Struct):
+class _EmbeddingFields(Struct):
     input: str | list[Any]
     add_special_tokens: bool = True
     encoding_format: Literal["float", "base64"] = "float"
@@ -64,6 +65,17 @@ class _ChatSampling(Struct):
     logprobs: bool = False
     top_logprobs: int | None = None
     max_completion_tokens: int | None = None
+
+    def as_sampling_fields(self) -> Json:
+        """Returns these fields under the names that `SamplingParams` has for them."""
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        sampling = {}
+        if self.logprobs:
+            sampling["logprobs"] = self.top_logprobs or 0
+        if self.max_completion_tokens is not None:
+            sampling["max_tokens"] = self.max_completion_tokens
+        return sampling
 
 
 class _TokenizeOptions(Struct):
@@ -75,69 +87,76 @@ class _Tokens(Struct):
 
 
 class RequestParser:
-    """Every method raises `ApiError` or `InputError`."""
+    """Checks and tokenises the bodies of each route. Every method raises `ApiError` or `InputError`."""
 
     def __init__(
         self, tokenizer: Any, ready: EngineCoreReady, model_name: str, settings: Settings, defaults: SamplingDefaults
     ) -> None:
-        self._tokenizer, self._ready, self._simulated = tokenizer, ready, settings.simulate
-        # By the name in a request.
+        self._tokenizer = tokenizer
+        self._ready = ready
+        self._simulated = settings.simulate
+        # By the `model` in a request. The base model has no adapter.
         self._adapters = {model_name: ""} | {name: name for name in settings.lora_modules or ()}
-        self._chats = ChatReader(tokenizer, settings)
+        self._chat_reader = ChatReader(tokenizer, settings)
         self._defaults = defaults
         self._max_tokenized = max(limits.MAX_TOKENIZED, ready.config.max_model_len)
 
     def completion(self, raw: bytes) -> ParsedRequest:
-        body, adapter = self._body(raw, nullable="max_tokens")
-        terms, text, asked, sampling = take(body, _Terms), take(body, _Text), take_format(body), _take_sampling(body)
-        refuse_the_rest(body)
-        params = _params(self._defaults.fill(sampling, DEFAULT_MAX_TOKENS))
-        prompts = self._encode_each(text.prompt, text.add_special_tokens, params.n, "prompt")
-        question = self._question(prompts, params, terms, adapter, "prompt")
-        return self._constrained(question, *asked) if asked else question
+        body, adapter = self._decode_body(raw, nullable="max_tokens")
+        common = take(body, _CommonFields)
+        text = take(body, _PromptFields)
+        requested = take_format(body)
+        sampling = _take_sampling(body)
+        refuse_leftovers(body)
+        params = _sampling_params(self._defaults.fill(sampling, DEFAULT_MAX_TOKENS))
+        prompts = self._encode_prompts(text.prompt, text.add_special_tokens, params.n, "prompt")
+        parsed = self._make_request(prompts, params, common, adapter, "prompt")
+        if requested:
+            return self._with_grammar(parsed, requested.field, requested.grammar)
+        return parsed
 
     def embeddings(self, raw: bytes) -> ParsedRequest:
-        body, adapter = self._body(raw)
+        body, adapter = self._decode_body(raw)
         if self._simulated:
             raise ApiError(400, f"An embedding {_NEEDS_WEIGHTS}")
-        terms, given = take(body, _Terms), take(body, _Input)
-        refuse_the_rest(body | {"stream": terms.stream or None, "return_token_ids": terms.return_token_ids or None})
-        prompts = self._encode_each(given.input, given.add_special_tokens, 1, "input")
-        question = self._question(prompts, PROMPT_ONLY, terms, adapter, "input")
-        return replace(question, embedding_format=given.encoding_format)
+        common = take(body, _CommonFields)
+        given = take(body, _EmbeddingFields)
+        # These two common fields do not apply to embeddings.
+        refuse_leftovers(body | {"stream": common.stream or None, "return_token_ids": common.return_token_ids or None})
+        prompts = self._encode_prompts(given.input, given.add_special_tokens, 1, "input")
+        parsed = self._make_request(prompts, PROMPT_ONLY, common, adapter, "input")
+        return replace(parsed, embedding_format=given.encoding_format)
 
     def chat(self, raw: bytes) -> ParsedRequest:
-        body, adapter = self._body(raw)
-        terms, chat, own = take(body, _Terms), take(body, Chat), take(body, _ChatSampling)
-        asked, toolbox = take_format(body), self._chats.take_toolbox(body, chat)
+        body, adapter = self._decode_body(raw)
+        common = take(body, _CommonFields)
+        chat = take(body, Chat)
+        chat_sampling = take(body, _ChatSampling)
+        requested = take_format(body)
+        toolbox = self._chat_reader.take_toolbox(body, chat)
         sampling = _take_sampling(body)
-        refuse_the_rest(body)
-        if own.top_logprobs and not own.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        if own.logprobs:
-            sampling["logprobs"] = own.top_logprobs or 0
-        if own.max_completion_tokens is not None:
-            sampling["max_tokens"] = own.max_completion_tokens
-        text = self._chats.text(chat)
-        thinking = Thinking.after(text, self._chats.reasoning_parser)
-        if self._chats.tags_are_special and (toolbox or thinking is not Thinking.NOT):
+        refuse_leftovers(body)
+        sampling |= chat_sampling.as_sampling_fields()
+        text = self._chat_reader.text(chat)
+        thinking = Thinking.after(text, self._chat_reader.reasoning_parser)
+        if self._chat_reader.tags_are_special and (toolbox or thinking is not Thinking.NOT):
             sampling["skip_special_tokens"] = False
-        prompts = self._encode_each(text, chat.add_special_tokens, 1, "messages")
-        question = self._question(prompts, _params(self._defaults.fill(sampling, None)), terms, adapter, "messages")
-        question = replace(question, is_chat=True, thinking=thinking, toolbox=toolbox)
-        field, shape = asked or ("tools", None)
+        prompts = self._encode_prompts(text, chat.add_special_tokens, 1, "messages")
+        params = _sampling_params(self._defaults.fill(sampling, None))
+        parsed = self._make_request(prompts, params, common, adapter, "messages")
+        parsed = replace(parsed, is_chat=True, thinking=thinking, toolbox=toolbox)
         if toolbox:
-            if asked and toolbox.choice != "auto":
-                raise ApiError(400, f"tool_choice forces a call, so {field} would do nothing. Leave one out.", field)
-            shape = toolbox.format(shape)
-        return self._constrained(question, field, thinking.before(shape)) if shape else question
+            requested = _format_with_tools(requested, toolbox)
+        if requested:
+            return self._with_grammar(parsed, requested.field, thinking.before(requested.grammar))
+        return parsed
 
     def tokenize(self, raw: bytes) -> Json:
-        body, _ = self._body(raw)
-        given = take(body, Chat) if "messages" in body else take(body, _Text)
+        body, _ = self._decode_body(raw)
+        given = take(body, Chat) if "messages" in body else take(body, _PromptFields)
         options = take(body, _TokenizeOptions)
-        refuse_the_rest(body)
-        text = self._chats.text(given) if isinstance(given, Chat) else given.prompt
+        refuse_leftovers(body)
+        text = self._chat_reader.text(given) if isinstance(given, Chat) else given.prompt
         if not isinstance(text, str):
             raise ApiError(400, "prompt must be text.", "prompt")
         if limits.is_clearly_too_long(text, self._tokenizer, self._max_tokenized):
@@ -151,7 +170,8 @@ class RequestParser:
         }
 
     def detokenize(self, raw: bytes) -> Json:
-        tokens = take_all(self._body(raw)[0], _Tokens).tokens
+        body, _ = self._decode_body(raw)
+        tokens = take_all(body, _Tokens).tokens
         if len(tokens) > self._max_tokenized:
             raise ApiError(400, f"tokens can hold {self._max_tokenized:,} ids, not {len(tokens):,}.", "tokens")
         check_token_ids("tokens", tokens, self._ready.vocab_size)
@@ -159,64 +179,69 @@ class RequestParser:
         (text,) = self._tokenizer.backend_tokenizer.decode_batch([tokens], skip_special_tokens=False)
         return {"prompt": text}
 
-    def _body(self, raw: bytes, nullable: str = "") -> tuple[Json, str]:
-        """With the adapter that its model names, if it names one."""
+    def _decode_body(self, raw: bytes, nullable: str = "") -> tuple[Json, str]:
+        """Returns a body's fields, less `model` and any null but that of `nullable`, and the adapter that it names."""
         limits.check_json_size(raw)
         try:
             body = msgspec.json.decode(raw, type=Json)
             limits.check_field_sizes(body)
         except (ValueError, RecursionError, msgspec.MsgspecError) as error:
             raise ApiError(400, f"The body is not a JSON object: {error}.") from None
-        if (model := body.pop("model", None)) not in (None, "", *self._adapters):
+        model = body.pop("model", None)
+        if model not in (None, "", *self._adapters):
             known = ", ".join(map(repr, self._adapters))
             raise ApiError(404, f"There is no model {str(model)[:80]!r} here, only {known}.", "model")
         body = {name: value for name, value in body.items() if value is not None or name == nullable}
         return body, self._adapters.get(model, "")
 
-    def _encode_each(self, given: str | list[Any], add_special_tokens: bool, n: int, field: str) -> list[Sequence[int]]:
-        prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    def _encode_prompts(
+        self, given: str | list[Any], add_special_tokens: bool, n: int, field: str
+    ) -> list[Sequence[int]]:
+        """Returns the token ids of one prompt or of a list of prompts, each of which is text or token ids."""
+        is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
+        prompts = given if is_batch else [given]
         if len(prompts) * n > MAX_CHOICES:
             raise ApiError(400, f"A request can have {MAX_CHOICES:,} answers over all its prompts.", field)
-        return [self._encode(own, add_special_tokens, field) for own in prompts]
+        return [self._encode(prompt, add_special_tokens, field) for prompt in prompts]
 
     def _encode(self, prompt: Any, add_special_tokens: bool, field: str) -> Sequence[int]:
-        """Checks each prompt at once, so that no more are tokenised for a request that will be refused."""
-        limit = self._ready.config.max_model_len
+        """Tokenises a prompt and checks it at once, so that a request that will be refused costs no more."""
+        max_model_len = self._ready.config.max_model_len
         if prompt == "":
             raise ApiError(400, "A prompt is empty.", field)
         if isinstance(prompt, str):
-            if limits.is_clearly_too_long(prompt, self._tokenizer, limit):
-                raise ApiError(
-                    400, f"A prompt of {len(prompt):,} characters is too long for max_model_len {limit}.", field
-                )
+            if limits.is_clearly_too_long(prompt, self._tokenizer, max_model_len):
+                problem = f"A prompt of {len(prompt):,} characters is too long for max_model_len {max_model_len}."
+                raise ApiError(400, problem, field)
             prompt = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False)
         try:
             token_ids = msgspec.convert(prompt, list[int])
-            check_prompt(token_ids, limit, self._ready.vocab_size)
+            check_prompt(token_ids, max_model_len, self._ready.vocab_size)
         except msgspec.ValidationError:
             raise ApiError(400, f"{field} must be text or token ids, or a list of either.", field) from None
         except InputError as error:
             raise ApiError(400, str(error), field) from None
         return array("i", token_ids)
 
-    def _constrained(self, question: ParsedRequest, field: str, shape: GrammarFormat) -> ParsedRequest:
+    def _with_grammar(self, parsed: ParsedRequest, field: str, grammar_format: GrammarFormat) -> ParsedRequest:
         try:
             if self._simulated:
                 raise InputError(f"Keeping to {field} {_NEEDS_WEIGHTS}")
-            question.params.check_constrainable()
-            if len(grammar := grammar_text(shape)) * len(question.prompts) > _MAX_GRAMMAR_BYTES:
+            parsed.params.check_constrainable()
+            grammar = grammar_text(grammar_format)
+            if len(grammar) * len(parsed.prompts) > _MAX_GRAMMAR_BYTES:
                 raise InputError(f"{field} is too long for so many prompts. Send them in several requests.")
-            return replace(question, grammar=grammar, grammar_field=field)
+            return replace(parsed, grammar=grammar, grammar_field=field)
         except InputError as error:
             raise ApiError(400, str(error), field) from None
 
-    def _question(
-        self, prompts: Sequence[Sequence[int]], params: SamplingParams, terms: _Terms, adapter: str, field: str
+    def _make_request(
+        self, prompts: Sequence[Sequence[int]], params: SamplingParams, common: _CommonFields, adapter: str, field: str
     ) -> ParsedRequest:
-        if terms.stream_options is not None and not terms.stream:
+        if common.stream_options is not None and not common.stream:
             raise ApiError(400, "stream_options needs stream to be true.", "stream_options")
-        options = take_all(terms.stream_options or {}, _StreamOptions)
-        if terms.priority and not self._ready.reads_priority:
+        options = take_all(common.stream_options or {}, _StreamOptions)
+        if common.priority and not self._ready.reads_priority:
             raise ApiError(400, "priority does nothing unless the server has --scheduling-policy priority.", "priority")
         try:
             check_logit_bias(params, self._ready.vocab_size)
@@ -226,33 +251,47 @@ class RequestParser:
         return ParsedRequest(
             prompts=prompts,
             params=params,
-            priority=terms.priority,
-            tenant=terms.user,
-            stream=terms.stream,
-            final_usage=options.include_usage,
-            running_usage=options.continuous_usage_stats,
+            priority=common.priority,
+            tenant=common.user,
+            stream=common.stream,
+            include_usage=options.include_usage,
+            continuous_usage_stats=options.continuous_usage_stats,
             adapter=adapter,
-            gives_token_ids=terms.return_token_ids,
-            cache_salt=terms.cache_salt,
+            return_token_ids=common.return_token_ids,
+            cache_salt=common.cache_salt,
         )
 
 
+def _format_with_tools(requested: RequestedFormat | None, toolbox: Toolbox) -> RequestedFormat | None:
+    """Returns the grammar of an answer that may call tools, and otherwise has the requested format."""
+    if requested and toolbox.choice != "auto":
+        field = requested.field
+        raise ApiError(400, f"tool_choice forces a call, so {field} would do nothing. Leave one out.", field)
+    field, content_format = requested or ("tools", None)
+    grammar = toolbox.format(content_format)
+    if not grammar:
+        return None
+    return RequestedFormat(field, grammar)
+
+
 def _take_sampling(body: Json) -> Json:
-    return {name: body.pop(name) for name in _SAMPLING if name in body}
+    return {name: body.pop(name) for name in _SAMPLING_FIELDS if name in body}
 
 
-def _params(sampling: Json) -> SamplingParams:
-    for name, most in MAX_ITEMS.items():
-        if isinstance(items := sampling.get(name), list | dict) and len(items) > most:
-            raise ApiError(400, f"{name} can hold {most:,} items, not {len(items):,}.", name)
-    if isinstance(n := sampling.get("n"), int) and not 1 <= n <= MAX_N:
+def _sampling_params(sampling: Json) -> SamplingParams:
+    """Builds `SamplingParams`, within the server's own limits on `n` and on lists."""
+    for name, max_items in MAX_ITEMS.items():
+        items = sampling.get(name)
+        if isinstance(items, list | dict) and len(items) > max_items:
+            raise ApiError(400, f"{name} can hold {max_items:,} items, not {len(items):,}.", name)
+    n = sampling.get("n")
+    if isinstance(n, int) and not 1 <= n <= MAX_N:
         raise ApiError(400, f"n must be from 1 to {MAX_N}.", "n")
     try:
         params = SamplingParams(**sampling)
     except (ValueError, OverflowError) as error:
-        raise ApiError(
-            400, str(error), next((word for word in str(error).split() if word in _SAMPLING), None)
-        ) from None
+        param = next((word for word in str(error).split() if word in _SAMPLING_FIELDS), None)
+        raise ApiError(400, str(error), param) from None
     if max(map(len, params.stop), default=0) > MAX_STOP_CHARACTERS:
         raise ApiError(400, f"A stop string can have {MAX_STOP_CHARACTERS:,} characters.", "stop")
     return params

@@ -1,4 +1,4 @@
-"""The front end's account of what is open: it places orders with the cores, and hands each report's pieces out."""
+"""The front end's engine: it sends requests to the cores, and passes their outputs to each request's collector."""
 
 import asyncio
 from collections import deque
@@ -9,38 +9,45 @@ from typing import Any
 
 from testbed.policy.admission.queue_limit import NO_QUEUE_LIMIT, QueueLimit
 from testbed.serving.server.api.errors import ApiError
-from testbed.serving.server.api.output_collector import Choice, OutputCollector, ParsedRequest
+from testbed.serving.server.api.output_collector import Choice, OutputCollector
+from testbed.serving.server.api.parsed_request import ParsedRequest
 from testbed.serving.server.engine.fleet import Fleet, Replica
 from testbed.serving.server.engine.fleet_client import FleetClient, OutputHandler
 from testbed.serving.server.engine.messages import (
     Command,
     CommandName,
+    CommandReply,
     EngineCoreFailed,
     EngineCoreOutputs,
     EngineCoreReady,
     EngineCoreRequest,
     FromCore,
-    Refused,
-    Reply,
+    GrammarFailed,
 )
 from testbed.serving.server.metrics import Metrics
 from testbed.serving.token_text import TokenBytes
 
 # A step may admit every cached prompt that waits, and other requests queue behind those that are not cached.
 _MAX_UNSTARTED_TOKENS = 1 << 18
+_SLEEP_POLL_S = 0.05
 
 
 @dataclass
 class _Backlog:
-    """A call's prompts that are still to be sent to a core, which happens as the earlier ones start."""
+    """An HTTP request's prompts that are still to be sent to a core, which happens as the earlier ones start."""
 
-    # Each with its order's id.
+    # Each with its request id.
     unsent: deque[tuple[int, Sequence[int]]]
-    # By order: the prompt tokens, over all answers, of those that were sent and have no token yet.
+    # By request id: the prompt tokens, over all answers, of those that were sent and have no token yet.
     unstarted: dict[int, int] = field(default_factory=dict)
 
 
 class AsyncLLM(OutputHandler):
+    """Keeps the open requests of a server.
+
+    An HTTP request has one `OutputCollector`. Each of its prompts has an `EngineCoreRequest` and `n` choices.
+    """
+
     def __init__(self, fleet: Fleet, tokenizer: Any, metrics: Metrics, max_queue: int) -> None:
         self.fleet = fleet
         self._tokenizer = tokenizer
@@ -48,182 +55,228 @@ class AsyncLLM(OutputHandler):
         self._queue_limit = QueueLimit(max_queue)
         self.fleet_client = FleetClient(fleet, self)
         self._token_bytes = TokenBytes(tokenizer)
-        self._ids = count()
+        self._request_ids = count()
         self._backlogs: dict[OutputCollector, _Backlog] = {}
-        # By the order's id, and the answer's index in it.
-        self._open: dict[tuple[int, int], Choice] = {}
-        self._calls: dict[int, OutputCollector] = {}
-        self._one_command = asyncio.Lock()
-        self._replies: dict[Replica, asyncio.Future[str | None]] = {}
+        # By the request's id, and the answer's index in it.
+        self._open_choices: dict[tuple[int, int], Choice] = {}
+        # By the request's id.
+        self._collectors: dict[int, OutputCollector] = {}
+        self._command_lock = asyncio.Lock()
+        # Each gives a command's error, or None.
+        self._command_results: dict[Replica, asyncio.Future[str | None]] = {}
         self.asleep = False
         for replica in fleet.serving():
             self.on_message(replica, replica.ready)
 
     @property
-    def death(self) -> str | None:
-        """Why it cannot serve, if it cannot."""
-        for side in self.fleet.sides:
-            if not any(self.fleet.serving(side.role)):
-                failure = next(filter(None, (own.failure for own in self.fleet.replicas.values())), None)
-                return f"The engine core has died: {failure.message}" if failure else "No replica is serving."
-        return None
+    def dead_error(self) -> str | None:
+        """Why the server cannot serve, if it cannot."""
+        if all(any(self.fleet.serving(group.role)) for group in self.fleet.groups):
+            return None
+        if failure := self.fleet.first_failure():
+            return f"The engine core has died: {failure.message}"
+        return "No replica is serving."
 
-    def check_alive(self) -> None:
-        if death := self.death:
-            raise ApiError(503, death)
+    def check_health(self) -> None:
+        """Checks that every group has a replica that serves. Raises `ApiError`."""
+        if error := self.dead_error:
+            raise ApiError(503, error)
 
-    def check_room(self, answers: int = 1) -> None:
-        """Raises `ApiError` for a request that no replica could take now, whichever the router picks."""
-        self.check_alive()
+    def check_admission(self, answers: int = 1) -> None:
+        """Refuses, with `ApiError`, a request that no replica could take now, whichever the router picks."""
+        self.check_health()
         if self.asleep:
             raise ApiError(503, "The engine is asleep. POST /wake_up wakes it.")
-        if not self._open:
+        if not self._open_choices:
             return
         replicas = list(self.fleet.serving())
         max_running_seqs = sum(replica.ready.config.max_num_seqs for replica in replicas)
-        if self._queue_limit.overflows(len(self._open) + answers, max_running_seqs, len(replicas)):
-            raise self._turn_away()
-        for side in self.fleet.sides:
-            if all(self._queue_limit.is_full(replica.load.waiting) for replica in self.fleet.serving(side.role)):
-                raise self._turn_away()
+        if self._queue_limit.overflows(len(self._open_choices) + answers, max_running_seqs, len(replicas)):
+            raise self._queue_full_error()
+        for group in self.fleet.groups:
+            if all(self._queue_limit.is_full(replica.load.waiting) for replica in self.fleet.serving(group.role)):
+                raise self._queue_full_error()
 
-    def _turn_away(self) -> ApiError:
+    def add_request(self, parsed: ParsedRequest, arrival_ns: int) -> OutputCollector:
+        """Starts an HTTP request. The caller must pass the collector to `abort` in the end. Raises `ApiError`."""
+        self.check_admission(len(parsed.prompts) * parsed.params.n)
+        # A core's count of its queue is a step old, so with nothing open it is out of date.
+        queue_limit = self._queue_limit if self._open_choices else NO_QUEUE_LIMIT
+        collector = OutputCollector(parsed, arrival_ns, self._tokenizer, self._token_bytes)
+        for prompt_index in range(len(parsed.prompts)):
+            request_id = next(self._request_ids)
+            collector.request_ids.append(request_id)
+            self._collectors[request_id] = collector
+            self._register_choices(request_id, collector.choices_of(prompt_index))
+        self._backlogs[collector] = _Backlog(deque(zip(collector.request_ids, parsed.prompts, strict=True)))
+        try:
+            self._send_prompts(collector, queue_limit)
+        except BaseException:
+            self.abort(collector)
+            raise
+        return collector
+
+    def abort(self, collector: OutputCollector) -> None:
+        """Aborts whatever of an HTTP request has not finished, and forgets it."""
+        self._backlogs.pop(collector, None)
+        for request_id in collector.request_ids:
+            if request_id in self._collectors:
+                replica = self.fleet_client.abort(request_id)
+                self._drop_choices(request_id, replica, "abort")
+                del self._collectors[request_id]
+        # They refer to the collector, and so would wait for a garbage collection.
+        collector.choices = []
+
+    def fail_all(self, error: ApiError) -> None:
+        for choice in self._open_choices.values():
+            choice.collector.fail(error)
+
+    async def run_command(self, name: CommandName) -> None:
+        """Runs a command on each replica in turn. Raises `ApiError`."""
+        async with self._command_lock:
+            self.check_health()
+            if self.fleet.in_state("starting", "draining"):
+                raise ApiError(409, "A replica is starting or draining. Try again when it has.")
+            if name == "sleep":
+                self.asleep = True
+            # A sleeping engine has no cache, and one that is awake needs no waking.
+            is_for_sleepers = name == "wake_up"
+            replicas = [replica for replica in self.fleet.serving() if replica.asleep == is_for_sleepers]
+            for replica in replicas:
+                if name == "sleep":
+                    await self._wait_until_all_sent()
+                if replica.state == "serving":
+                    await self._run_command_on(replica, name)
+            if name == "wake_up":
+                self.asleep = False
+            self.fleet.reset_routers(self.fleet.groups[0].settings.seed)
+
+    def on_message(self, replica: Replica, message: FromCore) -> None:
+        if isinstance(message, EngineCoreOutputs):
+            self._process_outputs(replica, message)
+        elif isinstance(message, EngineCoreReady):
+            self._metrics.add_engine(replica.id, message.config)
+        elif isinstance(message, GrammarFailed):
+            if collector := self._collectors.get(message.request_id):
+                collector.fail(ApiError(400, message.message, collector.parsed.grammar_field))
+                self._drop_choices(message.request_id, replica, "error")
+        elif isinstance(message, EngineCoreFailed):
+            self._metrics.observe_death(replica.id)
+            self._resolve_command(replica, "The replica has died.")
+        elif isinstance(message, CommandReply):
+            self._resolve_command(replica, message.error)
+
+    def stream_has_begun(self, request_id: int) -> bool:
+        collector = self._collectors[request_id]
+        return collector.stream_has_begun(collector.request_ids.index(request_id))
+
+    def on_resend(self, request_id: int) -> None:
+        collector = self._collectors[request_id]
+        self._register_choices(request_id, collector.reset_choices(collector.request_ids.index(request_id)))
+
+    def on_error(self, request_id: int, replica: Replica | None, message: str) -> None:
+        self._collectors[request_id].fail(ApiError(500, message))
+        self._drop_choices(request_id, replica, "error")
+
+    def on_queue_full(self, request_id: int) -> None:
+        self._collectors[request_id].fail(self._queue_full_error())
+        self._drop_choices(request_id, None, "error")
+
+    def _queue_full_error(self) -> ApiError:
         """Counts a request that `--max-queue` rejects, and returns its error."""
-        self._metrics.turned_away.inc()
+        self._metrics.rejections.inc()
         return ApiError(429, f"The queue is full, at {self._queue_limit.max_queue:,} requests. Try again later.")
 
-    def place(self, question: ParsedRequest, arrival_ns: int) -> OutputCollector:
-        """The call must be closed. Raises `ApiError`."""
-        self.check_room(len(question.prompts) * question.params.n)
-        # A core's count of its queue is a step old, so with nothing open it is out of date.
-        queue_limit = self._queue_limit if self._open else NO_QUEUE_LIMIT
-        call = OutputCollector(question, arrival_ns, self._tokenizer, self._token_bytes)
-        choices = iter(call.choices)
-        for _ in question.prompts:
-            call.orders.append(order := next(self._ids))
-            self._calls[order] = call
-            self._open |= {(order, index): next(choices) for index in range(question.params.n)}
-        self._backlogs[call] = _Backlog(deque(zip(call.orders, question.prompts, strict=True)))
-        try:
-            self._send_prompts(call, queue_limit)
-        except BaseException:
-            self.close(call)
-            raise
-        return call
-
-    def _send_prompts(self, call: OutputCollector, queue_limit: QueueLimit = NO_QUEUE_LIMIT) -> None:
-        """Sends as many of a call's prompts as may be under way. Raises `ApiError` if the first meets a full queue."""
-        question, params, backlog = call.question, call.question.params, self._backlogs[call]
-        arguments = vars(params) | {"stop": (), "logit_bias": dict(params.logit_bias)}
-        terms = question.cache_salt, question.priority, question.tenant, question.adapter
-        task = question.grammar, bool(question.embedding_format)
+    def _send_prompts(self, collector: OutputCollector, queue_limit: QueueLimit = NO_QUEUE_LIMIT) -> None:
+        """Sends as many unsent prompts as may be under way. Raises `ApiError` if the first meets a full queue."""
+        parsed = collector.parsed
+        params = parsed.params
+        backlog = self._backlogs[collector]
+        sampling_params = vars(params) | {"stop": (), "logit_bias": dict(params.logit_bias)}
         unstarted_tokens = sum(backlog.unstarted.values())
         while backlog.unsent:
-            order, prompt = backlog.unsent[0]
-            # Every order carries the two lists, which cost as much as tokens of a prompt.
+            request_id, prompt = backlog.unsent[0]
+            # Every request carries the two lists, which cost as much as tokens of a prompt.
             tokens = params.n * (len(prompt) + len(params.logit_bias) + len(params.stop_token_ids))
             if backlog.unstarted and unstarted_tokens + tokens > _MAX_UNSTARTED_TOKENS:
                 return
             backlog.unsent.popleft()
-            backlog.unstarted[order] = tokens
+            backlog.unstarted[request_id] = tokens
             unstarted_tokens += tokens
-            request = EngineCoreRequest(order, call.arrival_ns, list(prompt), arguments, *terms, *task)
-            if not self.fleet_client.place(request, queue_limit):
-                raise self._turn_away()
-            # A call is admitted once, so its later prompts are not turned away for queueing behind its first.
+            core_request = EngineCoreRequest(
+                request_id,
+                arrival_ns=collector.arrival_ns,
+                prompt_token_ids=list(prompt),
+                sampling_params=sampling_params,
+                cache_salt=parsed.cache_salt,
+                priority=parsed.priority,
+                tenant=parsed.tenant,
+                adapter=parsed.adapter,
+                grammar=parsed.grammar,
+                is_pooling=bool(parsed.embedding_format),
+            )
+            if not self.fleet_client.add_request(core_request, queue_limit):
+                raise self._queue_full_error()
+            # An HTTP request is admitted once, so its later prompts are not rejected for queueing behind its first.
             queue_limit = NO_QUEUE_LIMIT
-        del self._backlogs[call]
+        del self._backlogs[collector]
 
-    def close(self, call: OutputCollector) -> None:
-        """Cancels whatever of it has not ended."""
-        self._backlogs.pop(call, None)
-        for order in call.orders:
-            if order in self._calls:
-                self._give_up(order, self.fleet_client.cancel(order), "abort")
-                del self._calls[order]
-        # They refer to it, and so would wait for a garbage collection.
-        call.choices = []
+    def _register_choices(self, request_id: int, choices: list[Choice]) -> None:
+        for index, choice in enumerate(choices):
+            self._open_choices[request_id, index] = choice
 
-    def fail_all(self, error: ApiError) -> None:
-        for choice in self._open.values():
-            choice.call.fail(error)
-
-    async def command(self, name: CommandName) -> None:
-        """Raises `ApiError`. A sleeping engine has no cache, and one that is awake needs no waking."""
-        async with self._one_command:
-            self.check_alive()
-            if any(own.state in ("starting", "draining") for own in self.fleet.replicas.values()):
-                raise ApiError(409, "A replica is starting or draining. Try again when it has.")
-            self.asleep |= name == "sleep"
-            for replica in [own for own in self.fleet.serving() if own.asleep == (name == "wake_up")]:
-                # A decode replica may seem idle while its next order is still at the prefill side, or here.
-                while name == "sleep" and (self._backlogs or (len(self.fleet.sides) > 1 and self._open)):
-                    await asyncio.sleep(0.05)
-                if replica.state != "serving":
-                    continue
-                self._replies[replica] = reply = asyncio.get_running_loop().create_future()
-                replica.link.send(Command(name))
-                refusal = await reply
-                self.check_alive()
-                if refusal:
-                    raise ApiError(409, refusal)
-                replica.asleep = name == "sleep"
-                self._metrics.of(replica.id).set_asleep(replica.asleep)
-            self.asleep &= name != "wake_up"
-            self.fleet.reset_routers(self.fleet.sides[0].settings.seed)
-
-    def on_message(self, replica: Replica, message: FromCore) -> None:
-        if isinstance(message, EngineCoreOutputs):
-            self._hand_out(replica, message)
-        elif isinstance(message, EngineCoreReady):
-            self._metrics.add_engine(replica.id, message.config)
-        elif isinstance(message, Refused):
-            if call := self._calls.get(message.order):
-                call.fail(ApiError(400, message.message, call.question.grammar_field))
-                self._give_up(message.order, replica, "error")
-        else:
-            if isinstance(message, EngineCoreFailed):
-                self._metrics.observe_death(replica.id)
-            if (reply := self._replies.pop(replica, None)) and not reply.done():
-                reply.set_result(message.refusal if isinstance(message, Reply) else "The replica has died.")
-
-    def stream_has_begun(self, order: int) -> bool:
-        call = self._calls[order]
-        return call.stream_has_begun(call.orders.index(order))
-
-    def start_over(self, order: int) -> None:
-        call = self._calls[order]
-        fresh = call.start_over(call.orders.index(order))
-        self._open |= {(order, index): choice for index, choice in enumerate(fresh)}
-
-    def lose(self, order: int, replica: Replica | None, why: str) -> None:
-        self._calls[order].fail(ApiError(500, why))
-        self._give_up(order, replica, "error")
-
-    def reject(self, order: int) -> None:
-        self._calls[order].fail(self._turn_away())
-        self._give_up(order, None, "error")
-
-    def _give_up(self, order: int, replica: Replica | None, reason: str) -> None:
-        left = [self._open.pop((order, index), None) for index in range(self._calls[order].question.params.n)]
+    def _drop_choices(self, request_id: int, replica: Replica | None, finish_reason: str) -> None:
+        """Forgets a request's unfinished choices, and counts them in the replica's metrics."""
+        dropped = 0
+        for index in range(self._collectors[request_id].parsed.params.n):
+            if self._open_choices.pop((request_id, index), None):
+                dropped += 1
         if replica:
-            self._metrics.of(replica.id).endings[reason].inc(sum(map(bool, left)))
+            self._metrics.engines[replica.id].finished[finish_reason].inc(dropped)
 
-    def _hand_out(self, replica: Replica, report: EngineCoreOutputs) -> None:
-        metrics = self._metrics.of(replica.id)
-        metrics.observe_load(report)
-        for piece in report.pieces:
-            if not (choice := self._open.get(key := (piece.order, piece.index))):
+    def _process_outputs(self, replica: Replica, message: EngineCoreOutputs) -> None:
+        metrics = self._metrics.engines[replica.id]
+        metrics.observe_load(message)
+        for output in message.outputs:
+            key = (output.request_id, output.index)
+            choice = self._open_choices.get(key)
+            if not choice:
                 continue
-            tokens, last_ns = choice.tokens, choice.last_token_ns
-            choice.take(piece, report.time_ns)
-            choice.call.changed(choice)
-            metrics.observe_tokens(choice, choice.tokens - tokens, last_ns, first_answer=not piece.index)
+            tokens_before = choice.tokens
+            previous_token_ns = choice.last_token_ns
+            choice.add_output(output, message.time_ns)
+            choice.collector.mark_changed(choice)
+            metrics.observe_tokens(choice, choice.tokens - tokens_before, previous_token_ns, output.index == 0)
             if choice.finish_reason:
-                del self._open[key]
-                metrics.observe_end(choice)
-                if not piece.finish_reason:
-                    self.fleet_client.cancel(*key)
-            backlog = self._backlogs.get(choice.call)
-            if backlog and backlog.unstarted.pop(piece.order, None):
-                self._send_prompts(choice.call)
+                del self._open_choices[key]
+                metrics.observe_finished(choice)
+                # A stop string ended it, which the core cannot see.
+                if not output.finish_reason:
+                    self.fleet_client.abort(output.request_id, output.index)
+            backlog = self._backlogs.get(choice.collector)
+            if backlog and backlog.unstarted.pop(output.request_id, None):
+                self._send_prompts(choice.collector)
+
+    async def _wait_until_all_sent(self) -> None:
+        """Waits until no open request has yet to reach a replica.
+
+        A replica may seem idle while its next request is still here, or at a prefill replica.
+        """
+        is_disaggregated = len(self.fleet.groups) > 1
+        while self._backlogs or (is_disaggregated and self._open_choices):
+            await asyncio.sleep(_SLEEP_POLL_S)
+
+    async def _run_command_on(self, replica: Replica, name: CommandName) -> None:
+        result = self._command_results[replica] = asyncio.get_running_loop().create_future()
+        replica.client.send(Command(name))
+        error = await result
+        self.check_health()
+        if error:
+            raise ApiError(409, error)
+        replica.asleep = name == "sleep"
+        self._metrics.engines[replica.id].set_asleep(replica.asleep)
+
+    def _resolve_command(self, replica: Replica, error: str | None) -> None:
+        result = self._command_results.pop(replica, None)
+        if result and not result.done():
+            result.set_result(error)

@@ -1,4 +1,4 @@
-"""The core's process: it reads its orders between steps, and reports each step's tokens. It never sees text."""
+"""The engine core's process: it reads requests between steps, and sends each step's tokens. It never sees text."""
 
 import gc
 import heapq
@@ -24,272 +24,391 @@ from testbed.policy.request import Request
 from testbed.results.steps import step_figures
 from testbed.serving.answers import SiblingRequests, requests_for
 from testbed.serving.params import SamplingParams
-from testbed.serving.server.engine.interface import OutputSequence, ServedEngine, WeightedEngine
+from testbed.serving.server.engine.interface import OutputSequence, RealServedEngine, ServedEngine
 from testbed.serving.server.engine.messages import (
-    Cancel,
+    AbortRequest,
     Command,
+    CommandReply,
     EngineCoreFailed,
     EngineCoreOutput,
     EngineCoreOutputs,
     EngineCoreRequest,
     FromCore,
+    GrammarFailed,
     NewRun,
-    Refused,
-    Reply,
     ToCore,
     draft_totals,
 )
 
-_LAST_WORD_MS = 2000
+# How long the process waits, as it ends, for its last message to be sent.
+_LINGER_MS = 2000
 
 
 @dataclass(slots=True)
-class _Open:
-    answer: OutputSequence
-    order: int
+class _OpenSequence:
+    """An answer that is being generated."""
+
+    sequence: OutputSequence
+    # Those of its `EngineCoreOutput`s.
+    request_id: int
     index: int
-    # How many of its tokens the front end has.
-    known: int
-    constrained: bool
-    pools: bool
+    # How many of its tokens, with the prompt, the front end has.
+    known_tokens: int
+    has_grammar: bool
+    is_pooling: bool
 
 
 @dataclass(slots=True)
-class _Preparing:
-    family: SiblingRequests
+class _Preparation:
+    """What a request waits for before it can be scheduled."""
+
+    siblings: SiblingRequests
     grammar: Future[Any] | None
     kv: Future[Any] | None
 
+    @property
+    def futures(self) -> list[Future[Any]]:
+        return [future for future in (self.grammar, self.kv) if future]
 
-def run_core(orders_address: str, reports_address: str) -> None:
-    """A signal to the whole process group must not end it while the front end drains.
 
-    Its input is a pipe from its parent, which gives the function that makes the engine. It ends when that closes.
+def run_core(input_address: str, output_address: str) -> None:
+    """Runs an engine core until its standard input closes.
+
+    That is a pipe from its parent, which first sends the function that makes the engine.
     """
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    with zmq.Context() as context, context.socket(zmq.PULL) as orders, context.socket(zmq.PUSH) as reports:
-        reports.sndhwm, reports.linger = 0, _LAST_WORD_MS
-        orders.connect(orders_address)
-        reports.connect(reports_address)
+    # A signal to the whole process group must not end the core while the front end drains.
+    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signal_number, signal.SIG_IGN)
+    with zmq.Context() as context, context.socket(zmq.PULL) as input_socket, context.socket(zmq.PUSH) as output_socket:
+        output_socket.sndhwm = 0
+        output_socket.linger = _LINGER_MS
+        input_socket.connect(input_address)
+        output_socket.connect(output_address)
         encode = msgspec.msgpack.Encoder().encode
+
+        def send(message: FromCore) -> None:
+            output_socket.send(encode(message))
+
         try:
-            EngineCoreProc(pickle.load(sys.stdin.buffer)(), orders, lambda message: reports.send(encode(message))).run()
-        except (InputError, PolicyError) as error:
-            reports.send(encode(EngineCoreFailed(str(error), "input" if isinstance(error, InputError) else "policy")))
+            make_engine = pickle.load(sys.stdin.buffer)
+            EngineCoreProc(make_engine(), input_socket, send).run_busy_loop()
+        except InputError as error:
+            send(EngineCoreFailed(str(error), "input"))
+        except PolicyError as error:
+            send(EngineCoreFailed(str(error), "policy"))
         except EngineError as error:
-            reports.send(encode(EngineCoreFailed(str(error))))
+            send(EngineCoreFailed(str(error)))
         except Exception as error:
             traceback.print_exc()
-            reports.send(encode(EngineCoreFailed(repr(error))))
+            send(EngineCoreFailed(repr(error)))
 
 
 class EngineCoreProc:
-    def __init__(self, engine: ServedEngine, orders: zmq.Socket[bytes], send: Callable[[FromCore], object]) -> None:
-        self._engine, self._orders, self._send = engine, orders, send
-        self._weighted = cast(WeightedEngine, engine)
+    """Steps an engine, and exchanges messages with the front end between steps.
+
+    An `EngineCoreRequest` is pending until it is due and has its grammar and its KV. It then becomes one scheduler
+    `Request` for each of its `n` answers.
+    """
+
+    def __init__(self, engine: ServedEngine, input_socket: zmq.Socket[bytes], send: Callable[[FromCore], None]) -> None:
+        self._engine = engine
+        self._real_engine = cast(RealServedEngine, engine)
+        self._input_socket = input_socket
+        self._send = send
         self._decode = msgspec.msgpack.Decoder(ToCore).decode
-        self._ids = count()
-        self._open: dict[Request, _Open] = {}
-        self._families: dict[int, list[Request]] = {}
-        # Orders that are not yet due at the scheduler, and when they are.
-        self._held: dict[int, EngineCoreRequest] = {}
+        self._scheduler_ids = count()
+        self._open: dict[Request, _OpenSequence] = {}
+        # These four are by `request_id`. The last has finished requests that keep their blocks for a decode replica.
+        self._pending: dict[int, EngineCoreRequest] = {}
+        self._preparing: dict[int, _Preparation] = {}
+        self._siblings: dict[int, list[Request]] = {}
+        self._holding_blocks: dict[int, Request] = {}
+        # A heap of when each pending request is due at the scheduler, and its id.
         self._due: list[tuple[int, int]] = []
-        self._orders_read = 0
-        self._last_params: tuple[dict[str, Any], SamplingParams] = {}, SamplingParams()
-        # Those of them that wait for a grammar or for KV. Whichever thread has got one rings the bell.
-        self._preparing: dict[int, _Preparing] = {}
-        # By order: requests that have ended, and keep their blocks for another replica.
-        self._keepers: dict[int, Request] = {}
-        self._is_stalled = self._records_steps = False
-        self._bell, self._ringer = socket.socketpair()
-        for end in (self._bell, self._ringer):
-            end.setblocking(False)
+        self._num_received = 0
+        self._last_arguments: dict[str, Any] = {}
+        self._last_params = SamplingParams()
+        self._is_stalled = False
+        self._records_steps = False
+        # The thread that finishes a grammar or a KV transfer wakes the loop through these.
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_reader.setblocking(False)
+        self._wakeup_writer.setblocking(False)
         self._command: Command | NewRun | None = None
         self._draft_totals = draft_totals(engine.ready.config)
         # The tally that was last reported, and what it then held.
-        self._tally, self._reported = engine.tally, engine.tally.copy()
+        self._tally = engine.tally
+        self._reported_tally = engine.tally.copy()
 
-    def run(self) -> None:
-        parent, poller, alarms = sys.stdin.fileno(), zmq.Poller(), self._engine.alarms
-        for source in (self._orders, parent, self._bell.fileno(), *alarms):
+    def run_busy_loop(self) -> None:
+        """Serves until the pipe from the parent closes."""
+        parent = sys.stdin.fileno()
+        wakeup = self._wakeup_reader.fileno()
+        alarms = self._engine.alarms
+        poller = zmq.Poller()
+        for source in (self._input_socket, parent, wakeup, *alarms):
             poller.register(source, zmq.POLLIN)
         # A full collection over all that is imported would stall a step.
         gc.freeze()
         self._send(self._engine.ready)
-        while parent not in (ready := dict(poller.poll(self._patience_ms()))):
-            if not ready.keys().isdisjoint(alarms):
-                self._weighted.check()
-            self._read()
-            if self._preparing or self._bell.fileno() in ready:
-                self._add_prepared()
+        while True:
+            readable = dict(poller.poll(self._poll_timeout_ms()))
+            if parent in readable:
+                return
+            if not readable.keys().isdisjoint(alarms):
+                self._real_engine.check()
+            self._read_input()
+            self._add_due_requests()
+            if self._preparing or wakeup in readable:
+                self._add_prepared_requests()
             if self._engine.scheduler.has_work:
                 self._step()
             else:
-                self._report([], time.monotonic_ns(), 0, 0, [])
+                self._send_outputs([], time.monotonic_ns(), step_tokens=0, preempted=0, step_record=[])
             if self._command:
-                self._obey(self._command)
+                self._run_command(self._command)
 
     def _step(self) -> None:
-        began_ns = time.monotonic_ns()
-        plan, end_ns, receivers = self._engine.step()
-        self._is_stalled = not plan.tokens
-        figures = [began_ns, *step_figures(plan)] if self._records_steps and plan.tokens else []
-        self._report(self._pieces(receivers), end_ns, plan.tokens, len(plan.preempted), figures)
+        start_ns = time.monotonic_ns()
+        scheduler_output, end_ns, receivers = self._engine.step()
+        tokens = scheduler_output.tokens
+        self._is_stalled = not tokens
+        step_record = []
+        if self._records_steps and tokens:
+            step_record = [start_ns, *step_figures(scheduler_output)]
+        self._send_outputs(
+            self._collect_outputs(receivers), end_ns, tokens, len(scheduler_output.preempted), step_record
+        )
 
-    def _patience_ms(self) -> int | None:
+    def _poll_timeout_ms(self) -> int | None:
+        """Returns how long the loop may wait for input. None is for ever."""
         if self._engine.scheduler.has_work and not self._is_stalled:
             return 0
-        return max(0, (self._due[0][0] - time.monotonic_ns()) // NS_PER_MS + 1) if self._due else None
+        if not self._due:
+            return None
+        due_ns, _ = self._due[0]
+        return max(0, (due_ns - time.monotonic_ns()) // NS_PER_MS + 1)
 
-    def _read(self) -> None:
-        while self._orders.get(zmq.EVENTS) == zmq.POLLIN:
-            message = self._decode(self._orders.recv())
+    def _read_input(self) -> None:
+        while self._input_socket.get(zmq.EVENTS) == zmq.POLLIN:
+            message = self._decode(self._input_socket.recv())
             if isinstance(message, EngineCoreRequest):
-                self._held[message.id] = message
-                self._orders_read += 1
-                due_ns = message.arrival_ns + self._engine.front_end_ns(len(message.token_ids))
-                heapq.heappush(self._due, (due_ns, message.id))
-            elif isinstance(message, Cancel):
-                self._cancel(message)
+                self._pending[message.request_id] = message
+                self._num_received += 1
+                due_ns = message.arrival_ns + self._engine.front_end_ns(len(message.prompt_token_ids))
+                heapq.heappush(self._due, (due_ns, message.request_id))
+            elif isinstance(message, AbortRequest):
+                self._abort(message.request_id, message.index)
             else:
                 self._command = message
+
+    def _add_due_requests(self) -> None:
         now_ns = time.monotonic_ns()
         while self._due and self._due[0][0] <= now_ns:
-            due_ns, number = heapq.heappop(self._due)
-            if (order := self._held.get(number)) and (order.grammar or order.kv_from):
-                self._prepare(order)
-            elif order:
-                self._add(self._held.pop(number), self._family(order), due_ns)
+            due_ns, request_id = heapq.heappop(self._due)
+            core_request = self._pending.get(request_id)
+            if not core_request:
+                continue
+            if core_request.grammar or core_request.remote_kv_address:
+                self._prepare(core_request)
+            else:
+                del self._pending[request_id]
+                self._add_request(core_request, self._make_requests(core_request), due_ns)
 
-    def _params(self, order: EngineCoreRequest) -> SamplingParams:
-        """The prompts of one request have the same settings, whose long lists are slow to check."""
-        if order.params != self._last_params[0]:
-            self._last_params = order.params, SamplingParams(**order.params)
-        return self._last_params[1]
+    def _sampling_params(self, core_request: EngineCoreRequest) -> SamplingParams:
+        """Returns a request's parameters.
 
-    def _family(self, order: EngineCoreRequest) -> SiblingRequests:
-        params, ready = self._params(order), self._engine.ready
-        family = requests_for(
-            order.token_ids, params, order.cache_salt, order.priority, ready.config, self._ids, order.adapter
+        The last are cached, since the prompts of one HTTP request share them, and their long lists are slow to check.
+        """
+        if core_request.sampling_params != self._last_arguments:
+            self._last_params = SamplingParams(**core_request.sampling_params)
+            self._last_arguments = core_request.sampling_params
+        return self._last_params
+
+    def _make_requests(self, core_request: EngineCoreRequest) -> SiblingRequests:
+        """Returns a scheduler's request for each answer."""
+        ready = self._engine.ready
+        siblings = requests_for(
+            core_request.prompt_token_ids,
+            self._sampling_params(core_request),
+            core_request.cache_salt,
+            core_request.priority,
+            ready.config,
+            self._scheduler_ids,
+            core_request.adapter,
         )
-        for request, _ in family:
-            order.describe(request)
-            request.keeps_blocks = order.hands_over and bool(ready.kv_address)
-        return family
+        for request, _ in siblings:
+            core_request.copy_to(request)
+            request.keeps_blocks = core_request.do_remote_decode and bool(ready.kv_address)
+        return siblings
 
-    def _prepare(self, order: EngineCoreRequest) -> None:
-        family = self._family(order)
-        grammar = self._weighted.compile(order.grammar) if order.grammar else None
-        kv = self._weighted.pull(family[0][0], order.kv_from) if order.kv_from else None
-        self._preparing[order.id] = _Preparing(family, grammar, kv)
-        for future in filter(None, (grammar, kv)):
-            future.add_done_callback(self._ring)
+    def _prepare(self, core_request: EngineCoreRequest) -> None:
+        """Starts compiling a request's grammar and pulling its KV, in other threads."""
+        preparation = _Preparation(self._make_requests(core_request), grammar=None, kv=None)
+        if core_request.grammar:
+            preparation.grammar = self._real_engine.compile(core_request.grammar)
+        if core_request.remote_kv_address:
+            first_request, _ = preparation.siblings[0]
+            preparation.kv = self._real_engine.pull(first_request, core_request.remote_kv_address)
+        self._preparing[core_request.request_id] = preparation
+        for future in preparation.futures:
+            future.add_done_callback(self._wake_loop)
 
-    def _ring(self, _: object) -> None:
+    def _wake_loop(self, _: object) -> None:
         with suppress(BlockingIOError):
-            self._ringer.send(b".")
+            self._wakeup_writer.send(b".")
 
-    def _add_prepared(self) -> None:
+    def _add_prepared_requests(self) -> None:
         with suppress(BlockingIOError):
-            self._bell.recv(4096)
-        for number, own in list(self._preparing.items()):
-            if all(future.done() for future in (own.grammar, own.kv) if future):
-                del self._preparing[number]
-                order = self._held.pop(number)
-                if own.grammar and isinstance(error := own.grammar.exception(), InputError):
-                    self._send(Refused(number, str(error)))
-                else:
-                    results = (future.result() if future else None for future in (own.grammar, own.kv))
-                    self._add(order, own.family, time.monotonic_ns(), *results)
+            self._wakeup_reader.recv(4096)
+        for request_id, preparation in list(self._preparing.items()):
+            if not all(future.done() for future in preparation.futures):
+                continue
+            del self._preparing[request_id]
+            core_request = self._pending.pop(request_id)
+            error = preparation.grammar and preparation.grammar.exception()
+            if isinstance(error, InputError):
+                self._send(GrammarFailed(request_id, str(error)))
+                continue
+            grammar = preparation.grammar and preparation.grammar.result()
+            kv = preparation.kv and preparation.kv.result()
+            self._add_request(core_request, preparation.siblings, time.monotonic_ns(), grammar, kv)
 
-    def _add(
-        self, order: EngineCoreRequest, family: SiblingRequests, due_ns: int, grammar: Any = None, kv: Any = None
+    def _add_request(
+        self,
+        core_request: EngineCoreRequest,
+        siblings: SiblingRequests,
+        due_ns: int,
+        grammar: Any = None,
+        kv: Any = None,
     ) -> None:
-        params = self._params(order)
-        self._families[order.id] = [request for request, _ in family]
-        if order.grammar or order.pools or kv:
-            answers = self._weighted.add(family, params, due_ns, grammar, order.pools, kv)
+        params = self._sampling_params(core_request)
+        self._siblings[core_request.request_id] = [request for request, _ in siblings]
+        if core_request.grammar or core_request.is_pooling or kv:
+            sequences = self._real_engine.add(siblings, params, due_ns, grammar, core_request.is_pooling, kv)
         else:
-            answers = self._engine.add(family, params, due_ns)
-        for index, answer in enumerate(answers):
-            self._open[answer.request] = _Open(
-                answer, order.id, index, len(order.token_ids), bool(order.grammar), order.pools
+            sequences = self._engine.add(siblings, params, due_ns)
+        for index, sequence in enumerate(sequences):
+            self._open[sequence.request] = _OpenSequence(
+                sequence,
+                core_request.request_id,
+                index,
+                known_tokens=len(core_request.prompt_token_ids),
+                has_grammar=bool(core_request.grammar),
+                is_pooling=core_request.is_pooling,
             )
 
-    def _cancel(self, cancel: Cancel) -> None:
-        self._held.pop(cancel.order, None)
-        self._preparing.pop(cancel.order, None)
-        if keeper := self._keepers.pop(cancel.order, None):
-            self._weighted.free_held_blocks(keeper)
-        for index, request in enumerate(self._families.get(cancel.order, ())):
-            if cancel.index in (None, index) and request in self._open:
+    def _abort(self, request_id: int, only_index: int | None = None) -> None:
+        """Aborts all of a request's answers, or one, and frees any blocks that it keeps for a decode replica."""
+        self._pending.pop(request_id, None)
+        self._preparing.pop(request_id, None)
+        if request_id in self._holding_blocks:
+            self._real_engine.free_held_blocks(self._holding_blocks.pop(request_id))
+        for index, request in enumerate(self._siblings.get(request_id, ())):
+            if only_index in (None, index) and request in self._open:
                 if not request.finish_reason:
                     self._engine.abort(request, time.monotonic_ns())
-                self._close(request)
+                self._forget(request)
 
-    def _close(self, request: Request) -> None:
-        order = self._open.pop(request).order
-        if not any(own in self._open for own in self._families[order]):
-            del self._families[order]
+    def _forget(self, request: Request) -> None:
+        request_id = self._open.pop(request).request_id
+        if not any(sibling in self._open for sibling in self._siblings[request_id]):
+            del self._siblings[request_id]
 
-    def _pieces(self, receivers: Iterable[Request]) -> list[EngineCoreOutput]:
-        pieces = []
+    def _collect_outputs(self, receivers: Iterable[Request]) -> list[EngineCoreOutput]:
+        """Returns what is new of these requests, and forgets those that have finished."""
+        outputs = []
         for request in receivers:
-            if not (own := self._open.get(request)) or not (new := own.answer.token_ids[own.known :]):
+            state = self._open.get(request)
+            if not state:
                 continue
-            answer, reason = own.answer, request.finish_reason
-            if own.constrained and (fault := self._weighted.error(answer)):
-                self._cancel(Cancel(own.order, None))
-                self._send(Refused(own.order, fault))
+            sequence = state.sequence
+            new_token_ids = sequence.token_ids[state.known_tokens :]
+            if not new_token_ids:
                 continue
-            own.known += len(new)
-            logprobs = [[(token, one.logprob, one.rank) for token, one in each.items()] for each in answer.logprobs]
-            answer.logprobs.clear()
-            stop_token = answer.stop_reason if isinstance(answer.stop_reason, int) else None
-            history = request.first_admitted_ns, request.cached_tokens, request.preemptions
-            pieces.append(EngineCoreOutput(own.order, own.index, new, logprobs, reason, stop_token, *history))
-            if own.pools:
-                pieces[-1].token_ids, pieces[-1].embedding = [], self._weighted.embedding(answer)
-            if reason:
+            if state.has_grammar and (error := self._real_engine.error(sequence)):
+                self._abort(state.request_id)
+                self._send(GrammarFailed(state.request_id, error))
+                continue
+            state.known_tokens += len(new_token_ids)
+            new_logprobs = [
+                [(token_id, entry.logprob, entry.rank) for token_id, entry in position.items()]
+                for position in sequence.logprobs
+            ]
+            sequence.logprobs.clear()
+            stop_token = sequence.stop_reason if isinstance(sequence.stop_reason, int) else None
+            output = EngineCoreOutput(
+                state.request_id,
+                state.index,
+                new_token_ids,
+                new_logprobs,
+                request.finish_reason,
+                stop_token,
+                request.first_admitted_ns,
+                request.cached_tokens,
+                request.preemptions,
+            )
+            if state.is_pooling:
+                output.new_token_ids = []
+                output.embedding = self._real_engine.embedding(sequence)
+            outputs.append(output)
+            if request.finish_reason:
                 if request.keeps_blocks:
-                    self._keepers[own.order] = request
-                self._close(request)
-        return pieces
+                    self._holding_blocks[state.request_id] = request
+                self._forget(request)
+        return outputs
 
-    def _report(
-        self, pieces: list[EngineCoreOutput], time_ns: int, tokens: int, preempted: int, step: list[int]
+    def _send_outputs(
+        self, outputs: list[EngineCoreOutput], time_ns: int, step_tokens: int, preempted: int, step_record: list[int]
     ) -> None:
         scheduler = self._engine.scheduler
-        load = len(scheduler.running), scheduler.num_waiting, scheduler.kv_usage
-        drafts, orders = self._new_drafts() if self._draft_totals else [], self._orders_read - len(self._held)
         self._send(
-            EngineCoreOutputs(pieces, time_ns, tokens, preempted, *load, drafts, orders, step, scheduler.backlog)
+            EngineCoreOutputs(
+                outputs,
+                time_ns,
+                step_tokens,
+                preempted,
+                running=len(scheduler.running),
+                waiting=scheduler.num_waiting,
+                kv_usage=scheduler.kv_usage,
+                drafts=self._new_drafts() if self._draft_totals else [],
+                total_requests=self._num_received - len(self._pending),
+                step_record=step_record,
+                backlog=scheduler.backlog,
+            )
         )
 
     def _new_drafts(self) -> list[int]:
+        """Returns what each of the `draft_totals` has gained since the last call."""
         tally = self._engine.tally
-        new = tally - self._reported if tally is self._tally else tally
-        self._tally, self._reported = tally, tally.copy()
-        return [new[name] for name in self._draft_totals]
+        # A reset replaces the tally, and all that the new one holds is new.
+        gained = tally - self._reported_tally if tally is self._tally else tally
+        self._tally = tally
+        self._reported_tally = tally.copy()
+        return [gained[name] for name in self._draft_totals]
 
-    def _obey(self, command: Command | NewRun) -> None:
-        """All but a reset wait for the open requests, since the front end takes no more."""
-        reply, is_busy = Reply(None), self._held or self._keepers
-        if command == Command("reset_prefix_cache") and (self._open or is_busy):
-            reply.refusal = "Requests are open, and they hold blocks. Try again when they have ended."
-        elif self._engine.scheduler.has_work or is_busy:
+    def _run_command(self, command: Command | NewRun) -> None:
+        """Runs a command once the engine is idle, and replies.
+
+        A reset is refused while requests are open. The others wait for them, since the front end takes no more.
+        """
+        reply = CommandReply()
+        has_unscheduled = self._pending or self._holding_blocks
+        if command == Command("reset_prefix_cache") and (self._open or has_unscheduled):
+            reply.error = "Requests are open, and they hold blocks. Try again when they have ended."
+        elif self._engine.scheduler.has_work or has_unscheduled:
             return
         elif isinstance(command, NewRun):
-            reply.tally, self._records_steps = dict(self._engine.tally), True
-            self._weighted.new_run(command.seed, command.limits)
-            self._weighted.page_in(command.lengths)
+            reply.tally = dict(self._engine.tally)
+            self._records_steps = True
+            self._real_engine.new_run(command.seed, command.limits)
+            self._real_engine.page_in(command.lengths)
         else:
             gc.unfreeze()
             try:
                 getattr(self._engine, command.name)()
             except InputError as error:
-                reply.refusal = str(error)
+                reply.error = str(error)
             gc.freeze()
         self._command = None
         self._send(reply)

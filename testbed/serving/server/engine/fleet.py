@@ -26,6 +26,7 @@ from testbed.results.report.text import printable
 from testbed.serving.server.engine.core_client import EngineCoreClient
 from testbed.serving.server.engine.interface import DeviceAssignment, ServedEngine
 from testbed.serving.server.engine.messages import (
+    NO_LOAD,
     EngineCoreFailed,
     EngineCoreOutputs,
     EngineCoreReady,
@@ -33,68 +34,77 @@ from testbed.serving.server.engine.messages import (
     FromCore,
 )
 
-_NO_LOAD = EngineCoreOutputs([], 0, 0, 0, 0, 0, 0)
 _log = logging.getLogger(__name__)
 
 
 class ReplicaGroup(NamedTuple):
-    """Replicas that are alike. There is one side, or one for prefill and one for decode."""
+    """Replicas that are alike. A fleet has one group, or one for prefill and one for decode."""
 
     role: Role
     settings: Settings
-    # It is called in the core's process.
+    # Called in the core's process.
     make_engine: Callable[[DeviceAssignment], ServedEngine]
 
 
 @dataclass(eq=False)
 class Replica:
-    """It keeps its id when it restarts."""
+    """One engine core, as the front end knows it. It keeps its id when it restarts."""
 
     id: int
-    side: ReplicaGroup
+    group: ReplicaGroup
     first_device: int
     state: Literal["starting", "serving", "draining", "dead"] = "starting"
     asleep: bool = False
-    link: EngineCoreClient = field(init=False)
+    client: EngineCoreClient = field(init=False)
     ready: EngineCoreReady = field(init=False)
+    # What routers see of it.
     view: ReplicaView = field(init=False)
-    # Its last report, and the prompt tokens of each order that had not reached its scheduler by then.
+    # Its last outputs, and the prompt tokens of each request that had not reached its scheduler by then.
     load: EngineCoreOutputs = field(init=False)
-    on_the_way: list[int] = field(default_factory=list)
+    in_transit_tokens: list[int] = field(default_factory=list)
     failure: EngineCoreFailed | None = None
 
     @property
     def devices(self) -> int:
-        return self.side.settings.devices_per_replica
+        return self.group.settings.devices_per_replica
 
     @property
     def waiting(self) -> int:
-        return self.load.waiting + len(self.on_the_way)
+        return self.load.waiting + len(self.in_transit_tokens)
 
     @property
     def backlog(self) -> int:
-        return self.load.backlog + sum(self.on_the_way)
+        """The prompt tokens that it has yet to compute."""
+        return self.load.backlog + sum(self.in_transit_tokens)
 
-    def take_report(self, report: EngineCoreOutputs) -> None:
-        del self.on_the_way[: report.orders - self.load.orders]
-        self.load = report
+    def update_load(self, load: EngineCoreOutputs) -> None:
+        newly_arrived = load.total_requests - self.load.total_requests
+        del self.in_transit_tokens[:newly_arrived]
+        self.load = load
 
-    def forget_load(self) -> None:
-        self.load, self.on_the_way = _NO_LOAD, []
+    def clear_load(self) -> None:
+        self.load = NO_LOAD
+        self.in_transit_tokens = []
 
 
 class Fleet:
-    def __init__(self, sides: Sequence[ReplicaGroup]) -> None:
-        """Starts the cores. It must be closed."""
-        self.sides, self.replicas = sides, dict[int, Replica]()
-        # It gets every message, once the fleet has taken note of it.
+    """The replicas of one server or one measured run, and a router for each group of them."""
+
+    def __init__(self, groups: Sequence[ReplicaGroup]) -> None:
+        """Starts the cores. The fleet must be closed."""
+        self.groups = groups
+        self.replicas: dict[int, Replica] = {}
+        # Gets every message, once the fleet has updated the replica.
         self.on_message: Callable[[Replica, FromCore], None] = lambda *_: None
-        self._ids, self._listens, self._has_begun = count(), False, False
-        self._dispatchers: dict[Role, Dispatcher] = {}
         # The least of any replica, once they are ready.
         self.max_model_len = 0
-        for side in (own for own in sides for _ in range(own.settings.replicas)):
-            self._enrol(side)
+        self._ids = count()
+        self._uses_event_loop = False
+        self._has_started = False
+        self._dispatchers: dict[Role, Dispatcher] = {}
+        for group in groups:
+            for _ in range(group.settings.replicas):
+                self._add_replica(group)
         try:
             for replica in self.replicas.values():
                 self._start(replica)
@@ -104,140 +114,176 @@ class Fleet:
 
     def close(self) -> None:
         for replica in self.replicas.values():
-            if hasattr(replica, "link"):
-                replica.link.close()
+            if hasattr(replica, "client"):
+                replica.client.close()
+
+    def in_state(self, *states: str) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if replica.state in states]
+
+    def serving(self, role: Role | None = None) -> Iterator[Replica]:
+        """Yields the replicas that take requests: all of them, or those of one role."""
+        for replica in self.replicas.values():
+            if replica.state == "serving" and role in (None, replica.group.role):
+                yield replica
+
+    def first_failure(self) -> EngineCoreFailed | None:
+        """Returns why the first replica that is down went down, if any is."""
+        return next((replica.failure for replica in self.replicas.values() if replica.failure), None)
 
     def wait_until_ready(self) -> EngineCoreReady:
-        """That of the first replica that decodes, with what holds for all. Raises what kept one from starting."""
-        while any(own.state == "starting" for own in self.replicas.values()):
+        """Waits for every core to start, and raises what kept one from it.
+
+        Returns the description of the first replica that decodes, with the limits and warnings that hold for all.
+        """
+        while self.in_state("starting"):
             self.wait(None)
-            for failure in filter(None, (own.failure for own in self.replicas.values())):
+            if failure := self.first_failure():
                 raise failure.error()
-        self._has_begun = True
-        self.reset_routers(self.sides[0].settings.seed)
-        every, main = [own.ready for own in self.replicas.values()], next(self.serving(self.sides[-1].role)).ready
-        self.max_model_len = min(own.config.max_model_len for own in every)
-        config = replace(main.config, max_model_len=self.max_model_len)
-        warnings = list(dict.fromkeys(warning for own in every for warning in own.warnings))
+        self._has_started = True
+        self.reset_routers(self.groups[0].settings.seed)
+        descriptions = [replica.ready for replica in self.replicas.values()]
+        decoder = next(self.serving(self.groups[-1].role)).ready
+        self.max_model_len = min(ready.config.max_model_len for ready in descriptions)
+        warnings = [warning for ready in descriptions for warning in ready.warnings]
         return EngineCoreReady(
-            config,
-            main.gpu_memory_utilization,
-            main.vocab_size,
-            main.device,
-            main.folder,
-            any(own.reads_priority for own in every),
-            warnings,
+            replace(decoder.config, max_model_len=self.max_model_len),
+            decoder.gpu_memory_utilization,
+            decoder.vocab_size,
+            decoder.device,
+            decoder.folder,
+            reads_priority=any(ready.reads_priority for ready in descriptions),
+            warnings=list(dict.fromkeys(warnings)),
         )
 
     def wait(self, timeout_ms: int | None) -> None:
-        """Without an event loop: hears what has come, or waits so long for something."""
-        poller, links = zmq.Poller(), [own.link for own in self.replicas.values() if own.state != "dead"]
-        for source in (source for link in links for source in (link.reports, link.sentinel)):
-            poller.register(source, zmq.POLLIN)
-        ready = dict(poller.poll(timeout_ms))
-        for link in links:
-            while link.receive():
+        """Delivers the cores' messages without an event loop. If none has come, waits this long for one."""
+        clients = [replica.client for replica in self.replicas.values() if replica.state != "dead"]
+        poller = zmq.Poller()
+        for client in clients:
+            poller.register(client.output_socket, zmq.POLLIN)
+            poller.register(client.sentinel, zmq.POLLIN)
+        readable = dict(poller.poll(timeout_ms))
+        for client in clients:
+            while client.receive():
                 pass
-            if link.sentinel in ready:
-                link.handle_exit()
+            if client.sentinel in readable:
+                client.handle_exit()
 
     def listen(self) -> None:
-        """From now on the running loop does the hearing."""
-        self._listens = True
+        """Has the running event loop deliver the cores' messages from now on."""
+        self._uses_event_loop = True
         for replica in list(self.replicas.values()):
-            replica.link.listen()
+            replica.client.listen()
 
     def reset_routers(self, seed: int, limits: Limits = NO_LIMITS) -> None:
-        """They forget what they have sent where."""
-        for index, side in enumerate(self.sides):
-            ready = next(own.ready for own in self.replicas.values() if own.side is side and hasattr(own, "ready"))
-            context = PolicyContext(ready.config, _predictor(side.settings, ready), seed_for(seed, -1 - index), limits)
-            router = PolicySpecs.of(side.settings)["router"].build(context)
-            self._dispatchers[side.role] = Dispatcher(router, delay_ns(side.settings.router_delay))
+        """Builds the routers anew, so that they forget what they have sent where."""
+        for index, group in enumerate(self.groups):
+            members = [replica for replica in self.replicas.values() if replica.group is group]
+            ready = next(replica.ready for replica in members if hasattr(replica, "ready"))
+            context = PolicyContext(ready.config, _predictor(group.settings, ready), seed_for(seed, -1 - index), limits)
+            router = PolicySpecs.of(group.settings)["router"].build(context)
+            self._dispatchers[group.role] = Dispatcher(router, delay_ns(group.settings.router_delay))
         for replica in self.serving():
             replica.view = ReplicaView(replica.id, replica.ready.config, replica.ready.device)
 
-    def serving(self, role: Role | None = None) -> Iterator[Replica]:
-        return (own for own in self.replicas.values() if own.state == "serving" and role in (None, own.side.role))
-
     def route(self, role: Role, request: Request) -> Replica | None:
-        """Returns the replica that the side's router picks, or None if none serves."""
-        if not (views := [replica.view for replica in self.serving(role)]):
+        """Returns the replica that the group's router picks, or None if none serves."""
+        views = [replica.view for replica in self.serving(role)]
+        if not views:
             return None
-        return self.replicas[self._dispatchers[role].route(request, views, time.monotonic_ns()).id]
+        view = self._dispatchers[role].route(request, views, time.monotonic_ns())
+        return self.replicas[view.id]
 
-    def send(self, replica: Replica, order: EngineCoreRequest) -> None:
+    def send(self, replica: Replica, core_request: EngineCoreRequest) -> None:
         """Sends a request to a replica, and tells the router of the added load."""
-        replica.on_the_way.append(len(order.token_ids))
-        replica.link.send(order)
-        self._tell_router(replica)
+        replica.in_transit_tokens.append(len(core_request.prompt_token_ids))
+        replica.client.send(core_request)
+        self._report_load(replica)
 
     def add(self, role: str) -> Replica:
-        """It serves once it has started. Raises `InputError`."""
-        if not (side := next((own for own in self.sides if own.role == role), None)):
-            raise InputError(f"role must be {' or '.join(own.role for own in self.sides)}.")
-        for dead in [own for own in self.replicas.values() if own.state == "dead"]:
+        """Adds a replica, which serves once it has started, and forgets the dead ones. Raises `InputError`."""
+        groups_by_role: dict[str, ReplicaGroup] = {group.role: group for group in self.groups}
+        if role not in groups_by_role:
+            raise InputError(f"role must be {' or '.join(groups_by_role)}.")
+        for dead in self.in_state("dead"):
             del self.replicas[dead.id]
-        self._start(replica := self._enrol(side))
+        replica = self._add_replica(groups_by_role[role])
+        self._start(replica)
         return replica
 
     def drain(self, replica: Replica) -> None:
-        """It gets no more orders, and is to be retired once it has none. Raises `InputError`."""
-        if all(own is replica for own in self.serving(replica.side.role)):
+        """Stops routing to a replica, which is to be retired once it has no requests. Raises `InputError`."""
+        if all(other is replica for other in self.serving(replica.group.role)):
             raise InputError(f"No other replica of the kind of {replica.id} serves. Add another first, or wait for it.")
         replica.state = "draining"
 
     def retire(self, replica: Replica) -> None:
-        replica.link.close()
+        replica.client.close()
         del self.replicas[replica.id]
 
-    def _enrol(self, side: ReplicaGroup) -> Replica:
-        """On the first free run of devices."""
-        taken = {own.first_device + at for own in self.replicas.values() for at in range(own.devices)}
-        first = next(own for own in count() if taken.isdisjoint(range(own, own + side.settings.devices_per_replica)))
-        replica = Replica(next(self._ids), side, first)
-        return self.replicas.setdefault(replica.id, replica)
+    def _add_replica(self, group: ReplicaGroup) -> Replica:
+        replica = Replica(next(self._ids), group, self._first_free_device(group.settings.devices_per_replica))
+        self.replicas[replica.id] = replica
+        return replica
+
+    def _first_free_device(self, num_devices: int) -> int:
+        """Returns where the first run of so many free devices begins."""
+        taken: set[int] = set()
+        for replica in self.replicas.values():
+            taken.update(range(replica.first_device, replica.first_device + replica.devices))
+        return next(first for first in count() if taken.isdisjoint(range(first, first + num_devices)))
 
     def _start(self, replica: Replica) -> None:
-        replica.state, replica.asleep = "starting", False
-        replica.forget_load()
-        seat = DeviceAssignment(replica.id, replica.first_device, sum(own.devices for own in self.replicas.values()))
-        replica.link = EngineCoreClient(partial(replica.side.make_engine, seat), partial(self._note, replica))
-        if self._listens:
-            replica.link.listen()
+        replica.state = "starting"
+        replica.asleep = False
+        replica.clear_load()
+        total_devices = sum(other.devices for other in self.replicas.values())
+        assignment = DeviceAssignment(replica.id, replica.first_device, total_devices)
+        make_engine = partial(replica.group.make_engine, assignment)
+        replica.client = EngineCoreClient(make_engine, partial(self._handle_message, replica))
+        if self._uses_event_loop:
+            replica.client.listen()
 
-    def _note(self, replica: Replica, message: FromCore) -> None:
+    def _handle_message(self, replica: Replica, message: FromCore) -> None:
         if isinstance(message, EngineCoreOutputs):
-            replica.take_report(message)
-            self._tell_router(replica)
+            replica.update_load(message)
+            self._report_load(replica)
         elif isinstance(message, EngineCoreReady):
-            replica.state, replica.ready, replica.failure = "serving", message, None
+            replica.state = "serving"
+            replica.ready = message
+            replica.failure = None
             replica.view = ReplicaView(replica.id, message.config, message.device)
         elif isinstance(message, EngineCoreFailed):
-            self._bury(replica, message)
+            self._handle_failure(replica, message)
         self.on_message(replica, message)
 
-    def _bury(self, replica: Replica, failure: EngineCoreFailed) -> None:
-        """A lone core is left dead, for whatever watches the server. So is one that could not start."""
-        state, replica.state, replica.failure = replica.state, "dead", failure
-        replica.forget_load()
-        restarts = self._has_begun and state == "serving" and len(self.replicas) > 1
-        if self._listens:
-            _log.error(
-                "The engine core of replica %d has died: %s%s",
-                replica.id,
-                printable(failure.message, keep="\n"),
-                " Restarting it." * restarts,
-            )
+    def _handle_failure(self, replica: Replica, failure: EngineCoreFailed) -> None:
+        """Restarts a core that has died.
+
+        A lone core is left dead, for whatever watches the server. So is one that could not start.
+        """
+        previous_state = replica.state
+        replica.state = "dead"
+        replica.failure = failure
+        replica.clear_load()
+        restarts = self._has_started and previous_state == "serving" and len(self.replicas) > 1
+        if self._uses_event_loop:
+            message = printable(failure.message, keep="\n")
+            if restarts:
+                message += " Restarting it."
+            _log.error("The engine core of replica %d has died: %s", replica.id, message)
         if restarts:
             self._start(replica)
-        elif state == "draining":
+        elif previous_state == "draining":
             del self.replicas[replica.id]
 
-    def _tell_router(self, replica: Replica) -> None:
-        if dispatcher := self._dispatchers.get(replica.side.role):
-            load = replica.load.running, replica.waiting, replica.load.kv_usage, replica.backlog
-            dispatcher.report(replica.view, *load, time.monotonic_ns())
+    def _report_load(self, replica: Replica) -> None:
+        """Tells a replica's router of its load."""
+        if dispatcher := self._dispatchers.get(replica.group.role):
+            load = replica.load
+            dispatcher.report(
+                replica.view, load.running, replica.waiting, load.kv_usage, replica.backlog, time.monotonic_ns()
+            )
 
 
 def _predictor(settings: Settings, ready: EngineCoreReady) -> Predictor:

@@ -1,4 +1,4 @@
-"""Sees each order through a fleet: to a replica, from prefill on to decode, and elsewhere if its replica dies."""
+"""Takes each request through a fleet: to a replica, from prefill on to decode, and elsewhere if its replica dies."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -13,158 +13,192 @@ from testbed.policy.request import Request
 from testbed.serving.answers import adapter_salt
 from testbed.serving.server.engine.fleet import Fleet, Replica
 from testbed.serving.server.engine.messages import (
-    Cancel,
+    AbortRequest,
     EngineCoreFailed,
     EngineCoreOutput,
     EngineCoreOutputs,
     EngineCoreRequest,
     FromCore,
-    Refused,
+    GrammarFailed,
 )
 
 _PROMPT_ONLY = {"temperature": 0, "max_tokens": 1}
 
 
 class OutputHandler(Protocol):
-    def on_message(self, replica: Replica, message: FromCore) -> None:
-        """A report has only the pieces of open orders. A `EngineCoreFailed` comes before what follows from it."""
+    """Gets what becomes of the requests that were added to a `FleetClient`."""
 
-    def stream_has_begun(self, order: int) -> bool:
+    def on_message(self, replica: Replica, message: FromCore) -> None:
+        """Handles a core's message.
+
+        Only the outputs of open requests are left in it. An `EngineCoreFailed` comes before what follows from it.
+        """
+
+    def stream_has_begun(self, request_id: int) -> bool:
         """Returns whether some of the request's tokens have been passed on to its client."""
 
-    def start_over(self, order: int) -> None:
+    def on_resend(self, request_id: int) -> None:
         """Forgets the tokens of a request that is resent because its replica has died."""
 
-    def lose(self, order: int, replica: Replica | None, why: str) -> None:
-        """It has ended with an error, on that replica or on the way to one."""
+    def on_error(self, request_id: int, replica: Replica | None, message: str) -> None:
+        """Ends a request that has failed, on that replica or on the way to one."""
 
-    def reject(self, order: int) -> None:
-        """Ends a request that found the queue of its decode replica full. Only one placed with a limit can."""
+    def on_queue_full(self, request_id: int) -> None:
+        """Ends a request that found the queue of its decode replica full. Only one added with a limit can."""
         return
 
 
 @dataclass(eq=False, slots=True)
-class _Job:
-    order: EngineCoreRequest
-    # For routers.
-    request: Request
+class _InFlight:
+    """A request that has not finished, and where it is."""
+
+    core_request: EngineCoreRequest
+    # What routers see of it.
+    router_request: Request
     queue_limit: QueueLimit
     open_answers: set[int] = field(default_factory=set)
     resends: int = 0
     replica: Replica | None = None
-    # The prefill replica, while it keeps the prompt's blocks, and its last piece.
-    holder: Replica | None = None
-    prefilled: EngineCoreOutput | None = None
+    # The prefill replica, while it keeps the prompt's blocks, and its last output.
+    kv_holder: Replica | None = None
+    prefill_output: EngineCoreOutput | None = None
 
 
 class FleetClient:
-    def __init__(self, fleet: Fleet, sender: OutputHandler) -> None:
-        self._fleet, self._sender = fleet, sender
+    """Adds requests to a fleet and aborts them, as if it were one engine core."""
+
+    def __init__(self, fleet: Fleet, handler: OutputHandler) -> None:
+        self._fleet = fleet
+        self._handler = handler
         self._failover = Failover()
-        self._jobs: dict[int, _Job] = {}
-        fleet.on_message = self._hear
+        self._in_flight: dict[int, _InFlight] = {}
+        fleet.on_message = self._on_message
 
-    def place(self, order: EngineCoreRequest, queue_limit: QueueLimit = NO_QUEUE_LIMIT) -> bool:
+    def add_request(self, core_request: EngineCoreRequest, queue_limit: QueueLimit = NO_QUEUE_LIMIT) -> bool:
         """Sends a request on its way. Returns False, and forgets it, if the queue of its replica is full."""
-        keys = TokenKeys(order.token_ids, adapter_salt(order.adapter, order.cache_salt))
-        max_tokens = order.params.get("max_tokens") or self._fleet.max_model_len
-        request = Request(order.id, len(order.token_ids), max_tokens, keys, order.priority)
-        request.adapter = order.adapter
-        order.describe(request)
-        self._jobs[order.id] = job = _Job(order, request, queue_limit)
-        return self._begin(job, queue_limit)
+        prompt = core_request.prompt_token_ids
+        keys = TokenKeys(prompt, adapter_salt(core_request.adapter, core_request.cache_salt))
+        max_tokens = core_request.sampling_params.get("max_tokens") or self._fleet.max_model_len
+        router_request = Request(core_request.request_id, len(prompt), max_tokens, keys, core_request.priority)
+        router_request.adapter = core_request.adapter
+        core_request.copy_to(router_request)
+        state = _InFlight(core_request, router_request, queue_limit)
+        self._in_flight[core_request.request_id] = state
+        return self._start(state, queue_limit)
 
-    def cancel(self, order: int, index: int | None = None) -> Replica | None:
-        """One answer that has had a token, or all. Returns where it was, unless it had ended."""
-        if not (job := self._jobs.get(order)):
+    def abort(self, request_id: int, index: int | None = None) -> Replica | None:
+        """Aborts one answer that has had a token, or all. Returns the request's replica, unless it had finished."""
+        state = self._in_flight.get(request_id)
+        if not state:
             return None
-        if job.replica:
-            job.replica.link.send(Cancel(order, index))
-        job.open_answers -= {index}
-        if index is None or not job.open_answers:
-            self._end(job)
+        if state.replica:
+            state.replica.client.send(AbortRequest(request_id, index))
+        state.open_answers -= {index}
+        if index is None or not state.open_answers:
+            self._finish(state)
             self.retire_drained()
-        return job.replica
+        return state.replica
 
     def retire_drained(self) -> None:
-        for replica in [own for own in self._fleet.replicas.values() if own.state == "draining"]:
-            if not any(replica in (job.replica, job.holder) for job in self._jobs.values()):
+        """Retires the draining replicas that neither run a request nor keep its KV."""
+        for replica in self._fleet.in_state("draining"):
+            if not any(replica in (state.replica, state.kv_holder) for state in self._in_flight.values()):
                 self._fleet.retire(replica)
 
-    def _begin(self, job: _Job, queue_limit: QueueLimit) -> bool:
-        job.open_answers = set(range(job.order.params.get("n", 1)))
-        if (role := self._fleet.sides[0].role) == "prefill":
-            leg = replace(job.order, params=_PROMPT_ONLY, grammar=None, pools=False, hands_over=True)
-            return self._send(job, role, leg, queue_limit)
-        return self._send(job, role, job.order, queue_limit)
+    def _start(self, state: _InFlight, queue_limit: QueueLimit) -> bool:
+        """Sends a request to its first replica. Returns False if that one's queue is full."""
+        core_request = state.core_request
+        state.open_answers = set(range(core_request.sampling_params.get("n", 1)))
+        role = self._fleet.groups[0].role
+        if role == "prefill":
+            core_request = replace(
+                core_request, sampling_params=_PROMPT_ONLY, grammar=None, is_pooling=False, do_remote_decode=True
+            )
+        return self._send(state, role, core_request, queue_limit)
 
-    def _send(self, job: _Job, role: Role, order: EngineCoreRequest, queue_limit: QueueLimit) -> bool:
+    def _send(self, state: _InFlight, role: Role, core_request: EngineCoreRequest, queue_limit: QueueLimit) -> bool:
         """Sends a request to the replica that the router picks. Returns False if that one's queue is full."""
-        job.replica = self._fleet.route(role, job.request)
-        if not job.replica:
-            self._end(job)
-            self._sender.lose(order.id, None, f"No {'' if role == 'combined' else f'{role} '}replica is serving.")
+        state.replica = self._fleet.route(role, state.router_request)
+        if not state.replica:
+            self._finish(state)
+            kind = "replica" if role == "combined" else f"{role} replica"
+            self._handler.on_error(core_request.request_id, None, f"No {kind} is serving.")
+            return True
         # Requests still on their way to the core do not count: a burst that can run at once is no queue.
-        elif queue_limit.is_full(job.replica.load.waiting):
-            self._end(job)
+        if queue_limit.is_full(state.replica.load.waiting):
+            self._finish(state)
             return False
-        else:
-            self._fleet.send(job.replica, order)
+        self._fleet.send(state.replica, core_request)
         return True
 
-    def _hear(self, replica: Replica, message: FromCore) -> None:
+    def _on_message(self, replica: Replica, message: FromCore) -> None:
         if isinstance(message, EngineCoreOutputs):
-            message.pieces = [piece for piece in message.pieces if self._passes(replica, piece)]
-        elif isinstance(message, Refused) and (job := self._jobs.get(message.order)):
-            self._end(job)
-        self._sender.on_message(replica, message)
+            message.outputs = [output for output in message.outputs if self._track_output(replica, output)]
+        elif isinstance(message, GrammarFailed) and message.request_id in self._in_flight:
+            self._finish(self._in_flight[message.request_id])
+        self._handler.on_message(replica, message)
         if isinstance(message, EngineCoreFailed):
-            self._rescue(replica, f"The engine core has died: {message.message}")
+            self._fail_over(replica, f"The engine core has died: {message.message}")
         self.retire_drained()
 
-    def _passes(self, replica: Replica, piece: EngineCoreOutput) -> bool:
-        """Whether it is for the sender. As in the simulator, the admission and the hits are those of the prefill."""
-        if not (job := self._jobs.get(piece.order)) or job.replica is not replica:
+    def _track_output(self, replica: Replica, output: EngineCoreOutput) -> bool:
+        """Moves a request on by one output. Returns whether the handler is to get that output."""
+        state = self._in_flight.get(output.request_id)
+        if not state or state.replica is not replica:
             return False
-        if replica.side.role == "prefill":
-            job.prefilled, job.holder = piece, replica if replica.ready.kv_address else None
-            if not self._send(job, "decode", replace(job.order, kv_from=replica.ready.kv_address), job.queue_limit):
-                self._sender.reject(job.order.id)
+        if replica.group.role == "prefill":
+            self._send_to_decode(state, replica, output)
             return False
-        if before := job.prefilled:
-            self._release(job)
-            piece.admitted_ns, piece.cached_tokens = before.admitted_ns, before.cached_tokens
-            piece.preemptions += before.preemptions
-        if piece.finish_reason:
-            job.open_answers.discard(piece.index)
-            if not job.open_answers:
-                self._end(job)
+        if prefill_output := state.prefill_output:
+            self._release_kv(state)
+            # As in the simulator, the admission and the hits are those of the prefill.
+            output.admitted_ns = prefill_output.admitted_ns
+            output.cached_tokens = prefill_output.cached_tokens
+            output.preemptions += prefill_output.preemptions
+        if output.finish_reason:
+            state.open_answers.discard(output.index)
+            if not state.open_answers:
+                self._finish(state)
         return True
 
-    def _rescue(self, dead: Replica, why: str) -> None:
-        """An order whose holder is dead goes on, and computes what it cannot pull."""
-        for job in list(self._jobs.values()):
-            if job.holder is dead:
-                job.holder = None
-            if job.replica is dead:
-                self._release(job)
-                if self._failover.should_resend(
-                    job.resends,
-                    other_replica_serves=any(self._fleet.serving(dead.side.role)),
-                    stream_has_begun=self._sender.stream_has_begun(job.order.id),
-                ):
-                    job.resends += 1
-                    self._sender.start_over(job.order.id)
-                    self._begin(job, NO_QUEUE_LIMIT)
-                else:
-                    self._end(job)
-                    self._sender.lose(job.order.id, dead, why)
+    def _send_to_decode(self, state: _InFlight, prefill_replica: Replica, output: EngineCoreOutput) -> None:
+        kv_address = prefill_replica.ready.kv_address
+        state.prefill_output = output
+        # Without an address the KV has gone to a store, and the replica keeps nothing.
+        state.kv_holder = prefill_replica if kv_address else None
+        core_request = replace(state.core_request, remote_kv_address=kv_address)
+        if not self._send(state, "decode", core_request, state.queue_limit):
+            self._handler.on_queue_full(core_request.request_id)
 
-    def _release(self, job: _Job) -> None:
-        if job.holder:
-            job.holder.link.send(Cancel(job.order.id, None))
-            job.holder = None
+    def _fail_over(self, dead: Replica, error: str) -> None:
+        """Resends or fails the requests of a dead replica.
 
-    def _end(self, job: _Job) -> None:
-        self._release(job)
-        del self._jobs[job.order.id]
+        A request that only had its KV there goes on, and computes what it cannot pull.
+        """
+        for request_id, state in list(self._in_flight.items()):
+            if state.kv_holder is dead:
+                state.kv_holder = None
+            if state.replica is not dead:
+                continue
+            self._release_kv(state)
+            if self._failover.should_resend(
+                state.resends,
+                other_replica_serves=any(self._fleet.serving(dead.group.role)),
+                stream_has_begun=self._handler.stream_has_begun(request_id),
+            ):
+                state.resends += 1
+                self._handler.on_resend(request_id)
+                self._start(state, NO_QUEUE_LIMIT)
+            else:
+                self._finish(state)
+                self._handler.on_error(request_id, dead, error)
+
+    def _release_kv(self, state: _InFlight) -> None:
+        """Lets the prefill replica free the prompt's blocks."""
+        if state.kv_holder:
+            state.kv_holder.client.send(AbortRequest(state.core_request.request_id, None))
+            state.kv_holder = None
+
+    def _finish(self, state: _InFlight) -> None:
+        self._release_kv(state)
+        del self._in_flight[state.core_request.request_id]

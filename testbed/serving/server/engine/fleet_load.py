@@ -13,148 +13,198 @@ from testbed.results.records import CRASHED, ReplicaLog
 from testbed.serving.server.engine.fleet import Fleet, Replica
 from testbed.serving.server.engine.fleet_client import FleetClient, OutputHandler
 from testbed.serving.server.engine.messages import (
+    CommandReply,
     EngineCoreFailed,
     EngineCoreOutputs,
     EngineCoreRequest,
     FromCore,
+    GrammarFailed,
     NewRun,
-    Refused,
-    Reply,
     RequestTraits,
 )
 from testbed.serving.token_prompts import TokenPrompts
 from testbed.workload.client import Client
 
-_NOWHERE = -1
+# The log of requests that ended before any replica gave them a token.
+_NO_REPLICA = -1
 
 
 class FleetLoad(OutputHandler):
-    """A token's time is the end of its step, as with one engine. A request's way to its core counts as waiting."""
+    """One run of a workload on a fleet. A request's id is its row in the workload.
+
+    A token's time is the end of its step, as with one engine. A request's way to its core counts as waiting.
+    """
 
     def __init__(self, fleet: Fleet, client: Client, prompts: TokenPrompts, seed: int, grammar: str | None) -> None:
-        self._fleet, self._client, self._prompts, self._seed, self._grammar = fleet, client, prompts, seed, grammar
+        self._fleet = fleet
+        self._client = client
+        self._prompts = prompts
+        self._seed = seed
+        self._grammar = grammar
         self._fleet_client = FleetClient(fleet, self)
-        self._logs = {number: ReplicaLog(number) for number in (*fleet.replicas, _NOWHERE)}
-        self._steps: Counter[int] = Counter()
-        # By index: the request, its tokens, and the replica that has given some.
+        self._logs = {replica_id: ReplicaLog(replica_id) for replica_id in (*fleet.replicas, _NO_REPLICA)}
+        self._steps_by_replica: Counter[int] = Counter()
+        # By id: each open request with its tokens, and the replica that has given it some.
         self._open: dict[int, tuple[Request, list[int]]] = {}
-        self._answering: dict[int, int] = {}
+        self._answering_replica: dict[int, int] = {}
+        # A heap of when clients give up, and on which request.
         self._aborts: list[tuple[int, int]] = []
-        self._asked: set[Replica] = set()
-        self._origin_ns = self._done = self.last_ns = 0
+        self._awaiting_reply: set[Replica] = set()
+        self._origin_ns = 0
+        self._num_finished = 0
+        self.last_ns = 0
         self.tally: Counter[str] = Counter()
         self.warnings: list[str] = []
 
     def run(self, progress: Callable[[int], None] | None = None) -> list[ReplicaLog]:
-        """Raises `EngineError` if a replica cannot start again, and a core's `InputError` or `PolicyError`."""
-        self._renew(page_in=True)
+        """Sends the whole workload, and returns the replicas' logs.
+
+        Raises `EngineError` if a replica cannot start again, and a core's `InputError` or `PolicyError`.
+        """
+        self._reset_engines(page_in=True)
         self._fleet.reset_routers(self._seed, self._client.workload.tightest_limits())
         self.tally.clear()
         self._origin_ns = time.monotonic_ns()
-        while (next_ns := self._deliver()) is not None or self._open:
+        while True:
+            next_ns = self._send_due()
+            if next_ns is None and not self._open:
+                break
             if progress:
-                progress(self._done)
-            wait_ns = None if next_ns is None else max(0, next_ns - self._now_ns())
-            self._fleet.wait(None if wait_ns is None else wait_ns // NS_PER_MS)
-            if wait_ns and wait_ns < NS_PER_MS:
-                time.sleep(wait_ns / NS_PER_S)
-        self._renew(page_in=False)
-        return [log for number, log in self._logs.items() if number != _NOWHERE or len(log.column("id"))]
+                progress(self._num_finished)
+            self._wait_until(next_ns)
+        self._reset_engines(page_in=False)
+        return [log for replica_id, log in self._logs.items() if replica_id != _NO_REPLICA or len(log.column("id"))]
 
     def on_message(self, replica: Replica, message: FromCore) -> None:
-        if isinstance(message, EngineCoreOutputs) and message.step and self._origin_ns:
-            self._record(replica.id, message)
-        elif isinstance(message, Reply):
+        if isinstance(message, EngineCoreOutputs):
+            if message.step_record and self._origin_ns:
+                self._record_step(replica.id, message)
+        elif isinstance(message, CommandReply):
             self.tally.update(message.tally)
-            self._asked.discard(replica)
-        elif isinstance(message, Refused):
+            self._awaiting_reply.discard(replica)
+        elif isinstance(message, GrammarFailed):
             raise InputError(f"--structured-outputs: {message.message}")
         elif isinstance(message, EngineCoreFailed):
             if message.cause != "engine" or replica.state == "dead":
                 raise message.error()
-            self._asked.discard(replica)
+            self._awaiting_reply.discard(replica)
             self.warnings.append(f"Replica {replica.id} died during the run, and was restarted: {message.message}")
-        elif not isinstance(message, EngineCoreOutputs):
-            self._ask(replica, [])
+        else:
+            # It has restarted, and joins the run.
+            self._send_new_run(replica, [])
 
-    def stream_has_begun(self, order: int) -> bool:
-        return order in self._answering
+    def stream_has_begun(self, request_id: int) -> bool:
+        return request_id in self._answering_replica
 
-    def start_over(self, order: int) -> None:
+    def on_resend(self, request_id: int) -> None:
         """Has nothing to forget, since every request streams."""
 
-    def lose(self, order: int, replica: Replica | None, why: str) -> None:
-        self._end(order, self._now_ns(), CRASHED)
+    def on_error(self, request_id: int, replica: Replica | None, message: str) -> None:
+        self._finish(request_id, self._now_ns(), CRASHED)
 
     def _now_ns(self) -> int:
         return time.monotonic_ns() - self._origin_ns
 
-    def _ask(self, replica: Replica, lengths: list[int]) -> None:
-        self._asked.add(replica)
-        replica.link.send(NewRun(seed_for(self._seed, replica.id), self._client.workload.tightest_limits(), lengths))
+    def _wait_until(self, time_ns: int | None) -> None:
+        """Handles the cores' messages, and returns after the first or at that time."""
+        if time_ns is None:
+            self._fleet.wait(None)
+            return
+        wait_ns = max(0, time_ns - self._now_ns())
+        self._fleet.wait(wait_ns // NS_PER_MS)
+        # Polling counts whole milliseconds.
+        if 0 < wait_ns < NS_PER_MS:
+            time.sleep(wait_ns / NS_PER_S)
+
+    def _send_new_run(self, replica: Replica, lengths: list[int]) -> None:
+        self._awaiting_reply.add(replica)
+        replica.client.send(NewRun(seed_for(self._seed, replica.id), self._client.workload.tightest_limits(), lengths))
 
     def _lengths_to_page_in(self, replica: Replica) -> list[int]:
-        """Allows for twice a replica's even share of the load. All of it on each would take too much memory."""
+        """Returns twice a replica's even share of the load. All of it on each would take too much memory."""
         workload = self._client.workload
         lengths = sorted((workload.input_tokens + workload.output_tokens).tolist(), reverse=True)
-        stride = max(1, replica.side.settings.replicas // 2)
+        stride = max(1, replica.group.settings.replicas // 2)
         return lengths[::stride]
 
-    def _renew(self, page_in: bool) -> None:
+    def _reset_engines(self, page_in: bool) -> None:
         """Empties every engine, and takes its tally."""
         for replica in self._fleet.serving():
-            self._ask(replica, self._lengths_to_page_in(replica) if page_in else [])
-        while self._asked or any(own.state == "starting" for own in self._fleet.replicas.values()):
+            self._send_new_run(replica, self._lengths_to_page_in(replica) if page_in else [])
+        while self._awaiting_reply or self._fleet.in_state("starting"):
             self._fleet.wait(None)
 
-    def _deliver(self) -> int | None:
-        """Sends every request and cancellation up to now. Returns when the next is due."""
+    def _send_due(self) -> int | None:
+        """Sends every request and abort up to now. Returns when the next is due."""
         while True:
-            while self._aborts and self._aborts[0][1] not in self._open:
-                heapq.heappop(self._aborts)
-            now_ns, send_ns = self._now_ns(), self._client.next_send_ns()
-            abort_ns = self._aborts[0][0] if self._aborts else None
+            abort_ns = self._next_abort_ns()
+            now_ns = self._now_ns()
+            send_ns = self._client.next_send_ns()
             if send_ns is not None and send_ns <= now_ns:
-                self._send(self._client.send(send_ns), send_ns)
+                self._add_request(self._client.send(send_ns), send_ns)
             elif abort_ns is not None and abort_ns <= now_ns:
-                self._fleet_client.cancel(index := self._aborts[0][1])
-                self._end(index, now_ns)
+                _, request_id = heapq.heappop(self._aborts)
+                self._fleet_client.abort(request_id)
+                self._finish(request_id, now_ns)
             else:
-                return min((own for own in (send_ns, abort_ns) if own is not None), default=None)
+                return min((time_ns for time_ns in (send_ns, abort_ns) if time_ns is not None), default=None)
 
-    def _send(self, index: int, sent_ns: int) -> None:
-        request, token_ids = self._open[index] = self._prompts.request(index)
+    def _next_abort_ns(self) -> int | None:
+        """Returns when the next open request is to be aborted, and drops the aborts of finished ones."""
+        while self._aborts:
+            abort_ns, request_id = self._aborts[0]
+            if request_id in self._open:
+                return abort_ns
+            heapq.heappop(self._aborts)
+        return None
+
+    def _add_request(self, request_id: int, sent_ns: int) -> None:
+        request, token_ids = self._open[request_id] = self._prompts.request(request_id)
         if not token_ids:
             request.finish_reason = FinishReason.REJECTED
-            self._end(index, sent_ns)
+            self._finish(request_id, sent_ns)
             return
-        if (delay_ns := self._client.workload.abort_delay_ns(index)) >= 0:
-            heapq.heappush(self._aborts, (sent_ns + delay_ns, index))
-        params = {"temperature": 0, "ignore_eos": True, "max_tokens": request.max_tokens}
-        terms = self._prompts.salt, request.priority, request.tenant, request.adapter, self._grammar, False
-        traits = RequestTraits(request.limits, request.session, request.predicted_tokens, request.stop_length)
-        self._fleet_client.place(
-            EngineCoreRequest(index, self._origin_ns + sent_ns, token_ids.copy(), params, *terms, traits)
+        abort_delay_ns = self._client.workload.abort_delay_ns(request_id)
+        if abort_delay_ns >= 0:
+            heapq.heappush(self._aborts, (sent_ns + abort_delay_ns, request_id))
+        core_request = EngineCoreRequest(
+            request_id,
+            arrival_ns=self._origin_ns + sent_ns,
+            prompt_token_ids=token_ids.copy(),
+            sampling_params={"temperature": 0, "ignore_eos": True, "max_tokens": request.max_tokens},
+            cache_salt=self._prompts.salt,
+            priority=request.priority,
+            tenant=request.tenant,
+            adapter=request.adapter,
+            grammar=self._grammar,
+            is_pooling=False,
+            traits=RequestTraits(request.limits, request.session, request.predicted_tokens, request.stop_length),
         )
+        self._fleet_client.add_request(core_request)
 
-    def _record(self, replica: int, report: EngineCoreOutputs) -> None:
-        (began_ns, *figures), step = report.step, self._steps[replica]
-        self._logs[replica].steps.add_figures(figures, began_ns - self._origin_ns, report.time_ns - began_ns)
-        self._steps[replica] += 1
-        for piece in report.pieces:
-            (request, token_ids), self._answering[piece.order] = self._open[piece.order], replica
-            token_ids += piece.token_ids
+    def _record_step(self, replica_id: int, message: EngineCoreOutputs) -> None:
+        start_ns, *figures = message.step_record
+        self._logs[replica_id].steps.add_figures(figures, start_ns - self._origin_ns, message.time_ns - start_ns)
+        step = self._steps_by_replica[replica_id]
+        self._steps_by_replica[replica_id] += 1
+        for output in message.outputs:
+            request, token_ids = self._open[output.request_id]
+            self._answering_replica[output.request_id] = replica_id
+            token_ids += output.new_token_ids
             request.receive(step, 1)
-            request.length, request.first_admitted_ns = len(token_ids), piece.admitted_ns - self._origin_ns
-            request.cached_tokens, request.preemptions = piece.cached_tokens, piece.preemptions
-            if piece.finish_reason:
-                request.finish_reason = FinishReason(piece.finish_reason)
-                self._end(piece.order, report.time_ns - self._origin_ns)
+            request.length = len(token_ids)
+            request.first_admitted_ns = output.admitted_ns - self._origin_ns
+            request.cached_tokens = output.cached_tokens
+            request.preemptions = output.preemptions
+            if output.finish_reason:
+                request.finish_reason = FinishReason(output.finish_reason)
+                self._finish(output.request_id, message.time_ns - self._origin_ns)
 
-    def _end(self, index: int, now_ns: int, ending: int | None = None) -> None:
-        request, _ = self._open.pop(index)
+    def _finish(self, request_id: int, now_ns: int, ending: int | None = None) -> None:
+        request, _ = self._open.pop(request_id)
         request.finish_ns = now_ns
-        self._logs[self._answering.pop(index, _NOWHERE)].finished(request, ending)
+        replica_id = self._answering_replica.pop(request_id, _NO_REPLICA)
+        self._logs[replica_id].finished(request, ending)
         self._client.finished(request, now_ns)
         self.last_ns = max(self.last_ns, now_ns)
-        self._done += 1
+        self._num_finished += 1

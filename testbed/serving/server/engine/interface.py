@@ -25,6 +25,8 @@ class DeviceAssignment(NamedTuple):
 
 
 class OutputSequence(Protocol):
+    """One answer, as the engine builds it."""
+
     request: Request
     # The prompt, and then the output.
     token_ids: list[int]
@@ -44,19 +46,19 @@ class ServedEngine(Protocol):
 
     @property
     def tally(self) -> Counter[str]:
-        """Has the running totals of `draft_totals`. It may be replaced while there is no work."""
+        """The running totals of `draft_totals`. It may be replaced while there is no work."""
 
     def front_end_ns(self, prompt_tokens: int) -> int:
-        """How long after its arrival an order is to reach the scheduler, at the soonest."""
+        """Returns how long after its arrival a request is to reach the scheduler, at the soonest."""
 
-    def add(self, family: SiblingRequests, params: SamplingParams, now_ns: int) -> Sequence[OutputSequence]: ...
+    def add(self, siblings: SiblingRequests, params: SamplingParams, now_ns: int) -> Sequence[OutputSequence]: ...
 
     def abort(self, request: Request, now_ns: int) -> None: ...
 
     def step(self) -> tuple[SchedulerOutput, int, Iterable[Request]]:
-        """Returns once a step has ended: its plan, its end, and at least the requests that got tokens from it.
+        """Runs a step. Returns what was scheduled, when it ended, and at least the requests that got tokens from it.
 
-        The plan has no tokens if all that wait need blocks that ended requests keep.
+        No tokens are scheduled if all waiting requests need blocks that finished ones keep for a decode replica.
         """
 
     def reset_prefix_cache(self) -> None: ...
@@ -66,34 +68,34 @@ class ServedEngine(Protocol):
     def wake_up(self) -> None: ...
 
 
-class WeightedEngine(ServedEngine, Protocol):
-    """One that computes. The front end asks what follows of no other."""
+class RealServedEngine(ServedEngine, Protocol):
+    """An engine with weights. The front end asks no other for grammars, embeddings, KV transfers or runs."""
 
     def compile(self, grammar: str) -> Future[Any]:
-        """Returns at once. The future's error is an `InputError`."""
+        """Starts compiling a grammar. The future's error is an `InputError`."""
 
     def add(
         self,
-        family: SiblingRequests,
+        siblings: SiblingRequests,
         params: SamplingParams,
         now_ns: int,
         grammar: Any = None,
         pools: bool = False,
         kv: Any = None,
     ) -> Sequence[OutputSequence]:
-        """`grammar` is what `compile` gave, and `kv` what `pull` did."""
+        """Adds a prompt's requests. `grammar` is what `compile` gave, and `kv` what `pull` did."""
 
-    def error(self, answer: Any) -> str | None:
-        """Why an answer could not keep to its grammar, if it could not."""
+    def error(self, sequence: Any) -> str | None:
+        """Returns why an answer could not keep to its grammar, if it could not."""
 
-    def embedding(self, answer: Any) -> bytes:
-        """In float32, of an answer that pools and has ended."""
+    def embedding(self, sequence: Any) -> bytes:
+        """Returns the float32 vector of a pooling request that has finished."""
 
     def pull(self, request: Request, address: str) -> Future[Any]:
-        """Returns at once, and fetches the prompt's KV from a prefill replica."""
+        """Starts fetching the prompt's KV from a prefill replica."""
 
     def free_held_blocks(self, request: Request) -> None:
-        """Of one that has ended and `keeps_blocks`."""
+        """Frees the blocks of a finished request that `keeps_blocks`."""
 
     def new_run(self, seed: int, limits: Limits) -> None: ...
 
@@ -101,4 +103,4 @@ class WeightedEngine(ServedEngine, Protocol):
         """Writes the KV memory that requests of these lengths will need. Comes straight after `new_run`."""
 
     def check(self) -> None:
-        """Raises `EngineError` if a worker is lost."""
+        """Checks that all workers are alive. Raises `EngineError`."""

@@ -14,7 +14,7 @@ Candidate = tuple[int, float, int]
 
 
 class _Message(Struct, tag=True, array_like=True):
-    pass
+    """A message that is sent as an array: its class's name, and then its fields."""
 
 
 class RequestTraits(Struct, array_like=True):
@@ -27,49 +27,60 @@ class RequestTraits(Struct, array_like=True):
 
 
 class EngineCoreRequest(_Message):
-    """A prompt to answer. `params` are the arguments of `SamplingParams`, less the stop strings and the shape."""
+    """A prompt to answer, `n` times if its sampling parameters say so."""
 
-    id: int
+    request_id: int
     arrival_ns: int
-    token_ids: list[int]
-    params: dict[str, Any]
+    prompt_token_ids: list[int]
+    # The arguments of `SamplingParams`, less the stop strings and `structured_outputs`.
+    sampling_params: dict[str, Any]
     cache_salt: str | None
     priority: int
     tenant: str
     adapter: str
-    # From `grammar_text`. The order waits until that is compiled.
+    # From `grammar_text`. The request waits until that is compiled.
     grammar: str | None
     # Whether it is for an embedding.
-    pools: bool
+    is_pooling: bool
     traits: RequestTraits | None = None
-    # For a prefill replica: another will want the prompt's KV. It is kept for a `Cancel`, unless it goes to a store.
-    hands_over: bool = False
-    # For that other: the first one's `kv_address`.
-    kv_from: str | None = None
+    # For a prefill replica: a decode replica will want the prompt's KV. Unless that goes to a store, it is kept until
+    # an `AbortRequest` comes.
+    do_remote_decode: bool = False
+    # For a decode replica: the prefill replica's `kv_address`.
+    remote_kv_address: str | None = None
 
-    def describe(self, request: Request) -> None:
+    def copy_to(self, request: Request) -> None:
+        """Gives a scheduler's or a router's request the arrival time, the tenant and the traits."""
         request.arrival_ns = self.arrival_ns
         request.tenant = self.tenant
-        if traits := self.traits:
-            request.limits, request.session = traits.limits, traits.session
-            request.predicted_tokens = request.predicted_tokens if self.hands_over else traits.predicted_tokens
-            request.stop_length = NEVER if self.hands_over else traits.stop_length
+        traits = self.traits
+        if not traits:
+            return
+        request.limits = traits.limits
+        request.session = traits.session
+        if self.do_remote_decode:
+            request.stop_length = NEVER
+        else:
+            request.predicted_tokens = traits.predicted_tokens
+            request.stop_length = traits.stop_length
 
 
-class Cancel(_Message):
-    order: int
+class AbortRequest(_Message):
+    """Aborts a request, and frees any blocks that it keeps for a decode replica."""
+
+    request_id: int
     # One answer that has had a token, or None for all.
     index: int | None
 
 
 class Command(_Message):
-    """It gets a `Reply`, and no other is sent before that."""
+    """Calls the engine's method of this name. No other is sent before its `CommandReply` has come."""
 
     name: CommandName
 
 
 class NewRun(_Message):
-    """Empties an idle engine, and starts its policies afresh. It gets a `Reply`."""
+    """Empties an idle engine, and starts its policies afresh. It gets a `CommandReply`."""
 
     seed: int
     limits: Limits
@@ -78,6 +89,8 @@ class NewRun(_Message):
 
 
 class EngineCoreReady(_Message):
+    """The core's first message, which describes its engine."""
+
     config: EngineConfig
     gpu_memory_utilization: float
     vocab_size: int
@@ -86,6 +99,7 @@ class EngineCoreReady(_Message):
     folder: str | None
     reads_priority: bool
     warnings: list[str]
+    # Where a decode replica can pull KV from this one.
     kv_address: str | None = None
     # For a stored run.
     engine_info: dict[str, Any] = {}
@@ -94,25 +108,31 @@ class EngineCoreReady(_Message):
 
 
 class EngineCoreFailed(_Message):
-    """The core's last word."""
+    """The core's last message, which says why it ended."""
 
     message: str
     cause: Literal["input", "policy", "engine"] = "engine"
 
     def error(self) -> Exception:
-        kind = {"input": InputError, "policy": PolicyError}.get(self.cause)
-        return kind(self.message) if kind else EngineError(f"The engine core has died: {self.message}")
+        """Returns the exception to raise in the front end."""
+        if self.cause == "input":
+            return InputError(self.message)
+        if self.cause == "policy":
+            return PolicyError(self.message)
+        return EngineError(f"The engine core has died: {self.message}")
 
 
-class Refused(_Message):
-    """An order's grammar cannot be compiled, or cannot be followed any further."""
+class GrammarFailed(_Message):
+    """Ends a request whose grammar cannot be compiled, or cannot be followed any further."""
 
-    order: int
+    request_id: int
     message: str
 
 
-class Reply(_Message):
-    refusal: str | None
+class CommandReply(_Message):
+    """Says that a `Command` or a `NewRun` is done, or why it was refused."""
+
+    error: str | None = None
     # To a `NewRun`: that of the run before.
     tally: dict[str, int] = {}
 
@@ -120,11 +140,12 @@ class Reply(_Message):
 class EngineCoreOutput(Struct, array_like=True, gc=False):
     """What one answer got from a step."""
 
-    order: int
+    request_id: int
+    # Which of the request's `n` answers it is.
     index: int
-    token_ids: list[int]
+    new_token_ids: list[int]
     # If they were asked for: at each position, the token and then the likeliest others.
-    logprobs: list[list[Candidate]]
+    new_logprobs: list[list[Candidate]]
     finish_reason: str | None
     # The stop token that ended it, unless that was the end-of-sequence token.
     stop_token: int | None
@@ -136,9 +157,9 @@ class EngineCoreOutput(Struct, array_like=True, gc=False):
 
 
 class EngineCoreOutputs(_Message):
-    """After each step, and after any other change to the load."""
+    """A step's outputs and the core's load. It is also sent after any other change to the load."""
 
-    pieces: list[EngineCoreOutput]
+    outputs: list[EngineCoreOutput]
     time_ns: int
     step_tokens: int
     preempted: int
@@ -147,19 +168,25 @@ class EngineCoreOutputs(_Message):
     kv_usage: float
     # Under speculation, what the step added to each of `draft_totals`.
     drafts: list[int] = []
-    # How many orders it has passed to its scheduler, or dropped.
-    orders: int = 0
-    # Since a `NewRun`: when the step began, and the `step_figures` of its plan.
-    step: list[int] = []
-    # The prompt tokens that it has yet to compute.
+    # How many requests the core has so far passed to its scheduler, or dropped.
+    total_requests: int = 0
+    # Since a `NewRun`: when the step began, and then its `step_figures`.
+    step_record: list[int] = []
+    # The prompt tokens that the core has yet to compute.
     backlog: int = 0
 
 
+# The load of a core that is starting or dead.
+NO_LOAD = EngineCoreOutputs([], time_ns=0, step_tokens=0, preempted=0, running=0, waiting=0, kv_usage=0)
+
+
 def draft_totals(config: EngineConfig) -> list[str]:
-    """Keys of an engine's tally: drafts, their tokens, those accepted, and those accepted at each position."""
-    positions = [f"accepted_at_{at}" for at in range(config.draft_tokens)]
-    return ["drafted_at_0", "draft_tokens", "accepted_tokens", *positions] if positions else []
+    """Returns keys of an engine's tally: drafts, their tokens, those accepted, and those accepted at each position."""
+    if not config.draft_tokens:
+        return []
+    by_position = [f"accepted_at_{position}" for position in range(config.draft_tokens)]
+    return ["drafted_at_0", "draft_tokens", "accepted_tokens", *by_position]
 
 
-ToCore = EngineCoreRequest | Cancel | Command | NewRun
-FromCore = EngineCoreReady | EngineCoreFailed | Refused | Reply | EngineCoreOutputs
+ToCore = EngineCoreRequest | AbortRequest | Command | NewRun
+FromCore = EngineCoreReady | EngineCoreFailed | GrammarFailed | CommandReply | EngineCoreOutputs
