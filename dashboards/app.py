@@ -1,7 +1,7 @@
 """The Dash app. The URL holds the whole view, so each page is drawn from it and the stored runs alone."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -10,78 +10,47 @@ from typing import Any, NamedTuple
 import flask
 from dash import ALL, ClientsideFunction, Dash, Input, Output, State, ctx, dcc, html, no_update
 
-from testbed.dashboards import form, parts
-from testbed.dashboards.jobs import Jobs
+from testbed.dashboards import form, ui
+from testbed.dashboards.jobs import WhatIfJobs
 from testbed.dashboards.pages import compare, curves, run, tuning, what_if
-from testbed.dashboards.parts import Part
 from testbed.dashboards.run_index import Contents, RunIndex
 from testbed.dashboards.spreadsheet import table_csv
+from testbed.dashboards.ui import Component
 from testbed.dashboards.view import View, url
 from testbed.errors import InputError
 from testbed.results.storage.store import read_table
 
-_HERE = (Input("url", "pathname"), Input("url", "search"))
+_URL_INPUTS = (Input("url", "pathname"), Input("url", "search"))
 
 
 class Page(NamedTuple):
+    """One page of the dashboard."""
+
     title: str
-    draw: Callable[[Contents, View], list[Part]]
-    # The part below, which is drawn again every so often for as long as it says so.
-    follow: Callable[[RunIndex, View], tuple[list[Part], bool]] = lambda *_: ([], False)
-    every_ms: int = 2000
+    draw: Callable[[Contents, View], list[Component]]
+    # Draws the live part below, and says whether to do so again after `poll_ms`.
+    poll: Callable[[RunIndex, View], tuple[list[Component], bool]] = lambda *_: ([], False)
+    poll_ms: int = 2000
 
 
-def make_app(folder: Path, jobs: Jobs | None = None) -> Dash:
-    run_index, jobs = RunIndex(folder), Jobs() if jobs is None else jobs
+def make_app(folder: Path, jobs: WhatIfJobs | None = None) -> Dash:
+    """Builds the dashboard of the runs and studies below a folder."""
+    if jobs is None:
+        jobs = WhatIfJobs()
+    run_index = RunIndex(folder)
     threading.Thread(target=_warm_up, args=[run_index], daemon=True).start()
+    # By their paths.
     pages = {
         "": Page("Curves", curves.draw),
         "run": Page("Run", run.draw),
         "compare": Page("Compare", compare.draw),
-        "tuning": Page("Tuning", tuning.draw, tuning.follow),
-        "what-if": Page("What if", what_if.draw, partial(what_if.follow, jobs), 400),
+        "tuning": Page("Tuning", tuning.draw, tuning.poll),
+        "what-if": Page("What if", what_if.draw, partial(what_if.poll, jobs), poll_ms=400),
     }
     app = Dash(__name__, title="testbed", update_title="", assets_folder=str(Path(__file__).parent / "assets"))
-    main = [html.Div(id="page"), html.Div(id="refusal"), html.Div(id="live")]
-    app.layout = [
-        dcc.Location("url", refresh="callback-nav"),
-        dcc.Interval(id="tick", disabled=True),
-        html.Header(
-            [html.Strong("testbed"), html.Nav(id="menu"), html.Span(str(folder).encode(errors="replace").decode())]
-        ),
-        html.Main(main),
-        # With a figure in it from the start, the browser loads Plotly while the page is being worked out.
-        html.Div(dcc.Graph(), hidden=True),
-    ]
-
-    drawn = Output("page", "children"), Output("menu", "children"), Output("refusal", "children")
-
-    @app.callback(*drawn, *_HERE, State({"form_of": ALL}, "id"))
-    def draw(path: str | None, query: str | None, forms: list[dict[str, str]]) -> tuple[Any, Any, None]:
-        view = View.of(path, query)
-        # The form keeps what was typed for as long as only its chart changes.
-        if view.page == "what-if" and {"form_of": view.params.get("job")} in forms:
-            return no_update, no_update, None
-        menu = [dcc.Link(page.title, url(name), className="here" * (name == view.page)) for name, page in pages.items()]
-        try:
-            if view.page not in pages:
-                raise InputError(f"There is no page called {view.page}.")
-            return pages[view.page].draw(run_index.contents(), view), menu, None
-        except InputError as error:
-            return parts.notices([str(error)]), menu, None
-
-    ticking = Output("tick", "disabled"), Output("tick", "interval")
-
-    @app.callback(Output("live", "children"), *ticking, *_HERE, Input("tick", "n_intervals"))
-    def follow(path: str | None, query: str | None, _: int) -> tuple[list[Part], bool, int]:
-        view = View.of(path, query)
-        page = pages.get(view.page, pages[""])
-        try:
-            found, again = page.follow(run_index, view)
-        except InputError as error:
-            found, again = parts.notices([str(error)]), False
-        return found, not again, page.every_ms
-
+    app.layout = _layout(folder)
+    _add_drawing(app, pages, run_index)
+    _add_polling(app, pages, run_index)
     _add_navigation(app)
     _add_actions(app, folder, jobs)
     _add_downloads(app, run_index)
@@ -94,50 +63,114 @@ def _warm_up(run_index: RunIndex) -> None:
     run_index.contents()
 
 
+def _layout(folder: Path) -> list[Component]:
+    folder_text = str(folder).encode(errors="replace").decode()
+    return [
+        dcc.Location("url", refresh="callback-nav"),
+        dcc.Interval(id="tick", disabled=True),
+        html.Header([html.Strong("testbed"), html.Nav(id="menu"), html.Span(folder_text)]),
+        html.Main([html.Div(id="page"), html.Div(id="form-error"), html.Div(id="live")]),
+        # With a figure in it from the start, the browser loads Plotly while the page is being worked out.
+        html.Div(dcc.Graph(), hidden=True),
+    ]
+
+
+def _add_drawing(app: Dash, pages: Mapping[str, Page], run_index: RunIndex) -> None:
+    """Draws the page and the menu whenever the URL changes."""
+
+    @app.callback(
+        Output("page", "children"),
+        Output("menu", "children"),
+        Output("form-error", "children"),
+        *_URL_INPUTS,
+        State({"form_of": ALL}, "id"),
+    )
+    def draw(path: str | None, query: str | None, forms: list[dict[str, str]]) -> tuple[Any, Any, None]:
+        view = View.from_url(path, query)
+        # The form keeps what was typed for as long as only its chart changes.
+        if view.page == "what-if" and {"form_of": view.params.get("job")} in forms:
+            return no_update, no_update, None
+        menu = [
+            dcc.Link(page.title, url(name), className="here" if name == view.page else "")
+            for name, page in pages.items()
+        ]
+        if view.page not in pages:
+            return ui.notices([f"There is no page called {view.page}."]), menu, None
+        try:
+            return pages[view.page].draw(run_index.contents(), view), menu, None
+        except InputError as error:
+            return ui.notices([str(error)]), menu, None
+
+
+def _add_polling(app: Dash, pages: Mapping[str, Page], run_index: RunIndex) -> None:
+    """Draws a page's live part when the URL changes, and again for as long as the page asks."""
+
+    @app.callback(
+        Output("live", "children"),
+        Output("tick", "disabled"),
+        Output("tick", "interval"),
+        *_URL_INPUTS,
+        Input("tick", "n_intervals"),
+    )
+    def poll(path: str | None, query: str | None, _: int) -> tuple[list[Component], bool, int]:
+        view = View.from_url(path, query)
+        page = pages.get(view.page, pages[""])
+        try:
+            components, may_change = page.poll(run_index, view)
+        except InputError as error:
+            return ui.notices([str(error)]), True, page.poll_ms
+        return components, not may_change, page.poll_ms
+
+
 def _add_navigation(app: Dash) -> None:
-    """The functions are in `assets/view.js`."""
-    sources = {
-        "choose": Input({"param": ALL, "was": ALL}, "value"),
-        "turn": Input({"turn_to": ALL}, "n_clicks"),
-        "open": Input({"graph": ALL, "leads_to": ALL}, "clickData"),
+    """Turns controls and clicks into new URLs, with the functions in `assets/view.js`."""
+    inputs = {
+        "changeParams": Input({"param": ALL, "was": ALL}, "value"),
+        "turnPage": Input({"turn_to": ALL}, "n_clicks"),
+        "openPoint": Input({"graph": ALL, "leads_to": ALL}, "clickData"),
     }
-    for name, source in sources.items():
+    for name, source in inputs.items():
         to_url = Output("url", "href", allow_duplicate=True)
         app.clientside_callback(ClientsideFunction("view", name), to_url, source, prevent_initial_call=True)
 
 
-def _add_actions(app: Dash, folder: Path, jobs: Jobs) -> None:
+def _add_actions(app: Dash, folder: Path, jobs: WhatIfJobs) -> None:
+    """Makes the buttons start and cancel simulations."""
+
     @app.callback(
         Output("url", "href", allow_duplicate=True),
-        Output("refusal", "children", allow_duplicate=True),
+        Output("form-error", "children", allow_duplicate=True),
         Input({"action": ALL}, "n_clicks"),
         State({"setting": ALL}, "value"),
         State("url", "search"),
         prevent_initial_call=True,
     )
-    def act(_: list[int | None], typed: list[Any], query: str | None) -> tuple[Any, Any]:
+    def on_click(_: list[int | None], field_values: list[Any], query: str | None) -> tuple[Any, Any]:
         # A button that has just been drawn also calls this.
-        clicked = [own for own in ctx.triggered if own["value"]]
-        if not clicked:
+        if not any(trigger["value"] for trigger in ctx.triggered):
             return no_update, no_update
-        shown = View.of("", query).params.get("job") or jobs.newest_running()
+        shown_job = View.from_url("", query).params.get("job") or jobs.newest_running()
         if ctx.triggered_id["action"] == "cancel":
-            jobs.cancel(shown)
+            jobs.cancel(shown_job)
             return no_update, None
-        names = (state["id"]["setting"] for state in ctx.states_list[0])
+        names = [state["id"]["setting"] for state in ctx.states_list[0]]
+        submitted = dict(zip(names, field_values, strict=True))
         try:
-            values = form.checked(dict(zip(names, typed, strict=True)) or form.FIRST_VALUES)
-            jobs.cancel(shown)
-            return url("what-if", **values, job=jobs.start(values, folder).name), None
+            # The button of an empty dashboard has no form.
+            values = form.validate(submitted or form.INITIAL_VALUES)
+            jobs.cancel(shown_job)
+            job = jobs.start(values, folder)
         except InputError as error:
-            return no_update, parts.notices([str(error)])
+            return no_update, ui.notices([str(error)])
+        return url("what-if", **values, job=job.name), None
 
 
 def _add_downloads(app: Dash, run_index: RunIndex) -> None:
+    """Serves a run's tables as CSV."""
+
     def download(table: str) -> flask.Response:
-        contents = run_index.contents()
         try:
-            entry = contents.named(contents.runs, flask.request.args.get("id", ""))
+            entry = run_index.contents().run(flask.request.args.get("id", ""))
             return flask.Response(table_csv(read_table(entry.run, table)), mimetype="text/csv")
         except InputError as error:
             return flask.Response(str(error), 404, mimetype="text/plain")

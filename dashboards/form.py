@@ -34,46 +34,74 @@ GROUPS = {
     "Policy": tuple(BUILT_IN),
 }
 NAMES = tuple(name for names in GROUPS.values() for name in names)
-FIRST_VALUES = {"slo": "p99_e2e<500ms"}
+INITIAL_VALUES = {"slo": "p99_e2e<500ms"}
 _SWITCH = {"on": "on", "off": "off"}
 
 
 @cache
 def options(name: str) -> dict[str, str] | None:
-    """The values that a setting may have, with their labels. None if it is typed."""
-    kind = Settings.model_fields[name].annotation
-    literal = next((get_args(own) for own in (kind, *get_args(kind)) if get_origin(own) is Literal), None)
+    """Returns the values that a setting may have, with their labels, or None if it is typed in."""
     if name == "model":
-        return {own: own.partition("/")[2] for own in catalog()}
+        return {model: model.partition("/")[2] for model in catalog()}
     if name == "gpu":
         return {key: gpu.name for key, gpu in GPUS.items()}
-    names = BUILT_IN.get(name) or literal
-    return {own: own for own in names if own != "summarization"} if names else _SWITCH if kind is bool else None
+    names = BUILT_IN.get(name) or _literal_values(name)
+    if names:
+        # "summarization" is only a second spelling of a preset.
+        return {value: value for value in names if value != "summarization"}
+    if _is_switch(name):
+        return _SWITCH
+    return None
 
 
 def default_of(name: str) -> str:
-    """Empty if it depends on other settings."""
+    """Returns a setting's default as the form shows it. It is empty if it depends on other settings."""
     default: Any = Settings.model_fields[name].default
     if isinstance(default, bool):
         return "on" if default else "off"
-    return known_gpu(default, "--gpu").key if name == "gpu" else "" if default in (None, ()) else str(default)
+    if name == "gpu":
+        return known_gpu(default, "--gpu").key
+    if default in (None, ()):
+        return ""
+    return str(default)
 
 
-def checked(asked: Mapping[str, object]) -> dict[str, str]:
-    """The form's values that differ from the defaults. Raises `InputError`."""
-    values = {
-        name: text for name in NAMES if (text := str(asked.get(name) or "").strip()) not in ("", default_of(name))
-    }
-    for name, value in values.items():
-        if (allowed := options(name)) and value not in allowed:
+def validate(submitted: Mapping[str, object]) -> dict[str, str]:
+    """Returns the form's values that differ from the defaults. Raises `InputError` if any is not allowed."""
+    values = {}
+    for name in NAMES:
+        value = str(submitted.get(name) or "").strip()
+        if value in ("", default_of(name)):
+            continue
+        allowed = options(name)
+        if allowed and value not in allowed:
             raise InputError(f"{flag_name(name)} {value[:80]} is not offered here. {choices_hint(value, allowed)}")
+        values[name] = value
     parse_slos(parse_settings("sim", values).slo)
     return values
 
 
 def arguments(values: Mapping[str, str]) -> list[str]:
+    """Turns the form's values into arguments of `testbed sim`."""
     words = []
     for name, value in values.items():
-        is_switch = Settings.model_fields[name].annotation is bool
-        words += [flag_name(name if value == "on" else f"no_{name}")] if is_switch else [flag_name(name), value]
+        if not _is_switch(name):
+            words += [flag_name(name), value]
+        elif value == "on":
+            words.append(flag_name(name))
+        else:
+            words.append(flag_name(f"no_{name}"))
     return words
+
+
+def _is_switch(name: str) -> bool:
+    return Settings.model_fields[name].annotation is bool
+
+
+def _literal_values(name: str) -> tuple[str, ...]:
+    """Returns the values of a setting whose type is a `Literal`, or an optional one."""
+    annotation = Settings.model_fields[name].annotation
+    for candidate in (annotation, *get_args(annotation)):
+        if get_origin(candidate) is Literal:
+            return get_args(candidate)
+    return ()

@@ -1,160 +1,234 @@
-"""The runs and studies below a folder. A browser names them only by their keys here, and never by a path."""
+"""Finds the runs and studies below a folder. A browser names them only by their keys here, and never by a path."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import Field, ValidationError, create_model
+from pydantic import BaseModel, Field, ValidationError, create_model
 
 from testbed.config.slo import METRICS
-from testbed.dashboards.curves import LISTED_FIGURES, Entry
+from testbed.dashboards.run_entry import LISTED_FIGURES, RunEntry
 from testbed.errors import InputError
+from testbed.json_types import Json
+from testbed.results.metrics.holding import capacity_bounds
 from testbed.results.metrics.sample import STATISTICS, latency_key
 from testbed.results.report.run_report import trust_lines
 from testbed.results.storage.store import load_run, reading
 from testbed.results.storage.tables import TABLES
 from testbed.studies.search.journal import load_study
 
-_RUN_FILES = ("run.json", *(f"{table}.parquet" for table in TABLES))
+_TABLE_FILES = tuple(f"{table}.parquet" for table in TABLES)
 _PARQUET_END = b"PAR1"
-_LATENCIES = [latency_key(statistic, metric) for statistic in STATISTICS for metric in METRICS]
-_Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
-_intervals: Any = dict.fromkeys(_LATENCIES, (Annotated[list[_Figure], Field(max_length=2)] | None, ...))
-# What the first page relies on in every run's summary, so that no damaged one can take the page down.
-_fields: Any = {
-    **dict.fromkeys((*LISTED_FIGURES, *_LATENCIES, "request_rate", "output_throughput"), (_Figure, ...)),
-    **dict.fromkeys(("completed", "rejected", "failed"), (int, ...)),
-    **dict.fromkeys(("steady", "slo_met"), (bool | None, ...)),
-    "intervals": (create_model("Intervals", **_intervals), ...),
-    "warnings": (list[str], ...),
-}
-_Listed = create_model("Listed", **_fields)
+_EntryT = TypeVar("_EntryT")
 
 
 @dataclass(frozen=True)
-class Study:
+class StudyEntry:
+    """A stored tuning study or plan."""
+
     name: str
     path: Path
-    info: dict[str, Any]
+    # The content of `study.json`.
+    info: Json
+
+
+# What opening a folder gives. A string says why it cannot be opened.
+_Opened = RunEntry | StudyEntry | str
+
+
+class _Folder(NamedTuple):
+    """The folder of a run or a study, or one that cannot be read."""
+
+    path: Path
+    # A value that changes when its files do.
+    stamp: object
+    # Takes its name and its path.
+    open: Callable[[str, Path], _Opened]
+
+
+class _Cached(NamedTuple):
+    stamp: object
+    opened: _Opened
 
 
 @dataclass
 class Contents:
-    """Each by its name, and the newest first."""
+    """The runs and studies by name, with the newest first."""
 
-    runs: dict[str, Entry] = field(default_factory=dict)
-    studies: dict[str, Study] = field(default_factory=dict)
+    runs: dict[str, RunEntry] = field(default_factory=dict)
+    studies: dict[str, StudyEntry] = field(default_factory=dict)
     # Why each of the others cannot be opened.
     damaged: dict[str, str] = field(default_factory=dict)
 
-    def named(self, among: Mapping[str, Any], name: str) -> Any:
-        """Raises `InputError`."""
-        if name not in among:
+    def run(self, name: str) -> RunEntry:
+        """Returns the run of that name. Raises `InputError` if it is damaged or there is none."""
+        return self._look_up(self.runs, name)
+
+    def study(self, name: str) -> StudyEntry:
+        """Returns the study of that name. Raises `InputError` if it is damaged or there is none."""
+        return self._look_up(self.studies, name)
+
+    def _look_up(self, entries: Mapping[str, _EntryT], name: str) -> _EntryT:
+        if name not in entries:
             raise InputError(self.damaged.get(name) or f"There is nothing called {name} in this folder.")
-        return among[name]
+        return entries[name]
 
 
 class RunIndex:
-    """Only what has changed since the last look is read again."""
+    """Lists what is stored below some folders. Only what has changed since the last call is read again."""
 
     def __init__(self, *roots: Path) -> None:
         self.roots = roots
-        self._known: dict[Path, tuple[object, Entry | Study | str]] = {}
+        self._cache: dict[Path, _Cached] = {}
 
     def contents(self) -> Contents:
-        known, found = self._known, Contents()
-        present: dict[Path, tuple[object, Entry | Study | str]] = {}
-        items: dict[str, Entry | Study | str] = {}
-        seen: set[tuple[int, int]] = set()
-        for root in self.roots:
-            for folder, stamp, opener in _folders(root, seen):
-                inner = folder.relative_to(root).as_posix() if folder != root else root.absolute().name
-                name = _text(str(folder) if inner in items else inner)
-                unchanged = folder in known and known[folder][0] == stamp
-                present[folder] = known[folder] if unchanged else (stamp, _opened(opener, name, folder))
-                items[name] = present[folder][1]
-        self._known = present
-        for name, item in sorted(items.items(), key=lambda pair: _created(pair[1]), reverse=True):
-            if isinstance(item, Entry):
-                found.runs[name] = item
-            elif isinstance(item, Study):
-                found.studies[name] = item
+        contents = Contents()
+        for name, opened in sorted(self._scan().items(), key=lambda item: _created(item[1]), reverse=True):
+            if isinstance(opened, RunEntry):
+                contents.runs[name] = opened
+            elif isinstance(opened, StudyEntry):
+                contents.studies[name] = opened
             else:
-                found.damaged[name] = item
-        return found
+                contents.damaged[name] = opened
+        return contents
+
+    def _scan(self) -> dict[str, _Opened]:
+        # Several threads may scan at once, so the cache is replaced whole.
+        old_cache = self._cache
+        new_cache = {}
+        by_name: dict[str, _Opened] = {}
+        visited: set[tuple[int, int]] = set()
+        for root in self.roots:
+            for folder in _find_folders(root, visited):
+                name = _name_of(folder.path, root, taken=by_name)
+                cached = old_cache.get(folder.path)
+                if cached is None or cached.stamp != folder.stamp:
+                    cached = _Cached(folder.stamp, _open(folder, name))
+                new_cache[folder.path] = cached
+                by_name[name] = cached.opened
+        self._cache = new_cache
+        return by_name
 
 
-Opener = Callable[[str, Path], Entry | Study | str]
-
-
-def _folders(folder: Path, seen: set[tuple[int, int]]) -> Iterable[tuple[Path, object, Opener]]:
-    """Those of runs and studies, with a stamp that changes when their files do. Links are followed once."""
+def _find_folders(folder: Path, visited: set[tuple[int, int]]) -> Iterator[_Folder]:
+    """Yields the runs and studies at or below a folder. `visited` holds inodes, so that links are followed once."""
     try:
         status = folder.stat()
-        if (status.st_dev, status.st_ino) in seen:
-            return []
-        seen.add((status.st_dev, status.st_ino))
-        entries = {entry.name: entry for entry in os.scandir(folder) if not entry.name.startswith(".")}
-        for files, opener in ((_RUN_FILES, _open_run), (("study.json",), _open_study)):
-            if files[0] in entries or all(name in entries for name in files[1:] or files):
-                stats = (entries[name].stat() for name in files if name in entries)
-                return [(folder, [(own.st_mtime_ns, own.st_size) for own in stats], opener)]
-        below = sorted(name for name, entry in entries.items() if entry.is_dir())
-    except FileNotFoundError as error:
-        return [_unreadable(folder, error)] if folder.exists() else []
+        if (status.st_dev, status.st_ino) in visited:
+            return
+        visited.add((status.st_dev, status.st_ino))
+        children = {child.name: child for child in os.scandir(folder) if not child.name.startswith(".")}
+        stored = _as_stored(folder, children)
+        subfolders = [] if stored else sorted(name for name, child in children.items() if child.is_dir())
     except OSError as error:
-        return [_unreadable(folder, error)]
-    return [own for name in below for own in _folders(folder / name, seen)]
+        was_removed = isinstance(error, FileNotFoundError) and not folder.exists()
+        if not was_removed:
+            message = f"{error.filename or folder}: {error.strerror}."
+            # The stamp equals no other, so the folder is tried again each time.
+            yield _Folder(folder, object(), lambda *_: message)
+        return
+    if stored:
+        yield stored
+    for name in subfolders:
+        yield from _find_folders(folder / name, visited)
 
 
-def _unreadable(folder: Path, error: OSError) -> tuple[Path, object, Opener]:
-    return folder, object(), lambda *_: f"{error.filename or folder}: {error.strerror}."
+def _as_stored(folder: Path, children: Mapping[str, os.DirEntry[str]]) -> _Folder | None:
+    """Recognises a run or a study. A folder with all the tables but no `run.json` is a damaged run."""
+
+    def stamp(*names: str) -> object:
+        stats = [children[name].stat() for name in names if name in children]
+        return [(stat.st_mtime_ns, stat.st_size) for stat in stats]
+
+    if "run.json" in children or all(name in children for name in _TABLE_FILES):
+        return _Folder(folder, stamp("run.json", *_TABLE_FILES), _open_run)
+    if "study.json" in children:
+        return _Folder(folder, stamp("study.json"), _open_study)
+    return None
 
 
-def _opened(opener: Opener, name: str, folder: Path) -> Entry | Study | str:
+def _name_of(folder: Path, root: Path, taken: Mapping[str, object]) -> str:
+    """Names a folder by its path below the root, or by its whole path if another root has used that name."""
+    name = root.absolute().name if folder == root else folder.relative_to(root).as_posix()
+    if name in taken:
+        name = str(folder)
+    return _valid_utf8(name)
+
+
+def _open(folder: _Folder, name: str) -> _Opened:
     try:
-        return opener(name, folder)
+        return folder.open(name, folder.path)
     except InputError as error:
-        return _text(str(error))
+        return _valid_utf8(str(error))
 
 
-def _open_run(name: str, folder: Path) -> Entry:
+def _open_run(name: str, folder: Path) -> RunEntry:
+    """Opens a run, and checks all that the first page relies on, so that no damaged run can take that page down."""
     run = load_run(folder)
-    for file in (folder / own for own in _RUN_FILES[1:]):
-        try:
-            with file.open("rb") as opened:
-                written_ns = os.fstat(opened.fileno()).st_mtime_ns
-                opened.seek(max(0, opened.seek(0, os.SEEK_END) - len(_PARQUET_END)))
-                if opened.read() != _PARQUET_END:
-                    raise InputError(f"{file} is damaged: it was cut short.")
-        except OSError as error:
-            raise InputError(f"{file}: {error.strerror}.") from error
+    written_ns = [_check_parquet(folder / file) for file in _TABLE_FILES][-1]
     try:
-        _Listed.model_validate(run.info["summary"], strict=True)
+        _LISTED_SUMMARY.model_validate(run.info["summary"], strict=True)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise InputError(f"{folder / 'run.json'} is damaged: {fault['loc'][0]}: {fault['msg']}.") from None
+        first = error.errors()[0]
+        raise InputError(f"{folder / 'run.json'} is damaged: {first['loc'][0]}: {first['msg']}.") from None
     with reading(folder / "run.json"):
-        trust_lines([run]), trust_lines([run, run])
-        return Entry.of(name, run, written_ns)
+        # These calls are only to see whether they raise. The error band reads differently for several runs.
+        trust_lines([run])
+        trust_lines([run, run])
+        entry = RunEntry.from_run(name, run, written_ns)
+        capacity_bounds({entry.load.rate: [run.summary]})
+    return entry
 
 
-def _open_study(name: str, folder: Path) -> Study:
+def _check_parquet(file: Path) -> int:
+    """Raises `InputError` unless the file ends as Parquet does. Returns when it was written, in nanoseconds."""
+    try:
+        with file.open("rb") as opened:
+            status = os.fstat(opened.fileno())
+            opened.seek(max(0, status.st_size - len(_PARQUET_END)))
+            if opened.read() != _PARQUET_END:
+                raise InputError(f"{file} is damaged: it was cut short.")
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}.") from error
+    return status.st_mtime_ns
+
+
+def _listed_summary_model() -> type[BaseModel]:
+    """Builds a model of the keys that the first page reads from every run's summary."""
+    latencies = [latency_key(statistic, metric) for statistic in STATISTICS for metric in METRICS]
+    figure: Any = Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
+    intervals: Any = dict.fromkeys(latencies, (Annotated[list[figure], Field(max_length=2)] | None, ...))
+    fields: Any = {
+        **dict.fromkeys((*LISTED_FIGURES, *latencies, "request_rate", "output_throughput"), (figure, ...)),
+        **dict.fromkeys(("completed", "rejected", "failed"), (int, ...)),
+        **dict.fromkeys(("steady", "slo_met"), (bool | None, ...)),
+        "intervals": (create_model("Intervals", **intervals), ...),
+        "warnings": (list[str], ...),
+    }
+    return create_model("ListedSummary", **fields)
+
+
+_LISTED_SUMMARY = _listed_summary_model()
+
+
+def _open_study(name: str, folder: Path) -> StudyEntry:
     info = load_study(folder)
     if not (isinstance(info.get("kind"), str) and isinstance(info.get("config"), dict)):
         raise InputError(f"{folder / 'study.json'} is damaged: it has no kind or no config.")
-    return Study(name, folder, info)
+    return StudyEntry(name, folder, info)
 
 
-def _created(item: Entry | Study | str) -> tuple[str, int]:
-    """A sweep stores several runs in one second."""
-    if isinstance(item, Entry):
-        return str(item.run.info.get("created")), item.written_ns
-    return str(item.info.get("created")) if isinstance(item, Study) else "", 0
+def _created(opened: _Opened) -> tuple[str, int]:
+    """Returns a key that sorts by age. A sweep stores several runs in one second, so their files' times break ties."""
+    if isinstance(opened, RunEntry):
+        return str(opened.run.info.get("created")), opened.written_ns
+    if isinstance(opened, StudyEntry):
+        return str(opened.info.get("created")), 0
+    return "", 0
 
 
-def _text(name: str) -> str:
-    """A file's name need not be valid UTF-8."""
+def _valid_utf8(name: str) -> str:
+    """Spells out the bytes of a file's name that are not valid UTF-8."""
     return name.encode(errors="backslashreplace").decode()

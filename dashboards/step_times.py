@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from testbed.config.units import NS_PER_S
 from testbed.cost.constants import shipped_constants
 from testbed.cost.work import Work
+from testbed.json_types import Json
 from testbed.results.run import Run
 from testbed.results.table import Table
 
@@ -38,19 +39,19 @@ class StepTimes(NamedTuple):
     shared: Column
 
 
-def split_steps(pool: dict[str, Any], steps: Table, busy_ns: Column, run: Run) -> StepTimes:
-    """Uses the GPU's datasheet where it is known, and otherwise the fastest step of the run."""
-    nothing = np.zeros(len(busy_ns))
+def split_steps(pool: Json, steps: Table, busy_ns: Column, run: Run) -> StepTimes:
+    """Splits a pool's steps by the GPU's datasheet where it is known, and otherwise by the run's fastest step."""
+    zeros = np.zeros(len(busy_ns))
     if run.config.get("step_time") or not len(busy_ns):
-        return StepTimes(nothing, nothing, busy_ns, busy_ns)
+        return StepTimes(zeros, zeros, busy_ns, busy_ns)
     work = Work(**pool["work"]) if pool["work"] else None
     if work and work.peak_flops_per_s and work.peak_bytes_per_s:
         times = _split_by_roofline(work, steps, busy_ns)
         if run.backend != "sim":
             return times
-        return _held_up_by_launches(times, busy_ns, _eager_launches_ns(work, pool["engine"], steps, run))
-    is_cpu = pool["device"].endswith("CPU")
-    return _split_by_fastest_step(work, steps, busy_ns, _RIDGE_TOKENS_CPU if is_cpu else _RIDGE_TOKENS_GPU)
+        return _with_launch_overhead(times, busy_ns, _eager_launches_ns(work, pool["engine"], steps, run))
+    ridge_tokens = _RIDGE_TOKENS_CPU if pool["device"].endswith("CPU") else _RIDGE_TOKENS_GPU
+    return _split_by_fastest_step(work, steps, busy_ns, ridge_tokens)
 
 
 def _split_by_roofline(work: Work, steps: Table, busy_ns: Column) -> StepTimes:
@@ -61,28 +62,33 @@ def _split_by_roofline(work: Work, steps: Table, busy_ns: Column) -> StepTimes:
     doubled = steps | {name: 2.0 * steps[name] for name in _BATCH_COLUMNS}
     saved_by_doubling = 2 * kernels - sum(_kernel_times_ns(work, doubled))
     # Overheads grow with the batch too, so only those of the leanest step count as shared.
-    least_overhead = (overhead / steps["steps"]).min() * steps["steps"]
-    return StepTimes(compute * scale, bandwidth * scale, overhead, saved_by_doubling * scale + least_overhead)
+    min_overhead = (overhead / steps["steps"]).min() * steps["steps"]
+    return StepTimes(compute * scale, bandwidth * scale, overhead, saved_by_doubling * scale + min_overhead)
 
 
-def _eager_launches_ns(work: Work, engine: dict[str, Any], steps: Table, run: Run) -> Column:
+def _eager_launches_ns(work: Work, engine: Json, steps: Table, run: Run) -> Column:
     """Estimates the time to launch the kernels of steps that are in no CUDA graph. It is 0 for the others."""
-    largest_graph = 0 if run.config.get("enforce_eager") else min(_MAX_GRAPH_TOKENS, 2 * engine["max_num_seqs"])
+    largest_graph = min(_MAX_GRAPH_TOKENS, 2 * engine["max_num_seqs"])
+    if run.config.get("enforce_eager"):
+        largest_graph = 0
     is_eager = steps["prefill_tokens"] + steps["decode_tokens"] > largest_graph
     all_reduces = 2 if run.config["tensor_parallel_size"] > 1 else 0
-    kernels = (work.full_layers + work.window_layers) * (_KERNELS_PER_LAYER + all_reduces)
+    launches = (work.full_layers + work.window_layers) * (_KERNELS_PER_LAYER + all_reduces)
     constants = shipped_constants()
-    return np.where(is_eager, 1e3 * (kernels * constants.launch_us + constants.host_step_us) * steps["steps"], 0)
+    step_us = launches * constants.launch_us + constants.host_step_us
+    return np.where(is_eager, 1e3 * step_us * steps["steps"], 0)
 
 
-def _held_up_by_launches(times: StepTimes, busy_ns: Column, launches_ns: Column) -> StepTimes:
-    """No step is shorter than its launches. Whatever a GPU twice as fast would not save of it is overhead."""
+def _with_launch_overhead(times: StepTimes, busy_ns: Column, launches_ns: Column) -> StepTimes:
+    """Counts as overhead whatever a GPU twice as fast would not save, since no step is shorter than its launches."""
     # A step that is shorter than the estimate was in a graph after all.
     launches_ns = np.where(launches_ns <= 1.1 * busy_ns, launches_ns, 0)
     kernels = times.compute + times.bandwidth
-    kept = np.clip(2 * (busy_ns - launches_ns) / kernels, 0, 1)
+    device_bound = np.clip(2 * (busy_ns - launches_ns) / kernels, 0, 1)
     shared = np.maximum(times.shared, np.minimum(busy_ns, 2 * (launches_ns - kernels)))
-    return StepTimes(kept * times.compute, kept * times.bandwidth, busy_ns - kept * kernels, shared)
+    return StepTimes(
+        device_bound * times.compute, device_bound * times.bandwidth, busy_ns - device_bound * kernels, shared
+    )
 
 
 def _kernel_times_ns(work: Work, steps: Table) -> tuple[Column, Column]:
@@ -96,7 +102,8 @@ def _kernel_times_ns(work: Work, steps: Table) -> tuple[Column, Column]:
     products = np.array(work.in_steps(steps | {"prefill_pairs": zeros, "decode_context": zeros}), dtype=float)
     with_prefill_attention = np.array(work.in_steps(steps | {"decode_context": zeros}))
     everything = np.array(work.in_steps(steps))
-    compute, bandwidth = zeros.copy(), zeros.copy()
+    compute = zeros.copy()
+    bandwidth = zeros.copy()
     for flops, moved_bytes in (products, with_prefill_attention - products, everything - with_prefill_attention):
         compute_s = flops / (_COMPUTE_EFFICIENCY * work.peak_flops_per_s)
         bandwidth_s = moved_bytes / (_BANDWIDTH_EFFICIENCY * work.peak_bytes_per_s)
@@ -108,19 +115,23 @@ def _kernel_times_ns(work: Work, steps: Table) -> tuple[Column, Column]:
 
 
 def _split_by_fastest_step(work: Work | None, steps: Table, busy_ns: Column, ridge_tokens: int) -> StepTimes:
-    """A step of a few tokens does little but read the weights. What other steps take beyond their reads is compute."""
+    """Splits steps on a device whose peaks are not known.
+
+    A step of a few tokens does little but read the weights. What other steps take beyond their reads is compute.
+    """
     tokens = np.maximum(1, steps["prefill_tokens"] + steps["decode_tokens"])
     reading_ns = busy_ns / steps["steps"] * np.minimum(1, ridge_tokens / tokens)
     fastest = int(reading_ns.argmin())
     # Measured times are noisy, so the median of the smallest steps is a better guide than the one fastest.
-    if len(smallest := np.flatnonzero(tokens <= min(2 * tokens.min(), ridge_tokens))):
+    smallest = np.flatnonzero(tokens <= min(2 * tokens.min(), ridge_tokens))
+    if len(smallest):
         fastest = smallest[np.argsort(reading_ns[smallest])[len(smallest) // 2]]
     shared = np.minimum(busy_ns, reading_ns[fastest] * steps["steps"])
-    nothing = np.zeros(len(busy_ns))
+    zeros = np.zeros(len(busy_ns))
     if work is None:
-        return StepTimes(busy_ns - shared, shared, nothing, shared)
+        return StepTimes(busy_ns - shared, shared, zeros, shared)
     _, moved_bytes = work.in_steps(steps)
     if moved_bytes[fastest] * NS_PER_S < _MIN_BANDWIDTH_BYTES_PER_S * reading_ns[fastest]:
-        return StepTimes(busy_ns - shared, nothing, shared, shared)
+        return StepTimes(busy_ns - shared, zeros, shared, shared)
     bandwidth = np.minimum(busy_ns, shared * moved_bytes / moved_bytes[fastest])
-    return StepTimes(busy_ns - bandwidth, bandwidth, nothing, shared)
+    return StepTimes(busy_ns - bandwidth, bandwidth, zeros, shared)

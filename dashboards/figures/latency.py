@@ -2,75 +2,127 @@
 
 import math
 from collections.abc import Mapping
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from testbed.config.slo import Slo
 from testbed.config.units import NS_PER_MS
-from testbed.dashboards.curves import slos_of
-from testbed.dashboards.figures.plot import GREY, ORANGE, Plot, axis, category_axis, colour, plain
-from testbed.dashboards.records import RunRecords
+from testbed.dashboards.figures.plot import (
+    GREY,
+    ORANGE,
+    SIMULATED_DASH,
+    Panel,
+    Plot,
+    axis,
+    category_axis,
+    nth_colour,
+    safe_label,
+)
+from testbed.dashboards.run_entry import slos_of
+from testbed.dashboards.run_records import RunRecords
+from testbed.json_types import Json
+from testbed.results.metrics.distribution import Distribution
 from testbed.results.report.text import METRIC_TITLES
 from testbed.results.run import Run
 from testbed.results.storage.stored import distribution_of, in_window
 
-_POINTS_A_NINE = 30
-_CLASSES = {"Fastest half": 0, "p50 to p90": 0.5, "p90 to p99": 0.9, "Slowest 1%": 0.99}
+# A percentile's place on its axis is its number of nines: 1 for the p90, 2 for the p99, and so on.
+_POINTS_PER_NINE = 30
+# The quantile of TTFT at which each group of requests starts.
+_TTFT_GROUPS = {"Fastest half": 0, "p50 to p90": 0.5, "p90 to p99": 0.9, "Slowest 1%": 0.99}
 
 
 def distributions_plot(runs: Mapping[str, Run]) -> Plot:
-    """Each further nine of a percentile takes the same width, and the last point is the maximum."""
+    """Plots each latency against its percentile, with a line for each of the named runs."""
+    slos: dict[str, Slo] = {}
+    for run in runs.values():
+        slos |= slos_of(run)
     plot = Plot(280, columns=len(METRIC_TITLES))
     for metric, title in METRIC_TITLES.items():
-        samples = [distribution_of(run, metric) for run in runs.values()]
-        most = math.log10(max(10, *map(len, samples)))
-        nines = range(0, math.floor(most) + 1, 1 + int(most / 4.5))
-        names = ["0" if nine == 0 else f"{100 - 10.0 ** (2 - nine):.{max(0, nine - 2)}f}" for nine in nines]
-        ticks = {"tickvals": list(nines), "ticktext": names, "tickangle": 0}
-        if most > 5.5:
-            ticks = {"tickvals": [0, 2, 5], "ticktext": ["0", "99", "99.999"], "tickangle": 0}
-        panel = plot.panel(axis("Percentile (%)", **ticks), axis(f"{title} (ms)"))
-        for index, ((name, run), sample) in enumerate(zip(runs.items(), samples, strict=True)):
-            if not len(sample):
-                continue
-            last = math.log10(len(sample))
-            xs = [*(np.arange(math.ceil(last * _POINTS_A_NINE)) / _POINTS_A_NINE).tolist(), last]
-            quantiles = [*(1 - 10**-x for x in xs[:-1]), 1]
-            panel.add(
-                x=xs,
-                y=[sample.statistic(quantile) for quantile in quantiles],
-                text=[*(f"p{100 * quantile:.6g}" for quantile in quantiles[:-1]), "max"],
-                mode="lines" if last else "markers",
-                line={"color": colour(index), "dash": "6px,4px" if len(runs) > 1 and run.backend == "sim" else "solid"},
-                hovertemplate="%{text}: %{y:,.4~r} ms<extra></extra>",
-                name=plain(name) if len(runs) > 1 else None,
+        distributions = {name: distribution_of(run, metric) for name, run in runs.items()}
+        panel = plot.panel(_percentile_axis(max(map(len, distributions.values()))), axis(f"{title} (ms)"))
+        for index, (name, run) in enumerate(runs.items()):
+            dash = SIMULATED_DASH if len(runs) > 1 and run.backend == "sim" else "solid"
+            _add_distribution(
+                panel,
+                distributions[name],
+                line={"color": nth_colour(index), "dash": dash},
+                name=safe_label(name) if len(runs) > 1 else None,
                 meta=metric,
             )
-        for name, slo in {name: slo for run in runs.values() for name, slo in slos_of(run).items()}.items():
+        for name, slo in slos.items():
             if slo.metric == metric:
-                panel.rule(slo.limit_ns / NS_PER_MS, f"SLO {name}")
+                panel.add_horizontal_line(slo.limit_ns / NS_PER_MS, f"SLO {name}")
     return plot
 
 
 def ttft_plot(records: RunRecords) -> Plot:
-    requests = records.requests
-    rows = np.flatnonzero(in_window(records.run, requests["due_ns"]) & ~np.isnan(requests["ttft_ms"]))
-    firsts = [math.floor(share * len(rows)) for share in _CLASSES.values()]
-    rows = rows[np.argpartition(requests["ttft_ms"][rows], firsts)] if len(rows) else rows
-    edges = pairwise([*firsts, len(rows)])
-    groups = {"All": rows} | {name: rows[low:high] for name, (low, high) in zip(_CLASSES, edges, strict=True)}
-    groups = {name: own for name, own in groups.items() if len(own)}
+    """Splits the mean TTFT into queueing and prefill, for all requests and from the fastest to the slowest."""
+    groups = _rows_by_ttft(records)
     plot = Plot(320, barmode="stack", bargap=0.35)
     panel = plot.panel(
         axis("Mean time (ms)"), category_axis("Requests, by their TTFT", list(groups), autorange="reversed")
     )
-    phases = {
-        "Queueing": ("due_ns", "admitted_ns", GREY),
-        records.prefill_title: ("admitted_ns", "first_token_ns", ORANGE),
-    }
-    for name, (start, end, shade) in phases.items():
-        spans_ms = (requests[end] - requests[start]) / NS_PER_MS
-        means = [float(spans_ms[own].mean()) for own in groups.values()]
-        look = {"orientation": "h", "marker": {"color": shade}, "hovertemplate": "%{x:,.4~r} ms"}
-        panel.add(type="bar", x=means, y=list(groups), name=name, **look)
+    for name, start, end, colour in (
+        ("Queueing", "due_ns", "admitted_ns", GREY),
+        (records.prefill_title, "admitted_ns", "first_token_ns", ORANGE),
+    ):
+        spans_ms = (records.requests[end] - records.requests[start]) / NS_PER_MS
+        panel.add(
+            type="bar",
+            x=[float(spans_ms[rows].mean()) for rows in groups.values()],
+            y=list(groups),
+            name=name,
+            orientation="h",
+            marker={"color": colour},
+            hovertemplate="%{x:,.4~r} ms",
+        )
     return plot
+
+
+def _percentile_axis(samples: int) -> Json:
+    """Makes an axis on which each further nine takes the same width."""
+    max_nines = math.log10(max(10, samples))
+    if max_nines > 5.5:
+        return axis("Percentile (%)", tickvals=[0, 2, 5], ticktext=["0", "99", "99.999"], tickangle=0)
+    stride = 1 if max_nines < 4.5 else 2
+    ticks = list(range(0, math.floor(max_nines) + 1, stride))
+    labels = []
+    for nines in ticks:
+        decimals = max(0, nines - 2)
+        labels.append(f"{100 - 10.0 ** (2 - nines):.{decimals}f}")
+    return axis("Percentile (%)", tickvals=ticks, ticktext=labels, tickangle=0)
+
+
+def _add_distribution(panel: Panel, distribution: Distribution, **style: Any) -> None:
+    """Draws a line of percentiles whose last point is the maximum."""
+    if not len(distribution):
+        return
+    max_nines = math.log10(len(distribution))
+    nines = (np.arange(math.ceil(max_nines * _POINTS_PER_NINE)) / _POINTS_PER_NINE).tolist()
+    quantiles = [1 - 10**-count for count in nines]
+    panel.add(
+        x=[*nines, max_nines],
+        y=[distribution.statistic(quantile) for quantile in (*quantiles, 1)],
+        text=[*(f"p{100 * quantile:.6g}" for quantile in quantiles), "max"],
+        mode="lines" if quantiles else "markers",
+        hovertemplate="%{text}: %{y:,.4~r} ms<extra></extra>",
+        **style,
+    )
+
+
+def _rows_by_ttft(records: RunRecords) -> dict[str, NDArray[np.intp]]:
+    """Returns the rows of all requests that count, and of each group of them that is not empty."""
+    requests = records.requests
+    rows = np.flatnonzero(in_window(records.run, requests["due_ns"]) & records.completed)
+    if not len(rows):
+        return {}
+    starts = [math.floor(quantile * len(rows)) for quantile in _TTFT_GROUPS.values()]
+    rows = rows[np.argpartition(requests["ttft_ms"][rows], starts)]
+    groups = {"All": rows}
+    for name, group in zip(_TTFT_GROUPS, np.split(rows, starts[1:]), strict=True):
+        if len(group):
+            groups[name] = group
+    return groups

@@ -1,7 +1,7 @@
-"""A search's trials, and a plan's fleets."""
+"""The trials of a tuning study."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from testbed.dashboards.figures.plot import (
@@ -10,175 +10,198 @@ from testbed.dashboards.figures.plot import (
     GREY,
     ORANGE,
     RED,
-    Json,
     Panel,
     Plot,
     axis,
     category_axis,
-    faint,
-    plain,
+    safe_label,
+    translucent,
 )
-from testbed.results.report.text import number, percent, setting_text
+from testbed.json_types import Json
+from testbed.results.report.text import percent, setting_text
 from testbed.studies.tuning.report import setting_title
+from testbed.studies.tuning.summary import SearchSummary, TrialState, TrialSummary
 
-_PANELS_A_ROW = 3
-# By a trial's state: what it is called, and its mark.
-_STATES: dict[str, tuple[str, Json]] = {
-    "complete": ("Capacity found", {"symbol": "circle", "color": BLUE, "size": 9}),
-    "pruned": ("Pruned: estimated from one run", {"symbol": "circle-open", "color": GREY, "size": 7}),
-    "infeasible": ("Meets the SLOs at no rate", {"symbol": "x", "color": RED, "size": 9}),
-    "failed": ("Failed", {"symbol": "triangle-down", "color": RED, "size": 9}),
+_PANELS_PER_ROW = 3
+_STATE_TITLES: dict[TrialState, str] = {
+    "complete": "Capacity found",
+    "pruned": "Pruned: estimated from one run",
+    "infeasible": "Meets the SLOs at no rate",
+    "failed": "Failed",
 }
-_ADVISED = {"symbol": "star", "color": ORANGE, "size": 17}
-_OBJECTIVES = {"cost": "Cost ($ a million tokens)"}
+_STATE_MARKERS: dict[TrialState, Json] = {
+    "complete": {"symbol": "circle", "color": BLUE, "size": 9},
+    "pruned": {"symbol": "circle-open", "color": GREY, "size": 7},
+    "infeasible": {"symbol": "x", "color": RED, "size": 9},
+    "failed": {"symbol": "triangle-down", "color": RED, "size": 9},
+}
+_ADVISED_MARKER = {"symbol": "star", "color": ORANGE, "size": 17}
 
 
-def _score(study: Json, trial: Json) -> float:
-    """With a given rate the search is for headroom over it, and otherwise for goodput on each GPU."""
-    if trial["request_rate"] is None or study["given_rate"]:
-        return float(trial["request_rate"] or 0)
-    return float(
-        (trial["request_rate"] if trial["request_goodput"] is None else trial["request_goodput"]) / trial["gpus"]
+def history_plot(search: SearchSummary) -> Plot:
+    """Plots each trial's score in the order tried, and the best so far."""
+    trials = search["trials"]
+    numbers = list(range(1, len(trials) + 1))
+    scores = [_score(search, trial) if trial["state"] == "complete" else 0.0 for trial in trials]
+    plot = Plot(300)
+    panel = plot.panel(axis("Trial (number)", tickformat="d"), axis(_score_title(search)))
+    line = {"color": BLUE, "shape": "hv", "width": 1.5}
+    panel.add(x=numbers, y=list(accumulate(scores, max)), mode="lines", line=line, name="Best so far", hoverinfo="skip")
+    _add_trials(panel, search, numbers)
+    return plot
+
+
+def landscape_plot(search: SearchSummary) -> Plot:
+    """Plots the scores against each setting. The shade reaches up to the best that was found at each of its values."""
+    names = search["searched"]
+    rows = math.ceil(len(names) / _PANELS_PER_ROW)
+    plot = Plot(60 + 290 * rows, min(len(names), _PANELS_PER_ROW), rows)
+    for name in names:
+        panel = plot.panel(_setting_axis(search, name), axis(_score_title(search)))
+        best_scores = _best_scores(search, name)
+        panel.add(
+            x=list(best_scores),
+            y=list(best_scores.values()),
+            mode="lines",
+            name="Feasible region",
+            fill="tozeroy",
+            fillcolor=translucent(GREEN),
+            line={"color": GREEN, "width": 1},
+            hoverinfo="skip",
+        )
+        _add_trials(panel, search, [_value_label(trial, name) for trial in search["trials"]])
+    return plot
+
+
+def importance_plot(importance: dict[str, float]) -> Plot:
+    """Plots the share of the result that is lost by putting each setting back to its default."""
+    names = [safe_label(setting_title(name), 40) for name in importance]
+    plot = Plot(max(160, 100 + 40 * len(names)), bargap=0.45)
+    panel = plot.panel(axis("Lost at its default (%)"), category_axis("", names, autorange="reversed"))
+    panel.add(
+        type="bar",
+        x=[100 * share for share in importance.values()],
+        y=names,
+        text=[str(percent(share)) for share in importance.values()],
+        textposition="none",
+        orientation="h",
+        marker={"color": BLUE},
+        hovertemplate="%{text}<extra></extra>",
     )
+    return plot
 
 
-def _score_title(study: Json) -> str:
-    return "Capacity (requests/s)" if study["given_rate"] else "Goodput (requests/s a GPU)"
-
-
-def _value(trial: Json, name: str) -> str:
-    return plain(setting_text(trial["config"].get(name)), 24)
-
-
-def _values(trials: Iterable[Json], name: str) -> list[str]:
-    def order(trial: Json) -> tuple[float, str]:
-        value = trial["config"].get(name)
-        return value if isinstance(value, int | float) else math.inf, str(value)
-
-    return list(dict.fromkeys(_value(trial, name) for trial in sorted(trials, key=order)))
-
-
-def _setting_axis(study: Json, name: str) -> Json:
-    unit = " (tokens)" if "token" in name else " (requests)" if name == "max_num_seqs" else ""
-    return category_axis(
-        plain(setting_title(name).lstrip("-"), 40) + unit, _values(study["trials"], name), tickangle=-60
-    )
-
-
-def _hover(trial: Json) -> str:
-    return "<br>".join(plain(f"{name}={setting_text(value)}") for name, value in trial["config"].items())
-
-
-def _add_trials(panel: Panel, study: Json, xs: list[object]) -> None:
-    placed = list(zip(xs, study["trials"], strict=True))
-    groups = [
-        (name, mark, [own for own in placed if own[1]["state"] == state]) for state, (name, mark) in _STATES.items()
-    ]
-    groups.append(("Advised", _ADVISED, [own for own in placed if own[1]["config"] == study.get("values")]))
-    for name, marker, group in groups:
-        if group:
+def pareto_plot(search: SearchSummary) -> Plot:
+    """Plots the first objective against each of the others."""
+    first, *others = search["objectives"]
+    dominated = [trial for trial in search["trials"] if trial["objectives"] and trial not in search["pareto"]]
+    # With more than two objectives the front is no line.
+    front_mode = "lines+markers" if len(others) == 1 else "markers"
+    plot = Plot(340, len(others))
+    for other in others:
+        panel = plot.panel(_objective_axis(search, other), _objective_axis(search, first))
+        front = sorted(search["pareto"], key=lambda trial: _objective(trial, other))
+        for name, trials, mode, marker in (
+            ("Other trials", dominated, "markers", _STATE_MARKERS["pruned"]),
+            ("Pareto front", front, front_mode, _STATE_MARKERS["complete"]),
+        ):
             panel.add(
-                x=[x for x, _ in group],
-                y=[_score(study, trial) for _, trial in group],
-                text=[_hover(trial) for _, trial in group],
+                x=[_objective(trial, other) for trial in trials],
+                y=[_objective(trial, first) for trial in trials],
+                text=list(map(_hover_text, trials)),
+                hovertemplate="%{x:,.3~r}, %{y:,.3~r}<br>%{text}<extra></extra>",
+                mode=mode,
+                marker=marker,
+                name=name,
+            )
+    return plot
+
+
+def _score(search: SearchSummary, trial: TrialSummary) -> float:
+    """Returns what the search maximises: capacity if it has a rate to serve, and otherwise goodput per GPU."""
+    capacity = trial["request_rate"]
+    if capacity is None:
+        return 0.0
+    if search["given_rate"]:
+        return float(capacity)
+    goodput = capacity if trial["request_goodput"] is None else trial["request_goodput"]
+    return goodput / (trial["gpus"] or 1)
+
+
+def _score_title(search: SearchSummary) -> str:
+    if search["given_rate"]:
+        return "Capacity (requests/s)"
+    return "Goodput (requests/s a GPU)"
+
+
+def _best_scores(search: SearchSummary, name: str) -> dict[str, float]:
+    """Returns the best score at each value of a setting, among the trials that found a capacity or that it is 0."""
+    scores: dict[str, list[float]] = {label: [] for label in _value_labels(search["trials"], name)}
+    for trial in search["trials"]:
+        if trial["state"] in ("complete", "infeasible"):
+            scores[_value_label(trial, name)].append(_score(search, trial))
+    return {label: max(values) for label, values in scores.items() if values}
+
+
+def _objective(trial: TrialSummary, name: str) -> float:
+    return (trial["objectives"] or {})[name]
+
+
+def _objective_axis(search: SearchSummary, name: str) -> Json:
+    titles = {"cost": "Cost ($ a million tokens)", "goodput": _score_title(search)}
+    return axis(titles.get(name, safe_label(f"{name} (ms)")))
+
+
+def _value_label(trial: TrialSummary, name: str) -> str:
+    return safe_label(setting_text(trial["config"].get(name)), 24)
+
+
+def _value_labels(trials: Iterable[TrialSummary], name: str) -> list[str]:
+    """Returns the distinct values of a setting: numbers in ascending order, and then the others."""
+
+    def sort_key(trial: TrialSummary) -> tuple[float, str]:
+        value = trial["config"].get(name)
+        if isinstance(value, int | float):
+            return value, str(value)
+        return math.inf, str(value)
+
+    return list(dict.fromkeys(_value_label(trial, name) for trial in sorted(trials, key=sort_key)))
+
+
+def _setting_axis(search: SearchSummary, name: str) -> Json:
+    title = safe_label(setting_title(name).lstrip("-"), 40)
+    if "token" in name:
+        title += " (tokens)"
+    elif name == "max_num_seqs":
+        title += " (requests)"
+    return category_axis(title, _value_labels(search["trials"], name), tickangle=-60)
+
+
+def _hover_text(trial: TrialSummary) -> str:
+    return "<br>".join(safe_label(f"{name}={setting_text(value)}") for name, value in trial["config"].items())
+
+
+def _add_trials(panel: Panel, search: SearchSummary, xs: Sequence[object]) -> None:
+    """Marks each trial at its x by its state, and the advised one with a star."""
+    trials = search["trials"]
+
+    def add_markers(name: str, marker: Json, indices: list[int]) -> None:
+        if indices:
+            panel.add(
+                x=[xs[index] for index in indices],
+                y=[_score(search, trials[index]) for index in indices],
+                text=[_hover_text(trials[index]) for index in indices],
                 hovertemplate="%{y:,.3~r}<br>%{text}<extra></extra>",
                 mode="markers",
                 marker=marker,
                 name=name,
                 cliponaxis=False,
             )
-    if study["given_rate"]:
-        panel.rule(study["given_rate"], "Rate asked for")
 
-
-def history_plot(study: Json) -> Plot:
-    trials, plot = study["trials"], Plot(300)
-    numbers = list(range(1, len(trials) + 1))
-    panel = plot.panel(axis("Trial (number)", tickformat="d"), axis(_score_title(study)))
-    best = accumulate((_score(study, trial) * (trial["state"] == "complete") for trial in trials), max)
-    line = {"color": BLUE, "shape": "hv", "width": 1.5}
-    panel.add(x=numbers, y=list(best), mode="lines", line=line, name="Best so far", hoverinfo="skip")
-    _add_trials(panel, study, list(numbers))
-    return plot
-
-
-def landscape_plot(study: Json) -> Plot:
-    """A panel for each setting. The shade reaches up to the best capacity that was found at each of its values."""
-    names = study["searched"]
-    rows = -(-len(names) // _PANELS_A_ROW)
-    plot = Plot(60 + 290 * rows, min(len(names), _PANELS_A_ROW), rows)
-    for name in names:
-        panel = plot.panel(_setting_axis(study, name), axis(_score_title(study)))
-        reached: dict[str, list[float]] = {value: [] for value in _values(study["trials"], name)}
-        for trial in study["trials"]:
-            if trial["state"] in ("complete", "infeasible"):
-                reached[_value(trial, name)].append(_score(study, trial))
-        tops = {value: max(scores) for value, scores in reached.items() if scores}
-        look = {"fill": "tozeroy", "fillcolor": faint(GREEN), "line": {"color": GREEN, "width": 1}, "hoverinfo": "skip"}
-        panel.add(x=list(tops), y=list(tops.values()), mode="lines", name="Feasible region", **look)
-        _add_trials(panel, study, [_value(trial, name) for trial in study["trials"]])
-    return plot
-
-
-def importance_plot(importance: dict[str, float]) -> Plot:
-    names = [plain(setting_title(name), 40) for name in importance]
-    plot = Plot(max(160, 100 + 40 * len(names)), bargap=0.45)
-    panel = plot.panel(axis("Lost at its default (%)"), category_axis("", names, autorange="reversed"))
-    text = [str(percent(share)) for share in importance.values()]
-    look = {"orientation": "h", "marker": {"color": BLUE}, "hovertemplate": "%{text}<extra></extra>"}
-    panel.add(type="bar", x=[100 * own for own in importance.values()], y=names, text=text, textposition="none", **look)
-    return plot
-
-
-def pareto_plot(study: Json) -> Plot:
-    """The first objective against each of the others."""
-    first, *others = study["objectives"]
-    titles = _OBJECTIVES | {"goodput": _score_title(study)}
-    plot = Plot(340, len(others))
-    for other in others:
-        panel = plot.panel(*(axis(titles.get(name, plain(f"{name} (ms)"))) for name in (other, first)))
-        front = sorted(study["pareto"], key=lambda trial: trial["objectives"][other])
-        rest = [trial for trial in study["trials"] if trial["objectives"] and trial not in front]
-        joined = "lines+markers" if len(others) == 1 else "markers"
-        for name, trials, mode, state in (
-            ("Other trials", rest, "markers", "pruned"),
-            ("Pareto front", front, joined, "complete"),
-        ):
-            panel.add(
-                x=[trial["objectives"][other] for trial in trials],
-                y=[trial["objectives"][first] for trial in trials],
-                text=list(map(_hover, trials)),
-                hovertemplate="%{x:,.3~r}, %{y:,.3~r}<br>%{text}<extra></extra>",
-                mode=mode,
-                marker=_STATES[state][1],
-                name=name,
-            )
-    return plot
-
-
-def fleets_plot(fleets: list[Json]) -> Plot:
-    """By GPUs, if there are no prices."""
-    key, title = ("gpus", "GPUs (count)") if fleets[0]["usd_per_hour"] is None else ("usd_per_hour", "Cost ($ an hour)")
-    names = [plain(_fleet_name(rank, fleet)) for rank, fleet in enumerate(fleets, 1)]
-    plot = Plot(110 + 32 * len(names), bargap=0.35, barmode="overlay")
-    panel = plot.panel(axis(title), category_axis("", names, autorange="reversed"))
-    for name, confirmed, shade in (("Confirmed", True, BLUE), ("Sized on short runs only", False, GREY)):
-        if own := [
-            (label, fleet) for label, fleet in zip(names, fleets, strict=True) if fleet["confirmed"] == confirmed
-        ]:
-            xs, text = [fleet[key] for _, fleet in own], [str(number(fleet[key])) for _, fleet in own]
-            look = {"orientation": "h", "marker": {"color": shade}, "textposition": "outside", "hoverinfo": "skip"}
-            panel.add(type="bar", x=xs, y=[label for label, _ in own], text=text, name=name, cliponaxis=False, **look)
-    return plot
-
-
-def _fleet_name(rank: int, fleet: Json) -> str:
-    config = fleet["config"]
-    traits = [
-        f"{short} {size}"
-        for short in ("TP", "PP")
-        if (size := config[f"{'tensor' if short == 'TP' else 'pipeline'}_parallel_size"]) > 1
-    ]
-    traits += [own] if (own := config.get("quantization", "none")) != "none" else []
-    traits += ["disaggregated"] * ("prefill_replicas" in config)
-    return ", ".join([f"#{rank}: {fleet['gpus']} x {fleet['device']}", *traits])
+    for state, title in _STATE_TITLES.items():
+        add_markers(title, _STATE_MARKERS[state], [i for i, trial in enumerate(trials) if trial["state"] == state])
+    # Only a finished study that is feasible has this key.
+    advised_values = search.get("values")
+    add_markers("Advised", _ADVISED_MARKER, [i for i, trial in enumerate(trials) if trial["config"] == advised_values])
+    if search["given_rate"]:
+        panel.add_horizontal_line(search["given_rate"], "Rate asked for")

@@ -4,112 +4,137 @@ from dash import html
 
 from testbed.config.groups.engine import EngineSettings
 from testbed.config.settings import settings_where
-from testbed.dashboards import parts
-from testbed.dashboards.curves import Entry
+from testbed.dashboards import ui
 from testbed.dashboards.figures.latency import distributions_plot
 from testbed.dashboards.figures.plot import GREY, SKY, Plot, axis, category_axis
-from testbed.dashboards.pages.curves import no_runs
-from testbed.dashboards.pages.run import picker
-from testbed.dashboards.parts import Part
+from testbed.dashboards.pages.curves import no_runs_page
+from testbed.dashboards.pages.run import run_picker
+from testbed.dashboards.run_entry import RunEntry
 from testbed.dashboards.run_index import Contents
+from testbed.dashboards.ui import Component
 from testbed.dashboards.view import View
-from testbed.results.metrics.comparison import FIGURE_TITLES, compare
+from testbed.results.metrics.comparison import FIGURE_TITLES, RunComparison, compare
 from testbed.results.report.comparison import figure_sheet, setting_sheet
-from testbed.results.report.describe import describe_deployment, describe_load
+from testbed.results.report.describe import describe_deployment
 from testbed.results.report.text import percent
 from testbed.results.storage.store import reading
 
 # These tell the back ends apart, and not what was asked of them.
 _BACKEND_SETTINGS = settings_where(lambda flag: flag.describes_backend)
-_ERRORS_NAMED = {"mean_ttft_ms": "mean TTFT", "mean_tpot_ms": "mean TPOT", "output_throughput": "throughput"}
+_HEADLINE_ERRORS = {"mean_ttft_ms": "mean TTFT", "mean_tpot_ms": "mean TPOT", "output_throughput": "throughput"}
 
 
-def draw(contents: Contents, view: View) -> list[Part]:
+def draw(contents: Contents, view: View) -> list[Component]:
     if not contents.runs:
-        return no_runs()
+        return no_runs_page()
     if len(contents.runs) == 1:
         return [
             html.H1("Compare"),
-            html.P(["There is only one run. Make more with ", parts.link("What if", "/what-if"), "."]),
+            html.P(["There is only one run. Make more with ", ui.link("What if", "/what-if"), "."]),
         ]
-    a: Entry = contents.named(contents.runs, view.params.get("a") or next(iter(contents.runs)))
-    b: Entry = contents.named(contents.runs, view.params.get("b") or _closest(a, contents).name)
-    return [parts.side_by_side(picker(contents, "A", "a", a), picker(contents, "B", "b", b)), *set_beside(a, b, view)]
+    a = contents.run(view.params.get("a") or next(iter(contents.runs)))
+    b = contents.run(view.params.get("b") or _closest_run(a, contents).name)
+    pickers = ui.side_by_side(run_picker(contents, "A", "a", a), run_picker(contents, "B", "b", b))
+    return [pickers, *draw_pair(a, b, view)]
 
 
-def set_beside(a: Entry, b: Entry, view: View) -> list[Part]:
-    mixed = a.run.backend != b.run.backend
-    names = ("Measured", "Simulated") if mixed else ("A", "B")
-    if mixed and a.run.backend == "sim":
-        a, b = b, a
+def draw_pair(a: RunEntry, b: RunEntry, view: View) -> list[Component]:
+    """Compares two runs. If one is measured and one simulated, the measured one is the reference."""
+    if a.run.backend == "sim" and b.run.backend != "sim":
+        return draw_pair(b, a, view)
     with reading(f"{a.name} or {b.name}"):
         comparison = compare(a.run, b.run)
-        title = "Error" if mixed else "B against A"
-        figures, settings = comparison["figures"], setting_sheet(comparison, names)
-        changes = {FIGURE_TITLES[key]: own["change"] for key, own in figures.items() if own["change"] is not None}
-        verdict: list[Part] = []
-        if mixed:
-            errors = ", ".join(
-                f"{name} by {percent(figures[key]['change'], True)}" for key, name in _ERRORS_NAMED.items()
-            )
-            # A server does not tell most of its settings.
-            others = [
-                name
-                for name, (ours, _) in comparison["settings"].items()
-                if name not in _BACKEND_SETTINGS
-                and not (a.run.is_remote and ours is None and name in EngineSettings.model_fields)
+        if a.run.backend == b.run.backend:
+            return [
+                html.H1("Compare"),
+                _descriptions({"A": a, "B": b}),
+                *_details(a, b, ("A", "B"), comparison, "B against A", view),
             ]
-            if others:
-                title = "Difference"
-            verdict = [
-                parts.finding(
-                    f"The runs differ in {', '.join(others)}, so this is not the simulator's error."
-                    if others
-                    else f"The simulator misses {errors}."
-                )
-            ]
-            if a.run.info["hardware"]["device"] != b.run.info["hardware"]["device"]:
-                verdict += parts.notices(["The runs are of different devices. Simulate with a --profile of this one."])
-        pair = dict(zip(names, (a, b), strict=True))
+        other_settings = _other_settings(a, comparison)
+        change_title = "Difference" if other_settings else "Error"
         return [
-            html.H1("Simulated against measured" if mixed else "Compare"),
-            parts.facts(
-                (name, f"{own.name}. {describe_deployment(own.run)}. {describe_load(own.run)}, {own.load}.")
-                for name, own in pair.items()
-            ),
-            *verdict,
-            parts.section(
-                "Settings that differ",
-                parts.table("settings", settings, view) if settings.rows else html.P("No setting differs."),
-            ),
-            parts.section(
-                "Latency distributions",
-                parts.graph("distributions", distributions_plot({name: own.run for name, own in pair.items()})),
-            ),
-            parts.section(
-                "Figures",
-                parts.side_by_side(
-                    parts.table("figures", figure_sheet(comparison, names, title), View(in_report=True)),
-                    parts.graph("changes", _changes_plot(changes, title)),
-                ),
-            ),
+            html.H1("Simulated against measured"),
+            _descriptions({"Measured": a, "Simulated": b}),
+            ui.finding(_error_text(comparison, other_settings)),
+            *_device_notices(a, b),
+            *_details(a, b, ("Measured", "Simulated"), comparison, change_title, view),
         ]
 
 
-def _closest(entry: Entry, contents: Contents) -> Entry:
-    """A run at the same load, on the other back end if there is one, and with the fewest other settings."""
+def _descriptions(entries: dict[str, RunEntry]) -> Component:
+    return ui.labelled(
+        (label, f"{entry.name}. {describe_deployment(entry.run)}. {entry.load_text}, {entry.load}.")
+        for label, entry in entries.items()
+    )
 
-    def distance(other: Entry) -> tuple[bool, bool, bool, float, int]:
-        differing = sum(value != other.setup.get(name, value) for name, value in entry.setup.items())
-        other_model = other.setup["model"] != entry.setup["model"]
-        apart = abs(min(other.load.rate, 1e9) - min(entry.load.rate, 1e9))
-        return other.load != entry.load, other_model, other.run.backend == entry.run.backend, apart, differing
+
+def _other_settings(measured: RunEntry, comparison: RunComparison) -> list[str]:
+    """Returns the settings that differ between a measured run and a simulated one, apart from the back ends'."""
+    names = []
+    for name, (measured_value, _) in comparison["settings"].items():
+        # A server does not report most of its settings.
+        is_unknown = measured.run.is_remote and measured_value is None and name in EngineSettings.model_fields
+        if name not in _BACKEND_SETTINGS and not is_unknown:
+            names.append(name)
+    return names
+
+
+def _error_text(comparison: RunComparison, other_settings: list[str]) -> str:
+    if other_settings:
+        return f"The runs differ in {', '.join(other_settings)}, so this is not the simulator's error."
+    errors = [
+        f"{name} by {percent(comparison['figures'][key]['change'], signed=True)}"
+        for key, name in _HEADLINE_ERRORS.items()
+    ]
+    return f"The simulator misses {', '.join(errors)}."
+
+
+def _device_notices(measured: RunEntry, simulated: RunEntry) -> list[Component]:
+    if measured.run.info["hardware"]["device"] == simulated.run.info["hardware"]["device"]:
+        return []
+    return ui.notices(["The runs are of different devices. Simulate with a --profile of this one."])
+
+
+def _details(
+    a: RunEntry, b: RunEntry, labels: tuple[str, str], comparison: RunComparison, change_title: str, view: View
+) -> list[Component]:
+    """Draws the sections on the runs' settings, latency distributions and figures."""
+    settings: Component = html.P("No setting differs.")
+    if comparison["settings"]:
+        settings = ui.table("settings", setting_sheet(comparison, labels), view)
+    distributions = distributions_plot(dict(zip(labels, (a.run, b.run), strict=True)))
+    # As in a report, this table has no pages, so that it stays beside its plot.
+    figures = ui.table("figures", figure_sheet(comparison, labels, change_title), View(in_report=True))
+    return [
+        ui.section("Settings that differ", settings),
+        ui.section("Latency distributions", ui.graph("distributions", distributions)),
+        ui.section("Figures", ui.side_by_side(figures, ui.graph("changes", _changes_plot(comparison, change_title)))),
+    ]
+
+
+def _closest_run(entry: RunEntry, contents: Contents) -> RunEntry:
+    """Prefers a run at the same load, then of the same model, then on the other back end, then with like settings."""
+
+    def distance(other: RunEntry) -> tuple[bool, bool, bool, float, int]:
+        return (
+            other.load != entry.load,
+            other.setup["model"] != entry.setup["model"],
+            other.run.backend == entry.run.backend,
+            # The cap keeps inf - inf from giving NaN.
+            abs(min(other.load.rate, 1e9) - min(entry.load.rate, 1e9)),
+            sum(value != other.setup.get(name, value) for name, value in entry.setup.items()),
+        )
 
     return min((other for other in contents.runs.values() if other is not entry), key=distance)
 
 
-def _changes_plot(changes: dict[str, float], title: str) -> Plot:
-    """A bar stops at 100%, so that one large change does not flatten the others."""
+def _changes_plot(comparison: RunComparison, title: str) -> Plot:
+    """Plots each figure's change. A bar stops at 100%, so that one large change does not flatten the others."""
+    changes = {
+        FIGURE_TITLES[key]: figure["change"]
+        for key, figure in comparison["figures"].items()
+        if figure["change"] is not None
+    }
     plot = Plot(100 + 27 * len(changes), bargap=0.35)
     panel = plot.panel(
         axis(f"{title} (%)", tickformat="+,~r", zeroline=True, zerolinecolor=GREY),
@@ -119,8 +144,8 @@ def _changes_plot(changes: dict[str, float], title: str) -> Plot:
         type="bar",
         x=[100 * min(1, change) for change in changes.values()],
         y=list(changes),
-        text=[f"{percent(change, True)} ▸" * (change > 1) for change in changes.values()],
-        customdata=[str(percent(change, True)) for change in changes.values()],
+        text=[f"{percent(change, signed=True)} ▸" if change > 1 else "" for change in changes.values()],
+        customdata=[str(percent(change, signed=True)) for change in changes.values()],
         hovertemplate="%{y}: %{customdata}<extra></extra>",
         orientation="h",
         marker={"color": SKY},

@@ -7,151 +7,179 @@ import numpy as np
 from dash import dcc, html
 
 from testbed.config.units import NS_PER_S
-from testbed.dashboards import parts
-from testbed.dashboards.bottleneck import what_limits
-from testbed.dashboards.curves import Entry
+from testbed.dashboards import ui
+from testbed.dashboards.bottleneck import find_bottleneck
 from testbed.dashboards.figures.latency import distributions_plot, ttft_plot
 from testbed.dashboards.figures.over_time import over_time_plot
-from testbed.dashboards.figures.plot import Plot
 from testbed.dashboards.figures.roofline import roofline_plot
 from testbed.dashboards.figures.server import server_plot
 from testbed.dashboards.figures.timeline import REQUESTS_SHOWN, timeline_plot
-from testbed.dashboards.pages.curves import no_runs
-from testbed.dashboards.parts import Part
-from testbed.dashboards.records import RunRecords
+from testbed.dashboards.pages.curves import no_runs_page
+from testbed.dashboards.run_entry import RunEntry
 from testbed.dashboards.run_index import Contents
+from testbed.dashboards.run_records import RunRecords
+from testbed.dashboards.ui import Component
 from testbed.dashboards.view import View, url
 from testbed.results.report import run_report
-from testbed.results.report.describe import describe_deployment, describe_engine, describe_load
+from testbed.results.report.describe import describe_deployment, describe_engine
+from testbed.results.report.text import Sheet
+from testbed.results.run import Run
 from testbed.results.storage.store import reading
 from testbed.results.storage.tables import SAMPLES
-from testbed.studies.search.advice import own_command
+from testbed.studies.search.advice import config_command
 
 
-def draw(contents: Contents, view: View) -> list[Part]:
+def draw(contents: Contents, view: View) -> list[Component]:
     if not (contents.runs or "id" in view.params):
-        return no_runs()
-    entry: Entry = contents.named(contents.runs, view.params.get("id") or next(iter(contents.runs)))
+        return no_runs_page()
+    entry = contents.run(view.params.get("id") or next(iter(contents.runs)))
+    # The page's links must lead to this run even once there is a newer one.
+    view = View("run", {**view.params, "id": entry.name})
     with reading(entry.name):
-        return [picker(contents, "Run", "id", entry), *explain(entry, View("run", {**view.params, "id": entry.name}))]
+        return [run_picker(contents, "Run", "id", entry), *draw_run(entry, view)]
 
 
-def picker(contents: Contents, title: str, param: str, chosen: Entry) -> Part:
+def run_picker(contents: Contents, title: str, param: str, chosen: RunEntry) -> Component:
     options = {name: f"{name}: {entry.title}, {entry.load}" for name, entry in contents.runs.items()}
-    return parts.controls(parts.choice(title, param, options, chosen.name, wide=True))
+    return ui.controls(ui.choice(title, param, options, chosen.name, wide=True))
 
 
-def explain(entry: Entry, view: View) -> list[Part]:
+def draw_run(entry: RunEntry, view: View) -> list[Component]:
+    """Draws all that there is to say of one run."""
     run = entry.run
-    # Reading and arithmetic leave the interpreter free, so a long run's parts are worked out side by side.
+    # Reading and arithmetic release the GIL, so a long run's parts are worked out side by side.
     with ThreadPoolExecutor() as pool:
-        tails, records = pool.submit(distributions_plot, {entry.name: run}), RunRecords(run)
-        in_time = pool.submit(_in_time, records, view) if len(records.busy_ns) else None
-        ttft = None if run.is_remote else pool.submit(ttft_plot, records)
-        limit = what_limits(records)
-        latencies = (
-            _latencies(roofline_plot(records), tails.result(), ttft.result() if ttft else None, records)
-            if run.summary["completed"]
-            else []
-        )
-    summary = run.summary
-    lines = [
-        *run_report.overview_lines(run).items(),
-        *(("SLO", run_report.verdict_text(own)) for own in summary["slos"]),
-    ]
-    if (capacity := summary.get("capacity")) and capacity["low"]:
-        lines.insert(0, ("Capacity", f"{capacity['rate']:.3g} requests/s, and this is the fastest run that held"))
-    downloads = [
-        html.A(f"Download {table} as CSV", href=url(f"csv/{table}", id=entry.name), download=f"{table}.csv")
-        for table in ("requests", SAMPLES if run.is_remote else "steps")
-    ]
+        distributions = pool.submit(_distributions_section, entry)
+        records = RunRecords(run)
+        over_time = pool.submit(_time_sections, records, view)
+        ttft_and_roofline = pool.submit(_ttft_and_roofline, records)
+        bottleneck = find_bottleneck(records)
     return [
         html.H1(describe_deployment(run)),
-        parts.note(f"{entry.name}: {describe_load(run)}. {describe_engine(run)}."),
-        parts.finding(limit),
-        *parts.notices(summary["warnings"]),
-        parts.side_by_side(parts.facts(lines), parts.table("latencies", run_report.latency_sheet(summary), view)),
-        *map(parts.note, run_report.trust_lines([run])),
-        *latencies,
-        *(in_time.result() if in_time else _from_outside(records) if run.is_remote else ()),
-        *(
-            parts.section(
-                f"By {sheet.headers[0].lower()}", parts.table(sheet.headers[0].split()[0].lower(), sheet, view)
-            )
-            for sheet in run_report.breakdown_sheets(summary)
-        ),
-        html.Div(
-            parts.section(
-                "Take it further",
-                parts.command(own_command(summary, str(run.path))),
-                html.Nav([parts.link("Compare with another run", url("compare", a=entry.name)), *downloads]),
-            ),
-            className=parts.INTERACTIVE,
-        ),
+        ui.note(f"{entry.name}: {entry.load_text}. {describe_engine(run)}."),
+        ui.finding(bottleneck.explanation),
+        *ui.notices(run.summary["warnings"]),
+        ui.side_by_side(_overview(run), ui.table("latencies", run_report.latency_sheet(run.summary), view)),
+        *map(ui.note, run_report.trust_lines([run])),
+        distributions.result(),
+        ttft_and_roofline.result(),
+        *over_time.result(),
+        *(_breakdown_section(sheet, view) for sheet in run_report.breakdown_sheets(run.summary)),
+        _next_steps(entry),
     ]
 
 
-def _latencies(roofline: Plot | None, tails: Plot, ttft: Plot | None, records: RunRecords) -> list[Part]:
-    distributions = parts.section("Latency distributions", parts.graph("distributions", tails))
-    if ttft is None:
-        return [distributions]
-    return [
-        distributions,
-        parts.side_by_side(
-            parts.section(
-                "What TTFT is made of",
-                parts.graph("ttft", ttft),
-                caption="Queueing lasts until a request is first admitted, and includes the front end's time.",
-            ),
-            parts.section(
-                "Steps on the roofline", roofline and parts.graph("roofline", roofline), caption=_roof(records)
-            ),
+def _overview(run: Run) -> Component:
+    lines = []
+    capacity = run.summary.get("capacity")
+    if capacity and capacity["low"]:
+        lines.append(("Capacity", f"{capacity['rate']:.3g} requests/s, and this is the fastest run that held"))
+    lines += run_report.overview_lines(run).items()
+    lines += [("SLO", run_report.verdict_text(verdict)) for verdict in run.summary["slos"]]
+    return ui.labelled(lines)
+
+
+def _distributions_section(entry: RunEntry) -> Component:
+    if not entry.run.summary["completed"]:
+        return None
+    return ui.section("Latency distributions", ui.graph("distributions", distributions_plot({entry.name: entry.run})))
+
+
+def _ttft_and_roofline(records: RunRecords) -> Component:
+    if records.run.is_remote or not records.run.summary["completed"]:
+        return None
+    roofline = roofline_plot(records)
+    return ui.side_by_side(
+        ui.section(
+            "What TTFT is made of",
+            ui.graph("ttft", ttft_plot(records)),
+            caption="Queueing lasts until a request is first admitted, and includes the front end's time.",
         ),
-    ]
+        ui.section(
+            "Steps on the roofline", roofline and ui.graph("roofline", roofline), caption=_roofline_caption(records)
+        ),
+    )
 
 
-def _roof(records: RunRecords) -> str:
-    works = [worked[0] for worked in records.worked if worked]
+def _roofline_caption(records: RunRecords) -> str:
+    works = [step_work.work for step_work in records.step_work if step_work]
     if not works:
         return "There is none, since the steps of this run were not priced from a model's sizes."
     if not all(work.peak_flops_per_s for work in works):
         return "The peaks of this device are not known, so the steps have no roof above them."
-    drafts = " Drafts are not counted." * bool(records.run.summary.get("draft_tokens"))
-    return f"Under the slope a step waits for memory, and under the flat for arithmetic.{drafts}"
+    caption = "Under the slope a step waits for memory, and under the flat for arithmetic."
+    if records.run.summary.get("draft_tokens"):
+        caption += " Drafts are not counted."
+    return caption
 
 
-def _from_outside(records: RunRecords) -> list[Part]:
-    caption = "The first is the client's own count. Any others are the server's, sampled once a second."
-    return [parts.section("Over time", parts.graph("over-time", server_plot(records)), caption=caption)]
-
-
-def _in_time(records: RunRecords, view: View) -> list[Part]:
-    """At first the timeline is at the request that waited longest for its first token."""
+def _time_sections(records: RunRecords, view: View) -> list[Component]:
+    """Draws the load over time, and if the steps are known a timeline."""
+    if records.run.is_remote:
+        caption = "The first is the client's own count. Any others are the server's, sampled once a second."
+        return [ui.section("Over time", ui.graph("over-time", server_plot(records)), caption=caption)]
+    if not len(records.busy_ns):
+        return []
+    # Unless the URL says otherwise, the timeline is at the request that waited longest for its first token.
     requests = records.requests
     slowest = int(np.nan_to_num(requests["ttft_ms"]).argmax())
-    replicas = {str(own): records.replica_title(own) for own in sorted(records.pool_of)}
+    replicas = {str(replica): records.replica_title(replica) for replica in sorted(records.pool_of)}
     replica = view.choice("replica", replicas, str(max(0, requests["replica"][slowest])))
-    try:
-        at_s = float(view.params.get("at", "nan"))
-    except ValueError:
-        at_s = math.nan
-    where = f"{at_s:,.6g} s" if math.isfinite(at_s) else "the one with the longest TTFT"
-    at_ns = at_s * NS_PER_S if math.isfinite(at_s) else requests["due_ns"][slowest]
-    shown = f"{at_ns / NS_PER_S:.6g}"
+    at_s = _chosen_time_s(view)
+    if at_s is None:
+        at_ns = requests["due_ns"][slowest]
+        moment = "the one with the longest TTFT"
+    else:
+        at_ns = at_s * NS_PER_S
+        moment = f"{at_s:,.6g} s"
+    at_text = f"{at_ns / NS_PER_S:.6g}"
     return [
-        parts.section(
+        ui.section(
             "Over time",
-            parts.graph("over-time", over_time_plot(records, int(replica)), view.awaiting("at")),
-            parts.hint("Click a moment to see it in the timeline."),
+            ui.graph("over-time", over_time_plot(records, int(replica)), view.url_prefix("at")),
+            ui.hint("Click a moment to see it in the timeline."),
             caption="Queue, batch and KV use are the highest in each four-hundredth of the run, so no spike is lost.",
         ),
-        parts.section(
+        ui.section(
             "Timeline",
-            parts.controls(
-                parts.choice("Replica", "replica", replicas, replica),
-                parts.field("Time (s)", dcc.Input(id={"param": "at", "was": shown}, value=shown, debounce=True)),
+            ui.controls(
+                ui.choice("Replica", "replica", replicas, replica),
+                ui.field("Time (s)", dcc.Input(id={"param": "at", "was": at_text}, value=at_text, debounce=True)),
             ),
-            parts.graph("timeline", timeline_plot(records, int(replica), at_ns)),
-            caption=f"Up to {REQUESTS_SHOWN} requests around {where}, and the steps of {replicas[replica].lower()}.",
+            ui.graph("timeline", timeline_plot(records, int(replica), at_ns)),
+            caption=f"Up to {REQUESTS_SHOWN} requests around {moment}, and the steps of {replicas[replica].lower()}.",
         ),
     ]
+
+
+def _chosen_time_s(view: View) -> float | None:
+    """Returns the URL's time, or None unless it is a finite number."""
+    try:
+        at_s = float(view.params.get("at", ""))
+    except ValueError:
+        return None
+    if not math.isfinite(at_s):
+        return None
+    return at_s
+
+
+def _breakdown_section(sheet: Sheet, view: View) -> Component:
+    grouping = sheet.headers[0].lower()
+    table_name, *_ = grouping.split()
+    return ui.section(f"By {grouping}", ui.table(table_name, sheet, view))
+
+
+def _next_steps(entry: RunEntry) -> Component:
+    """Offers the command that repeats the run, a comparison, and downloads."""
+    run = entry.run
+    tables = ("requests", SAMPLES if run.is_remote else "steps")
+    downloads = [
+        html.A(f"Download {table} as CSV", href=url(f"csv/{table}", id=entry.name), download=f"{table}.csv")
+        for table in tables
+    ]
+    section = ui.section(
+        "Take it further",
+        ui.command(config_command(run.summary, str(run.path))),
+        html.Nav([ui.link("Compare with another run", url("compare", a=entry.name)), *downloads]),
+    )
+    return html.Div(section, className=ui.INTERACTIVE)

@@ -1,156 +1,189 @@
 """A tuning study or a plan, while it runs and once it has an answer."""
 
-from typing import Any
+from pathlib import PurePosixPath
+from typing import cast
 
 from dash import html
 
 from testbed.config.groups.deployment import DEFAULT_MODEL
-from testbed.dashboards import parts
-from testbed.dashboards.figures import tuning as figures
-from testbed.dashboards.parts import Part
-from testbed.dashboards.run_index import Contents, RunIndex, Study
+from testbed.dashboards import ui
+from testbed.dashboards.figures.fleets import fleets_plot
+from testbed.dashboards.figures.tuning import history_plot, importance_plot, landscape_plot, pareto_plot
+from testbed.dashboards.run_index import Contents, RunIndex, StudyEntry
+from testbed.dashboards.ui import Component
 from testbed.dashboards.view import View, url
 from testbed.results.report.run_report import trust_lines
 from testbed.results.report.text import Sheet, number, setting_text
 from testbed.results.storage.store import reading
-from testbed.studies.planning import report as of_a_plan
-from testbed.studies.search.advice import own_command
+from testbed.studies.planning import report as plan_report
+from testbed.studies.planning.summary import PlanSummary
+from testbed.studies.search.advice import config_command
+from testbed.studies.search.answer import StudySummary
 from testbed.studies.search.journal import progress_of
-from testbed.studies.tuning import report
+from testbed.studies.tuning import report as tuning_report
+from testbed.studies.tuning.summary import SearchSummary, TuningSummary
 
-Json = dict[str, Any]
+_BACKEND_TEXT = {"real": "measured", "hybrid": "simulated and then measured"}
 
 
-def draw(contents: Contents, view: View) -> list[Part]:
-    if not (study := _chosen(contents, view)):
+def draw(contents: Contents, view: View) -> list[Component]:
+    """Draws only the list of studies. The chosen one may still be running, so `poll` draws it."""
+    chosen = _chosen_study(contents, view)
+    if not chosen:
         return []
-    options = {name: f"{name}: {setting_text(own.info['config'])}" for name, own in contents.studies.items()}
-    return [parts.controls(parts.choice("Study", "id", options, study.name, wide=True))]
+    options = {name: f"{name}: {setting_text(study.info['config'])}" for name, study in contents.studies.items()}
+    return [ui.controls(ui.choice("Study", "id", options, chosen.name, wide=True))]
 
 
-def follow(run_index: RunIndex, view: View) -> tuple[list[Part], bool]:
-    """Also says whether it may yet change."""
-    if study := _chosen(contents := run_index.contents(), view):
-        return explain(study, contents, view), study.info["summary"] is None
-    return [
+def poll(run_index: RunIndex, view: View) -> tuple[list[Component], bool]:
+    """Draws the chosen study, and says whether the page may yet change."""
+    contents = run_index.contents()
+    if study := _chosen_study(contents, view):
+        return draw_study(study, contents, view), study.info["summary"] is None
+    no_studies = [
         html.H1("No studies yet"),
         html.P("Start one in a terminal, and its progress shows here."),
-        parts.command("testbed tune --slo 'p99_e2e<500ms'"),
-        parts.command("testbed plan --slo 'p99_e2e<500ms' --request-rate 200 --gpu h100,a100"),
-    ], True
+        ui.command("testbed tune --slo 'p99_e2e<500ms'"),
+        ui.command("testbed plan --slo 'p99_e2e<500ms' --request-rate 200 --gpu h100,a100"),
+    ]
+    return no_studies, True
 
 
-def explain(study: Study, contents: Contents, view: View) -> list[Part]:
-    info, summary = study.info, study.info["summary"]
+def draw_study(study: StudyEntry, contents: Contents, view: View) -> list[Component]:
+    """Draws a study's answer, or its progress if it has none yet."""
+    summary = study.info["summary"]
     with reading(study.name):
-        asked = {name: value for name, value in info["config"].items() if name != "model"}
-        kind = "Fleet plan" if info["kind"] == "plan" else "Tuning"
-        source = {"real": "measured", "hybrid": "simulated and then measured"}.get(
-            asked.get("backend", ""), "simulated"
-        )
-        heading = [
-            html.H1(f"{kind} for {setting_text(info['config'].get('model', DEFAULT_MODEL))}, {source}"),
-            parts.note(f"{study.name}: {setting_text(asked)}"),
-        ]
+        heading = _heading(study)
         if summary is None:
-            return heading + _unfinished(progress_of(study.path), view)
-        answer, details = _plan(summary, view) if info["kind"] == "plan" else _tuning(summary, contents, view)
-        return [*heading, *answer, *parts.notices(summary["warnings"]), _commands(study, view), *details]
+            return heading + _progress(study, view)
+        ending = [*ui.notices(summary["warnings"]), _commands(study, summary, view)]
+        if study.info["kind"] == "plan":
+            return heading + _plan_answer(summary, view) + ending
+        return heading + _tuning_answer(summary, contents, view) + ending + _search_sections(summary, view)
 
 
-def _chosen(contents: Contents, view: View) -> Study | None:
+def _chosen_study(contents: Contents, view: View) -> StudyEntry | None:
     name = view.params.get("id") or next(iter(contents.studies), None)
-    return contents.named(contents.studies, name) if name else None
+    if not name:
+        return None
+    return contents.study(name)
 
 
-def _unfinished(progress: Json, view: View) -> list[Part]:
-    stage = "{stage}: {done} of {total}".format_map(progress) if "stage" in progress else "Starting"
-    state = [parts.progress(stage, progress.get("done", 0), progress.get("total", 1))]
-    if not progress["running"]:
-        state = parts.notices([f"It was stopped ({stage}). Run the same command again to resume it."])
-    return state + (_search(progress, view) if progress.get("trials") else [])
+def _heading(study: StudyEntry) -> list[Component]:
+    settings = dict(study.info["config"])
+    model = settings.pop("model", DEFAULT_MODEL)
+    kind = "Fleet plan" if study.info["kind"] == "plan" else "Tuning"
+    backend = _BACKEND_TEXT.get(settings.get("backend", ""), "simulated")
+    return [html.H1(f"{kind} for {setting_text(model)}, {backend}"), ui.note(f"{study.name}: {setting_text(settings)}")]
 
 
-def _tuning(summary: Json, contents: Contents, view: View) -> tuple[list[Part], list[Part]]:
+def _progress(study: StudyEntry, view: View) -> list[Component]:
+    progress = progress_of(study.path)
+    stage = "Starting"
+    if "stage" in progress:
+        stage = f"{progress['stage']}: {progress['done']} of {progress['total']}"
+    if progress["running"]:
+        components = [ui.progress(stage, progress.get("done", 0), progress.get("total", 1))]
+    else:
+        components = ui.notices([f"It was stopped ({stage}). Run the same command again to resume it."])
+    if progress.get("trials"):
+        components += _search_sections(cast(SearchSummary, progress), view)
+    return components
+
+
+def _tuning_answer(summary: TuningSummary, contents: Contents, view: View) -> list[Component]:
     if not summary["feasible"]:
-        return [parts.finding(f"No feasible configuration. {summary['reason']}")], _search(summary, view)
-    importance = summary["importance"] and parts.graph("importance", figures.importance_plot(summary["importance"]))
-    confirmed = [
-        own for own in contents.runs.values() if summary["run_dir"].endswith(f"/{own.name.rpartition('/')[2]}")
+        return [ui.finding(f"No feasible configuration. {summary['reason']}")]
+    gain, _ = tuning_report.gain_text(summary)
+    advice = ui.section("Advice", ui.table("advice", tuning_report.sides_sheet(summary), view))
+    finalists = [
+        ui.section(title, ui.table("finalists", sheet, view))
+        for title, sheet in tuning_report.finalist_sheets(summary).items()
     ]
-    answer = [
-        parts.finding(f"{report.gain_text(summary)[0]} {report.binds_text(summary)}"),
-        parts.side_by_side(
-            parts.section("Advice", parts.table("advice", report.sides_sheet(summary), view)),
-            parts.section(
-                "Which settings matter",
-                importance or None,
-                caption="The share of the result that goes when one setting is put back to its default."
-                if importance
-                else "This is known only where a search for capacity gained some.",
-            ),
-        ),
-        *(
-            parts.section(title, parts.table("finalists", own, view))
-            for title, own in report.finalist_sheets(summary).items()
-        ),
+    return [
+        ui.finding(f"{gain} {tuning_report.binds_text(summary)}"),
+        ui.side_by_side(advice, _importance_section(summary["importance"])),
+        *finalists,
+        *_confirming_run(summary, contents),
     ]
-    for entry in confirmed[:1]:
-        answer += map(parts.note, trust_lines([entry.run]))
-        answer.append(
-            html.Nav(
-                parts.link("Open the run that confirmed it", url("run", id=entry.name)), className=parts.INTERACTIVE
-            )
-        )
-    return answer, _search(summary, view)
 
 
-def _search(study: Json, view: View) -> list[Part]:
-    """`study` is a summary, or a note of progress."""
-    trials, found = study["trials"], []
-    if study["searched"]:
-        found.append(
-            parts.section(
-                "Goodput landscape",
-                parts.graph("landscape", figures.landscape_plot(study)),
-                caption="Every trial, by each setting. The shade reaches the best capacity found at a value.",
-            )
-        )
-    for title, sheet in report.front_sheets(study).items():
-        found.append(
-            parts.section(title, parts.graph("pareto", figures.pareto_plot(study)), parts.table("pareto", sheet, view))
-        )
+def _importance_section(importance: dict[str, float]) -> Component:
+    title = "Which settings matter"
+    if not importance:
+        return ui.section(title, caption="This is known only where a search for capacity gained some.")
+    return ui.section(
+        title,
+        ui.graph("importance", importance_plot(importance)),
+        caption="The share of the result that goes when one setting is put back to its default.",
+    )
+
+
+def _confirming_run(summary: TuningSummary, contents: Contents) -> list[Component]:
+    """Links to the run that confirmed the advice, if it is here, and says how far that run can be trusted."""
+    # The study may have been moved since, so only the name of the run's folder is compared.
+    folder_name = PurePosixPath(summary["run_dir"] or "").name
+    for entry in contents.runs.values():
+        if PurePosixPath(entry.name).name == folder_name:
+            link = ui.link("Open the run that confirmed it", url("run", id=entry.name))
+            return [*map(ui.note, trust_lines([entry.run])), html.Nav(link, className=ui.INTERACTIVE)]
+    return []
+
+
+def _search_sections(search: SearchSummary, view: View) -> list[Component]:
+    """Draws the trials of a study that is finished or still running."""
+    sections = []
+    if search["searched"]:
+        caption = "Every trial, by each setting. The shade reaches the best capacity found at a value."
+        sections.append(ui.section("Goodput landscape", ui.graph("landscape", landscape_plot(search)), caption=caption))
+    for title, sheet in tuning_report.front_sheets(search).items():
+        sections.append(ui.section(title, ui.graph("pareto", pareto_plot(search)), ui.table("pareto", sheet, view)))
+    trials = ui.section(
+        "Trials",
+        ui.graph("history", history_plot(search)),
+        ui.table("trials", _trial_sheet(search), view),
+        caption=f"{tuning_report.trials_text(search['trials'])}.",
+    )
+    return [*sections, trials]
+
+
+def _trial_sheet(search: SearchSummary) -> Sheet:
     rows = [
         [
-            *(number(index), trial["state"], trial["error"] or trial["binds"] or number(None)),
-            *report.values_of(study, trial),
-            *(number(trial[key]) for key in ("request_rate", "request_goodput")),
+            number(index),
+            trial["state"],
+            trial["error"] or trial["binds"] or number(None),
+            *tuning_report.values_of(search, trial),
+            number(trial["request_rate"]),
+            number(trial["request_goodput"]),
         ]
-        for index, trial in enumerate(trials, 1)
+        for index, trial in enumerate(search["trials"], 1)
     ]
-    sheet = Sheet(["Trial", "State", "What binds", *study["searched"], "Capacity req/s", "Goodput req/s"], rows, 3)
-    history = parts.graph("history", figures.history_plot(study))
-    return [
-        *found,
-        parts.section("Trials", history, parts.table("trials", sheet, view), caption=f"{report.trials_text(trials)}."),
-    ]
+    headers = ["Trial", "State", "What binds", *search["searched"], "Capacity req/s", "Goodput req/s"]
+    return Sheet(headers, rows, text_columns=3)
 
 
-def _plan(summary: Json, view: View) -> tuple[list[Part], list[Part]]:
-    answer = [parts.finding(" ".join(f"{line.rstrip('.')}." for line in of_a_plan.opening(summary)))]
-    if summary["feasible"]:
-        ranking = parts.graph("fleets", figures.fleets_plot(summary["fleets"]))
-        table = parts.table("fleets", of_a_plan.fleet_sheet(summary), view)
-        answer.append(parts.section("Fleet ranking", ranking, table, *map(parts.note, of_a_plan.remarks(summary))))
-    return answer, []
+def _plan_answer(summary: PlanSummary, view: View) -> list[Component]:
+    finding = ui.finding(" ".join(f"{line.rstrip('.')}." for line in plan_report.opening(summary)))
+    if not summary["feasible"]:
+        return [finding]
+    ranking = ui.section(
+        "Fleet ranking",
+        ui.graph("fleets", fleets_plot(summary["fleets"])),
+        ui.table("fleets", plan_report.fleet_sheet(summary), view),
+        *map(ui.note, plan_report.remarks(summary)),
+    )
+    return [finding, ranking]
 
 
-def _commands(study: Study, view: View) -> Part:
-    summary = study.info["summary"]
+def _commands(study: StudyEntry, summary: StudySummary, view: View) -> Component:
+    """Shows the commands that run the advice. A report leaves out the one with a path of this machine."""
     if not summary["feasible"]:
         return None
-    if command := summary.get("launch_command"):
-        return parts.section("To start it", parts.command(command))
-    here = None if view.in_report else parts.command(own_command(summary, str(study.path.absolute() / "config.yaml")))
-    lines = map(parts.command, summary["vllm_command"].splitlines())
-    return parts.section("To run it", *lines, *parts.notices(summary["vllm_notes"]), here)
+    if launch_command := summary.get("launch_command"):
+        return ui.section("To start it", ui.command(str(launch_command)))
+    components = [ui.command(line) for line in (summary["vllm_command"] or "").splitlines()]
+    components += ui.notices(summary["vllm_notes"])
+    if not view.in_report:
+        components.append(ui.command(config_command(summary, str(study.path.absolute() / "config.yaml"))))
+    return ui.section("To run it", *components)

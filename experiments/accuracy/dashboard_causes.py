@@ -16,8 +16,8 @@ import yaml
 
 from testbed import InputError, simulate
 from testbed.cost.gpus import find_gpu
-from testbed.dashboards.bottleneck import find_limit
-from testbed.dashboards.records import RunRecords
+from testbed.dashboards.bottleneck import find_bottleneck
+from testbed.dashboards.run_records import RunRecords
 from testbed.results.run import Run
 
 # A relief helps if it takes this share off the latency in question.
@@ -101,22 +101,31 @@ def check(rng: random.Random, folder: Path) -> tuple[str, str]:
     if statistic != "mean_e2e":
         settings["slo"] = f"{statistic}<{0.8 * run.summary[key]:.3f}ms"
         run = simulate(**settings, out=folder)
-    limit = find_limit(RunRecords(run))
+    bottleneck = find_bottleneck(RunRecords(run))
     gains = {
         resource: 1 - simulate(**relieved, out=None).summary[key] / run.summary[key]
         for resource, relieved in reliefs(run, settings, folder).items()
     }
-    if limit.resource not in gains:
+    if bottleneck.resource not in gains:
         verdict = "cannot be doubled"
-    elif gains[limit.resource] < MIN_GAIN:
+    elif gains[bottleneck.resource] < MIN_GAIN:
         verdict = "does not help"
     else:
         verdict = (
-            "helps" if gains[limit.resource] >= max(gains.values()) / 2 else "helps, under half as much as the best"
+            "helps"
+            if gains[bottleneck.resource] >= max(gains.values()) / 2
+            else "helps, under half as much as the best"
         )
     if verdict != "helps":
-        print(settings, limit.sentence, {name: f"{gain:.0%}" for name, gain in gains.items()}, "", sep="\n", flush=True)
-    return limit.resource, verdict
+        print(
+            settings,
+            bottleneck.explanation,
+            {name: f"{gain:.0%}" for name, gain in gains.items()},
+            "",
+            sep="\n",
+            flush=True,
+        )
+    return bottleneck.resource, verdict
 
 
 def main() -> None:

@@ -13,15 +13,15 @@ from scipy import stats
 
 from testbed import InputError, simulate
 from testbed.dashboards import form
-from testbed.dashboards.bottleneck import what_limits
+from testbed.dashboards.bottleneck import find_bottleneck
 from testbed.dashboards.curves import curves_of, labels_of
 from testbed.dashboards.figures import over_time
 from testbed.dashboards.figures.over_time import peaks
 from testbed.dashboards.figures.roofline import roofline_plot
 from testbed.dashboards.pages import curves, run
-from testbed.dashboards.records import RunRecords
 from testbed.dashboards.report import report
 from testbed.dashboards.run_index import RunIndex
+from testbed.dashboards.run_records import RunRecords
 from testbed.dashboards.view import View
 from testbed.results.storage import outline, store, tables
 from testbed.results.storage.stored import statistic_of
@@ -71,7 +71,7 @@ def test_a_run_that_loses_requests_does_not_hold_and_a_tenants_slo_is_named():
     simulate(request_rate=1, num_prompts=20, max_model_len=100)
     simulate(request_rate=1, num_prompts=20, tenant=["name=paid slo=p99_ttft<1s"])
     paid, lossy = stored_curves()
-    assert (lossy.bounds, list(paid.first.slos)) == ((None, 1, []), ["p99_ttft<1000ms for paid"])
+    assert (lossy.bounds, list(paid.newest.slos)) == ((None, 1, []), ["p99_ttft<1000ms for paid"])
 
 
 def test_conversations_that_outlast_their_run_show_no_capacity_anywhere(capsys):
@@ -130,12 +130,12 @@ def test_thinning_keeps_the_peak_of_every_bin(rows):
     ],
 )
 def test_the_sentence_names_the_limit_that_was_built_in_and_the_page_is_drawn(settings, words):
-    assert words in what_limits(RunRecords(simulate(num_prompts=200, **settings)))
+    assert words in find_bottleneck(RunRecords(simulate(num_prompts=200, **settings))).explanation
     assert run.draw(RunIndex(Path("runs")).contents(), View("run"))
 
 
 def test_a_lone_decode_reads_each_weight_once_for_two_operations():
-    ((_, flops, moved),) = RunRecords(simulate(num_prompts=1, input_len=1, output_len=3)).worked
+    ((_, flops, moved),) = RunRecords(simulate(num_prompts=1, input_len=1, output_len=3)).step_work
     # Llama-3.1-8B has 8.03 billion parameters, of which 0.525 are embeddings that are only looked up.
     assert (flops[-1], moved[-1]) == pytest.approx((2 * 7.505e9, 2 * 7.505e9), rel=0.002)
 
@@ -168,8 +168,8 @@ def test_no_step_is_above_the_roof_and_the_best_are_near_it(deployment):
 )
 def test_the_form_takes_no_path_and_no_flag(asked):
     with pytest.raises(InputError):
-        form.checked(asked)
-    assert form.checked({"trace": "x", "out": "y", "replicas": "2"}) == {"replicas": "2"}
+        form.validate(asked)
+    assert form.validate({"trace": "x", "out": "y", "replicas": "2"}) == {"replicas": "2"}
 
 
 def test_any_key_lost_or_spoilt_leaves_the_first_page_standing():
@@ -224,7 +224,9 @@ def test_an_outline_draws_the_same_as_all_the_steps(monkeypatch, rate):
     assert len(few.busy_ns) < 0.6 * len(whole.busy_ns)
     assert few.steps["weight"].sum() == pytest.approx(len(whole.busy_ns), rel=0.1)
     np.testing.assert_equal(*(over_time._series(own) for own in (few, whole)))
-    assert re.sub(r"[0-9.]+", "", what_limits(few)) == re.sub(r"[0-9.]+", "", what_limits(whole))
+    assert re.sub(r"[0-9.]+", "", find_bottleneck(few).explanation) == re.sub(
+        r"[0-9.]+", "", find_bottleneck(whole).explanation
+    )
     steps, (from_ns, to_ns) = run.steps[run.steps.replica == 1], (whole.end_ns * 3 // 5, whole.end_ns * 2 // 3)
     around = store.read_steps_around(run, 1, from_ns, to_ns)["start_ns"]
     assert set(steps.start_ns[steps.start_ns.between(from_ns, to_ns)]) < set(around)

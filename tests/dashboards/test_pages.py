@@ -173,7 +173,7 @@ def test_an_empty_folder_offers_a_curve_and_the_form_changes_it(page, serving, t
         page.locator(".for-request_rate input").fill("2,4")
         page.locator(".for-max_num_seqs input").fill("-3")
         page.get_by_role("button", name="Simulate").click()
-        expect(page.locator("#refusal")).to_contain_text("--max-num-seqs -3")
+        expect(page.locator("#form-error")).to_contain_text("--max-num-seqs -3")
         page.locator(".for-max_num_seqs input").fill("4")
         page.get_by_role("button", name="Simulate").click()
         expect(page.locator(".legend")).to_contain_text("A100")

@@ -5,7 +5,7 @@ from testbed.results.report.describe import describe_deployment, describe_load
 from testbed.results.report.run_report import unvalidated_lines
 from testbed.results.report.text import percent
 from testbed.results.run import Run
-from testbed.studies.search.advice import own_command
+from testbed.studies.search.advice import config_command
 from testbed.studies.search.answer import Answer, StudySummary
 from testbed.studies.tuning import report
 from testbed.studies.tuning.summary import TuningSummary
@@ -15,7 +15,7 @@ def show_tuning(tuning: Answer[TuningSummary]) -> None:
     summary = tuning.summary
     if tuning.run_info is None:
         say(f"No feasible configuration among {len(summary['trials'])} tried.", "bold red")
-        say(summary["reason"])
+        say(summary["reason"] or "")
     else:
         # Describing a run reads none of its tables.
         _show_advice(summary, Run(tuning.run_info, lambda _: None))
@@ -40,7 +40,7 @@ def show_next_steps(summary: StudySummary, launch_command: str | None = None) ->
         say(f"  {launch_command}")
     if summary["config_file"]:
         say("To run it here:", "bold")
-        say(f"  {own_command(summary, summary['config_file'])}")
+        say(f"  {config_command(summary, summary['config_file'])}")
 
 
 def _show_advice(summary: TuningSummary, run: Run) -> None:

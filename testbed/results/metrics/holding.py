@@ -112,7 +112,7 @@ def holds(summary: RunSummary) -> bool | None:
 
 
 def combine_verdicts(verdicts: Iterable[bool | None]) -> bool | None:
-    """Returns False if any verdict is False, True if all are True, and otherwise None."""
+    """Judges the repeats of one run together: False if any verdict is, True if all are, and otherwise None."""
     distinct = set(verdicts)
     if False in distinct:
         return False
@@ -121,14 +121,9 @@ def combine_verdicts(verdicts: Iterable[bool | None]) -> bool | None:
     return None
 
 
-def all_hold(summaries: Iterable[RunSummary]) -> bool | None:
-    """Judges the repeats of one run together: one clear failure decides, and otherwise all must clearly hold."""
-    return combine_verdicts(map(holds, summaries))
-
-
 def capacity_bounds(by_rate: Mapping[float, Sequence[RunSummary]]) -> Bounds:
     """Finds the slowest rate that clearly fails, and the fastest below it that clearly holds."""
-    verdicts = {rate: all_hold(summaries) for rate, summaries in sorted(by_rate.items())}
+    verdicts = {rate: combine_verdicts(map(holds, summaries)) for rate, summaries in sorted(by_rate.items())}
     failing_rates = [rate for rate, verdict in verdicts.items() if verdict is False]
     # A capacity search stores only the run that held, and notes the rate of one that failed.
     for summaries in by_rate.values():

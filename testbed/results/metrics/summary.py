@@ -1,7 +1,7 @@
 """Computes the figures of one run, under the names that `vllm bench serve` gives them."""
 
 from collections.abc import Sequence
-from typing import Final, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,6 @@ from testbed.results.table import Table
 Pace = Literal["flat", "shaped", "closed"]
 # The shortest length in each class of prompts.
 _PROMPT_EDGES = (1, 128, 512, 2048, 8192, 32_768)
-# No class of prompts has these, not even one that holds the whole run.
-_POOLED_ITL_KEYS: Final = ("mean_itl_ms", "median_itl_ms", "p90_itl_ms", "p99_itl_ms")
 
 
 class _TenantSample(NamedTuple):
@@ -149,8 +147,9 @@ class _RequestGroups:
                 "max_input_tokens": int(lengths[rows].max()),
                 **self.figures(sample, has_slos),
             }
-            for key in _POOLED_ITL_KEYS:
-                figures.pop(key, None)
+            if sample is self.judged:
+                # No class of prompts has a pooled ITL, not even one that holds the whole run.
+                del figures["mean_itl_ms"], figures["median_itl_ms"], figures["p90_itl_ms"], figures["p99_itl_ms"]
             by_length.append(figures)
         return by_length
 

@@ -39,7 +39,7 @@ def advised_config(settings: Settings, command: str, always_shown: Iterable[str]
     return config
 
 
-def own_command(summary: Mapping[str, object], config_file: str) -> str:
+def config_command(summary: Mapping[str, object], config_file: str) -> str:
     """Returns the testbed command that runs `config_file` on the back end of a study's or a run's summary."""
     command = "sim" if summary.get("backend", "sim") == "sim" else "real"
     return shlex.join(["testbed", command, "--config", config_file])

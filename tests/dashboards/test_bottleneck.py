@@ -4,8 +4,8 @@ import pytest
 
 from experiments.dashboard_causes import reliefs
 from testbed import load_run, simulate
-from testbed.dashboards.bottleneck import find_limit
-from testbed.dashboards.records import RunRecords
+from testbed.dashboards.bottleneck import find_bottleneck
+from testbed.dashboards.run_records import RunRecords
 from tests.helpers import ROOT
 
 SMALL_BLOCKS = {"block_size": 16, "gpu_memory_utilization": 0.9}
@@ -33,7 +33,7 @@ DISAGGREGATED = {"prefill_replicas": 1, "decode_replicas": 1, "request_rate": 20
 def test_twice_as_much_of_the_named_resource_shortens_the_tail(tmp_path, settings, resource):
     settings = {"gpu": "h100", "num_prompts": 120} | settings
     run = simulate(**settings)
-    assert find_limit(RunRecords(run)).resource == resource
+    assert find_bottleneck(RunRecords(run)).resource == resource
     relieved = simulate(**reliefs(run, settings, tmp_path)[resource], out=None)
     assert relieved.summary["p99_e2el_ms"] < 0.8 * run.summary["p99_e2el_ms"]
 
@@ -41,10 +41,10 @@ def test_twice_as_much_of_the_named_resource_shortens_the_tail(tmp_path, setting
 def test_steps_that_wait_for_their_launches_are_not_put_down_to_the_gpu(tmp_path):
     settings = {"gpu": "h100", "num_prompts": 20, "request_rate": 2, "enforce_eager": True, "input_len": 64}
     run = simulate(**settings)
-    assert find_limit(RunRecords(run)).resource == "overhead"
+    assert find_bottleneck(RunRecords(run)).resource == "overhead"
     relieved = simulate(**reliefs(run, settings, tmp_path)["bandwidth"], out=None)
     assert relieved.summary["mean_e2el_ms"] > 0.95 * run.summary["mean_e2el_ms"]
 
 
 def test_a_tiny_model_measured_by_the_first_release_waits_for_the_host():
-    assert find_limit(RunRecords(load_run(ROOT / "tests/released/format_1/measured"))).resource == "overhead"
+    assert find_bottleneck(RunRecords(load_run(ROOT / "tests/released/format_1/measured"))).resource == "overhead"
