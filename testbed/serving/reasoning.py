@@ -4,7 +4,8 @@ from enum import Enum, auto
 
 from testbed.serving.structured import GrammarFormat, regex_of, sequence_of, tagged
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 
 class Thinking(Enum):

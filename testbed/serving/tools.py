@@ -8,7 +8,8 @@ from typing import Any
 from testbed.serving.structured import GrammarFormat, json_of, literal, one_of, regex_of, sequence_of, tagged
 
 Json = dict[str, Any]
-TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
+TOOL_CALL = "<tool_call>"
+END_TOOL_CALL = "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 # Text that does not begin as a JSON object does.
 _NOT_AN_OBJECT = r"[ \n]*[^{\s][\s\S]*"

@@ -43,7 +43,9 @@ class Running:
     def open(self, prompt="the sea", receive_bytes=None, **fields):
         """A socket on which a request has been sent, and nothing read."""
         body = json.dumps({"prompt": prompt, "ignore_eos": True, "stream": True, **fields}).encode()
-        headers = "".join(f"{name}: {own}\r\n" for name, own in (self.headers | {"Content-Length": len(body)}).items())
+        headers = "".join(
+            f"{name}: {value}\r\n" for name, value in (self.headers | {"Content-Length": len(body)}).items()
+        )
         client = socket.socket()
         client.settimeout(120)
         if receive_bytes:
@@ -55,9 +57,9 @@ class Running:
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.call("/metrics", method="GET").text)
-        samples = [own for family in families for own in family.samples if own.name in (name, f"vllm:{name}")]
+        samples = [sample for family in families for sample in family.samples if sample.name in (name, f"vllm:{name}")]
         assert samples
-        return sum(own.value for own in samples if labels.items() <= own.labels.items())
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     @property
     def core_pid(self):

@@ -126,7 +126,7 @@ def test_prompts_have_their_lengths_and_prefixes_and_are_new_in_every_run():
         run, _ = measure(server, **load), measure(server, **load)
     prompts = [body["prompt"].split() for body in server.bodies]
     assert list(map(len, prompts)) == 2 * testbed.simulate(**load).requests.input_tokens.tolist()
-    assert [len({tuple(own[:length]) for own in prompts}) for length in (8, 50, 58)] == [4, 4, 24]
+    assert [len({tuple(words[:length]) for words in prompts}) for length in (8, 50, 58)] == [4, 4, 24]
     assert run.requests.admitted_ns.isna().all()
     assert [run.summary[key] for key in ("cached_tokens", "num_preemptions", "num_blocks")] == [None] * 3
 
@@ -155,7 +155,7 @@ def test_only_the_refused_field_is_given_up_and_short_answers_show_without_usage
 def test_a_run_that_holds_even_as_one_burst_does_not_hold_at_any_rate():
     with mock() as server:
         run = measure(server, find_capacity=True, num_prompts=4, slo="p50_e2e<1min")
-    assert max(own["rate"] for own in run.summary["capacity"]["runs"]) < 1e6
+    assert max(probe["rate"] for probe in run.summary["capacity"]["runs"]) < 1e6
 
 
 def test_metrics_are_sampled_and_the_run_has_a_report(capsys):

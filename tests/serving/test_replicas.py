@@ -14,7 +14,7 @@ from tests.serving.servers import children_of, eventually, is_alive, read_all, r
 
 
 def states(server):
-    return {own["id"]: own["state"] for own in server.replicas()}
+    return {replica["id"]: replica["state"] for replica in server.replicas()}
 
 
 def together(server, prompts):
@@ -25,7 +25,7 @@ def together(server, prompts):
 def test_two_replicas_give_transformers_tokens(tiny):
     with running(tiny, "--data-parallel-size", 2, "--router", "round-robin") as server:
         assert together(server, PROMPTS) == greedy_tokens(tiny, PROMPTS, 12)
-        assert [server.metric("generation_tokens_total", engine=own) for own in "01"] == [len(PROMPTS) * 6] * 2
+        assert [server.metric("generation_tokens_total", engine=engine) for engine in "01"] == [len(PROMPTS) * 6] * 2
         assert [server.call(path).status for path in ("/sleep", "/wake_up", "/reset_prefix_cache")] == [200] * 3
         assert together(server, PROMPTS[:2]) == greedy_tokens(tiny, PROMPTS[:2], 12)
 
@@ -37,13 +37,13 @@ def test_sides_of_different_layouts_give_transformers_tokens_and_a_killed_worker
         monkeypatch.setitem(servers.OFFLINE, "TMPDIR", scratch)
         with running(tiny, *sides) as server:
             assert together(server, PROMPTS) == greedy_tokens(tiny, PROMPTS, 12)
-            last_blocks = sum((len(own) - 1) % 16 + 1 for own in PROMPTS)
+            last_blocks = sum((len(prompt) - 1) % 16 + 1 for prompt in PROMPTS)
             assert server.metric("iteration_tokens_total_sum", engine="1") <= last_blocks + 11 * len(PROMPTS)
             answers = server.complete(PROMPTS[-1], n=3, max_tokens=3).json["choices"]
             assert len(answers) == 3
             server.wait_until_idle()
 
-            cores = [own["pid"] for own in server.replicas()]
+            cores = [replica["pid"] for replica in server.replicas()]
             (worker,), stream = children_of(cores[1]), server.open(max_tokens=500, n=8)
             assert stream.recv(1)
             os.kill(worker, signal.SIGKILL)
@@ -52,12 +52,12 @@ def test_sides_of_different_layouts_give_transformers_tokens_and_a_killed_worker
             assert time.monotonic() - began_s < 10
             assert server.call("/health", method="GET").status == 503
             assert server.call("/replicas/drain?id=1").status == 409
-            cores += [own["pid"] for own in server.replicas()]
+            cores += [replica["pid"] for replica in server.replicas()]
             server.process.terminate()
             server.process.wait()
         eventually(lambda: not any(map(is_alive, [*cores, worker])), 10)
-        assert [own for own in Path(scratch).rglob("*") if own.is_socket()] == []
-    assert not any("testbed" in own.name for own in set(Path("/dev/shm").iterdir()) - shared_before)
+        assert [path for path in Path(scratch).rglob("*") if path.is_socket()] == []
+    assert not any("testbed" in path.name for path in set(Path("/dev/shm").iterdir()) - shared_before)
 
 
 def test_replicas_are_added_drained_and_restarted_while_it_serves():
@@ -73,22 +73,22 @@ def test_replicas_are_added_drained_and_restarted_while_it_serves():
             streams.append(server.open(max_tokens=400))
             assert streams[-1].recv(1)
         whole = [threads.submit(server.complete, max_tokens=400, ignore_eos=True) for _ in range(2)]
-        eventually(lambda: [own["running"] for own in server.replicas()] == [2, 2])
+        eventually(lambda: [replica["running"] for replica in server.replicas()] == [2, 2])
         os.kill(server.replicas()[0]["pid"], signal.SIGKILL)
-        assert ["has died" in read_all(own) for own in streams] == [True, False]
-        assert [own.result().json["usage"]["completion_tokens"] for own in whole] == [400, 400]
+        assert ["has died" in read_all(stream) for stream in streams] == [True, False]
+        assert [future.result().json["usage"]["completion_tokens"] for future in whole] == [400, 400]
         assert server.call("/health", method="GET").status == 200
 
         assert server.call("/replicas/add").json["id"] == 2
         eventually(lambda: states(server) == dict.fromkeys(range(3), "serving"))
         slow = [threads.submit(server.complete, max_tokens=300, ignore_eos=True) for _ in range(3)]
-        eventually(lambda: [own["running"] for own in server.replicas()] == [1, 1, 1])
+        eventually(lambda: [replica["running"] for replica in server.replicas()] == [1, 1, 1])
         pid = server.replicas()[1]["pid"]
         assert server.call("/replicas/drain?id=1").status == 202
         assert states(server)[1] == "draining"
-        assert [own.result().status for own in slow] == [200] * 3
+        assert [future.result().status for future in slow] == [200] * 3
         assert (list(states(server)), is_alive(pid)) == ([0, 2], False)
-        assert [server.call(f"/replicas/drain?id={own}").status for own in (0, 2)] == [202, 409]
+        assert [server.call(f"/replicas/drain?id={replica_id}").status for replica_id in (0, 2)] == [202, 409]
         assert server.complete().status == 200
 
 

@@ -48,8 +48,8 @@ def client_of(server, key=KEY):
 
 @pytest.fixture
 def client(server):
-    with client_of(server) as own:
-        yield own
+    with client_of(server) as opened:
+        yield opened
 
 
 def test_greedy_answers_and_their_logprobs_are_those_of_transformers(real, tiny):
@@ -69,11 +69,11 @@ def test_greedy_answers_and_their_logprobs_are_those_of_transformers(real, tiny)
         == tokenizer.decode(ids[start:], skip_special_tokens=True)
     )
     assert (chat.usage.prompt_tokens, chat.usage.completion_tokens, chat.usage.total_tokens) == (start, 12, start + 12)
-    for entry, wanted, own in zip(
+    for entry, wanted, logprob in zip(
         chat.choices[0].logprobs.content, best, plain.choices[0].logprobs.token_logprobs, strict=True
     ):
         assert [each.logprob for each in entry.top_logprobs] == pytest.approx(wanted.values.tolist(), abs=1e-3)
-        assert entry.logprob == pytest.approx(own, abs=1e-3) == entry.top_logprobs[0].logprob
+        assert entry.logprob == pytest.approx(logprob, abs=1e-3) == entry.top_logprobs[0].logprob
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -114,7 +114,9 @@ def test_sampling_fields_reach_the_sampler(real, tiny):
     fields = {"temperature": 0.9, "top_p": 0.8, "top_k": 30, "min_p": 0.01, "seed": 5, "max_tokens": 20, "n": 3}
     fields |= {"frequency_penalty": 0.5, "repetition_penalty": 1.3, "logit_bias": {"70": 3}, "min_tokens": 4}
     (offline,) = testbed.LLM(tiny).generate("the sea", testbed.SamplingParams(**fields))
-    assert [own["text"] for own in real.complete(**fields).json["choices"]] == [own.text for own in offline.outputs]
+    assert [choice["text"] for choice in real.complete(**fields).json["choices"]] == [
+        choice.text for choice in offline.outputs
+    ]
 
 
 def test_a_stream_adds_up_to_the_whole_answer(client):
@@ -160,7 +162,7 @@ def test_a_stop_string_is_never_written_and_ends_the_request(server, client, str
     stop = re.search("[ -~]{3}", text[5:])[0]
     answer = client.completions.create(**ask, stop=["never here", stop], stream=stream)
     choices = [chunk.choices[0] for chunk in answer] if stream else answer.choices
-    assert "".join(own.text for own in choices) == text[: text.index(stop)]
+    assert "".join(choice.text for choice in choices) == text[: text.index(stop)]
     assert (choices[-1].finish_reason, choices[-1].stop_reason) == ("stop", stop)
     server.wait_until_idle()
 
@@ -320,10 +322,10 @@ def test_metrics_have_the_names_labels_and_buckets_of_vllm_and_count_right(serve
     before = [server.metric(name) for name in names]
     server.complete([7] * 20, max_tokens=6, n=2, ignore_eos=True)
     assert [server.metric(name) - was for name, was in zip(names, before, strict=True)] == [20, 12, 2, 2]
-    ours = {own for own in series(server.call("/metrics", method="GET").text) if own[0].startswith("vllm:")}
-    theirs = series((ROOT / "tests/data/formats/vllm_metrics.txt").read_text())
-    assert len(ours) > 250
-    assert ours <= theirs
+    served = {key for key in series(server.call("/metrics", method="GET").text) if key[0].startswith("vllm:")}
+    recorded = series((ROOT / "tests/data/formats/vllm_metrics.txt").read_text())
+    assert len(served) > 250
+    assert served <= recorded
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -42,7 +42,7 @@ def test_events_do_not_depend_on_line_ends_or_on_splits(ends, cuts):
     # A CR and the LF of an empty line after it would be one line end.
     text = re.sub("\r\0\n", "\r\r\n", "\0".join(map(str.__add__, LINES, ends))).replace("\0", "").encode()
     edges, parser = sorted({0, *cuts, 1000}), EventParser()
-    assert [own for start, end in pairwise(edges) for own in parser.feed(text[start:end])] == EVENTS
+    assert [event for start, end in pairwise(edges) for event in parser.feed(text[start:end])] == EVENTS
 
 
 def times_of(chunks, tokens):
@@ -116,7 +116,7 @@ KEYS = st.sampled_from(
 )
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda own: st.lists(own, max_size=2) | st.dictionaries(KEYS, own, max_size=3),
+    lambda children: st.lists(children, max_size=2) | st.dictionaries(KEYS, children, max_size=3),
     max_leaves=8,
 )
 CHUNKS = JSON | st.fixed_dictionaries(
@@ -127,7 +127,9 @@ PIECES = st.sampled_from(
 )
 
 
-@given(st.lists(PIECES | st.binary(max_size=8) | CHUNKS.map(lambda own: b"data: %s\n\n" % json.dumps(own).encode())))
+@given(
+    st.lists(PIECES | st.binary(max_size=8) | CHUNKS.map(lambda chunk: b"data: %s\n\n" % json.dumps(chunk).encode()))
+)
 def test_any_stream_gives_ordered_times_or_an_error_that_quotes_it(pieces):
     parser, exchange = EventParser(), Exchange(0)
     try:

@@ -93,7 +93,9 @@ def test_a_response_format_is_kept_to(chats):
 )
 def test_every_way_of_asking_shapes_a_completion(real, fields):
     choices = real.complete(["the sea", "an island"], n=2, **fields).json["choices"]
-    assert [(bool(re.fullmatch(r"1\d", own["text"])), own["finish_reason"]) for own in choices] == [(True, "stop")] * 4
+    assert [(bool(re.fullmatch(r"1\d", choice["text"])), choice["finish_reason"]) for choice in choices] == [
+        (True, "stop")
+    ] * 4
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -137,9 +139,9 @@ def test_others_are_served_while_a_schema_compiles_and_its_client_may_leave(real
 def test_a_forced_call_fits_its_function_whole_or_streamed(chats, choice, reason):
     ask = ASK | {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "n": 6}
     whole, names = chats.create(**ask), set()
-    for own, other in zip(whole.choices, streamed(chats, **ask).choices, strict=True):
-        (call,), (same,) = own.message.tool_calls, other.message.tool_calls
-        assert (own.finish_reason, other.finish_reason, own.message.content) == (reason, reason, None)
+    for unstreamed, other in zip(whole.choices, streamed(chats, **ask).choices, strict=True):
+        (call,), (same,) = unstreamed.message.tool_calls, other.message.tool_calls
+        assert (unstreamed.finish_reason, other.finish_reason, unstreamed.message.content) == (reason, reason, None)
         assert (call.function.name, call.function.arguments) == (same.function.name, same.function.arguments)
         names.add(call.function.name)
         arguments = json.loads(call.function.arguments)
@@ -149,7 +151,7 @@ def test_a_forced_call_fits_its_function_whole_or_streamed(chats, choice, reason
 
 def test_auto_may_call_or_answer_and_none_never_calls(chats):
     either = chats.create(**ASK, tools=TOOLS[:1], n=16, extra_body={"guided_choice": ["Here."]}).choices
-    endings = {(own.finish_reason, own.message.content, bool(own.message.tool_calls)) for own in either}
+    endings = {(choice.finish_reason, choice.message.content, bool(choice.message.tool_calls)) for choice in either}
     assert endings >= {("stop", "Here.", False), ("tool_calls", None, True)}
     opening = {"logit_bias": {"268": 100}, "parallel_tool_calls": False, "max_tokens": 150}
     assert chats.create(**ASK | opening, tools=TOOLS[:1]).choices[0].message.tool_calls[0].function.name == "weather"
@@ -197,11 +199,11 @@ def test_reasoning_is_free_and_apart_and_the_grammar_follows_it(chats):
         "extra_body": {"chat_template_kwargs": {"enable_thinking": True}},
     }
     whole = chats.parse(**ask, response_format=Place, n=4).choices
-    for own, other in zip(whole, streamed(chats, **ask, response_format=Place, n=4).choices, strict=True):
-        assert isinstance(own.message.parsed, Place)
-        assert own.message.content == other.message.content
-        assert getattr(own.message, "reasoning", "") == getattr(other.message, "reasoning", "")
-    assert max(len(getattr(own.message, "reasoning", "")) for own in whole) > 3
+    for choice, other in zip(whole, streamed(chats, **ask, response_format=Place, n=4).choices, strict=True):
+        assert isinstance(choice.message.parsed, Place)
+        assert choice.message.content == other.message.content
+        assert getattr(choice.message, "reasoning", "") == getattr(other.message, "reasoning", "")
+    assert max(len(getattr(choice.message, "reasoning", "")) for choice in whole) > 3
     assert chats.create(**ask, tools=TOOLS, tool_choice=NAMED).choices[0].message.tool_calls
 
 
@@ -211,9 +213,9 @@ def test_embeddings_are_those_of_transformers(real, folder):
     for options in ({}, {"encoding_format": "float"}):
         answer = embed(model="tiny", input=prompts, **options)
         assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (28, 28)
-        for prompt, own in zip(prompts, answer.data, strict=True):
+        for prompt, item in zip(prompts, answer.data, strict=True):
             state = model(torch.tensor([prompt])).last_hidden_state[0, -1].detach()
-            assert own.embedding == pytest.approx((state / state.norm()).tolist(), abs=1e-5)
+            assert item.embedding == pytest.approx((state / state.norm()).tolist(), abs=1e-5)
     assert len(embed(model="tiny", input="the sea").data[0].embedding) == 64
     for fields in ({"input": ""}, {"input": "a" * 600}, {"dimensions": 8}, {"stream": True}, {"encoding_format": "x"}):
         assert real.call("/v1/embeddings", {"input": "a"} | fields).json["error"]["param"] == next(iter(fields))
@@ -230,12 +232,12 @@ def test_the_simulated_server_refuses_what_needs_weights(simulated):
 
 
 def test_a_model_name_chooses_an_adapter_with_a_cache_of_its_own(simulated):
-    listed = [(own.id, getattr(own, "parent", None)) for own in client_of(simulated).models.list()]
+    listed = [(model.id, getattr(model, "parent", None)) for model in client_of(simulated).models.list()]
     assert listed == [("tiny", None), ("sql", "tiny"), ("chat", "tiny")]
     names = ["tiny", "sql", "chat", "sql", "tiny"]
     answers = [simulated.complete([9] * 40, model=name).json for name in names]
-    assert [own["model"] for own in answers] == names
-    assert [own["usage"]["prompt_tokens_details"]["cached_tokens"] for own in answers] == [0, 0, 0, 32, 32]
+    assert [answer["model"] for answer in answers] == names
+    assert [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers] == [0, 0, 0, 32, 32]
     assert simulated.complete(model="other").status == 404
 
 
@@ -273,7 +275,7 @@ def test_drafts_are_counted_across_a_reset(simulated):
     # The first token has no draft, and the last may have none.
     assert 796 <= drafts + accepted <= 798
     assert 3 * drafts - 6 <= drafted <= 3 * drafts
-    assert [own / drafts for own in by_position] == pytest.approx([0.7, 0.49, 0.343], abs=0.1)
+    assert [accepted / drafts for accepted in by_position] == pytest.approx([0.7, 0.49, 0.343], abs=0.1)
 
 
 def test_the_generator_sends_the_shape_and_each_requests_adapter(real, simulated):

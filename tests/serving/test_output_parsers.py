@@ -83,8 +83,8 @@ def test_reasoning(thinking, text, parts):
 
 def test_the_prompt_says_where_the_reasoning_stands():
     prompts = ("assistant\n", "assistant\n<think>\n", "<think>\n\n</think>\n\n")
-    assert [Thinking.after(own, "qwen3") for own in prompts] == [Thinking.MAYBE, Thinking.ALREADY, Thinking.NOT]
-    assert [Thinking.after(prompts[0], own) for own in ("deepseek_r1", None)] == [Thinking.ALREADY, Thinking.NOT]
+    assert [Thinking.after(prompt, "qwen3") for prompt in prompts] == [Thinking.MAYBE, Thinking.ALREADY, Thinking.NOT]
+    assert [Thinking.after(prompts[0], parser) for parser in ("deepseek_r1", None)] == [Thinking.ALREADY, Thinking.NOT]
 
 
 @pytest.mark.parametrize("style", STYLES)
