@@ -42,7 +42,7 @@ class Arrivals:
         gaps[0] = 0
         # An absurdly low rate overflows, and `round_times_ns` refuses it.
         with np.errstate(invalid="ignore", over="ignore"):
-            times_ns = np.cumsum(gaps) * (mean_turns * NS_PER_S / rate)
+            times_ns: Floats = np.cumsum(gaps) * (mean_turns * NS_PER_S / rate)
         if len(self._shape.factors) > 1:
             span_ns = self._duration_ns or num_requests * NS_PER_S / rate / self.mean_factor
             times_ns = self._apply_shape(times_ns, span_ns)
