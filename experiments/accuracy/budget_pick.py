@@ -11,7 +11,8 @@ from statistics import geometric_mean
 
 from experiments.harness import print_table
 from testbed.config.settings import Settings
-from testbed.studies.backends.base import Backend, RealBackend
+from testbed.studies.backends.base import Backend
+from testbed.studies.backends.real import RealBackend
 from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.calibration.calibrate import calibrate
 from testbed.studies.runs import perform

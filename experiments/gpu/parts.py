@@ -24,7 +24,7 @@ from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.real.output_processor import FIXED_LENGTH, RequestState
 from testbed.real.worker.device import Device
-from testbed.studies.backends.base import RealBackend
+from testbed.studies.backends.real import RealBackend
 from testbed.studies.calibration.calibrate import calibrate
 from testbed.studies.runs import perform
 from testbed.workload.source import LoadSource

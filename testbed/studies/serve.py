@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -33,25 +32,28 @@ _UNKNOWN_VOCAB_SIZE = 32_000
 
 
 def serve(settings: Settings) -> bool:
-    """Returns whether the core was still alive at the end. Raises `InputError`."""
-    settings = _resolved(settings)
+    """Serves until a signal stops it. Returns whether the engine core was still alive then. Raises `InputError`."""
+    settings = _checked_settings(settings)
     listener, url = listen(settings.host, settings.port)
     allow_many_connections()
-    # transformers would import torch for nothing, which takes seconds and hundreds of megabytes. The core has its own.
+    # transformers would import torch for nothing, which takes seconds and hundreds of megabytes. The core loads it.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     tokenizer = _named_tokenizer(settings)
     folder = _folder_without_weights(settings)
-    # A fault in the flags is found before the model loads.
+    # An error in the flags is found before the model loads.
     defaults = SamplingDefaults.load(settings, folder)
-    if tokenizer is None and folder and (tokenizer := load_tokenizer(folder)) is not None:
-        # The core needs it too, for the end-of-sequence token and for grammars.
-        settings = settings.replace(tokenizer=str(folder))
+    if tokenizer is None and folder:
+        tokenizer = load_tokenizer(folder)
+        if tokenizer is not None:
+            # The core needs it too, for the end-of-sequence token and for grammars.
+            settings = settings.replace(tokenizer=str(folder))
     with ExitStack() as stack:
         stack.enter_context(listener)
         if settings.simulate:
-            make_engine, tokenizer = _simulated(settings, tokenizer)
-            fleet = stack.enter_context(closing(Fleet([ReplicaGroup("combined", settings, make_engine)])))
+            vocab_size = _simulated_vocab_size(settings)
+            tokenizer = _or_stand_in(tokenizer, vocab_size)
+            fleet = stack.enter_context(closing(_simulated_fleet(settings, tokenizer, vocab_size)))
         else:
             fleet = stack.enter_context(real_fleet(settings))
         # This takes seconds, which pass while the model loads.
@@ -69,21 +71,23 @@ def serve(settings: Settings) -> bool:
         if not (settings.key or loopback_names(address, settings.host)):
             _warn(f"Anyone who can reach {url} can use this server. Set TESTBED_API_KEY to require a key.")
         server = DrainingServer(api.app(address), api.async_llm, settings.shutdown_timeout)
-        kind = "Simulating" if settings.simulate else "Serving"
-        replicas = f"{len(fleet.replicas)} replicas of " * (len(fleet.replicas) > 1)
-        print(f"{kind} {replicas}{printable(api.model_name)} on {ready.device} at {url} (Ctrl-C stops it)", flush=True)
+        _announce(settings, api.model_name, len(fleet.replicas), ready.device, url)
         server.run([listener])
     return not api.async_llm.dead_error
 
 
-def _resolved(settings: Settings) -> Settings:
-    if blocks := settings.num_gpu_blocks_override:
+def _checked_settings(settings: Settings) -> Settings:
+    """Refuses settings that do not apply to this kind of server, and fills in those that others imply."""
+    if settings.num_gpu_blocks_override:
         if settings.num_blocks:
             raise InputError("--num-blocks and --num-gpu-blocks-override each size the KV pool. Leave one out.")
-        settings = settings.replace(num_blocks=blocks - 1)
-    if (name := settings.served_model_name or settings.model) in (settings.lora_modules or ()):
-        raise InputError(f"--lora-modules: {name} is the model's own name. Give the adapter another.")
-    refuse_changed(settings, _REAL_ENGINE_SETTINGS if settings.simulate else (), "--simulate")
+        # vLLM's count includes its null block.
+        settings = settings.replace(num_blocks=settings.num_gpu_blocks_override - 1)
+    model_name = settings.served_model_name or settings.model
+    if model_name in (settings.lora_modules or ()):
+        raise InputError(f"--lora-modules: {model_name} is the model's own name. Give the adapter another.")
+    if settings.simulate:
+        refuse_changed(settings, _REAL_ENGINE_SETTINGS, "--simulate")
     for pool in real_pools_of(settings):
         PolicySpecs.without_oracles(pool.settings)
     if settings.simulate:
@@ -96,23 +100,37 @@ def _resolved(settings: Settings) -> Settings:
     return settings
 
 
+def _announce(settings: Settings, model_name: str, replicas: int, device: str, url: str) -> None:
+    verb = "Simulating" if settings.simulate else "Serving"
+    served = printable(model_name)
+    if replicas > 1:
+        served = f"{replicas} replicas of {served}"
+    print(f"{verb} {served} on {device} at {url} (Ctrl-C stops it)", flush=True)
+
+
+def _simulated_vocab_size(settings: Settings) -> int:
+    deployment = price(settings, None, PolicySpecs.of(settings).chunk_by_default).deployment
+    if deployment is None:
+        return _UNKNOWN_VOCAB_SIZE
+    return deployment.model.vocab_size
+
+
+def _simulated_fleet(settings: Settings, tokenizer: Any, vocab_size: int) -> Fleet:
+    """Starts simulated engines, which answer with the tokens of common words."""
+    word_ids = {token for word in WORDS for token in tokenizer.encode(f" {word}", add_special_tokens=False)}
+    filler_ids = sorted(token for token in word_ids if tokenizer.decode([token]).strip())
+    vocab_size = max(vocab_size, len(tokenizer))
+    make_engine = partial(_paced_engine, settings, vocab_size, filler_ids, tokenizer.eos_token_id or 0)
+    return Fleet([ReplicaGroup("combined", settings, make_engine)])
+
+
 def _paced_engine(
-    settings: Settings, vocab_size: int, filler: list[int], end_id: int, seat: DeviceAssignment
+    settings: Settings, vocab_size: int, filler_ids: list[int], eos_id: int, assignment: DeviceAssignment
 ) -> ServedEngine:
     from testbed.sim.paced import PacedEngine
 
-    return PacedEngine(settings.replace(seed=seed_for(settings.seed, seat.replica)), vocab_size, filler, end_id)
-
-
-def _simulated(settings: Settings, tokenizer: Any) -> tuple[Callable[[DeviceAssignment], ServedEngine], Any]:
-    deployment = price(settings, None, PolicySpecs.of(settings).chunk_by_default).deployment
-    vocab_size = deployment.model.vocab_size if deployment else _UNKNOWN_VOCAB_SIZE
-    tokenizer = _or_stand_in(tokenizer, vocab_size)
-    ids = {token for word in WORDS for token in tokenizer.encode(f" {word}", add_special_tokens=False)}
-    filler = sorted(token for token in ids if tokenizer.decode([token]).strip())
-    return partial(
-        _paced_engine, settings, max(vocab_size, len(tokenizer)), filler, tokenizer.eos_token_id or 0
-    ), tokenizer
+    settings = settings.replace(seed=seed_for(settings.seed, assignment.replica))
+    return PacedEngine(settings, vocab_size, filler_ids, eos_id)
 
 
 def _folder_without_weights(settings: Settings) -> Path | None:
@@ -125,12 +143,17 @@ def _folder_without_weights(settings: Settings) -> Path | None:
 
 
 def _named_tokenizer(settings: Settings) -> Any:
-    if settings.tokenizer and (tokenizer := find_tokenizer(settings.tokenizer)) is None:
+    """Loads `--tokenizer`, or returns None if it is not given. Raises `InputError`."""
+    if not settings.tokenizer:
+        return None
+    tokenizer = find_tokenizer(settings.tokenizer)
+    if tokenizer is None:
         raise InputError(f"--tokenizer {settings.tokenizer}: it is no folder with a tokenizer, and the hub gave none.")
-    return tokenizer if settings.tokenizer else None
+    return tokenizer
 
 
 def _or_stand_in(tokenizer: Any, vocab_size: int) -> Any:
+    """Returns `tokenizer`, or if that is None, a stand-in, with a warning."""
     if tokenizer is not None:
         return tokenizer
     _warn(

@@ -62,7 +62,7 @@ def test_vllm_takes_the_lines_for_the_deployment_that_was_simulated(recorded):
         assert_same_engine(pool, line["vllm"])
         assert line["vllm"]["max_model_len"] <= pool.pricing.config.max_model_len
         if pool.pricing.deployment.model.experts:
-            assert line["vllm"]["gpus"] == pool.gpus_each * pool.pricing.lockstep
+            assert line["vllm"]["gpus"] == pool.gpus_per_replica * pool.pricing.lockstep
 
 
 def checkpoint(folder, config):

@@ -1,10 +1,10 @@
 """The simulator as a back end: from settings to pools, and from those to a cluster for each run."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from itertools import accumulate
 
 from testbed.config.pools import Pool, Role, check_tier, pools_of
 from testbed.config.settings import Settings, refuse_changed
@@ -15,6 +15,7 @@ from testbed.cost.pricing import Pricing, price
 from testbed.cost.profile import Profile
 from testbed.cost.work import Work
 from testbed.errors import InputError
+from testbed.json_types import Json
 from testbed.policy.context import PolicyContext
 from testbed.policy.dispatch import seed_for
 from testbed.policy.kv_cache.prefix_store import PrefixStore
@@ -23,7 +24,8 @@ from testbed.policy.plugins.registry import PolicySpecs
 from testbed.policy.predictor import Predictor
 from testbed.policy.request import Limits
 from testbed.results.metrics.drafts import draft_figures
-from testbed.results.records import Period
+from testbed.results.records import Period, ReplicaLog
+from testbed.results.run_summary import SimFigures
 from testbed.sim.cluster import Cluster, is_elastic
 from testbed.sim.drafts import Drafting
 from testbed.sim.fleet import FleetSpec
@@ -39,6 +41,8 @@ _COUNTED = ("swapped_tokens", "tier_tokens", "replica_failures")
 
 @dataclass(frozen=True)
 class PricedPool:
+    """One kind of replica, with its policies and its cost model."""
+
     role: Role
     settings: Settings
     choices: PolicySpecs
@@ -47,37 +51,53 @@ class PricedPool:
 
     @classmethod
     def of(cls, pool: Pool, profile: Profile | None) -> "PricedPool":
+        """Raises `InputError`, which names the flag that the pool came from."""
         try:
-            choices = PolicySpecs.of(settings := pool.settings)
-            drafting = Drafting.of(settings)
-            pricing = price(settings, profile, choices.chunk_by_default, drafting.proposer)
-            return cls(pool.role, settings, choices, pricing, drafting)
+            choices = PolicySpecs.of(pool.settings)
+            drafting = Drafting.of(pool.settings)
+            pricing = price(pool.settings, profile, choices.chunk_by_default, drafting.proposer)
+            return cls(pool.role, pool.settings, choices, pricing, drafting)
         except InputError as error:
             raise InputError(f"{pool.flag}: {error}" if pool.flag else str(error)) from None
 
     @property
-    def gpus_each(self) -> int:
-        return int(self.pricing.hardware["count"]) // self.settings.replicas
+    def gpus(self) -> int:
+        return int(self.pricing.hardware["count"])
 
-    def context(self, seed: int, limits: Limits, future: OracleTrace | None) -> PolicyContext:
+    @property
+    def gpus_per_replica(self) -> int:
+        return self.gpus // self.settings.replicas
+
+    def policy_context(self, seed: int, limits: Limits, future: OracleTrace | None) -> PolicyContext:
         config = self.pricing.config
-        return PolicyContext(
-            config, Predictor(self.pricing.cost.step_ns, config.kv_groups.window), seed, limits, future
-        )
+        predictor = Predictor(self.pricing.cost.step_ns, config.kv_groups.window)
+        return PolicyContext(config, predictor, seed, limits, future)
 
     def new_tier(self) -> PrefixStore:
+        """Returns an empty second KV tier of `--kv-tier-gib`."""
         block_size = self.pricing.config.block_size
-        return PrefixStore(int(self.settings.kv_tier_gib * GIB // (block_size * self.pricing.kv_bytes(1))), block_size)
+        block_bytes = block_size * self.pricing.kv_bytes(1)
+        return PrefixStore(int(self.settings.kv_tier_gib * GIB // block_bytes), block_size)
 
-    def as_json(self) -> dict[str, Any]:
-        policies = {kind: choice.as_json() for kind, choice in self.choices.items()}
-        sizes = {"replicas": self.settings.replicas, **self.pricing.hardware}
-        deployment = None if self.settings.step_time else self.pricing.deployment
-        work = deployment and asdict(Work.of(deployment))
-        return {"role": self.role, **sizes, "engine": asdict(self.pricing.config), "policies": policies, "work": work}
+    def as_json(self, replica_ids: list[int]) -> Json:
+        """Describes the pool for `run.json`."""
+        work = None
+        if self.pricing.deployment and not self.settings.step_time:
+            work = asdict(Work.of(self.pricing.deployment))
+        return {
+            "role": self.role,
+            "replicas": self.settings.replicas,
+            **self.pricing.hardware,
+            "engine": asdict(self.pricing.config),
+            "policies": {kind: policy.as_json() for kind, policy in self.choices.items()},
+            "work": work,
+            "replica_ids": replica_ids,
+        }
 
 
 class SimBackend:
+    """Simulates runs of one deployment."""
+
     name = "sim"
 
     def __init__(self, settings: Settings, profile: Profile | None = None) -> None:
@@ -86,112 +106,136 @@ class SimBackend:
             refuse_changed(settings, ["prompt_text"], "the simulator, which sees no tokens")
         self._settings = settings
         self.pools = pools = [PricedPool.of(pool, profile) for pool in pools_of(settings)]
-        main = next(pool for pool in pools if pool.role != "prefill")
-        self.pricing, self.choices = main.pricing, main.choices
-        self.config, self.limits = main.pricing.config, asdict(main.pricing.config)
-        self.kv_bytes_per_token = main.pricing.kv_bytes_per_token
+        decoding_pool = next(pool for pool in pools if pool.role != "prefill")
+        self.pricing = decoding_pool.pricing
+        self.choices = decoding_pool.choices
+        self.config = self.pricing.config
+        self.limits = asdict(self.config)
+        self.kv_bytes_per_token = self.pricing.kv_bytes_per_token
         devices = dict.fromkeys(pool.pricing.hardware["device"] for pool in pools)
-        self.hardware: dict[str, Any] = {
-            "device": " and ".join(devices),
-            "count": sum(p.pricing.hardware["count"] for p in pools),
-        }
+        self.hardware: Json = {"device": " and ".join(devices), "count": sum(pool.gpus for pool in pools)}
         self.warnings = list(dict.fromkeys(warning for pool in pools for warning in pool.pricing.warnings))
-        self._prices = [
-            hourly_price(pool.settings, pool.pricing.deployment.gpu if pool.pricing.deployment else None, set(devices))
-            for pool in pools
-        ]
-        planned_crashes(settings, sum(pool.settings.replicas for pool in pools))
-        if is_elastic(settings, [pool.settings for pool in pools]) and any(p.pricing.lockstep > 1 for p in pools):
-            raise InputError(
-                "Replicas that share experts cannot fail or scale one by one. Lower --expert-parallel-size."
-            )
+
+        # For each pool, the price of a GPU for an hour.
+        self._gpu_prices: list[float | None] = []
+        self._is_price_assumed = False
         for pool in pools:
-            check_tier(pool.settings)
-        if settings.kv_tier == "shared" and len({pool.settings.kv_cache_dtype for pool in pools}) > 1:
-            raise InputError("--kv-tier shared needs one --kv-cache-dtype in every --pool.")
+            gpu = pool.pricing.deployment.gpu if pool.pricing.deployment else None
+            usd, is_assumed = hourly_price(pool.settings, gpu, set(devices))
+            self._gpu_prices.append(usd)
+            self._is_price_assumed |= is_assumed
+        _check_cluster(settings, pools)
 
     @property
     def usd_per_hour(self) -> float | None:
-        """Of the replicas at the start."""
-        prices = [
-            usd * pool.pricing.hardware["count"]
-            for pool, (usd, _) in zip(self.pools, self._prices, strict=True)
-            if usd is not None
-        ]
-        return sum(prices) if len(prices) == len(self.pools) else None
+        """The price of the replicas at the start, or None if some GPU has no price."""
+        return self._cost_usd([pool.gpus for pool in self.pools])
 
     def serve(self, client: Client, seed: int, progress: Progress | None = None, skip: bool = True) -> BackendResult:
-        settings, pools = self._settings.replace(seed=seed), self.pools
-        wants_future = any(choice.is_oracle for pool in pools for choice in pool.choices.values())
-        future = client.workload.future(client.closed_loop) if wants_future else None
+        """Simulates a run. Without `skip`, every decode step is simulated by itself."""
+        settings = self._settings.replace(seed=seed)
+        pools = self.pools
+        future = None
+        if any(policy.is_oracle for pool in pools for policy in pool.choices.values()):
+            future = client.workload.future(client.closed_loop)
         limits = client.workload.tightest_limits()
-        shared = pools[0].new_tier() if settings.kv_tier == "shared" else None
-        context_of = [partial(pool.context, limits=limits, future=future) for pool in pools]
-        replica_specs = [
-            self._replica_spec(pool, own, seed, shared) for pool, own in zip(pools, context_of, strict=True)
-        ]
-        fleets = [[0], [1]] if settings.prefill_replicas else [list(range(len(pools)))]
-        plans = [
-            FleetSpec(
-                [replica_specs[index] for index in own],
-                pools[own[0]].choices["router"].build(context_of[own[0]](seed_for(seed, -1 - own[0]))),
-                pools[own[0]].settings,
-            )
-            for own in fleets
-        ]
-        wiring = None
+        contexts = [partial(pool.policy_context, limits=limits, future=future) for pool in pools]
+        shared_tier = pools[0].new_tier() if settings.kv_tier == "shared" else None
+        specs = [_replica_spec(pool, context, seed, shared_tier) for pool, context in zip(pools, contexts, strict=True)]
+
+        def fleet_spec(first: int, replica_specs: list[ReplicaSpec]) -> FleetSpec:
+            # A fleet has the router of its first pool. Replicas take their seeds from 0 up, and routers from -1 down.
+            router = pools[first].choices["router"].build(contexts[first](seed_for(seed, -1 - first)))
+            return FleetSpec(replica_specs, router, pools[first].settings)
+
         if settings.prefill_replicas:
+            fleets = [fleet_spec(index, [spec]) for index, spec in enumerate(specs)]
             wiring = wiring_of(settings, *(Side(pool.settings, pool.pricing) for pool in pools))
-        cluster = Cluster(client, settings, plans, wiring=wiring, future=future, skip=skip, progress=progress)
-        logs, periods = cluster.run(), cluster.periods()
-        pool_of = {log.replica: replica_specs.index(s.replica_spec) for s in cluster.context.servers for log in s.logs}
-        figures = {name: cluster.context.tally[name] for name in _COUNTED} | self._bill(periods, pool_of)
-        figures |= draft_figures(cluster.context.tally, max(pool.pricing.config.draft_tokens for pool in pools))
+        else:
+            fleets = [fleet_spec(0, specs)]
+            wiring = None
+        cluster = Cluster(client, settings, fleets, wiring=wiring, future=future, skip=skip, progress=progress)
+        logs = cluster.run()
+        return self._result(cluster, logs, specs)
+
+    def _result(self, cluster: Cluster, logs: list[ReplicaLog], specs: list[ReplicaSpec]) -> BackendResult:
+        periods = cluster.periods()
+        pool_of_replica = {}
+        for server in cluster.context.servers:
+            for log in server.logs:
+                pool_of_replica[log.replica] = specs.index(server.replica_spec)
+        tally = cluster.context.tally
+        figures: Json = {name: tally[name] for name in _COUNTED}
+        figures |= self._bill(periods, pool_of_replica)
+        figures |= draft_figures(tally, max(pool.pricing.config.draft_tokens for pool in self.pools))
         if links := cluster.links:
             transfer_ns = links.mean_transfer_ns
             figures["mean_kv_transfer_ms"] = None if transfer_ns is None else transfer_ns / NS_PER_MS
             figures["kv_link_utilization"] = links.utilization(max((period.end_ns for period in periods), default=0))
-        described = [
-            pool.as_json() | {"replica_ids": [replica for replica, own in pool_of.items() if own == index]}
-            for index, pool in enumerate(pools)
+        pools = [
+            pool.as_json([replica for replica in pool_of_replica if pool_of_replica[replica] == index])
+            for index, pool in enumerate(self.pools)
         ]
-        return BackendResult(logs, periods, figures, cluster.warnings, described)
+        return BackendResult(logs, periods, figures, cluster.warnings, pools)
 
-    def _replica_spec(
-        self, pool: PricedPool, context: Callable[[int], PolicyContext], seed: int, shared: PrefixStore | None
-    ) -> ReplicaSpec:
-        settings, pricing = pool.settings, pool.pricing
-        return ReplicaSpec(
-            pricing.config,
-            with_overheads(pricing, settings, pool.drafting.cost),
-            lambda replica: pool.choices.for_engine(context(seed_for(seed, replica))),
-            replicas=settings.replicas,
-            lockstep=pricing.lockstep,
-            device=pricing.hardware["device"],
-            drafting=pool.drafting,
-            tier=pool.new_tier if settings.kv_tier == "host" else lambda: shared,
-        )
-
-    def _bill(self, periods: list[Period], pool_of: dict[int, int]) -> dict[str, Any]:
-        """A replica's GPUs count from when it starts to load until it stops, asleep too."""
-        by_state: dict[str, float] = {}
-        by_pool = [0.0] * len(self.pools)
-        changes: Counter[int] = Counter()
+    def _bill(self, periods: list[Period], pool_of_replica: dict[int, int]) -> SimFigures:
+        """Adds up GPU hours and their cost. A replica counts from when it starts to load until it stops, asleep too."""
+        hours_by_state: dict[str, float] = {}
+        hours_by_pool = [0.0] * len(self.pools)
         for period in periods:
-            hours = (period.end_ns - period.start_ns) * self.pools[pool_of[period.replica]].gpus_each / _NS_PER_HOUR
-            by_state[period.state] = by_state.get(period.state, 0) + hours
-            by_pool[pool_of[period.replica]] += hours
-            if period.state != "asleep":
-                changes.update({period.start_ns: 1, period.end_ns: -1})
-        replicas = peak = 0
-        for _, change in sorted(changes.items()):
-            peak = max(peak, replicas := replicas + change)
-        prices = [usd for usd, _ in self._prices if usd is not None]
-        cost = sum(map(float.__mul__, by_pool, prices)) if len(prices) == len(by_pool) else None
+            index = pool_of_replica[period.replica]
+            hours = (period.end_ns - period.start_ns) * self.pools[index].gpus_per_replica / _NS_PER_HOUR
+            hours_by_state[period.state] = hours_by_state.get(period.state, 0) + hours
+            hours_by_pool[index] += hours
         return {
-            "gpu_hours": sum(by_pool),
-            "gpu_hours_by_state": by_state,
-            "peak_replicas": peak,
-            "cost_usd": cost,
-            "price_assumed": any(assumed for _, assumed in self._prices),
+            "gpu_hours": sum(hours_by_pool),
+            "gpu_hours_by_state": hours_by_state,
+            "peak_replicas": _peak_replicas(periods),
+            "cost_usd": self._cost_usd(hours_by_pool),
+            "price_assumed": self._is_price_assumed,
         }
+
+    def _cost_usd(self, gpu_hours_by_pool: Sequence[float]) -> float | None:
+        prices = [usd for usd in self._gpu_prices if usd is not None]
+        if len(prices) < len(self.pools):
+            return None
+        return sum(hours * usd for hours, usd in zip(gpu_hours_by_pool, prices, strict=True))
+
+
+def _check_cluster(settings: Settings, pools: list[PricedPool]) -> None:
+    """Raises `InputError` for failures, scaling or a KV tier that these pools cannot have."""
+    planned_crashes(settings, sum(pool.settings.replicas for pool in pools))
+    shares_experts = any(pool.pricing.lockstep > 1 for pool in pools)
+    if shares_experts and is_elastic(settings, [pool.settings for pool in pools]):
+        raise InputError("Replicas that share experts cannot fail or scale one by one. Lower --expert-parallel-size.")
+    for pool in pools:
+        check_tier(pool.settings)
+    if settings.kv_tier == "shared" and len({pool.settings.kv_cache_dtype for pool in pools}) > 1:
+        raise InputError("--kv-tier shared needs one --kv-cache-dtype in every --pool.")
+
+
+def _replica_spec(
+    pool: PricedPool, context: Callable[[int], PolicyContext], seed: int, shared_tier: PrefixStore | None
+) -> ReplicaSpec:
+    """Returns what a pool's replicas are made from. `context` gives the policies' context for a seed."""
+    settings = pool.settings
+    pricing = pool.pricing
+    return ReplicaSpec(
+        pricing.config,
+        with_overheads(pricing, settings, pool.drafting.cost),
+        lambda replica: pool.choices.for_engine(context(seed_for(seed, replica))),
+        replicas=settings.replicas,
+        lockstep=pricing.lockstep,
+        device=pricing.hardware["device"],
+        drafting=pool.drafting,
+        tier=pool.new_tier if settings.kv_tier == "host" else lambda: shared_tier,
+    )
+
+
+def _peak_replicas(periods: list[Period]) -> int:
+    """Returns the most replicas that were awake at once."""
+    changes: Counter[int] = Counter()
+    for period in periods:
+        if period.state != "asleep":
+            changes.update({period.start_ns: 1, period.end_ns: -1})
+    return max([0, *accumulate(changes[time_ns] for time_ns in sorted(changes))])

@@ -18,9 +18,9 @@ from testbed.studies.backends.simulated import SimBackend
 def live_server_settings(given: Settings, server: RemoteServer) -> Settings:
     """Adds what the server tells to the flags, which win. Raises `InputError`."""
     on_known_gpu = "gpu" in given.model_fields_set
-    told = server.limits | _pool_settings(given, server, on_known_gpu)
-    settings = given.replace(model=server.model)
-    settings = settings.replace(**{name: value for name, value in told.items() if name not in given.model_fields_set})
+    reported = server.limits | _pool_settings(given, server, on_known_gpu)
+    not_given = {name: value for name, value in reported.items() if name not in given.model_fields_set}
+    settings = given.replace(model=server.model).replace(**not_given)
     checked = settings
     if server.speculates:
         require_speculative_config(settings, "--url: its /metrics counts drafts")
@@ -43,6 +43,7 @@ def live_server_settings(given: Settings, server: RemoteServer) -> Settings:
 
 
 def _pool_settings(given: Settings, server: RemoteServer, on_known_gpu: bool) -> dict[str, Any]:
+    """Returns the settings that follow from what the server reports of its KV cache."""
     cache = server.cache
     if not cache:
         return {}
@@ -50,15 +51,17 @@ def _pool_settings(given: Settings, server: RemoteServer, on_known_gpu: bool) ->
     # A profile of one server has one kind of layer, so it needs the size that allows for the others.
     if cache.pool_tokens and not on_known_gpu:
         pool_tokens = cache.pool_tokens - cache.block_size
-    told: dict[str, Any] = {
+    values: dict[str, Any] = {
         "replicas": cache.replicas,
         "num_blocks": max(1, pool_tokens // (given.block_size or cache.block_size)),
         "gpu_memory_utilization": cache.gpu_memory_utilization,
     }
-    if on_known_gpu and cache.cache_dtype.startswith("fp8"):
-        told["kv_cache_dtype"] = "fp8"
-    elif on_known_gpu and cache.cache_dtype in ("bfloat16", "float16"):
-        told["kv_cache_dtype"] = cache.cache_dtype
-    elif on_known_gpu and "fp4" in cache.cache_dtype:
+    if not on_known_gpu:
+        return values
+    if cache.cache_dtype.startswith("fp8"):
+        values["kv_cache_dtype"] = "fp8"
+    elif cache.cache_dtype in ("bfloat16", "float16"):
+        values["kv_cache_dtype"] = cache.cache_dtype
+    elif "fp4" in cache.cache_dtype:
         raise InputError(f"--url: the GPU cost model has no KV cache of type {cache.cache_dtype}. Leave out --gpu.")
-    return told
+    return values

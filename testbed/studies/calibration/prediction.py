@@ -19,7 +19,8 @@ def replay(measurement: Measurement, profile: Profile | None) -> Records:
     """Simulates the same load. As in the benchmarks that measure it, latency counts from sending."""
     client = Client(measurement.workload(), measurement.settings.max_concurrency, measurement.window_ns)
     logs = SimBackend(measurement.settings, profile).serve(client, 0).logs
-    sent_ns = client.times_ns()[1][: client.sent]
+    _, sent_ns = client.times_ns()
+    sent_ns = sent_ns[: client.sent]
     return collect(logs, WorkloadInfo({"due_ns": sent_ns, "sent_ns": sent_ns}))
 
 

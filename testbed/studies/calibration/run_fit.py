@@ -1,23 +1,27 @@
 """Fits a profile to end-to-end measurements, and finds its error on those left out in turn."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from functools import partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from testbed.config.settings import Settings
 from testbed.cost.constants import Constants, shipped_constants
 from testbed.cost.deployment import Deployment
 from testbed.cost.profile import ConstantsProfile, DeviceProfile, Profile, StepTimes
 from testbed.cost.weights import weight_bytes
 from testbed.errors import InputError
 from testbed.interop.importers.measurements import Measurement
-from testbed.studies.calibration.fitting import NOISE, SIMULATIONS_WORTH_A_WORKER, Fit, Values, try_predict
+from testbed.json_types import Json
+from testbed.studies.calibration.fitting import NOISE, SIMULATIONS_PER_WORKER, Fit, Mapper, Values, try_predict
 from testbed.studies.calibration.prediction import replay
 from testbed.studies.runs import Reporter
 from testbed.studies.search.workers import workers
 from testbed.studies.validation.serving_checks import Check, error_sizes
+from testbed.workload.workload import Workload
 
 AnyProfile = TypeVar("AnyProfile", ConstantsProfile, DeviceProfile)
 _FOLDS = 5
@@ -28,11 +32,13 @@ _FREEDOM = 2
 # A run that stops at a time is fitted on this much of it for each token of an answer, and a fifth as much
 # for each of a prompt. By then it has settled.
 _WINDOW_NS_PER_TOKEN = 120_000_000
-_LARGE_STEP = 1 << 20
-_BENDS = (4, 16, 64, 256)
+_LARGE_STEP_TOKENS = 1 << 20
+# The step sizes at which a piecewise fit lets a token's time change.
+_KNOT_TOKENS = (4, 16, 64, 256)
 
 
 def shortened(measurement: Measurement) -> Measurement:
+    """Cuts a run that stops at a time down to the part that a fit needs."""
     if not measurement.window_ns:
         return measurement
     load = measurement.workload()
@@ -48,7 +54,8 @@ def fit_constants(measurements: Sequence[Measurement], report: Reporter | None) 
     """Refits the GPU cost model's constants, starting from the shipped ones."""
     shipped = asdict(shipped_constants())
     priors = {field.name: (shipped[field.name], _FREEDOM * field.metadata["spread"]) for field in fields(Constants)}
-    profile = _fit(measurements, priors, constants_profile, 1 if len(measurements) > 40 else 3, report)
+    rounds = 1 if len(measurements) > 40 else 3
+    profile = _fit(measurements, priors, constants_profile, rounds, report)
     deployments = set()
     for measurement in measurements:
         with suppress(InputError):
@@ -60,23 +67,55 @@ def fit_server(
     measurements: Sequence[Measurement],
     report: Reporter | None,
     device: str = "the benchmarked server",
-    bends: bool = False,
+    piecewise: bool = False,
 ) -> DeviceProfile:
-    """For a server on an unknown device: a step has a fixed time, and one for each thing that it computes.
+    """Fits a server on an unknown device: a step has a fixed time, and one for each thing that it computes.
 
-    With `bends`, a token's time may differ with the size of the step, which takes measurements of all sizes.
+    If `piecewise`, a token's time may differ with the size of the step, which takes measurements of all sizes.
     """
-    settings, workloads = measurements[0].settings, [each.workload() for each in measurements]
+    settings = measurements[0].settings
+    workloads = [measurement.workload() for measurement in measurements]
     deployment = Deployment.of(settings.replace(dtype="auto"))
-    model, weights = deployment.model, weight_bytes(deployment, 0)
+    priors = {name: (guess, 1.0) for name, guess in _first_guesses(measurements, workloads, deployment).items()}
+    rounds = 3
+    if piecewise:
+        priors |= {f"up_to_{tokens}": (1.0, 1.0) for tokens in _KNOT_TOKENS}
+        rounds = 4
+    fixed_fields = {"device": device, **_server_fields(settings, workloads, deployment)}
+    return _fit(measurements, priors, partial(_server_profile, fixed_fields), rounds, report)
+
+
+def fit_live_server(measurements: Sequence[Measurement], report: Reporter | None, device: str) -> DeviceProfile:
+    """Fits a surveyed server with and without async scheduling, unless that is given, and returns the better fit.
+
+    A server does not tell whether it plans a step ahead, which costs a new request a step's wait.
+    """
+    given = measurements[0].settings.async_scheduling
+    modes = [True, False] if given is None else [given]
+    profiles = []
+    for mode in modes:
+        in_mode = [replace(run, settings=run.settings.replace(async_scheduling=mode)) for run in measurements]
+        profiles.append(fit_server(in_mode, report, device, piecewise=True))
+    return min(profiles, key=_held_out_error)
+
+
+def _held_out_error(profile: DeviceProfile) -> float:
+    return sum(error["median"] + error["p90"] for error in profile.held_out.values())
+
+
+def _first_guesses(measurements: Sequence[Measurement], workloads: list[Workload], deployment: Deployment) -> Values:
+    """Guesses a server's times. The lightest load's TPOT is about a read of the weights, and its TTFT a prompt's."""
+    model = deployment.model
     mixer = model.layers[0].mixer
-    # The lightest load's TPOT is about the time to read the weights, and its TTFT that of the prompt's tokens.
-    step_ns = 0.8e6 * min(each.measured.get("mean_tpot_ms", each.measured["mean_ttft_ms"]) for each in measurements)
-    token_ns = 0.6e6 * min(
-        each.measured["mean_ttft_ms"] / load.input_tokens.mean()
-        for each, load in zip(measurements, workloads, strict=True)
+    weights = weight_bytes(deployment, 0)
+    step_ms = min(run.measured.get("mean_tpot_ms", run.measured["mean_ttft_ms"]) for run in measurements)
+    token_ms = min(
+        run.measured["mean_ttft_ms"] / workload.input_tokens.mean()
+        for run, workload in zip(measurements, workloads, strict=True)
     )
-    guesses = {
+    step_ns = 0.8e6 * step_ms
+    token_ns = 0.6e6 * token_ms
+    return {
         "step_ns": step_ns,
         "token_ns": token_ns,
         "sample_ns": token_ns / 2,
@@ -84,50 +123,46 @@ def fit_server(
         "prefill_pair_ns": token_ns * 4 * model.num_layers * mixer.num_heads * mixer.head_dim / weights,
         "front_end_ns": 8e6,
     }
-    longest = max(int((load.input_tokens + load.output_tokens).max()) for load in workloads)
-    seqs = settings.max_num_seqs or 256
-    facts = {
+
+
+def _server_fields(settings: Settings, workloads: list[Workload], deployment: Deployment) -> Json:
+    """Returns the fields of a server's profile that are not fitted."""
+    max_len = deployment.model.max_len
+    max_num_seqs = settings.max_num_seqs or 256
+    if settings.num_blocks:
+        pool_tokens = settings.num_blocks * deployment.engine_settings.block_size
+    else:
+        # The pool is taken never to fill.
+        longest_request = max(int((workload.input_tokens + workload.output_tokens).max()) for workload in workloads)
+        pool_tokens = max_num_seqs * (max_len or longest_request)
+    return {
         "model": settings.model,
         "dtype": settings.dtype,
-        "device": device,
         **asdict(deployment.engine_settings),
         "kv_bytes_per_token": deployment.kv_bytes_per_token,
         "max_num_batched_tokens": settings.max_num_batched_tokens or 2048,
-        "max_num_seqs": seqs,
-        "model_limit": settings.max_model_len or model.max_len,
-        # Unless its size is given, the pool is taken never to fill.
-        "pool_tokens": (settings.num_blocks or 0) * deployment.engine_settings.block_size
-        or seqs * (model.max_len or longest),
+        "max_num_seqs": max_num_seqs,
+        "model_limit": settings.max_model_len or max_len,
+        "pool_tokens": pool_tokens,
     }
-    priors = {name: (guess, 1.0) for name, guess in guesses.items()}
-    priors |= {f"up_to_{size}": (1.0, 1.0) for size in _BENDS if bends}
-    return _fit(measurements, priors, partial(_server, facts), 4 if bends else 3, report)
 
 
-def fit_live_server(measurements: Sequence[Measurement], report: Reporter | None, device: str) -> DeviceProfile:
-    """A server does not tell whether it plans a step ahead, which costs a new request a step's wait. Both are tried."""
-    given = measurements[0].settings
-    ways = [given.async_scheduling] if given.async_scheduling is not None else [True, False]
-    readings = (
-        [replace(own, settings=own.settings.replace(async_scheduling=way)) for own in measurements] for way in ways
-    )
-    profiles = [fit_server(each, report, device, bends=True) for each in readings]
-    return min(profiles, key=lambda own: sum(error["median"] + error["p90"] for error in own.held_out.values()))
-
-
-def _server(facts: dict[str, Any], values: Values) -> DeviceProfile:
-    tokens = [(1, values["step_ns"] + values["token_ns"])]
-    for size in (*(own for own in _BENDS if f"up_to_{own}" in values), _LARGE_STEP):
-        rise_ns = (size - tokens[-1][0]) * values["token_ns"] * values.get(f"up_to_{size}", 1)
-        tokens.append((size, tokens[-1][1] + rise_ns))
+def _server_profile(fixed_fields: Json, values: Values) -> DeviceProfile:
+    """Returns a server's profile with these fitted values. `up_to_N` scales a token's time in steps of up to N."""
+    knots = [tokens for tokens in _KNOT_TOKENS if f"up_to_{tokens}" in values]
+    curve = [(1, values["step_ns"] + values["token_ns"])]
+    for tokens in (*knots, _LARGE_STEP_TOKENS):
+        last_tokens, last_ns = curve[-1]
+        rise_ns = (tokens - last_tokens) * values["token_ns"] * values.get(f"up_to_{tokens}", 1)
+        curve.append((tokens, last_ns + rise_ns))
     times = StepTimes(
-        tokens=tokens,
+        tokens=curve,
         sampled=[(1, values["sample_ns"])],
         context_token_ns=values["context_token_ns"],
         prefill_pair_ns=values["prefill_pair_ns"],
         front_end_ns=values["front_end_ns"],
     )
-    return DeviceProfile(**facts, times=times)
+    return DeviceProfile(**fixed_fields, times=times)
 
 
 def _fit(
@@ -137,44 +172,68 @@ def _fit(
     rounds: int,
     report: Reporter | None,
 ) -> AnyProfile:
-    stride = -(-len(measurements) // _MAX_RUNS)
-    fitted = [shortened(each) for each in measurements[::stride]]
-    groups = [(each.settings.model, each.settings.gpu) for each in fitted]
-    done, checks = count(1), list[Check]()
+    """Fits a profile, and records in it what it was fitted to and its error on held-out runs. Raises `InputError`."""
+    stride = math.ceil(len(measurements) / _MAX_RUNS)
+    fitted = [shortened(measurement) for measurement in measurements[::stride]]
+    groups = [(measurement.settings.model, measurement.settings.gpu) for measurement in fitted]
+    done = count(1)
 
     def tick() -> None:
         if report:
             report("Fitting", next(done), rounds * len(priors) + _FOLDS)
 
-    with workers(len(fitted) * len(priors) // 4 // SIMULATIONS_WORTH_A_WORKER) as pool:
-        mapper = pool.map
-        fit = Fit(fitted, groups, priors, make_profile, mapper)
+    with workers(len(fitted) * len(priors) // 4 // SIMULATIONS_PER_WORKER) as pool:
+        fit = Fit(fitted, groups, priors, make_profile, pool.map)
         if not fit.has_data:
-            cause = try_predict(fitted[0], make_profile(fit.values))
-            raise InputError(f"--from: nothing can be fitted. {cause if isinstance(cause, InputError) else ''}")
+            prediction = try_predict(fitted[0], make_profile(fit.values))
+            cause = prediction if isinstance(prediction, InputError) else ""
+            raise InputError(f"--from: nothing can be fitted. {cause}")
         for _ in range(rounds):
             fit.differentiate(tick)
             fit.improve()
             fit.improve()
-        # Run i belongs to the fold of the fitted run that stands for it.
-        folds = [index // stride % _FOLDS for index in range(len(measurements))]
-        for fold in sorted(set(folds)) if len(fitted) > 1 else ():
-            profile = make_profile(fit.without([own == fold for own in folds[::stride]]))
-            left_out = [each for each, own in zip(measurements, folds, strict=True) if own == fold]
-            predictions = mapper(partial(try_predict, profile=profile), left_out)
-            checks += [Check(each.id, each, figures) for each, figures in zip(left_out, predictions, strict=True)]
-            tick()
+        checks: list[Check] = []
+        if len(fitted) > 1:
+            checks = _cross_validate(fit, measurements, stride, make_profile, pool.map, tick)
         profile = make_profile(fit.values)
-        largest = list(mapper(partial(_largest, profile=profile), fitted))
-    facts = {
-        "fitted_to": f"{len(fitted)} measurements" + (f" of {len(measurements)}" if stride > 1 else ""),
-        "held_out": {key: sizes for key in NOISE if (sizes := error_sizes(check.error(key) for check in checks))},
-        "measured_up_to": {name: max(each[name] for each in largest) for name in largest[0]},
-    }
-    return profile.model_copy(update=facts)
+        largest = list(pool.map(partial(_largest_sizes, profile=profile), fitted))
+
+    fitted_to = f"{len(fitted)} measurements"
+    if stride > 1:
+        fitted_to += f" of {len(measurements)}"
+    errors = {key: error_sizes(check.error(key) for check in checks) for key in NOISE}
+    return profile.model_copy(
+        update={
+            "fitted_to": fitted_to,
+            "held_out": {key: sizes for key, sizes in errors.items() if sizes},
+            "measured_up_to": {name: max(sizes[name] for sizes in largest) for name in largest[0]},
+        }
+    )
 
 
-def _largest(measurement: Measurement, profile: Profile) -> dict[str, int]:
+def _cross_validate(
+    fit: Fit,
+    measurements: Sequence[Measurement],
+    stride: int,
+    make_profile: Callable[[Values], Profile],
+    mapper: Mapper,
+    tick: Callable[[], None],
+) -> list[Check]:
+    """Predicts each fold of the measurements from a fit without it. `fit` has every `stride`-th of them."""
+    # Each run belongs to the fold of the fitted run that stands for it.
+    folds = [index // stride % _FOLDS for index in range(len(measurements))]
+    checks = []
+    for held_out in sorted(set(folds)):
+        profile = make_profile(fit.without([fold == held_out for fold in folds[::stride]]))
+        runs = [run for run, fold in zip(measurements, folds, strict=True) if fold == held_out]
+        predictions = mapper(partial(try_predict, profile=profile), runs)
+        checks += [Check(run.id, run, figures) for run, figures in zip(runs, predictions, strict=True)]
+        tick()
+    return checks
+
+
+def _largest_sizes(measurement: Measurement, profile: Profile) -> dict[str, int]:
+    """Returns the largest step, batch and context in a measurement's simulation."""
     try:
         return replay(measurement, profile).largest
     except InputError:

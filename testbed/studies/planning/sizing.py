@@ -184,7 +184,7 @@ def confirm(job: SizingJob) -> SizedFleet | SizingFailure:
         probe = cell.probe(cell.scaled_to(replicas))
         rate = cell.rate if probe.source.timed else cell.rate * SIZING_MARGIN
         runs[replicas] = run_until_clear(probe, rate, budget)
-        return _holds_beyond_doubt(runs[replicas])
+        return _holds_clearly(runs[replicas])
 
     sized = fleet["replicas"]
     if "too_few" not in fleet and not holds(sized):
@@ -327,7 +327,7 @@ def _fewest_decode_replicas(cell: Cell, prefill: int, max_decode: int) -> int | 
     return fewest(suffices, start) or max_decode
 
 
-def _holds_beyond_doubt(run: ProbeResult) -> bool:
+def _holds_clearly(run: ProbeResult) -> bool:
     # A percentile too high for any run to pin down passes if it is far below its limit.
     is_far_below = all(pressure < _FAR_BELOW for pressure in run.limit_pressures)
     return run.holds and (run.clear or (is_far_below and run.summary["steady"] is True))

@@ -12,7 +12,8 @@ from testbed.results.metrics.holding import KEEPING_UP, MAX_PRESSURE, judge_run,
 from testbed.results.metrics.steadiness import GROWTH_LIMIT
 from testbed.results.report.describe import requests_sent
 from testbed.results.run_summary import RunSummary
-from testbed.studies.backends.base import Backend, RealBackend, has_fleet
+from testbed.studies.backends.base import Backend, has_fleet
+from testbed.studies.backends.real import RealBackend
 from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.runs import Reporter, Result, perform
 from testbed.studies.search.answer import SloStatistics

@@ -1,9 +1,10 @@
 """Replays recorded vLLM scheduling cases through the production scheduler."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -18,6 +19,7 @@ from pydantic import (
 from testbed.config.engine import EngineConfig
 from testbed.config.tables import as_text, read_bytes
 from testbed.errors import InputError
+from testbed.json_types import Json
 from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.kv_cache.keys import TokenKeys
@@ -26,10 +28,11 @@ from testbed.policy.preemption.lowest_priority import LowestPriority
 from testbed.policy.request import Request
 from testbed.policy.schedulers.priority import Priority
 
-Step = dict[str, Any]
+# One step's decisions, as a case file has them.
+Step = Json
 
 
-class _Config(BaseModel):
+class _RecordedConfig(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     max_num_batched_tokens: PositiveInt
@@ -44,11 +47,12 @@ class _Config(BaseModel):
     async_scheduling: bool = False
 
 
-class _Request(BaseModel):
+class _RecordedRequest(BaseModel):
     id: str
     arrival_step: NonNegativeInt
     priority: int = 0
     cache_salt: str | None = None
+    # Each pair is a first token id and a count of consecutive ids.
     prompt: list[tuple[int, PositiveInt]] = Field(min_length=1)
     output: tuple[int, PositiveInt]
 
@@ -57,8 +61,8 @@ class RecordedCase(BaseModel):
     """One line of a case file. `steps` are vLLM's decisions, if they were recorded."""
 
     name: str
-    config: _Config
-    requests: list[_Request]
+    config: _RecordedConfig
+    requests: list[_RecordedRequest]
     steps: list[Step] | None = None
 
     @model_validator(mode="after")
@@ -75,32 +79,38 @@ class RecordedCase(BaseModel):
 
 @dataclass(frozen=True)
 class Verdict:
+    """A case, and the steps that our scheduler took on it."""
+
     case: RecordedCase
     steps: list[Step]
 
     @property
     def first_difference(self) -> int | None:
         """The first step that is not as recorded. The order within a batch counts."""
-        if self.case.steps is None:
+        recorded_steps = self.case.steps
+        if recorded_steps is None:
             return None
-        for index, (ours, recorded) in enumerate(zip(self.steps, self.case.steps, strict=False)):
-            if ours != recorded or list(ours["scheduled"]) != list(recorded["scheduled"]):
+        for index, (step, recorded) in enumerate(zip(self.steps, recorded_steps, strict=False)):
+            if step != recorded or list(step["scheduled"]) != list(recorded["scheduled"]):
                 return index
-        return None if len(self.steps) == len(self.case.steps) else min(len(self.steps), len(self.case.steps))
+        if len(self.steps) == len(recorded_steps):
+            return None
+        return min(len(self.steps), len(recorded_steps))
 
 
 def read_cases(path: Path) -> list[RecordedCase]:
-    """Reads JSON Lines, gzipped or not. Raises `InputError` with the line of any fault."""
+    """Reads JSON Lines, gzipped or not. Raises `InputError` with the line of any error."""
     text = as_text(read_bytes(path, "")[0], path, "")
     cases = []
     for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
         try:
-            if line.strip():
-                cases.append(RecordedCase.model_validate_json(line))
+            cases.append(RecordedCase.model_validate_json(line))
         except ValidationError as error:
-            fault = error.errors()[0]
-            where = ".".join(map(str, fault["loc"])) or "not a scheduling case"
-            raise InputError(f"{path}, line {number}: {where}: {fault['msg']}") from error
+            detail = error.errors()[0]
+            where = ".".join(map(str, detail["loc"])) or "not a scheduling case"
+            raise InputError(f"{path}, line {number}: {where}: {detail['msg']}") from error
     if not cases:
         raise InputError(f"{path}: it holds no cases. Each line should be one JSON object.")
     return cases
@@ -113,32 +123,42 @@ def replay(case: RecordedCase, policies: Policies | None = None) -> Verdict:
 
 
 def _steps(case: RecordedCase, policies: Policies) -> Iterator[Step]:
+    """Yields each step's decisions, in the form in which vLLM's are recorded."""
     config = EngineConfig(**case.config.model_dump(exclude={"policy"}))
     scheduler = Scheduler(config, policies, physical=True)
-    specs = case.requests
-    tokens = [[first + i for first, count in spec.prompt for i in range(count)] for spec in specs]
-    prompt_lengths = [len(prompt) for prompt in tokens]
-    # A key never covers a token that has not come in, so the whole output can be there from the start.
-    for sequence, spec in zip(tokens, specs, strict=True):
-        sequence += range(spec.output[0], spec.output[0] + min(spec.output[1], config.max_model_len))
-    unborn = sorted(range(len(specs)), key=lambda index: (specs[index].arrival_step, index), reverse=True)
-    previous: SchedulerOutput | None = None
-    turn = 0
-    while unborn or scheduler.has_work:
-        while unborn and specs[unborn[-1]].arrival_step <= turn:
-            index = unborn.pop()
-            spec = specs[index]
-            keys = TokenKeys(tokens[index], spec.cache_salt)
-            scheduler.add(Request(index, prompt_lengths[index], spec.output[1], keys, spec.priority), turn)
-        plan = scheduler.schedule(turn)
-        scheduled = {specs[chunk.request.id].id: chunk.tokens for chunk in scheduler.batch(plan)}
-        due, previous = (previous, plan) if config.async_scheduling else (plan, None)
-        finished = scheduler.update_from_output(due, ModelRunnerOutput(), turn) if due and due.tokens else []
+    recorded = case.requests
+    arrivals = deque(sorted(range(len(recorded)), key=lambda index: recorded[index].arrival_step))
+    in_flight: SchedulerOutput | None = None
+    step = 0
+    while arrivals or scheduler.has_work:
+        while arrivals and recorded[arrivals[0]].arrival_step <= step:
+            index = arrivals.popleft()
+            scheduler.add(_new_request(index, recorded[index], config.max_model_len), step)
+        plan = scheduler.schedule(step)
+        scheduled = {recorded[chunk.request.id].id: chunk.tokens for chunk in scheduler.batch(plan)}
+        executed: SchedulerOutput | None = plan
+        if config.async_scheduling:
+            # A step's output comes in once the next one has been scheduled.
+            executed = in_flight
+            in_flight = plan
+        finished: Sequence[Request] = ()
+        if executed and executed.tokens:
+            finished = scheduler.update_from_output(executed, ModelRunnerOutput(), step)
         yield {
             "scheduled": scheduled,
-            "preempted": [specs[request.id].id for request in plan.preempted],
-            "cached": {specs[chunk.request.id].id: chunk.start for chunk in plan.admitted},
-            "finished": [specs[request.id].id for request in finished],
+            "preempted": [recorded[request.id].id for request in plan.preempted],
+            "cached": {recorded[chunk.request.id].id: chunk.start for chunk in plan.admitted},
+            "finished": [recorded[request.id].id for request in finished],
             "free_blocks": scheduler.pool.free,
         }
-        turn += 1
+        step += 1
+
+
+def _new_request(index: int, recorded: _RecordedRequest, max_model_len: int) -> Request:
+    prompt: list[int] = []
+    for first_token, count in recorded.prompt:
+        prompt += range(first_token, first_token + count)
+    first_token, output_len = recorded.output
+    # A key never covers a token that has not come in, so the whole output can be there from the start.
+    tokens = [*prompt, *range(first_token, first_token + min(output_len, max_model_len))]
+    return Request(index, len(prompt), output_len, TokenKeys(tokens, recorded.cache_salt), recorded.priority)

@@ -10,39 +10,44 @@ import numpy as np
 from testbed.cost.profile import Profile
 from testbed.errors import InputError
 from testbed.interop.importers.measurements import Measurement
-from testbed.studies.calibration.fitting import SIMULATIONS_WORTH_A_WORKER, try_predict
+from testbed.studies.calibration.fitting import SIMULATIONS_PER_WORKER, try_predict
 from testbed.studies.calibration.prediction import Figures
 from testbed.studies.search.workers import workers
 
 
 @dataclass(frozen=True)
 class Check:
+    """A measured run beside its prediction. `measurement` is None for a row that could not be read."""
+
     id: str
     measurement: Measurement | None
     predicted: Figures | InputError
 
     def error(self, key: str) -> float | None:
-        """By what share the prediction is above the measurement, if there are both."""
+        """Returns the share by which the prediction is above the measurement, if there are both."""
         if self.measurement is None or isinstance(self.predicted, InputError):
             return None
-        predicted, measured = self.predicted.get(key), self.measurement.measured.get(key)
-        return predicted / measured - 1 if predicted and measured else None
+        predicted = self.predicted.get(key)
+        measured = self.measurement.measured.get(key)
+        if not (predicted and measured):
+            return None
+        return predicted / measured - 1
 
     def as_json(self) -> dict[str, Any]:
         if isinstance(self.predicted, InputError) or self.measurement is None:
             return {"id": self.id, "error": str(self.predicted)}
-        measured, warnings = self.measurement.measured, list(self.measurement.warnings)
-        return {"id": self.id, **self.predicted, "measured": measured, "warnings": warnings}
+        warnings = list(self.measurement.warnings)
+        return {"id": self.id, **self.predicted, "measured": self.measurement.measured, "warnings": warnings}
 
 
 def check_rows(rows: Sequence[tuple[str, Measurement | InputError]], profile: Profile | None) -> Iterator[Check]:
-    """One for each row, in order. A row that cannot be simulated holds the reason.
+    """Yields a check of each row, in order. A row that cannot be simulated holds the reason.
 
     Raises `InputError` after the last row if none could be simulated.
     """
     usable = [row for _, row in rows if isinstance(row, Measurement)]
     failures: list[Check] = []
-    with workers(len(usable) // SIMULATIONS_WORTH_A_WORKER) as pool:
+    with workers(len(usable) // SIMULATIONS_PER_WORKER) as pool:
         predictions = pool.map(partial(try_predict, profile=profile), usable)
         for name, row in rows:
             check = Check(name, row, next(predictions)) if isinstance(row, Measurement) else Check(name, None, row)
@@ -54,7 +59,7 @@ def check_rows(rows: Sequence[tuple[str, Measurement | InputError]], profile: Pr
 
 
 def error_sizes(errors: Iterable[float | None]) -> dict[str, float] | None:
-    """The `count` of relative errors, the `median` and `p90` of their size, and their median with sign, `bias`."""
+    """Returns the `count` of relative errors, the `median` and `p90` of their size, and their signed median, `bias`."""
     known = np.array([error for error in errors if error is not None])
     if not len(known):
         return None
@@ -63,8 +68,10 @@ def error_sizes(errors: Iterable[float | None]) -> dict[str, float] | None:
 
 
 def grouped(checks: Iterable[Check], *labels: str) -> dict[tuple[str, ...], list[Check]]:
+    """Groups checks by their measurements' values of `labels`."""
     groups: dict[tuple[str, ...], list[Check]] = {}
     for check in checks:
         if check.measurement:
-            groups.setdefault(tuple(check.measurement.labels[label] for label in labels), []).append(check)
+            key = tuple(check.measurement.labels[label] for label in labels)
+            groups.setdefault(key, []).append(check)
     return dict(sorted(groups.items()))
