@@ -10,7 +10,7 @@ from testbed.cost.work import Work
 from testbed.dashboards.step_times import StepTimes, split_steps
 from testbed.json_types import Json
 from testbed.results.run import Run
-from testbed.results.steps import COLUMNS, stretch_ns
+from testbed.results.steps import COLUMNS, span_duration_ns
 from testbed.results.storage.store import read_columns
 from testbed.results.storage.tables import OUTLINE
 from testbed.results.table import Table
@@ -65,7 +65,7 @@ class RunRecords:
         self.requests = read_columns(run, "requests", *_REQUEST_COLUMNS)
         self.steps = _read_steps(run)
         # How long each row of steps took.
-        self.busy_ns = stretch_ns(self.steps["steps"], self.steps["duration_ns"], self.steps["growth_ns"])
+        self.busy_ns = span_duration_ns(self.steps["steps"], self.steps["duration_ns"], self.steps["growth_ns"])
         self.end_ns = int(max(self.requests["finish_ns"].max(), 1))
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 
 from testbed.policy.core.fast_forward import fast_forward, next_decode_span
 from testbed.policy.core.output import DecodeSpan
-from testbed.results.steps import stretch_ns
+from testbed.results.steps import span_duration_ns
 from testbed.sim.engines import SimulatedEngine
 
 
@@ -53,7 +53,7 @@ class SingleRankEngine(SimulatedEngine):
                     self._next_span = span, ramp
                     start_ns = self._ends_ns[-1] if self._ends_ns else self.turn_start_ns
                     steps = min(span.turns, max_steps) - len(self._ends_ns)
-                    return start_ns + stretch_ns(steps, duration_ns, growth_ns)
+                    return start_ns + span_duration_ns(steps, duration_ns, growth_ns)
             self._plan(self.turn_start_ns)
         return self._ends_ns[0] if self._ends_ns else None
 
@@ -96,15 +96,15 @@ class SingleRankEngine(SimulatedEngine):
         if not turns:
             return now_ns
         fast_forward(self._scheduler, turns)
-        self._steps.add_stretch(span, start_ns, turns, duration_ns, growth_ns, self._scheduler.load)
-        now_ns = start_ns + stretch_ns(turns - num_in_flight, duration_ns, growth_ns)
+        self._steps.add_span(span, start_ns, turns, duration_ns, growth_ns, self._scheduler.load)
+        now_ns = start_ns + span_duration_ns(turns - num_in_flight, duration_ns, growth_ns)
         if num_in_flight:
             ends_ns[0] = now_ns + duration_ns + (turns - 1) * growth_ns
         return now_ns
 
 
 def _steps_within(time_ns: int, duration_ns: int, growth_ns: int) -> int:
-    """Returns how many steps of a ramp fit in a time: the root of `stretch_ns`, rounded down exactly."""
+    """Returns how many steps of a ramp fit in a time: the root of `span_duration_ns`, rounded down exactly."""
     if not growth_ns:
         return time_ns // duration_ns
     linear = 2 * duration_ns - growth_ns

@@ -9,7 +9,7 @@ from testbed.dashboards.figures.over_time import Array, peaks
 from testbed.dashboards.figures.plot import BLUE, GREY, ORANGE, Panel, Plot, axis, category_axis, log_axis
 from testbed.dashboards.run_records import RunRecords
 from testbed.json_types import Json
-from testbed.results.steps import single_steps, stretch_ns
+from testbed.results.steps import single_steps, span_duration_ns
 from testbed.results.storage.store import read_steps_around
 from testbed.results.table import Table
 
@@ -114,7 +114,7 @@ def _add_steps(panel: Panel, bars: _StepBars) -> None:
 def _step_bars(records: RunRecords, replica: int, from_ns: int, to_ns: int) -> _StepBars:
     """Returns a bar for each step, or if they are too many, for the largest in each bin of time."""
     nearby = read_steps_around(records.run, replica, from_ns, to_ns)
-    ends_ns = nearby["start_ns"] + stretch_ns(nearby["steps"], nearby["duration_ns"], nearby["growth_ns"])
+    ends_ns = nearby["start_ns"] + span_duration_ns(nearby["steps"], nearby["duration_ns"], nearby["growth_ns"])
     rows = np.flatnonzero((nearby["replica"] == replica) & (nearby["start_ns"] < to_ns) & (ends_ns >= from_ns))
     steps = {name: column[rows] for name, column in nearby.items()}
     steps["all_tokens"] = steps["prefill_tokens"] + steps["decode_tokens"]

@@ -32,7 +32,7 @@ _BYTES_PER_PACK = 1 << 17
 _pack_row = struct.Struct(f"{len(COLUMNS)}q").pack
 
 
-def stretch_ns(steps: IntOrArray, duration_ns: IntOrArray, growth_ns: IntOrArray) -> IntOrArray:
+def span_duration_ns(steps: IntOrArray, duration_ns: IntOrArray, growth_ns: IntOrArray) -> IntOrArray:
     """Returns how long `steps` steps take, if each is `growth_ns` longer than the one before."""
     return steps * duration_ns + steps * (steps - 1) // 2 * growth_ns
 
@@ -61,7 +61,7 @@ class StepLog:
         if len(self._rows) > _BYTES_PER_PACK:
             self._pack()
 
-    def add_stretch(
+    def add_span(
         self, span: DecodeSpan, start_ns: int, steps: int, duration_ns: int, growth_ns: int, load: tuple[int, ...]
     ) -> None:
         self._rows += _pack_row(
@@ -101,7 +101,7 @@ def single_steps(table: Table) -> Table:
     steps_before = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     return single | {
         "first_step": single["first_step"] + steps_before,
-        "start_ns": single["start_ns"] + stretch_ns(steps_before, single["duration_ns"], single["growth_ns"]),
+        "start_ns": single["start_ns"] + span_duration_ns(steps_before, single["duration_ns"], single["growth_ns"]),
         "steps": np.ones_like(steps_before),
         "duration_ns": single["duration_ns"] + steps_before * single["growth_ns"],
         "decode_context": single["decode_context"] + steps_before * single["decode_tokens"],

@@ -39,7 +39,7 @@ def test_gaps_from_streaks_equal_gaps_from_token_times(seed):
     for _ in range(12):
         now += rng.choice([0, 0, 5 * MS])
         steps, duration, growth = rng.randint(1, 8), rng.randint(MS, 9 * MS), rng.randint(0, MS)
-        log.add_stretch(DecodeSpan(steps, 1, 1, (0, 0)), now, steps, duration, growth, (0, 0, 0, 0))
+        log.add_span(DecodeSpan(steps, 1, 1, (0, 0)), now, steps, duration, growth, (0, 0, 0, 0))
         ends += [now := now + duration + i * growth for i in range(steps)]
     cuts = [sorted(rng.sample(range(len(ends)), 2 * rng.randint(1, 3))) for _ in range(10)]
     streaks = [[(a, rng.choice([a, b])) for a, b in zip(cut[::2], cut[1::2], strict=True)] for cut in cuts]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.results.steps import stretch_ns
+from testbed.results.steps import span_duration_ns
 from testbed.results.table import Table
 
 # A run with more rows of steps than this has an outline.
@@ -26,7 +26,7 @@ def outline(all_steps: Table, rows: slice, end_ns: int) -> Table:
     The new column `weight` is how many rows one stands for in a sum, which is none unless it is in the sample.
     """
     steps = {name: column[rows].astype(np.int64) for name, column in all_steps.items()}
-    busy_ns = stretch_ns(steps["steps"], steps["duration_ns"], steps["growth_ns"])
+    busy_ns = span_duration_ns(steps["steps"], steps["duration_ns"], steps["growth_ns"])
     rows_per_sample = len(all_steps["steps"]) / _SAMPLED_ROWS
     sampled = np.random.default_rng(rows.start).random(len(busy_ns)) * rows_per_sample < 1
     steps["weight"] = np.where(sampled, rows_per_sample, 0.0)

@@ -7,7 +7,7 @@ from typing import TextIO
 from testbed.errors import InputError
 from testbed.json_types import Json
 from testbed.results.run import Run
-from testbed.results.steps import COLUMNS, single_steps, stretch_ns
+from testbed.results.steps import COLUMNS, single_steps, span_duration_ns
 from testbed.results.storage.store import read_columns
 from testbed.results.table import Table
 
@@ -61,7 +61,7 @@ def _slice_event(row: dict[str, int], pipeline_stages: int) -> Json:
         "name": " + ".join(phases),
         # Slices of one thread must not overlap, so a pipeline has a thread for each step in flight.
         "tid": 1_000_000 * (row["replica"] + 1) + row["first_step"] % pipeline_stages,
-        "dur": stretch_ns(row["steps"], row["duration_ns"], row["growth_ns"]) / 1e3,
+        "dur": span_duration_ns(row["steps"], row["duration_ns"], row["growth_ns"]) / 1e3,
         "args": {key: row[key] for key in ("first_step", "steps", "prefill_tokens", "decode_tokens")},
     }
 

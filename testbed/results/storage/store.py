@@ -19,7 +19,7 @@ from testbed.errors import InputError
 from testbed.json_types import Json
 from testbed.results.records import Records
 from testbed.results.run import Run
-from testbed.results.steps import stretch_ns
+from testbed.results.steps import span_duration_ns
 from testbed.results.storage.tables import OUTLINE, arrow_table, tables_of
 from testbed.results.table import Table
 
@@ -136,7 +136,9 @@ def read_steps_around(run: Run, replica: int, from_ns: int, to_ns: int) -> Table
         statistics = {column.path_in_schema: column.statistics for column in columns}
         replicas = statistics["replica"]
         starts_ns = statistics["start_ns"]
-        longest_ns = stretch_ns(statistics["steps"].max, statistics["duration_ns"].max, statistics["growth_ns"].max)
+        longest_ns = span_duration_ns(
+            statistics["steps"].max, statistics["duration_ns"].max, statistics["growth_ns"].max
+        )
         overlaps = starts_ns.min < to_ns and starts_ns.max + longest_ns >= from_ns
         return bool(replicas.min <= replica <= replicas.max and overlaps)
 
