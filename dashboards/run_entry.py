@@ -13,7 +13,7 @@ from testbed.config.slo import Slo, parse_slos
 from testbed.json_types import Json
 from testbed.results.metrics.comparison import setup_of
 from testbed.results.metrics.holding import holds, slo_name
-from testbed.results.report.describe import describe_devices, describe_load, requests_sent
+from testbed.results.report.describe import describe_backend, describe_devices, describe_load, requests_sent
 from testbed.results.report.text import number, yes_no
 from testbed.results.run import Run
 from testbed.results.run_summary import figure_of
@@ -99,7 +99,7 @@ def _is_closed_loop(run: Run) -> bool:
 
 
 def _title(run: Run) -> str:
-    traits = ["simulated" if run.backend == "sim" else "measured"]
+    traits = [describe_backend(run)]
     if _is_closed_loop(run):
         traits.append("closed loop")
     if run.summary["partial"]:

@@ -167,7 +167,7 @@ def _open(folder: _Folder, name: str) -> _Opened:
 def _open_run(name: str, folder: Path) -> RunEntry:
     """Opens a run, and checks all that the first page relies on, so that no damaged run can take that page down."""
     run = load_run(folder)
-    written_ns = [_check_parquet(folder / file) for file in _TABLE_FILES][-1]
+    written_ns = max(_check_parquet(folder / file) for file in _TABLE_FILES)
     try:
         _LISTED_SUMMARY.model_validate(run.info["summary"], strict=True)
     except ValidationError as error:

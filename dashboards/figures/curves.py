@@ -10,7 +10,7 @@ from testbed.config.units import NS_PER_MS
 from testbed.dashboards.curves import Curve, CurvePoint
 from testbed.dashboards.figures.plot import (
     GREY,
-    SIMULATED_DASH,
+    RUN_DASHES,
     Panel,
     Plot,
     axis,
@@ -19,11 +19,14 @@ from testbed.dashboards.figures.plot import (
     safe_label,
     translucent,
 )
+from testbed.results.metrics.comparison import FIGURE_TITLES
 from testbed.results.report.text import METRIC_TITLES, number
 from testbed.results.storage.stored import Estimate
 
 THROUGHPUTS = {"request_throughput": "requests/s", "output_throughput": "output tokens/s"}
 _LABEL_COLUMNS = 130
+# By whether a run is simulated.
+_SHAPES = {True: "circle", False: "square"}
 # By whether a point is steady.
 _SYMBOL_SUFFIXES = {True: "", False: "-open", None: "-open-dot"}
 _STEADY_TEXT = {True: "steady", False: "not steady", None: "not shown to be steady"}
@@ -46,7 +49,7 @@ def curves_plot(curves: Sequence[LabelledCurve], statistic: str, metric: str, th
     """Plots latency and goodput side by side. Throughput takes the place of goodput if no run has an SLO."""
     limits_ms = _limits_ms(curves, statistic, metric)
     has_slos = any(curve.newest.run.summary["slo_met"] is not None for _, curve, _ in curves)
-    rate_key, rate_title = ("request_goodput", "Goodput") if has_slos else ("request_throughput", "Throughput")
+    rate_key = "request_goodput" if has_slos else "request_throughput"
     latency_title = "end-to-end latency" if metric == "e2e" else METRIC_TITLES[metric]
     latencies_ms = [latency.value for labelled in curves for latency in labelled.latencies]
 
@@ -55,7 +58,7 @@ def curves_plot(curves: Sequence[LabelledCurve], statistic: str, metric: str, th
         axis(f"Throughput ({THROUGHPUTS[throughput]})"),
         log_axis(f"{statistic} {latency_title} (ms)", [*limits_ms.values(), *latencies_ms]),
     )
-    right = plot.panel(axis("Offered load (requests/s)"), axis(f"{rate_title} (requests/s)"))
+    right = plot.panel(axis("Offered load (requests/s)"), axis(FIGURE_TITLES[rate_key]))
     for index, labelled in enumerate(curves):
         points = labelled.curve.points
         latencies = [
@@ -86,15 +89,19 @@ def _add_curve(panel: Panel, labelled: LabelledCurve, placed: Sequence[_PlacedPo
     placed = [place for place in placed if place.x is not None and place.y.value is not None]
     _add_band(panel, placed, colour, curve.newest.curve_id)
 
-    shape, dash = ("circle", SIMULATED_DASH) if curve.newest.run.backend == "sim" else ("square", "solid")
+    is_simulated = curve.newest.run.backend == "sim"
+    shape = _SHAPES[is_simulated]
     capacity_shape = "star" if curve.bounds.fails_at else "triangle-right"
     symbols = []
     sizes = []
     for point, _, _ in placed:
-        point_shape, size = (capacity_shape, 15) if point is curve.capacity else (shape, 8)
-        symbols.append(point_shape + _SYMBOL_SUFFIXES[point.steady])
-        sizes.append(size)
-    line = {"color": colour, "dash": dash, "width": 2}
+        if point is curve.capacity:
+            symbols.append(capacity_shape + _SYMBOL_SUFFIXES[point.steady])
+            sizes.append(15)
+        else:
+            symbols.append(shape + _SYMBOL_SUFFIXES[point.steady])
+            sizes.append(8)
+    line = {"color": colour, "dash": RUN_DASHES[is_simulated], "width": 2}
     style = {"mode": "lines+markers", "line": line, "legendgroup": curve.newest.curve_id}
     marker = {"color": colour, "size": 8, "line": {"width": 1.5, "color": colour}}
     # The curve's own entry in the legend would show its first point's symbol.

@@ -12,7 +12,7 @@ from testbed.config.units import NS_PER_MS
 from testbed.dashboards.figures.plot import (
     GREY,
     ORANGE,
-    SIMULATED_DASH,
+    RUN_DASHES,
     Panel,
     Plot,
     axis,
@@ -44,14 +44,12 @@ def distributions_plot(runs: Mapping[str, Run]) -> Plot:
         distributions = {name: distribution_of(run, metric) for name, run in runs.items()}
         panel = plot.panel(_percentile_axis(max(map(len, distributions.values()))), axis(f"{title} (ms)"))
         for index, (name, run) in enumerate(runs.items()):
-            dash = SIMULATED_DASH if len(runs) > 1 and run.backend == "sim" else "solid"
-            _add_distribution(
-                panel,
-                distributions[name],
-                line={"color": nth_colour(index), "dash": dash},
-                name=safe_label(name) if len(runs) > 1 else None,
-                meta=metric,
-            )
+            line = {"color": nth_colour(index), "dash": "solid"}
+            legend_name = None
+            if len(runs) > 1:
+                line["dash"] = RUN_DASHES[run.backend == "sim"]
+                legend_name = safe_label(name)
+            _add_distribution(panel, distributions[name], line=line, name=legend_name, meta=metric)
         for name, slo in slos.items():
             if slo.metric == metric:
                 panel.add_horizontal_line(slo.limit_ns / NS_PER_MS, f"SLO {name}")

@@ -19,8 +19,8 @@ SKY = "#56B4E9"
 GREY = "#8C8C8C"
 COLOURS = (BLUE, RED, GREEN, PINK, ORANGE, SKY, GREY)
 DASHES = ("dot", "solid", "8px,3px,2px,3px", "12px,4px")
-# The line of a simulated run, beside the solid one of a measured run.
-SIMULATED_DASH = "6px,4px"
+# By whether a run is simulated.
+RUN_DASHES = {True: "6px,4px", False: "solid"}
 _LEGEND_LINE_PX = 20
 _AXIS = {"gridcolor": "rgba(140,140,140,0.18)", "linecolor": GREY, "zeroline": False, "automargin": True}
 

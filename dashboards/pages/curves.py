@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from dash import dcc, html
 
-from testbed.config.slo import Slo, parse_statistic
+from testbed.config.slo import parse_statistic
 from testbed.dashboards import ui
 from testbed.dashboards.curves import Curve, curves_of, labels_of
 from testbed.dashboards.figures.curves import THROUGHPUTS, LabelledCurve, curves_plot
@@ -49,9 +49,9 @@ def chart(curves: Sequence[Curve], view: View, picker: Component = None, earlier
     Unless the URL says otherwise, it shows the latency that the newest SLO limits.
     """
     errors: list[str] = []
-    slo = _newest_slo(curves)
-    metric = view.choice("metric", METRIC_TITLES, slo.metric if slo else "e2e")
-    statistic = _chosen_statistic(view, slo.statistic if slo else "p99", errors)
+    default_statistic, default_metric = _default_latency(curves)
+    metric = view.choice("metric", METRIC_TITLES, default_metric)
+    statistic = _chosen_statistic(view, default_statistic, errors)
     throughput = view.choice("throughput", THROUGHPUTS, "request_throughput")
     labelled = []
     for index, (label, curve) in enumerate(zip(labels_of(curves), curves, strict=True)):
@@ -118,11 +118,13 @@ def _runs_section(contents: Contents, labels: Mapping[str, str], view: View) -> 
     return ui.section(f"All runs ({len(rows):,})", ui.table("runs", sheet, view, links))
 
 
-def _newest_slo(oldest_first: Sequence[Curve]) -> Slo | None:
+def _default_latency(oldest_first: Sequence[Curve]) -> tuple[str, str]:
+    """Returns the statistic and the metric of the newest SLO, or else the p99 of e2e."""
     for curve in reversed(oldest_first):
         if curve.newest.slos:
-            return next(iter(curve.newest.slos.values()))
-    return None
+            slo, *_ = curve.newest.slos.values()
+            return slo.statistic, slo.metric
+    return "p99", "e2e"
 
 
 def _chosen_statistic(view: View, default: str, errors: list[str]) -> str:

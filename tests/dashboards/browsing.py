@@ -14,7 +14,8 @@ def drawn(page, figure):
 
 
 def traces(page, figure, **wanted):
-    return [own for own in drawn(page, figure)["data"] if all(own.get(key) == value for key, value in wanted.items())]
+    data = drawn(page, figure)["data"]
+    return [trace for trace in data if all(trace.get(key) == value for key, value in wanted.items())]
 
 
 def choose(page, name, label):
@@ -29,5 +30,5 @@ def downloaded(page, link):
         return list(csv.DictReader(file))
 
 
-def close(ours, theirs):
-    return np.shape(ours) == np.shape(theirs) and np.allclose(ours, theirs, rtol=1e-9)
+def close(actual, expected):
+    return np.shape(actual) == np.shape(expected) and np.allclose(actual, expected, rtol=1e-9)

@@ -26,16 +26,16 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails the test on any console error, and on any request that is not for our own server or file."""
-    faults = []
+    errors = []
     with browser.new_context(viewport={"width": 1366, "height": 900}) as context:
         page = context.new_page()
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        ours = ("http://127.0.0.1:", "file:", "data:", "blob:")
-        page.on("request", lambda request: request.url.startswith(ours) or faults.append(request.url))
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        local = ("http://127.0.0.1:", "file:", "data:", "blob:")
+        page.on("request", lambda request: request.url.startswith(local) or errors.append(request.url))
         yield page
         assert page.evaluate("window.hacked") is None
-        assert faults == []
+        assert errors == []
 
 
 @pytest.fixture(scope="session")

@@ -48,7 +48,7 @@ def test_a_point_is_the_mean_of_its_longest_runs_with_each_seed_once():
     runs = simulate(request_rate=20, num_prompts=200, repeats=3)
     simulate(request_rate=20, num_prompts=[200, 50])
     ((point,),) = (curve.points for curve in stored_curves())
-    values = [own.summary["mean_e2el_ms"] for own in runs]
+    values = [repeat.summary["mean_e2el_ms"] for repeat in runs]
     bounds = stats.t.interval(0.95, 2, np.mean(values), stats.sem(values))
     assert tuple(point.latency("mean", "e2e")) == pytest.approx((np.mean(values), *bounds))
 
@@ -95,9 +95,9 @@ def test_a_stored_capacity_search_has_the_same_bounds_on_its_curve():
 @pytest.mark.parametrize("metric", ["ttft", "tpot", "itl", "e2e"])
 def test_a_percentile_read_from_the_tables_is_of_the_requests_in_the_summary(metric):
     stored = simulate(request_rate=40, num_prompts=1500, trim=True)
-    ours, theirs = (statistic_of(stored, name, metric) for name in ("p90.0", "p90"))
-    assert ours.value == pytest.approx(theirs.value)
-    assert metric == "itl" or tuple(ours) == pytest.approx(tuple(theirs), rel=0.02)
+    from_tables, from_summary = (statistic_of(stored, name, metric) for name in ("p90.0", "p90"))
+    assert from_tables.value == pytest.approx(from_summary.value)
+    assert metric == "itl" or tuple(from_tables) == pytest.approx(tuple(from_summary), rel=0.02)
 
 
 @given(st.lists(st.tuples(st.integers(0, 63), st.integers(0, 63), st.integers(0, 2), st.integers(1, 9)), min_size=1))
@@ -151,7 +151,7 @@ def test_a_lone_decode_reads_each_weight_once_for_two_operations():
 )
 def test_no_step_is_above_the_roof_and_the_best_are_near_it(deployment):
     *steps, roof = roofline_plot(RunRecords(simulate(request_rate=5, num_prompts=30, **deployment))).traces
-    shares = np.concatenate([np.array(own["y"]) / np.interp(own["x"], roof["x"], roof["y"]) for own in steps])
+    shares = np.concatenate([np.array(trace["y"]) / np.interp(trace["x"], roof["x"], roof["y"]) for trace in steps])
     assert 0.3 < shares.max() < 1
 
 
@@ -178,9 +178,9 @@ def test_any_key_lost_or_spoilt_leaves_the_first_page_standing():
     listed = 0
     for section in ("summary", "config", "hardware"):
         for key in whole.info[section]:
-            for own in ({}, {key: None}, {key: [{}]}):
+            for change in ({}, {key: None}, {key: [{}]}):
                 rest = {name: value for name, value in whole.info[section].items() if name != key}
-                file.write_text(json.dumps(whole.info | {"created": "9", section: rest | own}))
+                file.write_text(json.dumps(whole.info | {"created": "9", section: rest | change}))
                 contents = RunIndex(Path("runs")).contents()
                 assert whole.path.name in contents.runs
                 assert curves.draw(contents, View())
@@ -194,7 +194,7 @@ def test_a_file_name_stays_text_in_the_legend(tmp_path):
     figure = next(
         part for part in curves.chart(stored_curves(), View()) if part is not None and "figure" in part.className
     ).children.figure
-    assert any("&lt;b&gt;x" in own.get("name", "") for own in figure["data"])
+    assert any("&lt;b&gt;x" in trace.get("name", "") for trace in figure["data"])
 
 
 def test_no_figure_holds_a_folders_name_as_markup():
@@ -207,7 +207,7 @@ def test_no_figure_holds_a_folders_name_as_markup():
 
 def test_a_sweep_on_the_terminal_ends_with_its_points_on_either_side_of_the_slo(capsys):
     out = run_cli(capsys, "sim", "--request-rate", "5,30,100", "--slo", "p99_ttft<1s").out
-    above, below = ("".join(line.partition("|")[2] for line in own.splitlines()) for own in out.split("-- SLO"))
+    above, below = ("".join(line.partition("|")[2] for line in half.splitlines()) for half in out.split("-- SLO"))
     assert (above.count("o"), below.count("o")) == (1, 2)
     assert "|" not in run_cli(capsys, "sim", "--request-rate", "5").out
 
@@ -223,7 +223,7 @@ def test_an_outline_draws_the_same_as_all_the_steps(monkeypatch, rate):
     whole = RunRecords(run)
     assert len(few.busy_ns) < 0.6 * len(whole.busy_ns)
     assert few.steps["weight"].sum() == pytest.approx(len(whole.busy_ns), rel=0.1)
-    np.testing.assert_equal(*(over_time._series(own) for own in (few, whole)))
+    np.testing.assert_equal(*(over_time._series(records) for records in (few, whole)))
     assert re.sub(r"[0-9.]+", "", find_bottleneck(few).explanation) == re.sub(
         r"[0-9.]+", "", find_bottleneck(whole).explanation
     )

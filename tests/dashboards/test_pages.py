@@ -27,7 +27,7 @@ def site(serving, stored):
 
 
 def curve_of(page, run):
-    return [own for own in traces(page, "curves", meta="curve") if run.path.name in own["customdata"]]
+    return [trace for trace in traces(page, "curves", meta="curve") if run.path.name in trace["customdata"]]
 
 
 def test_curves_show_the_stored_figures_and_the_url_holds_the_view(page, site, stored):
@@ -71,24 +71,24 @@ def test_a_run_is_drawn_from_its_tables(page, site, stored):
     expect(page.locator(".finding")).to_contain_text("KV cache of 1,500 blocks is full")
     (tail,) = traces(page, "distributions", meta="e2e")
     assert close([tail["y"][at] for at in (0, 30, 60, -1)], requests.e2e_ms.quantile([0, 0.9, 0.99, 1]))
-    queueing, prefill = (own["x"][0] for own in traces(page, "ttft"))
+    queueing, prefill = (trace["x"][0] for trace in traces(page, "ttft"))
     assert close(queueing, (requests.admitted_ns - requests.due_ns).mean() / 1e6)
     assert close(queueing + prefill, run.summary["mean_ttft_ms"])
-    for replica, own in steps.groupby("replica"):
+    for replica, replica_steps in steps.groupby("replica"):
         waiting, batch, kv, hits, preemptions = (t["y"] for t in traces(page, "over-time", name=f"Replica {replica}"))
-        assert (max(waiting), max(batch)) == (own.waiting.max(), own.running.max())
-        assert close(max(kv), own.used_blocks.max() / 15)
+        assert (max(waiting), max(batch)) == (replica_steps.waiting.max(), replica_steps.running.max())
+        assert close(max(kv), replica_steps.used_blocks.max() / 15)
         assert preemptions[-1] == requests.preemptions[requests.replica == replica].sum() > 0
         assert 0 < max(filter(None, hits)) <= 100
     (roof,) = traces(page, "roofline", meta="roof")
     assert close([roof["x"][1], roof["y"][1]], [989 / 3.35, 989])
-    for own in traces(page, "roofline", meta="steps"):
-        assert np.all(np.array(own["y"]) < np.minimum(989, 3.35 * np.array(own["x"])))
+    for trace in traces(page, "roofline", meta="steps"):
+        assert np.all(np.array(trace["y"]) < np.minimum(989, 3.35 * np.array(trace["x"])))
 
     bars = traces(page, "timeline", meta="requests")
     shown = requests.iloc[[int(name[1:]) for name in bars[0]["y"]]]
     assert requests.ttft_ms.idxmax() in shown.id
-    assert close(np.sum([own["x"] for own in bars], axis=0), shown.e2e_ms / 1e3)
+    assert close(np.sum([trace["x"] for trace in bars], axis=0), shown.e2e_ms / 1e3)
     page.locator(".figure.over-time .nsewdrag").first.click(position={"x": 3, "y": 30}, force=True)
     page.wait_for_url("**at=*")
     expect(page.locator("main")).not_to_contain_text("longest TTFT")
@@ -121,10 +121,10 @@ def test_a_study_and_a_plan_show_their_answers(page, site, stored):
     page.goto(f"{site}/tuning?id=studies/{stored.tuning.path.name}")
     (trials,) = traces(page, "landscape", name="Capacity found")
     assert dict(zip(trials["x"], trials["y"], strict=True)) == {
-        str(own["config"]["max_num_seqs"]): own["request_goodput"] for own in summary["trials"]
+        str(trial["config"]["max_num_seqs"]): trial["request_goodput"] for trial in summary["trials"]
     }
     (front,) = traces(page, "pareto", name="Pareto front")
-    assert sorted(front["y"]) == sorted(own["objectives"]["goodput"] for own in summary["pareto"])
+    assert sorted(front["y"]) == sorted(trial["objectives"]["goodput"] for trial in summary["pareto"])
     commands = [summary["vllm_command"], f"testbed sim --config {summary['config_file']}"]
     expect(page.locator(".command code")).to_have_text(commands)
 
@@ -179,7 +179,7 @@ def test_an_empty_folder_offers_a_curve_and_the_form_changes_it(page, serving, t
         expect(page.locator(".legend")).to_contain_text("A100")
         line = shlex.split(page.locator(".command code").inner_text())
         again = run_cli(capsys, *line[1:], "--json", "--out", ".again").json
-        assert traces(page, "curves", meta="curve")[2]["y"] == [own["p99_e2el_ms"] for own in again]
+        assert traces(page, "curves", meta="curve")[2]["y"] == [repeat["p99_e2el_ms"] for repeat in again]
         assert {"a100_sxm_80gb", "sjf", "4"} <= set(line)
 
         page.locator(".for-num_prompts input").fill("2000000")

@@ -14,7 +14,7 @@ def test_a_report_draws_runs_and_studies_with_no_server(page, stored, capsys):
     done = run_cli(capsys, "report", stored.folder, "--out", "all.html")
     assert (done.code, done.err.count("Warning")) == (0, 2)
     page.goto(Path("all.html").absolute().as_uri())
-    latencies = [y for own in traces(page, "curves", meta="curve") for y in own["y"]]
+    latencies = [y for trace in traces(page, "curves", meta="curve") for y in trace["y"]]
     assert {run.summary["p99_ttft_ms"] for run in stored.sweep} <= set(latencies)
     assert traces(page, "fleets")
     assert traces(page, "landscape")
@@ -55,16 +55,18 @@ def slices_of(capsys, run):
 def test_a_trace_has_a_slice_for_each_step_in_microseconds(capsys, monkeypatch):
     run = simulate(**FIXED | {"out": "runs"}, num_prompts=1, input_len=8, output_len=30)
     expected = [("decode" if step else "prefill", 10_000 * step, 10_000) for step in range(30)]
-    assert [(own["name"], own["ts"], own["dur"]) for own in slices_of(capsys, run)] == expected
+    assert [(event["name"], event["ts"], event["dur"]) for event in slices_of(capsys, run)] == expected
     monkeypatch.setattr(perfetto, "MAX_SINGLE_STEPS", 10)
     merged = slices_of(capsys, run)
-    assert (len(merged) < 10, sum(own["dur"] for own in merged)) == (True, 300_000)
+    assert (len(merged) < 10, sum(event["dur"] for event in merged)) == (True, 300_000)
 
 
 @pytest.mark.parametrize("stages", [1, 2])
 def test_slices_end_when_tokens_come_and_never_overlap_on_a_thread(capsys, stages):
     run = simulate(pipeline_parallel_size=stages, replicas=2, request_rate=60, num_prompts=60)
     slices = slices_of(capsys, run)
-    spans = sorted((own["tid"], round(1e3 * own["ts"]), round(1e3 * (own["ts"] + own["dur"]))) for own in slices)
+    spans = sorted(
+        (event["tid"], round(1e3 * event["ts"]), round(1e3 * (event["ts"] + event["dur"]))) for event in slices
+    )
     assert all(one[0] != other[0] or one[2] <= other[1] for one, other in pairwise(spans))
     assert set(run.requests.finish_ns) <= {end for _, _, end in spans}

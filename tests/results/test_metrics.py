@@ -43,18 +43,18 @@ def test_gaps_from_streaks_equal_gaps_from_token_times(seed):
         ends += [now := now + duration + i * growth for i in range(steps)]
     cuts = [sorted(rng.sample(range(len(ends)), 2 * rng.randint(1, 3))) for _ in range(10)]
     streaks = [[(a, rng.choice([a, b])) for a, b in zip(cut[::2], cut[1::2], strict=True)] for cut in cuts]
-    own = [np.diff([ends[step] for a, b in request for step in range(a, b + 1)]) for request in streaks]
+    request_gaps = [np.diff([ends[step] for a, b in request for step in range(a, b + 1)]) for request in streaks]
 
     tokens = np.array([sum(last - first + 1 for first, last in request) for request in streaks])
     gaps = TokenGaps(log.table(), np.concatenate(streaks), np.array([len(request) for request in streaks]), tokens)
     assert gaps.first_token_ns.tolist() == [ends[request[0][0]] for request in streaks]
-    assert gaps.largest_ns().tolist() == [max(each, default=-1) for each in own]
+    assert gaps.largest_ns().tolist() == [max(values, default=-1) for values in request_gaps]
     for quantile in (0.5, 0.9, 0.99, 1):
         for limit in (4 * MS, 9 * MS, 30 * MS):
-            expected = [not len(each) or np.quantile(each, quantile) <= limit for each in own]
+            expected = [not len(values) or np.quantile(values, quantile) <= limit for values in request_gaps]
             assert gaps.within(quantile, limit).tolist() == expected
     gaps.add_to(sketch := GapSketch(np.zeros(15)))
-    pooled = np.concatenate(own)
+    pooled = np.concatenate(request_gaps)
     assert len(sketch.distribution()) == len(pooled)
     assert sketch.distribution().statistic(None) == pytest.approx(pooled.mean())
     assert sketch.distribution().statistic(0.9) == pytest.approx(np.quantile(pooled, 0.9), rel=0.001)

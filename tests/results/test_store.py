@@ -35,9 +35,9 @@ def test_a_damaged_or_newer_run_is_reported_and_hides_no_other(tmp_path):
     (torn / "run.json").write_text('{"format_version": 1, "conf')
     (newer / "run.json").write_text(json.dumps({"format_version": 999}))
     (tableless / "steps.parquet").write_bytes(b"junk")
-    runs, faults = store.find_runs(tmp_path / "runs")
+    runs, errors = store.find_runs(tmp_path / "runs")
     assert {run.path for run in runs} == {whole, tableless}
-    assert sorted("newer release" in fault for fault in faults) == [False, True]
+    assert sorted("newer release" in error for error in errors) == [False, True]
     with pytest.raises(InputError, match=r"steps\.parquet"):
         _ = load_run(tableless).steps
 

@@ -9,20 +9,24 @@ from testbed.results.report.text import number
 
 
 def show_catalog() -> None:
-    rows = []
-    for key, gpu in GPUS.items():
-        name = min([key, *(short for short in SHORT_NAMES if SHORT_NAMES[short] == key)], key=len)
-        rows.append(
-            [
-                name,
-                gpu.name,
-                f"{gpu.memory_gib:g}",
-                number(gpu.bandwidth_gb_s),
-                number(gpu.bf16_tflops),
-                f"{ASSUMED_USD_PER_HOUR[key]:.2f}",
-            ]
-        )
-    show_table(["--gpu", "Name", "GiB", "GB/s", "bf16 TFLOP/s", "Assumed $/hour"], rows, text_columns=2)
-    models = map(find_model, catalog())
-    show_table(["--model", "Layers", "Context"], [[m.name, str(m.num_layers), number(m.max_len)] for m in models])
+    gpu_rows = [
+        [
+            _shortest_name(key),
+            gpu.name,
+            f"{gpu.memory_gib:g}",
+            number(gpu.bandwidth_gb_s),
+            number(gpu.bf16_tflops),
+            f"{ASSUMED_USD_PER_HOUR[key]:.2f}",
+        ]
+        for key, gpu in GPUS.items()
+    ]
+    show_table(["--gpu", "Name", "GiB", "GB/s", "bf16 TFLOP/s", "Assumed $/hour"], gpu_rows, text_columns=2)
+    model_rows = [[model.name, str(model.num_layers), number(model.max_len)] for model in map(find_model, catalog())]
+    show_table(["--model", "Layers", "Context"], model_rows)
     say("--model also takes a hub id, a folder or a config.json.")
+
+
+def _shortest_name(gpu_key: str) -> str:
+    """Returns the shortest value of `--gpu` that means this GPU."""
+    aliases = [alias for alias, key in SHORT_NAMES.items() if key == gpu_key]
+    return min([gpu_key, *aliases], key=len)

@@ -156,7 +156,8 @@ class Sample:
         counts = self._sum_by_segment(known)
         if quantile is None:
             return mean_interval(value_ns, self._sum_by_segment(np.where(known, values_ns, 0)), counts)
-        above = np.isinf(values_ns) if math.isinf(value_ns) else values_ns > value_ns
+        # A miss counts as above even a quantile that is itself infinite.
+        above = (values_ns > value_ns) | np.isinf(values_ns)
         return quantile_interval(latencies, quantile, self._sum_by_segment(above), counts)
 
     def _sum_by_segment(self, values: NDArray[np.float64] | NDArray[np.bool_]) -> NDArray[np.intp]:

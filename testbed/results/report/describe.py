@@ -15,6 +15,10 @@ def requests_sent(summary: RequestCounts) -> int:
     return int(summary["completed"] + summary["rejected"] + summary["failed"])
 
 
+def describe_backend(run: Run) -> str:
+    return "simulated" if run.backend == "sim" else "measured"
+
+
 def describe_deployment(run: Run) -> str:
     """Names the back end, the model and the devices."""
     config = run.config
@@ -22,9 +26,7 @@ def describe_deployment(run: Run) -> str:
     devices = " and ".join(map(_describe_pool, pools))
     if config.get("step_time"):
         return f"Simulated: steps of {config['step_time']}, and the memory of {config['model']} on {devices}"
-    if run.backend == "sim":
-        return f"Simulated: {config['model']} on {devices}"
-    return f"Measured: {config['model']} on {devices}"
+    return f"{describe_backend(run).capitalize()}: {config['model']} on {devices}"
 
 
 def describe_devices(hardware: Json) -> str:

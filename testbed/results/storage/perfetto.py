@@ -6,6 +6,7 @@ from typing import TextIO
 
 from testbed.errors import InputError
 from testbed.json_types import Json
+from testbed.results.report.describe import describe_backend
 from testbed.results.run import Run
 from testbed.results.steps import COLUMNS, single_steps, span_duration_ns
 from testbed.results.storage.store import read_columns
@@ -36,12 +37,11 @@ def write_trace(run: Run, file: TextIO) -> tuple[int, int]:
 
 def _events(run: Run, steps: Table) -> Iterator[Json]:
     """Yields each process's name, then a slice for each row of steps and a counter event for each change of load."""
-    source = "simulated" if run.backend == "sim" else "measured"
     stages_of = {}
     for pool in run.info["pools"]:
         for replica in pool["replica_ids"]:
             stages_of[replica] = pool["engine"]["pipeline_parallel_size"]
-            name = f"Replica {replica}: {pool['role']}, {source} on {pool['device']}"
+            name = f"Replica {replica}: {pool['role']}, {describe_backend(run)} on {pool['device']}"
             yield {"ph": "M", "name": "process_name", "pid": replica + 1, "args": {"name": name}}
     last_counts: dict[tuple[int, str], int] = {}
     for row in _rows(steps):
