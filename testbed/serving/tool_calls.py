@@ -3,12 +3,11 @@
 import json
 import re
 import uuid
-from typing import Any
 
+from testbed.json_types import Json
 from testbed.serving.reasoning import split_before
 from testbed.serving.tools import PYTHON_TAG, Toolbox
 
-Json = dict[str, Any]
 # A call up to the brace that opens its arguments.
 _CALL_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 

@@ -3,11 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from testbed.json_types import Json
 from testbed.serving.structured import GrammarFormat, json_of, literal, one_of, regex_of, sequence_of, tagged
 
-Json = dict[str, Any]
 TOOL_CALL = "<tool_call>"
 END_TOOL_CALL = "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"

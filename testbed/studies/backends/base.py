@@ -8,8 +8,8 @@ from testbed.config.settings import Settings, flag_name, refuse_changed, setting
 from testbed.errors import InputError
 from testbed.json_types import Json
 from testbed.policy.plugins.registry import PolicySpecs
-from testbed.results.metrics.window import Table
 from testbed.results.records import Period, ReplicaLog, WorkloadInfo
+from testbed.results.table import Table
 from testbed.workload.client import Client
 from testbed.workload.workload import Column
 

@@ -10,8 +10,8 @@ from testbed.cost.memory import plan_memory
 from testbed.cost.roofline import Roofline
 from testbed.errors import InputError
 from testbed.policy.predictor import Batch
-from testbed.results.records import Table
 from testbed.results.run_summary import AverageStep, Explanation
+from testbed.results.table import Table
 from testbed.studies.backends.simulated import SimBackend
 
 

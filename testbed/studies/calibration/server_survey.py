@@ -17,7 +17,8 @@ from testbed.cost.gpus import find_gpu
 from testbed.errors import InputError
 from testbed.interop.importers.measured_speculation import MeasuredDrafts, with_measured_drafts
 from testbed.interop.importers.measurements import Measurement
-from testbed.results.records import REJECTED, Table, collect, latencies_ns
+from testbed.results.records import REJECTED, collect, latencies_ns
+from testbed.results.table import Table
 from testbed.studies.backends.base import BackendResult
 from testbed.studies.backends.remote import RemoteBackend
 from testbed.studies.runs import Reporter

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from testbed.json_types import Json
 from testbed.serving.server.api.errors import ApiError
 
 # Fields that we lack, with the values that ask for nothing.
@@ -22,7 +23,6 @@ _NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "include_reasoning": (True,),
     "guided_decoding_backend": ("auto", "xgrammar"),
 }
-Json = dict[str, Any]
 Fields = TypeVar("Fields", bound=Struct)
 
 

@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from testbed.config.settings import Settings
+from testbed.json_types import Json
 from testbed.serving.chat_templates import chat_text, developer_as_system
 from testbed.serving.reasoning import END_THINK, THINK
-from testbed.serving.server.api.bodies import Json, refuse_leftovers, take, take_all
+from testbed.serving.server.api.bodies import refuse_leftovers, take, take_all
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.limits import MAX_MESSAGES
 from testbed.serving.tools import END_TOOL_CALL, STYLES, TOOL_CALL, Toolbox, with_calls_in_content, with_tools_as_text

@@ -5,7 +5,8 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 
 from testbed.errors import InputError
-from testbed.serving.server.api.bodies import Json, take, take_all
+from testbed.json_types import Json
+from testbed.serving.server.api.bodies import take, take_all
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.structured import KINDS, GrammarFormat, StructuredOutputsParams
 

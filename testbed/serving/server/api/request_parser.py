@@ -10,12 +10,13 @@ from msgspec import Meta, Struct
 
 from testbed.config.settings import Settings
 from testbed.errors import InputError
+from testbed.json_types import Json
 from testbed.serving.answers import check_logit_bias, check_prompt, check_token_ids
 from testbed.serving.generation_config import SamplingDefaults
 from testbed.serving.params import DEFAULT_MAX_TOKENS, PROMPT_ONLY, SamplingParams
 from testbed.serving.reasoning import Thinking
 from testbed.serving.server.api import limits
-from testbed.serving.server.api.bodies import Json, refuse_leftovers, take, take_all
+from testbed.serving.server.api.bodies import refuse_leftovers, take, take_all
 from testbed.serving.server.api.chats import Chat, ChatReader
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.formats import RequestedFormat, take_format

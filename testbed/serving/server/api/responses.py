@@ -12,6 +12,7 @@ import numpy as np
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from testbed.json_types import Json
 from testbed.serving.reasoning import ReasoningParser, Thinking
 from testbed.serving.server.api.errors import ApiError
 from testbed.serving.server.api.output_collector import Choice, OutputCollector
@@ -19,7 +20,6 @@ from testbed.serving.server.api.parsed_request import ParsedRequest
 from testbed.serving.server.engine.async_llm import AsyncLLM
 from testbed.serving.tool_calls import ToolCallParser
 
-Json = dict[str, Any]
 # More choices than this are encoded in a thread, so that they hold up no stream.
 _MAX_INLINE_CHOICES = 8
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
