@@ -4,7 +4,8 @@ from importlib.util import find_spec
 
 from testbed.errors import MissingExtraError
 
-if missing := [name for name in ("torch", "transformers", "safetensors") if find_spec(name) is None]:
+_missing = [name for name in ("torch", "transformers", "safetensors") if find_spec(name) is None]
+if _missing:
     raise MissingExtraError(
-        f"The real engine needs {', '.join(missing)}. Install the `real` extra: pip install '.[real]' in the checkout."
+        f"The real engine needs {', '.join(_missing)}. Install the `real` extra: pip install '.[real]' in the checkout."
     )

@@ -4,9 +4,9 @@ import gc
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,15 +26,25 @@ from testbed.real.bench.tracing import Tracer
 from testbed.real.connectors.scheduler import KVConnectorScheduler
 from testbed.real.output_processor import FIXED_LENGTH, OutputProcessor, RequestState
 from testbed.real.runner.model_runner import PendingStep
-from testbed.real.setup import Setup
+from testbed.real.setup import EngineSetup
 
 _WARM_UP_PROMPTS = (1, 40, 300)
 # A GPU's short steps wait for the host, and so say nothing of what a token costs.
 _LONG_WARM_UP_PROMPTS = (1000, 2000, 6000)
-_NOBODY_STOPPED = ModelRunnerOutput()
+_NONE_STOPPED = ModelRunnerOutput()
+
+
+class EngineStep(NamedTuple):
+    """A step that has ended."""
+
+    plan: SchedulerOutput
+    end_ns: int
+    finished: list[Request]
 
 
 class Engine:
+    """One replica: a scheduler, a model runner, and the state of their requests. vLLM's `EngineCore` does this job."""
+
     def __init__(
         self, settings: Settings, role: Role = "combined", replica: int = 0, ignores_eos: bool = False
     ) -> None:
@@ -42,129 +52,137 @@ class Engine:
 
         If every request `ignores_eos`, the tokenizer is not loaded, which would take a second and 100 MB.
         """
-        self._seed, self._name = settings.seed, settings.model
+        self._seed = settings.seed
+        self._model_name = settings.model
         self._policy_seed = seed_for(settings.seed, replica)
         self.choices = PolicySpecs.without_oracles(settings)
         self._tracer = Tracer(settings.torch_profile)
         check_layout(settings)
-        exchanges_kv = role != "combined" or settings.kv_tier != "none"
-        self._setup = setup = Setup(settings, self.choices.chunk_by_default, exchanges_kv, ignores_eos)
-        self.model, self.folder, self.config, self.close = setup.model, setup.folder, setup.config, setup.close
-        self.runner, self._speculator = setup.new_runner(), setup.new_speculator()
-        self.exchange = KVConnectorScheduler(settings, role, setup) if exchanges_kv else None
-        self.hardware, self.warnings = setup.hardware, setup.warnings + self._tracer.warnings
+        has_connector = role != "combined" or settings.kv_tier != "none"
+        self._setup = setup = EngineSetup(settings, self.choices.chunk_by_default, has_connector, ignores_eos)
+        self.model = setup.model
+        self.folder = setup.folder
+        self.config = setup.config
+        self.hardware = setup.hardware
         self.worker_group = setup.worker_group
-        self._ledger = OutputProcessor(self.model.config.vocab_size, self.model.config.eos_token_ids)
+        self.close = setup.close
+        self.runner = setup.new_runner()
+        self._speculator = setup.new_speculator()
+        self.connector = KVConnectorScheduler(settings, role, setup) if has_connector else None
+        self.warnings = setup.warnings + self._tracer.warnings
+        self._output_processor = OutputProcessor(self.model.config.vocab_size, self.model.config.eos_token_ids)
         self.step_times = LearnedSteps()
         self.reset()
 
     def facts(self) -> dict[str, Any]:
-        """What a stored run says of it."""
+        """Returns what a stored run records about the engine."""
         model = self.model
         work = Work.of_checkpoint(
-            str(self.folder or self._name),
+            str(self.folder or self._model_name),
             model.dtype.itemsize,
             self.hardware["device"],
             model.quantization,
             model.kv_dtype.itemsize,
         )
-        facts = {"hardware": self.hardware, "kv_bytes_per_token": self.model.kv_bytes_per_token}
-        return facts | {
-            "drafts": self._setup.draft_facts,
+        return {
+            "hardware": self.hardware,
+            "kv_bytes_per_token": model.kv_bytes_per_token,
+            "drafts": self._setup.describe_drafts(),
             "work": asdict(work) if work and not self.worker_group else None,
         }
 
     def context(self, seed: int, limits: Limits) -> PolicyContext:
+        """Returns what this engine's policies are built with."""
         predictor = Predictor(self.step_times.step_ns, self.config.kv_groups.window, self.step_times.overrun)
         return PolicyContext(self.config, predictor, seed, limits)
 
     def reset(self, seed: int | None = None, limits: Limits = NO_LIMITS, policies: Policies | None = None) -> None:
         """Drops every request, empties the prefix cache, and starts the policies afresh.
 
-        With `policies` of the caller's own it is for a trial, which no connector sees.
+        Giving `policies` makes it a trial run, such as a warm-up, which no KV connector sees.
         """
         self.tally: Counter[str] = Counter()
-        tier = None if policies else self.exchange
-        policies = policies or self.choices.for_engine(
-            self.context(self._policy_seed if seed is None else seed, limits)
-        )
+        tier = None
+        if policies is None:
+            tier = self.connector
+            policy_seed = self._policy_seed if seed is None else seed
+            policies = self.choices.for_engine(self.context(policy_seed, limits))
         self.scheduler = Scheduler(self.config, policies, physical=True, tier=tier, tally=self.tally)
-        if self.exchange:
-            self.exchange.start(self.scheduler, self.runner.executor, self.tally)
+        if self.connector:
+            self.connector.start(self.scheduler, self.runner.executor, self.tally)
         self.runner.reset(self._seed)
-        self._generations: dict[Request, RequestState] = {}
+        self._states: dict[Request, RequestState] = {}
         # Further answers to a request's prompt, which wait until that is computed.
         self._forks: dict[Request, Sequence[RequestState]] = {}
-        # Each with the requests that have ended since it was planned.
+        # Each step that has been started, with the requests that have ended since it was planned.
         self._in_flight: deque[tuple[PendingStep, set[RequestState]]] = deque()
 
-    def add(self, generation: RequestState, now_ns: int, forks: Sequence[RequestState] = ()) -> bool:
-        """Returns False if the request is rejected, and then its forks are dropped."""
-        if not self.scheduler.add(generation.request, now_ns):
+    def add(self, state: RequestState, now_ns: int, forks: Sequence[RequestState] = ()) -> bool:
+        """Queues a request. Returns False if it is rejected, and then its forks are dropped."""
+        if not self.scheduler.add(state.request, now_ns):
             return False
-        self._generations[generation.request] = generation
+        self._states[state.request] = state
         if forks:
-            self._forks[generation.request] = forks
+            self._forks[state.request] = forks
         return True
 
     def abort(self, request: Request, now_ns: int) -> None:
-        """Forks that still wait for it end with it. One of those cannot be aborted by itself."""
+        """Ends a request, and the forks that still wait for it. Such a fork cannot be aborted by itself."""
         for fork in self._forks.pop(request, ()):
-            fork.request.finish_reason, fork.request.finish_ns = FinishReason.ABORT, now_ns
+            fork.request.finish_reason = FinishReason.ABORT
+            fork.request.finish_ns = now_ns
         self.scheduler.abort(request, now_ns)
-        self._forget(request)
+        self._remove(request)
 
     def free_held_blocks(self, request: Request) -> None:
-        """Of one that has ended and `keeps_blocks`."""
-        if self.exchange:
-            self.exchange.forget(request)
+        """Frees the blocks of a request that has ended and `keeps_blocks`."""
+        if self.connector:
+            self.connector.forget(request)
         if request in self.scheduler.held:
             self.scheduler.free_held_blocks(request)
 
-    def step(self, now_ns: int, clock_ns: Callable[[], int]) -> tuple[SchedulerOutput, int, list[Request]]:
-        """Takes one turn, while `scheduler.has_work`. Returns the plan that ended, when, and who finished.
+    def step(self, now_ns: int, clock_ns: Callable[[], int]) -> EngineStep:
+        """Starts what can be started, and finishes the oldest step in flight. Call it while `scheduler.has_work`.
 
         Under async scheduling the next step is started before this one is waited for. The plan has no tokens if all
         that wait need blocks that ended requests keep.
         """
-        scheduler, span, began_ns = self.scheduler, self._tracer.span, time.perf_counter_ns()
+        scheduler = self.scheduler
+        span = self._tracer.span
+        began_ns = time.perf_counter_ns()
         with span("schedule and start"):
             while plan := scheduler.next_plan(now_ns):
-                if self._speculator:
-                    self._speculator.draft(plan, self._generations)
-                arrivals = self.exchange.take_arrivals() if self.exchange else ()
-                started = self.runner.start(plan, self._generations, scheduler.running, arrivals)
-                self._in_flight.append((started, set()))
-                for chunk in plan.chunks if self._forks else ():
-                    if chunk.samples:
-                        self._add_forks(chunk.request)
+                self._start(plan)
         if not self._in_flight:
-            return SchedulerOutput(scheduler.step), now_ns, []
-        plan, ((generations, draws, wait), ended) = scheduler.in_flight[0], self._in_flight.popleft()
+            return EngineStep(SchedulerOutput(scheduler.step), now_ns, [])
+        plan = scheduler.in_flight[0]
+        (states, sampling_metadata, wait), ended = self._in_flight.popleft()
         with span("wait for the step"):
             sampled = wait()
             self.runner.executor.check()
         with span("complete"):
-            stopped = self._ledger.enter(generations, draws.settings, sampled, ended)
-            outcome = ModelRunnerOutput(stopped) if stopped else _NOBODY_STOPPED
+            stopped = self._output_processor.process_outputs(states, sampling_metadata.settings, sampled, ended)
+            output = ModelRunnerOutput(stopped) if stopped else _NONE_STOPPED
             if self._speculator:
-                outcome = self._speculator.verify(plan, self.runner, self._ledger, stopped, self.tally)
+                output = self._speculator.verify(plan, self.runner, self._output_processor, stopped, self.tally)
             self.step_times.observe(plan, time.perf_counter_ns() - began_ns)
             end_ns = max(clock_ns(), now_ns + 1)
-            finished = scheduler.update_from_output(plan, outcome, end_ns)
+            finished = scheduler.update_from_output(plan, output, end_ns)
             for request in finished:
-                self._forget(request)
-        return plan, end_ns, finished
+                self._remove(request)
+        return EngineStep(plan, end_ns, finished)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Goes around a run of steps. A full garbage collection over torch's objects would stall one for 100 ms.
-
-        Inference mode is entered once for them all, unless there is a user's policy, which may want gradients.
-        """
+        """Prepares the process for a run of steps, and records any trace of them."""
+        # Inference mode is entered once for them all, unless there is a user's policy, which may want gradients.
+        grad_mode: AbstractContextManager[Any] = nullcontext()
+        if self.choices.are_built_in:
+            grad_mode = torch.inference_mode()
+        # A full garbage collection over torch's objects would stall a step for 100 ms.
         gc.freeze()
         try:
-            with self._tracer.recording(), torch.inference_mode() if self.choices.are_built_in else nullcontext():
+            with self._tracer.recording(), grad_mode:
                 yield
         finally:
             gc.unfreeze()
@@ -174,7 +192,9 @@ class Engine:
 
         The second round gives the policies' predictor its first step times.
         """
-        lengths = _WARM_UP_PROMPTS + _LONG_WARM_UP_PROMPTS * (self.model.device.type == "cuda")
+        lengths = list(_WARM_UP_PROMPTS)
+        if self.model.device.type == "cuda":
+            lengths += _LONG_WARM_UP_PROMPTS
         for _ in range(2):
             self.step_times = LearnedSteps()
             self.reset(policies=Policies())
@@ -188,43 +208,63 @@ class Engine:
         self.reset()
 
     def page_in(self, lengths: Iterable[int]) -> None:
-        """Comes straight after `reset`, and before requests of these whole lengths are timed.
+        """Touches the KV memory that requests of these whole lengths will use. Call it straight after `reset`.
 
         A CPU's pool gets a page when that is first written, which an engine that has run for a while no longer pays.
         """
         if self.model.device.type != "cpu":
             return
         config = self.config
-        needs = sorted(-(-(length + config.draft_tokens) // config.block_size) for length in lengths)
+        blocks_by_request = sorted(-(-(length + config.draft_tokens) // config.block_size) for length in lengths)
         # Blocks are handed out from the first on, and without a prefix cache those just released come before them.
-        blocks = sum(needs if config.enable_prefix_caching else needs[-config.max_num_seqs :])
-        self.runner.executor.page_in(blocks)
+        if not config.enable_prefix_caching:
+            blocks_by_request = blocks_by_request[-config.max_num_seqs :]
+        num_blocks = sum(blocks_by_request)
+        self.runner.executor.page_in(num_blocks)
         if self._speculator:
-            self._speculator.page_in(blocks)
+            self._speculator.page_in(num_blocks)
 
     def sleep(self) -> None:
-        """Gives up the KV pool, and a GPU's weights go to the host. Nothing but `wake_up` may follow."""
+        """Frees the KV pool, and moves a GPU's weights to the host. Nothing but `wake_up` may follow."""
         self.reset()
         del self.runner, self._speculator
-        if self.exchange:
-            self.exchange.stop()
-        self._setup.vacate_devices()
+        if self.connector:
+            self.connector.stop()
+        self._setup.offload_weights()
 
     def wake_up(self) -> None:
-        """Raises `InputError` if the memory has been taken meanwhile."""
-        self.runner, self._speculator = self._setup.new_runner(), self._setup.new_speculator()
+        """Undoes `sleep`. Raises `InputError` if the memory has been taken meanwhile."""
+        runner = self._setup.new_runner()
+        self._speculator = self._setup.new_speculator()
+        # Only now, so that a failure above leaves no pool allocated.
+        self.runner = runner
         self.reset()
 
-    def _add_forks(self, parent: Request) -> None:
-        for fork in self._forks.pop(parent, ()):
-            fork.request.fork_of = parent
-            self.add(fork, parent.arrival_ns)
+    def _start(self, plan: SchedulerOutput) -> None:
+        if self._speculator:
+            self._speculator.draft(plan, self._states)
+        incoming_kv = self.connector.take_incoming() if self.connector else ()
+        pending = self.runner.start(plan, self._states, self.scheduler.running, incoming_kv)
+        self._in_flight.append((pending, set()))
+        if self._forks:
+            self._add_forks(plan)
 
-    def _forget(self, request: Request) -> None:
-        """The scheduler must have ended it, since only then is `pending` up to date."""
-        generation = self._generations.pop(request)
-        for _, ended in self._in_flight if request.pending else ():
-            ended.add(generation)
+    def _add_forks(self, plan: SchedulerOutput) -> None:
+        """Queues the forks of each request whose prompt this plan completes."""
+        for chunk in plan.chunks:
+            if not chunk.samples:
+                continue
+            parent = chunk.request
+            for fork in self._forks.pop(parent, ()):
+                fork.request.fork_of = parent
+                self.add(fork, parent.arrival_ns)
+
+    def _remove(self, request: Request) -> None:
+        """Drops a request's state. The scheduler must have ended it, since only then is `pending` up to date."""
+        state = self._states.pop(request)
+        if request.pending:
+            for _, ended in self._in_flight:
+                ended.add(state)
         self.runner.remove_request(request)
-        if self.exchange and request not in self.scheduler.held:
-            self.exchange.forget(request)
+        if self.connector and request not in self.scheduler.held:
+            self.connector.forget(request)

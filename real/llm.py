@@ -15,7 +15,7 @@ from testbed.errors import InputError, choices_hint
 from testbed.real.engine import Engine
 from testbed.real.output_processor import RequestState
 from testbed.real.runner.pooling import embedding_of
-from testbed.real.structured.grammars import Grammars, constraint_for, fault_of
+from testbed.real.structured.grammars import GrammarManager, constraint_for, grammar_error
 from testbed.serving.answers import check_logit_bias, check_prompt, requests_for
 from testbed.serving.chat_templates import Conversation
 from testbed.serving.detokenizer import Detokenizer
@@ -39,8 +39,9 @@ class LLM:
         parsed = parse_settings("llm", {"model": model, **settings})
         self._engine = Engine(parsed)
         self._adapter_names = list(parsed.lora_modules or ())
-        self._grammars = Grammars(self._engine)
-        self._tokenizer = load_tokenizer(folder) if (folder := self._engine.folder) else None
+        self._grammars = GrammarManager(self._engine)
+        folder = self._engine.folder
+        self._tokenizer = load_tokenizer(folder) if folder else None
         self._token_bytes = None if self._tokenizer is None else TokenBytes(self._tokenizer)
         self._defaults = SamplingDefaults.load(parsed, folder)
         self._ids = count()
@@ -75,7 +76,8 @@ class LLM:
         Raises `InputError`, before any is run, if one is empty or too long, or its grammar does not compile.
         """
         encoded = self._encode(prompts)
-        return list(map(self._output, encoded, self._run(encoded, sampling_params, lora_request, priority, use_tqdm)))
+        answers = self._run(encoded, sampling_params, lora_request, priority, use_tqdm)
+        return list(map(self._request_output, encoded, answers))
 
     def chat(
         self,
@@ -89,31 +91,29 @@ class LLM:
         """Answers one conversation, or a list of them, through the model's chat template."""
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Conversation], messages if is_batch else [messages])
-        prompts = [encode_chat(each, self._tokenizer, add_generation_prompt) for each in conversations]
-        return list(map(self._output, prompts, self._run(prompts, sampling_params, lora_request, None, use_tqdm)))
+        prompts = [encode_chat(chat, self._tokenizer, add_generation_prompt) for chat in conversations]
+        answers = self._run(prompts, sampling_params, lora_request, None, use_tqdm)
+        return list(map(self._request_output, prompts, answers))
 
     def embed(
         self, prompts: PromptInput | Sequence[PromptInput], *, lora_request: Adapters = None, use_tqdm: bool = False
     ) -> list[EmbeddingRequestOutput]:
-        """The final state of each prompt's last token, scaled to a length of 1."""
+        """Returns the final state of each prompt's last token, scaled to a length of 1."""
         encoded = self._encode(prompts)
-        return [
-            EmbeddingRequestOutput(
-                str(own.request.id),
-                EmbeddingOutput(embedding_of(own).tolist()),
-                prompt.token_ids,
-                own.request.cached_tokens,
-            )
-            for prompt, (own,) in zip(
-                encoded, self._run(encoded, PROMPT_ONLY, lora_request, None, use_tqdm), strict=True
-            )
-        ]
+        answers = self._run(encoded, PROMPT_ONLY, lora_request, None, use_tqdm)
+        outputs = []
+        for prompt, (state,) in zip(encoded, answers, strict=True):
+            request = state.request
+            embedding = EmbeddingOutput(embedding_of(state).tolist())
+            outputs.append(EmbeddingRequestOutput(str(request.id), embedding, prompt.token_ids, request.cached_tokens))
+        return outputs
 
     def _encode(self, prompts: PromptInput | Sequence[PromptInput]) -> list[Prompt]:
         listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
         return [encode_prompt(prompt, self._tokenizer) for prompt in listed]
 
-    def _adapters(self, given: Adapters, count: int) -> list[str]:
+    def _adapter_per_prompt(self, given: Adapters, count: int) -> list[str]:
+        """Returns each prompt's adapter, with "" for the base model. Raises `InputError`."""
         names: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * count
         if len(names) != count or not all(isinstance(name, str | None) for name in names):
             raise InputError(f"lora_request must be a name from lora_modules, or one for each of the {count} prompts.")
@@ -126,92 +126,106 @@ class LLM:
     def _run(
         self, prompts: list[Prompt], params: Params, adapters: Adapters, priority: Sequence[int] | None, use_tqdm: bool
     ) -> list[list[RequestState]]:
+        """Checks the arguments and runs the prompts to their ends. Returns each prompt's `n` answers."""
         if not isinstance(params, Sequence):
             params = [params or self.get_default_sampling_params()] * len(prompts)
         if priority is None:
             priority = [0] * len(prompts)
-        for name, values, kind in (("sampling_params", params, SamplingParams), ("priority", priority, int)):
-            if (
-                not isinstance(values, Sequence)
-                or len(values) != len(prompts)
-                or not all(isinstance(value, kind) for value in values)
-            ):
-                raise InputError(f"{name} must hold one {kind.__name__} for each of the {len(prompts)} prompts.")
-        names = self._adapters(adapters, len(prompts))
-        families = [self._generations(*each) for each in zip(prompts, params, priority, names, strict=True)]
-        self._constrain([own for family in families for own in family])
-        engine, total = self._engine, sum(map(len, families))
+        _check_one_per_prompt("sampling_params", params, SamplingParams, len(prompts))
+        _check_one_per_prompt("priority", priority, int, len(prompts))
+        adapter_names = self._adapter_per_prompt(adapters, len(prompts))
+        answers = list(map(self._new_states, prompts, params, priority, adapter_names))
+        self._add_constraints(list(chain.from_iterable(answers)))
         try:
-            for first, *forks in families:
-                engine.add(first, time.perf_counter_ns(), forks)
-            with engine.serving(), tqdm(total=total, desc="Processed prompts", disable=not use_tqdm) as bar:
-                while engine.scheduler.has_work:
-                    bar.update(len(engine.step(time.perf_counter_ns(), time.perf_counter_ns)[2]))
+            self._run_engine(answers, use_tqdm)
         except BaseException:
             # An interrupted step leaves keys on blocks that were never filled.
-            engine.reset()
+            self._engine.reset()
             raise
-        return families
+        return answers
 
-    def _constrain(self, generations: list[RequestState]) -> None:
-        """The grammars compile side by side."""
-        shaped = [(own, shape) for own in generations if (shape := own.params.structured_outputs)]
-        futures = {shape: self._grammars.compile_params(shape) for shape in {shape for _, shape in shaped}}
-        for generation, shape in shaped:
-            generation.constraint = constraint_for(futures[shape].result(), generation)
+    def _run_engine(self, answers: list[list[RequestState]], use_tqdm: bool) -> None:
+        engine = self._engine
+        for first, *forks in answers:
+            engine.add(first, time.perf_counter_ns(), forks)
+        total = sum(map(len, answers))
+        with engine.serving(), tqdm(total=total, desc="Processed prompts", disable=not use_tqdm) as bar:
+            while engine.scheduler.has_work:
+                _, _, finished = engine.step(time.perf_counter_ns(), time.perf_counter_ns)
+                bar.update(len(finished))
 
-    def _generations(self, prompt: Prompt, params: SamplingParams, priority: int, adapter: str) -> list[RequestState]:
+    def _add_constraints(self, states: list[RequestState]) -> None:
+        """Gives a constraint to each request with structured outputs. Their grammars compile side by side."""
+        futures = {}
+        for state in states:
+            structure = state.params.structured_outputs
+            if structure and structure not in futures:
+                futures[structure] = self._grammars.compile_params(structure)
+        for state in states:
+            if structure := state.params.structured_outputs:
+                state.constraint = constraint_for(futures[structure].result(), state)
+
+    def _new_states(self, prompt: Prompt, params: SamplingParams, priority: int, adapter: str) -> list[RequestState]:
+        """Returns a state for each of a prompt's `n` answers. Raises `InputError`."""
         config = self._engine.config
         vocab_size = self._engine.model.config.vocab_size
         check_prompt(prompt.token_ids, config.max_model_len, vocab_size)
         check_logit_bias(params, vocab_size)
         if (params.stop or params.structured_outputs) and self._tokenizer is None:
             raise InputError("stop strings and structured_outputs need a tokenizer, and this model's folder has none.")
-        generations = []
-        family = requests_for(prompt.token_ids, params, prompt.cache_salt, priority, config, self._ids, adapter)
-        for index, (request, token_ids) in enumerate(family):
+        states = []
+        siblings = requests_for(prompt.token_ids, params, prompt.cache_salt, priority, config, self._ids, adapter)
+        for index, (request, token_ids) in enumerate(siblings):
             detokenizer = None if self._tokenizer is None else Detokenizer(self._tokenizer, token_ids, params)
-            generations.append(
-                RequestState(request, token_ids, params, detokenizer, index, pools=params is PROMPT_ONLY)
-            )
-        return generations
+            states.append(RequestState(request, token_ids, params, detokenizer, index, pools=params is PROMPT_ONLY))
+        return states
 
-    def _output(self, prompt: Prompt, family: list[RequestState]) -> RequestOutput:
-        first, answers = family[0].request, list(map(self._answer, family))
-        preemptions = sum(own.request.preemptions for own in family)
-        return RequestOutput(str(first.id), prompt.text, prompt.token_ids, answers, first.cached_tokens, preemptions)
-
-    def _answer(self, generation: RequestState) -> CompletionOutput:
-        request, detokenizer = generation.request, generation.detokenizer
-        token_ids, logprobs, wanted = (
-            generation.token_ids[request.prompt_tokens :],
-            generation.logprobs,
-            generation.params.logprobs is not None,
+    def _request_output(self, prompt: Prompt, states: list[RequestState]) -> RequestOutput:
+        first = states[0].request
+        completions = list(map(self._completion_output, states))
+        preemptions = sum(state.request.preemptions for state in states)
+        return RequestOutput(
+            str(first.id), prompt.text, prompt.token_ids, completions, first.cached_tokens, preemptions
         )
+
+    def _completion_output(self, state: RequestState) -> CompletionOutput:
+        token_ids = state.token_ids[state.request.prompt_tokens :]
+        logprobs = state.logprobs
+        detokenizer = state.detokenizer
         if detokenizer and self._token_bytes:
-            generation.spell()
+            state.detokenize()
             detokenizer.finish()
             logprobs = _with_text(logprobs, token_ids, detokenizer.token_texts, self._token_bytes)
+        cumulative_logprob = None
+        wants_logprobs = state.params.logprobs is not None
+        if wants_logprobs:
+            positions = zip(logprobs, token_ids, strict=True)
+            cumulative_logprob = sum(candidates[token_id].logprob for candidates, token_id in positions)
+        error = grammar_error(state)
         return CompletionOutput(
-            index=generation.index,
+            index=state.index,
             text=detokenizer.text if detokenizer else "",
             token_ids=token_ids,
-            finish_reason="error" if fault_of(generation) else str(request.finish_reason),
-            stop_reason=fault_of(generation) or generation.stop_reason,
-            logprobs=logprobs if wanted else None,
-            cumulative_logprob=sum(each[token].logprob for each, token in zip(logprobs, token_ids, strict=True))
-            if wanted
-            else None,
+            finish_reason="error" if error else str(state.request.finish_reason),
+            stop_reason=error or state.stop_reason,
+            logprobs=logprobs if wants_logprobs else None,
+            cumulative_logprob=cumulative_logprob,
         )
+
+
+def _check_one_per_prompt(name: str, values: Any, value_type: type, count: int) -> None:
+    has_count = isinstance(values, Sequence) and len(values) == count
+    if not has_count or not all(isinstance(value, value_type) for value in values):
+        raise InputError(f"{name} must hold one {value_type.__name__} for each of the {count} prompts.")
 
 
 def _with_text(
-    logprobs: list[dict[int, Logprob]], token_ids: list[int], pieces: list[str], token_bytes: TokenBytes
+    logprobs: list[dict[int, Logprob]], token_ids: list[int], token_texts: list[str], token_bytes: TokenBytes
 ) -> list[dict[int, Logprob]]:
-    """Fills in each candidate's `decoded_token`. A stop token that is not in the text has no piece."""
+    """Fills in each candidate's `decoded_token`. A stop token that is not in the answer has no text."""
     answer = AnswerTokenText(token_bytes)
     decoded = []
-    for candidates, token_id, piece in zip(logprobs, token_ids, chain(pieces, repeat(None)), strict=False):
-        texts = answer.advance(token_id, piece, candidates)
+    for candidates, token_id, text in zip(logprobs, token_ids, chain(token_texts, repeat(None)), strict=False):
+        texts = answer.advance(token_id, text, candidates)
         decoded.append({key: replace(entry, decoded_token=texts[key].text) for key, entry in candidates.items()})
     return decoded

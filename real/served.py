@@ -18,7 +18,7 @@ from testbed.policy.request import Request
 from testbed.real.engine import Engine
 from testbed.real.output_processor import RequestState
 from testbed.real.runner.pooling import embedding_of
-from testbed.real.structured.grammars import Grammars, constraint_for, fault_of
+from testbed.real.structured.grammars import GrammarManager, constraint_for, grammar_error
 from testbed.real.worker.device import Device
 from testbed.serving.answers import SiblingRequests
 from testbed.serving.params import SamplingParams
@@ -29,36 +29,42 @@ if TYPE_CHECKING:
     from testbed.real.structured.matching import Grammar
 
 
-def _seated(settings: Settings, seat: DeviceAssignment) -> tuple[Settings, list[str]]:
-    """Takes its share of this machine's devices, or of its cores. Raises `InputError`."""
-    own = settings.devices_per_replica
-    if seat.devices == own or settings.distributed_executor_backend == "ray":
-        return settings, []
-    if not (device := Device.named(settings.device, select=False)).is_gpu:
-        torch.set_num_threads(max(1, torch.get_num_threads() * own // seat.devices))
-        return settings, [
+def _apply_assignment(settings: Settings, assignment: DeviceAssignment, warnings: list[str]) -> Settings:
+    """Takes the replica's share of this machine's GPUs or cores, and returns settings for it. Raises `InputError`."""
+    num_devices = settings.devices_per_replica
+    if assignment.devices == num_devices or settings.distributed_executor_backend == "ray":
+        return settings
+    device = Device.named(settings.device, select=False)
+    if not device.is_gpu:
+        torch.set_num_threads(max(1, torch.get_num_threads() * num_devices // assignment.devices))
+        warnings.append(
             "The replicas share this CPU. Their routing and hits are a fleet's, but their latencies are not."
-        ]
-    first, present = device.torch_device.index + seat.first_device, torch.cuda.device_count()
-    if first + own <= present:
-        return settings.replace(device=f"cuda:{first}"), []
-    if own > 1 or not settings.num_blocks:
+        )
+        return settings
+    first_gpu = device.torch_device.index + assignment.first_device
+    last_gpu = first_gpu + num_devices - 1
+    num_gpus = torch.cuda.device_count()
+    if last_gpu < num_gpus:
+        return settings.replace(device=f"cuda:{first_gpu}")
+    if num_devices > 1 or not settings.num_blocks:
         raise InputError(
-            f"Replica {seat.replica} needs GPUs up to cuda:{first + own - 1}, and torch sees {present}. "
+            f"Replica {assignment.replica} needs GPUs up to cuda:{last_gpu}, and torch sees {num_gpus}. "
             "Run fewer. Replicas of one GPU each can share GPUs if --num-blocks sizes their pools."
         )
-    return settings.replace(device=f"cuda:{first % present}"), [
-        "Replicas share GPUs, so their latencies are not a fleet's."
-    ]
+    warnings.append("Replicas share GPUs, so their latencies are not a fleet's.")
+    return settings.replace(device=f"cuda:{first_gpu % num_gpus}")
 
 
 class ServedModel:
-    def __init__(self, settings: Settings, role: Role, seat: DeviceAssignment) -> None:
-        """Raises `InputError`."""
-        settings, warnings = _seated(settings, seat)
-        self._engine = engine = Engine(settings, role, seat.replica)
+    """Adapts `Engine` to the server's `WeightedEngine` interface, which documents these methods."""
+
+    def __init__(self, settings: Settings, role: Role, assignment: DeviceAssignment) -> None:
+        """Loads the model and warms it up. Raises `InputError`."""
+        warnings: list[str] = []
+        settings = _apply_assignment(settings, assignment, warnings)
+        self._engine = engine = Engine(settings, role, assignment.replica)
         engine.warm_up()
-        self._direct = engine.exchange.direct if engine.exchange else None
+        self._direct = engine.connector.direct if engine.connector else None
         self.ready = EngineCoreReady(
             config=engine.config,
             gpu_memory_utilization=real_memory_utilization(settings),
@@ -71,12 +77,16 @@ class ServedModel:
             engine_info=engine.facts(),
             step_weights=[] if engine.choices.are_built_in else engine.step_times.weights,
         )
-        self.alarms: Sequence[int] = [engine.worker_group.alarm.fileno()] if engine.worker_group else []
-        self.free_held_blocks, self.new_run = engine.free_held_blocks, engine.reset
+        self.alarms: Sequence[int] = [engine.worker_group.failure_socket.fileno()] if engine.worker_group else []
+        self.abort = engine.abort
+        self.free_held_blocks = engine.free_held_blocks
+        self.new_run = engine.reset
+        self.reset_prefix_cache = engine.reset
         self.page_in = engine.page_in
-        self.abort, self.reset_prefix_cache = engine.abort, engine.reset
-        self.sleep, self.wake_up = engine.sleep, engine.wake_up
-        self.compile, self.error = Grammars(engine, settings.tokenizer).compile, fault_of
+        self.sleep = engine.sleep
+        self.wake_up = engine.wake_up
+        self.compile = GrammarManager(engine, settings.tokenizer).compile
+        self.error = grammar_error
 
     @property
     def scheduler(self) -> Scheduler:
@@ -98,18 +108,21 @@ class ServedModel:
         pools: bool = False,
         kv: Sequence[bytes] | None = None,
     ) -> list[RequestState]:
-        generations = [RequestState(*own, params, index=index, pools=pools) for index, own in enumerate(family)]
-        if grammar:
-            for generation in generations:
-                generation.constraint = constraint_for(grammar, generation)
+        states = []
+        for index, (request, token_ids) in enumerate(family):
+            state = RequestState(request, token_ids, params, index=index, pools=pools)
+            if grammar:
+                state.constraint = constraint_for(grammar, state)
+            states.append(state)
+        first, *forks = states
         if kv and self._direct:
-            self._direct.hand_to(generations[0].request, kv)
-        self._engine.add(generations[0], now_ns, generations[1:])
-        return generations
+            self._direct.hand_to(first.request, kv)
+        self._engine.add(first, now_ns, forks)
+        return states
 
     def pull(self, request: Request, address: str) -> Future[list[bytes]]:
-        assert self._engine.exchange
-        return self._engine.exchange.pull(request, address)
+        assert self._engine.connector
+        return self._engine.connector.pull(request, address)
 
     def check(self) -> None:
         if self._engine.worker_group:

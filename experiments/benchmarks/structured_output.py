@@ -21,7 +21,7 @@ from testbed import LLM, SamplingParams
 from testbed.config.settings import Settings
 from testbed.real.engine import Engine
 from testbed.real.output_processor import RequestState
-from testbed.real.structured.grammars import Grammars, constraint_for
+from testbed.real.structured.grammars import GrammarManager, constraint_for
 from testbed.serving.answers import requests_for
 from testbed.serving.prompts import encode_chat
 from testbed.serving.structured import StructuredOutputsParams
@@ -128,7 +128,7 @@ def speed() -> None:
     engine = Engine(Settings(model=MODEL))
     tokenizer = find_tokenizer(MODEL)
     engine.warm_up()
-    grammars = Grammars(engine)
+    grammars = GrammarManager(engine)
     jobs = [
         (
             encode_chat(chat_about(subject), tokenizer, True).token_ids,

@@ -17,9 +17,9 @@ from testbed.workload.workload import Column
 
 
 class LoadRun:
-    """The loop is open: a request's latency counts from its own time, even if a step is running then.
+    """One run of a workload. A request's latency counts from when it was due, even if a step was running then.
 
-    Each turn starts when the step before it ended, or at the arrival that woke the engine. Steps therefore
+    Each step starts when the one before it ended, or at the arrival that woke the engine. Steps therefore
     cover all the busy time, scheduling included, and the simulator can replay them exactly.
     """
 
@@ -32,16 +32,21 @@ class LoadRun:
         text: Column | None = None,
         constrain: Callable[[RequestState], Constraint] | None = None,
     ) -> None:
-        self._engine, self._client, self._params, self._constrain = engine, client, params, constrain
+        self._engine = engine
+        self._client = client
+        self._params = params
+        self._constrain = constrain
         self._prompts = TokenPrompts(client.workload, engine.model.config.vocab_size, engine.config, seed, text)
         engine.reset(seed, client.workload.tightest_limits())
         engine.page_in((client.workload.input_tokens + client.workload.output_tokens).tolist())
         self._log = ReplicaLog()
+        # A heap of `(abort_ns, index, request)`.
         self._aborts: list[tuple[int, int, Request]] = []
-        self._done = 0
+        self._num_finished = 0
         self.last_ns = 0
 
     def run(self, progress: Callable[[int], None] | None = None) -> list[ReplicaLog]:
+        """Runs until every request has ended. `progress` is told how many have."""
         origin_ns = time.perf_counter_ns()
 
         def clock_ns() -> int:
@@ -51,44 +56,50 @@ class LoadRun:
         while True:
             self._deliver(now_ns)
             if progress:
-                progress(self._done)
+                progress(self._num_finished)
             if self._engine.scheduler.has_work:
                 now_ns = self._step(now_ns, clock_ns)
-            elif (send_ns := self._client.next_send_ns()) is not None:
-                time.sleep(max(0, send_ns - clock_ns()) / NS_PER_S)
-                now_ns = send_ns
-            else:
+                continue
+            send_ns = self._client.next_send_ns()
+            if send_ns is None:
                 return [self._log]
+            time.sleep(max(0, send_ns - clock_ns()) / NS_PER_S)
+            now_ns = send_ns
 
     def _step(self, now_ns: int, clock_ns: Callable[[], int]) -> int:
         plan, end_ns, finished = self._engine.step(now_ns, clock_ns)
         self._log.steps.add(plan, now_ns, end_ns - now_ns)
         for request in finished:
-            self._finished(request)
+            self._record_finished(request)
         return end_ns
 
     def _deliver(self, now_ns: int) -> None:
         """Hands the engine every request and cancellation up to now."""
         while True:
-            if (send_ns := self._client.next_send_ns()) is not None and send_ns <= now_ns:
+            send_ns = self._client.next_send_ns()
+            if send_ns is not None and send_ns <= now_ns:
                 self._send(self._client.send(send_ns), send_ns)
             elif self._aborts and self._aborts[0][0] <= now_ns:
-                if not (request := heapq.heappop(self._aborts)[2]).finish_reason:
+                _, _, request = heapq.heappop(self._aborts)
+                if not request.finish_reason:
                     self._engine.abort(request, now_ns)
-                    self._finished(request)
+                    self._record_finished(request)
             else:
                 return
 
     def _send(self, index: int, sent_ns: int) -> None:
-        generation = RequestState(*self._prompts.request(index), self._params)
-        generation.constraint = self._constrain(generation) if self._constrain else None
-        if not self._engine.add(generation, sent_ns):
-            self._finished(generation.request)
-        elif (delay_ns := self._client.workload.abort_delay_ns(index)) >= 0:
-            heapq.heappush(self._aborts, (sent_ns + delay_ns, index, generation.request))
+        state = RequestState(*self._prompts.request(index), self._params)
+        if self._constrain:
+            state.constraint = self._constrain(state)
+        if not self._engine.add(state, sent_ns):
+            self._record_finished(state.request)
+            return
+        delay_ns = self._client.workload.abort_delay_ns(index)
+        if delay_ns >= 0:
+            heapq.heappush(self._aborts, (sent_ns + delay_ns, index, state.request))
 
-    def _finished(self, request: Request) -> None:
+    def _record_finished(self, request: Request) -> None:
         self._log.finished(request)
         self._client.finished(request, request.finish_ns)
         self.last_ns = max(self.last_ns, request.finish_ns)
-        self._done += 1
+        self._num_finished += 1

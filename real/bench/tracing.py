@@ -9,33 +9,40 @@ import torch
 from testbed.config.files import staging, unused_path
 from testbed.errors import InputError
 
-_NOTHING = nullcontext()
+_NO_SPAN = nullcontext()
 
 
 class Tracer:
+    """Records with torch's profiler if it is given a file, and otherwise does nothing."""
+
     def __init__(self, file: str | None) -> None:
-        """Raises `InputError`."""
+        """Checks that the file can be written. Raises `InputError`."""
         self._path = Path(file) if file else None
-        self._is_on = False
-        self.warnings = ["--torch-profile slows every step, so these latencies are too high."] * bool(file)
-        if self._path and (self._path.is_dir() or not self._path.parent.is_dir()):
+        self._is_recording = False
+        self.warnings: list[str] = []
+        if not self._path:
+            return
+        if self._path.is_dir() or not self._path.parent.is_dir():
             raise InputError(f"--torch-profile {file}: name a file in a folder that exists.")
+        self.warnings.append("--torch-profile slows every step, so these latencies are too high.")
 
     def span(self, name: str) -> AbstractContextManager[object]:
-        return torch.profiler.record_function(name) if self._is_on else _NOTHING
+        """Returns a context that names a part of the trace."""
+        return torch.profiler.record_function(name) if self._is_recording else _NO_SPAN
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """No file is overwritten: a second trace gets -2 in its name, and so on."""
-        if not (path := self._path):
+        """Records what runs inside it. No file is overwritten: a second trace gets -2 in its name, and so on."""
+        path = self._path
+        if not path:
             yield
             return
         with torch.profiler.profile(acc_events=False) as profile:
-            self._is_on = True
+            self._is_recording = True
             try:
                 yield
             finally:
-                self._is_on = False
+                self._is_recording = False
         if path.is_file() and path.stat().st_size:
             path = unused_path(path)
         with staging(path, "--torch-profile") as draft:

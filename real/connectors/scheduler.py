@@ -1,9 +1,10 @@
-"""The scheduler's side of an exchange. It promises only blocks that it has in hand, and has checked."""
+"""The scheduler's side of the KV connectors. It promises only blocks that it has in hand, and has checked."""
 
 import shutil
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,110 +16,143 @@ from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.kv_cache.offload import Tier
 from testbed.policy.request import Request
 from testbed.real.connectors.base import Connector
-from testbed.real.connectors.direct import Direct
-from testbed.real.connectors.entries import Entries
+from testbed.real.connectors.direct import DirectConnector
+from testbed.real.connectors.entry_codec import NAME_BYTES, EntryCodec
 from testbed.real.connectors.stores import FolderStore, HostStore, usable_folder
-from testbed.real.setup import Setup
+from testbed.real.setup import EngineSetup
 from testbed.real.worker.device import Device
 from testbed.real.worker.executor import Executor, IncomingKV
 
-_PULLS_AT_ONCE = 4
+_MAX_CONCURRENT_PULLS = 4
+
+
+class _FoundBlock(NamedTuple):
+    kv: Tensor
+    source: Connector
 
 
 class KVConnectorScheduler(Tier):
+    """The scheduler's `Tier` on the real engine. It asks a direct connector first, and then any store."""
+
     _executor: Executor | None
 
-    def __init__(self, settings: Settings, role: Role, setup: Setup) -> None:
-        """Raises `InputError`."""
-        self._block_size, self._entries = setup.config.block_size, Entries(settings, setup)
-        is_direct = role != "combined" and settings.kv_connector == "direct"
-        self.direct = Direct(self._entries.size, role == "prefill") if is_direct else None
-        store = None if settings.kv_tier == "none" else _store(settings, self._entries.size, setup.warnings)
-        self._connectors: list[Connector] = [own for own in (self.direct, store) if own]
-        self._threads = ThreadPoolExecutor(_PULLS_AT_ONCE)
+    def __init__(self, settings: Settings, role: Role, setup: EngineSetup) -> None:
+        """Opens the connectors that the settings name. Raises `InputError`."""
+        self._block_size = setup.config.block_size
+        self._codec = EntryCodec(settings, setup)
+        self._connectors: list[Connector] = []
+        self.direct: DirectConnector | None = None
+        if role != "combined" and settings.kv_connector == "direct":
+            self.direct = DirectConnector(self._codec.entry_bytes, sends=role == "prefill")
+            self._connectors.append(self.direct)
+        if settings.kv_tier != "none":
+            self._connectors.append(_open_store(settings, self._codec.entry_bytes, setup.warnings))
+        self._pull_threads = ThreadPoolExecutor(_MAX_CONCURRENT_PULLS)
 
     def start(self, scheduler: Scheduler, executor: Executor, tally: Counter[str]) -> None:
+        """Starts afresh, for a new scheduler."""
         self.stop()
-        self._scheduler, self._executor, self._tally = scheduler, executor, tally
+        self._scheduler = scheduler
+        self._executor = executor
+        self._tally = tally
 
     def stop(self) -> None:
-        """Forgets every request, and lets the pool go."""
+        """Forgets every request, and drops its reference to the pool."""
         for connector in self._connectors:
             connector.clear()
-        self._arrivals: list[IncomingKV] = []
-        # For the request that was last asked about, which may wait for room: each block, and where it came from.
-        self._asker: Request | None = None
-        self._found: dict[int, tuple[Tensor, Connector]] = {}
+        self._incoming: list[IncomingKV] = []
+        # The request that was last asked about, which may wait for room, and its blocks by their positions.
+        self._found_for: Request | None = None
+        self._found: dict[int, _FoundBlock] = {}
         self._executor = None
 
     def pull(self, request: Request, address: str) -> Future[list[bytes]]:
-        """Before the request is added. What comes is for `direct.hand_to`."""
+        """Starts fetching a prompt's KV, before the request is added. The result is for `direct.hand_to`."""
         assert self.direct
         last_block = request.prompt_tokens // self._block_size - 1
-        name = self._entries.name(request, last_block) if last_block >= 0 else bytes(32)
+        last_name = self._codec.name(request, last_block) if last_block >= 0 else bytes(NAME_BYTES)
         # Behind a queue its cached prefix could be evicted before it is admitted, and would have to be computed.
         cached_tokens = 0 if self._scheduler.num_waiting else self._scheduler.cached_tokens(request)
-        return self._threads.submit(self.direct.pull, address, name, cached_tokens // self._block_size)
+        return self._pull_threads.submit(self.direct.pull, address, last_name, cached_tokens // self._block_size)
 
     def available(self, request: Request) -> int:
         # A fork copies its prompt from its sibling.
         if request.fork_of:
             return 0
-        if request is not self._asker:
-            self._asker, self._found = request, {}
-        end = first = self._scheduler.cached_tokens(request) // self._block_size
-        while end < (request.length - 1) // self._block_size and (end in self._found or self._find(request, end)):
+        if request is not self._found_for:
+            self._found_for = request
+            self._found = {}
+        first = self._scheduler.cached_tokens(request) // self._block_size
+        end = first
+        while end < self._num_reusable_blocks(request) and (end in self._found or self._find(request, end)):
             end += 1
         return end * self._block_size if end > first else 0
 
     def load(self, request: Request, cached: int) -> int:
-        first, end = cached // self._block_size, request.computed // self._block_size
-        blocks, sources = zip(*(self._found[block] for block in range(first, end)), strict=True)
-        self._arrivals.append(IncomingKV(request.tables[0].block_ids[first:end], torch.cat(blocks)))
+        first = cached // self._block_size
+        end = request.computed // self._block_size
+        blocks = [self._found[position] for position in range(first, end)]
+        kv = torch.cat([block.kv for block in blocks])
+        self._incoming.append(IncomingKV(request.tables[0].block_ids[first:end], kv))
         self.forget(request)
-        transferred = sources.count(self.direct)
-        self._tally["transferred_tokens"] += transferred * self._block_size
-        return (len(blocks) - transferred) * self._block_size
+        num_transferred = sum(block.source is self.direct for block in blocks)
+        self._tally["transferred_tokens"] += num_transferred * self._block_size
+        return (len(blocks) - num_transferred) * self._block_size
 
-    def take_arrivals(self) -> list[IncomingKV]:
-        """Those of the plan that has just been made."""
-        arrivals, self._arrivals = self._arrivals, []
-        return arrivals
+    def take_incoming(self) -> list[IncomingKV]:
+        """Returns the KV that the plan which has just been made must write to the pool."""
+        incoming = self._incoming
+        self._incoming = []
+        return incoming
 
     def keep(self, request: Request) -> None:
-        names = [self._entries.name(request, block) for block in range((request.length - 1) // self._block_size)]
-        executor, block_ids = self._executor, request.tables[0].block_ids[: len(names)]
+        names = [self._codec.name(request, block) for block in range(self._num_reusable_blocks(request))]
+        block_ids = request.tables[0].block_ids[: len(names)]
+        executor = self._executor
 
-        def save(places: Sequence[int]) -> list[bytes]:
+        def read_entries(positions: Sequence[int]) -> list[bytes]:
             assert executor
-            return self._entries.save(executor, [block_ids[at] for at in places], [names[at] for at in places])
+            wanted_ids = [block_ids[position] for position in positions]
+            wanted_names = [names[position] for position in positions]
+            return self._codec.encode(executor, wanted_ids, wanted_names)
 
         for connector in self._connectors:
-            connector.offer(request, names, save)
+            connector.offer(request, names, read_entries)
 
     def forget(self, request: Request) -> None:
-        if request is self._asker:
-            self._asker, self._found = None, {}
+        if request is self._found_for:
+            self._found_for = None
+            self._found = {}
         for connector in self._connectors:
             connector.forget(request)
 
+    def _num_reusable_blocks(self, request: Request) -> int:
+        """Returns the full blocks before the last token, which always goes through the model."""
+        return (request.length - 1) // self._block_size
+
     def _find(self, request: Request, block: int) -> bool:
-        name = self._entries.name(request, block)
+        """Looks for a valid entry for the block, and adds it to `_found`."""
+        name = self._codec.name(request, block)
         for connector in self._connectors:
-            if (entry := connector.find(request, name)) is not None:
-                if (values := self._entries.load(name, entry)) is not None:
-                    self._found[block] = values, connector
-                    return True
-                connector.discard(name)
+            entry = connector.find(request, name)
+            if entry is None:
+                continue
+            kv = self._codec.decode(name, entry)
+            if kv is not None:
+                self._found[block] = _FoundBlock(kv, connector)
+                return True
+            connector.discard(name)
         return False
 
 
-def _store(settings: Settings, entry_bytes: int, warnings: list[str]) -> Connector:
-    """By default it takes at most a quarter of the memory, or of the folder's disk."""
+def _open_store(settings: Settings, entry_bytes: int, warnings: list[str]) -> Connector:
+    """Returns the KV tier's store. By default it takes at most a quarter of the memory, or of the folder's disk."""
     folder = usable_folder(settings.kv_tier_dir) if settings.kv_tier_dir else None
-    room_bytes = int(settings.kv_tier_gib * GIB)
-    share_bytes = (shutil.disk_usage(folder).total if folder else Device.named("cpu").memory_bytes) // 4
-    if "kv_tier_gib" not in settings.model_fields_set and share_bytes < room_bytes:
-        room_bytes = share_bytes
-        warnings.append(f"The KV tier has {room_bytes / GIB:.2g} GiB, a quarter of what there is. See --kv-tier-gib.")
-    return FolderStore(folder, room_bytes, entry_bytes) if folder else HostStore(room_bytes // entry_bytes)
+    total_bytes = shutil.disk_usage(folder).total if folder else Device.named("cpu").memory_bytes
+    max_bytes = int(settings.kv_tier_gib * GIB)
+    if "kv_tier_gib" not in settings.model_fields_set and total_bytes // 4 < max_bytes:
+        max_bytes = total_bytes // 4
+        warnings.append(f"The KV tier has {max_bytes / GIB:.2g} GiB, a quarter of what there is. See --kv-tier-gib.")
+    if folder:
+        return FolderStore(folder, max_bytes, entry_bytes)
+    return HostStore(max_bytes // entry_bytes)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,113 +18,191 @@ from testbed.real.models.side_files import fetch, read_tensors
 from testbed.real.models.weights import random_source
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_TENSOR = re.compile(r"base_model\.model\.(model\.layers\.(\d+)\.\w+\.(\w+))\.lora_[AB]\.weight")
+_TENSOR_NAME = re.compile(
+    r"base_model\.model\.(model\.layers\.(?P<layer>\d+)\.\w+\.(?P<projection>\w+))\.lora_[AB]\.weight"
+)
 
 
-class Update(NamedTuple):
-    """A projection gains `x @ shrink.T @ expand.T`. Both stack all layers, and are zero where one has no update."""
+class LoraWeights(NamedTuple):
+    """One projection's A and B: it gains `x @ shrink.T @ expand.T`.
+
+    Both stack all layers, and are zero for a layer that has no update.
+    """
 
     shrink: Tensor
     expand: Tensor
 
 
 # By the projection's name.
-Adapter = dict[str, Update]
+Adapter = dict[str, LoraWeights]
 
 
-def fused_projections(config: ModelConfig) -> dict[str, tuple[int, dict[str, int]]]:
-    """For each matrix of a layer: its inputs, and the projections that it fuses with their outputs."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    query, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    attention = {"qkv": (hidden, {"q_proj": query, "k_proj": kv, "v_proj": kv}), "out": (query, {"o_proj": hidden})}
-    mlp = {"gate_up": (hidden, {"gate_proj": inner, "up_proj": inner}), "down": (inner, {"down_proj": hidden})}
-    return attention if config.experts else attention | mlp
+class FusedMatrix(NamedTuple):
+    """One of a layer's matrices, which may hold several of the checkpoint's projections."""
+
+    inputs: int
+    outputs_by_projection: dict[str, int]
+
+
+class _ProjectionShape(NamedTuple):
+    outputs: int
+    inputs: int
+
+
+def fused_matrices(config: ModelConfig) -> dict[str, FusedMatrix]:
+    """Returns the matrices of a layer that an adapter can update, by their names in the layer."""
+    hidden = config.hidden_size
+    query = config.num_heads * config.head_dim
+    kv = config.num_kv_heads * config.head_dim
+    matrices = {
+        "qkv": FusedMatrix(hidden, {"q_proj": query, "k_proj": kv, "v_proj": kv}),
+        "out": FusedMatrix(query, {"o_proj": hidden}),
+    }
+    if not config.experts:
+        intermediate = config.intermediate_size
+        matrices["gate_up"] = FusedMatrix(hidden, {"gate_proj": intermediate, "up_proj": intermediate})
+        matrices["down"] = FusedMatrix(intermediate, {"down_proj": hidden})
+    return matrices
 
 
 def load_adapters(settings: Settings, model: Model) -> dict[str, Adapter]:
-    """They stay in host memory. Raises `InputError`."""
-    fused = fused_projections(model.whole).values()
-    shapes = {name: (outputs, inputs) for inputs, parts in fused for name, outputs in parts.items()}
-    adapters, layers, dtype = {}, model.whole.num_layers, model.ops.activation_dtype(model.dtype)
+    """Reads --lora-modules into host memory. Raises `InputError`."""
+    shapes = _projection_shapes(model.whole)
+    num_layers = model.whole.num_layers
+    dtype = model.ops.activation_dtype(model.dtype)
     draw = random_source(torch.device("cpu"), dtype, settings.seed)
-    for name, place in (settings.lora_modules or {}).items():
+    adapters = {}
+    for name, location in (settings.lora_modules or {}).items():
         try:
-            if rank := rank_of(place):
-                own = {
-                    part: Update(draw(part, (layers, rank, inputs)), draw(part, (layers, outputs, rank)) / 10)
-                    for part, (outputs, inputs) in shapes.items()
-                }
+            if random_rank := rank_of(location):
+                adapter = _random_adapter(draw, random_rank, shapes, num_layers)
             else:
-                own = _read(place, shapes, layers)
+                adapter = _read_adapter(location, shapes, num_layers)
         except CheckpointError as error:
             raise adapter_error(name, error) from None
-        if (rank := max(update.shrink.shape[1] for update in own.values())) > (settings.max_lora_rank or rank):
+        rank = max(weights.shrink.shape[1] for weights in adapter.values())
+        if settings.max_lora_rank and rank > settings.max_lora_rank:
             raise adapter_error(name, f"its rank is {rank}, above --max-lora-rank. Raise that, or leave it out.")
-        adapters[name] = {part: Update(*(_on_host(each, dtype, model) for each in own[part])) for part in own}
+        pin = model.device.type == "cuda"
+        adapters[name] = {projection: _to_host(weights, dtype, pin) for projection, weights in adapter.items()}
     return adapters
 
 
 def part_of(adapter: Adapter, shard: Shard) -> Adapter:
-    """Views. Where a projection's inputs are shared out, so are the update's, and the partial sums add up as usual."""
-    parts = {}
-    for name, update in adapter.items():
-        shrink, expand = (own[shard.layers.start : shard.layers.stop] for own in update)
-        if cut := shard.cut(name):
-            shrink = shrink[:, :, cut.span] if cut.of_inputs else shrink
-            expand = expand if cut.of_inputs else expand[:, cut.span]
-        parts[name] = Update(shrink, expand)
-    return parts
+    """Returns views of what one shard needs of an adapter.
+
+    Where a projection's inputs are shared out, so are the update's, and the partial sums add up as usual.
+    """
+    layers = slice(shard.layers.start, shard.layers.stop)
+    sharded = {}
+    for projection, weights in adapter.items():
+        shrink = weights.shrink[layers]
+        expand = weights.expand[layers]
+        cut = shard.cut(projection)
+        if cut and cut.of_inputs:
+            shrink = shrink[:, :, cut.span]
+        elif cut:
+            expand = expand[:, cut.span]
+        sharded[projection] = LoraWeights(shrink, expand)
+    return sharded
 
 
-def _on_host(values: Tensor, dtype: torch.dtype, model: Model) -> Tensor:
-    return values.to(dtype).pin_memory() if model.device.type == "cuda" else values.to(dtype)
+def _projection_shapes(config: ModelConfig) -> dict[str, _ProjectionShape]:
+    shapes = {}
+    for matrix in fused_matrices(config).values():
+        for projection, outputs in matrix.outputs_by_projection.items():
+            shapes[projection] = _ProjectionShape(outputs, matrix.inputs)
+    return shapes
 
 
-def _read(place: str, shapes: dict[str, tuple[int, int]], layers: int) -> Adapter:
-    config = read_json(fetch(place, ["adapter_config.json"]))
+def _to_host(weights: LoraWeights, dtype: torch.dtype, pin: bool) -> LoraWeights:
+    shrink = weights.shrink.to(dtype)
+    expand = weights.expand.to(dtype)
+    if pin:
+        return LoraWeights(shrink.pin_memory(), expand.pin_memory())
+    return LoraWeights(shrink, expand)
+
+
+def _random_adapter(
+    draw: Callable[[str, tuple[int, ...]], Tensor], rank: int, shapes: dict[str, _ProjectionShape], num_layers: int
+) -> Adapter:
+    adapter = {}
+    for projection, shape in shapes.items():
+        shrink = draw(projection, (num_layers, rank, shape.inputs))
+        expand = draw(projection, (num_layers, shape.outputs, rank)) / 10
+        adapter[projection] = LoraWeights(shrink, expand)
+    return adapter
+
+
+def _read_adapter(location: str, shapes: dict[str, _ProjectionShape], num_layers: int) -> Adapter:
+    """Reads a folder or a hub repository. Raises `CheckpointError`."""
+    config = read_json(fetch(location, ["adapter_config.json"]))
     if problem := unsupported_feature(config):
         raise CheckpointError(problem)
-    tensors, found = read_tensors(fetch(place, _FILES)), dict[str, dict[int, Update]]()
+    tensors = read_tensors(fetch(location, _FILES))
+    layers_by_projection: dict[str, dict[int, LoraWeights]] = {}
     for key in tensors:
-        if not (match := _TENSOR.fullmatch(key)) or match[3] not in shapes or int(match[2]) >= layers:
+        match = _TENSOR_NAME.fullmatch(key)
+        if not match or match["projection"] not in shapes or int(match["layer"]) >= num_layers:
             raise CheckpointError(f"{key} is not supported: only the projections of --model's layers can be adapted.")
-        module, layer, part = match.groups()
-        shrink, expand = (tensors.get(f"base_model.model.{module}.lora_{side}.weight") for side in "AB")
-        if shrink is None or expand is None or not (shrink.dim() and shrink.numel()):
-            raise CheckpointError(f"{module} lacks lora_A or lora_B.")
-        (outputs, inputs), rank = shapes[part], len(shrink)
-        if (shrink.shape, expand.shape) != ((rank, inputs), (outputs, rank)):
-            raise CheckpointError(f"{module} does not fit --model, where it is {outputs} by {inputs}.")
-        if not (shrink.is_floating_point() and expand.is_floating_point()):
-            raise CheckpointError(f"{module} is stored as integers, and quantised adapters are not supported.")
-        shrink, expand = shrink.float(), expand.float() * _scale(config, module, rank)
-        # Other requests in the step multiply these by zero, which must give zero.
-        if not expand.isfinite().all() & shrink.isfinite().all():
-            raise CheckpointError(f"{module} holds values that are not finite.")
-        found.setdefault(part, {})[int(layer)] = Update(shrink, expand)
-    if not found:
+        module, layer, projection = match.groups()
+        weights = _read_module(tensors, config, module, shapes[projection])
+        layers_by_projection.setdefault(projection, {})[int(layer)] = weights
+    if not layers_by_projection:
         raise CheckpointError("it holds no weights.")
-    return {part: _stacked(own, layers, *shapes[part]) for part, own in found.items()}
+    return {name: _stack_layers(layers, num_layers, shapes[name]) for name, layers in layers_by_projection.items()}
+
+
+def _read_module(
+    tensors: Mapping[str, Tensor], config: dict[str, Any], module: str, shape: _ProjectionShape
+) -> LoraWeights:
+    """Returns the checked weights for one projection of one layer, with the scale multiplied in."""
+    shrink = tensors.get(f"base_model.model.{module}.lora_A.weight")
+    expand = tensors.get(f"base_model.model.{module}.lora_B.weight")
+    if shrink is None or expand is None or not (shrink.dim() and shrink.numel()):
+        raise CheckpointError(f"{module} lacks lora_A or lora_B.")
+    rank = len(shrink)
+    if shrink.shape != (rank, shape.inputs) or expand.shape != (shape.outputs, rank):
+        raise CheckpointError(f"{module} does not fit --model, where it is {shape.outputs} by {shape.inputs}.")
+    if not (shrink.is_floating_point() and expand.is_floating_point()):
+        raise CheckpointError(f"{module} is stored as integers, and quantised adapters are not supported.")
+    shrink = shrink.float()
+    expand = expand.float() * _scale(config, module, rank)
+    # Other requests in the step multiply these by zero, which must give zero.
+    if not (expand.isfinite().all() and shrink.isfinite().all()):
+        raise CheckpointError(f"{module} holds values that are not finite.")
+    return LoraWeights(shrink, expand)
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:
-    def of_this_module(exceptions: str, usual: float) -> float:
-        patterns = (config.get(exceptions) or {}).items()
-        return float(next((own for key, own in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), usual))
-
+    """Returns the factor that PEFT multiplies a module's update by."""
     try:
-        alpha = of_this_module("alpha_pattern", config["lora_alpha"])
-        stated_rank = of_this_module("rank_pattern", config.get("r", rank))
+        alpha = _module_setting(config.get("alpha_pattern"), module, default=config["lora_alpha"])
+        stated_rank = _module_setting(config.get("rank_pattern"), module, default=config.get("r", rank))
     except (KeyError, TypeError, ValueError, AttributeError, re.error):
         raise CheckpointError("adapter_config.json has no valid lora_alpha, r, or patterns for them.") from None
     if stated_rank != rank:
         raise CheckpointError(f"{module} has rank {rank}, but adapter_config.json gives {stated_rank:g}.")
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    if config.get("use_rslora"):
+        return alpha / math.sqrt(rank)
+    return alpha / rank
 
 
-def _stacked(by_layer: dict[int, Update], layers: int, outputs: int, inputs: int) -> Update:
-    rank = max(len(own.shrink) for own in by_layer.values())
-    stack = Update(torch.zeros(layers, rank, inputs), torch.zeros(layers, outputs, rank))
-    for layer, (shrink, expand) in by_layer.items():
-        stack.shrink[layer, : len(shrink)], stack.expand[layer, :, : len(shrink)] = shrink, expand
-    return stack
+def _module_setting(patterns: dict[str, Any] | None, module: str, default: Any) -> float:
+    """Returns the value of the first pattern that matches the end of the module's name."""
+    for pattern, value in (patterns or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            return float(value)
+    return float(default)
+
+
+def _stack_layers(by_layer: dict[int, LoraWeights], num_layers: int, shape: _ProjectionShape) -> LoraWeights:
+    """Stacks the layers' weights, padded with zeros to the highest rank."""
+    max_rank = max(len(weights.shrink) for weights in by_layer.values())
+    shrink = torch.zeros(num_layers, max_rank, shape.inputs)
+    expand = torch.zeros(num_layers, shape.outputs, max_rank)
+    for layer, weights in by_layer.items():
+        rank = len(weights.shrink)
+        shrink[layer, :rank] = weights.shrink
+        expand[layer, :, :rank] = weights.expand
+    return LoraWeights(shrink, expand)

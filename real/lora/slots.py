@@ -13,15 +13,15 @@ from torch import Tensor
 
 from testbed.kernels.interface import KernelBackend, Matrix
 from testbed.policy.core.output import SchedulerOutput
-from testbed.real.lora.reading import Adapter, Update, fused_projections
+from testbed.real.lora.reading import Adapter, FusedMatrix, LoraWeights, fused_matrices
 from testbed.real.models.decoder import Model
 from testbed.real.worker.transfers import upload
 
 
 class AdapterUse(NamedTuple):
-    """In one step."""
+    """The adapters that one step uses."""
 
-    # Those that it brings in, with their slots.
+    # The adapters that it loads, with their slots.
     loads: dict[str, int]
     # Of each chunk: its slot or -1, and its tokens.
     slots: list[int]
@@ -34,64 +34,92 @@ class AdapterUse(NamedTuple):
         return cls(loads, slots, [chunk.tokens for chunk in plan.chunks])
 
 
+class _MatrixUpdate(NamedTuple):
+    """What all slots add to one matrix of one layer: `x @ shrink @ expand`."""
+
+    ranks_per_slot: int
+    shrink: Tensor
+    expand: Tensor
+
+
 class AdapterSlots:
+    """Room on the device for `slots` adapters at a time. Each slot fits the highest rank of any adapter."""
+
     def __init__(self, model: Model, adapters: Mapping[str, Adapter], slots: int) -> None:
-        self._adapters, self._device = adapters, model.device
-        layers, dtype = model.config.num_layers, model.ops.activation_dtype(model.dtype)
-        # Of each projection: its share of each slot, as `[slots, layers, ...]`.
-        self._shares: dict[str, Update] = {}
+        self._adapters = adapters
+        self._device = model.device
+        # Views of each projection's share of each slot, as `[slots, layers, ...]`.
+        self._views: dict[str, LoraWeights] = {}
         self._ops = _AdaptedOps(model.ops)
-        for name, (inputs, parts) in fused_projections(model.config).items():
-            ranks = [
-                max((own[part].shrink.shape[1] for own in adapters.values() if part in own), default=0)
-                for part in parts
-            ]
-            if not (width := sum(ranks)):
-                continue
-            shrink = torch.zeros(layers, slots, width, inputs, dtype=dtype, device=model.device)
-            expand = shrink.new_zeros(layers, sum(parts.values()), slots, width)
-            rows = expand.permute(2, 0, 1, 3).split(list(parts.values()), dim=2)
-            for index, (part, own) in enumerate(zip(parts, shrink.transpose(0, 1).split(ranks, dim=2), strict=True)):
-                self._shares[part] = Update(own, rows[index].split(ranks, dim=3)[index])
-            for layer, *own in zip(model.layers, shrink.flatten(1, 2), expand.flatten(2), strict=True):
-                self._ops.updates[id(getattr(layer, name))] = width, own[0].T, own[1].T
+        for name, matrix in fused_matrices(model.config).items():
+            self._allocate(model, name, matrix, slots)
         self._model = model.with_ops(cast(KernelBackend, self._ops))
 
     def model_for(self, use: AdapterUse) -> Model:
-        """The model is for this one step."""
+        """Loads the step's new adapters, and returns a model that is valid for this one step."""
         for name, slot in use.loads.items():
-            adapter = self._adapters[name]
-            for part, share in self._shares.items():
-                shrink, expand = (own[slot].zero_() for own in share)
-                if update := adapter.get(part):
-                    rank = update.shrink.shape[1]
-                    shrink[:, :rank] = update.shrink.to(self._device, non_blocking=True)
-                    expand[:, :, :rank] = update.expand.to(self._device, non_blocking=True)
-        of_tokens = np.repeat(use.slots, use.tokens)
-        self._ops.foreign = upload(of_tokens[:, None, None] != np.arange(max(use.slots) + 1)[:, None], self._device)
+            self._load(self._adapters[name], slot)
+        token_slots = np.repeat(use.slots, use.tokens)
+        used_slots = np.arange(max(use.slots) + 1)
+        self._ops.is_other_slot = upload(token_slots[:, None, None] != used_slots[:, None], self._device)
         return self._model
+
+    def _allocate(self, model: Model, name: str, matrix: FusedMatrix, num_slots: int) -> None:
+        """Allocates the slots for one matrix of every layer, unless no adapter updates it."""
+        projections = matrix.outputs_by_projection
+        ranks = [self._max_rank(projection) for projection in projections]
+        ranks_per_slot = sum(ranks)
+        if not ranks_per_slot:
+            return
+        num_layers = model.config.num_layers
+        dtype = model.ops.activation_dtype(model.dtype)
+        shrink = torch.zeros(num_layers, num_slots, ranks_per_slot, matrix.inputs, dtype=dtype, device=model.device)
+        expand = shrink.new_zeros(num_layers, sum(projections.values()), num_slots, ranks_per_slot)
+        # `expand` is block diagonal: a projection's outputs read only that projection's ranks.
+        shrink_views = shrink.transpose(0, 1).split(ranks, dim=2)
+        expand_rows = expand.permute(2, 0, 1, 3).split(list(projections.values()), dim=2)
+        for index, projection in enumerate(projections):
+            expand_view = expand_rows[index].split(ranks, dim=3)[index]
+            self._views[projection] = LoraWeights(shrink_views[index], expand_view)
+        by_layer = zip(model.layers, shrink.flatten(1, 2), expand.flatten(2), strict=True)
+        for layer, layer_shrink, layer_expand in by_layer:
+            self._ops.updates[id(getattr(layer, name))] = _MatrixUpdate(ranks_per_slot, layer_shrink.T, layer_expand.T)
+
+    def _max_rank(self, projection: str) -> int:
+        adapters = [adapter for adapter in self._adapters.values() if projection in adapter]
+        return max((adapter[projection].shrink.shape[1] for adapter in adapters), default=0)
+
+    def _load(self, adapter: Adapter, slot: int) -> None:
+        for projection, view in self._views.items():
+            shrink = view.shrink[slot].zero_()
+            expand = view.expand[slot].zero_()
+            if weights := adapter.get(projection):
+                rank = weights.shrink.shape[1]
+                shrink[:, :rank] = weights.shrink.to(self._device, non_blocking=True)
+                expand[:, :, :rank] = weights.expand.to(self._device, non_blocking=True)
 
 
 class _AdaptedOps:
-    """A back end whose `linear` adds the updates."""
+    """A kernel back end whose `linear` adds the updates."""
 
     # `[tokens, slots, 1]`, as far as the last slot in use: whether a slot is not the token's.
-    foreign: Tensor
+    is_other_slot: Tensor
 
     def __init__(self, ops: KernelBackend) -> None:
         self._ops = ops
-        # By the identity of a layer's matrix: the ranks in a slot, and the two factors.
-        self.updates: dict[int, tuple[int, Tensor, Tensor]] = {}
+        # By the identity of a layer's matrix.
+        self.updates: dict[int, _MatrixUpdate] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = self._ops.linear(x, matrix)
-        if not (update := self.updates.get(id(matrix))):
+        update = self.updates.get(id(matrix))
+        if update is None:
             return out
-        width, shrink, expand = update
-        used = width * self.foreign.shape[1]
-        inner = x @ shrink[:, :used]
-        inner.view(len(x), -1, width).masked_fill_(self.foreign, 0)
-        return out.addmm_(inner, expand[:used])
+        ranks_per_slot, shrink, expand = update
+        used_ranks = ranks_per_slot * self.is_other_slot.shape[1]
+        shrunk = x @ shrink[:, :used_ranks]
+        shrunk.view(len(x), -1, ranks_per_slot).masked_fill_(self.is_other_slot, 0)
+        return out.addmm_(shrunk, expand[:used_ranks])

@@ -1,4 +1,4 @@
-"""The executor of an engine on several devices: it sends each step to the other ranks, and runs it on its own."""
+"""The executor of an engine on several devices: it sends each step to the other ranks, and runs rank 0's part."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,51 +18,52 @@ from testbed.real.worker.worker import Worker
 
 
 class ParallelExecutor(Executor):
+    """Keeps rank 0's `worker` and the other ranks in step."""
+
     def __init__(self, worker: Worker, worker_group: WorkerGroup, shard: Shard) -> None:
-        self._worker, self._worker_group = worker, worker_group
-        self._shards = [replace(shard, rank=rank) for rank in range(len(worker_group) + 1)]
+        self._worker = worker
+        self._worker_group = worker_group
+        self._shard = shard
+        self._other_shards = [replace(shard, rank=rank) for rank in range(1, len(worker_group) + 1)]
         self.input_size = worker.input_size
-        self._numbers: WeakKeyDictionary[OffloadedKV, int] = WeakKeyDictionary()
-        self._next_numbers = count()
+        # Other processes know a request's offloaded KV by a number.
+        self._offload_numbers: WeakKeyDictionary[OffloadedKV, int] = WeakKeyDictionary()
+        self._new_numbers = count()
+        # The steps that the other ranks have been sent, and that rank 0 has not computed.
         self._unfinished = 0
 
     def padded_size(self, decodes: int) -> int | None:
         return self._worker.padded_size(decodes)
 
     def submit(self, step: WorkerStep) -> Callable[[], StepResult]:
-        told = self._as_message(step)
+        encoded = self._encode_for_ranks(step)
         if step.arrivals:
-            encoded = []
-            for shard in self._shards[1:]:
-                told.arrivals = [(ids, as_bytes(shard.of_kv(kv))) for ids, kv in step.arrivals]
-                encoded.append(messages.encode(told))
-            step = step._replace(arrivals=[IncomingKV(ids, self._shards[0].of_kv(kv)) for ids, kv in step.arrivals])
-        else:
-            encoded = [messages.encode(told)] * len(self._worker_group)
+            step = step._replace(arrivals=[IncomingKV(ids, self._shard.of_kv(kv)) for ids, kv in step.arrivals])
         self._unfinished += 1
-        self._worker_group.tell(encoded)
+        self._worker_group.send(encoded)
 
         def compute() -> StepResult:
-            with self._worker_group.in_step():
-                computed = self._worker.compute(step)
+            with self._worker_group.collective():
+                result = self._worker.compute(step)
             self._unfinished -= 1
-            return computed
+            return result
 
         return compute
 
     def read_blocks(self, block_ids: Sequence[int]) -> Tensor:
-        own, replies = self._worker_group.together(
-            messages.Read(list(block_ids)), lambda: self._worker.read_blocks(block_ids)
+        local, replies = self._worker_group.collective_rpc(
+            messages.ReadBlocks(list(block_ids)), lambda: self._worker.read_blocks(block_ids)
         )
-        sizes = self._shards[0].whole
-        whole = own.new_empty(len(own), sizes.num_layers, 2, sizes.num_kv_heads, *own.shape[-2:])
-        self._shards[0].of_kv(whole).copy_(own)
-        for shard, reply in zip(self._shards[1:], replies, strict=True):
-            (share := shard.of_kv(whole)).copy_(from_bytes(reply.kv, own.dtype, share.shape[1:]))
-        return whole
+        config = self._shard.whole
+        blocks = local.new_empty(len(local), config.num_layers, 2, config.num_kv_heads, *local.shape[-2:])
+        self._shard.of_kv(blocks).copy_(local)
+        for shard, reply in zip(self._other_shards, replies, strict=True):
+            share = shard.of_kv(blocks)
+            share.copy_(from_bytes(reply.kv, local.dtype, share.shape[1:]))
+        return blocks
 
     def page_in(self, blocks: int) -> None:
-        self._worker_group.together(messages.PageIn(blocks), lambda: self._worker.page_in(blocks))
+        self._worker_group.collective_rpc(messages.PageIn(blocks), lambda: self._worker.page_in(blocks))
 
     def check(self) -> None:
         self._worker_group.check()
@@ -71,21 +72,27 @@ class ParallelExecutor(Executor):
         if self._unfinished:
             self._worker_group.fail("The engine was reset in a step that its workers had begun. Start another.")
 
-    def _as_message(self, step: WorkerStep) -> messages.Compute:
-        copies = [
-            (
-                self._numbers.setdefault(own.offloaded_kv, next(self._next_numbers)),
-                own.outward,
-                own.first_block,
-                own.block_ids,
-            )
-            for own in step.copies
-        ]
-        return messages.Compute(
+    def _encode_for_ranks(self, step: WorkerStep) -> list[bytes]:
+        """Returns the message for each other rank. They differ only in their shares of any incoming KV."""
+        message = self._as_message(step)
+        if not step.arrivals:
+            return [messages.encode(message)] * len(self._other_shards)
+        encoded = []
+        for shard in self._other_shards:
+            message.arrivals = [(ids, as_bytes(shard.of_kv(kv))) for ids, kv in step.arrivals]
+            encoded.append(messages.encode(message))
+        return encoded
+
+    def _as_message(self, step: WorkerStep) -> messages.ExecuteStep:
+        copies = []
+        for copy in step.copies:
+            number = self._offload_numbers.setdefault(copy.offloaded_kv, next(self._new_numbers))
+            copies.append(messages.NumberedCopy(number, copy.outward, copy.first_block, copy.block_ids))
+        return messages.ExecuteStep(
             shape=step.shape,
             inputs=as_bytes(torch.as_tensor(step.inputs)),
             copies=copies,
-            parked=list(self._numbers.values()) if copies else [],
+            offloaded=list(self._offload_numbers.values()) if copies else [],
             arrivals=[],
-            **{name: getattr(step, name) for name in messages.AS_THEY_ARE},
+            **{name: getattr(step, name) for name in messages.UNCONVERTED_FIELDS},
         )

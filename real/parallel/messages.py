@@ -1,6 +1,6 @@
 """What an engine and its other ranks tell each other, as msgpack. Nothing is pickled."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +10,7 @@ from testbed.real.lora.slots import AdapterUse
 from testbed.real.runner.persistent_batch import TableChanges
 
 # The fields of a `WorkerStep` that need no converting.
-AS_THEY_ARE = (
+UNCONVERTED_FIELDS = (
     "padded",
     "max_query_len",
     "max_seq_len",
@@ -23,47 +23,66 @@ AS_THEY_ARE = (
 
 
 class _Message(Struct, tag=True, array_like=True):
-    """All but `Compute` get a `Done`."""
+    """A command or a reply. A rank answers every command but `ExecuteStep` with `Done`."""
 
 
 class LoadModel(_Message):
+    """Load this rank's shard of the model. It is the first command."""
+
     rank: int
     settings: dict[str, Any]
     device: str
     threads: int
 
 
-class Join(_Message):
-    """Where the ranks meet."""
+class JoinGroups(_Message):
+    """Join the process groups, through the store at this address."""
 
     host: str
     port: int
 
 
 class ProfileMemory(_Message):
+    """Reply with the KV blocks that fit beside a step of this many tokens, requests and drafts."""
+
     budget: int
     seqs: int
     drafts: int
 
 
-class Build(_Message):
+class BuildWorker(_Message):
+    """Allocate the KV pool, and get ready for steps."""
+
     config: EngineConfig
 
 
 class PageIn(_Message):
+    """Touch the memory of the first blocks."""
+
     blocks: int
 
 
-class Vacate(_Message):
-    pass
+class OffloadWeights(_Message):
+    """Drop the worker, and move the weights to the host."""
 
 
-class Read(_Message):
+class ReadBlocks(_Message):
+    """Reply with this rank's share of the blocks' KV."""
+
     block_ids: list[int]
 
 
-class Compute(_Message):
-    """A `Step`, with its arrays as bytes."""
+class NumberedCopy(NamedTuple):
+    """A `SwapCopy`, with a number in place of its `OffloadedKV`."""
+
+    number: int
+    outward: bool
+    first_block: int
+    block_ids: list[int]
+
+
+class ExecuteStep(_Message):
+    """A `WorkerStep`, with its arrays as bytes."""
 
     shape: tuple[int, int]
     inputs: bytearray
@@ -73,29 +92,30 @@ class Compute(_Message):
     table_changes: TableChanges
     samples: int
     draft_indices: list[int]
-    # Each has a number for the request that is swapped, its direction, its first block, and the blocks' ids.
-    copies: list[tuple[int, bool, int, list[int]]]
+    copies: list[NumberedCopy]
     # With any copies, the numbers of all that may yet be swapped in.
-    parked: list[int]
-    # This rank's share.
+    offloaded: list[int]
+    # Incoming KV: the ids of blocks, and this rank's share of their values.
     arrivals: list[tuple[list[int], bytearray]]
     forks: list[tuple[int, int]]
     adapters: AdapterUse | None
 
 
 class Done(_Message):
+    """The reply to a command, with any result."""
+
     blocks: int = 0
     kv: bytearray = bytearray()
 
 
 class RankFailed(_Message):
-    """A rank's last word."""
+    """What a rank sends before it exits on an error."""
 
     message: str
     bad_input: bool
 
 
-ToRank = LoadModel | Join | ProfileMemory | Build | PageIn | Vacate | Read | Compute
+Command = LoadModel | JoinGroups | ProfileMemory | BuildWorker | PageIn | OffloadWeights | ReadBlocks | ExecuteStep
 encode = msgspec.msgpack.encode
-decode_order = msgspec.msgpack.Decoder(ToRank).decode
+decode_command = msgspec.msgpack.Decoder(Command).decode
 decode_reply = msgspec.msgpack.Decoder(Done | RankFailed).decode

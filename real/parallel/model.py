@@ -12,42 +12,50 @@ from testbed.real.parallel.mesh import Mesh
 
 
 class ShardedModel(Model):
-    """Its `config` has the sizes of what it holds, but the whole vocabulary's."""
+    """One rank's layers and heads. Its `config` has the sizes of what it holds, but the whole vocabulary's."""
 
     def __init__(self, mesh: Mesh, weights: Weights, ops: KernelBackend, eager: bool, kv_cache_dtype: str) -> None:
         shard = mesh.shard
         config = replace(shard.config, vocab_size=shard.whole.vocab_size)
         super().__init__(config, weights, ops, eager or shard.tp_size > 1, kv_cache_dtype)
-        self.whole, self._mesh, self._all_reduce = shard.whole, mesh, mesh.sum
+        self.whole = shard.whole
+        self._mesh = mesh
+        self._all_reduce = mesh.all_reduce
 
     def forward(
         self, token_ids: Tensor, positions: Tensor, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None = None
     ) -> Tensor:
-        """Only the last stage gives final states."""
-        mesh, norm = self._mesh, self.weights.norm
+        """Runs this stage's layers. Only the last stage returns final states."""
+        mesh = self._mesh
         if self.config.has_embedding:
             # In a pipeline the host gives every id. Otherwise the last samples are on rank 0's device alone.
-            x = self._embed(mesh.share(token_ids) if self.config.has_head else token_ids)
+            if self.config.has_head:
+                token_ids = mesh.broadcast(token_ids)
+            x = self._embed(token_ids)
         else:
-            x = mesh.take_over(norm.new_empty(len(token_ids), self.config.hidden_size))
+            x = mesh.recv_from_previous_stage(self.weights.norm.new_empty(len(token_ids), self.config.hidden_size))
         if self.config.has_head:
             return self._final_states(x, positions, kv, batch, wanted)
         x, residual = self._run_layers(x, positions, kv, batch)
-        mesh.hand_on(residual.add_(x))
+        mesh.send_to_next_stage(residual.add_(x))
         return residual
 
     def logits(self, hidden_rows: Tensor, out: Tensor | None = None) -> Tensor:
-        """Only rank 0's are filled."""
-        out = self.allocate_logits(len(hidden_rows)) if out is None else out
+        """Computes this rank's share of the vocabulary, and gathers them. Only rank 0's result is filled."""
+        if out is None:
+            out = self.allocate_logits(len(hidden_rows))
         if self._mesh.shard.tp_size == 1:
             return super().logits(hidden_rows, out)
-        own = super().logits(hidden_rows, out.new_empty(len(out), share := self.weights.head.outputs))
-        for columns, part in zip(out.split(share, dim=1), self._mesh.gather(own), strict=False):
-            columns.copy_(part[:, : columns.shape[1]])
+        shard_width = self.weights.head.outputs
+        local = super().logits(hidden_rows, out.new_empty(len(out), shard_width))
+        for columns, shard_logits in zip(out.split(shard_width, dim=1), self._mesh.gather(local), strict=False):
+            columns.copy_(shard_logits[:, : columns.shape[1]])
         return out
 
     def _embed(self, token_ids: Tensor) -> Tensor:
+        """Looks up the tokens in this rank's share of the vocabulary, with zeros for others, and sums over ranks."""
         table = self.weights.embedding
-        places = token_ids - self._mesh.shard.tp_rank * table.outputs
-        held = torch.clamp(places, 0, table.outputs - 1)
-        return self._mesh.sum(self.ops.embed(held, table).masked_fill_((held != places)[:, None], 0))
+        local_ids = token_ids - self._mesh.shard.tp_rank * table.outputs
+        clamped_ids = torch.clamp(local_ids, 0, table.outputs - 1)
+        is_elsewhere = (clamped_ids != local_ids)[:, None]
+        return self._mesh.all_reduce(self.ops.embed(clamped_ids, table).masked_fill_(is_elsewhere, 0))

@@ -1,4 +1,4 @@
-"""The process of any rank but 0. It does as it is told, and ends the moment its connection does."""
+"""The process of any rank but 0. It runs the engine's commands, and ends the moment its connection does."""
 
 import os
 import queue
@@ -28,76 +28,88 @@ from testbed.real.worker.transfers import as_bytes, from_bytes
 
 
 class Rank:
+    """Runs one worker for the engine at the other end of `connection`. `host` is this machine's address."""
+
     def __init__(self, connection: Connection, host: str) -> None:
-        """`host` is its own address."""
-        self._connection, self._host = connection, host
-        self._orders: queue.SimpleQueue[messages.ToRank] = queue.SimpleQueue()
-        self._parked: dict[int, OffloadedKV] = {}
+        self._connection = connection
+        self._host = host
+        self._commands: queue.SimpleQueue[messages.Command] = queue.SimpleQueue()
+        self._offloaded: dict[int, OffloadedKV] = {}
 
     def run(self) -> None:
+        """Runs commands until one fails or the connection closes, and then exits the process."""
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             while True:
-                if isinstance(order := self._orders.get(), messages.Compute):
+                command = self._commands.get()
+                if isinstance(command, messages.ExecuteStep):
                     with torch.inference_mode():
-                        self._worker.compute(self._step(order))
+                        self._worker.compute(self._as_step(command))
                 else:
-                    self._connection.send_bytes(messages.encode(self._obey(order) or messages.Done()))
+                    self._reply(self._handle(command))
         except Exception as error:
             bad_input = isinstance(error, InputError)
             text = str(error) if bad_input else "".join(traceback.format_exception(error))
             with suppress(OSError):
-                self._connection.send_bytes(messages.encode(messages.RankFailed(text, bad_input)))
+                self._reply(messages.RankFailed(text, bad_input))
         finally:
             os._exit(1)
 
     def _listen(self) -> None:
-        """It never waits for a step, so the engine can always write, and blocks can be read while one is stalled."""
+        """Queues commands without waiting for any step, so the engine can always write, and can always read blocks."""
         try:
             while True:
-                if isinstance(order := messages.decode_order(self._connection.recv_bytes()), messages.Read):
-                    kv = as_bytes(self._worker.read_blocks(order.block_ids))
-                    self._connection.send_bytes(messages.encode(messages.Done(kv=kv)))
+                command = messages.decode_command(self._connection.recv_bytes())
+                if isinstance(command, messages.ReadBlocks):
+                    kv = as_bytes(self._worker.read_blocks(command.block_ids))
+                    self._reply(messages.Done(kv=kv))
                 else:
-                    self._orders.put(order)
+                    self._commands.put(command)
         finally:
             os._exit(0)
 
-    def _obey(self, order: messages.ToRank) -> messages.Done | None:
-        match order:
+    def _reply(self, reply: messages.Done | messages.RankFailed) -> None:
+        self._connection.send_bytes(messages.encode(reply))
+
+    def _handle(self, command: messages.Command) -> messages.Done:
+        match command:
             case messages.LoadModel(rank, values, device, threads):
                 torch.set_num_threads(threads)
-                config, folder = find_model(settings := Settings(**values))
-                self._loaded_model = LoadedModel(
-                    settings, Device.named(device), Shard.of(config, settings, rank), folder
-                )
-            case messages.Join(host, port):
+                settings = Settings(**values)
+                config, folder = find_model(settings)
+                shard = Shard.of(config, settings, rank)
+                self._loaded_model = LoadedModel(settings, Device.named(device), shard, folder)
+            case messages.JoinGroups(host, port):
                 assert self._loaded_model.mesh
                 self._loaded_model.mesh.join(distributed.TCPStore(host, port, timeout=TIMEOUT), self._host)
             case messages.ProfileMemory(budget, seqs, drafts):
                 return messages.Done(self._loaded_model.blocks_that_fit(budget, seqs, drafts))
-            case messages.Build(config):
+            case messages.BuildWorker(config):
                 self._worker = self._loaded_model.new_worker(config)
             case messages.PageIn(blocks):
                 self._worker.page_in(blocks)
-            case messages.Vacate():
+            case messages.OffloadWeights():
                 del self._worker
                 self._loaded_model.offload_weights()
-        return None
+        return messages.Done()
 
-    def _step(self, told: messages.Compute) -> WorkerStep:
-        if told.copies:
-            self._parked = {number: self._parked.get(number) or OffloadedKV(0) for number in told.parked}
-        copies = [SwapCopy(self._parked[number], outward, 0, first, ids) for number, outward, first, ids in told.copies]
+    def _as_step(self, message: messages.ExecuteStep) -> WorkerStep:
+        if message.copies:
+            # This also drops the KV of requests that will never be swapped in.
+            self._offloaded = {number: self._offloaded.get(number) or OffloadedKV(0) for number in message.offloaded}
+        copies = [
+            SwapCopy(self._offloaded[copy.number], copy.outward, 0, copy.first_block, copy.block_ids)
+            for copy in message.copies
+        ]
         kv = self._worker.kv
-        arrivals = [IncomingKV(ids, from_bytes(data, kv.dtype, kv[:, :, 0].shape)) for ids, data in told.arrivals]
-        inputs = torch.frombuffer(told.inputs, dtype=torch.int32)
+        arrivals = [IncomingKV(ids, from_bytes(data, kv.dtype, kv[:, :, 0].shape)) for ids, data in message.arrivals]
+        inputs = torch.frombuffer(message.inputs, dtype=torch.int32)
         return WorkerStep(
-            shape=InputShape(*told.shape),
+            shape=InputShape(*message.shape),
             inputs=inputs.pin_memory() if kv.is_cuda else inputs,
             copies=copies,
             arrivals=arrivals,
-            **{name: getattr(told, name) for name in messages.AS_THEY_ARE},
+            **{name: getattr(message, name) for name in messages.UNCONVERTED_FIELDS},
         )
 
 

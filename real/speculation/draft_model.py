@@ -7,54 +7,77 @@ from torch import Tensor
 
 from testbed.real.models.decoder import Model
 from testbed.real.runner.sampling import argmax
-from testbed.real.speculation.proposer import Pages, Part, Proposer, draft_in_turn
+from testbed.real.speculation.proposer import DraftInputBuilder, Proposer, ScheduledRequest, draft_sequentially
 from testbed.real.worker.weight_offloader import total_bytes
 
 
 class DraftModel(Proposer):
-    """A step's last draft never passes through it, so its next pass starts a token early.
+    """Runs the draft model once for each draft.
 
-    Only a draft that fills a block is made up for at once, since other requests may hit that block.
+    A step's last draft never passes through it, so its next pass starts a token early. Only a draft that fills a
+    block is made up for at once, since other requests may hit that block.
     """
 
     method = "draft_model"
 
     def __init__(self, model: Model) -> None:
-        self._model, self.weights = model, model.weights
+        self._model = model
+        self.weights = model.weights
         self.draft_bytes = total_bytes((model.weights.layers, model.weights.head))
 
     def allocate(self, num_blocks: int, block_size: int) -> tuple[Tensor, ...]:
         return (self._model.allocate_kv(num_blocks, block_size),)
 
-    def before(self, parts: Sequence[Part], cache: tuple[Tensor, ...]) -> None:
-        (kv,), model = cache, self._model
-        pages, starts, last = Pages(parts, kv), np.array([part.chunk.start for part in parts]), list[Tensor]()
+    def before_step(self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...]) -> None:
+        (kv,) = cache
+        builder = DraftInputBuilder(requests, kv)
+        starts = np.array([scheduled.chunk.start for scheduled in requests])
+        drafted: list[Tensor] = []
 
-        def next_ids(at: int, count: int) -> Tensor:
-            if at:
-                inputs, batch = pages.batch(starts[:count] + at, starts[:count] + at + 1)
-                states = model.forward(last.pop()[:count], inputs.positions, kv, batch)
+        def draft_next(position: int, count: int) -> Tensor:
+            if position == 0:
+                hidden_states = self._forward_known(requests, builder, starts, starts + 1, kv)
             else:
-                states = self._read(parts, pages, starts, starts + 1, kv)
-            last.append(argmax(model.logits(states)).int())
-            return last[0]
+                inputs, batch = builder.batch(starts[:count] + position, starts[:count] + position + 1)
+                hidden_states = self._model.forward(drafted[-1][:count], inputs.positions, kv, batch)
+            drafted.append(argmax(self._model.logits(hidden_states)).int())
+            return drafted[-1]
 
-        draft_in_turn(parts, next_ids)
+        draft_sequentially(requests, draft_next)
 
-    def after(self, parts: Sequence[Part], cache: tuple[Tensor, ...], states: Tensor) -> None:
-        (kv,), behind, spans = cache, [], []
-        for part in parts:
-            chunk, end = part.chunk, part.chunk.start + part.chunk.tokens
-            if not chunk.drafts or (len(part.generation.token_ids) > end and end % kv.shape[-2] == 0):
-                behind.append(part)
+    def after_step(
+        self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...], hidden_states: Tensor
+    ) -> None:
+        """Computes the KV that drafting has not: of prompts, and of an accepted last draft that fills a block."""
+        (kv,) = cache
+        block_size = kv.shape[-2]
+        lagging = []
+        spans = []
+        for scheduled in requests:
+            chunk = scheduled.chunk
+            end = chunk.start + chunk.tokens
+            kept_all_drafts = len(scheduled.state.token_ids) > end
+            if not chunk.drafts or (kept_all_drafts and end % block_size == 0):
+                lagging.append(scheduled)
                 spans.append((chunk.start + chunk.drafts, end))
-        if behind:
+        if lagging:
             starts, ends = np.array(spans).T
-            self._read(behind, Pages(behind, kv), starts, ends, kv)
+            self._forward_known(lagging, DraftInputBuilder(lagging, kv), starts, ends, kv)
 
-    def _read(self, parts: Sequence[Part], pages: Pages, starts: np.ndarray, ends: np.ndarray, kv: Tensor) -> Tensor:
-        """Passes known tokens through, and gives each part's last state."""
-        starts = starts - (starts % pages.block_size > 0)
-        known = (part.generation.token_ids[start:end] for part, start, end in zip(parts, starts, ends, strict=True))
-        inputs, batch = pages.batch(starts, ends, [token for own in known for token in own])
-        return self._model.forward(inputs.known_ids, inputs.positions, kv, batch).index_select(0, inputs.logits_indices)
+    def _forward_known(
+        self,
+        requests: Sequence[ScheduledRequest],
+        builder: DraftInputBuilder,
+        starts: np.ndarray,
+        ends: np.ndarray,
+        kv: Tensor,
+    ) -> Tensor:
+        """Passes a span of each request's known tokens through the model, and returns the last state of each."""
+        # Inside a block, the token before the span may be a last draft, which has not been through.
+        starts = np.where(starts % builder.block_size > 0, starts - 1, starts)
+        token_ids = []
+        for scheduled, start, end in zip(requests, starts, ends, strict=True):
+            token_ids += scheduled.state.token_ids[start:end]
+        inputs, batch = builder.batch(starts, ends, token_ids)
+        hidden_states = self._model.forward(inputs.known_ids, inputs.positions, kv, batch)
+        return hidden_states.index_select(0, inputs.logits_indices)

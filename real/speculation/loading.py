@@ -7,28 +7,33 @@ from testbed.real.models.decoder import Model
 from testbed.real.models.loader import load_model
 from testbed.real.speculation.draft_model import DraftModel
 from testbed.real.speculation.eagle import Eagle
-from testbed.real.speculation.heads import Heads
+from testbed.real.speculation.head_checkpoint import HeadCheckpoint
 from testbed.real.speculation.medusa import Medusa
 from testbed.real.speculation.ngram import Ngram
 from testbed.real.speculation.proposer import Proposer
 
 
-def load_proposer(given: Speculation, settings: Settings, model: Model) -> Proposer:
-    """Takes what `Speculation.real` gave. Raises `InputError`."""
-    count, name = given.num_speculative_tokens, given.model or ""
-    if given.prompt_lookup_min and given.prompt_lookup_max:
-        return Ngram(count, given.prompt_lookup_min, given.prompt_lookup_max)
+def load_proposer(speculation: Speculation, settings: Settings, target: Model) -> Proposer:
+    """Returns the proposer for what `Speculation.real` gave. Raises `InputError`."""
+    num_drafts = speculation.num_speculative_tokens
+    if speculation.prompt_lookup_min and speculation.prompt_lookup_max:
+        return Ngram(num_drafts, speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+    name = speculation.model or ""
+    head_seed = settings.seed if settings.load_format == "dummy" else None
     try:
-        if given.method in ("medusa", "eagle"):
-            stored = Heads(name, model, settings.seed if settings.load_format == "dummy" else None)
-            return Medusa(model, stored, count) if given.method == "medusa" else Eagle(model, stored)
-        own = settings.replace(model=name, dtype=str(model.dtype).removeprefix("torch."), quantization=None)
-        draft, _ = load_model(own, model.device)
+        if speculation.method == "medusa":
+            return Medusa(target, HeadCheckpoint(name, target, head_seed), num_drafts)
+        if speculation.method == "eagle":
+            return Eagle(target, HeadCheckpoint(name, target, head_seed))
+        dtype = str(target.dtype).removeprefix("torch.")
+        draft, _ = load_model(settings.replace(model=name, dtype=dtype, quantization=None), target.device)
     except InputError as error:
-        hint = "" if given.method else " For Medusa's or EAGLE's heads, give the method."
-        raise speculation_error(f"{name}: {str(error).removeprefix(f'--model {name}: ')}{hint}") from None
-    if (theirs := draft.config.vocab_size) != (ours := model.config.vocab_size):
+        cause = str(error).removeprefix(f"--model {name}: ")
+        hint = "" if speculation.method else " For Medusa's or EAGLE's heads, give the method."
+        raise speculation_error(f"{name}: {cause}{hint}") from None
+    if draft.config.vocab_size != target.config.vocab_size:
         raise speculation_error(
-            f"{name} has a vocabulary of {theirs} tokens, and --model of {ours}. They must be the same."
+            f"{name} has a vocabulary of {draft.config.vocab_size} tokens, and --model of {target.config.vocab_size}. "
+            "They must be the same."
         )
     return DraftModel(draft)

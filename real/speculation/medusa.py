@@ -1,6 +1,7 @@
 """Drafts with Medusa's heads: from the state that gave a token, head i guesses the one i + 1 places after it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,49 +11,75 @@ from torch.nn import functional
 from testbed.real.models.config import CheckpointError
 from testbed.real.models.decoder import Model
 from testbed.real.runner.sampling import argmax
-from testbed.real.speculation.heads import Heads
-from testbed.real.speculation.proposer import Part, Proposer
+from testbed.real.speculation.head_checkpoint import HeadCheckpoint
+from testbed.real.speculation.proposer import Proposer, ScheduledRequest
 from testbed.real.worker.transfers import download, upload
 from testbed.real.worker.weight_offloader import total_bytes
 
-# The names of a head's layers and of its last matrix: as Medusa's authors publish them, and as vLLM converts them.
-_ORIGINAL = "{head}.{layer}.linear", "{head}.{layer}"
-_CONVERTED = "blocks.{head}.layers.{layer}", "lm_heads.{head}"
+
+class _TensorNames(NamedTuple):
+    """The patterns for a head's residual layers, and for its output matrix."""
+
+    layer: str
+    output: str
+
+
+# As Medusa's authors publish them, and as vLLM converts them.
+_ORIGINAL_NAMES = _TensorNames("{head}.{layer}.linear", "{head}.{layer}")
+_VLLM_NAMES = _TensorNames("blocks.{head}.layers.{layer}", "lm_heads.{head}")
 
 
 class Medusa(Proposer):
+    """Drafts all positions at once after a step, with one head for each."""
+
     method = "medusa"
 
-    def __init__(self, model: Model, stored: Heads, count: int) -> None:
-        """Published configurations misstate the number of heads, so the tensors decide. Raises `CheckpointError`."""
-        self._model, hidden = model, model.config.hidden_size
-        inner, last = _ORIGINAL if stored.has("0.0.linear.weight") or stored.has("0.0.weight") else _CONVERTED
-        if stored.config.get("truncated_vocab_size") not in (None, model.config.vocab_size):
+    def __init__(self, model: Model, checkpoint: HeadCheckpoint, num_drafts: int) -> None:
+        """Loads the heads. Published configs misstate their number, so the tensors decide. Raises `CheckpointError`."""
+        self._model = model
+        hidden_size = model.config.hidden_size
+        vocab_size = model.config.vocab_size
+        if checkpoint.config.get("truncated_vocab_size") not in (None, vocab_size):
             raise CheckpointError("heads with a truncated_vocab_size are not supported.")
-        depth = int(stored.is_random)
-        while stored.has(inner.format(head=0, layer=depth) + ".weight"):
+        is_original = checkpoint.has("0.0.linear.weight") or checkpoint.has("0.0.weight")
+        names = _ORIGINAL_NAMES if is_original else _VLLM_NAMES
+
+        def has_layer(head: int, layer: int) -> bool:
+            return checkpoint.has(names.layer.format(head=head, layer=layer) + ".weight")
+
+        depth = 1 if checkpoint.is_random else 0
+        while has_layer(0, depth):
             depth += 1
         heads = []
-        for head in range(count):
-            name = last.format(head=0 if stored.config.get("original_lm_head") else head, layer=depth)
-            if head and not (stored.is_random or stored.has(inner.format(head=head, layer=0) + ".weight")):
+        for head in range(num_drafts):
+            if head and not checkpoint.is_random and not has_layer(head, 0):
                 raise CheckpointError(f"it has only {head} heads. Lower num_speculative_tokens.")
-            layers = [stored.matrix(inner.format(head=head, layer=at), hidden, hidden) for at in range(depth)]
-            heads.append((*layers, stored.matrix(name, model.config.vocab_size, hidden)))
+            layer_names = [names.layer.format(head=head, layer=layer) for layer in range(depth)]
+            layers = [checkpoint.matrix(name, hidden_size, hidden_size) for name in layer_names]
+            output_head = 0 if checkpoint.config.get("original_lm_head") else head
+            output = checkpoint.matrix(names.output.format(head=output_head, layer=depth), vocab_size, hidden_size)
+            heads.append((*layers, output))
         self.weights = tuple(heads)
         self.draft_bytes = total_bytes(heads[0])
 
-    def after(self, parts: Sequence[Part], cache: tuple[Tensor, ...], states: Tensor) -> None:
-        if not (parts := [part for part in parts if part.chunk.samples]):
+    def after_step(
+        self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...], hidden_states: Tensor
+    ) -> None:
+        requests = [scheduled for scheduled in requests if scheduled.chunk.samples]
+        if not requests:
             return
-        ops, device, columns = self._model.ops, self._model.device, []
-        places = [at + len(generation.token_ids) - 2 - chunk.start for chunk, generation, at in parts]
-        states = states.index_select(0, upload(np.array(places), device))
-        logits = self._model.allocate_logits(len(parts))
-        for *layers, last in self.weights:
-            own = states
+        ops = self._model.ops
+        device = self._model.device
+        # The state that gave a request's last token is that of the token before it.
+        rows = [offset + len(state.token_ids) - 2 - chunk.start for chunk, state, offset in requests]
+        hidden_states = hidden_states.index_select(0, upload(np.array(rows), device))
+        logits = self._model.allocate_logits(len(requests))
+        columns = []
+        for *layers, output in self.weights:
+            x = hidden_states
             for layer in layers:
-                own = own + functional.silu(ops.linear(own, layer))
-            columns.append(argmax(ops.project(own, last, logits)))
-        for part, drafts in zip(parts, download([torch.stack(columns, dim=1)], device)()[0].tolist(), strict=True):
-            part.generation.drafts = drafts
+                x = x + functional.silu(ops.linear(x, layer))
+            columns.append(argmax(ops.project(x, output, logits)))
+        wait = download([torch.stack(columns, dim=1)], device)
+        for scheduled, drafts in zip(requests, wait()[0].tolist(), strict=True):
+            scheduled.state.drafts = drafts

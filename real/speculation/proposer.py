@@ -1,4 +1,4 @@
-"""What every way of drafting has. A proposer may serve several engines, so each engine keeps its cache."""
+"""The interface of every way of drafting. A proposer may serve several engines, so each engine keeps its cache."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,17 +14,17 @@ from testbed.real.runner.inputs import InputShape, StepInputs
 from testbed.real.worker.transfers import download, upload
 
 
-class Part(NamedTuple):
+class ScheduledRequest(NamedTuple):
     """One request's share of a step."""
 
     chunk: Chunk
-    generation: RequestState
-    # Its first token's place in the step.
-    at: int
+    state: RequestState
+    # Of its first token, among the step's.
+    offset: int
 
 
 class Proposer:
-    """It sets `RequestState.drafts`, before a step if it needs the step's blocks for that, and otherwise after one."""
+    """Sets `RequestState.drafts`: before a step if it needs the step's blocks for that, and otherwise after one."""
 
     method: str
     # Any nesting of tuples of tensors.
@@ -33,52 +33,64 @@ class Proposer:
     draft_bytes = 0
 
     def allocate(self, num_blocks: int, block_size: int) -> tuple[Tensor, ...]:
-        """Its cache, paged as the model's is and by the same tables: tensors of `[layers, any, num_blocks, ...]`."""
+        """Returns a new cache: tensors of `[layers, any, num_blocks, ...]`, paged by the model's block tables."""
         return ()
 
-    def before(self, parts: Sequence[Part], cache: tuple[Tensor, ...]) -> None:
-        """Gets the parts that have room for drafts, those with the most first."""
+    def before_step(self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...]) -> None:
+        """Gets the requests that have room for drafts, those with the most first."""
 
-    def after(self, parts: Sequence[Part], cache: tuple[Tensor, ...], states: Tensor) -> None:
-        """Gets all parts, whose generations have their new tokens, and the model's final state of each token."""
+    def after_step(
+        self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...], hidden_states: Tensor
+    ) -> None:
+        """Gets all the step's requests, which have their new tokens, and the model's final state of each token."""
 
 
-class Pages:
-    """The blocks of some requests, for a proposer's own passes."""
+class DraftInputBuilder:
+    """Builds the inputs of a proposer's forward passes, from the block tables of some requests."""
 
-    def __init__(self, parts: Sequence[Part], kv: Tensor) -> None:
-        self.block_size, self._device = kv.shape[-2], kv.device
-        tables = [part.chunk.request.tables[0].block_ids for part in parts]
+    def __init__(self, requests: Sequence[ScheduledRequest], kv: Tensor) -> None:
+        self.block_size = kv.shape[-2]
+        self._device = kv.device
+        tables = [scheduled.chunk.request.tables[0].block_ids for scheduled in requests]
         self._tables = np.zeros((len(tables), max(map(len, tables))), np.int32)
         for row, table in zip(self._tables, tables, strict=True):
             row[: len(table)] = table
-        self._on_device = upload(self._tables, kv.device)
+        self._device_tables = upload(self._tables, kv.device)
 
     def inputs(self, starts: np.ndarray, ends: np.ndarray, token_ids: Sequence[int] = ()) -> StepInputs:
-        """For a stretch of each of the first requests. `logits_indices` is of all of them."""
-        counts = ends - starts
-        shape = InputShape(int(counts.sum()), len(counts))
-        own = StepInputs.over(values := np.zeros(shape.size, np.int32), shape)
-        own.known_ids[: len(token_ids)], own.seq_lens[:], own.table_rows[:] = token_ids, ends, np.arange(len(ends))
-        own.query_start[1:] = counts.cumsum()
-        own.logits_indices[:] = own.query_start[1:] - 1
-        own.positions[:] = np.arange(shape.tokens) + np.repeat(starts - own.query_start[:-1], counts)
-        blocks, offsets = np.divmod(own.positions, self.block_size)
-        own.slots[:] = self._tables[np.repeat(own.table_rows, counts), blocks] * self.block_size + offsets
-        return StepInputs.over(upload(values, self._device), shape)
+        """Returns inputs for a span of each of the first `len(starts)` requests. Each gets an index of logits."""
+        query_lens = ends - starts
+        shape = InputShape(int(query_lens.sum()), len(query_lens))
+        buffer = np.zeros(shape.size, np.int32)
+        host = StepInputs.over(buffer, shape)
+        host.known_ids[: len(token_ids)] = token_ids
+        host.seq_lens[:] = ends
+        host.table_rows[:] = np.arange(len(ends))
+        host.query_start[1:] = query_lens.cumsum()
+        host.logits_indices[:] = host.query_start[1:] - 1
+        host.positions[:] = np.arange(shape.tokens) + np.repeat(starts - host.query_start[:-1], query_lens)
+        blocks, offsets = np.divmod(host.positions, self.block_size)
+        host.slots[:] = self._tables[np.repeat(host.table_rows, query_lens), blocks] * self.block_size + offsets
+        return StepInputs.over(upload(buffer, self._device), shape)
 
     def batch(
         self, starts: np.ndarray, ends: np.ndarray, token_ids: Sequence[int] = ()
     ) -> tuple[StepInputs, AttentionBatch]:
+        """Returns those inputs, and what attention needs for them."""
         inputs = self.inputs(starts, ends, token_ids)
-        return inputs, inputs.attention(self._on_device, int((ends - starts).max()), int(ends.max()))
+        return inputs, inputs.attention(self._device_tables, int((ends - starts).max()), int(ends.max()))
 
 
-def draft_in_turn(parts: Sequence[Part], next_ids: Callable[[int, int], Tensor]) -> None:
-    """`next_ids` takes a draft's position and how many of the first parts need one. The host waits only once."""
-    counts = [sum(part.chunk.drafts > at for part in parts) for at in range(parts[0].chunk.drafts)]
-    columns = [next_ids(at, count) for at, count in enumerate(counts)]
-    ids = download([torch.cat(columns)], columns[0].device)()[0].tolist()
-    offsets = np.cumsum([0, *counts]).tolist()
-    for row, part in enumerate(parts):
-        part.generation.drafts = [ids[offset + row] for offset in offsets[: part.chunk.drafts]]
+def draft_sequentially(requests: Sequence[ScheduledRequest], draft_next: Callable[[int, int], Tensor]) -> None:
+    """Drafts one position after another, and sets each request's drafts. The host waits for the device only once.
+
+    `draft_next` takes a position among the drafts, and how many of the first requests need one there.
+    """
+    positions = range(requests[0].chunk.drafts)
+    counts = [sum(scheduled.chunk.drafts > position for scheduled in requests) for position in positions]
+    columns = [draft_next(position, count) for position, count in enumerate(counts)]
+    wait = download([torch.cat(columns)], columns[0].device)
+    token_ids = wait()[0].tolist()
+    column_starts = np.cumsum([0, *counts]).tolist()
+    for row, (chunk, state, _) in enumerate(requests):
+        state.drafts = [token_ids[start + row] for start in column_starts[: chunk.drafts]]

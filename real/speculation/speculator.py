@@ -7,7 +7,7 @@ Penalties, grammars, seeds and stops therefore act just as they do without draft
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import count
 
 import numpy as np
@@ -19,74 +19,79 @@ from testbed.policy.core.speculation import count_drafts
 from testbed.policy.request import Request
 from testbed.real.output_processor import OutputProcessor, RequestState
 from testbed.real.runner.model_runner import ModelRunner
-from testbed.real.speculation.proposer import Part, Proposer
+from testbed.real.speculation.proposer import Proposer, ScheduledRequest
 from testbed.real.worker.block_copies import copy_blocks
 from testbed.real.worker.transfers import download, upload
 
 
 class Speculator:
-    """One engine's. Only one step is in flight at a time."""
+    """Drafts and verifies for one engine, which then has only one step in flight at a time."""
 
     @torch.inference_mode()
     def __init__(self, proposer: Proposer, config: EngineConfig) -> None:
-        self._proposer, self._most = proposer, config.draft_tokens
+        self._proposer = proposer
+        self._max_drafts = config.draft_tokens
         self._cache = proposer.allocate(config.num_blocks, config.block_size)
-        self._layers = [layer for own in self._cache for layer in own]
-        self._parts: list[Part] = []
+        self._cache_layers = [layer for tensor in self._cache for layer in tensor]
+        # Of the step in flight.
+        self._scheduled: list[ScheduledRequest] = []
 
     @torch.inference_mode()
     def page_in(self, blocks: int) -> None:
-        for layer in self._layers:
+        for layer in self._cache_layers:
             layer[:, :blocks] = 0
 
     @torch.inference_mode()
-    def draft(self, plan: SchedulerOutput, generations: Mapping[Request, RequestState]) -> None:
-        """Comes before the runner starts the plan."""
-        self._parts = list(_parts(plan, generations))
-        if self._layers:
-            copy_blocks(plan.copies, plan.forks, self._layers, "proposer")
+    def draft(self, plan: SchedulerOutput, states: Mapping[Request, RequestState]) -> None:
+        """Makes the plan's drafts. Call it before the runner starts the plan."""
+        self._scheduled = []
+        offset = 0
+        for chunk in plan.chunks:
+            self._scheduled.append(ScheduledRequest(chunk, states[chunk.request], offset))
+            offset += chunk.tokens
+        if self._cache_layers:
+            copy_blocks(plan.copies, plan.forks, self._cache_layers, "proposer")
         if plan.drafts:
-            drafting = sorted((own for own in self._parts if own.chunk.drafts), key=lambda own: -own.chunk.drafts)
-            self._proposer.before(drafting, self._cache)
+            drafting = [scheduled for scheduled in self._scheduled if scheduled.chunk.drafts]
+            drafting.sort(key=lambda scheduled: -scheduled.chunk.drafts)
+            self._proposer.before_step(drafting, self._cache)
 
     @torch.inference_mode()
     def verify(
         self,
         plan: SchedulerOutput,
         runner: ModelRunner,
-        ledger: OutputProcessor,
+        output_processor: OutputProcessor,
         stopped: list[Request],
         tally: Counter[str],
     ) -> ModelRunnerOutput:
-        """Comes once the ledger has each request's first token of the step."""
-        states, logits, rows = runner.take_scores()
-        drafting = [part for part in self._parts if part.chunk.drafts]
-        first_logits = np.cumsum([0, *(part.chunk.drafts for part in drafting)])
-        accepted: dict[Request, int] = {}
-        going = list(range(len(drafting)))
-        for at in count():
+        """Samples on behind each accepted draft. Call it once each request has its first token of the step."""
+        hidden_states, draft_logits, batch_rows = runner.take_scores()
+        drafting = [scheduled for scheduled in self._scheduled if scheduled.chunk.drafts]
+        logits_starts = np.cumsum([0, *(scheduled.chunk.drafts for scheduled in drafting)])
+        num_accepted: dict[Request, int] = {}
+        # The indices in `drafting` of the requests that have kept all their drafts so far.
+        active = list(range(len(drafting)))
+        for position in count():
             ended = set(stopped)
-            going = [own for own in going if _accepts(drafting[own], at) and drafting[own].chunk.request not in ended]
-            if not going:
+            active = [i for i in active if _accepts(drafting[i], position) and drafting[i].chunk.request not in ended]
+            if not active:
                 break
-            generations = [drafting[own].generation for own in going]
-            accepted |= {own.request: at + 1 for own in generations}
-            draws = runner.sampler.build_metadata(rows[going], np.array([len(own.token_ids) for own in generations]))
-            own_logits = logits.index_select(0, upload(first_logits[going] + at, logits.device))
-            sampled = download(runner.sampler.sample(own_logits, draws), logits.device)()
-            stopped += ledger.enter(generations, draws.settings, sampled, set())
-        count_drafts(tally, plan, accepted, self._most)
-        self._proposer.after(self._parts, self._cache, states)
-        return ModelRunnerOutput(set(stopped), accepted)
+            states = [drafting[i].state for i in active]
+            num_accepted |= {state.request: position + 1 for state in states}
+            lengths = np.array([len(state.token_ids) for state in states])
+            metadata = runner.sampler.build_metadata(batch_rows[active], lengths)
+            logits = draft_logits.index_select(0, upload(logits_starts[active] + position, draft_logits.device))
+            wait = download(runner.sampler.sample(logits, metadata), logits.device)
+            stopped += output_processor.process_outputs(states, metadata.settings, wait(), set())
+        count_drafts(tally, plan, num_accepted, self._max_drafts)
+        self._proposer.after_step(self._scheduled, self._cache, hidden_states)
+        return ModelRunnerOutput(set(stopped), num_accepted)
 
 
-def _parts(plan: SchedulerOutput, generations: Mapping[Request, RequestState]) -> Iterator[Part]:
-    at = 0
-    for chunk in plan.chunks:
-        yield Part(chunk, generations[chunk.request], at)
-        at += chunk.tokens
-
-
-def _accepts(part: Part, at: int) -> bool:
-    chunk, known = part.chunk, part.generation.token_ids
-    return at < chunk.drafts and known[-1] == part.generation.drafts[at] and len(known) < chunk.request.stop_length
+def _accepts(scheduled: ScheduledRequest, position: int) -> bool:
+    """Whether the token just sampled is the draft at that position, and the request has room for another."""
+    chunk, state, _ = scheduled
+    if position >= chunk.drafts:
+        return False
+    return state.token_ids[-1] == state.drafts[position] and len(state.token_ids) < chunk.request.stop_length

@@ -8,7 +8,7 @@ import pytest
 
 from testbed import LLM, InputError, benchmark, simulate
 from testbed.policy.request import Request
-from testbed.real.connectors.direct import Direct
+from testbed.real.connectors.direct import DirectConnector
 from tests.real.oracle import greedy_tokens
 from tests.real.tiny import generated, make_tiny_llama
 
@@ -82,6 +82,6 @@ def test_a_folder_that_cannot_be_used_is_refused(tiny):
 @pytest.mark.parametrize("first_block", [0, 2, 3])
 def test_a_direct_pull_skips_the_blocks_that_the_decode_replica_has(first_block):
     names = [bytes([block]) * 32 for block in range(3)]
-    sender = Direct(32, sends=True)
+    sender = DirectConnector(32, sends=True)
     sender.offer(Request(0, 48, 1, keeps_blocks=True), names, lambda blocks: [names[block] for block in blocks])
-    assert Direct(32, sends=False).pull(sender.address, names[-1], first_block) == names[first_block:]
+    assert DirectConnector(32, sends=False).pull(sender.address, names[-1], first_block) == names[first_block:]

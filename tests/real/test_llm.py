@@ -79,7 +79,7 @@ def test_a_request_that_resumes_in_another_row_is_fed_its_own_last_token(tiny, l
 
 
 def test_aborting_a_prompt_ends_the_answers_that_wait_for_it(llm):
-    first, *forks = llm._generations(Prompt(None, SHARED), SamplingParams(n=3), 0, "")
+    first, *forks = llm._new_states(Prompt(None, SHARED), SamplingParams(n=3), 0, "")
     llm._engine.add(first, 0, forks)
     llm._engine.abort(first.request, 1)
     assert ([own.request.finish_reason for own in forks], llm._engine.scheduler.has_work) == (["abort"] * 2, False)

@@ -142,10 +142,10 @@ def test_sampling_keeps_the_models_distribution(tiny, monkeypatch, lenience):
         }
     accepts, luck = speculator._accepts, random.Random(0).random
 
-    def lenient(part, at):
-        if at < part.chunk.drafts and luck() < lenience:
-            part.generation.token_ids[-1] = part.generation.drafts[at]
-        return accepts(part, at)
+    def lenient(scheduled, position):
+        if position < scheduled.chunk.drafts and luck() < lenience:
+            scheduled.state.token_ids[-1] = scheduled.state.drafts[position]
+        return accepts(scheduled, position)
 
     monkeypatch.setattr(speculator, "_accepts", lenient)
     llm, params = by_itself(tiny), SamplingParams(top_k=2, max_tokens=4, ignore_eos=True, n=samples)

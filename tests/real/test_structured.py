@@ -69,7 +69,7 @@ def walks(compiled, tiny):
             while EOS_TOKEN_ID not in ids[-1:] and len(ids) < 400:
                 bits = np.unpackbits(constraint.allowed().view(np.uint8), count=len(pieces), bitorder="little")
                 ids += chance.choices(range(len(pieces)), cum_weights=(bits * weights).cumsum())
-            assert constraint.fault is None
+            assert constraint.error is None
             if ids[-1] == EOS_TOKEN_ID:
                 yield tokenizer.decode(ids, skip_special_tokens=True)
 
@@ -156,11 +156,11 @@ def test_what_cannot_be_enforced_is_refused_with_its_cause(llm, shape, cause):
 
 def test_the_compiler_is_stopped_at_its_limits_and_survives_them(llm, compiled, monkeypatch):
     slow = json_of(record(**{f"k{n}": TEXT | {"pattern": f"^[a-z]{{{n % 100},{100 + n}}}$"} for n in range(900)}))
-    monkeypatch.setattr(compiling, "COMPILING_S", 0.2)
+    monkeypatch.setattr(compiling, "MAX_COMPILE_S", 0.2)
     with pytest.raises(InputError, match=r"takes over 0\.2 s"):
         compiled(slow)
     monkeypatch.undo()
-    monkeypatch.setattr(compiling, "COMPILING_BYTES", 4 << 20)
+    monkeypatch.setattr(compiling, "MAX_COMPILE_BYTES", 4 << 20)
     with pytest.raises(InputError, match=r"4 MiB|crashed"):
         compiled(literal("ab" * 100_000))
     monkeypatch.undo()
@@ -227,7 +227,7 @@ def test_an_answer_whose_grammar_is_too_slow_or_leads_nowhere_ends_in_an_error(l
     params = SamplingParams(max_tokens=50, structured_outputs={"grammar": 'root ::= [a-z]{20} "!" dead\ndead ::= dead'})
     (answer,) = generate(llm, params, PROMPTS[:1])
     assert (answer.finish_reason, "none of the model's tokens" in answer.stop_reason) == ("error", True)
-    monkeypatch.setattr(matching, "_MATCHING_S_A_TOKEN", -1)
+    monkeypatch.setattr(matching, "_MATCHING_S_PER_TOKEN", -1)
     (answer,) = generate(llm, params, PROMPTS[:1])
     assert (answer.finish_reason, len(answer.token_ids), "too long" in answer.stop_reason) == ("error", 2, True)
 
@@ -259,7 +259,7 @@ def test_a_grammar_starts_after_the_reasoning(llm, compiled, thinking, good, bad
         constraint = GrammarConstraint(compiled(thinking.before(literal("yes"))), ids := [])
         ids += [*llm.get_tokenizer().encode(text), EOS_TOKEN_ID]
         constraint.allowed()
-        return constraint.fault is None
+        return constraint.error is None
 
     assert list(map(allows, good + bad)) == [True] * len(good) + [False] * len(bad)
 
@@ -290,7 +290,7 @@ def test_lora_request_names_an_adapter_whose_blocks_are_its_own(llm, monkeypatch
     monkeypatch.setattr(llm, "_adapter_names", ["sql"])
     monkeypatch.setattr(llm._engine, "add", lambda own, *rest: added.append(own.request) or add(own, *rest))
     monkeypatch.setattr(llm._engine, "step", lambda *_: llm._engine.reset() or (None, 0, []))
-    monkeypatch.setattr(llm, "_output", lambda *_: None)
+    monkeypatch.setattr(llm, "_request_output", lambda *_: None)
     llm.generate(["the same prompt"] * 3, lora_request=["sql", None, "sql"])
     llm.chat([{"role": "user", "content": "a"}], lora_request="sql")
     assert [request.adapter for request in added] == ["sql", "", "sql", "sql"]
