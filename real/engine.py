@@ -55,11 +55,11 @@ class Engine:
         self._seed = settings.seed
         self._model_name = settings.model
         self._policy_seed = seed_for(settings.seed, replica)
-        self.choices = PolicySpecs.without_oracles(settings)
+        self.policy_specs = PolicySpecs.without_oracles(settings)
         self._tracer = Tracer(settings.torch_profile)
         check_layout(settings)
         has_connector = role != "combined" or settings.kv_tier != "none"
-        self._setup = setup = EngineSetup(settings, self.choices.chunk_by_default, has_connector, ignores_eos)
+        self._setup = setup = EngineSetup(settings, self.policy_specs.chunk_by_default, has_connector, ignores_eos)
         self.model = setup.model
         self.folder = setup.folder
         self.config = setup.config
@@ -74,7 +74,7 @@ class Engine:
         self.step_times = LearnedSteps()
         self.reset()
 
-    def facts(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         """Returns what a stored run records about the engine."""
         model = self.model
         work = Work.of_checkpoint(
@@ -106,7 +106,7 @@ class Engine:
         if policies is None:
             tier = self.connector
             policy_seed = self._policy_seed if seed is None else seed
-            policies = self.choices.for_engine(self.context(policy_seed, limits))
+            policies = self.policy_specs.for_engine(self.context(policy_seed, limits))
         self.scheduler = Scheduler(self.config, policies, physical=True, tier=tier, tally=self.tally)
         if self.connector:
             self.connector.start(self.scheduler, self.runner.executor, self.tally)
@@ -177,7 +177,7 @@ class Engine:
         """Prepares the process for a run of steps, and records any trace of them."""
         # Inference mode is entered once for them all, unless there is a user's policy, which may want gradients.
         grad_mode: AbstractContextManager[Any] = nullcontext()
-        if self.choices.are_built_in:
+        if self.policy_specs.are_built_in:
             grad_mode = torch.inference_mode()
         # A full garbage collection over torch's objects would stall a step for 100 ms.
         gc.freeze()

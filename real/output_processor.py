@@ -46,7 +46,7 @@ class RequestState:
     _num_detokenized: int = 0
 
     @property
-    def watch(self) -> int:
+    def stop_check(self) -> int:
         """Which of its new tokens must go through `check_stop`."""
         if self.params.stop or self.params.stop_token_ids:
             return _ALWAYS
@@ -110,7 +110,7 @@ class OutputProcessor:
         if states is not self._states:
             self._states = states
             self._token_lists = [state.token_ids for state in states]
-            self._only_eos_stops = not (settings["watch"] == _ALWAYS).any()
+            self._only_eos_stops = not (settings["stop_check"] == _ALWAYS).any()
         token_ids = tokens.tolist()
         if logprob_arrays:
             _append_logprobs(compress(states, (settings["logprobs"] >= 0).tolist()), logprob_arrays, ended)
@@ -121,7 +121,7 @@ class OutputProcessor:
                 state.token_ids.pop()
         if self._only_eos_stops and self._eos_token_ids.isdisjoint(token_ids):
             return []
-        may_stop = settings["watch"] + self._is_eos[tokens] >= _ALWAYS
+        may_stop = settings["stop_check"] + self._is_eos[tokens] >= _ALWAYS
         stopped = []
         for row in may_stop.nonzero()[0].tolist():
             state = states[row]

@@ -71,11 +71,11 @@ class ServedModel:
             vocab_size=engine.model.config.vocab_size,
             device=engine.hardware["device"],
             folder=str(engine.folder) if engine.folder else None,
-            reads_priority=engine.choices.read_priority,
+            reads_priority=engine.policy_specs.read_priority,
             warnings=engine.warnings + warnings,
             kv_address=self._direct.address if self._direct else None,
-            engine_info=engine.facts(),
-            step_weights=[] if engine.choices.are_built_in else engine.step_times.weights,
+            engine_info=engine.describe(),
+            step_weights=[] if engine.policy_specs.are_built_in else engine.step_times.weights,
         )
         self.alarms: Sequence[int] = [engine.worker_group.failure_socket.fileno()] if engine.worker_group else []
         self.abort = engine.abort

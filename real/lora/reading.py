@@ -88,7 +88,7 @@ def load_adapters(settings: Settings, model: Model) -> dict[str, Adapter]:
     return adapters
 
 
-def part_of(adapter: Adapter, shard: Shard) -> Adapter:
+def shard_adapter(adapter: Adapter, shard: Shard) -> Adapter:
     """Returns views of what one shard needs of an adapter.
 
     Where a projection's inputs are shared out, so are the update's, and the partial sums add up as usual.

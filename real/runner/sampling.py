@@ -25,7 +25,7 @@ _SETTINGS = np.dtype(
         ("top_k", np.int64),
         ("logprobs", np.int64),  # -1 for none.
         ("min_length", np.int64),  # With its prompt. Until the request is this long, no token may end it.
-        ("watch", np.int64),  # `RequestState.watch`, for the output processor.
+        ("stop_check", np.int64),  # `RequestState.stop_check`, for the output processor.
         ("argmax_only", np.bool_),  # Nothing below applies, nor do `logprobs` and `min_length`.
         ("random", np.bool_),
         ("seeded", np.bool_),
@@ -120,7 +120,7 @@ class Sampler:
             top_k,
             num_logprobs,
             prompt_tokens + params.min_tokens,
-            state.watch,
+            state.stop_check,
             is_argmax_only,
             is_random,
             is_random and is_seeded,

@@ -12,7 +12,7 @@ from testbed.config.limits import adapter_slots
 from testbed.config.settings import Settings
 from testbed.config.units import GIB
 from testbed.errors import InputError
-from testbed.real.lora.reading import load_adapters, part_of
+from testbed.real.lora.reading import load_adapters, shard_adapter
 from testbed.real.lora.slots import AdapterSlots
 from testbed.real.models.checking import check_kernels
 from testbed.real.models.decoder import Model
@@ -108,5 +108,5 @@ class LoadedModel:
     def _new_adapter_slots(self) -> AdapterSlots | None:
         if not self.adapters:
             return None
-        sharded = {name: part_of(adapter, self._shard) for name, adapter in self.adapters.items()}
+        sharded = {name: shard_adapter(adapter, self._shard) for name, adapter in self.adapters.items()}
         return AdapterSlots(self.model, sharded, adapter_slots(self._settings))

@@ -32,7 +32,7 @@ class RealBackend:
         self.engine = engine = Engine(settings, ignores_eos=structured_outputs is None)
         self.config = engine.config
         self.limits = asdict(engine.config)
-        self.choices = engine.choices
+        self.choices = engine.policy_specs
         self.hardware = engine.hardware
         self.warnings = engine.warnings
         self.kv_bytes_per_token = engine.model.kv_bytes_per_token
@@ -49,7 +49,7 @@ class RealBackend:
         from testbed.real.bench.load import LoadRun
 
         run = LoadRun(self.engine, client, seed, text=self._prompt_text, constrain=self._constrain)
-        engine_info = self.engine.facts()
+        engine_info = self.engine.describe()
         with self.engine.serving():
             logs = run.run(progress)
         pool = {
