@@ -271,9 +271,9 @@ def _step_bottleneck(records: RunRecords, weights: _StepWeights) -> Bottleneck:
             spent_ns[resource] += counts @ getattr(records.step_times[pool_index], resource)
     total_ns = max(1, sum(spent_ns.values()))
     if with_prefill_ns > total_ns / 2:
-        phase = f"{percent(with_prefill_ns / total_ns)} of the steps' time goes to steps with prompts"
+        phase = f"{percent(with_prefill_ns / total_ns)} of step time goes to steps with prefill"
     else:
-        phase = f"{percent(1 - with_prefill_ns / total_ns)} of the steps' time goes to steps that only decode"
+        phase = f"{percent(1 - with_prefill_ns / total_ns)} of step time goes to steps that only decode"
     if records.run.config.get("step_time"):
         return Bottleneck("other", phase)
     resource = max(spent_ns, key=lambda resource: spent_ns[resource])
@@ -283,7 +283,7 @@ def _step_bottleneck(records: RunRecords, weights: _StepWeights) -> Bottleneck:
         "overhead": "overhead: the host, kernel launches and any traffic between GPUs",
     }
     share = percent(spent_ns[resource] / total_ns)
-    return Bottleneck(resource, f"{phase}, and the limit for {share} of it is {names[resource]}")
+    return Bottleneck(resource, f"{phase}, and {share} is bound by {names[resource]}")
 
 
 def _device(records: RunRecords) -> str:

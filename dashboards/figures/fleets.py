@@ -9,7 +9,7 @@ from testbed.studies.planning.summary import FleetSummary
 
 def fleets_plot(fleets: Sequence[FleetSummary]) -> Plot:
     """Plots each fleet's hourly cost, or its number of GPUs if there are no prices."""
-    title = "Cost ($ an hour)"
+    title = "Cost ($ per hour)"
     costs: list[float | None] = [fleet["usd_per_hour"] for fleet in fleets]
     if costs[0] is None:
         title = "GPUs (count)"

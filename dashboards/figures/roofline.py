@@ -39,7 +39,7 @@ def roofline_plot(records: RunRecords) -> Plot | None:
     xs = [x for trace in traces for x in trace["x"]] + [2 * roof.ridge for roof in devices]
     ys = [y for trace in traces for y in trace["y"]] + [roof.peak_tflops for roof in devices]
     plot = Plot(320)
-    panel = plot.panel(log_axis("Arithmetic intensity (FLOP/byte)", xs), log_axis("Arithmetic (TFLOP/s a device)", ys))
+    panel = plot.panel(log_axis("Arithmetic intensity (FLOP/byte)", xs), log_axis("Compute (TFLOP/s per device)", ys))
     for trace in traces:
         panel.add(**trace)
     for index, (roof, device) in enumerate(devices.items(), 1):
@@ -66,8 +66,8 @@ def _step_traces(pool_steps: PoolSteps, step_work: StepWork) -> list[Json]:
             "meta": "steps",
         }
         for name, rows, colour, symbol in (
-            ("Only decodes", kept[~has_prefill[kept]], BLUE, "circle"),
-            ("With prompts", kept[has_prefill[kept]], ORANGE, "diamond"),
+            ("Decode only", kept[~has_prefill[kept]], BLUE, "circle"),
+            ("With prefill", kept[has_prefill[kept]], ORANGE, "diamond"),
         )
         if len(rows)
     ]

@@ -77,7 +77,7 @@ def importance_plot(importance: dict[str, float]) -> Plot:
     """Plots the share of the result that is lost by putting each setting back to its default."""
     names = [safe_label(setting_title(name), 40) for name in importance]
     plot = Plot(max(160, 100 + 40 * len(names)), bargap=0.45)
-    panel = plot.panel(axis("Lost at its default (%)"), category_axis("", names, autorange="reversed"))
+    panel = plot.panel(axis("Loss at its default (%)"), category_axis("", names, autorange="reversed"))
     panel.add(
         type="bar",
         x=[100 * share for share in importance.values()],
@@ -131,7 +131,7 @@ def _score(search: SearchSummary, trial: TrialSummary) -> float:
 def _score_title(search: SearchSummary) -> str:
     if search["given_rate"]:
         return "Capacity (requests/s)"
-    return "Goodput (requests/s a GPU)"
+    return "Goodput (requests/s per GPU)"
 
 
 def _best_scores(search: SearchSummary, name: str) -> dict[str, float]:
@@ -148,7 +148,7 @@ def _objective(trial: TrialSummary, name: str) -> float:
 
 
 def _objective_axis(search: SearchSummary, name: str) -> Json:
-    titles = {"cost": "Cost ($ a million tokens)", "goodput": _score_title(search)}
+    titles = {"cost": "Cost ($ per million tokens)", "goodput": _score_title(search)}
     return axis(titles.get(name, safe_label(f"{name} (ms)")))
 
 
@@ -204,4 +204,4 @@ def _add_trials(panel: Panel, search: SearchSummary, xs: Sequence[object]) -> No
     advised_values = search.get("values")
     add_markers("Advised", _ADVISED_MARKER, [i for i, trial in enumerate(trials) if trial["config"] == advised_values])
     if search["given_rate"]:
-        panel.add_horizontal_line(search["given_rate"], "Rate asked for")
+        panel.add_horizontal_line(search["given_rate"], "Target rate")

@@ -83,16 +83,15 @@ def _error_text(comparison: RunComparison, other_settings: list[str]) -> str:
     if other_settings:
         return f"The runs differ in {', '.join(other_settings)}, so this is not the simulator's error."
     errors = [
-        f"{name} by {percent(comparison['figures'][key]['change'], signed=True)}"
-        for key, name in _HEADLINE_ERRORS.items()
+        f"{name} {percent(comparison['figures'][key]['change'], signed=True)}" for key, name in _HEADLINE_ERRORS.items()
     ]
-    return f"The simulator misses {', '.join(errors)}."
+    return f"Simulation error: {', '.join(errors)}."
 
 
 def _device_notices(measured: RunEntry, simulated: RunEntry) -> list[Component]:
     if measured.run.info["hardware"]["device"] == simulated.run.info["hardware"]["device"]:
         return []
-    return ui.notices(["The runs are of different devices. Simulate with a --profile of this one."])
+    return ui.notices(["The runs used different devices. Simulate with a --profile of the measured one."])
 
 
 def _details(

@@ -36,7 +36,7 @@ def draw(contents: Contents, view: View) -> list[Component]:
     picker = ui.choice(f"Curves ({len(shown)} of {len(curves)})", "curves", labels, shown, wide=True)
     page = [html.H1("Curves")]
     if contents.damaged:
-        page += ui.notices([f"{len(contents.damaged)} damaged, and listed at the end."])
+        page += ui.notices([f"Damaged folders: {len(contents.damaged)}. They are listed at the end."])
     page += chart([curves[curve_id] for curve_id in shown], view, picker)
     if len(shown) < len(curves):
         page.append(ui.note(f"These are {len(shown)} of {len(curves)} configurations."))
@@ -158,7 +158,7 @@ def _common_load_note(curves: Sequence[Curve]) -> Component:
     loads = {entry.load_text for point in points for entry in point.entries}
     if len(loads) != 1:
         return None
-    return ui.note(f"Every curve is of {loads.pop()}.")
+    return ui.note(f"The load of every curve: {loads.pop()}.")
 
 
 def _capacity_sheet(curves: Sequence[LabelledCurve]) -> Sheet:

@@ -24,6 +24,7 @@ from testbed.results.report import run_report
 from testbed.results.report.describe import describe_deployment, describe_engine
 from testbed.results.report.text import Sheet
 from testbed.results.run import Run
+from testbed.results.storage.outline import BINS
 from testbed.results.storage.store import reading
 from testbed.results.storage.tables import SAMPLES
 from testbed.studies.search.advice import config_command
@@ -104,19 +105,19 @@ def _ttft_and_roofline(records: RunRecords) -> Component:
 def _roofline_caption(records: RunRecords) -> str:
     works = [step_work.work for step_work in records.step_work if step_work]
     if not works:
-        return "There is none, since the steps of this run were not priced from a model's sizes."
+        return "There is no roofline, since the FLOPs and bytes of this run's steps are not known."
     if not all(work.peak_flops_per_s for work in works):
-        return "The peaks of this device are not known, so the steps have no roof above them."
-    caption = "Under the slope a step waits for memory, and under the flat for arithmetic."
+        return "This device's peak compute and bandwidth are not known, so only the steps are drawn."
+    caption = "Steps under the sloped line are memory-bound, and those under the flat line are compute-bound."
     if records.run.summary.get("draft_tokens"):
-        caption += " Drafts are not counted."
+        caption += " Draft tokens are not counted."
     return caption
 
 
 def _time_sections(records: RunRecords, view: View) -> list[Component]:
     """Draws the load over time, and if the steps are known a timeline."""
     if records.run.is_remote:
-        caption = "The first is the client's own count. Any others are the server's, sampled once a second."
+        caption = "The client counts the requests in flight. The rest is the server's /metrics, sampled once a second."
         return [ui.section("Over time", ui.graph("over-time", server_plot(records)), caption=caption)]
     if not len(records.busy_ns):
         return []
@@ -138,7 +139,7 @@ def _time_sections(records: RunRecords, view: View) -> list[Component]:
             "Over time",
             ui.graph("over-time", over_time_plot(records, int(replica)), view.url_prefix("at")),
             ui.hint("Click a moment to see it in the timeline."),
-            caption="Queue, batch and KV use are the highest in each four-hundredth of the run, so no spike is lost.",
+            caption=f"Queue, batch and KV use show their peak in each of {BINS} time bins, so no spike is lost.",
         ),
         ui.section(
             "Timeline",
@@ -178,7 +179,7 @@ def _next_steps(entry: RunEntry) -> Component:
         for table in tables
     ]
     section = ui.section(
-        "Take it further",
+        "Next steps",
         ui.command(config_command(run.summary, str(run.path))),
         html.Nav([ui.link("Compare with another run", url("compare", a=entry.name)), *downloads]),
     )

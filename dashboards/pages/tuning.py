@@ -111,11 +111,11 @@ def _tuning_answer(summary: TuningSummary, contents: Contents, view: View) -> li
 def _importance_section(importance: dict[str, float]) -> Component:
     title = "Which settings matter"
     if not importance:
-        return ui.section(title, caption="This is known only where a search for capacity gained some.")
+        return ui.section(title, caption="This is measured only if the search raised the capacity.")
     return ui.section(
         title,
         ui.graph("importance", importance_plot(importance)),
-        caption="The share of the result that goes when one setting is put back to its default.",
+        caption="The share of the result that is lost if one setting is reset to its default.",
     )
 
 
@@ -134,7 +134,7 @@ def _search_sections(search: SearchSummary, view: View) -> list[Component]:
     """Draws the trials of a study that is finished or still running."""
     sections = []
     if search["searched"]:
-        caption = "Every trial, by each setting. The shade reaches the best capacity found at a value."
+        caption = "Every trial, against each setting. The shaded area reaches the best result at each value."
         sections.append(ui.section("Goodput landscape", ui.graph("landscape", landscape_plot(search)), caption=caption))
     for title, sheet in tuning_report.front_sheets(search).items():
         sections.append(ui.section(title, ui.graph("pareto", pareto_plot(search)), ui.table("pareto", sheet, view)))

@@ -76,7 +76,7 @@ def test_a_run_that_loses_requests_does_not_hold_and_a_tenants_slo_is_named():
 
 def test_conversations_that_outlast_their_run_show_no_capacity_anywhere(capsys):
     flags = ["--workload", "chat", "--request-rate", "10,28", "--num-prompts", 300]
-    words = "No rate is shown to hold. The runs at 10.0, 28.0 requests/s cannot tell"
+    words = "No rate is shown to hold. The runs at 10.0, 28.0 requests/s are inconclusive"
     assert words in run_cli(capsys, "sim", *flags).out
     (curve,) = stored_curves()
     assert (curve.capacity, curve.bounds) == (None, (None, None, [10, 28]))

@@ -15,7 +15,7 @@ def show_verdicts(verdicts: Sequence[Verdict]) -> None:
             _show_first_difference(verdict)
         say(f"{_count_matching(recorded)} of {len(recorded)} cases match at every step.", "bold")
     if len(recorded) < len(verdicts):
-        say(f"{len(verdicts) - len(recorded)} cases have no recorded steps to compare with; --json prints ours.")
+        say(f"{len(verdicts) - len(recorded)} cases have no recorded steps to compare with; --json prints testbed's.")
 
 
 def _show_kinds(verdicts: Sequence[Verdict]) -> None:

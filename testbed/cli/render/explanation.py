@@ -2,7 +2,7 @@
 
 from testbed.cli.render.terminal import say, show_table
 from testbed.config.units import GIB
-from testbed.results.report.text import number, percent
+from testbed.results.report.text import count_text, number, percent
 from testbed.results.run_summary import AverageStep, Explanation
 
 _MEMORY_TITLES = {
@@ -32,8 +32,9 @@ def _show_step(phase: str, step: AverageStep) -> None:
     if step["prefill_tokens"]:
         work.append(f"{step['prefill_tokens']:,} prompt tokens")
     if step["decodes"]:
-        work.append(f"{step['decodes']:,} decodes over {step['mean_context']:,} tokens each")
-    say(f"The average of {step['steps']:,} such steps has {' and '.join(work)}: {number(step['step_ms'])} ms.")
+        work.append(f"{count_text(step['decodes'], 'decode')} at a mean context of {step['mean_context']:,} tokens")
+    steps = count_text(step["steps"], f"{phase.lower()} step")
+    say(f"The average of {steps} takes {number(step['step_ms'])} ms, for {' and '.join(work)}.")
     rows = [
         [part["name"], part["bound"], f"{part['ms']:.2f}", percent(part["ms"] / step["step_ms"])]
         for part in sorted(step["parts"], key=lambda part: -part["ms"])

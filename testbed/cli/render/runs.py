@@ -12,6 +12,7 @@ from testbed.results.report.run_report import (
     bounds_text,
     breakdown_sheets,
     latency_sheet,
+    limiting_factor_text,
     overview_lines,
     trust_lines,
     verdict_text,
@@ -77,16 +78,16 @@ def _show_capacity(capacity: CapacitySummary) -> None:
         return
     headline = f"\nCapacity: {number(capacity['rate'])} requests/s"
     if "speed_up" in capacity:
-        headline += f", or {number(capacity['speed_up'])} times the trace"
+        headline += f", or {number(capacity['speed_up'])} times the trace's rate"
     say(headline, "bold green")
     say(
-        f"It clearly holds at {_bound_text(capacity['low'])} and clearly fails at {_bound_text(capacity['high'])}, "
-        f"from {len(capacity['runs'])} runs. What binds: {capacity['binds']}."
+        f"In {len(capacity['runs'])} runs, it clearly holds at {_bound_text(capacity['low'])} and clearly fails at "
+        f"{_bound_text(capacity['high'])}. {limiting_factor_text(capacity['binds'])}"
     )
     if worst := capacity.get("worst_five_minutes"):
         say(
             f"The worst five minutes, from {number(worst['from_s'])} s: {number(worst['request_rate'])} requests/s, "
-            f"{percent(worst['good_share'])} good, p99 TTFT {number(worst['p99_ttft_ms'])} ms, "
+            f"{percent(worst['good_share'])} within the SLOs, p99 TTFT {number(worst['p99_ttft_ms'])} ms, "
             f"p99 e2e {number(worst['p99_e2el_ms'])} ms."
         )
     say("The fastest run that held:")

@@ -96,7 +96,7 @@ def _figure_keys(runs: Sequence[Run], is_grid: bool) -> list[str]:
 
 def _show_figures(groups: Sequence[_Repeats], columns: _Columns) -> None:
     if "capacity" in groups[0][0].summary:
-        say("\nEach row is the fastest run that held", "bold")
+        say("\nEach row is the fastest run that held, or the slowest run if none did", "bold")
     seeds = max(map(len, groups))
     if seeds > 1:
         say(f"\nMeans of {seeds} seeds, with 95% intervals where they differ", "bold")
@@ -129,7 +129,7 @@ def _show_differences(runs: Sequence[Run], columns: _Columns, baseline: Run) -> 
         return
     title = f"Paired differences from {setting_text(baseline.summary['grid'])}."
     if any(cell.endswith("*") for row in rows for cell in row):
-        title += " A * marks an interval that leaves out zero."
+        title += " A * marks a significant one: its 95% interval excludes zero."
     say(title, "bold")
     show_table([*columns.label_headers, *columns.figure_headers], rows, len(columns.label_headers))
 

@@ -53,7 +53,7 @@ def _show_advice(summary: TuningSummary, run: Run) -> None:
     say(report.binds_text(summary))
     if importance := summary["importance"]:
         losses = ", ".join(f"{report.setting_title(name)} {percent(share)}" for name, share in importance.items())
-        say(f"Lost by putting one setting back to its default: {losses}.")
+        say(f"Loss if one setting is reset to its default: {losses}.")
     for title, sheet in (report.front_sheets(summary) | report.finalist_sheets(summary)).items():
         say(f"\n{title}", "bold")
         show_table(*sheet)

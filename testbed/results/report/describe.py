@@ -24,9 +24,10 @@ def describe_deployment(run: Run) -> str:
     config = run.config
     pools = run.info.get("pools") or [run.info["hardware"] | {"replicas": 1, "role": "combined"}]
     devices = " and ".join(map(_describe_pool, pools))
+    text = f"{describe_backend(run).capitalize()}: {config['model']} on {devices}"
     if config.get("step_time"):
-        return f"Simulated: steps of {config['step_time']}, and the memory of {config['model']} on {devices}"
-    return f"{describe_backend(run).capitalize()}: {config['model']} on {devices}"
+        text += f", with --step-time {config['step_time']} in place of the cost model"
+    return text
 
 
 def describe_devices(hardware: Json) -> str:
@@ -41,12 +42,12 @@ def describe_engine(run: Run) -> str:
     engine = run.info["engine"]
     if not run.is_remote:
         return (
-            f"{run.config['scheduler']} scheduler, {engine['max_num_batched_tokens']:,} tokens and "
-            f"{engine['max_num_seqs']:,} sequences a step, {_describe_kv_cache(engine)}"
+            f"{run.config['scheduler']} scheduler, up to {engine['max_num_batched_tokens']:,} tokens and "
+            f"{count_text(engine['max_num_seqs'], 'sequence')} per step, {_describe_kv_cache(engine)}"
         )
     if "block_size" in engine and "num_blocks" in engine:
-        return f"Seen from outside, over HTTP, with {_describe_kv_cache(engine)}"
-    return "Seen from outside, over HTTP"
+        return f"A server measured over HTTP, with {_describe_kv_cache(engine)}"
+    return "A server measured over HTTP"
 
 
 def describe_load(run: Run) -> str:
@@ -88,7 +89,7 @@ def _describe_pool(pool: Json) -> str:
 
 
 def _describe_kv_cache(engine: Json) -> str:
-    return f"{engine['num_blocks']:,} KV blocks of {engine['block_size']}"
+    return f"{engine['num_blocks']:,} KV blocks of {engine['block_size']} tokens"
 
 
 def _describe_synthetic_requests(config: Json) -> list[str]:
@@ -99,9 +100,9 @@ def _describe_synthetic_requests(config: Json) -> list[str]:
         phrases.append(f"the {config['workload']} preset")
     phrases.append(f"{_length_text(config['input_len'])} tokens in and {_length_text(config['output_len'])} out")
     if config["shared_prefix_len"]:
-        phrases.append(f"the first {config['shared_prefix_len']:,} shared")
+        phrases.append(f"a shared prefix of {config['shared_prefix_len']:,} tokens")
     if config["turns"] not in (None, 1):
-        phrases.append(f"{config['turns']} turns a conversation")
+        phrases.append(f"{config['turns']} turns per conversation")
     return phrases
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from testbed.results.metrics.holding import Bounds, slo_name
+from testbed.results.metrics.holding import KEEPING_UP, LOST_REQUESTS, Bounds, slo_name
 from testbed.results.metrics.sample import STATISTICS, latency_key
-from testbed.results.report.text import METRIC_TITLES, Sheet, number, percent
+from testbed.results.report.text import METRIC_TITLES, Sheet, count_text, number, percent
 from testbed.results.run import Run
 from testbed.results.run_summary import ErrorBand, GroupFigures, IntervalMs, RunSummary, SloVerdict, figure_of
 
@@ -46,20 +46,22 @@ def overview_lines(run: Run) -> dict[str, str]:
         f"{summary['failed']:,} failed in {number(summary['duration'])} s",
         "Throughput": f"{number(summary['request_throughput'])} requests/s, "
         f"{number(summary['output_throughput'])} output tokens/s, "
-        f"{number(summary['total_token_throughput'])} tokens/s in all",
+        f"{number(summary['total_token_throughput'])} total tokens/s",
         "KV cache": _kv_cache_text(summary),
-        "Longest gap": f"{number(summary['p99_max_itl_ms'])} ms at the p99 of requests",
+        "Max ITL": f"{number(summary['p99_max_itl_ms'])} ms (the p99 of each request's longest gap between tokens)",
     }
     if summary["request_rate"] is not None and run.config["rate_shape"] == "flat":
         lines["Steady"] = f"{_STEADY_TEXT[summary['steady']]}, at {rate_text(run)} requests/s"
     if "percentiles" in summary:
-        lines["A batch"] = _batch_text(summary)
+        lines["Per batch"] = _batch_text(summary)
     if run.is_remote:
         lines["Sent late by"] = (
             f"{number(summary['p99_lateness_ms'])} ms at the p99, and {number(summary['max_lateness_ms'])} ms at most"
         )
     if window := summary["window"]:
-        lines["Judged on"] = f"requests due from {number(window['from_s'])} to {number(window['to_s'])} s"
+        lines["Window"] = (
+            f"only requests that arrived from {number(window['from_s'])} to {number(window['to_s'])} s count"
+        )
     if summary["slos"]:
         lines["Goodput"] = f"{number(summary['request_goodput'])} requests/s"
     return lines | _feature_lines(summary)
@@ -72,7 +74,7 @@ def verdict_text(verdict: SloVerdict) -> str:
     if verdict["value_ms"] is not None:
         text += f" at {number(verdict['value_ms'])} ms"
     if not verdict["clear"] and verdict["interval_ms"]:
-        text += ", which is within noise"
+        text += ", but within noise: its 95% interval includes the limit"
     return text
 
 
@@ -89,7 +91,16 @@ def bounds_text(bounds: Bounds) -> str:
     if not bounds.undecided:
         return f"{text}."
     rates = ", ".join(map(number, bounds.undecided))
-    return f"{text}. The runs at {rates} requests/s cannot tell: make them longer, or use --find-capacity."
+    return f"{text}. The runs at {rates} requests/s are inconclusive: make them longer, or use --find-capacity."
+
+
+def limiting_factor_text(binds: str | None) -> str:
+    """Says which limit a rising rate crosses first, given a summary's `binds`."""
+    if binds == KEEPING_UP:
+        return "Limited by throughput (keeping up with arrivals)."
+    if binds == LOST_REQUESTS:
+        return "Limited by lost requests (rejected or failed)."
+    return f"Limited by the SLO {binds}."
 
 
 def breakdown_sheets(summary: RunSummary) -> list[Sheet]:
@@ -128,7 +139,7 @@ def unvalidated_lines(summary: Mapping[str, Any]) -> list[str]:
     if not unvalidated:
         return []
     # Any further entries say what is outside the calibrated range, and a warning names those.
-    return [f"Unvalidated: {'; '.join(unvalidated[:2])}."]
+    return [f"Unvalidated against measurements: {'; '.join(unvalidated[:2])}."]
 
 
 def _cells(group: GroupFigures, columns: Mapping[str, str]) -> list[str]:
@@ -150,7 +161,7 @@ def _error_band_text(band: ErrorBand, summary: RunSummary, relative: bool) -> st
         else:
             low, high = map(number, bounds_ms)
             ranges.append(f"{title} {low} to {high} ms")
-    return f"Error band, which held for {band['coverage']:.0%} of measured runs: {', '.join(ranges)}."
+    return f"Error band ({band['coverage']:.0%} of measured runs fell within it): {', '.join(ranges)}."
 
 
 def _interval_text(interval: IntervalMs | None, has_rate: bool) -> str:
@@ -165,16 +176,16 @@ def _interval_text(interval: IntervalMs | None, has_rate: bool) -> str:
 def _kv_cache_text(summary: RunSummary) -> str:
     phrases = []
     if summary["cached_tokens"] is not None:
-        phrases.append(f"{summary['cached_tokens']:,} tokens hit")
+        phrases.append(f"{summary['cached_tokens']:,} tokens hit the prefix cache")
     if summary["num_preemptions"] is not None:
-        phrases.append(f"{summary['num_preemptions']:,} preemptions")
-    return ", ".join(phrases) or "the server does not tell"
+        phrases.append(count_text(summary["num_preemptions"], "preemption"))
+    return ", ".join(phrases) or "not reported by the server"
 
 
 def _batch_text(summary: RunSummary) -> str:
     percentiles_s = summary["percentiles"]
     if not percentiles_s:
-        return "none was completed in full"
+        return "no full batch completed"
     return (
         f"mean {number(summary['avg_latency'])} s, median {number(percentiles_s['50'])} s, "
         f"p99 {number(percentiles_s['99'])} s"
@@ -185,7 +196,8 @@ def _feature_lines(summary: RunSummary) -> dict[str, str]:
     """Returns the lines that only some runs have: on failures, offloading, speculation, the KV link and cost."""
     lines = {}
     if summary["retries"] or summary.get("replica_failures"):
-        lines["Faults"] = f"{summary['replica_failures']:,} replica failures, {summary['retries']:,} retries"
+        failures = count_text(summary["replica_failures"], "replica failure")
+        lines["Failures"] = f"{failures}, {summary['retries']:,} retries"
     tier_tokens = summary.get("tier_tokens", 0)
     if summary["swapped_tokens"] or tier_tokens:
         lines["Offloaded"] = f"{summary['swapped_tokens']:,} tokens swapped out, {tier_tokens:,} hit in the second tier"
@@ -202,12 +214,12 @@ def _feature_lines(summary: RunSummary) -> dict[str, str]:
 
 def _drafts_text(summary: RunSummary) -> str:
     text = (
-        f"{summary['accepted_tokens']:,} of {summary['draft_tokens']:,} accepted, "
-        f"for {number(summary['mean_accepted_length'])} tokens a step with drafts"
+        f"{summary['accepted_tokens']:,} of {summary['draft_tokens']:,} tokens accepted, "
+        f"mean acceptance length {number(summary['mean_accepted_length'])}"
     )
     # A server's run has only the totals.
     if rates := summary.get("acceptance_by_position"):
-        text += f"; by position {', '.join(map(percent, rates))}"
+        text += f"; acceptance by position {', '.join(map(percent, rates))}"
     return text
 
 
@@ -220,14 +232,14 @@ def _gpu_hours_text(summary: RunSummary) -> str:
     ]
     phrases = [number(total_hours), *idle_shares]
     if idle_shares:
-        phrases.append(f"at most {summary['peak_replicas']} replicas")
+        phrases.append(f"at most {count_text(summary['peak_replicas'], 'replica')}")
     return ", ".join(phrases)
 
 
 def _cost_text(summary: RunSummary) -> str:
     text = (
-        f"${number(summary['usd_per_million_tokens'])} a million tokens in and out, "
-        f"or ${number(summary['usd_per_million_output_tokens'])} a million out"
+        f"${number(summary['usd_per_million_tokens'])} per million tokens (input and output), "
+        f"or ${number(summary['usd_per_million_output_tokens'])} per million output tokens"
     )
     if summary["price_assumed"]:
         text += ", at an assumed --gpu-price"

@@ -62,9 +62,9 @@ def percent(share: float | None, signed: bool = False) -> str:
 
 def count_text(count: int, noun: str) -> str:
     """Formats a count with its noun, as in "1 request" and "2,000 requests"."""
-    if count > 1:
-        return f"{count:,} {noun}s"
-    return f"{count} {noun}"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
 def yes_no(value: bool | None) -> str:

@@ -98,7 +98,7 @@ def reading(what: object) -> Iterator[None]:
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         if type(error) is KeyError:
             raise InputError(f"{what} is damaged: it has no {error.args[0]}.") from error
-        raise InputError(f"{what} is damaged: a value is not of its kind ({error}).") from error
+        raise InputError(f"{what} is damaged: a value has the wrong type ({error}).") from error
 
 
 def find_runs(root: Path) -> tuple[list[Run], list[str]]:

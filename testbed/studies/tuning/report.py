@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from testbed.config.settings import flag_name
 from testbed.json_types import Json
+from testbed.results.report.run_report import limiting_factor_text
 from testbed.results.report.text import Sheet, number, percent, setting_text, yes_no
 from testbed.studies.search.answer import SloStatistics
 from testbed.studies.tuning.summary import (
@@ -48,7 +49,7 @@ def binds_text(summary: TuningSummary) -> str:
     headroom = ""
     if summary["headroom"] is not None:
         headroom = f" has {percent(summary['headroom'])} of headroom, and"
-    return f"What binds: {summary['binds']}. The rate{headroom} held on {_last_run_text(summary)}"
+    return f"{limiting_factor_text(summary['binds'])} The rate{headroom} held on {_last_run_text(summary)}"
 
 
 def _last_run_text(summary: TuningSummary) -> str:
@@ -110,10 +111,10 @@ def sides_sheet(summary: TuningSummary) -> Sheet:
     rows += [
         [f"{title} (requests/s)", _capacity_text(baseline["capacity"]), _capacity_text(summary["capacity"])],
         ["Rate that holds (requests/s)", number(baseline["request_rate"]), number(summary["request_rate"])],
-        ["Goodput there (requests/s)", number(baseline["request_goodput"]), number(summary["request_goodput"])],
+        ["Goodput at that rate (requests/s)", number(baseline["request_goodput"]), number(summary["request_goodput"])],
     ]
     for slo, value_ms in (summary["statistics"] or {}).items():
-        rows.append([f"{slo} there (ms)", _statistic_text(baseline["statistics"], slo), number(value_ms)])
+        rows.append([f"{slo} at that rate (ms)", _statistic_text(baseline["statistics"], slo), number(value_ms)])
     return Sheet(["", "Defaults", "Tuned"], rows)
 
 
