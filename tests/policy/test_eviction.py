@@ -94,10 +94,10 @@ def test_no_block_is_left_behind_an_evicted_parent(eviction, seed):
     rng = random.Random(seed)
     workload = tree_workload(random_tree(rng, 120, 5))
     config = engine_config(num_blocks=16, max_model_len=96, max_num_seqs=3, max_num_batched_tokens=40)
-    own = isinstance(eviction, type)
+    is_custom = isinstance(eviction, type)
     policies = (
         Policies(eviction=eviction())
-        if own
+        if is_custom
         else policies_named(config, future=workload.future(True), eviction=eviction)
     )
     scheduler = Scheduler(config, policies)

@@ -67,11 +67,11 @@ class SchedulerMachine(RuleBasedStateMachine):
         salt=st.sampled_from([None, None, "a"]),
     )
     def arrive(self, arrivals, salt):
-        for shared, own, max_tokens, priority in arrivals:
-            tokens = [0] * shared + [(len(self.tokens) + priority) % 3] * own
+        for shared, private, max_tokens, priority in arrivals:
+            tokens = [0] * shared + [(len(self.tokens) + priority) % 3] * private
             request = Request(len(self.tokens), len(tokens), max_tokens, TokenKeys(tokens, salt), priority)
             request.tenant = str(priority)
-            request.adapter = "abc"[own % 4 :][:1] if self.config.max_loras else ""
+            request.adapter = "abc"[private % 4 :][:1] if self.config.max_loras else ""
             self.tokens[request], self.salts[request] = tokens, salt
             assert self.scheduler.add(request, 0) == (len(tokens) < self.config.max_model_len)
 
@@ -155,8 +155,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert len(self.scheduler.running) <= self.config.max_num_seqs
         assert 0 <= self.scheduler.offload.free_swap_blocks <= self.config.swap_blocks
         assert len(self.scheduler.running) + self.scheduler.num_waiting == len(self.live())
-        begun = sum(own.uncomputed for own in self.scheduler.running if own.uncomputed > 1)
-        waiting = [own.length for own in self.live() if own not in self.scheduler.running]
+        begun = sum(request.uncomputed for request in self.scheduler.running if request.uncomputed > 1)
+        waiting = [request.length for request in self.live() if request not in self.scheduler.running]
         assert begun + len(waiting) <= self.scheduler.backlog <= begun + sum(waiting)
 
     def teardown(self):

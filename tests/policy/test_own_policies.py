@@ -34,11 +34,11 @@ def test_the_page_takes_a_newcomer_to_both_back_ends(capsys, tiny):
     lines = run_cli(capsys, *sim, "--json").json
     assert len(lines) == 4 * 5
     assert lines[-1]["repeats"]["differences"]["median_ttft_ms"]["mean"] < 0
-    plain, ours = (load_run(line["run_dir"]) for line in run_cli(capsys, *real, "--json").json)
-    short = ours.requests.input_tokens <= 256
-    assert ours.requests.admitted_ns[short].max() <= ours.requests.admitted_ns[~short].min()
+    plain, custom = (load_run(line["run_dir"]) for line in run_cli(capsys, *real, "--json").json)
+    short = custom.requests.input_tokens <= 256
+    assert custom.requests.admitted_ns[short].max() <= custom.requests.admitted_ns[~short].min()
     assert plain.requests.admitted_ns.is_monotonic_increasing
-    assert ours.info["policies"]["scheduler"]["source"] == source
+    assert custom.info["policies"]["scheduler"]["source"] == source
 
 
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind, named in BUILT_IN.items() for name in named])
@@ -81,7 +81,7 @@ def test_every_built_in_policy_conforms_behind_the_guard(kind, name):
         ("router", "", "def route(self, request, replicas): return 0", "request 0: route.. returned 0"),
     ],
 )
-def test_a_fault_stops_the_run_with_the_name_and_the_step(capsys, kind, base, body, message):
+def test_a_broken_contract_stops_the_run_with_the_name_and_the_step(capsys, kind, base, body, message):
     flags = [word for name, value in TIGHT.items() if value for word in (f"--{name.replace('_', '-')}", value)]
     result = run_cli(capsys, "sim", f"--{kind}", write(body, base), *flags)
     assert (result.code, result.out) == (1, "")

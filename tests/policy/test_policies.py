@@ -43,17 +43,17 @@ def test_a_policy_that_only_ranks_is_three_lines():
 
 
 def test_a_policy_that_has_not_opted_in_hears_of_every_token():
-    heard = []
+    calls = []
 
     class Listening(RankedScheduler):
         def rank(self, request):
             return 0
 
         def progressed(self, request, tokens):
-            heard.append((request.computed, tokens))
+            calls.append((request.computed, tokens))
 
     serve(workload_of([(0, 8, 4)]), engine_config(), policies=lambda: Policies(Listening()))
-    assert heard == [(8, 8), (9, 1), (10, 1), (11, 1)]
+    assert calls == [(8, 8), (9, 1), (10, 1), (11, 1)]
 
 
 def test_a_victim_taken_out_of_the_batch_leaves_no_key_on_blocks_it_never_filled():

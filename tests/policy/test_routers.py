@@ -61,8 +61,8 @@ def test_prefix_aware_follows_the_cache_until_the_load_outweighs_it():
 def test_prefix_backlog_weighs_what_waits_by_its_tokens():
     workload, config = workload_of([(0, 900, 1), *[(0, 30, 1)] * 3]), engine_config(max_num_batched_tokens=16)
     by_tokens, by_count = (
-        serve(workload, config, replicas=2, router="prefix-backlog", policy_param={"router.backlog_weight": own})
-        for own in (1, 0)
+        serve(workload, config, replicas=2, router="prefix-backlog", policy_param={"router.backlog_weight": weight})
+        for weight in (1, 0)
     )
     assert (by_tokens.requests["replica"].tolist(), by_count.requests["replica"].tolist()) == (
         [0, 1, 1, 1],

@@ -142,7 +142,7 @@ EXACT = {"ttft_s": 0.2, "slowdown": 1, "lag": 0}
 
 def one_after_another(lengths, **parameters):
     """A step takes 10 ms and 10 tokens, so a prompt's length is its time in ms."""
-    return times_ms(under_triage(workload_of([(0, own, 1) for own in lengths]), **parameters), "first_token")
+    return times_ms(under_triage(workload_of([(0, length, 1) for length in lengths]), **parameters), "first_token")
 
 
 class MillisecondTokens(GrowingSteps):
@@ -153,8 +153,8 @@ class MillisecondTokens(GrowingSteps):
 @pytest.mark.parametrize("seed", range(20))
 def test_triage_leaves_the_fewest_requests_late_and_otherwise_keeps_their_order(seed):
     lengths = (10 * np.random.default_rng(seed).integers(1, 12, 6)).tolist()
-    fewest = min((np.cumsum(own) > 200).sum() for own in permutations(lengths))
-    assert sum(own > 200 for own in one_after_another(lengths, patience=10)) == fewest
+    fewest = min((np.cumsum(order) > 200).sum() for order in permutations(lengths))
+    assert sum(ttft_ms > 200 for ttft_ms in one_after_another(lengths, patience=10)) == fewest
     assert one_after_another(lengths, ttft_s=1) == np.cumsum(lengths).tolist()
 
 
@@ -167,7 +167,7 @@ def test_triage_puts_a_request_off_only_as_far_as_its_patience():
 
 def under_triage(workload, config=None, **parameters):
     config = config or engine_config(max_num_batched_tokens=10, max_num_seqs=1)
-    given = {f"scheduler.{name}": own for name, own in (EXACT | parameters).items()}
+    given = {f"scheduler.{name}": value for name, value in (EXACT | parameters).items()}
     return serve(workload, config, cost=MillisecondTokens(), scheduler="triage", policy_param=given)
 
 
@@ -199,7 +199,7 @@ def test_triage_plans_by_what_is_cached_when_it_chooses_and_not_at_arrival():
     # The second is 150 ms of work when it comes, and 22 once the first has ended. The third must be the one put off.
     rows = [(0, 130, 1), (1, 150, 1), (2, 60, 1)]
     workload = workload_of(rows, prefixes=[[(128, "chat")], [(128, "chat")], []])
-    assert [own <= 200 for own in times_ms(under_triage(workload), "first_token")] == [True, True, False]
+    assert [ttft_ms <= 200 for ttft_ms in times_ms(under_triage(workload), "first_token")] == [True, True, False]
 
 
 @pytest.mark.parametrize(("ttft_s", "served"), [(1, [0, 1, 3, 2]), (0.2, [0, 1, 2, 3])])

@@ -15,8 +15,8 @@ def column(run, name):
 
 
 def periods(run, replica):
-    own = run.replicas[run.replicas.replica == replica]
-    return list(zip(own.state, (own.start_ns / 1e9).tolist(), (own.end_ns / 1e9).tolist(), strict=True))
+    rows = run.replicas[run.replicas.replica == replica]
+    return list(zip(rows.state, (rows.start_ns / 1e9).tolist(), (rows.end_ns / 1e9).tolist(), strict=True))
 
 
 def test_a_mixed_fleet_prices_each_pool_by_its_own_gpu():
@@ -24,7 +24,7 @@ def test_a_mixed_fleet_prices_each_pool_by_its_own_gpu():
     run = simulate(
         pool=["gpu=h100 replicas=2", "gpu=a100 tp=2"], router="round-robin", gpu_price="h100=4 a100=1", **load
     )
-    alone = [simulate(**own, **load).summary["mean_e2el_ms"] for own in ({}, {"gpu": "a100", "tp": 2})]
+    alone = [simulate(**pool, **load).summary["mean_e2el_ms"] for pool in ({}, {"gpu": "a100", "tp": 2})]
     assert column(run, "e2e_ms") == pytest.approx([alone[0], alone[0], alone[1]])
     hours = run.summary["duration"] / 3600
     assert (run.summary["gpu_hours"], run.summary["cost_usd"]) == pytest.approx((4 * hours, 10 * hours))
@@ -50,7 +50,7 @@ def test_a_token_bucket_passes_its_burst_and_then_its_rate(limit):
     assert (summary["completed"], summary["rejected"]) == (5 + 100, 896)
 
 
-def test_a_time_out_ends_a_request_on_time_and_frees_its_seat():
+def test_a_time_out_ends_a_request_on_time_and_frees_its_place():
     run = simulate(timeout="155ms", max_num_seqs=1, output_len=10, num_prompts=2, slo="p90_e2e<1s", **FIXED)
     assert (column(run, "status"), column(run, "finish_ns")) == (["completed", "failed"], [100e6, 155e6])
     assert run.steps.steps.sum() == 16
@@ -177,8 +177,8 @@ def test_a_rolling_restart_drains_one_replica_at_a_time_and_fails_nobody():
     run = simulate(rolling_restart="1s", cold_start="2s", replicas=3, request_rate=30, duration="12s", **EVEN)
     assert run.summary["completed"] == 360
     out = [periods(run, replica)[1:3] for replica in range(3)]
-    assert [[state for state, _, _ in own] for own in out] == [["draining", "starting"]] * 3
-    assert [own[0][1] for own in out] == [1, out[0][1][2], out[1][1][2]]
+    assert [[state for state, _, _ in outage] for outage in out] == [["draining", "starting"]] * 3
+    assert [outage[0][1] for outage in out] == [1, out[0][1][2], out[1][1][2]]
 
 
 # One replica serves 10 requests/s.

@@ -66,8 +66,8 @@ def test_host_time_does_not_leak_into_simulated_time():
 
     workload = workload_of([(7 * i, 20, 5) for i in range(20)])
     quick, slow = (serve(workload, engine_config(), cost=cost(MS)) for cost in (FixedStep, Sleepy))
-    for ours, theirs in ((quick.requests, slow.requests), (quick.steps, slow.steps)):
-        assert all(ours[column].tolist() == theirs[column].tolist() for column in ours)
+    for actual, expected in ((quick.requests, slow.requests), (quick.steps, slow.steps)):
+        assert all(actual[column].tolist() == expected[column].tolist() for column in actual)
 
 
 def test_the_head_size_in_the_config_is_used(tmp_path):

@@ -78,12 +78,12 @@ def single_steps(table):
     return steps
 
 
-def assert_same(ours, theirs):
-    for column, values in theirs.requests.items():
-        assert ours.requests[column].tolist() == values.tolist(), column
-    assert single_steps(ours.steps) == single_steps(theirs.steps)
-    assert np.array_equal(ours.gaps.values, theirs.gaps.values)
-    assert np.array_equal(ours.gaps.counts, theirs.gaps.counts)
+def assert_same(actual, expected):
+    for column, values in expected.requests.items():
+        assert actual.requests[column].tolist() == values.tolist(), column
+    assert single_steps(actual.steps) == single_steps(expected.steps)
+    assert np.array_equal(actual.gaps.values, expected.gaps.values)
+    assert np.array_equal(actual.gaps.counts, expected.gaps.counts)
 
 
 @pytest.mark.parametrize("first_seed", range(0, 480, 40))

@@ -15,7 +15,7 @@ def draft_count(request: Request, max_drafts: int) -> int:
 
 
 def settle_drafts(plan: SchedulerOutput, output: ModelRunnerOutput, running: Container[Request]) -> None:
-    """Adds the accepted drafts to their requests. Each then gets the step's own token as usual."""
+    """Adds the accepted drafts to their requests. Each then gets the step's sampled token as usual."""
     for chunk in plan.chunks:
         request = chunk.request
         if chunk.drafts and not request.finish_reason:
