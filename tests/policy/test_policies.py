@@ -1,9 +1,11 @@
 import pytest
 
+from testbed.config.settings import settings_where
 from testbed.policy import RankedScheduler
 from testbed.policy.core.output import ModelRunnerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.kv_cache.keys import PrefixKeys, TokenKeys
+from testbed.policy.plugins.built_in import KINDS
 from testbed.policy.plugins.registry import Policies
 from testbed.policy.request import Request
 from tests.helpers import engine_config, policies_named, serve, times_ms, workload_of
@@ -81,3 +83,7 @@ def test_salts_keep_equal_prompts_apart(keys):
     names = [keys(salt).span(0, 16)[0] for salt in (None, "", "a", "b", "a")]
     assert len(set(names)) == 4
     assert names[2] == names[4]
+
+
+def test_every_kind_of_policy_has_a_setting_and_every_policy_setting_a_kind():
+    assert set(settings_where(lambda flag: flag.is_policy)) == set(KINDS)
