@@ -92,7 +92,7 @@ def test_replicas_are_added_drained_and_restarted_while_it_serves():
         assert server.complete().status == 200
 
 
-def test_the_router_hears_how_many_prompt_tokens_each_replica_has_left():
+def test_the_router_learns_how_many_prompt_tokens_each_replica_has_left():
     flags = "--simulate", "--step-time", "20ms", "--max-num-batched-tokens", 16, "--max-num-seqs", 16
     with running(*flags, "--replicas", 2, "--router", "prefix-backlog") as server, ThreadPoolExecutor(4) as threads:
         threads.submit(server.complete, [5] * 6000, max_tokens=1)
