@@ -104,7 +104,8 @@ def test_experts_touched_match_a_drawing_of_routes(tokens):
     touched = []
     for _ in range(100):
         popularity = rng.gamma(skew**-2, size=128)
-        routes = [rng.choice(128, 8, replace=False, p=popularity / popularity.sum()) for _ in range(tokens)]
+        # The first 8 to finish a race of exponential times are a weighted draw without replacement.
+        routes = np.argsort(rng.exponential(size=(tokens, 128)) / popularity)[:, :8]
         touched.append(len(np.unique(routes)))
     assert expert_load(tokens, 128, 8, 1, skew).experts == pytest.approx(np.mean(touched), rel=0.05)
 
