@@ -1,4 +1,4 @@
-"""Choose a back end of kernels, and import only that one."""
+"""Chooses a back end of kernels, and imports only that one."""
 
 import importlib.util
 import os
@@ -13,7 +13,7 @@ _DEFAULT_BY_DEVICE = {"cuda": "triton", "cpu": "cpu"}
 
 
 def select_backend(device: torch.device, name: str | None = None) -> KernelBackend:
-    """The back end called `name`, or the fastest for `device`. Raises InputError if it cannot run there."""
+    """Returns the back end called `name`, or the fastest for `device`. Raises `InputError` if it cannot run there."""
     if name is None:
         name = _DEFAULT_BY_DEVICE.get(device.type, "reference")
 

@@ -32,26 +32,28 @@ class AttentionBatch:
     """[T]. `block_id * block_size + offset` for each new token, or `NO_SLOT`."""
     max_query_len: int
     max_seq_len: int
-    """A bound, and not always a tight one."""
+    """An upper bound on `seq_lens`, and not always a tight one."""
 
 
 class Matrix(NamedTuple):
-    """A linear layer, or a stack of them."""
+    """A linear layer, or a stack of them: one for each layer, or for each expert."""
 
     weight: Tensor
     """As the back end's `pack` gave it."""
     bias: Tensor | None
     outputs: int
     scales: Tensor | None = None
-    """If the weights are quantised: `[groups, outputs and some padding]`, as `quantization.joined` gives them."""
+    """If the weights are quantised: `[groups, outputs and some padding]`, as `quantization.concatenate` gives them."""
 
     def of_layer(self, layer: int) -> "Matrix":
-        bias, scales = (None if own is None else own[layer] for own in (self.bias, self.scales))
+        """Returns one matrix of a stack."""
+        bias = None if self.bias is None else self.bias[layer]
+        scales = None if self.scales is None else self.scales[layer]
         return Matrix(self.weight[layer], bias, self.outputs, scales)
 
 
 class HeadNorms(NamedTuple):
-    """RMSNorm of each query head and each key head, before they are turned."""
+    """RMSNorm of each query head and each key head, before RoPE."""
 
     query: Tensor
     key: Tensor
@@ -61,10 +63,11 @@ class HeadNorms(NamedTuple):
 class Routing(NamedTuple):
     """How tokens choose among a layer's experts."""
 
+    # How many experts each token takes.
     per_token: int
     # Whether the chosen ones' weights are scaled to a sum of 1.
     normalizes: bool
-    # The number of the first that is held here.
+    # The number of the first expert that this device holds.
     first: int
 
 
@@ -86,32 +89,35 @@ class Layers(NamedTuple):
     eps: float
     routing: Routing | None
 
-    def of_layer(self, at: int) -> "Layers":
-        weights: Any = {
-            name: own.of_layer(at) if isinstance(own, Matrix) else own[at]
-            for name, own in self._asdict().items()
-            if isinstance(own, Matrix | Tensor)
-        }
-        return self._replace(**weights, windows=self.windows[at : at + 1])
+    def of_layer(self, layer: int) -> "Layers":
+        """Returns one layer's weights, as views."""
+        weights: dict[str, Any] = {}
+        for name, stack in self._asdict().items():
+            if isinstance(stack, Matrix):
+                weights[name] = stack.of_layer(layer)
+            elif isinstance(stack, Tensor):
+                weights[name] = stack[layer]
+        return self._replace(**weights, windows=self.windows[layer : layer + 1])
 
     @property
     def head_norms(self) -> HeadNorms | None:
-        return (
-            None
-            if self.query_norm is None or self.key_norm is None
-            else HeadNorms(self.query_norm, self.key_norm, self.eps)
-        )
+        if self.query_norm is None or self.key_norm is None:
+            return None
+        return HeadNorms(self.query_norm, self.key_norm, self.eps)
 
 
 class Rotation(NamedTuple):
-    """The turn of each token in a batch, worked out once for all layers. Both are float32 `[T, head_dim / 2]`."""
+    """RoPE's angles for each token in a batch, worked out once for all layers. Both are float32 `[T, head_dim / 2]`."""
 
     cos: Tensor
     sin: Tensor
 
 
 class KernelBackend(Protocol):
-    """Activations, biases and the weights of norms have the back end's `activation_dtype`."""
+    """The kernels of a layer, apart from attention.
+
+    Activations, biases and the weights of norms have the back end's `activation_dtype`.
+    """
 
     NAME: str
     """Its value of `--attention-backend`, under which `attention/registry.py` lists its attention."""
@@ -119,27 +125,28 @@ class KernelBackend(Protocol):
     """Whether its kernels are compiled for the GPU at hand, and so must be compared with the reference there."""
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """For a model whose matrices and cache are of `dtype`."""
+        """Returns the type of activations in a model whose matrices and cache are of `dtype`."""
 
     def pack(self, weight: Tensor) -> Tensor:
-        """An `[outputs, inputs]` matrix, or its quantised codes, in the layout that `linear` reads fastest."""
+        """Returns an `[outputs, inputs]` matrix, or its quantised codes, in the layout that `linear` reads fastest."""
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Multiplies each row of `x` by the matrix, and adds any bias."""
 
     def grouped_linear(self, x: Tensor, matrices: Matrix, starts: Tensor) -> Tensor:
         """Multiplies the rows from `starts[i]` up to `starts[i + 1]` by matrix i of a stack. Other rows give zeros."""
 
     def project(self, x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
-        """`linear` into `out`, which is float32."""
+        """Computes `linear` into `out`, which is float32."""
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
-        """Rows of the matrix. If it is quantised, that is to INT8 with one group."""
+        """Returns rows of the matrix. If it is quantised, that must be to INT8 with one group."""
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the norm of that."""
 
     def silu_and_multiply(self, gate_up: Tensor) -> Tensor:
-        """SiLU of each row's first half, times its second."""
+        """Returns SiLU of each row's first half, times its second."""
 
     def fuse_layers(self, layers: Layers, num_heads: int, num_kv_heads: int) -> "FusedLayers | None":
         """Returns a way to run all these layers in one call, or None if the back end has none."""
@@ -149,12 +156,12 @@ class FusedLayers(Protocol):
     """All layers of a step in one call."""
 
     def takes(self, tokens: int) -> bool:
-        """Whether that is the faster way for so many."""
+        """Returns whether this is faster for so many tokens than calling the kernels one by one."""
 
     def run(
         self, x: Tensor, residual: Tensor, rotation: Rotation, kv: Tensor, batch: AttentionBatch, wanted: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """What the last layer has yet to add to the residual stream, and that stream. It overwrites those given.
+        """Returns what the last layer has yet to add to the residual stream, and that stream.
 
-        They are of the tokens at the places `wanted`, or with None of all.
+        They are of the tokens at the indices `wanted`, or with None of all. `x` and `residual` are overwritten.
         """

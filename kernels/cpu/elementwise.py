@@ -8,50 +8,52 @@ from torch import Tensor
 from testbed.kernels.cpu import simd
 from testbed.kernels.cpu.compiling import as_array, helper, kernel, summing_helper
 from testbed.kernels.cpu.emit import LANES
-from testbed.kernels.cpu.matrices import NO_BIAS
+from testbed.kernels.cpu.matrices import EMPTY_VECTOR
 from testbed.kernels.cpu.threads import match_torch_threads
 from testbed.kernels.interface import HeadNorms, Rotation
 
-_WORTH_THREADS = 6
+_MIN_TOKENS_FOR_THREADS = 6
 
 
 @summing_helper
 def _rms_norm(out: np.ndarray, x: np.ndarray, weight: np.ndarray, eps: float) -> None:
-    squares = np.float32(0)
-    for at in range(len(x)):
-        squares += x[at] * x[at]
-    scale = np.float32(1 / np.sqrt(squares / len(x) + eps))
-    for at in range(len(x)):
-        out[at] = x[at] * scale * weight[at]
+    sum_of_squares = np.float32(0)
+    for i in range(len(x)):
+        sum_of_squares += x[i] * x[i]
+    scale = np.float32(1 / np.sqrt(sum_of_squares / len(x) + eps))
+    for i in range(len(x)):
+        out[i] = x[i] * scale * weight[i]
 
 
 @helper
 def _add_rms_norm_row(out: np.ndarray, x: np.ndarray, residual: np.ndarray, weight: np.ndarray, eps: float) -> None:
-    for at in range(len(x)):
-        residual[at] += x[at]
+    for i in range(len(x)):
+        residual[i] += x[i]
     _rms_norm(out, residual, weight, eps)
 
 
 @helper
 def _silu_and_multiply_row(out: np.ndarray, gate_up: np.ndarray) -> None:
     width = len(out)
-    in_vectors = width - width % LANES
-    for at in range(0, in_vectors, LANES):
-        simd.store(out, at, simd.multiply(simd.silu(simd.load(gate_up, at)), simd.load(gate_up, width + at)))
-    for at in range(in_vectors, width):
-        out[at] = gate_up[at] / (1 + np.exp(-gate_up[at])) * gate_up[width + at]
+    vectors_end = width - width % LANES
+    for i in range(0, vectors_end, LANES):
+        simd.store(out, i, simd.multiply(simd.silu(simd.load(gate_up, i)), simd.load(gate_up, width + i)))
+    for i in range(vectors_end, width):
+        out[i] = gate_up[i] / (1 + np.exp(-gate_up[i])) * gate_up[width + i]
 
 
 @helper
-def _turn(out: np.ndarray, head: np.ndarray, cos: np.ndarray, sin: np.ndarray, norm: np.ndarray, eps: float) -> None:
-    """`out` is another array than `head`, which is changed too if there is a `norm`."""
+def _rotate(out: np.ndarray, head: np.ndarray, cos: np.ndarray, sin: np.ndarray, norm: np.ndarray, eps: float) -> None:
+    """Writes one head, with RoPE applied, to another array. If there is a `norm`, it is first normed in place."""
     if len(norm):
         _rms_norm(head, head, norm, eps)
     half = len(cos)
-    first, second, upper = head[:half], head[half:], out[half:]
-    for at in range(half):
-        out[at] = first[at] * cos[at] - second[at] * sin[at]
-        upper[at] = second[at] * cos[at] + first[at] * sin[at]
+    first = head[:half]
+    second = head[half:]
+    out_second = out[half:]
+    for i in range(half):
+        out[i] = first[i] * cos[i] - second[i] * sin[i]
+        out_second[i] = second[i] * cos[i] + first[i] * sin[i]
 
 
 @helper
@@ -67,22 +69,25 @@ def _rotate_and_store_row(
     value_cache: np.ndarray,
     slot: int,
 ) -> None:
-    (_, num_kv_heads, block_size, head_dim), num_heads = key_cache.shape, len(query)
+    """Rotates one token's heads, and writes its keys and values to `slot`, unless it is padding."""
+    _, num_kv_heads, block_size, head_dim = key_cache.shape
+    num_heads = len(query)
+    heads_to_store = num_kv_heads if slot >= 0 else 0
     # The first query head serves as scratch for the keys.
-    for head in range(num_kv_heads if slot >= 0 else 0):
-        place = ((slot // block_size * num_kv_heads + head) * block_size + slot % block_size) * head_dim
-        _turn(query[0], qkv[num_heads + head], cos, sin, key_norm, eps)
-        simd.narrow_all(key_cache, place, query, 0, head_dim)
-        simd.narrow_all(value_cache, place, qkv, (num_heads + num_kv_heads + head) * head_dim, head_dim)
+    for head in range(heads_to_store):
+        offset = ((slot // block_size * num_kv_heads + head) * block_size + slot % block_size) * head_dim
+        _rotate(query[0], qkv[num_heads + head], cos, sin, key_norm, eps)
+        simd.narrow_all(key_cache, offset, query, 0, head_dim)
+        simd.narrow_all(value_cache, offset, qkv, (num_heads + num_kv_heads + head) * head_dim, head_dim)
     for head in range(num_heads):
-        _turn(query[head], qkv[head], cos, sin, query_norm, eps)
+        _rotate(query[head], qkv[head], cos, sin, query_norm, eps)
 
 
 @kernel(parallel=True)
 def add_rms_norm_kernel(
     out: np.ndarray, x: np.ndarray, residual: np.ndarray, weight: np.ndarray, eps: float, threads: int
 ) -> None:
-    if len(x) < _WORTH_THREADS or threads == 1:
+    if len(x) < _MIN_TOKENS_FOR_THREADS or threads == 1:
         for token in range(len(x)):
             _add_rms_norm_row(out[token], x[token], residual[token], weight, eps)
     else:
@@ -92,7 +97,7 @@ def add_rms_norm_kernel(
 
 @kernel(parallel=True)
 def silu_and_multiply_kernel(out: np.ndarray, gate_up: np.ndarray, threads: int) -> None:
-    if len(out) < _WORTH_THREADS or threads == 1:
+    if len(out) < _MIN_TOKENS_FOR_THREADS or threads == 1:
         for token in range(len(out)):
             _silu_and_multiply_row(out[token], gate_up[token])
     else:
@@ -114,15 +119,33 @@ def rotate_and_store_kernel(
     slots: np.ndarray,
     threads: int,
 ) -> None:
-    if len(qkv) < _WORTH_THREADS or threads == 1:
-        for at in range(len(qkv)):
+    if len(qkv) < _MIN_TOKENS_FOR_THREADS or threads == 1:
+        for token in range(len(qkv)):
             _rotate_and_store_row(
-                query[at], qkv[at], cos[at], sin[at], query_norm, key_norm, eps, key_cache, value_cache, slots[at]
+                query[token],
+                qkv[token],
+                cos[token],
+                sin[token],
+                query_norm,
+                key_norm,
+                eps,
+                key_cache,
+                value_cache,
+                slots[token],
             )
     else:
-        for at in prange(len(qkv)):
+        for token in prange(len(qkv)):
             _rotate_and_store_row(
-                query[at], qkv[at], cos[at], sin[at], query_norm, key_norm, eps, key_cache, value_cache, slots[at]
+                query[token],
+                qkv[token],
+                cos[token],
+                sin[token],
+                query_norm,
+                key_norm,
+                eps,
+                key_cache,
+                value_cache,
+                slots[token],
             )
 
 
@@ -142,7 +165,18 @@ def rotate_and_store(
     qkv: Tensor, rotation: Rotation, norms: HeadNorms | None, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> Tensor:
     query = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * key_cache.shape[1], qkv.shape[2])
-    weights = (norms.query.numpy(), norms.key.numpy(), norms.eps) if norms else (NO_BIAS, NO_BIAS, 0.0)
-    turns, caches = (own.numpy() for own in rotation), (as_array(key_cache), as_array(value_cache))
-    rotate_and_store_kernel(query.numpy(), qkv.numpy(), *turns, *weights, *caches, slots.numpy(), match_torch_threads())
+    head_norms = (EMPTY_VECTOR, EMPTY_VECTOR, 0.0)
+    if norms:
+        head_norms = (norms.query.numpy(), norms.key.numpy(), norms.eps)
+    rotate_and_store_kernel(
+        query.numpy(),
+        qkv.numpy(),
+        rotation.cos.numpy(),
+        rotation.sin.numpy(),
+        *head_norms,
+        as_array(key_cache),
+        as_array(value_cache),
+        slots.numpy(),
+        match_torch_threads(),
+    )
     return query

@@ -18,7 +18,8 @@ from testbed.kernels.cpu import emit
 from testbed.kernels.cpu.compiling import helper
 from testbed.kernels.cpu.emit import Intrinsic
 
-_PIECE = 16
+# How many elements a loop converts at once with `widen` or `narrow`.
+CONVERT_WIDTH = 16
 
 
 class _VectorType(types.Type):
@@ -31,31 +32,32 @@ register_model(_VectorType)(lambda manager, type_: models.PrimitiveModel(manager
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Intrinsic:
-    """From an array of any of the STORAGE_DTYPES."""
+    """Loads a vector from an array of any of the STORAGE_DTYPES."""
 
-    def build(b: ir.IRBuilder, data: ir.Value, at: ir.Value) -> ir.Value:
-        return emit.to_float32(b, b.load(emit.address(b, data, at), align=1), array.dtype)
+    def build(b: ir.IRBuilder, data: ir.Value, index: ir.Value) -> ir.Value:
+        return emit.to_float32(b, b.load(emit.address(b, data, index), align=1), array.dtype)
 
     return emit.lower(VECTOR(array, types.intp), build)
 
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Intrinsic:
-    def build(b: ir.IRBuilder, data: ir.Value, at: ir.Value, x: ir.Value) -> None:
-        b.store(x, emit.address(b, data, at), align=4)
+    def build(b: ir.IRBuilder, data: ir.Value, index: ir.Value, x: ir.Value) -> None:
+        b.store(x, emit.address(b, data, index), align=4)
 
     return emit.lower(types.void(array, types.intp, VECTOR), build)
 
 
 @intrinsic
 def splat(_: Any, scalar: Any) -> Intrinsic:
+    """Returns a vector with the scalar in every lane."""
     return emit.lower(VECTOR(types.float32), emit.splat)
 
 
 @intrinsic
 def broadcast(_: Any, array: Any, index: Any) -> Intrinsic:
-    """`splat(array[index])`, less the test for a negative index, which is too dear for an inner loop."""
-    return emit.lower(VECTOR(array, types.intp), lambda b, data, at: emit.splat(b, b.load(b.gep(data, [at]))))
+    """Returns `splat(array[index])`, less the test for a negative index, which is too dear for an inner loop."""
+    return emit.lower(VECTOR(array, types.intp), lambda b, data, index: emit.splat(b, b.load(b.gep(data, [index]))))
 
 
 @intrinsic
@@ -85,112 +87,134 @@ def maximum(_: Any, x: Any, y: Any) -> Intrinsic:
 
 @intrinsic
 def sum_of_lanes(_: Any, vector: Any) -> Intrinsic:
-    return emit.lower(types.float32(VECTOR), lambda b, x: emit.fold(b, x, ir.IRBuilder.fadd))
+    return emit.lower(types.float32(VECTOR), lambda b, x: emit.reduce(b, x, ir.IRBuilder.fadd))
 
 
 @intrinsic
 def max_of_lanes(_: Any, vector: Any) -> Intrinsic:
-    return emit.lower(types.float32(VECTOR), lambda b, x: emit.fold(b, x, emit.maximum))
+    return emit.lower(types.float32(VECTOR), lambda b, x: emit.reduce(b, x, emit.maximum))
 
 
 @intrinsic
 def exp2(_: Any, vector: Any) -> Intrinsic:
-    """2 ** x for x <= 0, to float32's precision, and exactly 0 from -127 down."""
-
+    """Returns `2 ** x` for x <= 0, to float32's precision, and exactly 0 from -127 down."""
     return emit.lower(VECTOR(VECTOR), emit.exp2)
 
 
 @intrinsic(prefer_literal=True)
 def widen(_: Any, target: Any, target_index: Any, source: Any, source_index: Any, count: Any) -> Intrinsic:
-    """Copy `count` (a constant) elements of one of the STORAGE_DTYPES into a float32 array."""
+    """Copies `count` (a constant) elements of FP8 or one of the STORAGE_DTYPES into a float32 array."""
 
-    def build(b: ir.IRBuilder, to: ir.Value, to_at: ir.Value, data: ir.Value, at: ir.Value, _: Any) -> None:
-        stored = b.load(emit.address(b, data, at, count.literal_value), align=1)
-        b.store(emit.to_float32(b, stored, source.dtype), emit.address(b, to, to_at, count.literal_value), align=4)
+    def build(b: ir.IRBuilder, *arguments: ir.Value) -> None:
+        target_data, target_index, source_data, source_index, _ = arguments
+        stored = b.load(emit.address(b, source_data, source_index, count.literal_value), align=1)
+        wide = emit.to_float32(b, stored, source.dtype)
+        b.store(wide, emit.address(b, target_data, target_index, count.literal_value), align=4)
 
     return emit.lower(types.void(target, types.intp, source, types.intp, count), build)
 
 
 @intrinsic(prefer_literal=True)
 def narrow(_: Any, target: Any, target_index: Any, source: Any, source_index: Any, count: Any) -> Intrinsic:
-    """The reverse of `widen`."""
+    """Rounds `count` (a constant) float32 elements into an array of FP8 or one of the STORAGE_DTYPES."""
 
-    def build(b: ir.IRBuilder, to: ir.Value, to_at: ir.Value, data: ir.Value, at: ir.Value, _: Any) -> None:
-        wide = b.load(emit.address(b, data, at, count.literal_value), align=4)
-        b.store(emit.from_float32(b, wide, target.dtype), emit.address(b, to, to_at, count.literal_value), align=1)
+    def build(b: ir.IRBuilder, *arguments: ir.Value) -> None:
+        target_data, target_index, source_data, source_index, _ = arguments
+        wide = b.load(emit.address(b, source_data, source_index, count.literal_value), align=4)
+        stored = emit.from_float32(b, wide, target.dtype)
+        b.store(stored, emit.address(b, target_data, target_index, count.literal_value), align=1)
 
     return emit.lower(types.void(target, types.intp, source, types.intp, count), build)
 
 
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Intrinsic:
-    """A vector's worth."""
+    """Prefetches a vector's worth of elements into the L1 cache."""
 
-    def build(b: ir.IRBuilder, data: ir.Value, at: ir.Value) -> None:
-        emit.prefetch(b, b.gep(data, [at]), emit.LANES * array.dtype.bitwidth // 8, emit.FIRST_CACHE)
+    def build(b: ir.IRBuilder, data: ir.Value, index: ir.Value) -> None:
+        emit.prefetch(b, b.gep(data, [index]), emit.LANES * array.dtype.bitwidth // 8, emit.L1_CACHE)
 
     return emit.lower(types.void(array, types.intp), build)
 
 
 @intrinsic
 def silu(_: Any, vector: Any) -> Intrinsic:
+    """Returns `x * sigmoid(x)`, by way of `exp(-abs(x))`, which cannot overflow."""
+
     def build(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-        is_negative, one = b.fcmp_ordered("<", x, emit.FLOATS(0.0)), emit.FLOATS(1.0)
-        small = emit.exp2(b, b.fmul(b.select(is_negative, x, b.fneg(x)), emit.FLOATS(math.log2(math.e))))
-        return b.fdiv(b.fmul(x, b.select(is_negative, small, one)), b.fadd(one, small))
+        one = emit.FLOATS(1.0)
+        is_negative = b.fcmp_ordered("<", x, emit.FLOATS(0.0))
+        minus_abs = b.select(is_negative, x, b.fneg(x))
+        power = emit.exp2(b, b.fmul(minus_abs, emit.FLOATS(math.log2(math.e))))
+        return b.fdiv(b.fmul(x, b.select(is_negative, power, one)), b.fadd(one, power))
 
     return emit.lower(VECTOR(VECTOR), build)
 
 
 @intrinsic
-def within(_: Any, positions: Any, low: Any, end: Any, scores: Any) -> Intrinsic:
-    """The scores of the lanes whose positions lie from `low` up to `end`, and -inf in the others."""
+def mask_outside(_: Any, positions: Any, start: Any, end: Any, scores: Any) -> Intrinsic:
+    """Returns the scores of the lanes whose positions lie from `start` up to `end`, and -inf in the others."""
 
-    def build(b: ir.IRBuilder, at: ir.Value, first: ir.Value, last: ir.Value, x: ir.Value) -> ir.Value:
-        inside = b.and_(b.fcmp_ordered(">=", at, emit.splat(b, first)), b.fcmp_ordered("<", at, emit.splat(b, last)))
-        return b.select(inside, x, emit.FLOATS(-math.inf))
+    def build(b: ir.IRBuilder, positions: ir.Value, start: ir.Value, end: ir.Value, scores: ir.Value) -> ir.Value:
+        from_start = b.fcmp_ordered(">=", positions, emit.splat(b, start))
+        before_end = b.fcmp_ordered("<", positions, emit.splat(b, end))
+        return b.select(b.and_(from_start, before_end), scores, emit.FLOATS(-math.inf))
 
     return emit.lower(VECTOR(VECTOR, types.float32, types.float32, VECTOR), build)
+
+
+def _fold_runs(b: ir.IRBuilder, x: ir.Value, y: ir.Value, run: int) -> ir.Value:
+    """Adds the two halves of each run of so many lanes, in `x` and then, if that is another vector, in `y`."""
+    num_lanes = x.type.count
+    if y is not x:
+        num_lanes *= 2
+    lower_halves = [lane for lane in range(num_lanes) if lane % run < run // 2]
+    upper_halves = [lane + run // 2 for lane in lower_halves]
+    return b.fadd(emit.shuffle(b, x, y, lower_halves), emit.shuffle(b, x, y, upper_halves))
 
 
 @intrinsic
 def store_sums(_: Any, array: Any, index: Any, stride: Any, x0: Any, x1: Any, x2: Any, x3: Any) -> Intrinsic:
     """Stores the sum of each vector's lanes, `stride` apart. Adding them together takes half the shuffles."""
 
-    def build(b: ir.IRBuilder, data: ir.Value, at: ir.Value, step: ir.Value, *vectors: ir.Value) -> None:
-        def halved(x: ir.Value, y: ir.Value, span: int) -> ir.Value:
-            """Each run of `span` lanes of x and then y, folded in half."""
-            lanes = range(x.type.count * (1 if y is x else 2))
-            return b.fadd(
-                *(emit.shuffle(b, x, y, [n for n in lanes if (n % span < span // 2) == low]) for low in (True, False))
-            )
-
-        span = emit.LANES // 2
-        first, second, third, fourth = (halved(x, x, 2 * span) for x in vectors)
-        sums, span = halved(halved(first, second, span), halved(third, fourth, span), span // 2), span // 4
-        while span > 1:
-            sums, span = halved(sums, sums, span), span // 2
+    def build(b: ir.IRBuilder, data: ir.Value, index: ir.Value, stride: ir.Value, *vectors: ir.Value) -> None:
+        # Each fold halves `run`, the number of lanes that hold one vector's partial sums.
+        run = emit.LANES
+        first, second, third, fourth = (_fold_runs(b, x, x, run) for x in vectors)
+        run //= 2
+        first_two = _fold_runs(b, first, second, run)
+        last_two = _fold_runs(b, third, fourth, run)
+        run //= 2
+        sums = _fold_runs(b, first_two, last_two, run)
+        run //= 2
+        while run > 1:
+            sums = _fold_runs(b, sums, sums, run)
+            run //= 2
         for lane in range(4):
-            b.store(b.extract_element(sums, emit.I32(lane)), b.gep(data, [b.add(at, b.mul(step, step.type(lane)))]))
+            total = b.extract_element(sums, emit.I32(lane))
+            b.store(total, b.gep(data, [b.add(index, b.mul(stride, stride.type(lane)))]))
 
-    return emit.lower(types.void(array, types.intp, types.intp, *[VECTOR] * 4), build)
+    return emit.lower(types.void(array, types.intp, types.intp, VECTOR, VECTOR, VECTOR, VECTOR), build)
 
 
 @intrinsic
 def paired(_: Any, first: Any, second: Any) -> Intrinsic:
-    """Each lane holds both, rounded to bfloat16 with ties away from zero. That is what a paired product takes."""
+    """Packs two vectors into one of bfloat16 pairs, which a paired product takes. Ties round away from zero."""
 
-    def build(b: ir.IRBuilder, *vectors: ir.Value) -> ir.Value:
-        low, high = (b.add(b.bitcast(own, emit.INTS), emit.INTS(1 << 15)) for own in vectors)
+    def build(b: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+        half_of_last_digit = emit.INTS(1 << 15)
+        low = b.add(b.bitcast(first, emit.INTS), half_of_last_digit)
+        high = b.add(b.bitcast(second, emit.INTS), half_of_last_digit)
         return b.bitcast(b.or_(b.lshr(low, emit.INTS(16)), b.and_(high, emit.INTS(-1 << 16))), emit.FLOATS)
 
     return emit.lower(VECTOR(VECTOR, VECTOR), build)
 
 
 @helper
-def narrow_all(target: np.ndarray, target_at: int, source: np.ndarray, source_at: int, count: int) -> None:
-    in_vectors = count - count % _PIECE
-    for at in range(0, in_vectors, _PIECE):
-        narrow(target, target_at + at, source, source_at + at, _PIECE)
-    for at in range(in_vectors, count):
-        narrow(target, target_at + at, source, source_at + at, 1)
+def narrow_all(target: np.ndarray, target_start: int, source: np.ndarray, source_start: int, count: int) -> None:
+    """Does what `narrow` does, for a `count` that need not be a constant."""
+    vectors_end = count - count % CONVERT_WIDTH
+    for i in range(0, vectors_end, CONVERT_WIDTH):
+        narrow(target, target_start + i, source, source_start + i, CONVERT_WIDTH)
+    for i in range(vectors_end, count):
+        narrow(target, target_start + i, source, source_start + i, 1)

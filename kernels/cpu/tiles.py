@@ -1,7 +1,11 @@
 """The inner loop of a matrix product: a few rows of the input against one panel of the weights, summed in registers.
 
-A *panel* holds LANES outputs, as `[inputs / 2, 2 * LANES]`. In bfloat16 each output's two weights are neighbours,
-which is what AVX-512 BF16 multiplies, and which a shift and a mask take apart elsewhere. In other types the
+A *panel* is the weights of LANES outputs, one for each lane of a vector, and a *tile* is up to MAX_ROWS rows of the
+input. The loop keeps one vector of sums for each row. For each input it loads the panel's vector of weights once, and
+adds it to every row's sums, times that row's input.
+
+Inputs are taken in *pairs*, so a panel is `[inputs / 2, 2 * LANES]`. In bfloat16 each output's two weights are
+neighbours, which is what AVX-512 BF16 multiplies, and which a shift and a mask take apart elsewhere. In other types the
 weights of the first input come before those of the second. `codes.py` widens quantised weights.
 """
 
@@ -16,90 +20,113 @@ from numba.extending import intrinsic
 from testbed.kernels.cpu import codes, emit
 from testbed.kernels.cpu.emit import FEATURES, FLOATS, I32, INTS, LANES, Intrinsic
 
-MAX_ROWS = 12 if LANES == 32 else 6
-"""Their sums take three quarters of the registers."""
+_HAS_AVX512 = "+avx512f" in FEATURES
 # Only AMD's processors have SSE4a.
 _IS_AMD = "+sse4a" in FEATURES
+MAX_ROWS = 12 if _HAS_AVX512 else 6
+"""The rows in a tile. Their sums take three quarters of the registers."""
+FEW_ROWS = 2
+"""With no more rows than this, a product is bound by reading the weights."""
 MAX_PANELS = 1 if _IS_AMD else 5
 """Intel's cores read memory faster from several places at once, so there a tile of few rows takes several panels."""
-SHAPES = [
-    (rows, panels)
-    for panels in range(1, MAX_PANELS + 1)
-    for rows in range(1, MAX_ROWS // panels + 1)
-    if panels == 1 or rows <= 2
-]
-_STRIDED_ROWS = (8 if LANES == 32 else 4, 1)
+# `multiply_strided` takes this many rows at a time, and then any that are left one by one.
+_STRIDED_ROWS = 8 if _HAS_AVX512 else 4
 
+# The products below are inline assembly.
 binding.initialize_native_asmparser()
 
 
 def is_paired_for(array: types.Array) -> bool:
+    """Returns whether the processor multiplies this array's elements in pairs, as bfloat16."""
     return "+avx512bf16" in FEATURES and array.dtype == types.uint16
 
 
-def _instruction(b: ir.IRBuilder, name: str, sums: ir.Value, weights: ir.Value, factor: ir.Value) -> ir.Value:
-    """Adds a product to the sums, one register at a time.
+def _tile_shapes() -> list[tuple[int, int]]:
+    """Returns the numbers of rows and panels for which `multiply_tile` has a loop."""
+    shapes = [(rows, 1) for rows in range(1, MAX_ROWS + 1)]
+    for panels in range(2, MAX_PANELS + 1):
+        max_rows = min(FEW_ROWS, MAX_ROWS // panels)
+        shapes += [(rows, panels) for rows in range(1, max_rows + 1)]
+    return shapes
+
+
+def _add_product_asm(
+    b: ir.IRBuilder, instruction: str, sums: ir.Value, weights: ir.Value, factor: ir.Value
+) -> ir.Value:
+    """Adds a product to the sums with an instruction in inline assembly, one register at a time.
 
     Left to itself, LLVM loads all the factors of a tile first, and then has no registers left for the sums.
     It keeps assembly and volatile loads in their order.
     """
-    half = ir.VectorType(emit.F32, LANES // 2)
-    kind, register = ir.FunctionType(half, [half] * 3), "v" if LANES == 32 else "x"
+    register_type = ir.VectorType(emit.F32, LANES // 2)
+    signature = ir.FunctionType(register_type, [register_type] * 3)
+    register = "v" if _HAS_AVX512 else "x"
+    constraints = f"={register},{register},{register},0"
     halves = []
-    for lanes in (list(range(LANES // 2)), list(range(LANES // 2, LANES))):
-        operands = [emit.shuffle(b, own, own, lanes) for own in (weights, factor, sums)]
-        halves.append(b.asm(kind, f"{name} $2, $1, $0", f"={register},{register},{register},0", operands, True))
-    return emit.shuffle(b, halves[0], halves[1], list(range(LANES)))
+    for lanes in (range(LANES // 2), range(LANES // 2, LANES)):
+        operands = [emit.shuffle(b, vector, vector, lanes) for vector in (weights, factor, sums)]
+        halves.append(b.asm(signature, f"{instruction} $2, $1, $0", constraints, operands, side_effect=True))
+    return emit.shuffle(b, halves[0], halves[1], range(LANES))
 
 
 class _VolatileLoad(ir.LoadInstr):
+    """A load that LLVM may not move. llvmlite has no option for one."""
+
     def descr(self, buf: list[str]) -> None:
         super().descr(buf)
         buf[-1] = buf[-1].replace("load", "load volatile", 1)
 
 
-def _factor(b: ir.IRBuilder, column: ir.Value, index: int) -> ir.Value:
-    """Four bytes in every lane."""
+def _load_factor(b: ir.IRBuilder, column: ir.Value, index: int) -> ir.Value:
+    """Loads four bytes into every lane: a float32, or a pair of bfloat16."""
     load = b.load(b.gep(column, [I32(index)]))
     load.__class__ = _VolatileLoad
     return emit.splat(b, load)
 
 
 def _multiply_add(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, factor: ir.Value) -> ir.Value:
-    return (
-        _instruction(b, "vfmadd231ps", sums, weights, factor)
-        if "+fma" in FEATURES
-        else emit.fma(b, weights, factor, sums)
-    )
+    if "+fma" in FEATURES:
+        return _add_product_asm(b, "vfmadd231ps", sums, weights, factor)
+    return emit.fma(b, weights, factor, sums)
 
 
 def add_paired(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, factor: ir.Value) -> ir.Value:
-    return _instruction(b, "vdpbf16ps", sums, weights, factor)
+    """Adds both products of each lane's pairs of bfloat16 to its float32 sum."""
+    return _add_product_asm(b, "vdpbf16ps", sums, weights, factor)
 
 
-def _weights(b: ir.IRBuilder, place: ir.Value, dtype: Any, second: bool) -> ir.Value:
-    """Those of one of a pair of inputs, in float32."""
+def _load_weights(b: ir.IRBuilder, pointer: ir.Value, dtype: Any, which: int) -> ir.Value:
+    """Loads the weights of a pair's first input (`which` is 0) or its second (1), as float32."""
     if dtype in codes.DTYPES:
-        return codes.floats(b, place, dtype, second)
+        return codes.load_floats(b, pointer, dtype, which)
     if dtype != types.uint16:
-        return emit.to_float32(b, b.load(emit.address(b, place, I32(LANES * second)), align=2), dtype)
-    pairs = b.load(b.bitcast(place, INTS.as_pointer()), align=2)
-    return b.bitcast(b.and_(pairs, INTS(-1 << 16)) if second else b.shl(pairs, INTS(16)), FLOATS)
+        return emit.to_float32(b, b.load(emit.address(b, pointer, I32(which * LANES)), align=2), dtype)
+    pairs = b.load(b.bitcast(pointer, INTS.as_pointer()), align=2)
+    if which:
+        return b.bitcast(b.and_(pairs, INTS(-1 << 16)), FLOATS)
+    return b.bitcast(b.shl(pairs, INTS(16)), FLOATS)
+
+
+def _load_weight_pairs(b: ir.IRBuilder, pointer: ir.Value, dtype: Any) -> ir.Value:
+    """Loads the weights of both inputs of a pair, as two bfloat16 in each lane."""
+    if dtype == types.uint16:
+        return b.load(b.bitcast(pointer, FLOATS.as_pointer()), align=2)
+    return codes.load_pairs(b, pointer, dtype)
 
 
 def _add_pair(
-    b: ir.IRBuilder, totals: list[ir.Value], place: ir.Value, column: ir.Value, dtype: Any, is_paired: bool
+    b: ir.IRBuilder, totals: list[ir.Value], pointer: ir.Value, column: ir.Value, dtype: Any, is_paired: bool
 ) -> None:
-    """Adds what two inputs give to each row's total."""
+    """Adds what a pair of inputs gives to each row's total. `pointer` is to their weights, and `column` to them."""
     if is_paired:
-        is_plain = dtype == types.uint16
-        both = b.load(b.bitcast(place, FLOATS.as_pointer()), align=2) if is_plain else codes.pairs(b, place, dtype)
+        weights = _load_weight_pairs(b, pointer, dtype)
         for row, total in enumerate(totals):
-            b.store(add_paired(b, b.load(total), both, _factor(b, column, row)), total)
-    for second in () if is_paired else (False, True):
-        own = _weights(b, place, dtype, second)
+            b.store(add_paired(b, b.load(total), weights, _load_factor(b, column, row)), total)
+        return
+    for which in range(2):
+        weights = _load_weights(b, pointer, dtype, which)
         for row, total in enumerate(totals):
-            b.store(_multiply_add(b, b.load(total), own, _factor(b, column, 2 * row + second)), total)
+            b.store(_multiply_add(b, b.load(total), weights, _load_factor(b, column, 2 * row + which)), total)
 
 
 @intrinsic
@@ -107,10 +134,10 @@ def multiply_tile(
     _: Any,
     sums: Any,
     x: Any,
-    x_at: Any,
+    x_start: Any,
     rows: Any,
     weights: Any,
-    first: Any,
+    first_panel: Any,
     panels: Any,
     pairs: Any,
     first_pair: Any,
@@ -118,92 +145,103 @@ def multiply_tile(
     ahead: Any,
     ahead_step: Any,
 ) -> Intrinsic:
-    """Sets `sums[:panels, :rows]`, of LANES each, for the panels from `first` on. `rows` and `panels` are in SHAPES.
+    """Sets `sums[:panels, :rows]`, of LANES each, for the panels from `first_panel` on.
 
-    From `x_at` on, `x` is `[pairs, rows]`, of two float32 or two bfloat16. Those from `first_pair` up to `end_pair`
-    are summed. With one panel, or quantised ones, it meanwhile fetches the weights that lie `ahead` of each one's
+    From `x_start` on, `x` is `[pairs, rows]`, of two float32 or two bfloat16. Those from `first_pair` up to `end_pair`
+    are summed. With one panel, or quantised ones, it meanwhile prefetches the weights that lie `ahead` of each panel's
     start, `ahead_step` of them for each pair.
+
+    Sums stay in registers only if their number is fixed, so there is a loop for each of `_tile_shapes()`, and `rows`
+    and `panels` must be one of those.
     """
-    is_paired, item_bytes = x.dtype == types.uint32, weights.dtype.bitwidth // 8
-    width = codes.pair_width(weights.dtype)
+    is_paired = x.dtype == types.uint32
+    weight_dtype = weights.dtype
+    pair_width = codes.pair_width(weight_dtype)
+    pair_bytes = pair_width * weight_dtype.bitwidth // 8
 
-    def build_for(
-        b: ir.IRBuilder, count: int, out: ir.Value, inputs: ir.Value, starts: list[ir.Value], *rest: ir.Value
-    ) -> None:
-        low, high, distance, step = rest
-        whole = low.type
-        totals = [[cgutils.alloca_once_value(b, FLOATS(0.0)) for _ in range(count)] for _ in starts]
-        with cgutils.for_range(b, high, start=low) as loop:
-            column = b.bitcast(b.gep(inputs, [b.mul(loop.index, whole(count))]), emit.F32.as_pointer())
-            for start in starts if len(starts) == 1 or weights.dtype in codes.DTYPES else ():
-                later = b.gep(start, [b.add(distance, b.mul(loop.index, step))])
-                emit.prefetch(
-                    b, later, width * item_bytes, emit.READ_ONCE if _IS_AMD and count <= 2 else emit.SECOND_CACHE
-                )
-            for start, of_panel in zip(starts, totals, strict=True):
-                place = b.gep(start, [b.mul(loop.index, whole(width))])
-                _add_pair(b, of_panel, place, column, weights.dtype, is_paired)
-        for index, total in enumerate(chain(*totals)):
-            b.store(b.load(total), emit.address(b, out, whole(index * LANES)), align=4)
+    def build(b: ir.IRBuilder, *arguments: ir.Value) -> None:
+        sums, x, x_start, rows, weights, first_panel, panels, pairs, first_pair, end_pair, ahead, ahead_step = arguments
+        intp = pairs.type
 
-    def build(b: ir.IRBuilder, out: ir.Value, data: ir.Value, at: ir.Value, count: ir.Value, *rest: ir.Value) -> None:
-        matrix, panel, streams, depth, *others = rest
-        whole = depth.type
-        for shape in SHAPES:
-            matches = (
-                b.icmp_signed("==", given, whole(own)) for given, own in zip((count, streams), shape, strict=True)
-            )
-            with b.if_then(b.and_(*matches)):
-                offsets = (b.mul(b.add(panel, whole(own)), b.mul(depth, whole(width))) for own in range(shape[1]))
-                starts = [b.gep(matrix, [offset]) for offset in offsets]
-                build_for(b, shape[0], out, b.gep(data, [at]), starts, *others)
+        def build_loop(num_rows: int, panel_starts: list[ir.Value]) -> None:
+            inputs = b.gep(x, [x_start])
+            totals = [[cgutils.alloca_once_value(b, FLOATS(0.0)) for _ in range(num_rows)] for _ in panel_starts]
+            prefetches = len(panel_starts) == 1 or weight_dtype in codes.DTYPES
+            locality = emit.READ_ONCE if _IS_AMD and num_rows <= FEW_ROWS else emit.L2_CACHE
+            with cgutils.for_range(b, end_pair, start=first_pair) as loop:
+                column = b.bitcast(b.gep(inputs, [b.mul(loop.index, intp(num_rows))]), emit.F32.as_pointer())
+                if prefetches:
+                    for start in panel_starts:
+                        upcoming = b.gep(start, [b.add(ahead, b.mul(loop.index, ahead_step))])
+                        emit.prefetch(b, upcoming, pair_bytes, locality)
+                for start, panel_totals in zip(panel_starts, totals, strict=True):
+                    pointer = b.gep(start, [b.mul(loop.index, intp(pair_width))])
+                    _add_pair(b, panel_totals, pointer, column, weight_dtype, is_paired)
+            for index, total in enumerate(chain(*totals)):
+                b.store(b.load(total), emit.address(b, sums, intp(index * LANES)), align=4)
 
-    return emit.lower(types.void(sums, x, *[types.intp] * 2, weights, *[types.intp] * 7), build)
+        def panel_start(panel: int) -> ir.Value:
+            return b.gep(weights, [b.mul(b.add(first_panel, intp(panel)), b.mul(pairs, intp(pair_width)))])
+
+        for num_rows, num_panels in _tile_shapes():
+            rows_match = b.icmp_signed("==", rows, intp(num_rows))
+            panels_match = b.icmp_signed("==", panels, intp(num_panels))
+            with b.if_then(b.and_(rows_match, panels_match)):
+                build_loop(num_rows, [panel_start(panel) for panel in range(num_panels)])
+
+    return emit.lower(types.void(sums, x, types.intp, types.intp, weights, *[types.intp] * 7), build)
 
 
 @intrinsic
 def multiply_strided(
     _: Any,
     sums: Any,
-    sums_at: Any,
-    kept: Any,
+    sums_start: Any,
+    decay: Any,
     rows: Any,
     x: Any,
-    row_step: Any,
-    depth_step: Any,
+    row_stride: Any,
+    depth_stride: Any,
     panel: Any,
-    panel_at: Any,
+    panel_start: Any,
     depth: Any,
-    like: Any,
+    cache: Any,
 ) -> Intrinsic:
-    """`sums[row] += x[row * row_step + k * depth_step] * panel[k]` for each k, with LANES to a row.
+    """Computes `sums[row] += x[row * row_stride + k * depth_stride] * panel[k]` for each k below `depth`.
 
-    The sums are first multiplied by the vector `kept`, or with None start from zero.
-    All are float32, but `x` and `panel` are factors for a cache `like` that, as `pairing.py` has them.
+    `sums[row]` and `panel[k]` are vectors. The sums are first multiplied by the vector `decay`, or with None start from
+    zero. All arrays are float32, but `x` and `panel` hold the factors that `pairing.py` has for this `cache`.
     """
-    add = add_paired if is_paired_for(like) else _multiply_add
+    add_product = add_paired if is_paired_for(cache) else _multiply_add
+    starts_from_zero = decay == types.none
 
-    def build(
-        b: ir.IRBuilder, out: ir.Value, out_at: ir.Value, share: ir.Value, count: ir.Value, *rest: ir.Value
-    ) -> None:
-        data, row_stride, k_stride, matrix, matrix_at, k_count, _ = rest
-        whole, done = count.type, count.type(0)
-        for size in _STRIDED_ROWS:
-            end = b.sub(count, b.srem(b.sub(count, done), whole(size)))
-            with cgutils.for_range_slice(b, done, end, whole(size)) as (first, _):
-                own = [b.add(first, whole(row)) for row in range(size)]
-                places = [emit.address(b, out, b.add(out_at, b.mul(row, whole(LANES)))) for row in own]
-                starts = (FLOATS(0.0) if kept == types.none else b.fmul(b.load(at, align=4), share) for at in places)
-                totals = [cgutils.alloca_once_value(b, start) for start in starts]
-                with cgutils.for_range(b, k_count) as loop:
-                    shared = b.load(emit.address(b, matrix, b.add(matrix_at, b.mul(loop.index, whole(LANES)))), align=4)
-                    column = b.gep(data, [b.mul(loop.index, k_stride)])
-                    for row, total in zip(own, totals, strict=True):
-                        factor = _factor(b, b.gep(column, [b.mul(row, row_stride)]), 0)
-                        b.store(add(b, b.load(total), shared, factor), total)
-                for place, total in zip(places, totals, strict=True):
-                    b.store(b.load(total), place, align=4)
-            done = end
+    def build(b: ir.IRBuilder, *arguments: ir.Value) -> None:
+        sums, sums_start, decay, rows, x, row_stride, depth_stride, panel, panel_start, depth, _ = arguments
+        intp = rows.type
 
-    two = [types.intp] * 2
-    return emit.lower(types.void(sums, types.intp, kept, types.intp, x, *two, panel, *two, like), build)
+        def initial_sum(pointer: ir.Value) -> ir.Value:
+            if starts_from_zero:
+                return FLOATS(0.0)
+            return b.fmul(b.load(pointer, align=4), decay)
+
+        def build_loop(row_numbers: list[ir.Value]) -> None:
+            pointers = [emit.address(b, sums, b.add(sums_start, b.mul(row, intp(LANES)))) for row in row_numbers]
+            totals = [cgutils.alloca_once_value(b, initial_sum(pointer)) for pointer in pointers]
+            with cgutils.for_range(b, depth) as loop:
+                vector = b.load(emit.address(b, panel, b.add(panel_start, b.mul(loop.index, intp(LANES)))), align=4)
+                column = b.gep(x, [b.mul(loop.index, depth_stride)])
+                for row, total in zip(row_numbers, totals, strict=True):
+                    factor = _load_factor(b, b.gep(column, [b.mul(row, row_stride)]), 0)
+                    b.store(add_product(b, b.load(total), vector, factor), total)
+            for pointer, total in zip(pointers, totals, strict=True):
+                b.store(b.load(total), pointer, align=4)
+
+        rows_done = intp(0)
+        for rows_at_once in (_STRIDED_ROWS, 1):
+            end = b.sub(rows, b.srem(b.sub(rows, rows_done), intp(rows_at_once)))
+            with cgutils.for_range_slice(b, rows_done, end, intp(rows_at_once)) as (first_row, _):
+                build_loop([b.add(first_row, intp(row)) for row in range(rows_at_once)])
+            rows_done = end
+
+    intp = types.intp
+    return emit.lower(types.void(sums, intp, decay, intp, x, intp, intp, panel, intp, intp, cache), build)

@@ -11,38 +11,51 @@ from testbed.kernels.cpu import emit
 from testbed.kernels.cpu.compiling import helper
 from testbed.kernels.cpu.emit import Intrinsic
 
-SIDE = 16
+SQUARE_SIZE = 16
+_HALF = SQUARE_SIZE // 2
+# Shuffles that take lanes from two vectors in turn: from their lower halves, and from their upper ones.
+_INTERLEAVE_LOW = [n // 2 + n % 2 * SQUARE_SIZE for n in range(SQUARE_SIZE)]
+_INTERLEAVE_HIGH = [_HALF + lane for lane in _INTERLEAVE_LOW]
 
 
 @intrinsic
-def _square(
-    _: Any, target: Any, target_at: Any, rows: Any, source: Any, source_at: Any, columns: Any, last: Any
+def _transpose_square(
+    _: Any, target: Any, target_start: Any, rows: Any, source: Any, source_start: Any, columns: Any, last_row: Any
 ) -> Intrinsic:
-    """Copies of row `last` stand in for those after it."""
+    """Transposes one square of a `[rows, columns]` source. Copies of its `last_row` stand in for any after that."""
 
-    def build(b: ir.IRBuilder, to: ir.Value, to_at: ir.Value, to_step: ir.Value, *rest: ir.Value) -> None:
-        data, at, step, most = rest
-        counts, half = [at.type(own) for own in range(SIDE)], SIDE // 2
-        starts = (b.add(at, b.mul(b.select(b.icmp_signed("<", own, most), own, most), step)) for own in counts)
-        lines = [b.load(emit.address(b, data, start, SIDE), align=4) for start in starts]
+    def build(b: ir.IRBuilder, *arguments: ir.Value) -> None:
+        target, target_start, rows, source, source_start, columns, last_row = arguments
+        numbers = [rows.type(number) for number in range(SQUARE_SIZE)]
+        lines = []
+        for number in numbers:
+            row = b.select(b.icmp_signed("<", number, last_row), number, last_row)
+            start = b.add(source_start, b.mul(row, columns))
+            lines.append(b.load(emit.address(b, source, start, SQUARE_SIZE), align=4))
         # Each round of interleaving moves one bit of the row's number into the column's.
-        zips = [[first + n // 2 + n % 2 * SIDE for n in range(SIDE)] for first in (0, half)]
-        for _ in range(SIDE.bit_length() - 1):
-            lines = [emit.shuffle(b, lines[n], lines[n + half], picks) for n in range(half) for picks in zips]
-        for count, line in zip(counts, lines, strict=True):
-            b.store(line, emit.address(b, to, b.add(to_at, b.mul(count, to_step)), SIDE), align=4)
+        for _ in range(SQUARE_SIZE.bit_length() - 1):
+            interleaved = []
+            for first, second in zip(lines[:_HALF], lines[_HALF:], strict=True):
+                interleaved.append(emit.shuffle(b, first, second, _INTERLEAVE_LOW))
+                interleaved.append(emit.shuffle(b, first, second, _INTERLEAVE_HIGH))
+            lines = interleaved
+        for number, line in zip(numbers, lines, strict=True):
+            start = b.add(target_start, b.mul(number, rows))
+            b.store(line, emit.address(b, target, start, SQUARE_SIZE), align=4)
 
-    return emit.lower(types.void(target, *[types.intp] * 2, source, *[types.intp] * 3), build)
+    return emit.lower(types.void(target, types.intp, types.intp, source, types.intp, types.intp, types.intp), build)
 
 
 @helper
 def transpose(target: np.ndarray, source: np.ndarray, rows: int, columns: int) -> None:
-    """Both are flat. Up to SIDE elements past the result are overwritten."""
-    in_squares = columns - columns % SIDE
+    """Transposes `[rows, columns]` between flat arrays. Up to SQUARE_SIZE elements past the result are overwritten."""
+    squares_end = columns - columns % SQUARE_SIZE
     # A square of too few rows spills over the start of the next column, so it goes first.
-    for row in range((rows - 1) // SIDE * SIDE, -1, -SIDE):
-        for column in range(0, in_squares, SIDE):
-            _square(target, column * rows + row, rows, source, row * columns + column, columns, rows - 1 - row)
-    for column in range(in_squares, columns):
+    for row in range((rows - 1) // SQUARE_SIZE * SQUARE_SIZE, -1, -SQUARE_SIZE):
+        for column in range(0, squares_end, SQUARE_SIZE):
+            _transpose_square(
+                target, column * rows + row, rows, source, row * columns + column, columns, rows - 1 - row
+            )
+    for column in range(squares_end, columns):
         for row in range(rows):
             target[column * rows + row] = source[row * columns + column]

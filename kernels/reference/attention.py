@@ -16,16 +16,20 @@ def rotate_and_store(
     _, num_kv_heads, block_size, _ = key_cache.shape
     query, key, value = qkv.split([qkv.shape[1] - 2 * num_kv_heads, num_kv_heads, num_kv_heads], dim=1)
     if norms:
-        query, key = rms_norm(query, norms.query, norms.eps), rms_norm(key, norms.key, norms.eps)
-    live = slots != NO_SLOT
-    blocks, offsets = slots[live] // block_size, slots[live] % block_size
-    key_cache[blocks, :, offsets] = to_cache(_turned(key, rotation)[live], key_cache.dtype)
-    value_cache[blocks, :, offsets] = to_cache(value[live], value_cache.dtype)
-    return _turned(query, rotation).to(qkv.dtype)
+        query = rms_norm(query, norms.query, norms.eps)
+        key = rms_norm(key, norms.key, norms.eps)
+    has_slot = slots != NO_SLOT
+    blocks = slots[has_slot] // block_size
+    offsets = slots[has_slot] % block_size
+    key_cache[blocks, :, offsets] = to_cache(_rotate(key, rotation)[has_slot], key_cache.dtype)
+    value_cache[blocks, :, offsets] = to_cache(value[has_slot], value_cache.dtype)
+    return _rotate(query, rotation).to(qkv.dtype)
 
 
-def _turned(heads: Tensor, rotation: Rotation) -> Tensor:
-    (first, second), cos, sin = heads.float().chunk(2, dim=-1), rotation.cos[:, None], rotation.sin[:, None]
+def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+    first, second = heads.float().chunk(2, dim=-1)
+    cos = rotation.cos[:, None]
+    sin = rotation.sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
@@ -38,15 +42,19 @@ def paged_attention(
     for (start, end), seq_len, row in zip(spans, batch.seq_lens.tolist(), batch.table_rows.tolist(), strict=True):
         if not seq_len:
             continue
-        reach = window or seq_len
-        positions = torch.arange(max(0, seq_len - (end - start) - reach + 1), seq_len, device=query.device)
-        blocks, offsets = batch.block_tables[row, positions // block_size], positions % block_size
+        max_keys = window or seq_len
+        query_len = end - start
+        first_key = max(0, seq_len - query_len - max_keys + 1)
+        positions = torch.arange(first_key, seq_len, device=query.device)
+        blocks = batch.block_tables[row, positions // block_size]
+        offsets = positions % block_size
         keys = from_cache(key_cache[blocks, :, offsets])
         values = from_cache(value_cache[blocks, :, offsets])
         queries = query[start:end].float().unflatten(1, (num_kv_heads, -1))
 
         scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * head_dim**-0.5
-        behind = positions[start - end :, None] - positions
-        weights = scores.masked_fill_((behind < 0) | (behind >= reach), -torch.inf).softmax(dim=-1)
+        distances = positions[-query_len:, None] - positions
+        is_masked = (distances < 0) | (distances >= max_keys)
+        weights = scores.masked_fill_(is_masked, -torch.inf).softmax(dim=-1)
         output[start:end] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
     return output

@@ -1,4 +1,4 @@
-"""The operations on each token by itself."""
+"""The operations on each token by itself. `KernelBackend` says what each does."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -27,7 +27,9 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
     weight, bias, _, scales = matrix
     if scales is None:
         return functional.linear(x, weight, bias)
-    return functional.linear(x.float(), dequantize(weight, scales), None if bias is None else bias.float()).to(x.dtype)
+    if bias is not None:
+        bias = bias.float()
+    return functional.linear(x.float(), dequantize(weight, scales), bias).to(x.dtype)
 
 
 def project(x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
@@ -37,6 +39,7 @@ def project(x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
 def grouped_linear(
     x: Tensor, matrices: Matrix, starts: Tensor, product: Callable[[Tensor, Matrix, Tensor], Tensor] = project
 ) -> Tensor:
+    """Multiplies each group of rows in turn, with `product`, which another back end may supply."""
     out = x.new_zeros(len(x), matrices.outputs)
     for index, (start, end) in enumerate(pairwise(starts.tolist())):
         if start < end:
@@ -46,11 +49,13 @@ def grouped_linear(
 
 def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:
     rows = functional.embedding(token_ids, matrix.weight)
-    return rows if matrix.scales is None else rows * functional.embedding(token_ids, matrix.scales.T)
+    if matrix.scales is None:
+        return rows
+    return rows * functional.embedding(token_ids, matrix.scales.T)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In float32, since squares overflow float16."""
+    """Returns the norm in float32, since squares overflow float16."""
     wide = x.float()
     return wide * (wide.square().mean(dim=-1, keepdim=True) + eps).rsqrt() * weight
 

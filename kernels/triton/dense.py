@@ -20,37 +20,54 @@ def add_rms_norm_kernel(
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
 ) -> None:
-    """One program takes one token."""
+    """Adds and norms one token."""
     columns = tl.arange(0, PADDED_WIDTH)
-    at, is_real = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    total = tl.load(x + at, is_real, other=0.0).to(tl.float32) + tl.load(residual + at, is_real, other=0.0)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    mask = columns < WIDTH
+    total = tl.load(x + offsets, mask, other=0.0).to(tl.float32) + tl.load(residual + offsets, mask, other=0.0)
     rounded = total.to(residual.dtype.element_ty)
-    tl.store(residual + at, rounded, is_real)
+    tl.store(residual + offsets, rounded, mask)
+    # The norm is of what was stored, as in the reference.
     total = rounded.to(tl.float32)
-    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * tl.load(weight + columns, is_real)
-    tl.store(output + at, normed.to(output.dtype.element_ty), is_real)
+    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * tl.load(weight + columns, mask)
+    tl.store(output + offsets, normed.to(output.dtype.element_ty), mask)
 
 
 @triton.jit
 def silu_and_multiply_kernel(output: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """Computes so many `COLUMNS` of one token."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    is_real = columns < WIDTH
-    gate = tl.load(gate_up + 2 * token * WIDTH + columns, is_real, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + (2 * token + 1) * WIDTH + columns, is_real, other=0.0)
-    tl.store(output + token * WIDTH + columns, (gate * tl.sigmoid(gate) * up).to(output.dtype.element_ty), is_real)
+    mask = columns < WIDTH
+    gate = tl.load(gate_up + 2 * token * WIDTH + columns, mask, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * token + 1) * WIDTH + columns, mask, other=0.0)
+    tl.store(output + token * WIDTH + columns, (gate * tl.sigmoid(gate) * up).to(output.dtype.element_ty), mask)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    output, (tokens, width) = torch.empty_like(x), x.shape
+    tokens, width = x.shape
+    output = torch.empty_like(x)
     padded = triton.next_power_of_2(width)
-    sizes = {"WIDTH": width, "PADDED_WIDTH": padded, "num_warps": min(16, max(1, padded // 512))}
-    launch(add_rms_norm_kernel, (tokens,), output, x, residual, weight, eps, **sizes)
+    warps = min(16, max(1, padded // 512))
+    launch(
+        add_rms_norm_kernel,
+        (tokens,),
+        output,
+        x,
+        residual,
+        weight,
+        eps,
+        WIDTH=width,
+        PADDED_WIDTH=padded,
+        num_warps=warps,
+    )
     return output
 
 
 def silu_and_multiply(gate_up: Tensor) -> Tensor:
-    tokens, width = len(gate_up), gate_up.shape[1] // 2
-    output, grid = gate_up.new_empty(tokens, width), (tokens, triton.cdiv(width, _SILU_COLUMNS))
+    tokens = len(gate_up)
+    width = gate_up.shape[1] // 2
+    output = gate_up.new_empty(tokens, width)
+    grid = (tokens, triton.cdiv(width, _SILU_COLUMNS))
     launch(silu_and_multiply_kernel, grid, output, gate_up, WIDTH=width, COLUMNS=_SILU_COLUMNS)
     return output

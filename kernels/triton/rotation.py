@@ -10,28 +10,28 @@ from testbed.kernels.triton.launch import launch
 
 
 @triton.jit
-def _turn(
+def _rotate(
     target: tl.tensor,
     source: tl.tensor,
-    loads: tl.tensor,
-    stores: tl.tensor,
+    load_mask: tl.tensor,
+    store_mask: tl.tensor,
     weights: tl.tensor,
     dims: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     eps: tl.tensor,
     HALF: tl.constexpr,
-    NORMS: tl.constexpr,
+    HAS_NORMS: tl.constexpr,
 ) -> None:
-    """`target` and `source` point at the first halves of some heads, one to a row."""
-    first = tl.load(source, loads, other=0.0).to(tl.float32)
-    second = tl.load(source + HALF, loads, other=0.0).to(tl.float32)
-    if NORMS:
+    """Applies any norm, and RoPE, to some heads. `target` and `source` point at their first halves, one to a row."""
+    first = tl.load(source, load_mask, other=0.0).to(tl.float32)
+    second = tl.load(source + HALF, load_mask, other=0.0).to(tl.float32)
+    if HAS_NORMS:
         scale = tl.rsqrt(tl.sum(first * first + second * second, axis=1) / (2 * HALF) + eps)[:, None]
         first = first * scale * tl.load(weights + dims, dims < HALF, other=0.0)
         second = second * scale * tl.load(weights + HALF + dims, dims < HALF, other=0.0)
-    store_narrowed(target, first * cos - second * sin, stores)
-    store_narrowed(target + HALF, second * cos + first * sin, stores)
+    store_narrowed(target, first * cos - second * sin, store_mask)
+    store_narrowed(target + HALF, second * cos + first * sin, store_mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])
@@ -52,49 +52,65 @@ def rotate_and_store_kernel(
     BLOCK_SIZE: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
-    NORMS: tl.constexpr,
+    HAS_NORMS: tl.constexpr,
 ) -> None:
-    """One program takes one KV head of one token, with the query heads that share it."""
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    dims, members = tl.arange(0, PADDED_HALF)[None, :], tl.arange(0, PADDED_GROUP)[:, None]
+    """Takes one KV head of one token, with the `GROUP` of query heads that share it. `HALF` is half a head."""
+    token = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    dims = tl.arange(0, PADDED_HALF)[None, :]
+    heads_in_group = tl.arange(0, PADDED_GROUP)[:, None]
     is_dim = dims < HALF
     cos = tl.load(cosines + token * HALF + dims, is_dim, other=0.0)
     sin = tl.load(sines + token * HALF + dims, is_dim, other=0.0)
     heads = qkv + token * ((GROUP + 2) * NUM_KV_HEADS * 2 * HALF)
 
-    columns, is_query = (kv_head * GROUP + members) * (2 * HALF) + dims, is_dim & (members < GROUP)
+    columns = (kv_head * GROUP + heads_in_group) * (2 * HALF) + dims
+    is_query = is_dim & (heads_in_group < GROUP)
     target = query + token * (GROUP * NUM_KV_HEADS * 2 * HALF) + columns
-    _turn(target, heads + columns, is_query, is_query, query_norm, dims, cos, sin, eps, HALF, NORMS)
+    _rotate(target, heads + columns, is_query, is_query, query_norm, dims, cos, sin, eps, HALF, HAS_NORMS)
 
     slot = tl.load(slots + token).to(tl.int64)
-    stores = dims < tl.where(slot >= 0, HALF, 0)
-    place = ((slot // BLOCK_SIZE * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * (2 * HALF) + dims
+    # Padding has no slot, and writes nothing.
+    store_mask = dims < tl.where(slot >= 0, HALF, 0)
+    offsets = ((slot // BLOCK_SIZE * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * (2 * HALF) + dims
     key = heads + (GROUP * NUM_KV_HEADS + kv_head) * (2 * HALF) + dims
-    _turn(key_cache + place, key, is_dim, stores, key_norm, dims, cos, sin, eps, HALF, NORMS)
+    _rotate(key_cache + offsets, key, is_dim, store_mask, key_norm, dims, cos, sin, eps, HALF, HAS_NORMS)
     value = key + NUM_KV_HEADS * 2 * HALF
-    store_narrowed(value_cache + place, tl.load(value, is_dim), stores)
-    store_narrowed(value_cache + place + HALF, tl.load(value + HALF, is_dim), stores)
+    store_narrowed(value_cache + offsets, tl.load(value, is_dim), store_mask)
+    store_narrowed(value_cache + offsets + HALF, tl.load(value + HALF, is_dim), store_mask)
 
 
 def rotate_and_store(
     qkv: Tensor, rotation: Rotation, norms: HeadNorms | None, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> Tensor:
     _, num_kv_heads, block_size, head_dim = key_cache.shape
-    tokens, group = len(qkv), qkv.shape[1] // num_kv_heads - 2
+    tokens = len(qkv)
+    group = qkv.shape[1] // num_kv_heads - 2
     query = qkv.new_empty(tokens, group * num_kv_heads, head_dim)
-    padded_group, padded_half = triton.next_power_of_2(group), triton.next_power_of_2(head_dim // 2)
+    padded_group = triton.next_power_of_2(group)
+    padded_half = triton.next_power_of_2(head_dim // 2)
+    # Without norms, the kernel gets pointers that it never reads.
     query_norm, key_norm, eps = norms or (qkv, qkv, 0.0)
     launch(
         rotate_and_store_kernel,
         (tokens, num_kv_heads),
-        *(query, qkv, *rotation, query_norm, key_norm, key_cache, value_cache, slots, eps),
+        query,
+        qkv,
+        rotation.cos,
+        rotation.sin,
+        query_norm,
+        key_norm,
+        key_cache,
+        value_cache,
+        slots,
+        eps,
         NUM_KV_HEADS=num_kv_heads,
         GROUP=group,
         PADDED_GROUP=padded_group,
         BLOCK_SIZE=block_size,
         HALF=head_dim // 2,
         PADDED_HALF=padded_half,
-        NORMS=norms is not None,
+        HAS_NORMS=norms is not None,
         num_warps=min(8, max(1, padded_group * padded_half // 256)),
     )
     return query
