@@ -67,8 +67,8 @@ class Inputs:
     def written_caches(self):
         """Caches that hold the contexts, and NaN in every other slot, block 0 included."""
         caches, size = self.keys.new_full((2, *self.cache_shape), torch.nan), self.cache_shape[2]
-        for cache, own in zip(caches, (self.keys, self.values), strict=True):
-            cache[self.context_slots // size, :, self.context_slots % size] = own
+        for cache, written in zip(caches, (self.keys, self.values), strict=True):
+            cache[self.context_slots // size, :, self.context_slots % size] = written
         return caches
 
     def attend(self, backend, kv_dtype=None):
@@ -98,7 +98,10 @@ def make_inputs(case, dtype, device="cpu"):
         block_tables=padded[rows.argsort()].to(device, torch.int32),
         table_rows=rows.to(device, torch.int32),
         slots=torch.cat(
-            [own[-new:] if len(own) else torch.tensor([NO_SLOT]) for own, new in zip(slots, query_lens, strict=True)]
+            [
+                seq_slots[-new:] if len(seq_slots) else torch.tensor([NO_SLOT])
+                for seq_slots, new in zip(slots, query_lens, strict=True)
+            ]
         ).to(device, torch.int32),
         max_query_len=max(query_lens),
         max_seq_len=max(seq_lens),
@@ -145,7 +148,7 @@ def dense(backend, tokens, width, dtype, device):
     )
     gated = backend.silu_and_multiply(torch.cat([x, residual / 32], dim=1))
     normed = backend.add_rms_norm(x, residual, weight[0] / 32, 0.5)
-    return [own.to(dtype) for own in (gated, normed, residual)]
+    return [result.to(dtype) for result in (gated, normed, residual)]
 
 
 def assert_close(actual, expected, case):
@@ -159,14 +162,14 @@ def check_against_reference(backend_name, case, dtype, device="cpu"):
     reference = select_backend(torch.device(device), "reference")
     inputs = make_inputs(case, dtype, device)
     assert_close(inputs.attend(backend), inputs.attend(reference), case)
-    ours, theirs = (store(own, inputs, norms=case.block_size != 16) for own in (backend, reference))
-    torch.testing.assert_close(ours, theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype], equal_nan=True)
+    actual, expected = (store(ops, inputs, norms=case.block_size != 16) for ops in (backend, reference))
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype], equal_nan=True)
 
 
 def check_dense(backend_name, tokens, width, dtype, device="cpu"):
     backends = (select_backend(torch.device(device), name) for name in (backend_name, "reference"))
-    ours, theirs = (dense(own, tokens, width, dtype, device) for own in backends)
-    torch.testing.assert_close(ours, theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+    actual, expected = (dense(ops, tokens, width, dtype, device) for ops in backends)
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
 def check_products(dtype, shapes):
@@ -174,9 +177,9 @@ def check_products(dtype, shapes):
     cpu = select_backend(torch.device("cpu"))
     for rows, outputs, inputs in shapes:
         x, weight, bias = random(rows, inputs, dtype=dtype), random(outputs, inputs, dtype=dtype), random(outputs)
-        for own in (bias, None):
-            matrix = Matrix(cpu.pack(weight), own, outputs)
-            exact = x.double() @ weight.double().T + (0 if own is None else own)
+        for added in (bias, None):
+            matrix = Matrix(cpu.pack(weight), added, outputs)
+            exact = x.double() @ weight.double().T + (0 if added is None else added)
             torch.testing.assert_close(cpu.linear(x.float(), matrix), exact.float(), atol=2e-6 * inputs, rtol=1e-5)
         ids = torch.tensor([outputs - 1, 0, outputs // 2], dtype=torch.int32)
         assert torch.equal(cpu.embed(ids, matrix), weight[ids].float())
@@ -203,7 +206,9 @@ def check_blocks_past_32_bit_offsets(backend_name, device="cpu"):
 
     store(backend, inputs, False, caches, inputs.batch.slots + skipped * case.block_size)
     _, expected = store(reference, inputs, False, inputs.written_caches())
-    torch.testing.assert_close([own[skipped:] for own in caches], list(expected), atol=3e-3, rtol=3e-3, equal_nan=True)
+    torch.testing.assert_close(
+        [cache[skipped:] for cache in caches], list(expected), atol=3e-3, rtol=3e-3, equal_nan=True
+    )
 
 
 def cpu_kernel_compilations():

@@ -47,7 +47,7 @@ def check_quantized_products(backend_name, name, dtype, shapes, device="cpu"):
 
 
 def check_fp8_cache(backend_name, kv_dtype, dtype, cases, device="cpu"):
-    backend, reference = (select_backend(torch.device(device), own) for own in (backend_name, "reference"))
+    backend, reference = (select_backend(torch.device(device), name) for name in (backend_name, "reference"))
     for case in cases:
         inputs = make_inputs(case, dtype, device)
         assert_close(inputs.attend(backend, kv_dtype), inputs.attend(reference, kv_dtype), case)

@@ -90,7 +90,7 @@ def test_quantized_launches_compile_without_spills_and_within_shared_memory(comp
     rows = (1, 64, 512, 1, 64)[turn:]
     products = list(zip(("int8", "fp8", "w4a16"), (None, None, 128), rows, strict=False))
     kv_dtypes = (torch.uint8, torch.int8, torch.uint8)[turn % 2 :]
-    cases = [(Case(8, 2, 128, 16, lengths), own) for lengths, own in zip(STEPS[::2], kv_dtypes, strict=False)]
+    cases = [(Case(8, 2, 128, 16, lengths), kv_dtype) for lengths, kv_dtype in zip(STEPS[::2], kv_dtypes, strict=False)]
 
     builds = compiler.submit(build_quantized_launches, products, cases, capability).result()
 

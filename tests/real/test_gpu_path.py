@@ -48,8 +48,8 @@ def as_on_a_gpu(folder, model=None, **settings):
 
 def add_all(engine, count=12, params=(FIXED_LENGTH,) * 6, prompts=PROMPTS):
     sequences = [list(prompt) for prompt in prompts]
-    for index, (tokens, own) in enumerate(zip(sequences, params, strict=False)):
-        engine.add(RequestState(Request(index, len(tokens), count, TokenKeys(tokens)), tokens, own), 0)
+    for index, (tokens, sampling) in enumerate(zip(sequences, params, strict=False)):
+        engine.add(RequestState(Request(index, len(tokens), count, TokenKeys(tokens)), tokens, sampling), 0)
     return sequences
 
 
@@ -119,23 +119,25 @@ class Watch(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.faults, self.held_bytes, self.peak_bytes = [], 0, 0
+        self.violations, self.held_bytes, self.peak_bytes = [], 0, 0
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         options = options or {}
         with self:
             if (result := function.decompose(*arguments, **options)) is not NotImplemented:
                 return result
-        tensors = [own for own in tree_leaves((arguments, options)) if isinstance(own, torch.Tensor)]
-        devices = {own.device.type for own in tensors} | {own.type for own in [options.get("device")] if own}
+        tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)]
+        devices = {tensor.device.type for tensor in tensors} | {
+            place.type for place in [options.get("device")] if place
+        }
         if len(devices) > 1 and tensors:
             is_copy = function in (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)
             if not (is_copy and (options.get("non_blocking") or arguments[2:] == (True,))):
-                self.faults.append(str(function))
+                self.violations.append(str(function))
             if options.get("device") == torch.device("cpu"):
                 return torch.ones(arguments[0].shape, dtype=arguments[0].dtype)
         result = function(*arguments, **options)
-        if isinstance(result, torch.Tensor) and not any(own.alias_info for own in function._schema.returns):
+        if isinstance(result, torch.Tensor) and not any(returned.alias_info for returned in function._schema.returns):
             self._hold(result.nbytes)
             weakref.finalize(result, self._hold, -result.nbytes)
         return result
@@ -152,7 +154,7 @@ def on_meta():
     from testbed.kernels import triton as ops
 
     def launch(*arguments, **options):
-        assert {own.device for own in arguments if isinstance(own, torch.Tensor)} == {META}
+        assert {argument.device for argument in arguments if isinstance(argument, torch.Tensor)} == {META}
 
     def model(config):
         return Model(config, arrange(config, random_source(META, torch.bfloat16, 0), ops, torch.bfloat16, META), ops)
@@ -174,14 +176,14 @@ def test_a_step_waits_for_the_device_once_and_mixes_no_devices(tiny, on_meta, mo
         {"logit_bias": {4: 1}, "min_tokens": 3},
         {"logprobs": 3},
     ]
-    add_all(engine, 20, [SamplingParams(**own) for own in varied])
+    add_all(engine, 20, [SamplingParams(**options) for options in varied])
     with Watch() as watch:
         while engine.scheduler.has_work:
             engine.step(0, lambda: 0)
-        assert (watch.faults, waits["w"]) == ([], engine.scheduler.step)
+        assert (watch.violations, waits["w"]) == ([], engine.scheduler.step)
         assert engine.tally["swapped_tokens"]
         torch.zeros(3, device=META)[[0, 1]] = torch.ones(2)
-    assert watch.faults
+    assert watch.violations
 
 
 def test_the_profiling_pass_covers_the_largest_real_step(tiny, on_meta):
@@ -242,7 +244,7 @@ def test_compiled_code_is_kept_only_if_it_is_faster_and_gives_the_same_tokens(ti
     assert "no compiler" in compiling.try_compiling(engine.model, 256, mock.Mock(side_effect=OSError("no compiler")))
 
 
-def test_stowed_tensors_take_no_memory_and_come_back_under_their_views():
+def test_offloaded_tensors_take_no_memory_and_come_back_under_their_views():
     whole = torch.arange(12.0).clone().view(3, 4)
     row, offloader = whole[1], WeightOffloader((whole, (None, whole[2]), 1e-5))
     assert whole.untyped_storage().nbytes() == 0

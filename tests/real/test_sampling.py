@@ -38,8 +38,8 @@ def sampler_of(params, seed=0, history=(0,), prompt_tokens=1):
     """A function from logits to tokens, with a request in each row."""
     sampler, rows = Sampler(DEVICE, len(params), VOCAB_SIZE, ()), np.arange(len(params))[::-1]
     sampler.reset(seed)
-    for row, own in zip(rows, params, strict=True):
-        sampler.add_request(row, RequestState(Request(0, prompt_tokens, 1), list(history), own))
+    for row, request_params in zip(rows, params, strict=True):
+        sampler.add_request(row, RequestState(Request(0, prompt_tokens, 1), list(history), request_params))
     lengths = np.full(len(rows), len(history))
     return lambda logits: torch.as_tensor(sampler.sample(logits.clone(), sampler.build_metadata(rows, lengths))[0])
 
@@ -72,8 +72,8 @@ def test_each_row_of_a_mixed_batch_follows_transformers_distribution():
 
     token_ids = sampler_of(params)(logits.repeat(num_draws, 1))
 
-    for drawn, row, own in zip(token_ids.view(num_draws, -1).T, logits, SETTINGS, strict=True):
-        assert_drawn_from(drawn, expected_probabilities(row, own))
+    for drawn, row, request_params in zip(token_ids.view(num_draws, -1).T, logits, SETTINGS, strict=True):
+        assert_drawn_from(drawn, expected_probabilities(row, request_params))
 
 
 def test_a_seeded_requests_stream_follows_the_distribution():
@@ -124,8 +124,8 @@ def test_presence_and_frequency_count_the_output_and_not_the_prompt():
     for _ in range(30):
         for token, output, (presence, frequency) in zip(sample(logits).tolist(), outputs, penalties, strict=True):
             scores = [
-                own - presence * (at in output) - frequency * output.count(at)
-                for at, own in enumerate(logits[0].tolist())
+                logit - presence * (at in output) - frequency * output.count(at)
+                for at, logit in enumerate(logits[0].tolist())
             ]
             assert token == np.argmax(scores)
             output.append(token)

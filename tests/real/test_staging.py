@@ -30,7 +30,9 @@ def with_checksums(engine):
         states, starts = torch.zeros(len(token_ids), 1, dtype=torch.int64), batch.query_start.tolist()
         for at, (row, length) in enumerate(zip(batch.table_rows.tolist(), batch.seq_lens.tolist(), strict=True)):
             table = batch.block_tables[row].tolist()
-            read = [cache[table[own // BLOCK_SIZE] * BLOCK_SIZE + own % BLOCK_SIZE] for own in range(length)]
+            read = [
+                cache[table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE] for position in range(length)
+            ]
             assert [position for position, _ in read] == list(range(length))
             assert length <= batch.max_seq_len
             assert starts[at + 1] - starts[at] <= batch.max_query_len
@@ -46,7 +48,7 @@ def expected(prompt, count, stops, never_repeats):
     tokens = list(prompt)
     for _ in range(count):
         barred = tokens[len(prompt) :] if never_repeats else []
-        tokens.append(next(own for own in (next_token(tokens), *range(count)) if own not in barred))
+        tokens.append(next(token for token in (next_token(tokens), *range(count)) if token not in barred))
         if tokens[-1] in stops:
             break
     return tokens
@@ -74,14 +76,14 @@ def test_requests_that_come_and_go_read_their_own_context(tiny, on_a_gpu, async_
             generation = RequestState(request, tokens, params)
             wanted[generation] = expected(tokens, count, stops, params.presence_penalty)
             engine.add(generation, 0)
-        if rng.random() < 0.05 and (live := [own for own in wanted if not own.request.finish_reason]):
+        if rng.random() < 0.05 and (live := [state for state in wanted if not state.request.finish_reason]):
             engine.abort((victim := rng.choice(live)).request, 0)
             aborted[victim] = len(victim.token_ids)
         if engine.scheduler.has_work:
             engine.step(0, lambda: 0)
-    assert [own.token_ids for own in wanted] == [tokens[: aborted.get(own)] for own, tokens in wanted.items()]
-    assert {own.request.finish_reason for own in wanted} == set(FinishReason) - {FinishReason.REJECTED}
-    assert sum(own.request.preemptions for own in wanted) > 10
+    assert [state.token_ids for state in wanted] == [tokens[: aborted.get(state)] for state, tokens in wanted.items()]
+    assert {state.request.finish_reason for state in wanted} == set(FinishReason) - {FinishReason.REJECTED}
+    assert sum(state.request.preemptions for state in wanted) > 10
 
 
 def test_decodes_that_have_ended_are_not_kept_while_only_prompts_follow(tiny):
@@ -95,4 +97,4 @@ def test_decodes_that_have_ended_are_not_kept_while_only_prompts_follow(tiny):
         while engine.scheduler.has_work:
             engine.step(0, lambda: 0)
     gc.collect()
-    assert [own.max_tokens for own in gc.get_objects() if type(own) is Request and own.tenant == "kept"] == [1]
+    assert [found.max_tokens for found in gc.get_objects() if type(found) is Request and found.tenant == "kept"] == [1]
