@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from testbed import InputError
+from testbed.config.files import decode_text
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 FIRST, SECOND = "2023-11-16 18:15:46.6805900,374,44\n", "2023-11-16 18:15:50.9951690,1396,109\n"
@@ -241,3 +242,9 @@ def test_the_block_size_of_hash_ids_comes_from_their_counts(read, rows, ends, wa
 def test_hash_ids_in_parquet_lists(read):
     content = parquet({"isl": [47, 32], "osl": [1, 1], "hash_ids": [["a", "b"], ["a", "c"]]}, row_group_size=1)
     assert read(content).workload.prefixes == [[(16, 0), (32, 1)], [(16, 0), (32, 2)]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_short_file_with_an_escape_sequence_is_text(encoding):
+    text = "isl,osl,tenant\n8,2,\x1b[31mZoë\x1b[0m\n"
+    assert decode_text(text.encode(encoding)) == text
