@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from testbed import InputError
-from testbed.config.files import decode_text
+from testbed.config.encoding import decode_text
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 FIRST, SECOND = "2023-11-16 18:15:46.6805900,374,44\n", "2023-11-16 18:15:50.9951690,1396,109\n"
