@@ -2,7 +2,7 @@
 
 import pytest
 
-from experiments.dashboard_causes import reliefs
+from experiments.accuracy.dashboard_causes import reliefs
 from testbed import load_run, simulate
 from testbed.dashboards.bottleneck import find_bottleneck
 from testbed.dashboards.run_records import RunRecords
