@@ -23,7 +23,7 @@ from testbed.results.storage.store import read_table
 _URL_INPUTS = (Input("url", "pathname"), Input("url", "search"))
 
 
-class Page(NamedTuple):
+class DashboardPage(NamedTuple):
     """One page of the dashboard."""
 
     title: str
@@ -41,11 +41,11 @@ def make_app(folder: Path, jobs: WhatIfJobs | None = None) -> Dash:
     threading.Thread(target=_warm_up, args=[run_index], daemon=True).start()
     # By their paths.
     pages = {
-        "": Page("Curves", curves.draw),
-        "run": Page("Run", run.draw),
-        "compare": Page("Compare", compare.draw),
-        "tuning": Page("Tuning", tuning.draw, tuning.poll),
-        "what-if": Page("What if", what_if.draw, partial(what_if.poll, jobs), poll_ms=400),
+        "": DashboardPage("Curves", curves.draw),
+        "run": DashboardPage("Run", run.draw),
+        "compare": DashboardPage("Compare", compare.draw),
+        "tuning": DashboardPage("Tuning", tuning.draw, tuning.poll),
+        "what-if": DashboardPage("What if", what_if.draw, partial(what_if.poll, jobs), poll_ms=400),
     }
     app = Dash(__name__, title="testbed", update_title="", assets_folder=str(Path(__file__).parent / "assets"))
     app.layout = _layout(folder)
@@ -75,7 +75,7 @@ def _layout(folder: Path) -> list[Component]:
     ]
 
 
-def _add_drawing(app: Dash, pages: Mapping[str, Page], run_index: RunIndex) -> None:
+def _add_drawing(app: Dash, pages: Mapping[str, DashboardPage], run_index: RunIndex) -> None:
     """Draws the page and the menu whenever the URL changes."""
 
     @app.callback(
@@ -102,7 +102,7 @@ def _add_drawing(app: Dash, pages: Mapping[str, Page], run_index: RunIndex) -> N
             return ui.notices([str(error)]), menu, None
 
 
-def _add_polling(app: Dash, pages: Mapping[str, Page], run_index: RunIndex) -> None:
+def _add_polling(app: Dash, pages: Mapping[str, DashboardPage], run_index: RunIndex) -> None:
     """Draws a page's live part when the URL changes, and again for as long as the page asks."""
 
     @app.callback(

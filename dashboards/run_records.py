@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.cost.work import Work
-from testbed.dashboards.step_times import StepTimes, split_steps
+from testbed.dashboards.step_times import StepTimeSplit, split_steps
 from testbed.json_types import Json
 from testbed.results.run import Run
 from testbed.results.steps import COLUMNS, span_duration_ns
@@ -130,7 +130,7 @@ class RunRecords:
         return by_pool
 
     @cached_property
-    def step_times(self) -> list[StepTimes]:
+    def step_times(self) -> list[StepTimeSplit]:
         """Where the time of each pool's steps went."""
         return [split_steps(pool, steps, busy_ns, self.run) for pool, steps, busy_ns in self.by_pool]
 

@@ -28,7 +28,7 @@ _KERNELS_PER_LAYER = 10
 _BATCH_COLUMNS = ("prefill_tokens", "prefill_pairs", "prefill_samples", "decode_tokens", "decode_context")
 
 
-class StepTimes(NamedTuple):
+class StepTimeSplit(NamedTuple):
     """Nanoseconds for each row of steps. The first three add up to the row's duration."""
 
     compute: Column
@@ -39,11 +39,11 @@ class StepTimes(NamedTuple):
     shared: Column
 
 
-def split_steps(pool: Json, steps: Table, busy_ns: Column, run: Run) -> StepTimes:
+def split_steps(pool: Json, steps: Table, busy_ns: Column, run: Run) -> StepTimeSplit:
     """Splits a pool's steps by the GPU's datasheet where it is known, and otherwise by the run's fastest step."""
     zeros = np.zeros(len(busy_ns))
     if run.config.get("step_time") or not len(busy_ns):
-        return StepTimes(zeros, zeros, busy_ns, busy_ns)
+        return StepTimeSplit(zeros, zeros, busy_ns, busy_ns)
     work = Work(**pool["work"]) if pool["work"] else None
     if work and work.peak_flops_per_s and work.peak_bytes_per_s:
         times = _split_by_roofline(work, steps, busy_ns)
@@ -54,7 +54,7 @@ def split_steps(pool: Json, steps: Table, busy_ns: Column, run: Run) -> StepTime
     return _split_by_fastest_step(work, steps, busy_ns, ridge_tokens)
 
 
-def _split_by_roofline(work: Work, steps: Table, busy_ns: Column) -> StepTimes:
+def _split_by_roofline(work: Work, steps: Table, busy_ns: Column) -> StepTimeSplit:
     compute, bandwidth = _kernel_times_ns(work, steps)
     kernels = compute + bandwidth
     overhead = np.maximum(0, busy_ns - _MAX_KERNEL_SLOWDOWN * kernels)
@@ -63,7 +63,7 @@ def _split_by_roofline(work: Work, steps: Table, busy_ns: Column) -> StepTimes:
     saved_by_doubling = 2 * kernels - sum(_kernel_times_ns(work, doubled))
     # Overheads grow with the batch too, so only those of the leanest step count as shared.
     min_overhead = (overhead / steps["steps"]).min() * steps["steps"]
-    return StepTimes(compute * scale, bandwidth * scale, overhead, saved_by_doubling * scale + min_overhead)
+    return StepTimeSplit(compute * scale, bandwidth * scale, overhead, saved_by_doubling * scale + min_overhead)
 
 
 def _eager_launches_ns(work: Work, engine: Json, steps: Table, run: Run) -> Column:
@@ -79,14 +79,14 @@ def _eager_launches_ns(work: Work, engine: Json, steps: Table, run: Run) -> Colu
     return np.where(is_eager, 1e3 * step_us * steps["steps"], 0)
 
 
-def _with_launch_overhead(times: StepTimes, busy_ns: Column, launches_ns: Column) -> StepTimes:
+def _with_launch_overhead(times: StepTimeSplit, busy_ns: Column, launches_ns: Column) -> StepTimeSplit:
     """Counts as overhead whatever a GPU twice as fast would not save, since no step is shorter than its launches."""
     # A step that is shorter than the estimate was in a graph after all.
     launches_ns = np.where(launches_ns <= 1.1 * busy_ns, launches_ns, 0)
     kernels = times.compute + times.bandwidth
     device_bound = np.clip(2 * (busy_ns - launches_ns) / kernels, 0, 1)
     shared = np.maximum(times.shared, np.minimum(busy_ns, 2 * (launches_ns - kernels)))
-    return StepTimes(
+    return StepTimeSplit(
         device_bound * times.compute, device_bound * times.bandwidth, busy_ns - device_bound * kernels, shared
     )
 
@@ -114,7 +114,7 @@ def _kernel_times_ns(work: Work, steps: Table) -> tuple[Column, Column]:
     return compute * steps["steps"] * NS_PER_S, bandwidth * steps["steps"] * NS_PER_S
 
 
-def _split_by_fastest_step(work: Work | None, steps: Table, busy_ns: Column, ridge_tokens: int) -> StepTimes:
+def _split_by_fastest_step(work: Work | None, steps: Table, busy_ns: Column, ridge_tokens: int) -> StepTimeSplit:
     """Splits steps on a device whose peaks are not known.
 
     A step of a few tokens does little but read the weights. What other steps take beyond their reads is compute.
@@ -129,9 +129,9 @@ def _split_by_fastest_step(work: Work | None, steps: Table, busy_ns: Column, rid
     shared = np.minimum(busy_ns, reading_ns[fastest] * steps["steps"])
     zeros = np.zeros(len(busy_ns))
     if work is None:
-        return StepTimes(busy_ns - shared, shared, zeros, shared)
+        return StepTimeSplit(busy_ns - shared, shared, zeros, shared)
     _, moved_bytes = work.in_steps(steps)
     if moved_bytes[fastest] * NS_PER_S < _MIN_BANDWIDTH_BYTES_PER_S * reading_ns[fastest]:
-        return StepTimes(busy_ns - shared, zeros, shared, shared)
+        return StepTimeSplit(busy_ns - shared, zeros, shared, shared)
     bandwidth = np.minimum(busy_ns, shared * moved_bytes / moved_bytes[fastest])
-    return StepTimes(busy_ns - bandwidth, bandwidth, zeros, shared)
+    return StepTimeSplit(busy_ns - bandwidth, bandwidth, zeros, shared)
