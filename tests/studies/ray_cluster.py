@@ -80,7 +80,7 @@ def tuning(cluster):
         summary = testbed.tune_config(**study, ray_address=address).summary
         results[name] = {key: summary[key] for key in ("config", "request_rate", "trials", "gain")}
         results[name]["sweep"] = [run.requests.e2e_ms.sum() for run in sweep]
-    return results | {"alive": sorted(own["Alive"] for own in ray.nodes())}
+    return results | {"alive": sorted(node["Alive"] for node in ray.nodes())}
 
 
 def main(job, *arguments):

@@ -22,7 +22,7 @@ def test_flags_yaml_and_python_give_one_grid(capsys):
         [run.summary for run in simulate(max_num_seqs=[4, 8], async_scheduling=[True, False], **SMALL)],
     ]
     expected = [{"max_num_seqs": seqs, "async_scheduling": overlap} for seqs in (4, 8) for overlap in (True, False)]
-    alone = [simulate(**own, **SMALL).summary["duration"] for own in expected]
+    alone = [simulate(**values, **SMALL).summary["duration"] for values in expected]
     assert len(set(alone)) == 4
     for lines in studies:
         assert ([line["grid"] for line in lines], [line["duration"] for line in lines]) == (expected, alone)
@@ -60,10 +60,10 @@ def test_paired_differences_are_those_of_a_paired_t_test():
     load = {"input_len": "100-4000", "request_rate": 12, "num_prompts": 100, "seed": 7, "out": None}
     runs = simulate(**load, max_num_batched_tokens=[8192, 1024], repeats=6)
     first, second = runs[:6], runs[6:]
-    for ours, theirs in zip(first, second, strict=True):
-        assert ours.requests[["due_ns", "input_tokens"]].equals(theirs.requests[["due_ns", "input_tokens"]])
+    for first_run, second_run in zip(first, second, strict=True):
+        assert first_run.requests[["due_ns", "input_tokens"]].equals(second_run.requests[["due_ns", "input_tokens"]])
     assert [run.config["seed"] for run in first] == list(range(7, 13))
-    a, b = ([run.summary["mean_ttft_ms"] for run in arm] for arm in (first, second))
+    a, b = ([run.summary["mean_ttft_ms"] for run in runs] for runs in (first, second))
     repeats = second[-1].summary["repeats"]
     difference, mean = repeats["differences"]["mean_ttft_ms"], repeats["means"]["mean_ttft_ms"]
     assert (difference["low"], difference["high"]) == pytest.approx(tuple(stats.ttest_rel(b, a).confidence_interval()))

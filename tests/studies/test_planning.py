@@ -69,8 +69,8 @@ def test_the_plan_holds_on_new_seeds_and_one_replica_fewer_does_not(capsys):
     summary = load_study(out.split()[-1].removesuffix("/config.yaml"))["summary"]
     config, fleets, band = summary["config"], summary["fleets"], summary["error_band"]
     assert (config["gpu"], fleets[0]["confirmed"]) == ("h100", True)
-    assert [own["usd_per_hour"] for own in fleets] == sorted(own["usd_per_hour"] for own in fleets)
-    assert {own["config"].get("quantization") for own in fleets} == {None, "fp8"}
+    assert [fleet["usd_per_hour"] for fleet in fleets] == sorted(fleet["usd_per_hour"] for fleet in fleets)
+    assert {fleet["config"].get("quantization") for fleet in fleets} == {None, "fp8"}
     sized, ruled_out = summary["layouts_sized"], summary["layouts_ruled_out"]
     jobs = (Path(summary["study_dir"]) / "jobs.jsonl").read_text()
     assert (jobs.count('"size_combined"'), jobs.count('"screen"')) == (sized, sized + ruled_out)

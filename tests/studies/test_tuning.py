@@ -106,8 +106,8 @@ def test_search_adds_bounds_and_reaches_policies_and_their_parameters():
         max_num_seqs=64,
     ).summary
     tried = [trial["config"] for trial in summary["trials"][1:]]
-    assert all(2048 <= own["max_num_batched_tokens"] <= 4096 for own in (*tried, summary["config"]))
-    assert all(("chunking.margin" in own) == (own["chunking"] == "adaptive") for own in tried)
+    assert all(2048 <= config["max_num_batched_tokens"] <= 4096 for config in (*tried, summary["config"]))
+    assert all(("chunking.margin" in config) == (config["chunking"] == "adaptive") for config in tried)
     assert summary["config"]["chunking"] == "adaptive"
     assert "vLLM has no --chunking adaptive" in summary["vllm_notes"][0]
 
@@ -137,12 +137,12 @@ def test_the_advice_can_be_checked_with_find_capacity():
 def test_several_objectives_give_the_trials_that_no_other_beats():
     study = {"objective": "goodput,p99_itl", "slo": "p99_ttft<2s", "input_len": 2000, "output_len": 16}
     summary = tune_config(**study, **QUICK | {"trials": 7, "num_prompts": 150}).summary
-    points = [own["objectives"] for own in summary["trials"] if own["objectives"]]
+    points = [trial["objectives"] for trial in summary["trials"] if trial["objectives"]]
     beaten = [
         any(o["goodput"] >= p["goodput"] and o["p99_itl"] <= p["p99_itl"] and o != p for o in points) for p in points
     ]
     front = {tuple(point.values()) for point, lost in zip(points, beaten, strict=True) if not lost}
-    assert {tuple(own["objectives"].values()) for own in summary["pareto"]} == front
+    assert {tuple(trial["objectives"].values()) for trial in summary["pareto"]} == front
     assert len(front) > 1
 
 
@@ -229,8 +229,8 @@ def test_a_hybrid_search_ends_on_the_real_engine(tiny, monkeypatch, capsys):
     summary = load_study(next(Path("runs").glob("*-tune-*")))["summary"]
     assert summary["feasible"], summary["reason"]
     assert load_run(summary["run_dir"]).backend == "real"
-    for own in summary["finalists"]:
-        assert [load_run(own[side]["run_dir"]).backend for side in ("predicted", "measured")] == ["sim", "real"]
+    for finalist in summary["finalists"]:
+        assert [load_run(finalist[side]["run_dir"]).backend for side in ("predicted", "measured")] == ["sim", "real"]
     assert "predicted / measured" in out
     assert run_cli(capsys, *shlex.split(out.splitlines()[-1])[1:], "--num-prompts", 5).out.startswith("Measured")
 
