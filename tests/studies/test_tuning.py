@@ -13,12 +13,14 @@ from testbed import InputError, load_run, load_study, simulate, tune_config
 from testbed.config.engines.defaults import real_memory_utilization
 from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.search import probe, workers
-from tests.helpers import FIXED, run_cli, write_mooncake
+from tests.helpers import FIXED, ROOT, run_cli, write_mooncake
 
 QUICK = {"trials": 5, "num_prompts": 300, "out": None}
 # An M/D/1 queue with 50 ms of service, whose mean time is 75 ms at 10 requests/s.
 QUEUE = {"max_num_seqs": 1, "max_num_batched_tokens": 512, "input_len": 8, "output_len": 5, **FIXED}
 STALLS = {"slo": "p99_itl<20ms", "input_len": 1000, "output_len": 24}
+# The profile of a device that has no price.
+UNPRICED = ROOT / "tests/released/format_1/device_profile.json"
 
 
 @pytest.fixture(autouse=True)
@@ -293,6 +295,7 @@ def test_workers_give_results_in_order(monkeypatch):
         ({"search": "kv_tier_gib=1,2"}, "does nothing without"),
         ({"input_len": [100, 200]}, "part of the question"),
         ({"objective": "speed"}, "no such objective"),
+        ({"objective": "cost", "scheduler": "fcfs,sjf", "profile": UNPRICED, "trials": 2}, "needs a --gpu-price"),
         ({"request_rate": [1, 2]}, "one finite rate"),
         ({"backend": "real", "model": "x", "gpu": "a100"}, "--gpu does not apply"),
         ({"backend": "real"}, "--model is needed"),

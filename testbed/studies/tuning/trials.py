@@ -95,6 +95,8 @@ def try_settings(job: TrialJob, probe: Probe) -> TrialResult:
         "usd_per_hour": backend.usd_per_hour if isinstance(backend, SimBackend) else None,
         "requests": job.requests,
     }
+    if job.unit == "usd_per_hour" and not trial["usd_per_hour"]:
+        raise InputError("--objective cost needs a --gpu-price for this device.")
     if job.guess is None:
         bracket, trial["requests"] = find_first_bracket(probe, job.requests, job.precision)
     else:
