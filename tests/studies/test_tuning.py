@@ -13,6 +13,7 @@ from testbed import InputError, load_run, load_study, simulate, tune_config
 from testbed.config.engines.defaults import real_memory_utilization
 from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.search import probe, workers
+from testbed.studies.tuning.tuner import TrialBudget
 from tests.helpers import FIXED, ROOT, run_cli, write_mooncake
 
 QUICK = {"trials": 5, "num_prompts": 300, "out": None}
@@ -213,6 +214,7 @@ def test_advice_stays_below_the_memory_at_which_an_engine_fails_under_load(monke
 
 def test_a_hybrid_search_ends_on_the_real_engine(tiny, monkeypatch, capsys):
     monkeypatch.setattr("testbed.real.bench.step_survey.SURVEY_S", 4)
+    monkeypatch.setattr("testbed.studies.tuning.tuner._TRIAL_BUDGETS", {"sim": TrialBudget(3, 400, 0.1)})
     flags = [
         "--model",
         tiny,
@@ -270,7 +272,7 @@ def test_a_study_of_a_file_that_has_changed_is_not_resumed(tmp_path, monkeypatch
     )
     write_mooncake(study["trace"], [(1000 * i, 8, 10) for i in range(50)])
     with monkeypatch.context() as patch:
-        patch.setattr("testbed.studies.search.journal.Journal.finish", lambda *_: None)
+        patch.setattr("testbed.studies.search.journal.Journal.finish", lambda *_, **__: None)
         tune_config(**study)
     write_mooncake(study["trace"], [(1000 * i, 8, 20) for i in range(50)])
     summary = tune_config(**study).summary
