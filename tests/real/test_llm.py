@@ -45,7 +45,7 @@ def test_a_users_policy_may_take_gradients(tiny, expected, tmp_path):
         "        (weight * remaining).sum().backward()\n"
         "        return int(weight.grad)\n"
     )
-    assert [own.token_ids for own in generate(LLM(tiny, chunking=f"{file}:Learner"), GREEDY)] == expected
+    assert [answer.token_ids for answer in generate(LLM(tiny, chunking=f"{file}:Learner"), GREEDY)] == expected
 
 
 ENGINE_POLICIES = [
@@ -82,7 +82,7 @@ def test_aborting_a_prompt_ends_the_answers_that_wait_for_it(llm):
     first, *forks = llm._new_states(Prompt(None, SHARED), SamplingParams(n=3), 0, "")
     llm._engine.add(first, 0, forks)
     llm._engine.abort(first.request, 1)
-    assert ([own.request.finish_reason for own in forks], llm._engine.scheduler.has_work) == (["abort"] * 2, False)
+    assert ([fork.request.finish_reason for fork in forks], llm._engine.scheduler.has_work) == (["abort"] * 2, False)
 
 
 def test_an_oracle_is_refused(tiny):
@@ -113,8 +113,10 @@ def test_several_answers_equal_single_seeded_ones_and_share_their_prompt(tiny, l
     )
     outputs = forking.generate(prompts, params(7, n=3))
     for prompt, output in zip(prompts, outputs, strict=True):
-        alone = [own.outputs[0].token_ids for own in llm.generate([prompt] * 3, [params(7), params(8), params(9)])]
-        assert [(own.index, own.token_ids) for own in output.outputs] == list(enumerate(alone))
+        alone = [
+            result.outputs[0].token_ids for result in llm.generate([prompt] * 3, [params(7), params(8), params(9)])
+        ]
+        assert [(answer.index, answer.token_ids) for answer in output.outputs] == list(enumerate(alone))
     assert forking._engine.scheduler.integrity_errors() == []
 
 
@@ -153,8 +155,8 @@ def test_min_tokens_holds_off_every_kind_of_stop(llm):
         {"logit_bias": {str(letter): 100}, "stop_token_ids": [letter]},
         {"logit_bias": {letter: 100}, "stop": "x"},
     ]
-    answers = generate(llm, [SamplingParams(temperature=0, min_tokens=5, **own) for own in stops], PROMPTS[:3])
-    assert [(len(own.token_ids), own.finish_reason) for own in answers] == [(6, "stop")] * 3
+    answers = generate(llm, [SamplingParams(temperature=0, min_tokens=5, **stop) for stop in stops], PROMPTS[:3])
+    assert [(len(answer.token_ids), answer.finish_reason) for answer in answers] == [(6, "stop")] * 3
     assert answers[2].text == "xxxxx"
 
 
@@ -200,7 +202,7 @@ def test_the_models_length_ends_a_request(tiny):
 
 def test_a_seeded_request_does_not_depend_on_its_batch_or_on_preemption(tiny, llm):
     params = [SamplingParams(seed=i, top_k=50, top_p=0.9, max_tokens=20, ignore_eos=True) for i in range(6)]
-    alone = [generate(llm, own, [prompt])[0].token_ids for own, prompt in zip(params, PROMPTS, strict=True)]
+    alone = [generate(llm, settings, [prompt])[0].token_ids for settings, prompt in zip(params, PROMPTS, strict=True)]
     assert [answer.token_ids for answer in generate(LLM(tiny, **TIGHT), params)] == alone
     assert generate(llm, params[1], PROMPTS[:1])[0].token_ids != alone[0]
 

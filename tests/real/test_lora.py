@@ -39,7 +39,7 @@ def adapters(tiny, tmp_path_factory):
 def expected(tiny, adapters):
     """For each prompt, under each adapter and none."""
     answers = [greedy_tokens(tiny, PROMPTS, 20, adapter=adapters.get(name)) for name in NAMES]
-    assert len({str(own) for own in answers}) == len(NAMES)
+    assert len({str(answer) for answer in answers}) == len(NAMES)
     return [answer for each in zip(*answers, strict=True) for answer in each]
 
 
@@ -55,7 +55,7 @@ def expected(tiny, adapters):
 )
 @pytest.mark.filterwarnings("ignore:Speculation turned")
 def test_a_mixed_batch_equals_pefts_output_adapter_by_adapter(tiny, adapters, expected, settings):
-    llm, prompts = LLM(tiny, lora_modules=adapters, **settings), [own for own in PROMPTS for _ in NAMES]
+    llm, prompts = LLM(tiny, lora_modules=adapters, **settings), [prompt for prompt in PROMPTS for _ in NAMES]
     for ahead in (False, True):
         llm._engine.runner.runs_ahead = ahead
         answers = generate(llm, GREEDY, prompts, lora_request=NAMES * len(PROMPTS))

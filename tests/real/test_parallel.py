@@ -58,10 +58,10 @@ def test_both_together_do_all_that_one_process_does_and_a_killed_worker_ends_it(
     workers, alone = children_of(os.getpid()) - before, LLM(folder, **settings)
     assert generated(llm, PROMPTS, 12) == greedy_tokens(folder, PROMPTS, 12)
 
-    def results(own):
-        sampled = own.generate("the north wind and the sun", SamplingParams(n=3, seed=1, logprobs=1))[0].outputs
-        adapted = generated(own, PROMPTS, 6, lora_request=[("a", None)[at % 2] for at in range(len(PROMPTS))])
-        return [each.token_ids for each in sampled], adapted, generated(own, PROMPTS, 6)
+    def results(model):
+        sampled = model.generate("the north wind and the sun", SamplingParams(n=3, seed=1, logprobs=1))[0].outputs
+        adapted = generated(model, PROMPTS, 6, lora_request=[("a", None)[at % 2] for at in range(len(PROMPTS))])
+        return [answer.token_ids for answer in sampled], adapted, generated(model, PROMPTS, 6)
 
     assert results(llm) == results(alone)
     assert llm._engine.tally["swapped_tokens"]
@@ -87,7 +87,7 @@ def test_steps_of_a_pipeline_overlap(tiny, monkeypatch):
 
     ahead, submit = [], ParallelExecutor.submit
     monkeypatch.setattr(
-        ParallelExecutor, "submit", lambda own, step: ahead.append(own._unfinished) or submit(own, step)
+        ParallelExecutor, "submit", lambda executor, step: ahead.append(executor._unfinished) or submit(executor, step)
     )
     run = benchmark(model=tiny, pp=2, input_len=200, output_len=2, num_prompts=2, max_num_batched_tokens=32, out=None)
     assert (run.summary["completed"], run.info["hardware"]["count"]) == (2, 2)
@@ -126,5 +126,6 @@ def test_the_shares_of_quantised_weights_make_up_the_whole(tiny, name):
     for projection, shape, along in (("q_proj", (32, 64), 0), ("o_proj", (64, 32), 1)):
         shares = [Shard(config, 2, rank=rank).quantized_source(lambda *_: stored)(projection, shape) for rank in (0, 1)]
         assert torch.equal(
-            torch.cat([dequantize(*concatenate([own])) for own in shares], along), dequantize(*concatenate([stored]))
+            torch.cat([dequantize(*concatenate([share])) for share in shares], along),
+            dequantize(*concatenate([stored])),
         )

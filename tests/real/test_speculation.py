@@ -34,14 +34,14 @@ def configs(tmp_path_factory):
     torch.save(heads, folder / "medusa/medusa_lm_head.pt")
     stored = make_tiny_llama(folder / "eagle", seed=1, num_hidden_layers=1) / "model.safetensors"
     absent = ("lm_head.weight", "model.norm.weight", "model.layers.0.input_layernorm.weight")
-    layer = {name.removeprefix("model."): own for name, own in load_file(stored).items() if name not in absent}
+    layer = {name.removeprefix("model."): tensor for name, tensor in load_file(stored).items() if name not in absent}
     joined = {"fc.weight": noise(HIDDEN, 2 * HIDDEN), "fc.bias": noise(HIDDEN)}
     torch.save(layer | joined, folder / "eagle/pytorch_model.bin")
     stored.rename(folder / "eagle/layer")
     make_tiny_llama(folder / "draft_model", seed=2, num_hidden_layers=1)
     methods = {name: {"model": str(folder / name)} for name in ("medusa", "eagle", "draft_model")}
     methods["ngram"] = {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    return {name: {"method": name, "num_speculative_tokens": COUNT, **own} for name, own in methods.items()}
+    return {name: {"method": name, "num_speculative_tokens": COUNT, **config} for name, config in methods.items()}
 
 
 def drafting(model, config, **settings):
@@ -62,12 +62,12 @@ def judged(monkeypatch):
     """Each step's drafts, with the tokens before them."""
     seen, draft = [], speculator.Speculator.draft
 
-    def noting(self, plan, generations):
-        draft(self, plan, generations)
+    def noting(self, plan, states):
+        draft(self, plan, states)
         for chunk in plan.chunks:
             if chunk.drafts:
-                own = generations[chunk.request]
-                seen.append((own.token_ids.copy(), own.drafts[: chunk.drafts]))
+                state = states[chunk.request]
+                seen.append((state.token_ids.copy(), state.drafts[: chunk.drafts]))
 
     monkeypatch.setattr(speculator.Speculator, "draft", noting)
     return seen
@@ -116,12 +116,12 @@ def test_every_sampling_setting_acts_as_without_drafts(tiny, expected):
         {"temperature": 0, "logprobs": 2},
         {"top_p": 0.2, "seed": 5, "logit_bias": {9: 2}},
     ]
-    prompts, params = [{"prompt_token_ids": own} for own in PROMPTS], [SamplingParams(**own) for own in varied]
+    prompts, params = [{"prompt_token_ids": ids} for ids in PROMPTS], [SamplingParams(**values) for values in varied]
     ours, plain = (
         [
-            (own.token_ids, own.text, own.finish_reason, [list(each) for each in own.logprobs or ()])
+            (answer.token_ids, answer.text, answer.finish_reason, [list(top) for top in answer.logprobs or ()])
             for output in llm.generate(prompts, params)
-            for own in output.outputs
+            for answer in output.outputs
         ]
         for llm in (by_itself(tiny, **TIGHT), LLM(tiny))
     )
@@ -134,10 +134,10 @@ def test_every_sampling_setting_acts_as_without_drafts(tiny, expected):
 def test_sampling_keeps_the_models_distribution(tiny, monkeypatch, lenience):
     oracle, chances, samples = AutoModelForCausalLM.from_pretrained(tiny), {(): 1.0}, 1500
     for _ in range(4):
-        best = {own: oracle(torch.tensor([[*PROMPTS[0], *own]])).logits[0, -1].topk(2) for own in chances}
+        best = {path: oracle(torch.tensor([[*PROMPTS[0], *path]])).logits[0, -1].topk(2) for path in chances}
         chances = {
-            (*own, token): chances[own] * share
-            for own, (logits, ids) in best.items()
+            (*path, token): chances[path] * share
+            for path, (logits, ids) in best.items()
             for token, share in zip(ids.tolist(), logits.double().softmax(0).tolist(), strict=True)
         }
     accepts, luck = speculator._accepts, random.Random(0).random
@@ -149,8 +149,10 @@ def test_sampling_keeps_the_models_distribution(tiny, monkeypatch, lenience):
 
     monkeypatch.setattr(speculator, "_accepts", lenient)
     llm, params = by_itself(tiny), SamplingParams(top_k=2, max_tokens=4, ignore_eos=True, n=samples)
-    counts = Counter(tuple(own.token_ids) for own in llm.generate({"prompt_token_ids": PROMPTS[0]}, params)[0].outputs)
-    fit = stats.chisquare([counts[own] for own in chances], [samples * own for own in chances.values()])
+    counts = Counter(
+        tuple(answer.token_ids) for answer in llm.generate({"prompt_token_ids": PROMPTS[0]}, params)[0].outputs
+    )
+    fit = stats.chisquare([counts[path] for path in chances], [samples * chance for chance in chances.values()])
     assert fit.pvalue < 1e-6 if lenience else fit.pvalue > 0.01
     assert 0.2 < llm._engine.tally["accepted_tokens"] / llm._engine.tally["draft_tokens"] < 0.9
 
@@ -170,7 +172,7 @@ def test_medusa_drafts_what_its_heads_say(tiny, configs, judged, layout, tmp_pat
     heads = torch.load(f"{config['model']}/medusa_lm_head.pt")
     if layout == "converted":
         names = {"0.linear.weight": "blocks.{}.layers.0.weight", "0.linear.bias": "blocks.{}.layers.0.bias"}
-        renamed = {names.get(key[2:], "lm_heads.{}.weight").format(key[0]): own for key, own in heads.items()}
+        renamed = {names.get(key[2:], "lm_heads.{}.weight").format(key[0]): tensor for key, tensor in heads.items()}
         save_file(renamed, tmp_path / "model.safetensors")
         (tmp_path / "config.json").write_text("{}")
         config = config | {"model": str(tmp_path)}
@@ -207,8 +209,8 @@ def test_the_simulator_takes_acceptance_from_a_measured_run(tiny, configs, tmp_p
     load = {"input_len": 40, "output_len": 120, "max_num_seqs": 8}
     config = {"method": "ngram", "num_speculative_tokens": COUNT, "prompt_lookup_max": 1}
     run = benchmark(model=tiny, prompt_text=text, speculative_config=config, num_prompts=30, **load)
-    assert any("async scheduling off" in own for own in run.summary["warnings"])
-    assert not any("random tokens" in own for own in run.summary["warnings"])
+    assert any("async scheduling off" in warning for warning in run.summary["warnings"])
+    assert not any("random tokens" in warning for warning in run.summary["warnings"])
     config = {"measured": str(run.path), "num_speculative_tokens": COUNT}
     predicted = simulate(speculative_config=config, num_prompts=300, **load).summary
     assert predicted["draft_tokens"] / 10 == pytest.approx(run.summary["draft_tokens"], rel=0.05)

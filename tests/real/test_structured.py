@@ -59,7 +59,9 @@ def walks(compiled, tiny):
     """Texts that a grammar allows, with a leaning to the characters that end things."""
     tokenizer = AutoTokenizer.from_pretrained(tiny)
     pieces = [tokenizer.decode([token]) for token in range(len(tokenizer))]
-    weights = np.array([20 if own in '"}],;\n' else 5 if own in "ab0\\<" else own.isascii() for own in pieces]) + 1e-6
+    weights = (
+        np.array([20 if text in '"}],;\n' else 5 if text in "ab0\\<" else text.isascii() for text in pieces]) + 1e-6
+    )
     weights[EOS_TOKEN_ID] = 20
 
     def texts(shape, count=40):
@@ -179,10 +181,10 @@ def test_each_kind_of_constraint_holds_under_preemption_and_leaves_others_alone(
         (StructuredOutputsParams(Cat, disable_any_whitespace=True), Cat.model_validate_json),
     ]
     params = [SamplingParams(n=3, seed=1, max_tokens=60, structured_outputs=shape) for shape, _ in checks]
-    outputs = llm.generate([{"prompt_token_ids": own} for own in PROMPTS[::-1]], [*params, GREEDY])
+    outputs = llm.generate([{"prompt_token_ids": ids} for ids in PROMPTS[::-1]], [*params, GREEDY])
     assert any(output.num_preemptions for output in outputs)
     for output, (_, check) in zip(outputs, checks, strict=False):
-        assert [(own.finish_reason, bool(check(own.text))) for own in output.outputs] == [("stop", True)] * 3
+        assert [(answer.finish_reason, bool(check(answer.text))) for answer in output.outputs] == [("stop", True)] * 3
     assert re.match(r'\{"lives":\d,"name":"', outputs[4].outputs[0].text)
     assert outputs[-1].outputs[0].token_ids == generate(llm, GREEDY, PROMPTS[:1])[0].token_ids
 
@@ -191,7 +193,9 @@ def test_each_kind_of_constraint_holds_under_preemption_and_leaves_others_alone(
 def test_steps_queued_ahead_give_the_same_constrained_tokens(llm, compiled, tiny, settings):
     """`llm` also skips the masks that would change nothing, and the other engine does not."""
     shape = StructuredOutputsParams(regex=DIGITS)
-    wanted = generate(llm, [replace(FIXED_LENGTH, max_tokens=30, structured_outputs=own) for own in (shape, None)] * 3)
+    wanted = generate(
+        llm, [replace(FIXED_LENGTH, max_tokens=30, structured_outputs=structure) for structure in (shape, None)] * 3
+    )
     engine, sequences = as_on_a_gpu(tiny, **settings), [list(prompt) for prompt in PROMPTS]
     for index, ids in enumerate(sequences):
         constraint = None if index % 2 else GrammarConstraint(compiled(shape.format()), ids)
@@ -200,7 +204,7 @@ def test_steps_queued_ahead_give_the_same_constrained_tokens(llm, compiled, tiny
         )
     while engine.scheduler.has_work:
         engine.step(0, lambda: 0)
-    assert [ids[-30:] for ids in sequences] == [own.token_ids for own in wanted]
+    assert [ids[-30:] for ids in sequences] == [answer.token_ids for answer in wanted]
     # The end-of-sequence token is ignored here, and another answer follows it.
     assert re.fullmatch(rf"({DIGITS}<\|end\|>)+[^<]*", llm.get_tokenizer().decode(wanted[0].token_ids))
 
@@ -243,7 +247,7 @@ def test_the_calls_that_a_grammar_allows_are_found_and_fit_their_functions(walks
         names.append([call["function"]["name"] for call in calls])
         for name, call in zip(names[-1], calls, strict=True):
             assert list(json.loads(call["function"]["arguments"])) == {"add": ["b", "a"], "wait": []}[name]
-    assert all(own in names for own in (["add"], ["wait"]))
+    assert all(called in names for called in (["add"], ["wait"]))
     assert max(map(len, names)) > 1
 
 
@@ -267,12 +271,12 @@ def test_a_grammar_starts_after_the_reasoning(llm, compiled, thinking, good, bad
 def test_embeddings_are_transformers_last_states_when_chunked_cached_or_queued_ahead(llm, tiny):
     model = AutoModel.from_pretrained(tiny)
     with torch.no_grad():
-        states = torch.stack([model(torch.tensor([own])).last_hidden_state[0, -1] for own in PROMPTS])
+        states = torch.stack([model(torch.tensor([ids])).last_hidden_state[0, -1] for ids in PROMPTS])
     wanted = pytest.approx(torch.nn.functional.normalize(states).numpy(), abs=1e-5)
     for _ in range(2):
-        outputs = llm.embed([{"prompt_token_ids": own} for own in PROMPTS])
-        assert np.array([own.outputs.embedding for own in outputs]) == wanted
-    assert any(own.num_cached_tokens for own in outputs)
+        outputs = llm.embed([{"prompt_token_ids": ids} for ids in PROMPTS])
+        assert np.array([output.outputs.embedding for output in outputs]) == wanted
+    assert any(output.num_cached_tokens for output in outputs)
     engine, pooling = as_on_a_gpu(tiny), []
     for index, ids in enumerate(map(list, PROMPTS * 2)):
         params, count = (PROMPT_ONLY, 1) if (pools := index % 2 == index // len(PROMPTS)) else (FIXED_LENGTH, 9)
@@ -282,13 +286,13 @@ def test_embeddings_are_transformers_last_states_when_chunked_cached_or_queued_a
         pooling += [(index % len(PROMPTS), generation)] * pools
     while engine.scheduler.has_work:
         engine.step(0, lambda: 0)
-    assert np.array([embedding_of(own) for _, own in sorted(pooling)]) == wanted
+    assert np.array([embedding_of(state) for _, state in sorted(pooling)]) == wanted
 
 
 def test_lora_request_names_an_adapter_whose_blocks_are_its_own(llm, monkeypatch):
     added, add = [], llm._engine.add
     monkeypatch.setattr(llm, "_adapter_names", ["sql"])
-    monkeypatch.setattr(llm._engine, "add", lambda own, *rest: added.append(own.request) or add(own, *rest))
+    monkeypatch.setattr(llm._engine, "add", lambda state, *rest: added.append(state.request) or add(state, *rest))
     monkeypatch.setattr(llm._engine, "step", lambda *_: llm._engine.reset() or (None, 0, []))
     monkeypatch.setattr(llm, "_request_output", lambda *_: None)
     llm.generate(["the same prompt"] * 3, lora_request=["sql", None, "sql"])

@@ -63,7 +63,7 @@ def test_the_flags_that_a_message_names_mend_it(capsys, tmp_path):
 def test_the_parts_of_a_trace_make_up_the_whole_and_keep_conversations_together():
     whole = simulate(turns=3, num_prompts=9, input_len="10-99", output_len=2, request_rate=3, step_time="10ms")
     path = whole.path
-    first, second = (simulate(trace=path, trace_part=row, **FIXED).requests for row in ("0:0.5", "0.5:1"))
+    first, second = (simulate(trace=path, trace_part=part, **FIXED).requests for part in ("0:0.5", "0.5:1"))
     assert (len(first), len(second)) == (6, 3)
     assert sorted([*first.input_tokens, *second.input_tokens]) == sorted(whole.requests.input_tokens)
     assert second.due_ns.min() == 0
