@@ -24,7 +24,7 @@ def test_on_a_gpu_the_routing_stays_on_the_device(tmp_path, on_meta):  # noqa: F
     add_all(engine := as_on_a_gpu(make_tiny_llama(tmp_path, **EXPERTS["mixtral"]), on_meta), 3)
     with Watch() as watch:
         engine.runner.start(engine.scheduler.next_plan(0), engine._states, engine.scheduler.running)
-    assert watch.faults == []
+    assert watch.violations == []
 
 
 @pytest.mark.parametrize(
