@@ -1,4 +1,4 @@
-"""Reads a table of measured vLLM runs, one a row. `docs/accuracy.md` gives the columns and the assumptions."""
+"""Reads a table of measured vLLM runs, one a row, as `docs/reference/runs-table.md` describes it."""
 
 import math
 from collections.abc import Callable

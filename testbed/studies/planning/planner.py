@@ -1,4 +1,4 @@
-"""One plan from start to end, in the steps of docs/tuning.md: screen, size, split, confirm and advise."""
+"""One plan from start to end, in the steps of docs/guides/tuning.md: screen, size, split, confirm and advise."""
 
 import math
 from collections.abc import Mapping

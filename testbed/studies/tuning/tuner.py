@@ -1,4 +1,4 @@
-"""One tuning study from start to end, in the four steps of docs/tuning.md: search, trim, confirm and advise."""
+"""One tuning study from start to end, in the four steps of docs/guides/tuning.md: search, trim, confirm and advise."""
 
 from collections.abc import Mapping
 from pathlib import Path
