@@ -32,8 +32,8 @@ def test_the_page_takes_a_newcomer_to_both_back_ends(capsys, tiny):
     )
     assert run_cli(capsys, *check).code == 0
     lines = run_cli(capsys, *sim, "--json").json
-    assert len(lines) == 4 * 5
-    assert lines[-1]["repeats"]["differences"]["median_ttft_ms"]["mean"] < 0
+    assert len(lines) == 3 * 5
+    assert lines[-1]["repeats"]["differences"]["mean_ttft_ms"]["mean"] < 0
     plain, custom = (load_run(line["run_dir"]) for line in run_cli(capsys, *real, "--json").json)
     short = custom.requests.input_tokens <= 256
     assert custom.requests.admitted_ns[short].max() <= custom.requests.admitted_ns[~short].min()
