@@ -100,7 +100,7 @@ def serve(workload, config, *, policies=None, cost=TEN_MS, concurrency=None, ski
     future = future if choices["eviction"].is_oracle else None
     cluster = Cluster(client, settings, [plan], future=future, skip=skip)
     logs = cluster.run()
-    for scheduler in (own for server in cluster.context.servers for own in server.engine.schedulers):
+    for scheduler in (scheduler for server in cluster.context.servers for scheduler in server.engine.schedulers):
         assert scheduler.integrity_errors() == []
         assert scheduler.pool.free == config.num_blocks
     return records_of(client, logs, slos)

@@ -125,7 +125,7 @@ def _client(source: LoadSource, settings: Settings, workload: Workload, stop_ear
     should_stop = None
     if stop_early and slos and not has_tenant_slos and not source.timed:
         should_stop = EarlyStopper(slos, len(workload)).should_stop
-    return Client(workload, settings.max_concurrency, hopeless=should_stop, in_batches=settings.in_batches)
+    return Client(workload, settings.max_concurrency, should_stop=should_stop, in_batches=settings.in_batches)
 
 
 def _warm_up(backend: Backend, source: LoadSource, settings: Settings) -> None:

@@ -23,10 +23,10 @@ class Client:
         workload: Workload,
         max_concurrency: int | None = None,
         stop_ns: int | None = None,
-        hopeless: Callable[[Request], bool] | None = None,
+        should_stop: Callable[[Request], bool] | None = None,
         in_batches: bool = False,
     ) -> None:
-        """Nothing is sent after `stop_ns`, and no conversation begins once `hopeless` is true of an answer.
+        """Nothing is sent after `stop_ns`, and no conversation begins once `should_stop` is true of an answer.
 
         With `in_batches`, a slot is used again only when all are free.
         """
@@ -34,7 +34,7 @@ class Client:
         # How many requests it sends in all.
         self.count = len(workload)
         self.sent = 0
-        self._hopeless = hopeless
+        self._should_stop = should_stop
         self._stop_ns = stop_ns or NEVER
         self._is_limited = max_concurrency is not None and max_concurrency < self.count
         self._has_turns = workload.pause_ns is not None
@@ -84,9 +84,9 @@ class Client:
 
     def finished(self, request: Request, now_ns: int) -> None:
         """Frees the request's slot, and makes its conversation's next turn due, however this one ended."""
-        if self._hopeless and self._hopeless(request):
+        if self._should_stop and self._should_stop(request):
             self.count = self._next_first_turn
-            self._hopeless = None
+            self._should_stop = None
             self._upcoming = self._find_upcoming()
         if not self.listens:
             return

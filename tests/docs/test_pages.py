@@ -48,12 +48,12 @@ def blocks(language):
 def commands():
     lines = (line for block in blocks("sh") for line in re.sub(r"\\?\n +", " ", block).splitlines())
     return list(
-        dict.fromkeys(shlex.join(shlex.split(own, comments=True)) for own in lines if own.startswith("testbed "))
+        dict.fromkeys(shlex.join(shlex.split(line, comments=True)) for line in lines if line.startswith("testbed "))
     )
 
 
 def matching(table, text):
-    return next((own for pattern, own in table.items() if re.search(pattern, text)), "")
+    return next((value for pattern, value in table.items() if re.search(pattern, text)), "")
 
 
 class StartingError(Exception):
@@ -101,7 +101,7 @@ def test_a_command_runs(command, capsys, monkeypatch, model, url):
         assert (done.code, bool(done.out)) == (0, True), done.err
 
 
-@pytest.mark.parametrize("program", list(blocks("python")), ids=lambda own: own.splitlines()[0])
+@pytest.mark.parametrize("program", list(blocks("python")), ids=lambda program: program.splitlines()[0])
 def test_a_program_runs(program, capsys, model):
     exec(re.sub(MODELS, str(model), program), {})
     assert capsys.readouterr().out
@@ -112,7 +112,7 @@ def test_the_reference_is_current():
     assert (ROOT / "docs/reference/commands.md").read_text() == "\n".join(lines) + "\n", "Run `make reference`."
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda own: own.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_scripts_exist(page):
     text = page.read_text()
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
@@ -120,7 +120,7 @@ def test_links_and_scripts_exist(page):
         assert target.exists()
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in titles]
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
     for path in re.findall(r"(?<![\w/])(?:experiments|tests|testbed|real|kernels)/[\w/]+\.(?:py|json)\b", text):
         assert (ROOT / path).exists() or (ROOT / "testbed" / path).exists(), path
     assert text.startswith("# ")

@@ -46,7 +46,7 @@ def written(tmp_path_factory):
         theirs.apply_quantization_config(
             model, theirs.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
         )
-        for layer in (own for own in model.modules() if hasattr(own, "weight_scale")):
+        for layer in (module for module in model.modules() if hasattr(module, "weight_scale")):
             groups = layer.weight.data.reshape(*layer.weight_scale.shape, -1)
             scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
             layer.weight_scale.data, layer.weight_zero_point.data = scales, zeros
@@ -101,8 +101,8 @@ def test_weights_are_those_that_the_package_reads(written, name, ours, needs_fla
     assert model.describe()["quantization"] == ours
     parts = {"qkv": "self_attn q k v", "out": "self_attn o", "gate_up": "mlp gate up", "down": "mlp down"}
     for index, layer in enumerate(model.layers):
-        for field, (module, *names) in ((field, own.split()) for field, own in parts.items()):
-            expected = torch.cat([weights[f"model.layers.{index}.{module}.{own}_proj.weight"] for own in names])
+        for field, (module, *names) in ((field, words.split()) for field, words in parts.items()):
+            expected = torch.cat([weights[f"model.layers.{index}.{module}.{name}_proj.weight"] for name in names])
             assert torch.equal(model.ops.linear(torch.eye(expected.shape[1]), getattr(layer, field)), expected.T)
 
 
@@ -170,23 +170,23 @@ def test_a_scheme_that_is_unsupported_or_damaged_is_refused_by_name(copy, change
 @pytest.mark.parametrize(
     ("name", "tensor", "change", "named"),
     [
-        ("W4A16", f"{UP}.weight_scale", lambda own: None, f"lack {UP}.weight_scale"),
-        ("W4A16", f"{UP}.weight_packed", lambda own: None, f"lack {UP}.weight_packed"),
-        ("W4A16", f"{UP}.weight_packed", lambda own: own[1:], "weight_packed has shape"),
-        ("W4A16", f"{UP}.weight_packed", lambda own: own.float(), "stored as F32"),
-        ("W4A16", f"{UP}.weight_scale", lambda own: own / 0, "not finite"),
-        ("W4A16", f"{UP}.weight_scale", lambda own: own.int(), "stored as I32"),
-        ("W4A16", f"{UP}.weight_g_idx", lambda own: torch.arange(128), "weight_g_idx"),
-        ("W4A16", "lm_head.weight_scale", lambda own: torch.ones(1), "lm_head is quantised"),
-        ("int4-naive", f"{UP}.weight", lambda own: own * 2, "beyond the 4 bits"),
-        ("fp8-channel", f"{UP}.weight", lambda own: (own.float() * torch.nan).to(own.dtype), "holds NaN"),
-        ("fp8-channel", f"{UP}.weight", lambda own: own.to(torch.float8_e5m2), "stored as F8_E5M2"),
+        ("W4A16", f"{UP}.weight_scale", lambda tensor: None, f"lack {UP}.weight_scale"),
+        ("W4A16", f"{UP}.weight_packed", lambda tensor: None, f"lack {UP}.weight_packed"),
+        ("W4A16", f"{UP}.weight_packed", lambda tensor: tensor[1:], "weight_packed has shape"),
+        ("W4A16", f"{UP}.weight_packed", lambda tensor: tensor.float(), "stored as F32"),
+        ("W4A16", f"{UP}.weight_scale", lambda tensor: tensor / 0, "not finite"),
+        ("W4A16", f"{UP}.weight_scale", lambda tensor: tensor.int(), "stored as I32"),
+        ("W4A16", f"{UP}.weight_g_idx", lambda tensor: torch.arange(128), "weight_g_idx"),
+        ("W4A16", "lm_head.weight_scale", lambda tensor: torch.ones(1), "lm_head is quantised"),
+        ("int4-naive", f"{UP}.weight", lambda tensor: tensor * 2, "beyond the 4 bits"),
+        ("fp8-channel", f"{UP}.weight", lambda tensor: (tensor.float() * torch.nan).to(tensor.dtype), "holds NaN"),
+        ("fp8-channel", f"{UP}.weight", lambda tensor: tensor.to(torch.float8_e5m2), "stored as F8_E5M2"),
     ],
 )
 def test_damaged_weights_are_refused_by_name(copy, name, tensor, change, named):
     weights = load_file(path := copy(name) / "model.safetensors")
     weights[tensor] = change(weights.get(tensor))
-    save_file({key: own.clone() for key, own in weights.items() if own is not None}, path.with_name("new"))
+    save_file({key: tensor.clone() for key, tensor in weights.items() if tensor is not None}, path.with_name("new"))
     path.with_name("new").replace(path)
     with pytest.raises(InputError, match=f"^--model .*{named}"):
         load(path.parent)

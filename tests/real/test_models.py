@@ -54,26 +54,26 @@ def step(model, kv, chunks, wanted=None):
 
     batch = AttentionBatch(
         query_start=tensor([0, *accumulate(map(len, positions))]),
-        seq_lens=tensor([own.stop for own in positions]),
+        seq_lens=tensor([span.stop for span in positions]),
         block_tables=tensor([[*table, *[0] * (widest - len(table))] for table in tables]),
         table_rows=tensor(range(len(tables))),
         slots=tensor(
             [
                 table[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
-                for own, table in zip(positions, tables, strict=True)
-                for p in own
+                for span, table in zip(positions, tables, strict=True)
+                for p in span
             ]
         ),
         max_query_len=max(map(len, positions)),
-        max_seq_len=max(own.stop for own in positions),
+        max_seq_len=max(span.stop for span in positions),
     )
     token_ids = tensor([token for tokens, done, _ in chunks for token in tokens[done:]])
-    inputs = token_ids, tensor([p for own in positions for p in own]), kv, batch
+    inputs = token_ids, tensor([p for span in positions for p in span]), kv, batch
     if wanted is not None:
         states = model.forward(*inputs, tensor(wanted))
         return model.logits(states).cpu() if wanted else states
     hidden = model.forward(*inputs)
-    return model.logits(hidden).cpu().split([len(own) for own in positions])
+    return model.logits(hidden).cpu().split([len(span) for span in positions])
 
 
 def poisoned_kv(model):
@@ -142,7 +142,7 @@ def test_tokens_whose_states_are_not_wanted_still_leave_their_keys_and_values(tm
     assert not len(step(model, kv, [(long[:70], 0, long_table)], wanted=[]))
     logits = step(model, kv, [(long, 70, long_table), (short, 0, [2, 40, 8])], wanted=[31, 19, 20, 3])
 
-    assert_close(logits, torch.cat([expected_logits(folder, own) for own in (long, short)])[[101, 89, 90, 73]])
+    assert_close(logits, torch.cat([expected_logits(folder, prompt) for prompt in (long, short)])[[101, 89, 90, 73]])
 
 
 def test_a_sequence_reads_blocks_that_a_later_one_fills_in_the_same_batch(folder):

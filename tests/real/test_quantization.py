@@ -30,12 +30,12 @@ PLAINLY = {"attention_backend": "reference", "num_blocks": 64}
 
 @pytest.mark.parametrize(("name", "tied"), [("int8", False), ("int8", True), ("fp8", False), ("w4a16", True)])
 def test_tokens_are_those_of_transformers_on_the_rounded_weights(tmp_path, name, tied):
-    plain, other = (make_tiny_llama(tmp_path / own, family="qwen2", tie_word_embeddings=tied) for own in "ab")
+    plain, other = (make_tiny_llama(tmp_path / part, family="qwen2", tie_word_embeddings=tied) for part in "ab")
     llm, weights = LLM(plain, quantization=name, **PLAINLY), load_file(plain / "model.safetensors")
     narrow = [key for key in weights if "proj.w" in key or ("embed" in key and tied and name == "int8")]
     rounded = {key: dequantize(*concatenate([quantize(weights[key], name)])) for key in narrow}
     save_file(weights | rounded, other / "model.safetensors")
-    assert [own.token_ids for own in generate(llm, GREEDY, PROMPTS[3:])] == greedy_tokens(other, PROMPTS[3:], 20)
+    assert [output.token_ids for output in generate(llm, GREEDY, PROMPTS[3:])] == greedy_tokens(other, PROMPTS[3:], 20)
     assert (llm._engine.model.weights.head.scales is not None) == (tied and name == "int8")
 
 
@@ -48,20 +48,20 @@ def tiny(tmp_path_factory):
 def expected(tiny):
     """One at a time, in a large pool, with each kernel called from Python."""
     llm = LLM(tiny, **NARROW, enforce_eager=True, enable_prefix_caching=False, async_scheduling=False, max_num_seqs=1)
-    return [own.token_ids for own in generate(llm, GREEDY)]
+    return [output.token_ids for output in generate(llm, GREEDY)]
 
 
 @pytest.mark.parametrize("mode", ["recompute", "swap"])
 def test_chunks_preemption_hits_and_forks_change_no_token(tiny, expected, mode):
     llm = LLM(tiny, **NARROW, **TIGHT, preemption_mode=mode)
-    outputs = llm.generate([{"prompt_token_ids": own} for own in PROMPTS], GREEDY)
-    assert [own.outputs[0].token_ids for own in outputs] == expected
-    assert any(own.num_preemptions for own in outputs)
-    assert any(own.num_cached_tokens for own in outputs)
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], GREEDY)
+    assert [output.outputs[0].token_ids for output in outputs] == expected
+    assert any(output.num_preemptions for output in outputs)
+    assert any(output.num_cached_tokens for output in outputs)
     assert bool(llm._engine.tally["swapped_tokens"]) == (mode == "swap")
     params = SamplingParams(n=3, top_p=1e-9, max_tokens=20, ignore_eos=True)
     (forked,) = llm.generate({"prompt_token_ids": PROMPTS[2]}, params)
-    assert [own.token_ids for own in forked.outputs] == [expected[2]] * 3
+    assert [output.token_ids for output in forked.outputs] == [expected[2]] * 3
 
 
 def test_padded_steps_queued_ahead_change_no_token_and_the_start_up_check_passes(tiny, expected):
@@ -74,13 +74,19 @@ def test_padded_steps_queued_ahead_change_no_token_and_the_start_up_check_passes
 @pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
 def test_an_fp8_cache_has_twice_the_blocks_and_nearly_the_same_logits(tiny, name):
     wide, narrow = (
-        LLM(tiny, dtype="bfloat16", attention_backend="reference", kv_cache_dtype=own, gpu_memory_utilization=0.5)
-        for own in ("auto", name)
+        LLM(
+            tiny,
+            dtype="bfloat16",
+            attention_backend="reference",
+            kv_cache_dtype=cache_dtype,
+            gpu_memory_utilization=0.5,
+        )
+        for cache_dtype in ("auto", name)
     )
     assert narrow._engine.config.num_blocks == 2 * wide._engine.config.num_blocks
     params = SamplingParams(max_tokens=8, logprobs=0, logit_bias={9: 100})
     exact, near = (
-        torch.tensor([step[9].logprob for own in generate(llm, params) for step in own.logprobs])
+        torch.tensor([step[9].logprob for output in generate(llm, params) for step in output.logprobs])
         for llm in (wide, narrow)
     )
     assert 0 < (near - exact).std() < exact.std() / 3
@@ -92,8 +98,12 @@ def test_random_weights_have_the_sizes_that_the_simulator_gives_them(tmp_path, n
     config.write_text(json.dumps(find_config("Llama-3.1-8B") | {"num_hidden_layers": 2}))
     settings = Settings(model=str(config), load_format="dummy", quantization=name, kv_cache_dtype="fp8")
     model, simulated = load_model(settings, torch.device("meta"))[0], Deployment.of(settings)
-    held = sum(own.weight.nbytes + own.scales.nbytes for own in model.weights.layers if isinstance(own, Matrix))
-    priced = sum(own.inputs * own.outputs * own.count * own.format.weight_bytes for own in simulated.matrices)
+    held = sum(
+        matrix.weight.nbytes + matrix.scales.nbytes for matrix in model.weights.layers if isinstance(matrix, Matrix)
+    )
+    priced = sum(
+        matrix.inputs * matrix.outputs * matrix.count * matrix.format.weight_bytes for matrix in simulated.matrices
+    )
     assert (held, model.kv_bytes_per_token) == (pytest.approx(priced, rel=1e-3), simulated.kv_bytes_per_token)
 
 

@@ -86,5 +86,5 @@ def _random_weight(name, shape, generator):
 def generated(llm, prompts, count, **options):
     """The greedy tokens after lists of ids."""
     params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
-    outputs = llm.generate([{"prompt_token_ids": own} for own in prompts], params, **options)
-    return [own.outputs[0].token_ids for own in outputs]
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, **options)
+    return [output.outputs[0].token_ids for output in outputs]

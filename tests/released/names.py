@@ -43,9 +43,9 @@ PRINTING = {
 def arguments(function):
     """Those that can be given by position come with it."""
     with suppress(ValueError, TypeError):
-        for at, own in enumerate(inspect.signature(function).parameters.values()):
-            if own.name != "self" and own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD):
-                yield f"{at}:{own.name}" if own.kind is own.POSITIONAL_OR_KEYWORD else own.name
+        for at, parameter in enumerate(inspect.signature(function).parameters.values()):
+            if parameter.name != "self" and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                yield f"{at}:{parameter.name}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else parameter.name
 
 
 def in_python():
@@ -55,7 +55,7 @@ def in_python():
         for name in module.__all__
     }
     returned = [Answer, *filter(dataclasses.is_dataclass, vars(outputs).values())]
-    for name, own in (named | {kind.__name__: kind for kind in returned}).items():
+    for name, public in (named | {kind.__name__: kind for kind in returned}).items():
         # A policy is handed these, and makes none.
         is_made = name in named and name.rpartition(".")[2] not in (
             "Request",
@@ -64,13 +64,13 @@ def in_python():
             "PolicyContext",
             "ReplicaView",
         )
-        yield name, list(arguments(own)) if is_made else []
-        if inspect.isclass(own) and not issubclass(own, Exception):
-            members = {*dir(own), *(key for base in own.__mro__ for key in vars(base).get("__annotations__", ()))}
+        yield name, list(arguments(public)) if is_made else []
+        if inspect.isclass(public) and not issubclass(public, Exception):
+            members = {*dir(public), *(key for base in public.__mro__ for key in vars(base).get("__annotations__", ()))}
             members = {key for key in members if not key.startswith("_")}
             yield f"{name} has", DOCUMENTED.get(name, members) & members
             for key in DOCUMENTED.get(name, members) & members:
-                if inspect.isfunction(method := getattr(own, key, None)):
+                if inspect.isfunction(method := getattr(public, key, None)):
                     yield f"{name}.{key}", arguments(method)
 
 
@@ -86,8 +86,11 @@ DOCUMENTED = {
 
 def on_the_command_line():
     for name, command in runpy.run_path(ROOT / "docs/reference.py")["commands"]():
-        shown = [own for own in command.params if not getattr(own, "hidden", False)]
-        yield f"testbed {name}", [word for own in shown for word in (*own.opts, *own.secondary_opts) if word[0] == "-"]
+        shown = [option for option in command.params if not getattr(option, "hidden", False)]
+        yield (
+            f"testbed {name}",
+            [word for option in shown for word in (*option.opts, *option.secondary_opts) if word[0] == "-"],
+        )
     yield "testbed.LLM takes", [name for name, _, _ in definitions("llm")]
     for name, field, _ in definitions():
         for kind in (field.annotation, *get_args(field.annotation)):
@@ -133,12 +136,12 @@ def over_http():
             yield f"JSON of {path}", keys_of(server.call(path, method="GET").json)
         yield "metrics", re.findall(r"^# TYPE (\S+)", server.call("/metrics", method="GET").text, re.MULTILINE)
         # The body is no JSON, and the query is unknown, so nothing is done.
-        asked = {own: own.split() for own in recorded()["routes"]}
+        asked = {route: route.split() for route in recorded()["routes"]}
         yield (
             "routes",
             [
-                own
-                for own, (method, path) in asked.items()
+                route
+                for route, (method, path) in asked.items()
                 if server.call(f"{path}?x=1", "?", method).status not in (404, 405)
             ],
         )
@@ -158,7 +161,7 @@ if __name__ == "__main__":
         os.chdir(folder)
         now, before = current(), recorded()
     rows = (
-        f"{json.dumps(own)}: {json.dumps(sorted(now.get(own, set()) | before.get(own, set())))}"
-        for own in sorted(now | before)
+        f"{json.dumps(group)}: {json.dumps(sorted(now.get(group, set()) | before.get(group, set())))}"
+        for group in sorted(now | before)
     )
     RECORD.write_text("{\n" + ",\n".join(rows) + "\n}\n")

@@ -16,14 +16,14 @@ from tests.helpers import run_cli
 FOLDERS = sorted(Path(__file__).parent.glob("format_*"))
 
 
-@pytest.fixture(params=FOLDERS, ids=lambda own: own.name)
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
 def stored(request):
     return Path(shutil.copytree(request.param, "stored"))
 
 
 def test_there_are_samples_of_the_formats_that_are_written_now():
     def versions(pattern):
-        return {json.loads(file.read_text())["format_version"] for own in FOLDERS for file in own.glob(pattern)}
+        return {json.loads(file.read_text())["format_version"] for folder in FOLDERS for file in folder.glob(pattern)}
 
     assert store.FORMAT_VERSION in versions("*/run.json")
     assert journal.FORMAT_VERSION in versions("*/study.json")
@@ -50,7 +50,7 @@ def test_a_profile_keeps_its_values_and_prices_a_run(stored, kind):
     path = stored / f"{kind}_profile.json"
     written, read = json.loads(path.read_text()), read_profile(path).model_dump(mode="json")
     assert {key: read[key] for key in written.keys() - {"format_version"}} == {
-        key: own for key, own in written.items() if key != "format_version"
+        key: value for key, value in written.items() if key != "format_version"
     }
     load = {"input_len": 20, "output_len": 4, "num_prompts": 3, "out": None}
     assert testbed.simulate(profile=path, **load).summary["duration"] != testbed.simulate(**load).summary["duration"]
