@@ -13,11 +13,11 @@ from testbed.sim.autoscaler import Autoscaler
 from testbed.sim.fleet import FleetSpec, SimFleet
 from testbed.sim.gateway import Gateway
 from testbed.sim.handoff import Handoff
+from testbed.sim.kv_links import KVLinks
 from testbed.sim.links import Links
 from testbed.sim.outages import Outages
 from testbed.sim.server import SimContext
 from testbed.sim.timeline import Timeline
-from testbed.sim.wiring import Wiring
 from testbed.workload.client import Client
 
 _MAX_TIMER_EVENTS = 2_000_000
@@ -40,12 +40,12 @@ class Cluster:
         settings: Settings,
         fleet_specs: Sequence[FleetSpec],
         *,
-        wiring: Wiring | None = None,
+        kv_links: KVLinks | None = None,
         future: OracleTrace | None = None,
         skip: bool = True,
         progress: Callable[[int], None] | None = None,
     ) -> None:
-        """`fleet_specs` are one fleet, or with `wiring`, one for prefill and one for decode.
+        """`fleet_specs` are one fleet, or with `kv_links`, one for prefill and one for decode.
 
         `progress` is called with how many requests have been sent. `skip=False` takes every step singly.
         """
@@ -59,8 +59,8 @@ class Cluster:
         fleets = [SimFleet(fleet_spec, self.context) for fleet_spec in fleet_specs]
         self._gateway = gateway = Gateway(client, settings, timeline, fleets[-1], future, progress)
         self.links: Links | None = None
-        if wiring:
-            self.links = Links(wiring, timeline)
+        if kv_links:
+            self.links = Links(kv_links, timeline)
             Handoff(gateway, fleets[0], fleets[1], self.links, timeline)
         for fleet in fleets:
             if fleet.settings.autoscale != "none":

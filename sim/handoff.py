@@ -67,7 +67,7 @@ class Handoff:
 
     def _hand_over(self, attempt: Attempt, now_ns: int) -> None:
         if not attempt.settled:
-            attempt.offloaded_kv = OffloadedKV(attempt.prompt_tokens - 1, is_remote=self._links.wiring.takes_time)
+            attempt.offloaded_kv = OffloadedKV(attempt.prompt_tokens - 1, is_remote=self._links.kv_links.takes_time)
             if not self._decode_fleet.dispatch(attempt, now_ns, self._queue_limit):
                 self._gateway.end(attempt, QUEUE_FULL, now_ns)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from testbed.sim.kv_links import KVLinks
 from testbed.sim.timeline import Timeline
-from testbed.sim.wiring import Wiring
 
 # In the place of a replica's id, for the link that all share.
 _SHARED = -1
@@ -40,8 +40,8 @@ class Link:
 class Links:
     """Carries transfers. One has arrived when it has crossed the links at both its ends, which work at once."""
 
-    def __init__(self, wiring: Wiring, timeline: Timeline) -> None:
-        self.wiring = wiring
+    def __init__(self, kv_links: KVLinks, timeline: Timeline) -> None:
+        self.kv_links = kv_links
         self._timeline = timeline
         # By replica id.
         self._links: defaultdict[int, Link] = defaultdict(Link)
@@ -51,7 +51,7 @@ class Links:
     @property
     def mean_transfer_ns(self) -> float | None:
         """The mean time from when KV was asked for until it arrived. None if none was asked for."""
-        if not self.wiring.takes_time:
+        if not self.kv_links.takes_time:
             return 0.0
         if not self._transfers:
             return None
@@ -63,11 +63,11 @@ class Links:
 
     def send(self, transfer: Transfer, prefill_replica: int, decode_replica: int) -> None:
         """Queues a transfer at every link on its path."""
-        wiring = self.wiring
+        kv_links = self.kv_links
         candidates = (
-            (prefill_replica, wiring.prefill_ns),
-            (decode_replica, wiring.decode_ns),
-            (_SHARED, wiring.shared_ns),
+            (prefill_replica, kv_links.prefill_ns),
+            (decode_replica, kv_links.decode_ns),
+            (_SHARED, kv_links.shared_ns),
         )
         path = [(self._links[link_id], time_ns(transfer.tokens)) for link_id, time_ns in candidates if time_ns]
         transfer.links_left = len(path)
@@ -86,7 +86,7 @@ class Links:
             self._timeline.at(link.free_ns, partial(self._start_next, link))
 
     def _carry(self, link: Link, transfer: Transfer, duration_ns: int, now_ns: int) -> None:
-        parts = self.wiring.parts
+        parts = self.kv_links.parts
         # A layered transfer could have begun when the first layer was computed, but its last layer still takes time.
         head_start_ns = transfer.prefill_ns - transfer.prefill_ns // parts
         link.free_ns = max(link.free_ns, transfer.asked_ns - head_start_ns) + duration_ns

@@ -13,7 +13,7 @@ from testbed.config.groups.load import DEFAULT_OUTPUT_LEN
 from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_MS, NS_PER_S
 from testbed.cost.overheads import with_overheads
-from testbed.cost.pricing import price
+from testbed.cost.resolved_replica import resolve_replica
 from testbed.policy.context import PolicyContext
 from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
@@ -63,22 +63,24 @@ class PacedEngine:
         self._eos_token_id = end_id
         self._policy_specs = policy_specs = PolicySpecs.without_oracles(settings)
         drafting = Drafting.of(settings)
-        self._pricing = pricing = price(settings, None, policy_specs.chunk_by_default, drafting.proposer)
-        self._cost = with_overheads(pricing, settings, drafting.cost)
+        self._resolved_replica = resolved_replica = resolve_replica(
+            settings, None, policy_specs.chunk_by_default, drafting.proposer
+        )
+        self._cost = with_overheads(resolved_replica, settings, drafting.cost)
         self._rng = random.Random(settings.seed)
         self._length_rng = generator(settings.seed, Stream.OUTPUT)
         self._output_lengths = parse_lengths(str(settings.output_len or DEFAULT_OUTPUT_LEN))
-        device = f"{pricing.hardware['count']} x {pricing.hardware['device']}".removeprefix("1 x ")
+        device = f"{resolved_replica.hardware['count']} x {resolved_replica.hardware['device']}".removeprefix("1 x ")
         self.ready = EngineCoreReady(
-            pricing.config,
-            pricing.gpu_memory_utilization,
+            resolved_replica.config,
+            resolved_replica.gpu_memory_utilization,
             vocab_size,
             device,
             None,
             policy_specs.read_priority,
-            pricing.warnings,
+            resolved_replica.warnings,
         )
-        self._pipeline = Pipeline(self._cost, pricing.config.pipeline_parallel_size)
+        self._pipeline = Pipeline(self._cost, resolved_replica.config.pipeline_parallel_size)
         self._answers: dict[Request, SimulatedAnswer] = {}
         # For each step in flight: when it ends, and the requests that sample in it.
         self._in_flight: deque[tuple[int, list[Request]]] = deque()
@@ -115,7 +117,7 @@ class PacedEngine:
         plan = scheduler.in_flight[0]
         end_ns, sampling = self._in_flight.popleft()
         accepted = {}
-        if self._pricing.config.draft_tokens:
+        if self._resolved_replica.config.draft_tokens:
             accepted = dict(self._drafter.verify(plan).accepted)
         stopped = set()
         for request in sampling:
@@ -127,8 +129,8 @@ class PacedEngine:
         return plan, end_ns, sampling
 
     def reset_prefix_cache(self) -> None:
-        config = self._pricing.config
-        predictor = Predictor(self._pricing.cost.step_ns, config.kv_groups.window)
+        config = self._resolved_replica.config
+        predictor = Predictor(self._resolved_replica.cost.step_ns, config.kv_groups.window)
         context = PolicyContext(config, predictor, self._settings.seed)
         self.scheduler = Scheduler(config, self._policy_specs.for_engine(context))
 

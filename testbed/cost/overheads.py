@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from testbed.config.groups.cluster import HOST_LINK_GB_S, SHARED_TIER_GB_S
 from testbed.config.settings import Settings
 from testbed.cost.adapters import AdapterCost
-from testbed.cost.pricing import Pricing
+from testbed.cost.resolved_replica import ResolvedReplica
 from testbed.cost.step_cost import StepCost
 from testbed.policy.core.output import DecodeSpan, SchedulerOutput
 
@@ -63,19 +63,19 @@ def ns_per_byte(given_gb_s: float | None, default_gb_s: float, settings: Setting
     return 1 / (given_gb_s or default_gb_s)
 
 
-def with_overheads(pricing: Pricing, settings: Settings, draft_cost: float) -> StepCost:
+def with_overheads(resolved_replica: ResolvedReplica, settings: Settings, draft_cost: float) -> StepCost:
     """Returns the cost model with whichever overheads the settings bring.
 
     Each GPU copies its share of the KV and of an adapter, over a link that it has to itself.
     """
     copies_kv = settings.preemption_mode == "swap" or settings.kv_tier != "none"
     if not (draft_cost or settings.lora_modules or copies_kv):
-        return pricing.cost
+        return resolved_replica.cost
     host_byte_ns = ns_per_byte(settings.host_link_gb_s, HOST_LINK_GB_S, settings)
     tier_byte_ns = host_byte_ns
     if settings.kv_tier == "shared":
         tier_byte_ns = ns_per_byte(settings.kv_tier_gb_s, SHARED_TIER_GB_S, settings)
-    deployment = pricing.deployment
+    deployment = resolved_replica.deployment
     adapters = None
     if deployment and settings.lora_modules:
         adapters = AdapterCost.of(deployment)
@@ -83,9 +83,9 @@ def with_overheads(pricing: Pricing, settings: Settings, draft_cost: float) -> S
     if deployment and not settings.step_time:
         draft_prompt_share = deployment.proposer.layer_share(deployment.model)
     return OverheadCost(
-        inner=pricing.cost,
-        swap_token_ns=pricing.kv_bytes_per_token * host_byte_ns,
-        tier_token_ns=pricing.kv_bytes_per_token * tier_byte_ns,
+        inner=resolved_replica.cost,
+        swap_token_ns=resolved_replica.kv_bytes_per_token * host_byte_ns,
+        tier_token_ns=resolved_replica.kv_bytes_per_token * tier_byte_ns,
         draft_cost=draft_cost,
         draft_prompt_share=draft_prompt_share,
         adapters=adapters,

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 
 from testbed.models.config_reader import ConfigError
 from testbed.models.module_names import layer_modules, table_modules
-from testbed.models.quantization import SchemeOf, UnpricedError, read_schemes, uniform
+from testbed.models.quantization import SchemeOf, UnsupportedFormatError, read_schemes, uniform
 from testbed.models.schemes import SCHEMES, UNQUANTIZED, Scheme
 from testbed.models.spec import ModelSpec, blaming_model
 
@@ -65,7 +65,7 @@ def find_precision(model: ModelSpec, requested: str | None) -> Precision:
             return _declared(model)
         try:
             declared = _declared(model)
-        except UnpricedError:
+        except UnsupportedFormatError:
             declared = None
         # vLLM's `--quantization fp8` covers block scales too.
         if declared and declared.main.name in (requested, f"{requested}_block"):

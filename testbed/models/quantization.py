@@ -39,7 +39,7 @@ _MODELOPT_SCHEMES = {
 }
 
 
-class UnpricedError(ConfigError):
+class UnsupportedFormatError(ConfigError):
     """The config is sound, but declares a format that the cost model lacks."""
 
     def __init__(self, what: str) -> None:
@@ -83,7 +83,7 @@ def _read_method(config: Mapping[str, Any], method: str, has_experts: bool) -> S
         return _compressed_tensors(config)
     if method in ("awq", "gptq"):
         return _awq_or_gptq(config, method)
-    raise UnpricedError(method)
+    raise UnsupportedFormatError(method)
 
 
 def uniform(scheme: Scheme, has_experts: bool) -> SchemeOf:
@@ -117,7 +117,7 @@ def _fp8(config: Mapping[str, Any]) -> SchemeOf:
     scheme = _block_fp8("weight_block_size", block) if block else SCHEMES["fp8"]
     expert_dtype = config.get("store_dtype") or config.get("expert_dtype")
     if expert_dtype not in (None, "fp8", "mxfp4"):
-        raise UnpricedError(f"experts in {expert_dtype!s:.60}")
+        raise UnsupportedFormatError(f"experts in {expert_dtype!s:.60}")
 
     def scheme_of(module: Module) -> Scheme:
         if module.role in _TABLE_ROLES:
@@ -149,7 +149,7 @@ def _modelopt(config: Mapping[str, Any]) -> SchemeOf:
 def _modelopt_scheme(recipe: Mapping[str, Any]) -> Scheme:
     algorithm = str(recipe.get("quant_algo")).upper()
     if algorithm not in _MODELOPT_SCHEMES:
-        raise UnpricedError(f"ModelOpt's quant_algo {algorithm:.60}")
+        raise UnsupportedFormatError(f"ModelOpt's quant_algo {algorithm:.60}")
     scheme = _MODELOPT_SCHEMES[algorithm]
     if scheme.name != "nvfp4":
         return scheme
@@ -174,9 +174,9 @@ def _mixed_precision(config: Mapping[str, Any]) -> SchemeOf:
 def _compressed_tensors(config: Mapping[str, Any]) -> SchemeOf:
     sparsity = config.get("sparsity_config") or {}
     if not isinstance(sparsity, dict) or sparsity.get("format", "dense") != "dense":
-        raise UnpricedError("sparse storage (sparsity_config)")
+        raise UnsupportedFormatError("sparse storage (sparsity_config)")
     if config.get("transform_config"):
-        raise UnpricedError("rotations (transform_config)")
+        raise UnsupportedFormatError("rotations (transform_config)")
     by_name: list[tuple[ModulePatterns, Scheme]] = []
     by_class: dict[str, Scheme] = {}
     for group in _objects(config, "config_groups").values():
@@ -225,14 +225,14 @@ def _compressed_tensors_scheme(group: Mapping[str, Any]) -> Scheme:
             if weights.get("strategy") == "block":
                 scheme = _block_fp8("block_structure", weights.get("block_structure") or [128, 128])
             return replace(scheme, weight_only=weight_only)
-    raise UnpricedError(f"{bits}-bit {kind} weights and {activation_bits}-bit activations")
+    raise UnsupportedFormatError(f"{bits}-bit {kind} weights and {activation_bits}-bit activations")
 
 
 def _awq_or_gptq(config: Mapping[str, Any], method: str) -> SchemeOf:
     def scheme_from(recipe: Mapping[str, Any]) -> Scheme:
         bits = recipe.get("bits", recipe.get("w_bit"))
         if bits not in (4, 8):
-            raise UnpricedError(f"{method} in {bits or 'an unstated number of'} bits")
+            raise UnsupportedFormatError(f"{method} in {bits or 'an unstated number of'} bits")
         group_size = _group_size(recipe.get("group_size", recipe.get("q_group_size", 128)))
         has_zero_points = recipe.get("zero_point", True) if method == "awq" else not recipe.get("sym", True)
         return _weight_only_int(bits, group_size, has_zero_points)

@@ -130,7 +130,7 @@ class BatchFigures(TypedDict, total=False):
     percentiles: dict[str, float] | None
 
 
-class DraftOdds(TypedDict):
+class DraftAcceptanceRates(TypedDict):
     """For each position, the chance that a draft is found, and that it is accepted if those before it were."""
 
     found: list[float | None]
@@ -145,7 +145,7 @@ class DraftFigures(TypedDict, total=False):
     acceptance_rate: float | None
     mean_accepted_length: float | None
     acceptance_by_position: list[float | None]
-    draft_odds: DraftOdds
+    draft_odds: DraftAcceptanceRates
     # Only from a server's `/metrics`.
     num_drafts: int
     # Only from the real engine. The cost of a draft is a share of a decode step's.

@@ -171,7 +171,7 @@ def _max_model_len(backend: Backend, settings: Settings) -> int | None:
     """Returns the longest request that the deployment takes. A disaggregated request must fit both sides."""
     if not isinstance(backend, SimBackend):
         return backend.limits.get("max_model_len")
-    lengths = [pool.pricing.config.max_model_len for pool in backend.pools]
+    lengths = [pool.resolved_replica.config.max_model_len for pool in backend.pools]
     if settings.prefill_replicas:
         return min(lengths)
     return max(lengths)
@@ -231,8 +231,8 @@ def _settings_to_repeat(settings: Settings, rate: float | None, requests: int) -
 
 
 def _profile_json(backend: Backend) -> Json | None:
-    if isinstance(backend, SimBackend) and backend.pricing.profile:
-        return backend.pricing.profile.model_dump(mode="json")
+    if isinstance(backend, SimBackend) and backend.resolved_replica.profile:
+        return backend.resolved_replica.profile.model_dump(mode="json")
     return None
 
 

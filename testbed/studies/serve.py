@@ -9,7 +9,7 @@ from typing import Any
 
 from testbed.config.pools import real_pools_of
 from testbed.config.settings import Settings, refuse_changed, settings_where
-from testbed.cost.pricing import price, with_profile_defaults
+from testbed.cost.resolved_replica import resolve_replica, with_profile_defaults
 from testbed.errors import InputError
 from testbed.models.catalog import hub_id
 from testbed.policy.dispatch import seed_for
@@ -109,7 +109,7 @@ def _announce(settings: Settings, model_name: str, replicas: int, device: str, u
 
 
 def _simulated_vocab_size(settings: Settings) -> int:
-    deployment = price(settings, None, PolicySpecs.of(settings).chunk_by_default).deployment
+    deployment = resolve_replica(settings, None, PolicySpecs.of(settings).chunk_by_default).deployment
     if deployment is None:
         return _UNKNOWN_VOCAB_SIZE
     return deployment.model.vocab_size

@@ -14,7 +14,7 @@ from testbed.config.grid import GridPoint
 from testbed.config.groups.load import DEFAULT_NUM_PROMPTS, MAX_REQUESTS
 from testbed.config.settings import Settings, refuse_changed
 from testbed.config.units import NS_PER_S, delay_ns
-from testbed.cost.pricing import with_profile_defaults
+from testbed.cost.resolved_replica import with_profile_defaults
 from testbed.errors import InputError
 from testbed.results.metrics.repeats import over_repeats
 from testbed.results.run import Run

@@ -3,7 +3,7 @@
 import json
 import shlex
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,12 +19,13 @@ from testbed.config.settings import Settings, parse_settings
 from testbed.config.units import GIB
 from testbed.cost.memory import plan_memory
 from testbed.errors import InputError
+from testbed.policy.plugins.registry import Policies
 from testbed.studies.backends.simulated import SimBackend
 from tests.helpers import ROOT
 
 
-def pricing(**values):
-    return SimBackend(parse_settings("sim", values)).pricing
+def resolved_replica(**values):
+    return SimBackend(parse_settings("sim", values)).resolved_replica
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def pricing(**values):
     ],
 )
 def test_a_release_has_its_own_defaults(version, block_size, utilization, is_async, b200_budget):
-    priced = pricing(engine_version=version, gpu="b200")
+    priced = resolved_replica(engine_version=version, gpu="b200")
     config = priced.config
     found = (config.block_size, priced.gpu_memory_utilization, config.async_scheduling, config.max_num_batched_tokens)
     assert found == (block_size, utilization, is_async, b200_budget)
@@ -47,7 +48,7 @@ def test_a_release_has_its_own_defaults(version, block_size, utilization, is_asy
 @pytest.mark.parametrize("version", ["0.6.3", "0.37", "latest", "1"])
 def test_an_unknown_release_is_refused(version):
     with pytest.raises(InputError, match="--engine-version"):
-        pricing(engine_version=version)
+        resolved_replica(engine_version=version)
 
 
 def test_a_measurement_has_the_release_of_its_day():
@@ -58,7 +59,7 @@ def test_a_measurement_has_the_release_of_its_day():
 @pytest.mark.parametrize("seqs", [64, 1024])
 @pytest.mark.parametrize("share", [0.9, 0.99, 1.0])
 def test_the_pool_is_what_is_free_after_warm_up(share, seqs):
-    memory = plan_memory(pricing(gpu_memory_utilization=share).deployment, 8192, seqs)
+    memory = plan_memory(resolved_replica(gpu_memory_utilization=share).deployment, 8192, seqs)
     total, peak = 79.2 * GIB, memory.activations
     resident = memory.weights + memory.cuda_context + memory.cuda_graphs
     pool = min(share * total - resident, total - resident - max(GIB, 0.75 * peak)) - peak
@@ -67,7 +68,7 @@ def test_the_pool_is_what_is_free_after_warm_up(share, seqs):
 
 def test_a_release_that_estimates_its_pool_needs_room_for_the_cuda_context():
     with pytest.raises(InputError, match="does not start"):
-        pricing(engine_version="0.32", gpu_memory_utilization=1)
+        resolved_replica(engine_version="0.32", gpu_memory_utilization=1)
 
 
 @pytest.mark.parametrize(("gpu", "gib"), [("h100", 79.2), ("h200", 139.8), ("l40s", 44.4), ("b200", 178.35)])
@@ -135,5 +136,10 @@ def test_another_engine_is_one_more_module(monkeypatch):
 
 def test_a_profile_names_only_settings_that_exist():
     profile = load_profile()
-    named = {*profile.renamed_flags, *profile.missing_flags, *profile.set_up_apart, *profile.fixed_policies}
+    named = {*profile.renamed_flags, *profile.missing_flags, *profile.external_settings, *profile.fixed_policies}
     assert named.union(profile.translators, profile.result_keys) <= Settings.model_fields.keys()
+
+
+def test_a_profile_says_for_each_policy_of_a_scheduler_whether_the_engine_has_it():
+    profile = load_profile()
+    assert {kind.name for kind in fields(Policies)} <= {*profile.renamed_flags, *profile.missing_flags}

@@ -13,7 +13,7 @@ import pytest
 import testbed
 from testbed.config.settings import Settings
 from testbed.cost.constants import Constants, shipped_constants
-from testbed.cost.pricing import price
+from testbed.cost.resolved_replica import resolve_replica
 from testbed.cost.roofline import Roofline
 from testbed.policy.core.output import Chunk, SchedulerOutput
 from testbed.policy.request import Request
@@ -74,10 +74,10 @@ KERNELS = [
 @pytest.mark.parametrize(("operator", "model", "settings", "step", "measured_us"), KERNELS)
 def test_an_operator_takes_as_long_as_its_measured_kernels(tmp_path, operator, model, settings, step, measured_us):
     (tmp_path / "config.json").write_text(json.dumps(model))
-    pricing = price(Settings(**{"model": str(tmp_path), "gpu": "h100", **settings}), None, True)
+    resolved_replica = resolve_replica(Settings(**{"model": str(tmp_path), "gpu": "h100", **settings}), None, True)
 
     def ratio(constants):
-        breakdown = Roofline(pricing.deployment, pricing.config, constants).breakdown(step)
+        breakdown = Roofline(resolved_replica.deployment, resolved_replica.config, constants).breakdown(step)
         times_ns = {part.name: part.time_ns for part in breakdown}
         return times_ns[operator] / (1e3 * LAYERS * sum(measured_us))
 

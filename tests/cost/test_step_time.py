@@ -9,7 +9,7 @@ from testbed.config.settings import Settings
 from testbed.cost.formats import weight_format
 from testbed.cost.gpus import GPUS
 from testbed.cost.kernels import Kernels, expert_load, interpolate
-from testbed.cost.pricing import price
+from testbed.cost.resolved_replica import resolve_replica
 from testbed.cost.weights import weight_bytes
 from testbed.policy.core.output import Chunk, DecodeSpan, SchedulerOutput
 from testbed.policy.request import Request
@@ -26,7 +26,7 @@ DEPLOYMENTS = [
 
 
 def priced(**settings):
-    return price(Settings(**settings), None, True)
+    return resolve_replica(Settings(**settings), None, True)
 
 
 def step(decodes=0, context=0, prompt=0, cached=0, samples=True, window=0):
@@ -37,40 +37,43 @@ def step(decodes=0, context=0, prompt=0, cached=0, samples=True, window=0):
     return plan
 
 
-def parts(pricing, plan):
-    return {part.name: part.time_ns for part in pricing.cost.breakdown(plan)}
+def parts(resolved_replica, plan):
+    return {part.name: part.time_ns for part in resolved_replica.cost.breakdown(plan)}
 
 
 @pytest.mark.parametrize("settings", DEPLOYMENTS)
 @pytest.mark.parametrize(("decodes", "context"), [(1, 5), (7, 3000), (600, 200)])
 def test_a_ramp_is_its_steps_to_the_nanosecond(settings, decodes, context):
-    pricing = priced(**settings)
-    window = pricing.config.kv_groups.window
+    resolved_replica = priced(**settings)
+    window = resolved_replica.config.kv_groups.window
     first = step(decodes, context, window=window)
-    duration_ns, growth_ns, steps = pricing.cost.decode_ramp(
+    duration_ns, growth_ns, steps = resolved_replica.cost.decode_ramp(
         DecodeSpan(1, decodes, first.decode_context, first.below_window)
     )
     for later in (0, 1, min(steps - 1, 100 if window else 100_000)):
-        assert pricing.cost.step_ns(step(decodes, context + later, window=window)) == duration_ns + later * growth_ns
+        assert (
+            resolved_replica.cost.step_ns(step(decodes, context + later, window=window))
+            == duration_ns + later * growth_ns
+        )
 
 
 @pytest.mark.parametrize("settings", DEPLOYMENTS)
 def test_the_parts_add_up_to_the_step(settings):
-    pricing = priced(**settings)
+    resolved_replica = priced(**settings)
     for plan in (step(1, 200), step(prompt=40), step(30, 900, prompt=2000, cached=500)):
-        assert sum(parts(pricing, plan).values()) == pytest.approx(pricing.cost.step_ns(plan), abs=5)
+        assert sum(parts(resolved_replica, plan).values()) == pytest.approx(resolved_replica.cost.step_ns(plan), abs=5)
 
 
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("quantization", ["none", "fp8", "fp8_block", "int8", "w4a16", "nvfp4", "mxfp4"])
 def test_no_step_beats_the_datasheet_nor_is_far_from_it(gpu, quantization):
-    pricing = priced(gpu=gpu, quantization=quantization)
-    deployment = pricing.deployment
+    resolved_replica = priced(gpu=gpu, quantization=quantization)
+    deployment = resolved_replica.deployment
     embedding_bytes = 2 * deployment.model.vocab_size * deployment.model.hidden_size
     read_ns = (weight_bytes(deployment, 0) - embedding_bytes) / deployment.gpu.bandwidth_gb_s
-    assert 1 < pricing.cost.step_ns(step(1, 16)) / read_ns < 6
+    assert 1 < resolved_replica.cost.step_ns(step(1, 16)) / read_ns < 6
     arithmetic_ns = 2 * 6.98e9 * 2048 / (deployment.dense_format.peak_tflops * 1e3)
-    assert 1 < pricing.cost.step_ns(step(prompt=2048)) / arithmetic_ns < 6
+    assert 1 < resolved_replica.cost.step_ns(step(prompt=2048)) / arithmetic_ns < 6
 
 
 @pytest.mark.parametrize(("gpu", "dtype", "form"), [("h100_sxm", "bfloat16", "none"), ("b200_sxm", "fp8", "fp8")])
@@ -85,9 +88,9 @@ def test_products_follow_the_measured_kernels(gpu, dtype, form):
 
 
 def test_the_lm_head_is_paid_only_for_sampled_positions():
-    pricing = priced()
-    assert "LM head" not in parts(pricing, step(prompt=2048, samples=False))
-    assert parts(pricing, step(prompt=2048))["LM head"] == parts(pricing, step(1, 10))["LM head"]
+    resolved_replica = priced()
+    assert "LM head" not in parts(resolved_replica, step(prompt=2048, samples=False))
+    assert parts(resolved_replica, step(prompt=2048))["LM head"] == parts(resolved_replica, step(1, 10))["LM head"]
 
 
 def test_a_chunk_pays_for_the_context_before_it_unless_a_window_hides_it():

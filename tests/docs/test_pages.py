@@ -33,7 +33,7 @@ CUT_SHORT = {
     "^serve": "testbed.studies.serve.listen",
     "^dashboard": "testbed.dashboards.server.serve",
     "--launch": "testbed.studies.tuning.tuner.Tuner.run",
-    "^calibrate": "testbed.studies.calibration.server_survey.Survey.run",
+    "^calibrate": "testbed.studies.calibration.server_survey.ServerCalibration.run",
     "^real .*--prefill-replicas": "testbed.studies.backends.real_fleet.RealFleetBackend",
 }
 

@@ -29,11 +29,11 @@ def value_of(flag, line):
 
 
 def assert_same_engine(pool, vllm):
-    config, deployment = pool.pricing.config, pool.pricing.deployment
+    config, deployment = pool.resolved_replica.config, pool.resolved_replica.deployment
     assert [getattr(config, name) for name in SAME_IN_VLLM] == [vllm[name] for name in SAME_IN_VLLM]
     assert min(config.max_num_seqs, config.max_num_batched_tokens) == vllm["max_num_seqs"]
     assert config.async_scheduling == vllm["async_scheduling"]
-    assert pool.pricing.gpu_memory_utilization == vllm["gpu_memory_utilization"]
+    assert pool.resolved_replica.gpu_memory_utilization == vllm["gpu_memory_utilization"]
     assert deployment.engine_profile.measures_pool(pool.settings) == vllm["measures_pool"]
 
 
@@ -42,8 +42,8 @@ def test_the_defaults_are_those_of_a_bare_vllm_serve(bare):
     (pool,) = SimBackend(parse_settings("sim", {"gpu": bare["gpu"]})).pools
     assert bare["vllm"]["version"].startswith(pool.settings.engine_version)
     assert_same_engine(pool, bare["vllm"])
-    config = pool.pricing.config
-    graphs = pool.pricing.deployment.graph_sizes(config.max_num_batched_tokens, config.max_num_seqs)
+    config = pool.resolved_replica.config
+    graphs = pool.resolved_replica.deployment.graph_sizes(config.max_num_batched_tokens, config.max_num_seqs)
     assert graphs[-1] == bare["vllm"]["largest_graph"]
 
 
@@ -60,9 +60,9 @@ def test_vllm_takes_the_lines_for_the_deployment_that_was_simulated(recorded):
     for index, line in enumerate(recorded["lines"]):
         pool = pools[index // lines_per_pool]
         assert_same_engine(pool, line["vllm"])
-        assert line["vllm"]["max_model_len"] <= pool.pricing.config.max_model_len
-        if pool.pricing.deployment.model.experts:
-            assert line["vllm"]["gpus"] == pool.gpus_per_replica * pool.pricing.lockstep
+        assert line["vllm"]["max_model_len"] <= pool.resolved_replica.config.max_model_len
+        if pool.resolved_replica.deployment.model.experts:
+            assert line["vllm"]["gpus"] == pool.gpus_per_replica * pool.resolved_replica.lockstep
 
 
 def checkpoint(folder, config):

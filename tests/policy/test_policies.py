@@ -1,3 +1,5 @@
+from dataclasses import fields
+
 import pytest
 
 from testbed.config.settings import settings_where
@@ -87,3 +89,7 @@ def test_salts_keep_equal_prompts_apart(keys):
 
 def test_every_kind_of_policy_has_a_setting_and_every_policy_setting_a_kind():
     assert set(settings_where(lambda flag: flag.is_policy)) == set(KINDS)
+
+
+def test_every_kind_of_policy_is_built_by_a_scheduler_or_by_the_fleet():
+    assert {kind.name for kind in fields(Policies)} | {"router"} == set(KINDS)

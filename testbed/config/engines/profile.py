@@ -87,7 +87,7 @@ class EngineProfile:
     # Settings that `testbed serve` has a flag for, and it has none.
     missing_flags: tuple[str, ...]
     # Settings that something beside the server's command provides.
-    set_up_apart: tuple[str, ...]
+    external_settings: tuple[str, ...]
     # By setting, where it takes the value in another form.
     translators: Mapping[str, Translator]
     # Its `--quantization` for each of our formats that it can make from a 16-bit checkpoint.

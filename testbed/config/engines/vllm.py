@@ -34,7 +34,7 @@ def profile(release: str | None = None) -> EngineProfile:
             *("gpu", "device", "gpus_per_node", "network_gb_s"),
             *("preemption", "chunking", "eviction", "preemption_mode", "swap_space"),
         ),
-        set_up_apart=("kv_tier", "autoscale", "max_queue", "rate_limit"),
+        external_settings=("kv_tier", "autoscale", "max_queue", "rate_limit"),
         translators=TRANSLATORS,
         load_time_quantizations=_load_time_quantizations(version),
         lora_ranks=(8, 16, 32, 64, 128, 256, 320, 512),

@@ -75,7 +75,7 @@ def _left_out(settings: Settings) -> list[str]:
     """Returns a note for each setting of the cluster that no `vllm serve` line holds."""
     notes = [
         f"The line leaves out {flag_name(name)}, which is set up apart."
-        for name in filter(settings.changed, engine_profile(settings).set_up_apart)
+        for name in filter(settings.changed, engine_profile(settings).external_settings)
     ]
     if settings.changed("kv_transfer"):
         notes.append(f"vLLM's NIXL connector has no --kv-transfer {settings.kv_transfer}, so it will do otherwise.")

@@ -7,7 +7,7 @@ from testbed.config.engines.registry import load_profile
 from testbed.config.engines.vllm_releases import nearest_version, version_on
 from testbed.config.settings import Settings, flag_name, settings_where
 from testbed.config.tables import plain_name
-from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE
+from testbed.cost.resolved_replica import FIXED_BY_DEVICE_PROFILE
 from testbed.errors import InputError
 from testbed.interop.importers.bench_results import BenchResult
 from testbed.interop.importers.measured_speculation import require_speculative_config, with_measured_drafts

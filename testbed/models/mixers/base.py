@@ -26,6 +26,8 @@ class Mixer(ABC):
     Fields are the sizes of the whole layer. A method that takes `tp`, the tensor-parallel size, gives one GPU's share.
     """
 
+    # What messages call this kind.
+    label: ClassVar[str] = "another kind of attention"
     # The values in a config's `layer_types` that this kind accounts for.
     layer_types: ClassVar[tuple[str, ...]] = ()
 

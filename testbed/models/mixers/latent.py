@@ -14,6 +14,8 @@ from testbed.models.projection import Projection
 class LatentAttention(Mixer):
     """Attention whose cache holds one vector a token, which all heads share and every GPU has whole."""
 
+    label = "latent attention"
+
     # 0 where queries are projected directly.
     q_lora_rank: int
     kv_lora_rank: int

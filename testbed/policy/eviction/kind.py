@@ -6,7 +6,7 @@ from testbed.policy.eviction.base import CachedRun, EvictionPolicy, RankedEvicti
 from testbed.policy.eviction.lfu import LeastFrequentlyUsed
 from testbed.policy.eviction.lru import LeastRecentlyUsed
 from testbed.policy.eviction.oracle import FarthestNextUse
-from testbed.policy.eviction.proven import ProvenStayLonger
+from testbed.policy.eviction.proven import ReuseAwareLru
 from testbed.policy.eviction.s3_fifo import S3Fifo
 from testbed.policy.plugins.policy_kind import InvalidAnswerError, PolicyKind, whole_number
 
@@ -42,7 +42,7 @@ KIND = PolicyKind(
         "lru": LeastRecentlyUsed,
         "lfu": LeastFrequentlyUsed,
         "s3-fifo": S3Fifo,
-        "proven": ProvenStayLonger,
+        "proven": ReuseAwareLru,
         "oracle": FarthestNextUse,
     },
     checker=EvictionChecker,

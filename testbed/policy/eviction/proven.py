@@ -10,7 +10,7 @@ from testbed.policy.eviction.base import CachedRun, RankedEviction
 from testbed.policy.eviction.block_queue import BlockQueue
 
 
-class ProvenStayLonger(RankedEviction):
+class ReuseAwareLru(RankedEviction):
     """As `lru`, but blocks that were hit, or computed again after their eviction, stay `stay` pools of releases longer.
 
     A conversation that has come back once is likelier to come back again, but often after LRU would have dropped it.

@@ -37,7 +37,7 @@ _MAX_LAG_IF_GROWING = 0.01
 _MIN_PACE = 0.25
 
 
-class Judgement(NamedTuple):
+class SloMargins(NamedTuple):
     """How far a run is from each of its limits."""
 
     # For each SLO the logarithm of its statistic over its limit, and a like figure for keeping up. Above 0 it fails.
@@ -68,7 +68,7 @@ def admission_lag(requests: Table) -> float:
     return float((requests["admitted_ns"].max() - due_ns.max()) / max(1, np.ptp(due_ns)))
 
 
-def judge_run(summary: RunSummary, rate: float, factors: Mapping[str, float]) -> Judgement:
+def judge_run(summary: RunSummary, rate: float, factors: Mapping[str, float]) -> SloMargins:
     """Measures how far a run is from each limit. `factors` scale a metric's statistics, or under "" all others."""
     pressures = {}
     unclear = False
@@ -96,7 +96,7 @@ def judge_run(summary: RunSummary, rate: float, factors: Mapping[str, float]) ->
     if summary["backend"] == "real" and rate and summary["duration"]:
         # Otherwise a run so short that it meets the SLOs when sent at once would hold at any rate.
         pressures[KEEPING_UP] = max(pressures[KEEPING_UP], _pace_pressure(summary, rate))
-    return Judgement(pressures, clearly_missed or not unclear)
+    return SloMargins(pressures, clearly_missed or not unclear)
 
 
 def holds(summary: RunSummary) -> bool | None:

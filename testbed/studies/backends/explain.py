@@ -20,16 +20,16 @@ class Explainer:
 
     def __init__(self, backend: SimBackend) -> None:
         """Raises `InputError` for a deployment that cannot be explained."""
-        pricing = backend.pricing
-        if len(backend.pools) > 1 or pricing.config.draft_tokens or pricing.config.max_loras:
+        resolved_replica = backend.resolved_replica
+        if len(backend.pools) > 1 or resolved_replica.config.draft_tokens or resolved_replica.config.max_loras:
             raise InputError(
                 "--explain describes one kind of replica, with no drafts or adapters. Simulate that alone."
             )
-        if pricing.deployment is None or not isinstance(pricing.cost, Roofline):
+        if resolved_replica.deployment is None or not isinstance(resolved_replica.cost, Roofline):
             raise InputError("--explain needs the GPU cost model, which --step-time and device profiles replace.")
-        self._deployment = pricing.deployment
-        self._cost = pricing.cost
-        self._config = pricing.config
+        self._deployment = resolved_replica.deployment
+        self._cost = resolved_replica.cost
+        self._config = resolved_replica.config
 
     def explain(self, steps: Table) -> Explanation:
         """Returns the use of memory, the average step that has prompt tokens, and the average other step."""

@@ -11,8 +11,8 @@ from testbed.config.settings import Settings, refuse_changed
 from testbed.config.units import GIB, NS_PER_MS, NS_PER_S
 from testbed.cost.overheads import with_overheads
 from testbed.cost.prices import hourly_price
-from testbed.cost.pricing import Pricing, price
 from testbed.cost.profile import Profile
+from testbed.cost.resolved_replica import ResolvedReplica, resolve_replica
 from testbed.cost.work import Work
 from testbed.errors import InputError
 from testbed.json_types import Json
@@ -29,9 +29,9 @@ from testbed.results.run_summary import SimFigures
 from testbed.sim.cluster import Cluster, is_elastic
 from testbed.sim.drafts import Drafting
 from testbed.sim.fleet import FleetSpec
+from testbed.sim.kv_links import Side, kv_links_of
 from testbed.sim.outages import planned_crashes
 from testbed.sim.replica_spec import ReplicaSpec
-from testbed.sim.wiring import Side, wiring_of
 from testbed.studies.backends.base import BackendResult, Progress
 from testbed.workload.client import Client
 
@@ -40,55 +40,55 @@ _COUNTED = ("swapped_tokens", "tier_tokens", "replica_failures")
 
 
 @dataclass(frozen=True)
-class PricedPool:
+class SimPool:
     """One kind of replica, with its policies and its cost model."""
 
     role: Role
     settings: Settings
     choices: PolicySpecs
-    pricing: Pricing
+    resolved_replica: ResolvedReplica
     drafting: Drafting
 
     @classmethod
-    def of(cls, pool: Pool, profile: Profile | None) -> "PricedPool":
+    def of(cls, pool: Pool, profile: Profile | None) -> "SimPool":
         """Raises `InputError`, which names the flag that the pool came from."""
         try:
             choices = PolicySpecs.of(pool.settings)
             drafting = Drafting.of(pool.settings)
-            pricing = price(pool.settings, profile, choices.chunk_by_default, drafting.proposer)
-            return cls(pool.role, pool.settings, choices, pricing, drafting)
+            resolved_replica = resolve_replica(pool.settings, profile, choices.chunk_by_default, drafting.proposer)
+            return cls(pool.role, pool.settings, choices, resolved_replica, drafting)
         except InputError as error:
             raise InputError(f"{pool.flag}: {error}" if pool.flag else str(error)) from None
 
     @property
     def gpus(self) -> int:
-        return int(self.pricing.hardware["count"])
+        return int(self.resolved_replica.hardware["count"])
 
     @property
     def gpus_per_replica(self) -> int:
         return self.gpus // self.settings.replicas
 
     def policy_context(self, seed: int, limits: Limits, future: OracleTrace | None) -> PolicyContext:
-        config = self.pricing.config
-        predictor = Predictor(self.pricing.cost.step_ns, config.kv_groups.window)
+        config = self.resolved_replica.config
+        predictor = Predictor(self.resolved_replica.cost.step_ns, config.kv_groups.window)
         return PolicyContext(config, predictor, seed, limits, future)
 
     def new_tier(self) -> PrefixStore:
         """Returns an empty second KV tier of `--kv-tier-gib`."""
-        block_size = self.pricing.config.block_size
-        block_bytes = block_size * self.pricing.kv_bytes(1)
+        block_size = self.resolved_replica.config.block_size
+        block_bytes = block_size * self.resolved_replica.kv_bytes(1)
         return PrefixStore(int(self.settings.kv_tier_gib * GIB // block_bytes), block_size)
 
     def as_json(self, replica_ids: list[int]) -> Json:
         """Describes the pool for `run.json`."""
         work = None
-        if self.pricing.deployment and not self.settings.step_time:
-            work = asdict(Work.of(self.pricing.deployment))
+        if self.resolved_replica.deployment and not self.settings.step_time:
+            work = asdict(Work.of(self.resolved_replica.deployment))
         return {
             "role": self.role,
             "replicas": self.settings.replicas,
-            **self.pricing.hardware,
-            "engine": asdict(self.pricing.config),
+            **self.resolved_replica.hardware,
+            "engine": asdict(self.resolved_replica.config),
             "policies": {kind: policy.as_json() for kind, policy in self.choices.items()},
             "work": work,
             "replica_ids": replica_ids,
@@ -105,22 +105,22 @@ class SimBackend:
         if settings.backend == "sim":
             refuse_changed(settings, ["prompt_text"], "the simulator, which sees no tokens")
         self._settings = settings
-        self.pools = pools = [PricedPool.of(pool, profile) for pool in pools_of(settings)]
+        self.pools = pools = [SimPool.of(pool, profile) for pool in pools_of(settings)]
         decoding_pool = next(pool for pool in pools if pool.role != "prefill")
-        self.pricing = decoding_pool.pricing
+        self.resolved_replica = decoding_pool.resolved_replica
         self.choices = decoding_pool.choices
-        self.config = self.pricing.config
+        self.config = self.resolved_replica.config
         self.limits = asdict(self.config)
-        self.kv_bytes_per_token = self.pricing.kv_bytes_per_token
-        devices = dict.fromkeys(pool.pricing.hardware["device"] for pool in pools)
+        self.kv_bytes_per_token = self.resolved_replica.kv_bytes_per_token
+        devices = dict.fromkeys(pool.resolved_replica.hardware["device"] for pool in pools)
         self.hardware: Json = {"device": " and ".join(devices), "count": sum(pool.gpus for pool in pools)}
-        self.warnings = list(dict.fromkeys(warning for pool in pools for warning in pool.pricing.warnings))
+        self.warnings = list(dict.fromkeys(warning for pool in pools for warning in pool.resolved_replica.warnings))
 
         # For each pool, the price of a GPU for an hour.
         self._gpu_prices: list[float | None] = []
         self._is_price_assumed = False
         for pool in pools:
-            gpu = pool.pricing.deployment.gpu if pool.pricing.deployment else None
+            gpu = pool.resolved_replica.deployment.gpu if pool.resolved_replica.deployment else None
             usd, is_assumed = hourly_price(pool.settings, gpu, set(devices))
             self._gpu_prices.append(usd)
             self._is_price_assumed |= is_assumed
@@ -150,11 +150,11 @@ class SimBackend:
 
         if settings.prefill_replicas:
             fleets = [fleet_spec(index, [spec]) for index, spec in enumerate(specs)]
-            wiring = wiring_of(settings, *(Side(pool.settings, pool.pricing) for pool in pools))
+            kv_links = kv_links_of(settings, *(Side(pool.settings, pool.resolved_replica) for pool in pools))
         else:
             fleets = [fleet_spec(0, specs)]
-            wiring = None
-        cluster = Cluster(client, settings, fleets, wiring=wiring, future=future, skip=skip, progress=progress)
+            kv_links = None
+        cluster = Cluster(client, settings, fleets, kv_links=kv_links, future=future, skip=skip, progress=progress)
         logs = cluster.run()
         return self._result(cluster, logs, specs)
 
@@ -167,7 +167,7 @@ class SimBackend:
         tally = cluster.context.tally
         figures: Json = {name: tally[name] for name in _COUNTED}
         figures |= self._bill(periods, pool_of_replica)
-        figures |= draft_figures(tally, max(pool.pricing.config.draft_tokens for pool in self.pools))
+        figures |= draft_figures(tally, max(pool.resolved_replica.config.draft_tokens for pool in self.pools))
         if links := cluster.links:
             transfer_ns = links.mean_transfer_ns
             figures["mean_kv_transfer_ms"] = None if transfer_ns is None else transfer_ns / NS_PER_MS
@@ -202,10 +202,10 @@ class SimBackend:
         return sum(hours * usd for hours, usd in zip(gpu_hours_by_pool, prices, strict=True))
 
 
-def _check_cluster(settings: Settings, pools: list[PricedPool]) -> None:
+def _check_cluster(settings: Settings, pools: list[SimPool]) -> None:
     """Raises `InputError` for failures, scaling or a KV tier that these pools cannot have."""
     planned_crashes(settings, sum(pool.settings.replicas for pool in pools))
-    shares_experts = any(pool.pricing.lockstep > 1 for pool in pools)
+    shares_experts = any(pool.resolved_replica.lockstep > 1 for pool in pools)
     if shares_experts and is_elastic(settings, [pool.settings for pool in pools]):
         raise InputError("Replicas that share experts cannot fail or scale one by one. Lower --expert-parallel-size.")
     for pool in pools:
@@ -215,18 +215,18 @@ def _check_cluster(settings: Settings, pools: list[PricedPool]) -> None:
 
 
 def _replica_spec(
-    pool: PricedPool, context: Callable[[int], PolicyContext], seed: int, shared_tier: PrefixStore | None
+    pool: SimPool, context: Callable[[int], PolicyContext], seed: int, shared_tier: PrefixStore | None
 ) -> ReplicaSpec:
     """Returns what a pool's replicas are made from. `context` gives the policies' context for a seed."""
     settings = pool.settings
-    pricing = pool.pricing
+    resolved_replica = pool.resolved_replica
     return ReplicaSpec(
-        pricing.config,
-        with_overheads(pricing, settings, pool.drafting.cost),
+        resolved_replica.config,
+        with_overheads(resolved_replica, settings, pool.drafting.cost),
         lambda replica: pool.choices.for_engine(context(seed_for(seed, replica))),
         replicas=settings.replicas,
-        lockstep=pricing.lockstep,
-        device=pricing.hardware["device"],
+        lockstep=resolved_replica.lockstep,
+        device=resolved_replica.hardware["device"],
         drafting=pool.drafting,
         tier=pool.new_tier if settings.kv_tier == "host" else lambda: shared_tier,
     )

@@ -5,12 +5,13 @@ from typing import Final, NamedTuple
 from testbed.config.settings import Settings
 from testbed.cost.constants import shipped_fit
 from testbed.cost.deployment import Deployment
-from testbed.cost.pricing import Pricing
 from testbed.cost.profile import ConstantsProfile, DeviceProfile, Profile
+from testbed.cost.resolved_replica import ResolvedReplica
 from testbed.cost.step_cost import FixedStep
+from testbed.models.mixers.standard import StandardAttention
 from testbed.results.records import Records
 from testbed.results.run_summary import ErrorBand, RunSummary
-from testbed.studies.backends.simulated import PricedPool, SimBackend
+from testbed.studies.backends.simulated import SimBackend, SimPool
 
 BAND_KEYS: Final = ("mean_ttft_ms", "mean_tpot_ms")
 # A profile needs this many held-out runs to give a band.
@@ -41,7 +42,7 @@ class _Band(NamedTuple):
 
 def assess(backend: SimBackend, settings: Settings, records: Records, summary: RunSummary) -> Assessment:
     """Finds a run's error band, which is for means alone, and what about the run is unvalidated."""
-    modelled_pools = [pool for pool in backend.pools if not isinstance(pool.pricing.cost, FixedStep)]
+    modelled_pools = [pool for pool in backend.pools if not isinstance(pool.resolved_replica.cost, FixedStep)]
     if not modelled_pools:
         return Assessment(None, [], [])
 
@@ -50,7 +51,7 @@ def assess(backend: SimBackend, settings: Settings, records: Records, summary: R
         band = _Band(0, {})
         unvalidated_latencies = f"all latencies, since no measured run has {' or '.join(mechanisms)}"
     else:
-        band = _band(backend.pricing, records)
+        band = _band(backend.resolved_replica, records)
         unvalidated_latencies = "percentiles and ITL" if band.factors else "all latencies"
 
     warnings = []
@@ -67,11 +68,11 @@ def assess(backend: SimBackend, settings: Settings, records: Records, summary: R
     return Assessment(_error_band(band, summary), unvalidated, warnings)
 
 
-def deployment_band(pricing: Pricing) -> dict[str, list[float]] | None:
+def deployment_band(resolved_replica: ResolvedReplica) -> dict[str, list[float]] | None:
     """Returns the band's factors for a deployment, whatever its load, or None unless both means have some."""
-    if isinstance(pricing.cost, FixedStep):
+    if isinstance(resolved_replica.cost, FixedStep):
         return None
-    factors = _band(pricing, None).factors
+    factors = _band(resolved_replica, None).factors
     if len(factors) < len(BAND_KEYS):
         return None
     return factors
@@ -89,10 +90,10 @@ def _error_band(band: _Band, summary: RunSummary) -> ErrorBand | None:
     return error_band
 
 
-def _band(pricing: Pricing, records: Records | None) -> _Band:
+def _band(resolved_replica: ResolvedReplica, records: Records | None) -> _Band:
     """Returns the band of the user's profile, or the shipped one where that says nothing."""
-    profile = pricing.profile
-    if profile is None or _is_new_to_constants(pricing, records):
+    profile = resolved_replica.profile
+    if profile is None or _is_new_to_constants(resolved_replica, records):
         shipped = shipped_fit()["band"]
         return _Band(shipped["coverage"], {key: shipped[key] for key in BAND_KEYS})
     factors = {}
@@ -104,12 +105,12 @@ def _band(pricing: Pricing, records: Records | None) -> _Band:
     return _Band(0.9, factors)
 
 
-def _is_new_to_constants(pricing: Pricing, records: Records | None) -> bool:
+def _is_new_to_constants(resolved_replica: ResolvedReplica, records: Records | None) -> bool:
     """Whether the profile is one of refitted constants, and the deployment or the load is not what it was fitted to."""
-    profile = pricing.profile
+    profile = resolved_replica.profile
     if not isinstance(profile, ConstantsProfile):
         return False
-    if pricing.deployment is None or pricing.deployment.description not in profile.deployments:
+    if resolved_replica.deployment is None or resolved_replica.deployment.description not in profile.deployments:
         return True
     return records is None or bool(_outside_profile(profile, records))
 
@@ -135,14 +136,14 @@ def _unmeasured_mechanisms(settings: Settings, summary: RunSummary) -> list[str]
     return [name for name, used in mechanisms.items() if used]
 
 
-def _outside_range(pool: PricedPool, records: Records) -> list[str]:
+def _outside_range(pool: SimPool, records: Records) -> list[str]:
     """Names the ways in which a pool's run is outside what its costs were fitted to."""
-    pricing = pool.pricing
-    if isinstance(pricing.profile, DeviceProfile):
-        return _outside_profile(pricing.profile, records)
-    if pricing.deployment is None:
+    resolved_replica = pool.resolved_replica
+    if isinstance(resolved_replica.profile, DeviceProfile):
+        return _outside_profile(resolved_replica.profile, records)
+    if resolved_replica.deployment is None:
         return []
-    return _outside_measured_runs(pricing.deployment, pricing, pool.settings, records)
+    return _outside_measured_runs(resolved_replica.deployment, resolved_replica, pool.settings, records)
 
 
 def _outside_profile(profile: Profile, records: Records) -> list[str]:
@@ -154,7 +155,9 @@ def _outside_profile(profile: Profile, records: Records) -> list[str]:
     return phrases
 
 
-def _outside_measured_runs(deployment: Deployment, pricing: Pricing, settings: Settings, records: Records) -> list[str]:
+def _outside_measured_runs(
+    deployment: Deployment, resolved_replica: ResolvedReplica, settings: Settings, records: Records
+) -> list[str]:
     """Names the ways in which a run differs from all the public runs that the shipped constants were fitted to."""
     measured = shipped_fit()["range"]
     model = deployment.model
@@ -166,18 +169,18 @@ def _outside_measured_runs(deployment: Deployment, pricing: Pricing, settings: S
     # This GPU's tables are of one dense model in 16 bits, and its other curves are the L40S's.
     uses_borrowed_curves = gpu.key == "rtx_4090" and (weights.name != "none" or model.experts is not None)
     conditions = {
-        "a deployment or load that --profile was not fitted to": _is_new_to_constants(pricing, records),
+        "a deployment or load that --profile was not fitted to": _is_new_to_constants(resolved_replica, records),
         f"quantised weights or experts on the {gpu.name}": uses_borrowed_curves,
         f"the {gpu.name}": gpu.borrows_curves or gpu.key not in measured["gpus"],
         f"{weights.name} weights": weights.name not in measured["formats"] or is_weight_only,
         "a model this small": model.num_layers * model.hidden_size < measured["least_layers_times_hidden"] / 2,
-        "latent attention": model.use_mla,
+        **{mixer.label: True for mixer in model.mixers if type(mixer) is not StandardAttention},
         "pipeline parallelism": deployment.pp > 1,
         "experts shared between replicas": deployment.lockstep > 1,
         "traffic between nodes": deployment.tp * deployment.pp * deployment.lockstep > settings.gpus_per_node,
         "tensor parallelism over PCIe": deployment.tp > 1 and gpu.interconnect_gb_s < 100,
         "running without CUDA graphs": settings.enforce_eager,
-        f"a token budget under {min_budget:,}": pricing.config.max_num_batched_tokens < min_budget,
+        f"a token budget under {min_budget:,}": resolved_replica.config.max_num_batched_tokens < min_budget,
         f"steps of over {max_budget:,} tokens": largest["tokens"] > max_budget,
         f"over {measured['sequences']:,} sequences at once": largest["sequences"] > measured["sequences"],
         f"contexts over {measured['context']:,} tokens": largest["context"] > measured["context"],

@@ -6,8 +6,8 @@ from pathlib import Path
 from testbed.config.settings import Settings, definitions, flag_name, settings_where
 from testbed.config.speculation import Speculation
 from testbed.cost.formats import FORMAT_SETTINGS
-from testbed.cost.pricing import FIXED_BY_DEVICE_PROFILE
 from testbed.cost.profile import DeviceProfile, Profile
+from testbed.cost.resolved_replica import FIXED_BY_DEVICE_PROFILE
 from testbed.errors import InputError
 from testbed.interop.importers.bench_measurements import bench_measurements
 from testbed.interop.importers.bench_results import read_bench_results
@@ -113,14 +113,14 @@ def _why_unusable(row: Measurement) -> str | None:
 def _from_server(settings: Settings, report: Reporter | None) -> tuple[Profile, list[str]]:
     from testbed.studies.backends.remote import RemoteBackend
     from testbed.studies.calibration.live_server import live_server_settings
-    from testbed.studies.calibration.server_survey import Survey
+    from testbed.studies.calibration.server_survey import ServerCalibration
 
     on_known_gpu = "gpu" in settings.model_fields_set
     if not on_known_gpu:
         _refuse(settings, FIXED_BY_DEVICE_PROFILE, "a server whose --gpu is not given")
     remote = RemoteBackend(settings)
     settings = live_server_settings(settings, remote.server)
-    survey = Survey(remote, settings, report)
+    survey = ServerCalibration(remote, settings, report)
     measurements = survey.run()
     profile: Profile
     if on_known_gpu:

@@ -52,7 +52,7 @@ class _Peak(NamedTuple):
     running: int
 
 
-class Survey:
+class ServerCalibration:
     """Measures a server on lone prompts, batches of decodes with short and long contexts, and Poisson loads."""
 
     def __init__(self, remote: RemoteBackend, settings: Settings, report: Reporter | None) -> None:

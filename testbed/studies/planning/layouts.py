@@ -8,7 +8,7 @@ from testbed.config.grid import SettingsGrid
 from testbed.config.settings import Settings, definitions, flag_name, parse_settings, settings_where
 from testbed.cost.formats import checkpoint_format
 from testbed.cost.gpus import GPUS, find_gpu
-from testbed.cost.pricing import with_profile_defaults
+from testbed.cost.resolved_replica import with_profile_defaults
 from testbed.errors import InputError
 from testbed.models.spec import find_model
 from testbed.policy.plugins.registry import PolicySpecs
@@ -88,7 +88,7 @@ def layouts(values: Mapping[str, Any], longest_request: int, warnings: list[str]
 
 def _is_fixed_hardware(settings: Settings) -> bool:
     """Whether step times come from something that knows of no other hardware."""
-    return bool(settings.step_time or (settings.profile and SimBackend(settings).pricing.deployment is None))
+    return bool(settings.step_time or (settings.profile and SimBackend(settings).resolved_replica.deployment is None))
 
 
 def _gpus_and_formats(settings: Settings) -> Iterator[Values]:
@@ -145,9 +145,9 @@ def _parallel_sizes(values: Values, settings: Settings) -> list[_ParallelSizes]:
 
 def _check_layout(layout: Values, max_model_len: int | None, longest_request: int) -> None:
     """Raises `InputError` if a layout is refused, or its KV pool cannot hold the longest request that is allowed."""
-    pricing = SimBackend(parse_settings("plan", layout)).pricing
-    if pricing.deployment is None:
+    resolved_replica = SimBackend(parse_settings("plan", layout)).resolved_replica
+    if resolved_replica.deployment is None:
         return
-    limit = max_model_len or pricing.deployment.model.max_len or longest_request
-    if pricing.config.max_model_len < min(longest_request, limit):
+    limit = max_model_len or resolved_replica.deployment.model.max_len or longest_request
+    if resolved_replica.config.max_model_len < min(longest_request, limit):
         raise InputError(f"The KV pool holds no request of {longest_request:,} tokens. Use a larger --gpu.")

@@ -55,7 +55,9 @@ def vllm_advice(settings: Settings, measured_engine: Mapping[str, Any] | None = 
     longest_request = _longest_request(settings)
     if measured_engine is None:
         pools = [
-            ResolvedPool(pool.role, pool.settings, asdict(pool.pricing.config), pool.pricing.deployment)
+            ResolvedPool(
+                pool.role, pool.settings, asdict(pool.resolved_replica.config), pool.resolved_replica.deployment
+            )
             for pool in SimBackend(settings).pools
         ]
     else:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from testbed.config.groups.load import MAX_REQUESTS
 from testbed.config.settings import canonical
-from testbed.cost.pricing import with_profile_defaults
+from testbed.cost.resolved_replica import with_profile_defaults
 from testbed.errors import InputError
 from testbed.results.metrics.window import MAX_LEFT_OUT, WARM_UP_SHARE
 from testbed.serving.scratch import scratch_folder

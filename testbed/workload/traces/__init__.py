@@ -14,7 +14,7 @@ from testbed.config.groups.load import shares_of
 from testbed.config.settings import Settings
 from testbed.workload.trace import Trace
 from testbed.workload.traces.context import ReadContext
-from testbed.workload.traces.formats import FORMATS
+from testbed.workload.traces.formats import read_any_format
 from testbed.workload.traces.sources.base import CellError
 from testbed.workload.traces.trace_file import TraceFile
 from testbed.workload.workload import Workload
@@ -31,8 +31,7 @@ def read_trace(settings: Settings, flag: str = "--trace", default_block_size: in
     context.default_block_size = default_block_size
     file = TraceFile(context)
     try:
-        reader = next(trace_format for trace_format in FORMATS if trace_format.matches(file))
-        trace = reader.read(file)
+        trace = read_any_format(file)
     except CellError as error:
         raise context.error(error.cause, file.source.place(error.row)) from None
     context.refuse_unused_flags(trace.format)

@@ -62,7 +62,7 @@ class TraceFile:
 
     @property
     def main_names(self) -> tuple[str, ...]:
-        """The plain names of the time, input and output columns, with "" for one that is missing."""
+        """The names of the time, input and output columns, as lower-case letters and digits. A missing one is ""."""
         columns = self.columns
         return tuple(plain_name(columns[role].name) if role in columns else "" for role in ("time", "input", "output"))
 

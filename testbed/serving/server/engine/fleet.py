@@ -14,7 +14,7 @@ from testbed.config.pools import Role
 from testbed.config.settings import Settings
 from testbed.config.units import delay_ns
 from testbed.cost.learned_steps import LearnedSteps
-from testbed.cost.pricing import price
+from testbed.cost.resolved_replica import resolve_replica
 from testbed.errors import InputError
 from testbed.policy.context import PolicyContext
 from testbed.policy.dispatch import Dispatcher, seed_for
@@ -290,5 +290,5 @@ def _predictor(settings: Settings, ready: EngineCoreReady) -> Predictor:
     """Predicts a replica's step times for a router, which runs in another process."""
     window = ready.config.kv_groups.window
     if settings.simulate:
-        return Predictor(price(settings, None, ready.config.enable_chunked_prefill).cost.step_ns, window)
+        return Predictor(resolve_replica(settings, None, ready.config.enable_chunked_prefill).cost.step_ns, window)
     return Predictor(LearnedSteps(ready.step_weights).step_ns, window)

@@ -31,7 +31,6 @@ class TraceFormat(Protocol):
         """Returns the file's requests in order of time, with the first at 0."""
 
 
-# The first that matches reads the file.
 FORMATS: tuple[TraceFormat, ...] = (
     # Documents, told by `file.first_record` or `file.source`. They come first, since `file.columns` would refuse them.
     stored_run,
@@ -44,5 +43,12 @@ FORMATS: tuple[TraceFormat, ...] = (
     burstgpt,
     bailian,
     mooncake,
-    table,
 )
+
+
+def read_any_format(file: TraceFile) -> Trace:
+    """Reads the file with the first format that matches, or else as a plain table."""
+    for trace_format in FORMATS:
+        if trace_format.matches(file):
+            return trace_format.read(file)
+    return table.read(file)

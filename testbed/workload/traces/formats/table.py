@@ -1,12 +1,8 @@
-"""Any other table with an input and an output column."""
+"""Any table with an input and an output column. It reads a file that no other format matches."""
 
 from testbed.workload.trace import Trace
 from testbed.workload.traces.rows.table_format import TableFormat
 from testbed.workload.traces.trace_file import TraceFile
-
-
-def matches(file: TraceFile) -> bool:
-    return True
 
 
 def read(file: TraceFile) -> Trace:

@@ -24,7 +24,7 @@ FIXED_BY_DEVICE_PROFILE = settings_where(lambda flag: flag.fixed_by_device_profi
 
 
 @dataclass(frozen=True)
-class Pricing:
+class ResolvedReplica:
     """One replica as the simulator needs it: its resolved limits, its cost model and its hardware."""
 
     config: EngineConfig
@@ -49,9 +49,9 @@ class Pricing:
         return tokens * self.kv_bytes_per_token
 
 
-def price(
+def resolve_replica(
     settings: Settings, profile: Profile | None, chunk_by_default: bool, proposer: ProposerSpec = NO_PROPOSER
-) -> Pricing:
+) -> ResolvedReplica:
     """Resolves limits and builds a cost model. Raises `InputError` for what cannot work or cannot be priced."""
     if settings.profile and settings.step_time:
         raise InputError("--profile and --step-time each say how long steps take. Leave one out.")
@@ -62,7 +62,7 @@ def price(
     return _on_gpus(Deployment.of(settings, proposer), profile, chunk_by_default)
 
 
-def _on_gpus(deployment: Deployment, profile: ConstantsProfile | None, chunk_by_default: bool) -> Pricing:
+def _on_gpus(deployment: Deployment, profile: ConstantsProfile | None, chunk_by_default: bool) -> ResolvedReplica:
     settings = deployment.settings
     gpu = deployment.gpu
     warnings: list[str] = []
@@ -84,7 +84,7 @@ def _on_gpus(deployment: Deployment, profile: ConstantsProfile | None, chunk_by_
     max_blocks = blocks_that_fit(config.max_num_batched_tokens, config.max_num_seqs)
     if config.num_blocks > 1.1 * max_blocks:
         warnings.append(f"--num-blocks is above the {max_blocks} blocks that the GPU has room for.")
-    return Pricing(
+    return ResolvedReplica(
         config=config,
         gpu_memory_utilization=deployment.engine_settings.gpu_memory_utilization,
         cost=_step_cost(deployment, config, profile),
@@ -146,7 +146,7 @@ def _check_profile_applies(settings: Settings, profile: DeviceProfile) -> None:
         raise InputError(f"{measured}, with that engine's defaults, so --engine-version cannot apply. Leave it out.")
 
 
-def _on_profiled_device(settings: Settings, profile: DeviceProfile, chunk_by_default: bool) -> Pricing:
+def _on_profiled_device(settings: Settings, profile: DeviceProfile, chunk_by_default: bool) -> ResolvedReplica:
     _check_profile_applies(settings, profile)
     engine_settings = profile.engine_defaults.overridden_by(settings)
     pool_tokens = profile.pool_tokens * (engine_settings.gpu_memory_utilization / profile.gpu_memory_utilization)
@@ -161,7 +161,7 @@ def _on_profiled_device(settings: Settings, profile: DeviceProfile, chunk_by_def
         block_bytes=profile.kv_bytes_per_token * engine_settings.block_size,
         warnings=warnings,
     )
-    return Pricing(
+    return ResolvedReplica(
         config=config,
         gpu_memory_utilization=engine_settings.gpu_memory_utilization,
         cost=MeasuredSteps(profile.times),

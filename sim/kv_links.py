@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from testbed.config.settings import Settings
-from testbed.cost.pricing import Pricing
+from testbed.cost.resolved_replica import ResolvedReplica
 from testbed.errors import InputError
 
 # From a number of tokens to the time that their KV takes on one link.
@@ -13,7 +13,7 @@ TransferTime = Callable[[int], int]
 
 
 @dataclass(frozen=True)
-class Wiring:
+class KVLinks:
     """Times on a link for each replica, made of its GPUs' links, or on one that all share. With none, KV takes none."""
 
     prefill_ns: TransferTime | None = None
@@ -31,22 +31,26 @@ class Side(NamedTuple):
     """The prefill replicas, or the decode replicas."""
 
     settings: Settings
-    pricing: Pricing
+    resolved_replica: ResolvedReplica
 
 
-def wiring_of(settings: Settings, prefill: Side, decode: Side) -> Wiring:
+def kv_links_of(settings: Settings, prefill: Side, decode: Side) -> KVLinks:
     """Returns the links that the settings describe. Raises `InputError`."""
     parts = 1
     if settings.kv_transfer == "layered":
-        if not prefill.pricing.deployment:
+        if not prefill.resolved_replica.deployment:
             raise InputError("--kv-transfer layered needs the model's layers, which a device profile does not hold.")
-        parts = prefill.pricing.deployment.model.num_layers
+        parts = prefill.resolved_replica.deployment.model.num_layers
     if shared_gb_s := settings.kv_link_gb_s:
-        return Wiring(shared_ns=lambda tokens: round(prefill.pricing.kv_bytes(tokens) / shared_gb_s), parts=parts)
-    return Wiring(_over_gpu_links(prefill, decode.pricing), _over_gpu_links(decode, decode.pricing), parts=parts)
+        return KVLinks(
+            shared_ns=lambda tokens: round(prefill.resolved_replica.kv_bytes(tokens) / shared_gb_s), parts=parts
+        )
+    return KVLinks(
+        _over_gpu_links(prefill, decode.resolved_replica), _over_gpu_links(decode, decode.resolved_replica), parts=parts
+    )
 
 
-def _over_gpu_links(side: Side, decoder: Pricing) -> TransferTime | None:
+def _over_gpu_links(side: Side, decoder: ResolvedReplica) -> TransferTime | None:
     """Returns the time on a side's link. Its GPUs each carry an equal share of what the decode replica's read."""
     settings = side.settings
     # Under `--step-time`, only a bandwidth that was given takes time.
