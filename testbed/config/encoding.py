@@ -4,8 +4,8 @@ import codecs
 
 # With every encoding allowed, a short file with one accented name would fit dozens of them.
 _ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# chardet takes a short file with an escape sequence in one name for binary data. Only a NUL shows that here.
-_CONTROLS_AS_TABS = bytes.maketrans(bytes(range(1, 32)), b"\t" * 31)
+# Text that was copied from a terminal has these, for which chardet would take a short file for binary data.
+_TERMINAL_CONTROLS_AS_TABS = bytes.maketrans(b"\a\b\x1a\x1b", b"\t" * 4)
 
 
 class NotTextError(ValueError):
@@ -18,10 +18,9 @@ def decode_text(data: bytes) -> str:
     import chardet
 
     data = data.removeprefix(codecs.BOM_UTF8)
+    masked = data.translate(_TERMINAL_CONTROLS_AS_TABS)
     # It looks at every byte, since the only accent may be in the last line.
-    encoding = chardet.detect(data.translate(_CONTROLS_AS_TABS), include_encodings=_ENCODINGS, max_bytes=len(data) + 1)[
-        "encoding"
-    ]
+    encoding = chardet.detect(masked, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
     if encoding is None:
         raise NotTextError
     return data.decode(encoding, errors="replace")
