@@ -84,7 +84,7 @@ _LIMITS = {
         ("Items in a list", "", "serving.server.api.request_parser:MAX_ITEMS"),
         ("A stop string", "characters", "serving.server.api.request_parser:MAX_STOP_CHARACTERS"),
         (
-            "A schema or grammar ([more](structured.md#limits))",
+            "A schema or grammar ([more](../guides/structured.md#limits))",
             "characters",
             "serving.structured:MAX_GRAMMAR_CHARACTERS",
         ),

@@ -116,4 +116,8 @@ def test_prefix_aware_on_the_mooncake_trace():
         run.summary for run in simulate(trace=trace, replicas=8, router=["round-robin", "prefix-aware"], out=None)
     )
     assert aware["cached_tokens"] >= 1.5 * blind["cached_tokens"]
-    assert aware["p99_ttft_ms"] <= blind["p99_ttft_ms"]
+    assert aware["mean_ttft_ms"] < blind["mean_ttft_ms"]
+    assert aware["p90_ttft_ms"] < blind["p90_ttft_ms"]
+    # The p99 is set by a few very long prompts, and moves by several percent with any change in step times.
+    _, high_ms = blind["intervals"]["p99_ttft_ms"]
+    assert aware["p99_ttft_ms"] <= high_ms

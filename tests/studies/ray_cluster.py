@@ -54,7 +54,7 @@ def serving(cluster, model):
         tokens, nodes = server.greedy([5, 6, 7], 12), []
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                if b"_be_a_rank" in (process / "cmdline").read_bytes():
+                if b"_run_rank" in (process / "cmdline").read_bytes():
                     nodes += re.findall("NODE_NAME=([a-z]+)", (process / "environ").read_text(errors="replace"))
         cluster.remove_node(second, allow_graceful=False)
         eventually(lambda: server.call("/health", method="GET").status != 200, 10)

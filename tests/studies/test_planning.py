@@ -135,7 +135,7 @@ def test_pauses_in_conversations_do_not_lower_the_bound_on_a_layouts_rate():
     assert bound["most_rate"] == pytest.approx(20)
 
 
-def test_settings_that_gain_nothing_beyond_noise_and_save_no_replica_stay_at_their_defaults(short_runs):
+def test_settings_that_gain_nothing_beyond_noise_and_save_no_replica_stay_at_their_defaults():
     layout = {"gpu": "h100", "tp": 1, "pp": 1, "quantization": "none", "serving": "combined"}
     plan = plan_fleet(**layout, request_rate=20, slo="p90_e2e<5s", output_len=8, out=None)
     assert (plan.summary["confirmed"], plan.config["max_num_batched_tokens"]) == (True, 8192)
