@@ -185,25 +185,33 @@ class BlockPool:
             key, end = keys.span(start, self.block_size)
             if end > num_blocks:
                 end = num_blocks
-            siblings = self._index.setdefault(key, [])
-            # A duplicate gets a run to itself. Then a longer run is the earliest at each of its
-            # positions, and no lookup ever has to enter one in the middle.
-            duplicate = False
-            if siblings:
-                other = _furthest_before(siblings, end)
-                if other and other.end > start:
-                    duplicate = True
-                    end = start + 1
-            ids = table.block_ids[start:end]
-            last = table.runs[-1] if table.runs else None
-            if last and last.key == key and not (duplicate or last.duplicate) and self._may_grow(last, len(siblings)):
-                last.end = end
-                last.block_ids += ids
+            if key in self._index:
+                table.keyed = self._register_under_known_key(table, key, start, end)
             else:
-                run = CachedRun(key, start, end, ids, duplicate=duplicate)
-                insort_right(siblings, run, key=_start)
+                run = CachedRun(key, start, end, table.block_ids[start:end])
+                self._index[key] = [run]
                 table.runs.append(run)
-            table.keyed = end
+                table.keyed = end
+
+    def _register_under_known_key(self, table: BlockTable, key: Hashable, start: int, end: int) -> int:
+        """Registers blocks from `start` towards `end` beside the key's other runs, and returns how far it got."""
+        siblings = self._index[key]
+        # A duplicate gets a run to itself. Then a longer run is the earliest at each of its
+        # positions, and no lookup ever has to enter one in the middle.
+        other = _furthest_before(siblings, end)
+        duplicate = other is not None and other.end > start
+        if duplicate:
+            end = start + 1
+        ids = table.block_ids[start:end]
+        last = table.runs[-1] if table.runs else None
+        if last and last.key == key and not (duplicate or last.duplicate) and self._may_grow(last, len(siblings)):
+            last.end = end
+            last.block_ids += ids
+        else:
+            run = CachedRun(key, start, end, ids, duplicate=duplicate)
+            insort_right(siblings, run, key=_start)
+            table.runs.append(run)
+        return end
 
     def release(self, table: BlockTable) -> None:
         """Empties a table. Its keyed blocks stay cached until they are evicted."""
@@ -287,9 +295,13 @@ class BlockPool:
                 self._portion = self._eviction.portion(run)
             else:
                 self._portion = run.end - run.start
-        count = min(max_blocks, self._portion)
+        if max_blocks < self._portion:
+            count = max_blocks
+            self._victim = run
+        else:
+            count = self._portion
+            self._victim = None
         self._portion -= count
-        self._victim = run if self._portion else None
         run.end -= count
         self._blank += count
         if self.physical:

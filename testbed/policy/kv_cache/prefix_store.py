@@ -39,7 +39,8 @@ class PrefixStore:
             # From here on the blocks are private to this request.
             if key is keys:
                 break
-            blocks = min(key_end, max_blocks)
+            blocks = key_end
+        blocks = min(blocks, max_blocks)
         if blocks:
             table = BlockTable()
             pool.adopt(table, pool.lookup(keys, blocks))
