@@ -15,6 +15,8 @@ _REPEAT_WINDOW_S = 5
 def termination_as_ctrl_c() -> Iterator[None]:
     """Hands both signals to whatever handles Ctrl-C at that moment. One that is ignored, as by `nohup`, stays so."""
     last_signal_s = -math.inf
+    # A shell starts its background jobs with SIGINT ignored.
+    ignores_ctrl_c = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
 
     def interrupt(_: int, frame: FrameType | None) -> None:
         nonlocal last_signal_s
@@ -22,8 +24,8 @@ def termination_as_ctrl_c() -> Iterator[None]:
             return
         last_signal_s = time.monotonic()
         handler = signal.getsignal(signal.SIGINT)
-        # A shell starts its background jobs with SIGINT ignored.
-        if not callable(handler):
+        # A library's handler, such as Dash's, passes the signal on to the one before it, which would ignore it.
+        if not callable(handler) or (ignores_ctrl_c and not handler.__module__.startswith("testbed.")):
             raise KeyboardInterrupt
         handler(signal.SIGINT, frame)
 

@@ -50,3 +50,15 @@ def test_workers_end_when_their_parent_is_killed():
         worker = int(parent.stdout.readline())
         parent.kill()
     eventually(lambda: not is_alive(worker))
+
+
+def test_sigterm_ends_a_dashboard_that_a_shell_started_in_the_background():
+    command = ["sh", "-c", 'trap "" INT; exec "$0" -m testbed dashboard --port 0', sys.executable]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as dashboard:
+        try:
+            assert dashboard.stdout.readline().startswith("Dashboard at")
+            dashboard.terminate()
+            dashboard.wait(30)
+        finally:
+            dashboard.kill()
+    assert dashboard.returncode in (0, 128 + signal.SIGINT)
