@@ -25,6 +25,14 @@ MAX_RUNS_PER_KEY = 16
 _start = attrgetter("start")
 
 
+def hit_end(hit: Hit) -> int:
+    """Returns the position up to which a hit reaches, in blocks, or 0 for a miss."""
+    if not hit:
+        return 0
+    _, end = hit[-1]
+    return end
+
+
 @dataclass(slots=True, eq=False)
 class BlockTable:
     """One request's blocks in one KV group: positions `first` to `size`. Those before `keyed` lie in `runs`."""
@@ -123,11 +131,7 @@ class BlockPool:
     def last_cached_window(self, keys: BlockKeys, max_blocks: int, window_blocks: int) -> int:
         """Returns the last position up to `max_blocks` before which a whole window, or else every block, is cached."""
         if window_blocks >= max_blocks:
-            hit = self.lookup(keys, max_blocks)
-            if not hit:
-                return 0
-            _, hit_blocks = hit[-1]
-            return hit_blocks
+            return hit_end(self.lookup(keys, max_blocks))
         spans = []
         position = 0
         while position < max_blocks:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from testbed.config.engine import EngineConfig
-from testbed.policy.kv_cache.blocks import BlockPool, BlockTable
+from testbed.policy.kv_cache.blocks import BlockPool, BlockTable, hit_end
 from testbed.policy.request import Request
 
 
@@ -31,8 +31,7 @@ class KVCacheManager:
         hit = self.pool.lookup(request.keys, (request.length - 1) // self.block_size)
         if not hit:
             return 0, needed, hit
-        _, hit_blocks = hit[-1]
-        return hit_blocks * self.block_size, needed - self.pool.held_blocks(hit), hit
+        return hit_end(hit) * self.block_size, needed - self.pool.held_blocks(hit), hit
 
     def admit(self, request: Request, hit: Any, tokens: int, reserved: int) -> None:
         """Gives a request its hit, and blocks up to its first `tokens` after those that count as `computed`."""

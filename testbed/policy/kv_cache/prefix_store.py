@@ -1,7 +1,7 @@
 """A prefix cache that no request runs in: a second KV tier, or a router's picture of a replica."""
 
 from testbed.policy.eviction.lru import LeastRecentlyUsed
-from testbed.policy.kv_cache.blocks import BlockPool, BlockTable
+from testbed.policy.kv_cache.blocks import BlockPool, BlockTable, hit_end
 from testbed.policy.kv_cache.keys import BlockKeys
 from testbed.policy.request import Request
 
@@ -24,10 +24,7 @@ class PrefixStore:
     def cached_tokens(self, keys: BlockKeys, max_tokens: int) -> int:
         """Returns how many of a prompt's first `max_tokens` are stored, in whole blocks."""
         hit = self._pool.lookup(keys, max_tokens // self._pool.block_size)
-        if not hit:
-            return 0
-        _, hit_blocks = hit[-1]
-        return hit_blocks * self._pool.block_size
+        return hit_end(hit) * self._pool.block_size
 
     def store(self, keys: BlockKeys, tokens: int) -> None:
         """Stores the shareable blocks among a prompt's first `tokens`."""
