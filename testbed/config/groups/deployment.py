@@ -42,6 +42,20 @@ def _weight_format(value: Any) -> Any:
     return {"fp8_per_tensor": "fp8", "fp8_per_block": "fp8_block"}.get(str(value), value)
 
 
+def _parallel_size_flag(alias: str, search: tuple[int, int]) -> Flag:
+    return Flag(
+        "Deployment",
+        ENGINES,
+        (alias,),
+        search,
+        is_parallel_size=True,
+        is_layout=True,
+        importable=True,
+        fixed_by_device_profile=True,
+        search_doubles=True,
+    )
+
+
 class DeploymentSettings(Group):
     """The model, its formats, and how it is laid out on devices."""
 
@@ -75,34 +89,14 @@ class DeploymentSettings(Group):
     tensor_parallel_size: Count = setting(
         1,
         "GPUs that share each layer.",
-        Flag(
-            "Deployment",
-            ENGINES,
-            ("-tp",),
-            (1, 8),
-            is_parallel_size=True,
-            is_layout=True,
-            importable=True,
-            fixed_by_device_profile=True,
-            search_doubles=True,
-        ),
+        _parallel_size_flag("-tp", search=(1, 8)),
         ge=1,
         le=64,
     )
     pipeline_parallel_size: Count = setting(
         1,
         "Stages that share out the layers.",
-        Flag(
-            "Deployment",
-            ENGINES,
-            ("-pp",),
-            (1, 4),
-            is_parallel_size=True,
-            is_layout=True,
-            importable=True,
-            fixed_by_device_profile=True,
-            search_doubles=True,
-        ),
+        _parallel_size_flag("-pp", search=(1, 4)),
         ge=1,
         le=64,
     )
