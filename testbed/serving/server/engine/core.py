@@ -1,13 +1,10 @@
-"""The engine core's process: it reads requests between steps, and sends each step's tokens. It never sees text."""
+"""The engine core's loop: it reads requests between steps, and sends each step's tokens. It never sees text."""
 
 import gc
 import heapq
-import pickle
-import signal
 import socket
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -19,7 +16,7 @@ import msgspec
 import zmq
 
 from testbed.config.units import NS_PER_MS
-from testbed.errors import EngineError, InputError, PolicyError
+from testbed.errors import InputError
 from testbed.policy.request import Request
 from testbed.results.steps import step_figures
 from testbed.serving.answers import SiblingRequests, requests_for
@@ -29,7 +26,6 @@ from testbed.serving.server.engine.messages import (
     AbortRequest,
     Command,
     CommandReply,
-    EngineCoreFailed,
     EngineCoreOutput,
     EngineCoreOutputs,
     EngineCoreRequest,
@@ -39,9 +35,6 @@ from testbed.serving.server.engine.messages import (
     ToCore,
     draft_totals,
 )
-
-# How long the process waits, as it ends, for its last message to be sent.
-_LINGER_MS = 2000
 
 
 @dataclass(slots=True)
@@ -69,38 +62,6 @@ class _Preparation:
     @property
     def futures(self) -> list[Future[Any]]:
         return [future for future in (self.grammar, self.kv) if future]
-
-
-def run_core(input_address: str, output_address: str) -> None:
-    """Runs an engine core until its standard input closes.
-
-    That is a pipe from its parent, which first sends the function that makes the engine.
-    """
-    # A signal to the whole process group must not end the core while the front end drains.
-    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(signal_number, signal.SIG_IGN)
-    with zmq.Context() as context, context.socket(zmq.PULL) as input_socket, context.socket(zmq.PUSH) as output_socket:
-        output_socket.sndhwm = 0
-        output_socket.linger = _LINGER_MS
-        input_socket.connect(input_address)
-        output_socket.connect(output_address)
-        encode = msgspec.msgpack.Encoder().encode
-
-        def send(message: FromCore) -> None:
-            output_socket.send(encode(message))
-
-        try:
-            make_engine = pickle.load(sys.stdin.buffer)
-            EngineCoreProc(make_engine(), input_socket, send).run_busy_loop()
-        except InputError as error:
-            send(EngineCoreFailed(str(error), "input"))
-        except PolicyError as error:
-            send(EngineCoreFailed(str(error), "policy"))
-        except EngineError as error:
-            send(EngineCoreFailed(str(error)))
-        except Exception as error:
-            traceback.print_exc()
-            send(EngineCoreFailed(repr(error)))
 
 
 class EngineCoreProc:
@@ -412,7 +373,3 @@ class EngineCoreProc:
             gc.freeze()
         self._command = None
         self._send(reply)
-
-
-if __name__ == "__main__":
-    run_core(*sys.argv[1:])

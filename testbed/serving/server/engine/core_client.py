@@ -128,7 +128,7 @@ class EngineCoreClient:
         stack.callback(os.close, self.sentinel)
         # The core's standard input tells it what to run, and closes when this process ends. It prints to our stderr.
         self.process = subprocess.Popen(
-            [*python_command("testbed.serving.server.engine.core"), *addresses],
+            [*python_command("testbed.serving.server.engine.core_main"), *addresses],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=2,
