@@ -50,10 +50,17 @@ class CacheAware(Router):
     def route(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
         self._evict_if_due(request.arrival_ns)
         spans = prompt_spans(request, self._block_size)
-        chosen = min(replicas, key=_requests_at)
-        if self._is_balanced(_requests_at(chosen), max(map(_requests_at, replicas))):
-            matches = {view: self._histories[view.id].match(spans) for view in replicas}
-            longest = max(match.tokens for match in matches.values())
+        requests = [view.running + view.waiting for view in replicas]
+        fewest = min(requests)
+        chosen = replicas[requests.index(fewest)]
+        if spans and self._is_balanced(fewest, max(requests)):
+            histories = self._histories
+            first_key = spans[0].key
+            # Most replicas have never been sent even the start of a prompt.
+            matches = {
+                view: history.match(spans) for view in replicas if first_key in (history := histories[view.id]).spans
+            }
+            longest = max([match.tokens for match in matches.values()], default=0)
             if longest > self._cache_threshold * request.prompt_tokens:
                 chosen = self._break_tie({view: match for view, match in matches.items() if match.tokens == longest})
         self._num_routed += 1

@@ -41,16 +41,16 @@ class PromptHistory:
 
     def __init__(self) -> None:
         # By key, the span and its `first_sent`. The least recently sent is first.
-        self._spans: OrderedDict[Hashable, tuple[Span, int]] = OrderedDict()
+        self.spans: OrderedDict[Hashable, tuple[Span, int]] = OrderedDict()
         self._tokens = 0
 
     def match(self, spans: Sequence[Span]) -> Match:
         tokens = 0
         first_sent = 0
         for span in spans:
-            if span.key not in self._spans:
+            if span.key not in self.spans:
                 break
-            known, first_sent = self._spans[span.key]
+            known, first_sent = self.spans[span.key]
             tokens = min(span.end, known.end)
             if tokens < span.end:
                 break
@@ -60,16 +60,16 @@ class PromptHistory:
         """Adds the prompt of the `number`th routed request."""
         # Backwards, so that a prefix is forgotten after all that continues it.
         for span in reversed(spans):
-            known = self._spans.get(span.key)
+            known = self.spans.get(span.key)
             if known is None or known[0].end < span.end:
                 self._tokens += span.end - span.start
                 if known:
                     self._tokens -= known[0].end - known[0].start
-                self._spans[span.key] = span, number
-            self._spans.move_to_end(span.key)
+                self.spans[span.key] = span, number
+            self.spans.move_to_end(span.key)
 
     def shrink(self, max_tokens: float) -> None:
         """Forgets the least recently sent spans until `max_tokens` are left."""
         while self._tokens > max_tokens:
-            _, (span, _) = self._spans.popitem(last=False)
+            _, (span, _) = self.spans.popitem(last=False)
             self._tokens -= span.end - span.start
