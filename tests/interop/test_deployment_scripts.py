@@ -53,10 +53,72 @@ def test_words_are_those_that_bash_gives(script):
     assert words == shown.stdout.split("\0")[:-1]
 
 
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+@pytest.mark.parametrize(
+    "script",
+    [
+        "show a; exit 0\nshow b",
+        "exec true\nshow a",
+        "exec 200>/dev/null\nexec 2> >(cat) 2>&1\nshow a",
+        "exec true &\nshow a; exit | cat; show b; (show c; exit; show d); show e",
+        "{ exit; } &\nshow a\n{ show b; exit; }\nshow c",
+        "cd . || exit 1\ncd . || { echo; exit 1; }\ncd . ||\n exit\nshow a",
+        "die() { exit 1; }\ncd . || die\ndie &\nshow a\ndie\nshow b",
+        "f() { show a; return; show b; }\nf\nshow c",
+        "f() {\n if cd .; then return; fi\n exit\n}\nf; show a",
+        "if cd .; then show a; exit; show b; else exit 1; fi\nshow c",
+        "if ! cd .; then exit 1; fi\nshow a",
+        "if false; then show a; elif true; then show b; else show c; fi; show d",
+        "false && show a; true || show b; false && show c || show d; ! true && show e",
+        'A=no\nif [ "$A" = yes ]; then show a; fi\n[[ $A != yes ]] && show b\ntest -z "$A" && show c',
+        "N=1\nif [ $N -gt 1 ]; then N=5; show a; fi\nshow $N",
+        "A=b\ncase $A in\na) show a;;\nexit|b) show b;;\n*) show c; exit;;\nesac\nshow d",
+        "case b in a) show a;; (b) show b;& c) show c;; esac; show d",
+        "case $(echo a) in a) exit;; *) exit 1;; esac; show a",
+        'false && A=1\nshow a\ntrue || "$@"\nshow b\nfalse && # why\n\nshow c',
+        "case ${1:-} in '') show a;; esac\ncase b\nin b) show b\nesac",
+        "while false; do show a; done; until true; do show b; done; show c",
+        "while true; do show a; break; show b; done; show c",
+        "for i in 1 2 3; do show a; continue; show b; done; show c",
+        "for i in 1 2 3; do show a; break; done; for i in 1 2; do show b; exit; done; show c",
+    ],
+)
+def test_the_commands_are_those_that_bash_runs(script):
+    shown = subprocess.run(
+        [shutil.which("bash"), "-c", "show() { echo $1; }\n" + script], capture_output=True, text=True, check=False
+    )
+    commands = [command for command in Script(script, {}).commands() if command.words[0] == "show"]
+    assert [command.words[1] for command in commands for _ in range(command.repeats)] == shown.stdout.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "replicas"),
+    [
+        ("SERVE 1 &\nwait\nexit\nSERVE 2\n --old-flag", 1),
+        ("exec SERVE 1\nSERVE 2", 1),
+        ("TWO=0\nSERVE 1 &\nif [ $TWO = 1 ]; then SERVE 2; fi", 1),
+        ('[ -z "${MODE:-}" ] && exit 1\nSERVE 1 &\nSERVE 2', 2),
+        ('if [ "${NODE_RANK:-0}" = 0 ]; then exec SERVE 1; else exec SERVE 2; fi\nSERVE 3', 2),
+        ("while true; do SERVE 1; done &\nSERVE 2", 2),
+    ],
+)
+def test_only_servers_that_can_start_are_counted(read, text, replicas):
+    has(read(text.replace("SERVE", f"vllm serve {MODEL} --port")), replicas=replicas)
+
+
 @pytest.mark.parametrize(
     "text",
     [
         f"vllm serve {MODEL} -tp 2 --max-num-seqs 64 --max-model-len 8192",
+        f'[Unit]\nDescription=vllm serve\n[Service]\nEnvironment="ARGS=-tp 2" N=64\nExecStart=vllm serve old\n'
+        f"ExecStart=\nExecStartPre=vllm serve old\nExecStart=-/opt/bin/vllm serve {MODEL} $ARGS \\\n; why\n"
+        " --max-num-seqs=${N} --max-model-len 8K --port %i",
+        f'FROM vllm/vllm-openai AS base\nCMD ["old"]\nFROM base\nRUN vllm serve old\nCMD ["{MODEL}", "-tp", "2", \\\n'
+        ' # why\n "--max-num-seqs", "64", "--max-model-len", "8K"]',
+        f'ARG TP=2\nFROM python\nARG TP\nENV SIZE=$TP \\\n N="64"\nENV LEN 8K\nCMD ["--enforce-eager"]\n'
+        f"ENTRYPOINT exec vllm serve {MODEL} -tp $SIZE --max-num-seqs $N --max-model-len $LEN",
+        f'FROM python\nCMD ["--max-num-seqs", "64", "--max-model-len", "8K"]\nRUN <<EOF\nfrom a import b\nEOF\n'
+        f'ENTRYPOINT ["vllm", "serve", "{MODEL}", "-tp", "2"]',
         f"vllm serve {MODEL} \\\r\n --tensor_parallel_size=2 \\ \r\n --max_num_seqs=64 --max-model-len 8K\r\n",
         f"python3 -m vllm.entrypoints.openai.api_server --model {MODEL} --tensor-parallel 2 --max-num-seqs 1 "
         "--max-num-seqs 64 --max-model-len 8.192k",
@@ -107,6 +169,8 @@ def test_nothing_is_run_and_an_unknown_value_is_named(read, tmp_path):
         (f"vllm serve {MODEL} --max-num-seqs many", "not a whole number"),
         (f"vllm serve {MODEL} --x 'open", "never closed"),
         ("ls -l", "starts no server"),
+        (f"up() {{ vllm serve {MODEL}; }}\nexit\nup", "starts no server"),
+        (f"[Service]\nEnvironment=N=2\nEnvironmentFile=gone\nExecStart=vllm serve {MODEL} -tp $N", r"depends on \$N"),
         (f'A=(-tp 2)\n[ -n "$E" ] && A+=(--enforce-eager)\nvllm serve {MODEL} "${{A[@]}}"', r"depends on \$A"),
         *(
             (f"N=2\n{change}\nvllm serve {MODEL} -tp $N", r"depends on \$N")
@@ -155,6 +219,8 @@ def test_the_default_gpu_is_not_taken_in_silence(read):
         "export ALERTS=https://hooks.slack.com/services/T1/B2/SESAME\nvllm serve M",
         "export LICENSE=9f8eSESAME7d6c5b4a39281706\nvllm serve M",
         "vllm serve M --enforce-eager SESAME",
+        "[Service]\nEnvironment=HF_TOKEN=SESAME\nExecStart=vllm serve M --api-key ${HF_TOKEN}",
+        "FROM vllm/vllm-openai\nENV HF_TOKEN SESAME\nCMD vllm serve M --api-key $HF_TOKEN",
         "model: M\napi-key: SESAME",
         "model: M\napi-key: *SESAME",
         "model: M\napi-key: !!bool SESAME",
@@ -243,6 +309,25 @@ def test_trtllm_reads_its_file(read, tmp_path):
     has(values, engine="trtllm", tensor_parallel_size=2, max_num_seqs=32, gpu_memory_utilization=0.7)
     has(values, kv_cache_dtype="fp8", scheduler="max-utilization", enable_chunked_prefill=True)
     assert values["extra_args"] == ["--config.moe_config.backend", '"TRTLLM"']
+
+
+def test_trtllm_scheduling_is_modelled_or_named(read):
+    usual = "context_chunking_policy: FIRST_COME_FIRST_SERVED, waiting_queue_policy: fcfs, dynamic_batch_config: null"
+    has(read(f"scheduler_config: {{{usual}}}", model=MODEL, gpu="h100"), extra_args=None, deployment_warnings=[])
+    others = {
+        "capacity_scheduler_policy": "STATIC_BATCH",
+        "context_chunking_policy": "EQUAL_PROGRESS",
+        "waiting_queue_policy": "priority",
+        "context_scheduling_policy": "shortest_uncached_first",
+        "context_starvation_iterations": 8,
+        "enable_prefix_aware_scheduling": False,
+        "use_python_scheduler": True,
+        "max_gen_init_admissions_per_pass": 2,
+    }
+    text = json.dumps({"scheduler_config": others})
+    (warning,) = read(text, model=MODEL, gpu="h100")["deployment_warnings"]
+    assert warning.endswith(f"can affect speed: {', '.join(f'scheduler_config.{key}' for key in others)}.")
+    assert '"STATIC_BATCH"' not in read(text, model=MODEL, scheduler="max-utilization")["extra_args"]
 
 
 def test_workers_that_only_the_router_names_are_warned_of(read):

@@ -94,7 +94,8 @@ class DeploymentSettings(Group):
 
     deployment: PathText | None = setting(
         None,
-        "What runs now: a launch script, vLLM's YAML, a Compose file or Kubernetes manifests. Flags override it.",
+        "What runs now: a launch script, a systemd unit, a Dockerfile, vLLM's YAML, a Compose file or Kubernetes "
+        "manifests. Flags override it.",
         Flag("Deployment", SIMULATED, metavar="FILE", stored=False, sweepable=False, scope="cluster", launchable=False),
     )
     model: PathText = setting(

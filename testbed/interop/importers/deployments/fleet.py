@@ -38,7 +38,7 @@ def fleet_values(processes: Sequence[Process], given: Mapping[str, Any], warning
     if not servers:
         raise InputError(
             "it starts no server, or only 0 replicas of one. It should hold a `vllm serve`, SGLang or `trtllm-serve` "
-            "command, vLLM's YAML, a Compose file or Kubernetes manifests."
+            "command, vLLM's YAML, a systemd unit, a Dockerfile, a Compose file or Kubernetes manifests."
         )
     heads = [server for server in servers if not server.is_follower] or servers[:1]
     _check_related(heads)

@@ -44,7 +44,7 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "ash")
 # A server's name among the arguments of these does not start it.
 _NOT_LAUNCHERS = (
     *("echo", "printf", "pkill", "pgrep", "killall", "grep", "which", "command", "type", "pip", "pip3", "cd", "mkdir"),
-    *("if", "while", "until", "[", "[[", "test", "curl", "cat", "tee", "log", "ls", "rm"),
+    *("if", "while", "until", "[", "[[", "test", "curl", "cat", "tee", "log", "ls", "rm", "for", "case", "unset"),
 )
 _DOCKER_SWITCHES = re.compile(
     r"-[dtiPq]+|--(rm|detach|tty|interactive|privileged|init|read-only|publish-all|quiet|no-healthcheck|replace"
@@ -120,12 +120,20 @@ def script_processes(text: str, outer: Process, depth: int = 0) -> Iterator[Proc
         )
     script = Script(text, outer.environment)
     found = _started(script.commands(), outer, warnings, depth)
+    if not found and script.flow.has_decided_test:
+        # The script needs an argument or a variable, as when it starts with a check for one.
+        warnings.append(
+            "With only the values in the file, the script starts no server. So every branch of its conditions is read."
+        )
+        script = Script(text, outer.environment, decides_tests=False)
+        found = _started(script.commands(), outer, warnings, depth)
     yield from found or _started(script.uncalled_commands(), outer, warnings, depth)
 
 
 def _started(commands: Iterable[Command], outer: Process, warnings: list[str], depth: int) -> list[Process]:
     started: list[Process] = []
-    for command in commands:
+    # Only a loop's end tells how often it runs.
+    for command in list(commands):
         if command.words[0] in ("source", ".") and not command.words[-1].endswith("activate"):
             warnings.append("The deployment's script sources another, which is not read. Its variables count as unset.")
         process = replace(

@@ -16,13 +16,19 @@ from testbed.interop.importers.deployments.fleet import fleet_values
 from testbed.interop.importers.deployments.kubernetes import Manifests
 from testbed.interop.importers.deployments.processes import Process, script_processes
 from testbed.interop.importers.deployments.redaction import redacted
+from testbed.interop.importers.deployments.service_files import (
+    DOCKERFILE_START,
+    UNIT_START,
+    dockerfile_processes,
+    unit_processes,
+)
 from testbed.interop.importers.deployments.variables import with_references
 
 # The first line of YAML or JSON that is no comment. No command starts so.
 _YAML_START = re.compile(r"""\s*(---|%YAML|\{\s*"|\{\{|- +\w+:|["']?[\w./-]+["']? *:(\s|$))""")
 _COMMENT_OR_FENCE = re.compile(r"(?m)^[ \t]*(#|```).*$")
 _SGLANG_KEYS = {"model_path", "tp_size", "mem_fraction_static", "chunked_prefill_size", "max_running_requests"}
-_TRTLLM_KEYS = {"kv_cache_config", "cuda_graph_config", "max_num_tokens", "enable_attention_dp"}
+_TRTLLM_KEYS = {"kv_cache_config", "cuda_graph_config", "max_num_tokens", "enable_attention_dp", "scheduler_config"}
 
 
 def read_deployment(path: Path, given: Mapping[str, Any], warnings: list[str]) -> dict[str, Any]:
@@ -49,7 +55,12 @@ def _processes(text: str, path: Path) -> list[Process]:
     file = Process(place="", folder=path.parent)
     # A Markdown fence comes along when a command is copied from a page.
     text = re.sub(r"(?m)^```.*$", "", text)
-    if not _YAML_START.match(_COMMENT_OR_FENCE.sub("", text)):
+    uncommented = _COMMENT_OR_FENCE.sub("", text)
+    if UNIT_START.match(uncommented):
+        return list(unit_processes(text, file))
+    if DOCKERFILE_START.match(uncommented):
+        return dockerfile_processes(text, file)
+    if not _YAML_START.match(uncommented):
         return list(script_processes(text, replace(file, is_on_host=True)))
     documents = yaml_documents(text)
     contents = [mapping_at(document) for document in documents]

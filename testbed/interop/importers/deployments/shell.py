@@ -1,12 +1,13 @@
 """Splits a shell script into commands and words, as a shell would. It runs nothing."""
 
+import math
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from testbed.errors import InputError
+from testbed.interop.importers.deployments.control_flow import FUNCTION, Block, ControlFlow
 from testbed.interop.importers.deployments.variables import (
     COMMAND_OUTPUT,
     bounded,
@@ -19,7 +20,7 @@ from testbed.interop.importers.deployments.variables import (
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=")
 _REDIRECTION = re.compile(r"[0-9]?(<<<|<<-?|&>>?|>>|>&|<&|>\||>|<)")
-_SEPARATOR = re.compile(r"&&|\|\||[;&|()\n]")
+_SEPARATOR = re.compile(r"&&|\|\||;;&?|;&|[;&|()\n]")
 _CONTINUATION = re.compile(r"\\[ \t]*\n")
 _BLANKS = re.compile(r"(?:[ \t]|\\[ \t]*\n|`#[^`\n]*`)+|#[^\n]*")
 _ARRAY = re.compile(r'"?\$\{(\w+)\[@\]\}"?')
@@ -33,8 +34,8 @@ _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 _PLAIN_KEYWORDS = ("then", "else", "elif", "do", "{", "}", "!", "$")
 # What follows one of these and `&&` may not happen. Most other commands are there to succeed.
 _TESTS = ("[", "[[", "test", "grep", "command", "which", "type")
+_HEADING = re.compile(r".*?(?=\b(?:then|do)\b|$)", re.MULTILINE)
 _ARITHMETIC = re.compile(r"\(\(([^()\n]*)\)\)")
-_BLOCK_ENDS = ("fi", "esac", "done")
 
 
 class Command(NamedTuple):
@@ -44,44 +45,42 @@ class Command(NamedTuple):
     # The variables that it is started with.
     environment: dict[str, str]
     line: int
-    # How often the loops around it run it, or None if that is not known.
-    repeats: int | None
+    # Those around it.
+    blocks: tuple[Block, ...]
     # By path, the files that the script has written so far.
     files: dict[str, str]
-    # Whether a condition or a loop around it chooses the machine that runs it.
-    is_per_machine: bool
 
+    @property
+    def is_per_machine(self) -> bool:
+        """Whether a condition or a loop around it chooses the machine that runs it."""
+        return any(block.is_per_machine for block in self.blocks)
 
-@dataclass
-class _Block:
-    """A condition or a loop that is open."""
-
-    # How often its body runs, or None if that is not known.
-    repeats: int | None
-    is_per_machine: bool
-    # The variables that are not known after it.
-    assigned: set[str] = field(default_factory=set)
+    @property
+    def repeats(self) -> int | None:
+        """How often the loops around it run it, or None if that is not known. It is settled once they are read."""
+        counts = [block.repeats for block in self.blocks]
+        return None if None in counts else math.prod(filter(None, counts))
 
 
 class Script:
-    """A script's commands in order. Both branches of a condition are read, so a variable set in one is not known."""
+    """The commands of a script that can run, in order. A variable that is set under a condition is not known."""
 
-    def __init__(self, text: str, environment: Mapping[str, str]) -> None:
+    def __init__(self, text: str, environment: Mapping[str, str], decides_tests: bool = True) -> None:
+        self.flow = ControlFlow(decides_tests)
         self._text = text
         self._position = 0
         self._variables = dict(environment)
         self._exported = dict.fromkeys(environment)
         self._arrays: dict[str, list[str]] = {}
         self._files: dict[str, str] = {}
-        self._blocks: list[_Block] = []
         # By name, each function's body, after as many empty lines as go before it in the script.
         self._functions: dict[str, str] = {}
         self._num_calls = 0
         self._called: set[str] = set()
         # By name, what each `local` variable of the function that is being read hides. None stands for nothing.
         self._hidden: dict[str, str | None] = {}
-        # The variables, the exported names and the number of blocks from before each subshell that is open.
-        self._before_subshells: list[tuple[dict[str, str], dict[str, None], int]] = []
+        # The variables and the exported names from before each subshell that is open.
+        self._before_subshells: list[tuple[dict[str, str], dict[str, None]]] = []
         # Those of the function that is being read. The script itself is read as if it had none.
         self._arguments: list[str] = []
         self._follows_test = False
@@ -96,25 +95,37 @@ class Script:
                 words, assigned = self._read_command()
             except InputError as error:
                 raise InputError(f"line {line}: {error}") from None
-            closes_subshell = self._separator == ")"
-            # Within a block, it may be a pattern of `case`.
-            if words and re.match(r"--?[a-zA-Z]", words[0]) and not self._ended_a_pattern():
-                raise InputError(f"line {line} starts with a flag. End the line before it with a backslash.")
-            if words and words[0] in self._functions:
+            separator = self._separator
+            yield from self._follow(words, assigned, line)
+            self.flow.separate(separator)
+            if self.flow.num_subshells > len(self._before_subshells):
+                self._before_subshells.append((dict(self._variables), dict(self._exported)))
+            while self.flow.num_subshells < len(self._before_subshells):
+                self._variables, self._exported = self._before_subshells.pop()
+
+    def _follow(self, words: list[str], assigned: dict[str, str], line: int) -> Iterator[Command]:
+        """Yields a command, or those of the function that it calls, if it can run."""
+        if not words:
+            return
+        runs = self.flow.runs and not self.flow.awaits_pattern
+        if runs and re.match(r"--?[a-zA-Z]", words[0]):
+            raise InputError(f"line {line} starts with a flag. End the line before it with a backslash.")
+        if words[0] in self._functions and not self.flow.awaits_pattern:
+            self._called.add(words[0])
+            if runs:
                 for command in self._call(words[0], words[1:]):
                     yield command._replace(environment=command.environment | assigned)
-            elif words:
-                exported = {name: self._variables.get(name, mark(name)) for name in self._exported}
-                is_per_machine = any(block.is_per_machine for block in self._blocks)
-                yield Command(words, exported | assigned, line, self._repeats(), dict(self._files), is_per_machine)
-            # In a deeper block, the bracket ends a pattern of `case`.
-            if closes_subshell and self._before_subshells and self._before_subshells[-1][2] == len(self._blocks):
-                self._variables, self._exported, _ = self._before_subshells.pop()
+                return
+        if runs:
+            exported = {name: self._variables.get(name, mark(name)) for name in self._exported}
+            yield Command(words, exported | assigned, line, tuple(self.flow.blocks), dict(self._files))
+        self.flow.command(words, self._names_a_machine())
 
     def uncalled_commands(self) -> Iterator[Command]:
         """Yields, after `commands`, those of the other functions, which an argument of the script may choose."""
         for name in reversed(list(self._functions)):
             if name not in self._called:
+                self.flow.restart()
                 yield from self._call(name, [])
 
     def _read_function(self) -> bool:
@@ -123,7 +134,8 @@ class Script:
         if match:
             end = closing(self._text, self._position)
             lines_before = "\n" * self._text.count("\n", 0, self._position)
-            self._functions[match[1] or match[2]] = lines_before + self._text[self._position + 1 : end]
+            if self.flow.runs:
+                self._functions[match[1] or match[2]] = lines_before + self._text[self._position + 1 : end]
             self._position = end + 1
         return bool(match)
 
@@ -142,7 +154,9 @@ class Script:
         self._text = body
         self._position = 0
         self._set_arguments(arguments)
+        self.flow.open(FUNCTION)
         yield from self.commands()
+        self.flow.close(FUNCTION)
         for variable, value in self._hidden.items():
             self._variables.pop(variable, None)
             if value is not None:
@@ -158,17 +172,6 @@ class Script:
         self._variables = {name: value for name, value in self._variables.items() if not name.isdigit()}
         self._variables |= {str(number): word for number, word in enumerate(arguments, 1)}
         self._variables["@"] = bounded(" ".join(arguments))
-
-    def _ended_a_pattern(self) -> bool:
-        return bool(self._blocks) and self._separator in ("|", ")")
-
-    def _repeats(self) -> int | None:
-        repeats = 1
-        for block in self._blocks:
-            if block.repeats is None:
-                return None
-            repeats *= block.repeats
-        return repeats
 
     def _read_command(self) -> tuple[list[str], dict[str, str]]:
         """Returns the words of the next command, and the variables that are set only for it."""
@@ -198,15 +201,21 @@ class Script:
                 words = self._without_keyword(words + self._read_word())
         self._write_files(words, targets)
         self._separator = separator
+        while separator in ("&&", "||", "|") and self._skip_blanks() and self._text[self._position] == "\n":
+            self._position += 1
         follows_test = self._follows_test
         is_test = bool(words) and words[0] in (*_TESTS, "let")
         self._follows_test = separator == "||" or (separator == "&&" and (is_test or follows_test))
-        if words and words[0] not in _DECLARATIONS:
-            return self._outside_blocks(words), assigned
-        self._assign(words, assigned, is_known=not follows_test)
-        if separator == "(":
-            self._before_subshells.append((dict(self._variables), dict(self._exported), len(self._blocks)))
-        return [], {}
+        if self.flow.awaits_pattern:
+            return words, {}
+        if words[:1] == ["for"]:
+            self._open_loop(words)
+        elif self.flow.runs and (not words or words[0] in _DECLARATIONS):
+            self._assign(words, assigned, is_known=not follows_test)
+            words = []
+        elif self.flow.runs:
+            self._change_variables(words)
+        return words, assigned
 
     def _assign(self, declaration: list[str], assigned: Mapping[str, str], is_known: bool) -> None:
         names = [*assigned, *filter(str.isidentifier, declaration[1:])]
@@ -224,23 +233,22 @@ class Script:
             self._arrays.pop(name, None)
 
     def _without_keyword(self, words: list[str]) -> list[str]:
-        if len(words) != 1:
+        if len(words) != 1 or (self.flow.awaits_pattern and words != ["esac"]):
             return words
-        if words[0] in _PLAIN_KEYWORDS:
-            return []
+        if closed := self.flow.keyword(words[0]):
+            self._forget(closed.assigned)
         if words[0] in ("if", "case", "while", "until"):
-            self._open_block(1)
-        if words[0] in _BLOCK_ENDS and self._blocks:
-            self._forget(self._blocks.pop().assigned)
-        return words
+            self.flow.open(words[0], self._names_a_machine())
+        return [] if words[0] in _PLAIN_KEYWORDS else words
 
-    def _open_block(self, repeats: int | None) -> None:
+    def _names_a_machine(self) -> bool:
+        """Says whether the line that is being read names a machine, before any `then` or `do`."""
         start = self._text.rfind("\n", 0, self._position - 1) + 1
-        heading = re.split(r"\b(?:then|do)\b|\n", self._text[start:], maxsplit=1)[0]
-        self._blocks.append(_Block(repeats, bool(NAMES_A_MACHINE.search(heading))))
+        heading = _HEADING.match(self._text, start)
+        return bool(heading and NAMES_A_MACHINE.search(heading[0]))
 
-    def _outside_blocks(self, words: list[str]) -> list[str]:
-        """Returns a command's words, or none if it only opens a `for` loop, or unsets or shifts variables."""
+    def _change_variables(self, words: list[str]) -> None:
+        """Follows a command that sets, shifts or unsets variables."""
         if words[0] == "read":
             self._forget(filter(str.isidentifier, words[1:]))
         if words[0] == "let":
@@ -248,28 +256,25 @@ class Script:
         if words[0] == "shift":
             count = "".join(words[1:2])
             self._set_arguments(self._arguments[int(count) if re.fullmatch(r"[0-9]{1,4}", count) else 1 :])
-            return []
         if words[0] == "unset":
             for name in words[1:]:
                 self._variables.pop(name, None)
                 self._exported.pop(name, None)
-            return []
-        if words[0] != "for":
-            return words
+
+    def _open_loop(self, words: list[str]) -> None:
         items = words[3:]
         repeats: int | None = len(items)
         if counted := re.fullmatch(r"\{([0-9]{1,4})\.\.([0-9]{1,4})\}", "".join(items)):
             repeats = abs(int(counted[2]) - int(counted[1])) + 1
         if not items or marked_names("".join(items)):
             repeats = None
-        self._open_block(repeats)
+        self.flow.open("for", self._names_a_machine(), repeats)
         self._variables |= {name: mark(name) for name in words[1:2]}
-        return []
 
     def _read_assignment(self, match: re.Match[str], assigned: dict[str, str]) -> None:
         name, appends = match.groups()
-        if self._blocks:
-            self._blocks[-1].assigned.add(name)
+        if self.flow.runs:
+            self.flow.note_assignment(name)
         before = self._variables.get(name, "") if appends else ""
         if not self._take(re.compile(r"\(")):
             # A later assignment on the line may use this one.
@@ -280,7 +285,8 @@ class Script:
         while self._skip_blanks() and not self._take(re.compile(r"\)")):
             if not self._take(_SEPARATOR) and not self._take(_REDIRECTION):
                 items = items + self._read_word()
-        self._arrays[name] = items
+        if self.flow.runs:
+            self._arrays[name] = items
         assigned[name] = bounded(" ".join(items))
 
     def _write_files(self, words: list[str], targets: Mapping[str, tuple[str, bool]]) -> None:
@@ -292,7 +298,7 @@ class Script:
             content = " ".join(word for word in words[1:] if word != "-e").replace("\\n", "\n") + "\n"
         elif words[:1] == ["printf"]:
             content = "\n".join(words[2:] or words[1:]).replace("\\n", "\n") + "\n"
-        if content is None:
+        if content is None or not self.flow.runs:
             return
         if "tee" in words[:-1]:
             self._files[words[-1]] = content

@@ -24,6 +24,14 @@ _FLAGS_OF_KEYS = {
     "kv_cache_config.free_gpu_memory_fraction": "--kv_cache_free_gpu_memory_fraction",
     "kv_cache_config.dtype": "--kv_cache_dtype",
 }
+# The values of `scheduler_config` that the simulated scheduler has: the defaults. Any other is named as not modelled.
+_SIMULATED_SCHEDULING = {
+    "context_chunking_policy": "FIRST_COME_FIRST_SERVED",
+    "waiting_queue_policy": "fcfs",
+    "context_scheduling_policy": "fcfs",
+    "enable_prefix_aware_scheduling": True,
+    "use_python_scheduler": False,
+}
 _METHODS = {"mtp": "mtp", "eagle": "eagle3", "eagle3": "eagle3", "ngram": "ngram", "drafttarget": "draft_model"}
 
 
@@ -98,6 +106,7 @@ class TrtllmReader(ServerReader):
                 self.values[f"attn_dp_{name}"] = self._key(f"attention_dp_config.{name}")
         if isinstance(size_bytes := self._key("kv_cache_config.host_cache_size"), int) and size_bytes:
             self.add_host_tier(size_bytes)
+        self._read_scheduling()
         self._read_graphs()
         self._read_balancer()
         self._read_speculation()
@@ -110,6 +119,15 @@ class TrtllmReader(ServerReader):
 
     def _drop(self, section: str) -> None:
         self._config = {key: value for key, value in self._config.items() if key.partition(".")[0] != section}
+
+    def _read_scheduling(self) -> None:
+        for key, value in list(self._config.items()):
+            section, _, name = key.partition(".")
+            is_simulated = value in (None, {}, _SIMULATED_SCHEDULING.get(name))
+            # A policy that is not modelled passes through, unless the user replaces it.
+            is_replaced = key == CONFIG_KEYS["scheduler"] and "scheduler" in self.given
+            if section == "scheduler_config" and (is_simulated or is_replaced):
+                del self._config[key]
 
     def _read_graphs(self) -> None:
         if self._config.get("cuda_graph_config", True) is None:
