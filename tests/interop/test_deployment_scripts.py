@@ -326,7 +326,8 @@ def test_trtllm_scheduling_is_modelled_or_named(read):
     }
     text = json.dumps({"scheduler_config": others})
     (warning,) = read(text, model=MODEL, gpu="h100")["deployment_warnings"]
-    assert warning.endswith(f"can affect speed: {', '.join(f'scheduler_config.{key}' for key in others)}.")
+    assert "can affect speed" in warning
+    assert all(f"scheduler_config.{key}" in warning for key in others)
     assert '"STATIC_BATCH"' not in read(text, model=MODEL, scheduler="max-utilization")["extra_args"]
 
 

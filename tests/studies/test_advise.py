@@ -106,7 +106,6 @@ def test_another_engines_metrics_get_no_advice(tmp_path, run_on_h100):
 @pytest.mark.parametrize(
     ("counters", "words", "mend"),
     [
-        # Of two drafts at a chance of a half, 0.75 are accepted.
         (
             {
                 "spec_decode_num_drafts": 4000,
@@ -114,7 +113,7 @@ def test_another_engines_metrics_get_no_advice(tmp_path, run_on_h100):
                 "spec_decode_num_accepted_tokens": 3000,
             },
             "speculates",
-            "acceptance_rate=0.5,",
+            "num_speculative_tokens=2",
         ),
         ({"external_prefix_cache_hits": 20_000}, "KV connector", "--kv-tier"),
     ],
@@ -126,6 +125,30 @@ def test_work_that_is_not_simulated_gets_no_advice(tmp_path, run_on_h100, counte
     answer = testbed.advise_deployment(model=MODEL, slo=SLO, out=None, **pages)
     assert_advises_nothing(answer, words)
     assert mend in answer.summary["likely_causes"][0]
+
+
+def test_the_observed_acceptance_rate_is_simulated(tmp_path):
+    load = {"input_len": 100, "output_len": 40, "num_prompts": 40, "request_rate": 2, "step_time": "10ms", "out": None}
+    load["max_num_seqs"] = 2
+    run = testbed.simulate(speculative_config="method=ngram num_speculative_tokens=2 acceptance_rate=0.6", **load)
+    pages = write_pages(run, tmp_path)
+    script = tmp_path / "serve.sh"
+    script.write_text(f"vllm serve {MODEL} --spec-method ngram --spec-tokens 2 --max-num-seqs 2")
+    given = {"deployment": script, "step_time": "10ms", "slo": "p90_e2e<1s", "out": None, **pages}
+    with pytest.raises(InputError, match="count no drafts"):
+        testbed.advise_deployment(**given)
+    drafted = run.summary["draft_tokens"]
+    counters = {"drafts": drafted // 2, "draft_tokens": drafted, "accepted_tokens": run.summary["accepted_tokens"]}
+    with (tmp_path / "after.prom").open("a") as page:
+        page.writelines(f'vllm:spec_decode_num_{name}_total{{engine="0"}} {n}\n' for name, n in counters.items())
+    summary = testbed.advise_deployment(**given, trials=1, num_prompts=40).summary
+    assert summary["matches"], summary["differences"]
+    assert summary["corrections"]["step"] == pytest.approx(1, abs=0.05)
+    assert float(summary["config"]["speculative_config"]["acceptance_rate"]) == pytest.approx(0.6, abs=0.04)
+    assert '"method":"ngram"' in summary["vllm_command"].replace(" ", "")
+    assert_advises_nothing(
+        testbed.advise_deployment(**given, speculative_config="num_speculative_tokens=1"), "drafts 2"
+    )
 
 
 def test_a_restart_at_an_unknown_time_gets_no_advice(tmp_path):

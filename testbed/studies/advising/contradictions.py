@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from testbed.config.settings import Settings
+from testbed.config.speculation import Speculation
 from testbed.config.units import GIB
 from testbed.cost.deployment import Deployment
 from testbed.cost.memory import plan_memory
@@ -40,11 +41,16 @@ def _in_cache_config(period: Period, settings: Settings) -> Iterator[Contradicti
 
 
 def _in_counters(period: Period, settings: Settings) -> Iterator[Contradiction]:
-    if period.acceptance_rate is not None and not settings.speculative_config:
+    speculation = Speculation.of(settings)
+    if period.draft_length and not speculation:
         yield (
-            "The server speculates, and the simulation does not.",
-            f"Give --speculative-config acceptance_rate={period.acceptance_rate}, which the metrics show, beside a "
-            "--deployment that names the method.",
+            "The server speculates, and the deployment does not.",
+            _mend(f"--speculative-config 'method=METHOD num_speculative_tokens={period.draft_length}'"),
+        )
+    elif period.draft_length and speculation and period.draft_length > speculation.num_speculative_tokens:
+        yield (
+            f"The server drafts {period.draft_length} tokens, and the deployment {speculation.num_speculative_tokens}.",
+            _mend(f"--speculative-config num_speculative_tokens={period.draft_length}"),
         )
     if period.connector_share > _MAX_CONNECTOR_SHARE and settings.kv_tier == "none":
         yield (

@@ -7,10 +7,11 @@ from typing import Any
 from testbed.config.axes import axis_title, split_axes
 from testbed.config.settings import Settings, canonical, flag_name, parse_settings
 from testbed.config.slo import PROGRAM_E2E, parse_slos
+from testbed.config.speculation import Speculation, speculation_error
 from testbed.cost.deployment import Deployment
 from testbed.cost.profile import ConstantsProfile, read_profile
 from testbed.errors import InputError
-from testbed.interop.importers.metrics import read_metrics
+from testbed.interop.importers.metrics import Observed, read_metrics
 from testbed.interop.importers.metrics.layering import refuse_conflicts, settle_duration
 from testbed.json_types import Json
 from testbed.studies.advising.period import Period
@@ -48,9 +49,32 @@ def read_inputs(given: Mapping[str, Any]) -> tuple[Json, Period]:
     if settings.replicas <= observed.replicas and settings.replicas != observed.usual_replicas:
         values["replicas"] = observed.usual_replicas
         notes.append(f"The load was on {observed.usual_replicas} replica(s) on average, so as many are simulated.")
-    values = load | values
+    values = load | values | _observed_speculation(settings, observed, notes)
     period = Period.of(observed, parse_settings("advise", values), notes, given)
     return values, period
+
+
+def _observed_speculation(settings: Settings, observed: Observed, notes: list[str]) -> Json:
+    """Returns `speculative_config` with the metrics' acceptance rate, unless the user gave one. Raises `InputError`."""
+    speculation = Speculation.of(settings)
+    if speculation is None:
+        return {}
+    is_given = speculation.acceptance_rate is not None or speculation.measured is not None
+    if not observed.drafts.draft_length:
+        if is_given:
+            return {}
+        raise speculation_error(
+            "the deployment speculates, and --metrics count no drafts. Give acceptance_rate=0.7, with your own rate."
+        )
+    # Where drafts were shorter than allowed, this rate still gives as many tokens a step as were observed.
+    rate = observed.drafts.acceptance_rate(speculation.num_speculative_tokens)
+    if is_given:
+        notes.append(f"Drafts are simulated as --speculative-config says. The metrics show acceptance_rate={rate}.")
+        return {}
+    notes.append(
+        f"Drafts are simulated with acceptance_rate={rate}, as in the metrics. Other prompts may have another."
+    )
+    return {"speculative_config": {**(settings.speculative_config or {}), "acceptance_rate": rate}}
 
 
 def _gpu_of_profile(settings: Settings) -> Json:

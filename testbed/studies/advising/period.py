@@ -46,7 +46,7 @@ class Period:
     block_size: int | None
     # As in `Observed`.
     cache_config: dict[str, str]
-    acceptance_rate: float | None
+    draft_length: int | None
     connector_share: float
     # Whether one system prompt stands in for hits whose real source is unknown.
     has_assumed_prefix: bool
@@ -88,7 +88,7 @@ class Period:
             num_blocks=observed.pool.num_blocks if observed.pool else None,
             block_size=observed.pool.block_size if observed.pool else None,
             cache_config=observed.cache_config,
-            acceptance_rate=observed.acceptance_rate,
+            draft_length=observed.drafts.draft_length,
             connector_share=observed.connector_share,
             has_assumed_prefix=has_hits and not given.get("shared_prefix_len"),
             notes=notes,

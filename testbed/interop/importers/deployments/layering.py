@@ -36,7 +36,13 @@ def with_deployment(command: str, given: Mapping[str, Any]) -> Values:
         raise InputError("--deployment takes the name of one file.")
     given = {name: value for name, value in given.items() if value is not None}
     warnings: list[str] = []
-    in_file = read_deployment(Path(path).expanduser(), given, warnings)
+    # `advise` takes the acceptance rate from the metrics, so the file's speculation is read without the user's.
+    promised = {"speculative_config": {"acceptance_rate": "observed"}} if command == "advise" else {}
+    in_file = read_deployment(Path(path).expanduser(), promised | given, warnings)
+    if promised:
+        # An export's comment has the rate that was once assumed.
+        for key in ("acceptance_rate", "measured"):
+            in_file.get("speculative_config", {}).pop(key, None)
     # The SLOs of the plug-in's policies are the study's, and no part of what it may change.
     if slos := in_file.pop("slo", None):
         given.setdefault("slo", slos)

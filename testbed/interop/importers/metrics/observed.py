@@ -5,6 +5,7 @@ from typing import Any
 
 from testbed.config.engines.kv_pool import CacheInfo
 from testbed.interop.importers.metrics.histogram import Histogram
+from testbed.results.metrics.drafts import MeasuredDrafts
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,7 @@ class Observed:
     kv_usage: float | None
     gauge_samples: int
     preemptions: float | None
-    # The chance that a draft was accepted if all before it were, as `--speculative-config` takes it.
-    acceptance_rate: float | None
+    drafts: MeasuredDrafts
     # The share of prompt tokens whose KV came through a connector.
     connector_share: float
     # One server's KV pool, and all the labels that describe it.
@@ -61,6 +61,12 @@ class Observed:
     notes: tuple[str, ...]
     # What no such metrics can tell, and what stands in for it.
     cannot_tell: tuple[str, ...]
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """The chance that a draft was accepted if all before it were, as `--speculative-config` takes it."""
+        length = self.drafts.draft_length
+        return self.drafts.acceptance_rate(length) if length else None
 
     @property
     def usual_replicas(self) -> int:

@@ -132,7 +132,7 @@ def _observe(window: Window, model_name: str | None, settings: Mapping[str, Any]
         kv_usage=kv_usage and kv_usage / mean_replicas,
         gauge_samples=1 if window.is_since_start else max(len(server.times_s) for server in window.servers),
         preemptions=_total(window, "total_preemptions") if _has(window, "total_preemptions") else None,
-        acceptance_rate=_acceptance_rate(window),
+        drafts=_drafts(window),
         connector_share=_ratio(window, "total_external_hits", "prompt_sum") or 0,
         pool=next(filter(None, map(_pool, window.servers)), None),
         cache_config=next((labels for server in window.servers for labels in _pool_labels(server)), {}),
@@ -220,13 +220,12 @@ def _ratio(window: Window, part: str, whole: str) -> float | None:
     return min(_total(window, part) / total, 1.0) if total else None
 
 
-def _acceptance_rate(window: Window) -> float | None:
+def _drafts(window: Window) -> MeasuredDrafts:
     counters = ("total_drafts", "total_draft_tokens", "total_accepted_tokens")
     drafts, draft_tokens, accepted = (round(_total(window, name)) for name in counters)
     # Each request's first token comes from its prompt's step.
     decoded_tokens = round(_total(window, "output_sum") - _total(window, "output_count"))
-    measured = MeasuredDrafts.from_counts(drafts, draft_tokens, accepted, decoded_tokens)
-    return measured.acceptance_rate(measured.draft_length) if measured.draft_length else None
+    return MeasuredDrafts.from_counts(drafts, draft_tokens, accepted, decoded_tokens)
 
 
 def _hit_rate(window: Window, mean_replicas: float) -> float | None:
