@@ -71,12 +71,13 @@ class Cluster:
             for fleet in fleets:
                 fleet.reads_backlog = True
         self.context.watched |= gateway.dispatcher.hears_of_ends
+        self.prefill_ends: Sequence[int] = ()
         if kv_links:
             from testbed.sim.handoff import Handoff
             from testbed.sim.links import Links
 
             self.links = Links(kv_links, timeline)
-            Handoff(gateway, fleets[0], fleets[1], self.links, timeline)
+            self.prefill_ends = Handoff(gateway, fleets[0], fleets[1], self.links, timeline).prefill_ends
         if migration_links:
             from testbed.sim.migration import Migrator
 

@@ -1,5 +1,6 @@
 """Disaggregation: one replica computes a prompt, and another pulls its KV and decodes."""
 
+from array import array
 from functools import partial
 
 from testbed.config.engines.registry import engine_profile
@@ -25,6 +26,8 @@ class Handoff:
         self, gateway: Gateway, prefill_fleet: SimFleet, decode_fleet: SimFleet, links: Links, timeline: Timeline
     ) -> None:
         """Puts itself between the gateway and the two fleets."""
+        # For each prompt that was computed, its request's id and then the time.
+        self.prefill_ends = array("q")
         self._gateway = gateway
         self._prefill_fleet = prefill_fleet
         self._decode_fleet = decode_fleet
@@ -79,6 +82,7 @@ class Handoff:
         elif prefill.finish_reason is FinishReason.REJECTED:
             self._gateway.end(attempt, REJECTED, prefill.finish_ns)
         else:
+            self.prefill_ends.extend((attempt.id, prefill.finish_ns))
             attempt.prefill_stats = PrefillStats(prefill.first_admitted_ns, prefill.cached_tokens, prefill.preemptions)
             self._timeline.at(prefill.finish_ns, partial(self._hand_over, attempt))
 

@@ -18,7 +18,8 @@ def write_pages(run, folder, model="meta-llama/Llama-3.1-8B", **cache_config):
     cache_config = {"block_size": run.info["engine"]["block_size"], "num_gpu_blocks": blocks, **cache_config}
     pool_labels = ",".join(f'{name}="{value}"' for name, value in cache_config.items())
     for replica in replicas:
-        samples |= _samples(run, replica, f'engine="{replica}",model_name="{model}"')
+        requests = run.requests[run.requests.replica == replica]
+        samples |= _samples(requests, run.gaps, f'engine="{replica}",model_name="{model}"')
         pools += f'vllm:cache_config_info{{engine="{replica}",{pool_labels}}} 1\n'
     pages = [folder / "before.prom", folder / "after.prom"]
     for share, page in enumerate(pages):
@@ -26,10 +27,39 @@ def write_pages(run, folder, model="meta-llama/Llama-3.1-8B", **cache_config):
     return {"metrics": [str(page) for page in pages], "duration": f"{run.summary['duration']:.3f}s"}
 
 
-def _samples(run, replica, labels):
-    requests = run.requests[run.requests.replica == replica]
+def write_pages_of_sides(run, folder, prefill_ms, late_kv_ms=0):
+    """As `write_pages`, for a disaggregated run without a front end, each of whose prompts took `prefill_ms`.
+
+    Each side has its own clock, as behind a proxy that asks them in turn. A decode server's queue holds the transfer.
+    """
+    requests = run.requests
+    prefilled_ns = requests.admitted_ns + prefill_ms * 1e6
+    first_ms = (prefilled_ns - requests.sent_ns) / 1e6
+    later_ms = late_kv_ms - first_ms
+    prefill = requests.assign(
+        output_tokens=1, first_token_ns=prefilled_ns, ttft_ms=first_ms, e2e_ms=first_ms, tpot_ms=0
+    )
+    decode = requests.assign(
+        sent_ns=prefilled_ns - late_kv_ms * 1e6,
+        admitted_ns=np.maximum(prefilled_ns, requests.first_token_ns - prefill_ms * 1e6),
+        ttft_ms=requests.ttft_ms + later_ms,
+        e2e_ms=requests.e2e_ms + later_ms,
+    )
+    pages = []
+    for side, (served, gaps) in {"prefill": (prefill, run.gaps[:0]), "decode": (decode, run.gaps)}.items():
+        count = run.config[f"{side}_replicas"]
+        samples = {}
+        for engine in range(count):
+            samples |= _samples(served[engine::count], gaps, f'instance="{side}",engine="{engine}"')
+        for share in (0, 1):
+            pages.append(folder / f"{side}{share}.prom")
+            pages[-1].write_text("".join(f"vllm:{name} {share * value}\n" for name, value in samples.items()))
+    return {"metrics": [str(page) for page in pages], "duration": f"{run.summary['duration']:.3f}s"}
+
+
+def _samples(requests, gaps, labels):
     # vLLM times a step's output, so the tokens of one step have no gaps between them.
-    gaps = run.gaps[run.gaps.gap_ns > 0]
+    gaps = gaps[gaps.gap_ns > 0]
     histograms = {
         "request_prompt_tokens": (requests.input_tokens, TOKENS),
         "request_generation_tokens": (requests.output_tokens, TOKENS),

@@ -16,7 +16,8 @@ from testbed.studies.advising.changes import TRIAL_REQUESTS, ChangeSearch, other
 from testbed.studies.advising.inputs import read_inputs
 from testbed.studies.advising.limits import LimitJob, find_limit
 from testbed.studies.advising.matching import Matching, match
-from testbed.studies.advising.summary import AdviceSummary, Findings
+from testbed.studies.advising.sides import SideSearch
+from testbed.studies.advising.summary import AdviceSummary, Findings, OtherChange
 from testbed.studies.runs import Reporter
 from testbed.studies.search.advice import advised_config, no_launch_keys
 from testbed.studies.search.answer import Answer, StudyAdvice
@@ -77,7 +78,8 @@ class DeploymentAdvisor:
         if profile:
             write_profile(profile, folder / _PROFILE_FILE)
             settings = settings.replace(profile=str(folder / _PROFILE_FILE))
-        search = ChangeSearch(settings, journal, folder, self._report, self._period.has_assumed_prefix)
+        search_class = SideSearch if settings.prefill_replicas else ChangeSearch
+        search = search_class(settings, journal, folder, self._report, self._period.has_assumed_prefix)
         best = search.best_settings()
         baseline = best["baseline"]
         baseline["capacity"] = baseline["capacity"] or search.running_capacity()
@@ -90,7 +92,8 @@ class DeploymentAdvisor:
             warnings.append(HELD_FIXED)
             if found.get("config"):
                 found["config"] = with_autoscaler(found["config"], self._autoscaler)
-        if self._period.has_assumed_prefix and (settings.replicas > 1 or "replicas" in found.get("changes", {})):
+        is_fleet = settings.replicas > 1 or settings.prefill_replicas or "replicas" in found.get("changes", {})
+        if self._period.has_assumed_prefix and is_fleet:
             warnings.append(_HITS_ON_A_FLEET)
         note = best["model_error"]["note"] if best["model_error"] else None
         warnings += [warning for warning in best["warnings"] if warning != note]
@@ -98,7 +101,7 @@ class DeploymentAdvisor:
             # Nothing is stored, so the calibrated profile is gone by the time that anyone reads this.
             (found.get("config") or {}).pop("profile", None)
             (baseline["config"] or {}).pop("profile", None)
-        return found | {"baseline": baseline, "trials_run": len(best["trials"])}
+        return found | {"baseline": baseline, "trials_run": search.num_trials}
 
     def _standing(self, matching: Matching, settings: Settings, baseline: OperatingPoint, journal: Journal) -> Json:
         """Returns whether the SLOs are met now, the headroom, and what limits it."""
@@ -135,16 +138,16 @@ class DeploymentAdvisor:
             if larger is None:
                 reason = f"The best settings hold at {best['request_rate']:g} requests/s, and no fleet at {rate:.3g}."
                 return {"reason": f"{reason} Loosen the SLOs, or compare hardware with `testbed plan --metrics`."}
-            changes["replicas"] = {"from": replicas, "to": _replicas_of(larger)}
+            changes = _differing(changes | search.changes_in(larger))
             advice = {**larger, "gain": _fleet_gain(best, larger), "importance": best["importance"]}
         elif best["request_rate"] < rate:
             if larger := search.resized(best, rate):
-                others.append(other_change({"replicas": _replicas_of(larger)}, larger))
+                others.append(_resizing(search, larger))
         # Fewer replicas cache less, which costs one system prompt nothing and the real prefixes an unknown amount.
         elif not self._period.has_assumed_prefix and (
             smaller := search.resized(best, _RATE_MARGIN * rate, at_most=replicas - 1)
         ):
-            others.append(other_change({"replicas": _replicas_of(smaller)}, smaller))
+            others.append(_resizing(search, smaller))
         if found["limited_by"]["resource"] in ("kv_cache", "decode"):
             others += filter(None, [search.with_fp8_kv(cast(TuningSummary, advice))])
         return {name: advice[name] for name in _FROM_TUNING} | {
@@ -154,8 +157,13 @@ class DeploymentAdvisor:
         }
 
 
-def _replicas_of(answer: TuningSummary) -> int:
-    return int((answer["config"] or {}).get("replicas", 1))
+def _differing(changes: Json) -> Json:
+    return {name: change for name, change in changes.items() if change["from"] != change["to"]}
+
+
+def _resizing(search: ChangeSearch, resized: TuningSummary) -> OtherChange:
+    changes = _differing(search.changes_in(resized))
+    return other_change({name: change["to"] for name, change in changes.items()}, resized)
 
 
 def _fleet_gain(best: TuningSummary, larger: TuningSummary) -> Gain | None:

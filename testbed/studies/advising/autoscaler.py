@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from testbed.config.settings import FLAGS, canonical, parse_settings, settings_where
+from testbed.errors import InputError
 from testbed.json_types import Json
 
 HELD_FIXED = (
@@ -18,6 +19,8 @@ def without_autoscaler(given: Mapping[str, Any]) -> tuple[Json, Json]:
     values = dict(canonical(given))
     if values.get("autoscale") in (None, "none"):
         return values, {}
+    if values.get("prefill_replicas"):
+        raise InputError("`testbed advise` takes a disaggregated fleet at a fixed size. Leave out its autoscaler.")
     autoscaler = {name: values.pop(name) for name in _OF_AUTOSCALER if values.get(name) is not None}
     # A restart after a failure takes `cold_start` too.
     values |= {name: value for name, value in autoscaler.items() if any(map(values.get, FLAGS[name].needs))}

@@ -27,7 +27,7 @@ from testbed.workload.source import LoadSource
 
 # The model's error is far above the noise of longer runs.
 TRIAL_REQUESTS = 2000
-_PRECISION = 0.035
+PRECISION = 0.035
 _SEEDS = 2
 # Those that servers' front ends offer, and that need nothing from the clients.
 _ROUTERS = ("round-robin", "least-loaded")
@@ -54,25 +54,27 @@ class ChangeSearch:
         self._journal = journal
         self._folder = folder
         self._report = report
+        # The configurations that `best_settings` has simulated.
+        self.num_trials = 0
 
     def best_settings(self) -> TuningSummary:
         """Searches the batch limits, and whichever other settings can help this deployment."""
         settings = self._settings
-        choices = _other_choices(settings, self._replica)
+        choices = other_choices(settings, self._replica)
         # One system prompt hits on any replica, so another router would seem to lose none of the hits.
         if self._has_assumed_prefix and settings.router not in _ROUTERS_BY_LOAD_ALONE:
             choices.pop("router", None)
         running = {name: getattr(settings, name) for name in DEFAULT_SEARCH if name in settings.model_fields_set}
         running |= {name: values[0] for name, values in choices.items()}
-        return self._tune(self._values() | choices | {"running_config": running}, self._first_tries(choices))
+        best = self._tune(self._values() | choices | {"running_config": running}, self._first_tries(choices))
+        self.num_trials = len(best["trials"])
+        return best
 
     def running_capacity(self) -> CapacityEstimate | None:
         """Finds the capacity of what runs now, for when the search ends without it."""
         settings = self._settings
         requests = settings.num_prompts or TRIAL_REQUESTS
-        job = TrialJob(
-            "sim", without_search(settings), requests, _PRECISION, error_side=ErrorSide(settings.model_error)
-        )
+        job = TrialJob("sim", without_search(settings), requests, PRECISION, error_side=ErrorSide(settings.model_error))
         sides = 0 if settings.model_error == 0 else 2
         (capacities,) = Capacities.find([job], self._journal, [{}] * _SEEDS, requests, sides)
         return None if capacities.error else capacities.estimate
@@ -96,6 +98,10 @@ class ChangeSearch:
                 return answer
             least = replicas + group
         return None
+
+    def changes_in(self, resized: TuningSummary) -> Json:
+        """Returns the value `from` and `to` of each setting that `resized` may change."""
+        return {"replicas": {"from": self._settings.replicas, "to": int((resized["config"] or {}).get("replicas", 1))}}
 
     def with_fp8_kv(self, best: TuningSummary) -> OtherChange | None:
         """Returns what FP8 KV adds to the best settings, if it can be priced and clearly adds something."""
@@ -124,7 +130,7 @@ class ChangeSearch:
     def _confirmed(self, best: TuningSummary, change: Json) -> TuningSummary:
         """Finds the safe rate of the best settings with one more change."""
         values = self._values() | (best["config"] or {}) | change | {"trials": 1}
-        if values.get("replicas", 1) == 1:
+        if values.get("replicas", 1) == 1 and not self._settings.prefill_replicas:
             values.pop("router", None)
         return self._tune(values)
 
@@ -148,7 +154,7 @@ def other_change(values: Json, answer: TuningSummary, alters_output: bool = Fals
     }
 
 
-def _other_choices(settings: Settings, replica: ResolvedReplica) -> dict[str, list[object]]:
+def other_choices(settings: Settings, replica: ResolvedReplica) -> dict[str, list[object]]:
     """Returns the values to try for settings beside the batch limits. The first of each is what runs now."""
     choices: dict[str, list[object]] = {}
     engine = engine_profile(settings)

@@ -30,6 +30,8 @@ _RULES = {
     # Servers count it differently, and TTFT holds it already.
     "mean_queue_ms": _Rule("Mean queue time (ms)", 0.6, is_fitted=False),
     "mean_prefill_ms": _Rule("Mean prefill time (ms)", 0.25, 2),
+    # No fitted term is the KV link's.
+    "mean_handover_ms": _Rule("Mean hand-over time (ms)", 0.4, is_fitted=False),
     "running": _Rule("Running requests", 0.5, 2, is_fitted=False),
     "kv_usage": _Rule("KV usage", 0.5, 0.15, is_fitted=False),
     "preemptions_per_request": _Rule("Preemptions a request", 1.0, 0.05, is_fitted=False),
@@ -40,6 +42,7 @@ _GAUGES = ("running", "kv_usage")
 _MIN_GAUGE_READINGS = 10
 # For each histogram: its title, and how far the logarithm of a bucket's bound may be moved to give the observed share.
 _HISTOGRAMS = {"ttft": ("TTFT", 0.3), "itl": ("ITL", 0.25), "tpot": ("TPOT", 0.2), "e2e": ("e2e", 0.25)}
+_HISTOGRAMS["prefill_ttft"] = ("the prefill side's TTFT", 0.3)
 # Shares are compared as arcsines of their roots. This is 15 points around a half, and 2 points at either end.
 _SHARE_TOLERANCE = 0.15
 # The fit blurs simulated latencies by this much, or a share would jump as a common value crosses a bound. So that the
@@ -68,7 +71,7 @@ def compare(period: Period, draws: list[Draw], arrivals: Arrivals) -> list[Figur
     figures = [_mean(key, period, draws, arrivals) for key in _RULES if key in period.figures]
     for metric in _HISTOGRAMS:
         # How long a backlog has been growing decides how its waits are spread.
-        depends_on_backlog = arrivals.pattern == "clients" and period.is_backlogged and metric in ("ttft", "e2e")
+        depends_on_backlog = arrivals.pattern == "clients" and period.is_backlogged and metric not in ("itl", "tpot")
         if metric in period.shares_within and not depends_on_backlog:
             figures += _shares(metric, period, draws)
     return figures
@@ -97,6 +100,9 @@ def _mean(key: str, period: Period, draws: list[Draw], arrivals: Arrivals) -> Fi
     if key == "mean_queue_ms":
         # Servers differ in whether the front end and the wait for the running step count as time in the queue.
         floor = max(1, period.figures["mean_ttft_ms"] - observed)
+    if key == "mean_handover_ms":
+        # A decode server starts a transfer, and learns of its end, only between its steps.
+        floor = 2 * period.figures.get("mean_itl_ms", 0) + 1
     error = math.log((simulated + floor) / (observed + floor))
     allowed = math.hypot(rule.tolerance, _chance([math.log(value + floor) for value in values]))
     residual = error / rule.tolerance if rule.is_fitted else 0

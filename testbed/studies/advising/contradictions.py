@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from testbed.config.pools import pools_of
 from testbed.config.settings import Settings
 from testbed.config.speculation import Speculation
 from testbed.config.units import GIB
@@ -22,14 +23,21 @@ def contradictions(period: Period, settings: Settings) -> list[Contradiction]:
     if period.engine != settings.engine:
         difference = f"The metrics are {period.engine}'s, and the deployment runs {settings.engine}."
         return [(difference, f"If it runs {period.engine}, give its own launch line, or --engine {period.engine}.")]
-    return [*_in_cache_config(period, settings), *_in_counters(period, settings), *_in_pool_size(period, settings)]
+    pools = pools_of(settings)
+    decoding = pools[-1].settings
+    hit_rate = period.figures.get("hit_rate")
+    if period.prefill_cache_config is None:
+        found = [*_in_cache_config(period.cache_config, hit_rate, decoding)]
+    else:
+        found = [*_in_cache_config(period.prefill_cache_config, hit_rate, pools[0].settings)]
+        found += _in_cache_config(period.cache_config, None, decoding)
+    return list(dict.fromkeys([*found, *_in_counters(period, decoding), *_in_pool_size(period, decoding)]))
 
 
-def _in_cache_config(period: Period, settings: Settings) -> Iterator[Contradiction]:
-    labels = period.cache_config
+def _in_cache_config(labels: dict[str, str], hit_rate: float | None, settings: Settings) -> Iterator[Contradiction]:
     if labels.get("enable_prefix_caching") == "False" and settings.enable_prefix_caching:
         yield "The server has prefix caching off, and the deployment has it on.", _mend("--no-enable-prefix-caching")
-    caches_prefixes = labels.get("enable_prefix_caching") == "True" or period.figures.get("hit_rate")
+    caches_prefixes = labels.get("enable_prefix_caching") == "True" or hit_rate
     if caches_prefixes and not settings.enable_prefix_caching:
         yield "The server has prefix caching on, and the deployment has it off.", _mend("--enable-prefix-caching")
 
@@ -55,7 +63,7 @@ def _in_counters(period: Period, settings: Settings) -> Iterator[Contradiction]:
     if period.connector_share > _MAX_CONNECTOR_SHARE and settings.kv_tier == "none":
         yield (
             f"{percent(period.connector_share)} of prompt tokens came through a KV connector, which is not simulated.",
-            "For a server that offloads KV, give --kv-tier. For the decode side of a fleet, use `testbed plan`.",
+            "For a server that offloads KV, give --kv-tier. For a disaggregated fleet, give both sides' metrics.",
         )
 
 

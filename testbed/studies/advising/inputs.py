@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from testbed.config.axes import axis_title, split_axes
+from testbed.config.pools import pools_of
 from testbed.config.settings import Settings, canonical, flag_name, parse_settings
 from testbed.config.slo import PROGRAM_E2E, parse_slos
 from testbed.config.speculation import Speculation, speculation_error
@@ -20,8 +21,8 @@ from testbed.workload.source import LoadSource
 
 # They say which period to read, and have done their job once it is read.
 _OF_THE_PERIOD = ("metrics", "metrics_model", "duration")
-_ONE_KIND = (
-    "`testbed advise` takes replicas of one kind. Give the same --deployment, --metrics and --slo to "
+_OTHER_COMMANDS = (
+    "Give the same --deployment, --metrics and --slo to "
     "`testbed sim --find-capacity` for this fleet's capacity, or to `testbed plan` for a cheaper fleet. "
     "Neither calibrates on the metrics."
 )
@@ -37,16 +38,16 @@ def read_inputs(given: Mapping[str, Any]) -> tuple[Json, Period]:
     _check(values)
     values |= _gpu_of_profile(parse_settings("advise", values, allow_idle=True))
     observed = read_metrics(given["metrics"], given.get("duration"), given)
-    if observed.prefill_servers:
-        raise InputError(f"--metrics are of a disaggregated fleet. {_ONE_KIND}")
     settle_duration("advise", observed, dict(given))
     load = {name: value for name, value in observed.load.items() if name != "request_rate"}
     if "shared_prefix_len" in values:
         load.pop("prefix_share", None)
     settings = parse_settings("advise", load | values, allow_idle=True)
+    _check_sides(settings, observed)
     notes = [*settings.deployment_warnings]
     # Metrics that have as many replicas as the deployment at some time are of them all.
-    if settings.replicas <= observed.replicas and settings.replicas != observed.usual_replicas:
+    is_whole = not settings.prefill_replicas and settings.replicas <= observed.replicas
+    if is_whole and settings.replicas != observed.usual_replicas:
         values["replicas"] = observed.usual_replicas
         notes.append(f"The load was on {observed.usual_replicas} replica(s) on average, so as many are simulated.")
     values = load | values | _observed_speculation(settings, observed, notes)
@@ -107,5 +108,40 @@ def _check(values: Json) -> None:
             "--slo: a server's metrics say nothing of programs, so `testbed advise` cannot judge program_e2e. "
             "Give that SLO and a trace to `testbed tune`."
         )
-    if settings.prefill_replicas or settings.pool:
-        raise InputError(f"The deployment has --prefill-replicas or --pool. {_ONE_KIND}")
+    if settings.pool:
+        raise InputError(f"--pool: `testbed advise` takes replicas of one kind for each role. {_OTHER_COMMANDS}")
+    if settings.prefill_replicas:
+        _check_disaggregated(settings)
+
+
+def _check_disaggregated(settings: Settings) -> None:
+    """Refuses a disaggregated fleet that its metrics cannot calibrate."""
+    prefill, decode = (pool.settings for pool in pools_of(settings))
+    refused = {
+        f"--engine {settings.engine}": settings.engine != "vllm",
+        "sides on different GPUs": prefill.gpu != decode.gpu,
+        "--pd-router": settings.changed("pd_router"),
+        "a --kv-tier": settings.kv_tier != "none",
+        "--autoscale in a side's config": prefill.autoscale != "none" or decode.autoscale != "none",
+    }
+    for what, applies in refused.items():
+        if applies:
+            raise InputError(f"`testbed advise` cannot match a disaggregated fleet with {what}. {_OTHER_COMMANDS}")
+    if settings.changed("trials"):
+        raise InputError("--trials does not apply to a disaggregated fleet, whose search ends by itself. Leave it out.")
+    if "gpu" not in settings.model_fields_set and not settings.step_time:
+        raise InputError("`testbed advise` cannot fit a disaggregated fleet on an unknown device. Give --gpu.")
+
+
+def _check_sides(settings: Settings, observed: Observed) -> None:
+    """Refuses metrics whose prefill and decode replicas are not the deployment's."""
+    side = observed.prefill_side
+    if side is None and settings.prefill_replicas:
+        raise InputError(
+            "--metrics lack one side of this disaggregated fleet. Give those of every prefill and every decode server."
+        )
+    if side and (settings.prefill_replicas, settings.decode_replicas) != (side.usual_replicas, observed.usual_replicas):
+        raise InputError(
+            "--metrics have other prefill and decode replicas than the deployment. Give those of every server, or "
+            f"--prefill-replicas {side.usual_replicas} --decode-replicas {observed.usual_replicas} if that is what ran."
+        )

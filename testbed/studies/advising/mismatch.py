@@ -18,8 +18,12 @@ _MAX_LOST_SHARE = 0.02
 _OTHER_FLAGS = "The server runs with other flags than --deployment has."
 _CAUSES_BY_FIGURE = {
     ("kv_usage", "preemptions_per_request"): "The KV pool holds more or less than simulated: check --kv-cache-dtype.",
+    ("mean_handover_ms",): (
+        "KV moves at another speed than simulated: give --network-gb-s or --kv-link-gb-s. Or the proxy asks both sides "
+        "at once, which is not simulated."
+    ),
     ("hit_rate",): "Prefixes are shared or routed otherwise than assumed: check prefix caching and --router.",
-    ("mean_queue_ms", "running", "mean_ttft_ms", "ttft_share", "mean_e2el_ms", "e2e_share"): (
+    ("mean_queue_ms", "running", "mean_ttft_ms", "ttft_share", "prefill_ttft_share", "mean_e2el_ms", "e2e_share"): (
         "The load came in bursts or changed within the period: give --burstiness, or watch a steadier period."
     ),
     ("mean_itl_ms", "mean_tpot_ms", "itl_share", "tpot_share", "mean_prefill_ms"): (
@@ -49,6 +53,8 @@ def unusable(period: Period, settings: Settings) -> Mismatch | None:
         return [difference], ["The period is too short or too quiet. Watch a longer or a busier one."]
     if not {"mean_ttft_ms", "mean_e2el_ms"} <= period.figures.keys():
         return ["The metrics lack the histogram of TTFT or of e2e latency."], ["The export left those series out."]
+    if settings.prefill_replicas and not {"mean_prefill_ms", "mean_handover_ms"} <= period.figures.keys():
+        return ["The metrics lack a side's histogram of queue or prefill time."], ["The export left those series out."]
     return None
 
 
@@ -57,7 +63,7 @@ def mismatch_of(calibration: Calibration, period: Period) -> Mismatch | None:
     differences = []
     causes = []
     config = calibration.cost_model().backend()
-    places = config.config.max_num_seqs * config.pools[0].settings.replicas
+    places = config.config.max_num_seqs * config.pools[-1].settings.replicas
     if period.figures.get("running", 0) > places:
         differences.append(f"{number(period.figures['running'])} requests ran at once, and the flags allow {places}.")
     if calibration.simulated("lost_share") > _MAX_LOST_SHARE:

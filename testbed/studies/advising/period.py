@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from testbed.config.settings import Settings
 from testbed.interop.importers.metrics import Histogram, Observed
+from testbed.interop.importers.metrics.observed import PrefillSide
 
 # By the latency, the key of its mean.
 MEAN_KEYS = {
@@ -16,11 +17,17 @@ MEAN_KEYS = {
     "e2e": "mean_e2el_ms",
     "queue": "mean_queue_ms",
     "prefill": "mean_prefill_ms",
+    # From the end of a prompt on a prefill server to the first token on a decode server.
+    "handover": "mean_handover_ms",
 }
 # With this share of their time spent in the queue, requests met a standing backlog.
 _BACKLOGGED_SHARE = 0.3
 # Losing fewer hits than these costs less than the cost model's error.
 _NOTABLE_HIT_RATE = 0.1
+_SIDES_IN_TURN = (
+    "TTFT and e2e are the prefill server's time plus the decode server's, as behind a proxy that asks them in turn. "
+    "The proxy's own time is not in them, and the KV link's speed is checked but not fitted."
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,9 @@ class Period:
     # Whether one system prompt stands in for hits whose real source is unknown.
     has_assumed_prefix: bool
     notes: list[str]
+    # Of a disaggregated fleet: the prefill servers' labels, and `shares_within` of the two parts of TTFT and of e2e.
+    prefill_cache_config: dict[str, str] | None = None
+    shares_of_parts: dict[str, tuple[dict[float, float], dict[float, float]]] | None = None
 
     @classmethod
     def of(cls, observed: Observed, settings: Settings, notes: list[str], given: Mapping[str, Any]) -> "Period":
@@ -74,7 +84,7 @@ class Period:
             "hit_rate": observed.prefix_hit_rate,
         }
         has_hits = (observed.prefix_hit_rate or 0) >= _NOTABLE_HIT_RATE
-        return cls(
+        period = cls(
             engine=observed.engine,
             model_name=None if given.get("metrics_model") else observed.model_name,
             requests=round(scale * observed.finished),
@@ -93,10 +103,43 @@ class Period:
             has_assumed_prefix=has_hits and not given.get("shared_prefix_len"),
             notes=notes,
         )
+        return period._with_prefill_side(observed.prefill_side, observed) if observed.prefill_side else period
+
+    def _with_prefill_side(self, side: PrefillSide, decode: Observed) -> "Period":
+        """Turns the decode servers' period into the fleet's. Means of the two sides add up, and histograms do not.
+
+        A prefill server answers with one token, so its TTFT is all of its time. A decode server starts its clock when
+        the request reaches it. Its queue time holds the KV transfer, and its prefill time is one step.
+        """
+        means_ms = {name: 1000 * histogram.mean for name, histogram in side.latencies.items()}
+        figures = dict(self.figures)
+        decode_ms = {name: figures.pop(MEAN_KEYS[name], None) for name in ("ttft", "e2e", "queue", "prefill")}
+        parts_ms = {
+            "ttft": (means_ms.get("ttft"), decode_ms["ttft"]),
+            "e2e": (means_ms.get("ttft"), decode_ms["e2e"]),
+            "queue": (means_ms.get("queue"),),
+            "prefill": (means_ms.get("prefill"),),
+            "handover": (decode_ms["queue"], decode_ms["prefill"]),
+        }
+        figures |= {MEAN_KEYS[name]: sum(filter(None, parts)) for name, parts in parts_ms.items() if None not in parts}
+        prefill_shares = _shares_within(side.latencies["ttft"]) if "ttft" in side.latencies else {}
+        shares_within = {name: shares for name, shares in self.shares_within.items() if name in ("itl", "tpot")}
+        return replace(
+            self,
+            in_flight=self.in_flight + self.rate * means_ms.get("ttft", 0) / 1000,
+            figures=figures,
+            shares_within=shares_within | {"prefill_ttft": prefill_shares},
+            # All KV comes to a decode server through its connector.
+            connector_share=0,
+            notes=[*self.notes, _SIDES_IN_TURN],
+            prefill_cache_config=side.cache_config,
+            shares_of_parts={name: (prefill_shares, self.shares_within.get(name, {})) for name in ("ttft", "e2e")},
+        )
 
     @property
     def is_backlogged(self) -> bool:
-        return self.figures.get("mean_queue_ms", 0) > _BACKLOGGED_SHARE * self.figures["mean_e2el_ms"]
+        waits_ms = self.figures.get("mean_queue_ms", 0) + self.figures.get("mean_handover_ms", 0)
+        return waits_ms > _BACKLOGGED_SHARE * self.figures["mean_e2el_ms"]
 
 
 def _shares_within(histogram: Histogram) -> dict[float, float]:

@@ -14,6 +14,7 @@ from testbed.results.metrics.distribution import Distribution
 from testbed.results.records import Records, WorkloadInfo, latencies_ns
 from testbed.results.steps import span_duration_ns
 from testbed.studies.advising.period import MEAN_KEYS, Period
+from testbed.studies.backends.base import BackendResult
 from testbed.studies.backends.simulated import SimBackend
 from testbed.workload.client import Client
 from testbed.workload.source import LoadSource
@@ -85,15 +86,15 @@ class Replay:
             clients = self.clients(arrivals)
             scale = 0
         client = Client(replace(workload, arrival_ns=(workload.arrival_ns * scale).astype(np.int64)), clients)
-        logs = backend.serve(client, seed).logs
+        result = backend.serve(client, seed)
         _, sent_ns = client.times_ns()
         counted = np.zeros(len(sent_ns), dtype=bool)
         counted[padding : len(sent_ns) - padding] = True
-        records = collect(logs, WorkloadInfo({"due_ns": sent_ns, "sent_ns": sent_ns}, pooled=counted))
-        return _draw_of(records, counted, backend)
+        records = collect(result.logs, WorkloadInfo({"due_ns": sent_ns, "sent_ns": sent_ns}, pooled=counted))
+        return _draw_of(records, counted, backend, result)
 
 
-def _draw_of(records: Records, counted: np.ndarray, backend: SimBackend) -> Draw:
+def _draw_of(records: Records, counted: np.ndarray, backend: SimBackend, result: BackendResult) -> Draw:
     completed = counted & (records.requests["ending"] < REJECTED)
     requests = {name: column[completed] for name, column in records.requests.items()}
     figures = {"lost_share": 1 - completed.sum() / counted.sum()}
@@ -103,18 +104,30 @@ def _draw_of(records: Records, counted: np.ndarray, backend: SimBackend) -> Draw
     times_ns = latencies_ns(requests)
     times_ns["queue"] = np.maximum(0, requests["admitted_ns"] - requests["sent_ns"] - front_end_ns)
     times_ns["prefill"] = requests["first_token_ns"] - requests["admitted_ns"]
+    if result.prefill_ends:
+        ids, ends_ns = np.array(result.prefill_ends).reshape(-1, 2).T
+        prefilled_ns = np.full(len(completed), np.nan)
+        prefilled_ns[ids] = ends_ns
+        prefilled_ns = prefilled_ns[completed]
+        times_ns["prefill"] = prefilled_ns - requests["admitted_ns"]
+        times_ns["handover"] = requests["first_token_ns"] - prefilled_ns
+        # The one simulated front end stands for the API servers of both sides.
+        times_ns["prefill_ttft"] = prefilled_ns - requests["sent_ns"] - front_end_ns / 2
     latencies = {metric: Distribution(values[~np.isnan(values)] / NS_PER_MS) for metric, values in times_ns.items()}
     # A server times its steps' outputs, so tokens that come in one step have no gaps between them.
     gaps = records.gaps
     latencies["itl"] = Distribution(gaps.values / NS_PER_MS, gaps.counts * (gaps.values > 0))
-    figures |= {MEAN_KEYS[metric]: sample.statistic(None) or 0 for metric, sample in latencies.items() if len(sample)}
+    sampled = [metric for metric in MEAN_KEYS if len(latencies.get(metric, ()))]
+    figures |= {MEAN_KEYS[metric]: latencies[metric].statistic(None) or 0 for metric in sampled}
 
     start_ns = requests["sent_ns"].min()
     end_ns = requests["finish_ns"].max()
     steps = records.steps
     busy_ns = span_duration_ns(*(steps[name].astype(float) for name in ("steps", "duration_ns", "growth_ns")))
     time_shares = busy_ns * (steps["start_ns"] >= start_ns) * (steps["start_ns"] < end_ns) / (end_ns - start_ns)
-    fleet_blocks = backend.config.num_blocks * backend.pools[0].settings.replicas
+    # The gauges are those of the replicas that decode.
+    time_shares *= np.isin(steps["replica"], result.pools[-1]["replica_ids"])
+    fleet_blocks = backend.config.num_blocks * backend.pools[-1].settings.replicas
     figures |= {
         "request_throughput": completed.sum() * NS_PER_S / (end_ns - start_ns),
         "running": time_shares @ steps["running"],

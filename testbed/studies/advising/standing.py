@@ -55,7 +55,22 @@ def _observed_bounds_ms(slo: Slo, period: Period) -> tuple[float, float]:
     if slo.quantile is None:
         mean_ms = period.figures.get(MEAN_KEYS[slo.metric])
         return (0, math.inf) if mean_ms is None else (mean_ms, mean_ms)
+    if period.shares_of_parts and slo.metric in period.shares_of_parts:
+        return _bounds_of_sum_ms(slo.quantile, *period.shares_of_parts[slo.metric])
     shares = period.shares_within.get(slo.metric, {})
     low_ms = max((bound for bound, share in shares.items() if share < slo.quantile), default=0)
     high_ms = min((bound for bound, share in shares.items() if share >= slo.quantile), default=math.inf)
     return low_ms, high_ms
+
+
+def _bounds_of_sum_ms(quantile: float, first: dict[float, float], second: dict[float, float]) -> tuple[float, float]:
+    """Bounds a quantile of the sum of two latencies, however the two go together."""
+    low_ms = max((bound for bound, share in [*first.items(), *second.items()] if share < quantile), default=0)
+    # A sum is above two bounds together only if a part is above its own.
+    sums_ms = [
+        bound + other_bound
+        for bound, share in first.items()
+        for other_bound, other_share in second.items()
+        if share + other_share - 1 >= quantile
+    ]
+    return low_ms, min(sums_ms, default=math.inf)

@@ -1,6 +1,6 @@
 """The keys of the summary that `advise --json` prints and `study.json` stores."""
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from testbed.json_types import Json
 from testbed.results.run_summary import ModelErrorSummary
@@ -52,8 +52,10 @@ class Headroom(TypedDict):
 class Limit(TypedDict):
     # The SLO that is missed first, or keeping up.
     slo: str
-    # `max_num_seqs`, `max_num_batched_tokens`, `kv_cache`, `prefill` or `decode`.
+    # `max_num_seqs`, `max_num_batched_tokens`, `kv_cache`, `prefill`, `decode` or `kv_link`.
     resource: str
+    # Of a disaggregated fleet, `prefill` or `decode`.
+    side: NotRequired[str]
     text: str
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from testbed.config.pools import pools_of
 from testbed.config.settings import Settings, json_value
 from testbed.config.units import parse_duration_ns
 from testbed.cost.constants import shipped_constants
@@ -124,7 +125,7 @@ def _with_gpu_constants(settings: Settings, profile: ConstantsProfile | None, pe
     descriptions = [deployment.description]
     # The same memory is left for a pool in another format.
     with suppress(InputError):
-        descriptions.append(Deployment.of(settings.replace(kv_cache_dtype="fp8")).description)
+        descriptions.append(_decoding(settings.replace(kv_cache_dtype="fp8")).description)
     found = {"kv_bytes_offset": offset, "deployments": descriptions, "held_out": {}}
     terms = dict.fromkeys(("step", "prompt_token"), Term(0.5, _PLAUSIBLE_ON_GPU)) | {"front_end": Term(1)}
     scaled = partial(_on_gpu, settings, profile.model_copy(update=found))
@@ -137,9 +138,14 @@ def _with_observed_pool(settings: Settings, period: Period, profile: Profile | N
 
 def _with_block_size(settings: Settings, period: Period) -> Settings:
     """Gives the settings the observed block size, unless they come to it by themselves."""
-    if period.block_size in (None, Deployment.of(settings).kv.block_size):
+    if period.block_size in (None, _decoding(settings).kv.block_size):
         return settings
     return settings.replace(block_size=period.block_size)
+
+
+def _decoding(settings: Settings) -> Deployment:
+    """Returns the deployment of the replicas that decode, whose KV pool the period has."""
+    return Deployment.of(pools_of(settings)[-1].settings)
 
 
 def _on_gpu(settings: Settings, profile: ConstantsProfile, factors: Factors) -> CostModel:

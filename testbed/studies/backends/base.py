@@ -48,6 +48,8 @@ class BackendResult(NamedTuple):
     settings: Mapping[str, Any] = {}
     # The policies' own numbers.
     recorded: Sequence[RecordedPoints] = ()
+    # From simulated prefill replicas: for each prompt that was computed, its request's id and then the time.
+    prefill_ends: Sequence[int] = ()
 
 
 class Backend(Protocol):

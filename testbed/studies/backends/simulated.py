@@ -271,7 +271,7 @@ class SimBackend:
             pool.as_json([replica for replica in pool_of_replica if pool_of_replica[replica] == index])
             for index, pool in enumerate(self.pools)
         ]
-        return BackendResult(logs, periods, figures, cluster.warnings, pools)
+        return BackendResult(logs, periods, figures, cluster.warnings, pools, prefill_ends=cluster.prefill_ends)
 
     def _bill(self, periods: list[Period], pool_of_replica: dict[int, int]) -> Json:
         """Adds up GPU hours and their cost. A replica counts from when it starts to load until it stops, asleep too."""

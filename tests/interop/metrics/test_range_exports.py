@@ -125,7 +125,7 @@ def test_a_disaggregated_fleet_is_not_taken_for_its_decode_side(capsys):
     assert values["request_rate"] == 2
     result = run_cli(capsys, "advise", "--metrics", export, "--slo", "p99_ttft<1s")
     assert result.code == 2
-    assert "testbed sim --find-capacity" in result.err
+    assert "--prefill-replicas 1 --decode-replicas 1" in result.err
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,15 @@ from testbed.results.metrics.drafts import MeasuredDrafts
 
 
 @dataclass(frozen=True)
+class PrefillSide:
+    """The servers that only prefill for the others. Its fields are as in `Observed`."""
+
+    usual_replicas: int
+    latencies: dict[str, Histogram]
+    cache_config: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Observed:
     """A deployment's load and how it fared. Counts, rates and gauges are of all replicas together."""
 
@@ -31,8 +40,9 @@ class Observed:
     mean_replicas: float
     # The most `/metrics` endpoints that were up at once.
     servers: int
-    # The servers that only prefill for the others. Of those, only the hit rate is read.
+    # The servers that only prefill for the others. Of the other fields, only the hit rate is theirs.
     prefill_servers: int
+    prefill_side: PrefillSide | None
     restarts: int
     finished: float
     # Requests in flight at the end, less those at the start.

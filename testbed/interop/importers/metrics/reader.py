@@ -19,7 +19,7 @@ from testbed.interop.importers.metrics.arrivals import count_arrivals, gaps_s
 from testbed.interop.importers.metrics.histogram import Histogram
 from testbed.interop.importers.metrics.lengths import rebuild_lengths, rebuild_prefix
 from testbed.interop.importers.metrics.names import POOL_PROFILES
-from testbed.interop.importers.metrics.observed import Observed
+from testbed.interop.importers.metrics.observed import Observed, PrefillSide
 from testbed.interop.importers.metrics.parsing import RAW_SERIES_HINT
 from testbed.interop.importers.metrics.selection import keep_one_model, set_prefill_servers_apart
 from testbed.interop.importers.metrics.series import Floats, Server
@@ -105,7 +105,6 @@ def _observe(window: Window, model_name: str | None, settings: Mapping[str, Any]
     per_second = 1 / stretch if stretch else 0.0
     restarts = sum(len(server.restarts_s) for server in window.servers)
     replicas, mean_replicas = _count_up(window, [server.num_engines for server in window.servers])
-    latencies = {name: _histogram(window, name) for name in _LATENCIES}
     kv_usage = _mean_gauge(window, "kv_usage")
     observed = Observed(
         engine=window.servers[0].find("total_finished")[0].name.partition("_")[0],
@@ -119,6 +118,7 @@ def _observe(window: Window, model_name: str | None, settings: Mapping[str, Any]
         mean_replicas=mean_replicas,
         servers=_count_up(window, [1] * len(window.servers))[0],
         prefill_servers=len(window.prefill_servers),
+        prefill_side=_prefill_side(window),
         restarts=restarts + window.restarts_left_out,
         finished=arrivals.finished,
         backlog_growth=arrivals.backlog_growth,
@@ -126,7 +126,7 @@ def _observe(window: Window, model_name: str | None, settings: Mapping[str, Any]
         prompt_tokens=_lengths(window, "prompt"),
         output_tokens=_lengths(window, "output"),
         prefix_hit_rate=_hit_rate(window, mean_replicas),
-        latencies={name: histogram for name, histogram in latencies.items() if histogram},
+        latencies=_latencies(window),
         running=_mean_gauge(window, "running"),
         waiting=_mean_gauge(window, "waiting"),
         kv_usage=kv_usage and kv_usage / mean_replicas,
@@ -135,13 +135,29 @@ def _observe(window: Window, model_name: str | None, settings: Mapping[str, Any]
         drafts=_drafts(window),
         connector_share=_ratio(window, "total_external_hits", "prompt_sum") or 0,
         pool=next(filter(None, map(_pool, window.servers)), None),
-        cache_config=next((labels for server in window.servers for labels in _pool_labels(server)), {}),
+        cache_config=_cache_config(window),
         notes=(),
         cannot_tell=(),
     )
     load = _load(window, observed, settings)
     all_notes = (*window.notes, *notes.period_notes(window, observed), *notes.request_notes(window, arrivals, observed))
     return replace(observed, load=load, notes=all_notes, cannot_tell=notes.cannot_tell(observed))
+
+
+def _prefill_side(window: Window) -> PrefillSide | None:
+    if not window.prefill_servers:
+        return None
+    side = replace(window, servers=window.prefill_servers)
+    _, mean_replicas = _count_up(side, [server.num_engines for server in side.servers])
+    return PrefillSide(max(round(mean_replicas), 1), _latencies(side), _cache_config(side))
+
+
+def _latencies(window: Window) -> dict[str, Histogram]:
+    return {name: histogram for name in _LATENCIES if (histogram := _histogram(window, name))}
+
+
+def _cache_config(window: Window) -> dict[str, str]:
+    return next((labels for server in window.servers for labels in _pool_labels(server)), {})
 
 
 def _load(window: Window, observed: Observed, settings: Mapping[str, Any]) -> dict[str, Any]:
