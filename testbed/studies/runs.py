@@ -147,10 +147,10 @@ def _client(source: LoadSource, settings: Settings, workload: Workload, stop_ear
     slos = parse_slos(settings.slo)
     has_tenant_slos = any(tenant.slos for tenant in source.tenants)
     should_stop = None
-    if stop_early and slos and not has_tenant_slos and not source.timed:
+    if stop_early and slos and not has_tenant_slos:
         from testbed.studies.search.early_stopper import EarlyStopper
 
-        should_stop = EarlyStopper(slos, workload).should_stop
+        should_stop = EarlyStopper(slos, workload, is_trimmed=not source.timed).should_stop
     return Client(workload, settings.max_concurrency, should_stop=should_stop, in_batches=settings.in_batches)
 
 

@@ -68,6 +68,7 @@ class PlanAdvisor:
             "one_fewer": self._one_fewer(best),
             "price_assumed": run_summary["price_assumed"],
             "unvalidated": run_summary["unvalidated"],
+            "stretch": next(filter(None, (candidate.fleet.get("stretch") for candidate in ranked)), None),
             "fleets": fleets,
             "unaltered": fleets[ranked.index(unaltered)] if unaltered else None,
             "slo_costs": self._slo_costs(best),

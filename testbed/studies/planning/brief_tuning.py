@@ -45,6 +45,8 @@ def tune_briefly(values: Values, trials: int, requests: int, error_side: ErrorSi
     template = template._replace(error_side=error_side, lead_in=lead_in_of(space.defaults))
     search = TrialSearch(space, Goal(), journal, template)
     search.try_defaults()
+    if fails_on_bursts(search.defaults, space.defaults) and search.defaults["eligible"]:
+        return BriefTuning(search.defaults, None, journal.requests)
     search.run(trials + space.num_extra_choices, _BATCH, in_turn=True)
     best = search.ranked[0]
     defaults = search.defaults
@@ -56,6 +58,11 @@ def tune_briefly(values: Values, trials: int, requests: int, error_side: ErrorSi
     if comparable and best["request_goodput"] < defaults["request_goodput"] * (1 + _PRECISION):
         return BriefTuning(best, defaults, journal.requests)
     return BriefTuning(best, None, journal.requests)
+
+
+def fails_on_bursts(trial: Trial, settings: Settings) -> bool:
+    """Whether one replica fails at any rate only because slowing a trace down does not break up its bursts."""
+    return trial.get("even_idle") is False and LoadSource(settings).timed
 
 
 def tune_from(values: Values, like: SizedFleet, requests: int, error_side: ErrorSide) -> BriefTuning:
@@ -95,10 +102,12 @@ def tune_from(values: Values, like: SizedFleet, requests: int, error_side: Error
 
 
 def _cut(settings: Settings, requests: int) -> Settings:
-    """Returns the settings with a trace cut to twice `requests`."""
+    """Returns the settings with a trace cut to `requests`, or to twice as many if its runs leave out a warm-up."""
     if not settings.trace:
         return settings
-    return settings.replace(num_prompts=min(settings.num_prompts or math.inf, 2 * requests))
+    if not LoadSource(settings).timed:
+        requests *= 2
+    return settings.replace(num_prompts=min(settings.num_prompts or math.inf, requests))
 
 
 def _longest_request(settings: Settings, requests: int, like: SizedFleet) -> int:
@@ -112,17 +121,26 @@ def _neighbours(trial: Trial) -> list[Values]:
     """Returns a trial's values with one batch limit moved. Only those that were tuned before may move."""
     tuned = trial["values"]
     engine = trial["engine"]
-    limits_gaps = "_itl" in trial["binds"] or "_tpot" in trial["binds"]
     neighbours = []
     # Without chunks, a smaller budget could turn away a prompt that is too rare for a trial.
     if tuned.get(BUDGET) and engine["enable_chunked_prefill"]:
-        for places in _MOVES_UNDER_GAP_LIMIT if limits_gaps else _MOVES:
-            budget = max(_MIN_BUDGET, _moved(tuned[BUDGET], places))
-            within_budget = {name: min(tuned[name], budget) for name in (SEQS, CAP) if tuned.get(name)}
-            neighbours.append(tuned | within_budget | {BUDGET: budget})
+        moves = _MOVES_UNDER_GAP_LIMIT if limits_gaps(trial["binds"]) else _MOVES
+        neighbours += [with_budget_moved(tuned, places) for places in moves]
     if tuned.get(SEQS) and (trial["peak_running"] or 0) >= tuned[SEQS]:
         neighbours += [tuned | {SEQS: min(_moved(tuned[SEQS], places), engine[BUDGET])} for places in _MOVES]
     return neighbours
+
+
+def limits_gaps(limit: str) -> bool:
+    """Whether the limit of this name is on the time between tokens."""
+    return "_itl" in limit or "_tpot" in limit
+
+
+def with_budget_moved(tuned: Values, places: int) -> Values:
+    """Returns tuned values with the token budget so many round values higher, and the other limits within it."""
+    budget = max(_MIN_BUDGET, _moved(tuned[BUDGET], places))
+    within_budget = {name: min(tuned[name], budget) for name in (SEQS, CAP) if tuned.get(name)}
+    return tuned | within_budget | {BUDGET: budget}
 
 
 def _moved(value: int, places: int) -> int:

@@ -13,6 +13,7 @@ from testbed.config.settings import Settings
 from testbed.config.units import NS_PER_S, delay_ns
 from testbed.errors import InputError
 from testbed.studies.planning.layouts import LINK_SETTINGS, first_settings
+from testbed.studies.planning.stretch import request_weights
 from testbed.studies.tuning.goal import Goal
 from testbed.studies.tuning.holdout import Selection
 from testbed.studies.tuning.space import Values
@@ -137,7 +138,7 @@ def _trace_day(settings: Settings, workload: Workload) -> DayLoad | None:
         return None
     minute = workload.arrival_ns // MINUTE_NS
     requests = np.bincount(minute).astype(float)
-    work = np.bincount(minute, _weights(workload, workload)).astype(float)
+    work = np.bincount(minute, request_weights(workload, workload)).astype(float)
     # A log that runs a few seconds over the hour has no further hour.
     if len(work) % 60 == 1 and work[-1] <= work[:-1].max():
         requests = requests[:-1]
@@ -148,16 +149,8 @@ def _trace_day(settings: Settings, workload: Workload) -> DayLoad | None:
     if busiest.rate is None:
         stretch = range(len(requests))
         busiest = workload
-    loads = np.bincount(minute, _weights(workload, busiest))[: len(work)] / 60
+    loads = np.bincount(minute, request_weights(workload, busiest))[: len(work)] / 60
     return DayLoad(settings, requests / 60, loads, busiest.rate or 0, workload, stretch)
-
-
-def _weights(workload: Workload, usual: Workload) -> Floats:
-    """Returns each request's work as a multiple of a `usual` one's. Its prompt and its answer each count half."""
-    prompts = workload.input_tokens / usual.input_tokens.mean()
-    answers = workload.output_tokens / usual.output_tokens.mean()
-    weights: Floats = (prompts + answers) / 2
-    return weights
 
 
 def _stretch_minutes(workload: Workload, requests: Floats) -> int:

@@ -239,11 +239,15 @@ class FleetSearch:
             return False
         self.find_headroom([candidate], precisely=True)
         fleet = candidate.fleet
-        bar = max(fleet["failed_rate"], _MIN_LEVER_GAIN * self._rate * (1 + fleet["headroom"]))
+        bar = max(fleet["failed_rate"], _MIN_LEVER_GAIN * self._rate * fleet["capacity_factor"])
         if turns_off:
-            bar = max(fleet["held_rate"], self._rate)
+            bar = max(fleet["held_rate"], self._rate * min(1, fleet["capacity_factor"]))
+        # No rate at all may hold on a trace's busiest stretch.
+        bar = bar or self._rate
         adds_tier = TIER in values and TIER not in candidate.layout.values
         job = sizing_job(values, self._rate, unchecked(fleet))._replace(must_hold_at=bar, adds_tier=adds_tier)
+        # A lever may be needed for only some part of a trace.
+        job = job._replace(needs_whole_trace=turns_off)
         (result,) = self._journal.run(sizing.size_if_as_good, [job])
         changed = replace(candidate, layout=replace(candidate.layout, values=values), sizing=result)
         if not changed.has_fleet:

@@ -10,10 +10,11 @@ from testbed.results.run_summary import RunSummary
 from testbed.studies.backends.model_error import ModelError, known_error
 from testbed.studies.planning.parallel_sizes import ranks_of
 from testbed.studies.planning.shared_prefixes import lead_in_of
-from testbed.studies.planning.summary import OneFewer
+from testbed.studies.planning.stretch import StretchLoad, breaks_whole_trace
+from testbed.studies.planning.summary import OneFewer, Stretch
 from testbed.studies.search.answer import SloStatistics
 from testbed.studies.search.bracket import COLLAPSE_MARGIN
-from testbed.studies.search.probe import Probe
+from testbed.studies.search.probe import Probe, ProbeResult
 from testbed.studies.tuning.holdout import Selection
 from testbed.studies.tuning.jobs import ErrorSide
 from testbed.studies.tuning.space import Values, without_search
@@ -54,6 +55,8 @@ class SizedFleet(TypedDict):
     # The length of its runs, and the part of a trace that they take.
     requests: int
     selection: Selection
+    # The part of that which short runs take, if it has arrival times and is long.
+    stretch: NotRequired[Stretch | None]
     # The requests that the last job sent.
     sent: int
     # From `confirm`: a count of `replicas` that failed, or else the run that held.
@@ -68,12 +71,14 @@ class SizedFleet(TypedDict):
     # From `estimate_headroom` or `bracket_capacity`.
     headroom: NotRequired[float]
     binds: NotRequired[str]
+    # Its capacity on short runs as a multiple of the rate. On a trace's busiest stretch that may be under 1.
+    capacity_factor: NotRequired[float]
     # From `bracket_capacity`: two near rates of the whole fleet, at which a run held and failed.
     held_rate: NotRequired[float]
     failed_rate: NotRequired[float]
 
 
-_HEADROOM_KEYS = ("headroom", "binds", "held_rate", "failed_rate")
+_HEADROOM_KEYS = ("headroom", "binds", "capacity_factor", "held_rate", "failed_rate")
 _CONFIRMATION_KEYS = ("too_few", "one_fewer", "confirmed", "checked_rate", "good_share", "statistics", "summary")
 
 
@@ -122,6 +127,8 @@ class SizingJob(NamedTuple):
     adds_tier: bool = False
     # Unless it is 0, sizing gives up if so many engines of this layout, or their GPUs, are too few for the whole fleet.
     max_engines: int = 0
+    # Whether a size that holds on a trace's busiest stretch must hold on the whole too, since nothing will confirm it.
+    needs_whole_trace: bool = False
 
     @property
     def error_side(self) -> ErrorSide:
@@ -192,10 +199,16 @@ class Cell:
         self._job = job
         self._is_confirming = is_confirming
         self._probes: dict[ReplicaCounts, Probe] = {}
+        self._stretch_probes: dict[ReplicaCounts, Probe] = {}
+        # For counts that failed on the stretch: whether that shows that they fail on the whole trace.
+        self._hopeless: dict[ReplicaCounts, bool] = {}
+        # The requests that it sent with other settings, or through probes that it does not keep.
+        self.sent_otherwise = 0
 
     @property
     def requests_sent(self) -> int:
-        return sum(probe.requests_sent for probe in self._probes.values())
+        probes = [*self._probes.values(), *self._stretch_probes.values()]
+        return self.sent_otherwise + sum(probe.requests_sent for probe in probes)
 
     @property
     def counts(self) -> ReplicaCounts:
@@ -220,14 +233,71 @@ class Cell:
             self._probes[counts] = probe
         return self._probes[counts]
 
+    def short_probe(self, counts: ReplicaCounts) -> Probe:
+        """Returns a probe of the trace's busiest stretch, or of the whole load if the fleet has no stretch."""
+        stretch = self.fleet.get("stretch")
+        whole = self.probe(counts)
+        if not stretch:
+            return whole
+        if counts not in self._stretch_probes:
+            self._stretch_probes[counts] = probe = whole.under(whole.error)
+            probe.source = StretchLoad(whole.settings, stretch)
+        return self._stretch_probes[counts]
+
+    def short_run(self, counts: ReplicaCounts) -> ProbeResult:
+        """Runs a cell of this size at the rate that it is sized for."""
+        probe = self.short_probe(counts)
+        if not probe.source.timed:
+            return probe(self.rate * sizing_margin(probe.error) / self.lasting_share, self.fleet["requests"])
+        sent = probe.requests_sent
+        run = probe.run_exactly(self.rate, self.fleet["requests"])
+        if self.fleet.get("stretch") and probe.requests_sent > sent and not run.holds:
+            assert probe.source.trace
+            share = run.requests / len(probe.source.trace.workload)
+            self._hopeless[counts] = breaks_whole_trace(probe.last_result.records, share)
+        return run
+
     def suffices(self, counts: ReplicaCounts) -> bool:
-        """Whether a cell of this size holds in one run, which becomes `last_run`."""
+        """Whether a cell of this size holds. Its short run becomes `last_run`."""
+        self.last_run = self.short_run(counts)
+        self._last_counts = counts
+        if self._hopeless.get(counts) or not self.fleet.get("stretch"):
+            return self.last_run.holds
+        if self.last_run.holds and not self._job.needs_whole_trace:
+            return True
+        # The rest of the trace may make up for the misses of its busiest stretch, or add to them.
         probe = self.probe(counts)
-        if probe.source.timed:
-            self.last_run = probe.run_exactly(self.rate, self.fleet["requests"])
-        else:
-            self.last_run = probe(self.rate * sizing_margin(probe.error) / self.lasting_share, self.fleet["requests"])
-        return self.last_run.holds
+        probe.gives_up_on_traces = True
+        return probe.run_exactly(self.rate, self.fleet["requests"]).holds
+
+    def last_run_in_full(self) -> ProbeResult:
+        """Returns `last_run`, or if that was of a stretch, the same on the whole trace."""
+        if not self.fleet.get("stretch"):
+            return self.last_run
+        whole = self.probe(self._last_counts)
+        probe = whole.under(whole.error)
+        probe.gives_up_on_traces = False
+        run = probe.run_exactly(self.rate, self.fleet["requests"])
+        self.sent_otherwise += probe.requests_sent
+        return run
+
+
+def failure_of(run: ProbeResult, violation: float, sent: int) -> SizingFailure:
+    return {"reason": run.why_infeasible(), "tightest": run.tightest_limits, "violation": violation, "sent": sent}
+
+
+def too_few_engines(job: SizingJob, run: ProbeResult, sent: int) -> SizingFailure:
+    failure = failure_of(run, run.pressure, sent) | {"too_few_engines": job.max_engines}
+    assert job.fleet
+    if job.fleet.get("stretch") and run.holds:
+        failure["reason"] = "It held on the trace's busiest stretch, but not on the whole."
+    elif job.fleet.get("stretch") and not run.overloaded:
+        failure["reason"] += " That figure is of the trace's busiest stretch."
+    return failure
+
+
+def fewest_combined(cell: Cell, max_replicas: int) -> int | None:
+    return fewest(lambda count: cell.suffices(ReplicaCounts(0, count)), cell.fleet["replicas"], max_replicas)
 
 
 def sizing_margin(error: ModelError) -> float:

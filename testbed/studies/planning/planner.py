@@ -92,7 +92,7 @@ class Planner:
                 best.sizing = self._untuned_if_as_good(best)
                 ranked = ranking.shown(ranking.usable(search.candidates), best, unaltered)
                 self._report("Finding headroom", 0, len(ranked))
-                search.find_headroom([best], precisely=True)
+                self._find_advised_headroom(search, best)
                 search.find_headroom(ranked)
             advice = self._scope.completed(self._advise(ranked, unaltered, search.candidates), ranked, journal)
             summary: PlanSummary = {
@@ -119,6 +119,16 @@ class Planner:
 
     def _new_search(self, levers: Levers, record: SearchRecord) -> FleetSearch:
         return FleetSearch(self._journal, self._settings, self._rate, self._link, levers, record, self._report)
+
+    def _find_advised_headroom(self, search: FleetSearch, best: Candidate) -> None:
+        """Gives the advised fleet its headroom precisely, and on the whole of a trace."""
+        if not best.fleet.get("stretch"):
+            search.find_headroom([best], precisely=True)
+            return
+        job = best.job(self._rate)._replace(fleet=best.fleet | {"stretch": None})
+        (result,) = self._journal.run(sizing.bracket_capacity, [job])
+        fleet: SizedFleet = {**best.fleet, **result}
+        best.sizing = fleet
 
     def _untuned_if_as_good(self, candidate: Candidate) -> SizedFleet:
         """Returns the fleet at the default settings, if tuning gained no more than noise and saves no replica."""

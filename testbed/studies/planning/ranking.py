@@ -27,8 +27,8 @@ def roomiest(alike: list[Candidate]) -> Candidate:
     """Returns the fleet with the most headroom. Within noise of that, the cheapest and simplest comes first."""
     if len(alike) == 1:
         return alike[0]
-    most = max(1 + each.fleet["headroom"] for each in alike)
-    near = [each for each in alike if (1 + each.fleet["headroom"]) * CAPACITY_NOISE >= most]
+    most = max(each.fleet["capacity_factor"] for each in alike)
+    near = [each for each in alike if each.fleet["capacity_factor"] * CAPACITY_NOISE >= most]
     return min(near, key=Candidate.sort_key)
 
 

@@ -115,6 +115,11 @@ def remarks(summary: PlanSummary) -> list[str]:
     lines += lever_lines(summary)
     if summary["config"] and summary["config"].get("trace"):
         lines.append(f"The fleet was sized and confirmed on the same trace. {NONE_HELD_BACK}")
+    if stretch := summary.get("stretch"):
+        lines.append(
+            f"Short runs took the trace's busiest {stretch['requests']:,} requests in a row, and give the other "
+            "fleets' headroom. The advised fleet was confirmed on the whole trace, which gives its headroom too."
+        )
     if summary["one_fewer"]:
         unit = "engine" if (summary["config"] or {}).get("attn_dp_size", 1) > 1 else "replica"
         lines.append(_one_fewer_text(summary["one_fewer"], unit, bool(summary.get("model_error"))))

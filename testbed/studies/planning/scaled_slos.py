@@ -21,7 +21,13 @@ def fleet_for_scaled_slos(best: Candidate, factor: float, journal: Journal, rate
     if best.fleet["prefill"]:
         return _resized(same, is_tighter, journal, rate)
 
-    (result,) = journal.run(sizing.size_combined, [same.job(rate)])
+    job = same.job(rate)._replace(needs_whole_trace=True)
+    if best.fleet.get("stretch") and not is_tighter:
+        # Only a smaller fleet would be news, and each size that holds costs a run of the whole trace.
+        if best.fleet["replicas"] == 1:
+            return same
+        job = job._replace(max_engines=best.fleet["replicas"] - 1)
+    (result,) = journal.run(sizing.size_combined, [job])
     sized = replace(same, sizing=result)
     # Chance must not make tighter limits the cheaper, or looser ones the dearer.
     if not is_tighter and not (sized.has_fleet and sized.cost < same.cost):

@@ -6,29 +6,33 @@ A journal hashes each job function's name.
 import math
 from typing import NotRequired, TypedDict
 
-from testbed.config.groups.cluster import MAX_REPLICAS
 from testbed.config.groups.load import MAX_REQUESTS
 from testbed.config.settings import Settings, parse_settings
 from testbed.errors import InputError
-from testbed.studies.planning.brief_tuning import BriefTuning, tune_briefly, tune_from
+from testbed.studies.planning.brief_tuning import BriefTuning, fails_on_bursts, tune_briefly, tune_from
+from testbed.studies.planning.bursts import max_replicas_for_trace, size_for_bursts, size_like_for_bursts
 from testbed.studies.planning.fleets import (
     Cell,
     ReplicaCounts,
     SizedFleet,
     SizingFailure,
     SizingJob,
+    failure_of,
     fewest,
+    fewest_combined,
     sizing_margin,
+    too_few_engines,
     without_headroom,
 )
-from testbed.studies.planning.parallel_sizes import ranks_of
 from testbed.studies.planning.screening import SCREENING_REQUESTS
 from testbed.studies.planning.shared_prefixes import cold_start_requests, lead_in_of, with_share_of_prefixes
+from testbed.studies.planning.stretch import busiest_stretch
 from testbed.studies.planning.summary import OneFewer
 from testbed.studies.search.bracket import CapacityBracket, find_bracket
 from testbed.studies.search.capacity import SearchBudget, run_until_clear
 from testbed.studies.search.probe import ProbeResult
 from testbed.studies.tuning.holdout import Holdout
+from testbed.workload.source import LoadSource
 
 _TUNING_REQUESTS = 1200
 _TUNING_TRIALS = 7
@@ -59,6 +63,7 @@ class OneFewerResult(OneFewer):
 
 class HeadroomResult(TypedDict):
     headroom: float
+    capacity_factor: float
     binds: str
     sent: int
 
@@ -99,6 +104,8 @@ def tune_one_engine(job: SizingJob, trials: int = _TUNING_TRIALS) -> BriefTuning
 
 def size_combined(job: SizingJob) -> SizedFleet | SizingFailure:
     """Tunes one replica, and finds the fewest that serve the rate, up to the job's `max_engines`."""
+    if job.fleet and not job.fleet["rate_each"] and (sized := size_like_for_bursts(job)):
+        return sized
     # Without shared prefixes, a burst has shown what this run would.
     if job.max_engines and job.cached_share and (failure := _falls_behind_untuned(job)):
         return failure
@@ -107,9 +114,8 @@ def size_combined(job: SizingJob) -> SizedFleet | SizingFailure:
     settings = parse_settings("plan", job.values)
     trace = Holdout.of(settings, split=False)
     timed = bool(trace and trace.timed)
-    # Slowing a trace down does not break up its bursts, which may take several replicas at any rate.
-    more_replicas_may_help = timed and best.get("even_idle") is False
-    if best["state"] != "complete" and not more_replicas_may_help:
+    has_bursts = fails_on_bursts(best, settings)
+    if best["state"] != "complete" and not has_bursts:
         return SizingFailure(
             reason=best.get("reason") or best["error"],
             tightest=best.get("tightest"),
@@ -117,8 +123,7 @@ def size_combined(job: SizingJob) -> SizedFleet | SizingFailure:
             sent=tuning.requests_sent,
         )
 
-    ranks = ranks_of(job.values)
-    max_replicas = MAX_REPLICAS // 4 // ranks if timed else 0
+    max_replicas = max_replicas_for_trace(job) if timed else 0
     rate_each = best.get("request_rate", 0)
     guess = job.rate / rate_each if rate_each else 2
     if job.cached_share and job.fleet:
@@ -127,13 +132,17 @@ def size_combined(job: SizingJob) -> SizedFleet | SizingFailure:
     fleet = _estimate_fleet(tuning, job.rate, min(guess, job.max_engines or guess), trace, settings)
     sent = tuning.requests_sent
     cell = Cell(job._replace(fleet=fleet))
+    if has_bursts:
+        cell.sent_otherwise = sent
+        return size_for_bursts(job, cell)
     if job.max_engines and not cell.suffices(_largest_cell(job, fleet)):
-        return _too_few(job, cell.last_run, sent + cell.requests_sent)
+        return too_few_engines(job, cell.last_run, sent + cell.requests_sent)
     while True:
-        replicas = _fewest_combined(cell, max_replicas)
-        sent += cell.requests_sent
+        replicas = fewest_combined(cell, max_replicas)
         if replicas is None:
-            return _failure(cell.last_run, cell.last_run.pressure, sent)
+            run = cell.last_run_in_full()
+            return failure_of(run, run.pressure, sent + cell.requests_sent)
+        sent += cell.requests_sent
         refined = _estimate_fleet(tuning, job.rate, replicas * fleet["cells"], trace, settings)
         # Each cell sees all shared prefixes, so a fleet that turns out to need fewer cells needs fewer replicas too.
         if not job.cached_share or refined["cells"] >= fleet["cells"]:
@@ -148,27 +157,26 @@ def _falls_behind_untuned(job: SizingJob) -> SizingFailure | None:
     cell = Cell(job._replace(fleet=job.fleet | {"tuned": {}}))
     probe = cell.probe(_largest_cell(job, job.fleet))
     run = probe(_UNTUNED_SHARE * cell.rate, job.fleet["requests"] // 2)
-    return _too_few(job, run, cell.requests_sent) if run.overloaded else None
+    return too_few_engines(job, run, cell.requests_sent) if run.overloaded else None
 
 
 def _largest_cell(job: SizingJob, fleet: SizedFleet) -> ReplicaCounts:
     return ReplicaCounts(0, math.ceil(job.max_engines / fleet["cells"]))
 
 
-def _too_few(job: SizingJob, run: ProbeResult, sent: int) -> SizingFailure:
-    return _failure(run, run.pressure, sent) | {"too_few_engines": job.max_engines}
-
-
 def size_if_as_good(job: SizingJob) -> SizedFleet | SizingFailure:
     """Runs a fleet with other levers at `must_hold_at`, as `bracket_capacity` would. If it holds, trims it."""
     cell = Cell(job)
-    probe = cell.probe(cell.counts)
+    probe = cell.short_probe(cell.counts)
     run = probe(job.must_hold_at / cell.fleet["cells"], _bracketing_requests(cell))
     if not run.holds:
-        return _failure(run, run.pressure, cell.requests_sent)
+        return failure_of(run, run.pressure, cell.requests_sent)
     if job.adds_tier and not run.summary.get("tier_tokens"):
         # The run was the same as without it, so it held by luck.
         return SizingFailure(reason="No request found its prefix in the tier.", is_unused=True, sent=cell.requests_sent)
+    # A bar on a trace's busiest stretch may be under the rate, and says nothing of the rest of the trace.
+    if cell.fleet.get("stretch") and not cell.suffices(cell.counts):
+        return failure_of(cell.last_run, cell.last_run.pressure, cell.requests_sent)
     counts = _trimmed(cell, cell.counts, too_few=ReplicaCounts(0, 0))
     return cell.fleet | {"prefill": counts.prefill, "replicas": counts.replicas, "sent": cell.requests_sent}
 
@@ -207,7 +215,7 @@ def confirm(job: SizingJob) -> SizedFleet | SizingFailure:
         }
     replicas = fewest(holds, sized, too_few=fleet.get("too_few", 0))
     if replicas is None:
-        return _failure(runs[max(runs)], 0, cell.requests_sent)
+        return failure_of(runs[max(runs)], 0, cell.requests_sent)
     run = runs[replicas]
     return with_one_fewer(replicas) | {
         "prefill": cell.scaled_to(replicas).prefill,
@@ -264,12 +272,17 @@ def _bracket(cell: Cell, requests: int, precision: float) -> CapacityBracket:
     if fleet.get("cached_share") and fleet["replicas"] > 1:
         # One replica is a poor guide to caches that add up. The capacity is above the rate by less than a replica's.
         guess = cell.rate * math.sqrt(fleet["replicas"] / (fleet["replicas"] - 1))
-    return find_bracket(cell.probe(cell.counts), guess, requests, precision, precision)
+    if "capacity_factor" in fleet and not fleet.get("stretch") and cell.probe(cell.counts).source.timed:
+        guess = cell.rate * max(1, fleet["capacity_factor"]) * (1 + precision / 2)
+    return find_bracket(cell.short_probe(cell.counts), guess, requests, precision, precision)
 
 
 def _headroom(cell: Cell, bracket: CapacityBracket) -> HeadroomResult:
-    capacity = bracket.rate * cell.lasting_share
-    return {"headroom": max(0.0, capacity / cell.rate - 1), "binds": bracket.binds, "sent": cell.requests_sent}
+    factor = bracket.rate * cell.lasting_share / cell.rate
+    headroom = max(0.0, factor - 1)
+    if not cell.fleet.get("stretch"):
+        factor = 1 + headroom
+    return {"headroom": headroom, "capacity_factor": factor, "binds": bracket.binds, "sent": cell.requests_sent}
 
 
 def at_defaults(job: SizingJob) -> DefaultsResult:
@@ -288,7 +301,7 @@ def resize(job: SizingJob) -> ResizeResult:
 
 def grow(job: SizingJob) -> ResizeResult:
     """Sizes the fleet for slower steps or tighter limits, with the same settings."""
-    cell = Cell(job)
+    cell = Cell(job._replace(needs_whole_trace=True))
     counts = cell.counts
     # The SLOs are out of reach if even an idle engine misses them.
     if not cell.probe(cell.scaled_to(1)).run_idle(SCREENING_REQUESTS).holds:
@@ -303,16 +316,12 @@ def grow(job: SizingJob) -> ResizeResult:
 
 def trim(job: SizingJob) -> ResizeResult:
     """Sizes the fleet for faster steps or looser limits, with the same settings."""
-    cell = Cell(job)
+    cell = Cell(job._replace(needs_whole_trace=True))
     sized_under = Cell(job._replace(other_side=None)).probe(cell.counts).error
     step_share = cell.probe(cell.counts).error.step_factor / sized_under.step_factor
     guess = math.ceil(cell.counts.replicas * step_share / (1 + cell.fleet.get("headroom", 0)))
     counts = _trimmed(cell, cell.counts, too_few=ReplicaCounts(0, 0), guess=guess)
     return {"replicas": counts.replicas, "prefill": counts.prefill, "sent": cell.requests_sent}
-
-
-def _fewest_combined(cell: Cell, max_replicas: int) -> int | None:
-    return fewest(lambda count: cell.suffices(ReplicaCounts(0, count)), cell.fleet["replicas"], max_replicas)
 
 
 def _trimmed(cell: Cell, enough: ReplicaCounts, too_few: ReplicaCounts, guess: int = 0) -> ReplicaCounts:
@@ -366,6 +375,7 @@ def _estimate_fleet(
     if trace:
         fleet["requests"] = trace.covering_run(requests)
         fleet["selection"] = trace.whole
+        fleet["stretch"] = busiest_stretch(LoadSource(settings), rate)
     return fleet
 
 
@@ -373,7 +383,3 @@ def holds_clearly(run: ProbeResult) -> bool:
     # A percentile too high for any run to pin down passes if it is far below its limit.
     is_far_below = all(pressure < _FAR_BELOW for pressure in run.limit_pressures)
     return run.holds and (run.clear or (is_far_below and run.summary["steady"] is True))
-
-
-def _failure(run: ProbeResult, violation: float, sent: int) -> SizingFailure:
-    return {"reason": run.why_infeasible(), "tightest": run.tightest_limits, "violation": violation, "sent": sent}

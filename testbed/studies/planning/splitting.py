@@ -9,6 +9,7 @@ from testbed.errors import InputError
 from testbed.results.report.text import count_text
 from testbed.studies.backends.simulated import SimBackend
 from testbed.studies.planning import sizing
+from testbed.studies.planning.brief_tuning import fails_on_bursts
 from testbed.studies.planning.candidates import Candidate, ScreenedLayout, sizing_job
 from testbed.studies.planning.fleets import (
     Cell,
@@ -94,26 +95,34 @@ def size_disaggregated(job: SizingJob) -> SizedFleet | SizingFailure:
     if refusal := _refusal(job.values, fleet | {"prefill_tuned": {}}):
         return SizingFailure(reason=refusal, is_refused=True, sent=0)
 
-    slos = parse_all_slos(parse_settings("plan", job.values).slo)
+    settings = parse_settings("plan", job.values)
+    slos = parse_all_slos(settings.slo)
     prefill_slos = [str(slo) for slo in slos if slo.metric not in ("itl", "tpot")]
     prefill_values = job.values | fleet.get("prefill_sizes", {})
     one_engine = prefill_values | {"replicas": ranks_of(prefill_values)}
     prompts_only = job._replace(values=one_engine | {"max_tokens": 1, "slo": prefill_slos}, fleet=None)
-    tuning = sizing.tune_one_engine(prompts_only, _PREFILL_TUNING_TRIALS)
-    best = tuning.equally_good_defaults or tuning.best
-    if best["state"] != "complete":
-        return SizingFailure(reason=best.get("reason") or best["error"], sent=tuning.requests_sent)
+    # Where a trace's bursts take several engines at any rate, one has no rate to tune for.
+    prefill_tuned: Values = {}
+    prefill_rate = 0.0
+    sent = 0
+    if fleet["rate_each"]:
+        tuning = sizing.tune_one_engine(prompts_only, _PREFILL_TUNING_TRIALS)
+        best = tuning.equally_good_defaults or tuning.best
+        sent = tuning.requests_sent
+        if best["state"] != "complete" and not fails_on_bursts(best, settings):
+            return SizingFailure(reason=best.get("reason") or best["error"], sent=sent)
+        prefill_tuned = best["values"]
+        prefill_rate = best.get("request_rate", 0)
 
-    sent = tuning.requests_sent
-    cell = Cell(job._replace(fleet=fleet | {"prefill_tuned": best["values"]}))
+    cell = Cell(job._replace(fleet=fleet | {"prefill_tuned": prefill_tuned}))
     prefill_share = gpus_of(prefill_values) / gpus_of(job.values)
     max_engines = job.max_engines // fleet["cells"] or math.ceil(_MAX_GPU_FACTOR * fleet["replicas"])
     # The combined fleet may yet grow by an engine when it is confirmed.
     max_total = max_engines + math.ceil(prefill_share)
-    min_prefill = math.ceil(cell.rate / best["request_rate"])
-    if job.cached_share:
-        # One engine's cache understates a routed side's, so the side is sized by itself.
-        prefill_side = Cell(prompts_only._replace(fleet=fleet | {"tuned": best["values"]}))
+    min_prefill = math.ceil(cell.rate / prefill_rate) if prefill_rate else max_total
+    if job.cached_share or not prefill_rate:
+        # One engine understates a routed side's cache, and has no rate on a trace's bursts. So the side is sized whole.
+        prefill_side = Cell(prompts_only._replace(fleet=fleet | {"tuned": prefill_tuned}))
         guess = min(min_prefill, math.ceil(fleet["replicas"] / prefill_share))
         min_prefill = fewest(lambda count: prefill_side.suffices(ReplicaCounts(0, count)), guess) or guess
         sent += prefill_side.requests_sent

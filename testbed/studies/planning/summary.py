@@ -130,6 +130,13 @@ class ExactFleet(TypedDict):
     usd_per_hour: float | None
 
 
+class Stretch(TypedDict):
+    """Some consecutive requests of a trace."""
+
+    first_request: int
+    requests: int
+
+
 class PlanAdvice(StudyAdvice):
     """The planner's advice."""
 
@@ -160,6 +167,8 @@ class PlanAdvice(StudyAdvice):
     one_fewer: NotRequired[OneFewer | None]
     price_assumed: NotRequired[bool]
     unvalidated: NotRequired[list[str]]
+    # The part of a trace with arrival times that short runs took, or None if they took all of the load.
+    stretch: NotRequired[Stretch | None]
     alters_output: NotRequired[bool]
     output_changes: NotRequired[list[str]]
     # The best of `fleets` that leaves the model's output alone, or None if there is none.

@@ -7,7 +7,7 @@ from testbed.config.slo import PROGRAM_E2E, Slo
 from testbed.policy.request import Request
 from testbed.workload.workload import Workload
 
-# A run is hopeless with this many times the misses that a percentile allows it in all, and a few more.
+# A trimmed run is hopeless with this many times the misses that a percentile allows it in all, and a few more.
 _TIMES_ALLOWED = 3
 _SPARE_MISSES = 8
 # For a limit on a mean, it is hopeless once a third of its requests have taken this many times the limit.
@@ -23,14 +23,14 @@ class _MissBudget:
     late_programs: set[int] = field(default_factory=set)
 
     @classmethod
-    def of(cls, slo: Slo, count: int) -> "_MissBudget":
+    def of(cls, slo: Slo, count: int, times_allowed: int) -> "_MissBudget":
         """`count` is how many requests or programs the SLO is judged on."""
         if slo.quantile is None:
             limit_ns = slo.limit_ns * _TIMES_THE_MEAN
             share = 1 / 3
         else:
             limit_ns = slo.limit_ns
-            share = _TIMES_ALLOWED * (1 - slo.quantile)
+            share = times_allowed * (1 - slo.quantile)
         return cls(slo.metric, limit_ns, share * count + _SPARE_MISSES)
 
 
@@ -40,12 +40,13 @@ class EarlyStopper:
     Counts misses from lower bounds: queueing time for TTFT, time in the engine for e2e, and a program's time so far.
     """
 
-    def __init__(self, slos: Sequence[Slo], workload: Workload) -> None:
-        """The requests of the workload's lead-in do not count."""
+    def __init__(self, slos: Sequence[Slo], workload: Workload, is_trimmed: bool = True) -> None:
+        """The requests of the workload's lead-in do not count. Unless the run is trimmed, all the others do."""
+        times_allowed = _TIMES_ALLOWED if is_trimmed else 1
         self._lead_in = workload.lead_in
         requests = len(workload) - workload.lead_in
         counts = {"ttft": requests, "e2e": requests, PROGRAM_E2E: int(workload.openers[workload.lead_in :].sum())}
-        self._budgets = [_MissBudget.of(slo, counts[slo.metric]) for slo in slos if slo.metric in counts]
+        self._budgets = [_MissBudget.of(slo, counts[slo.metric], times_allowed) for slo in slos if slo.metric in counts]
         self._program_starts_ns: dict[int, int] = {}
 
     def should_stop(self, request: Request) -> bool:

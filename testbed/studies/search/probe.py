@@ -162,6 +162,8 @@ class Probe:
     error: ModelError = EXACT
     # So many requests fill the caches before each run at a rate.
     lead_in: int = 0
+    # Whether a trace with arrival times also ends once it cannot meet its SLOs. Its statistics are then of a part.
+    gives_up_on_traces: bool = False
 
     def __post_init__(self) -> None:
         """Starts the back end. Raises `InputError`."""
@@ -257,7 +259,8 @@ class Probe:
         settings = self.source.settings.replace(num_prompts=requests, **changes)
         has_rate = rate < math.inf
         lead_in = self.lead_in if has_rate else 0
-        result = perform(self.backend, self.source, settings, rate, self.report, stop_early=has_rate, lead_in=lead_in)
+        stop_early = has_rate and (self.gives_up_on_traces or not self.source.timed)
+        result = perform(self.backend, self.source, settings, rate, self.report, stop_early=stop_early, lead_in=lead_in)
         if result.summary["partial"]:
             raise Interrupted(result)
         self.last_result = result
