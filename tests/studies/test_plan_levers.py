@@ -119,7 +119,7 @@ def test_other_limits_cost_what_a_queue_says():
 
 def test_among_fleets_of_about_one_price_the_one_with_the_most_headroom_is_advised():
     def fleet(usd_per_hour, headroom, **values):
-        sized = {"cells": 1, "prefill": 0, "replicas": 1, "headroom": headroom}
+        sized = {"cells": 1, "prefill": 0, "replicas": 1, "capacity_factor": 1 + headroom}
         return Candidate(ScreenedLayout(ONE_H100 | values, 1, usd_per_hour, 1, 1), sized, 0)
 
     tight, roomy, dear = fleet(10, 0.04), fleet(10.2, 0.44, quantization="fp8"), fleet(11, 2)

@@ -161,7 +161,10 @@ class PlanAdvisor:
     def _baseline(self, best: Candidate) -> PlanBaseline:
         """Runs the same fleet with the default settings."""
         untuned = replace(best, sizing=best.fleet | {"tuned": {}, "prefill_tuned": {}})
-        (result,) = self.journal.run(sizing.at_defaults, [untuned.job(self.rate)])
+        result: sizing.DefaultsResult = {"holds": True, "good_share": best.fleet["good_share"], "sent": 0}
+        # The run that confirmed it was of the same trace at the same rate, so it need not be made again.
+        if not (best.fleet.get("stretch") and _resolve_alike(best, untuned)):
+            (result,) = self.journal.run(sizing.at_defaults, [untuned.job(self.rate)])
         return {
             "config": advised_config(_settings_of(untuned), "sim"),
             "request_rate": self.rate,
@@ -215,6 +218,13 @@ class PlanAdvisor:
             "gpus": candidate.gpus_of(counts),
             "usd_per_hour": _usd_per_hour(candidate, counts),
         }
+
+
+def _resolve_alike(tuned: Candidate, untuned: Candidate) -> bool:
+    """Whether a combined fleet's tuned values are only the batch limits that its engine has by default."""
+    if tuned.fleet["prefill"] or tuned.fleet["tuned"].keys() - set(DEFAULT_SEARCH):
+        return False
+    return SimBackend(_settings_of(tuned)).limits == SimBackend(_settings_of(untuned)).limits
 
 
 def _error_summary(error: ModelError) -> ModelErrorSummary | None:

@@ -117,8 +117,9 @@ def remarks(summary: PlanSummary) -> list[str]:
         lines.append(f"The fleet was sized and confirmed on the same trace. {NONE_HELD_BACK}")
     if stretch := summary.get("stretch"):
         lines.append(
-            f"Short runs took the trace's busiest {stretch['requests']:,} requests in a row, and give the other "
-            "fleets' headroom. The advised fleet was confirmed on the whole trace, which gives its headroom too."
+            f"Short runs took the trace's busiest {stretch['requests']:,} requests in a row. The advised fleet was "
+            "confirmed on the whole trace, and its headroom is of the whole. That of the others is of those requests "
+            "alone, and so is usually lower."
         )
     if summary["one_fewer"]:
         unit = "engine" if (summary["config"] or {}).get("attn_dp_size", 1) > 1 else "replica"
