@@ -62,7 +62,7 @@ def test_a_burst_outside_the_stretch_is_covered(tmp_path):
     trace = write_phases(tmp_path, (200, 60, 1), (200, 500, 1), (4, 500, 4), (196, 500, 1))
     summary = plan(trace, "max_ttft<20ms")
     assert summary["gpus"] == fewest_by_replays(trace, "max_ttft<20ms") == 4
-    assert summary["slo_costs"]["looser"]["gpus"] == 4
+    assert summary["slo_costs"]["looser"]["gpus"] == summary["slo_costs"]["tighter"]["gpus"] == 4
 
 
 def test_the_advised_headroom_is_that_of_the_whole_trace(tmp_path):

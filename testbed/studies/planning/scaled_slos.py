@@ -18,6 +18,8 @@ def fleet_for_scaled_slos(best: Candidate, factor: float, journal: Journal, rate
     layout = replace(best.layout, values=with_scaled_slos(best.layout.values, factor))
     same = replace(best, layout=layout, sizing=unchecked(best.fleet))
     is_tighter = factor < 1
+    if is_tighter and _whole_trace_meets(best, factor):
+        return same
     if best.fleet["prefill"]:
         return _resized(same, is_tighter, journal, rate)
 
@@ -35,6 +37,13 @@ def fleet_for_scaled_slos(best: Candidate, factor: float, journal: Journal, rate
     if is_tighter and sized.has_fleet and sized.cost < same.cost:
         return replace(same, sizing=same.fleet | {"tuned": sized.fleet["tuned"]})
     return sized
+
+
+def _whole_trace_meets(best: Candidate, factor: float) -> bool:
+    """Whether the run of a long trace that confirmed a fleet was within every limit times `factor`."""
+    if not (best.fleet.get("stretch") and best.is_confirmed):
+        return False
+    return all((verdict["value_ms"] or 0) <= factor * verdict["limit_ms"] for verdict in best.fleet["summary"]["slos"])
 
 
 def with_scaled_slos(values: Values, factor: float) -> Values:

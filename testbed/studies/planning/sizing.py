@@ -304,7 +304,9 @@ def grow(job: SizingJob) -> ResizeResult:
     cell = Cell(job._replace(needs_whole_trace=True))
     counts = cell.counts
     # The SLOs are out of reach if even an idle engine misses them.
-    if not cell.probe(cell.scaled_to(1)).run_idle(SCREENING_REQUESTS).holds:
+    one = cell.scaled_to(1)
+    probes = [cell.short_probe(one), cell.probe(one)] if cell.fleet.get("stretch") else [cell.probe(one)]
+    if not any(probe.run_idle(SCREENING_REQUESTS).holds for probe in probes):
         return {"replicas": None, "sent": cell.requests_sent}
     start = round(counts.replicas * cell.probe(counts).error.step_factor)
     enough = fewest(lambda count: cell.suffices(cell.scaled_to(count)), start, too_few=counts.replicas - 1)
