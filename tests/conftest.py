@@ -35,5 +35,6 @@ def fixed_constants(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
-    """Runs are stored under the working folder by default."""
+    """Runs are stored under the working folder by default, and the verdicts of start-up trials under the home."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TESTBED_CACHE_ROOT", str(tmp_path / ".cache"))
