@@ -50,7 +50,7 @@ class VerdictFile:
 
 
 def _cache_root() -> Path:
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("TESTBED_CACHE_ROOT") or Path(user_cache, "testbed"))
 
 
