@@ -121,6 +121,23 @@ class AttentionImpl(ABC):
         `weights` are that layer's part of what `load` gave. The outputs of tensor-parallel ranks are summed.
         """
 
+    def project_in(self, weights: Any, ops: KernelBackend, x: Tensor) -> Tensor:
+        """Runs the start of `forward`, as far as each token is computed by itself. A piecewise graph captures it."""
+        return x
+
+    def attend(self, weights: Any, window: int, ops: KernelBackend, x: Tensor, cache: Tensor, metadata: Any) -> Tensor:
+        """Runs what `forward` does between `project_in` and `project_out`. No piecewise graph captures it."""
+        return self.forward(weights, window, ops, x, cache, metadata)
+
+    def project_out(self, weights: Any, ops: KernelBackend, attended: Tensor) -> Tensor:
+        """Runs the end of `forward`, in which each token is computed by itself. A piecewise graph captures it."""
+        return attended
+
+    @property
+    def attend_widths(self) -> tuple[int, int]:
+        """The widths of what `attend` takes, and of what it gives."""
+        return self.hidden_size, self.hidden_size
+
     def unused_tensors(self) -> list[str]:
         """Returns the names in `module` of tensors that its options leave out, and so a checkpoint must not have."""
         return []

@@ -90,10 +90,26 @@ class StandardAttentionImpl(AttentionImpl):
     def forward(
         self, weights: AttentionWeights, window: int, ops: KernelBackend, x: Tensor, cache: Tensor, metadata: _Metadata
     ) -> Tensor:
+        attended = self.attend(weights, window, ops, self.project_in(weights, ops, x), cache, metadata)
+        return self.project_out(weights, ops, attended)
+
+    def project_in(self, weights: AttentionWeights, ops: KernelBackend, x: Tensor) -> Tensor:
+        return ops.linear(x, weights.qkv)
+
+    def attend(
+        self, weights: AttentionWeights, window: int, ops: KernelBackend, x: Tensor, cache: Tensor, metadata: _Metadata
+    ) -> Tensor:
         rotation, by_window = metadata
         backend, backend_metadata = by_window[window]
-        attended = backend.forward(ops.linear(x, weights.qkv), rotation, weights.head_norms, cache, backend_metadata)
+        return backend.forward(x, rotation, weights.head_norms, cache, backend_metadata)
+
+    def project_out(self, weights: AttentionWeights, ops: KernelBackend, attended: Tensor) -> Tensor:
         return ops.linear(attended, weights.out)
+
+    @property
+    def attend_widths(self) -> tuple[int, int]:
+        matrices = self.matrices()
+        return sum(matrices["qkv"].outputs_by_projection.values()), matrices["out"].inputs
 
     def unused_tensors(self) -> list[str]:
         is_used = {
