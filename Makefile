@@ -22,7 +22,7 @@ test: .venv/.dev
 
 # It installs nothing, so that it needs no network. PYTHON must have the `real` extra's packages, and a CUDA torch.
 gpu-check:
-	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) experiments/gpu/check.py
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m experiments.gpu.check
 
 # It installs nothing either. VLLM_PYTHON must have vLLM, and serving needs its CPU build. A GPU is never used.
 VLLM_PYTHON ?= $(PYTHON)

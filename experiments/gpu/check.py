@@ -1,106 +1,75 @@
 """Checks and measures the real engine on a GPU, with no network, and writes one report.
 
-    python experiments/gpu/check.py [--out gpu-check.md]
-    python experiments/gpu/check.py --device cpu --model SMALL/config.json   # a rehearsal, without a GPU
+    python -m experiments.gpu.check [--out gpu-check.md]
+    python -m experiments.gpu.check --device cpu --model SMALL/config.json   # a rehearsal, without a GPU
 
-Each part runs in a process of its own and has a time limit, so one that fails or hangs does not stop the others.
+experiments/gpu/parts.py lists the parts, and says how to add one.
 """
 
 import argparse
-import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TextIO
 
+from experiments.gpu.part_process import Job, Outcome, PartProcess
+from experiments.gpu.parts import CORRECTNESS, TIMED, Part
 from testbed.config.files import unused_path
 
-# Limits in seconds. The last part has all that the others leave, which is 95 if they all hang.
-ALL_S = 475
-# These time nothing, so they run side by side. The others then have the GPU to themselves, one by one.
-CHECKS = {"kernels": 150, "graphs": 150, "features": 150, "layouts": 150}
-PARTS = CHECKS | {"kernel_speed": 40, "load": 120, "quantization": 70, "calibration": ALL_S}
+# It leaves a margin within ten minutes.
+LIMIT_S = 570
 
 
-class Part:
-    def __init__(self, name: str, arguments: list[str], end_s: float, stack: ExitStack) -> None:
-        """Starts the part's process, which is killed when the stack closes."""
-        script = Path(__file__).with_name(f"{name}.py" if name in ("features", "layouts") else "parts.py")
-        self.name = name
-        self._began_s = time.monotonic()
-        self._end_s = min(end_s, self._began_s + PARTS[name])
-        self._out = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        self._errors = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", str(script), name, *arguments],
-            stdout=self._out,
-            stderr=self._errors,
-            env=os.environ | {"HF_HUB_OFFLINE": "1"},
-            start_new_session=True,
-        )
-        stack.callback(self._kill)
-
-    def wait(self) -> tuple[str, str]:
-        """Returns the verdict and the part's section of the report, with the end of its errors unless it passed."""
-        try:
-            verdict = "failed" if self._process.wait(max(0, self._end_s - time.monotonic())) else "passed"
-        except subprocess.TimeoutExpired:
-            verdict = "timed out"
-        self._kill()
-        self._out.seek(0)
-        self._errors.seek(0)
-        text = self._out.read()
-        if verdict != "passed":
-            text += f"\n```\n{self._errors.read()[-3000:]}\n```\n"
-        return verdict, f"\n## {self.name}: {verdict} within {time.monotonic() - self._began_s:.0f} s\n\n{text}"
-
-    def _kill(self) -> None:
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+def side_by_side(parts: list[Part], job: Job, end_s: float) -> Iterator[Outcome]:
+    with ExitStack() as stack:
+        processes = [stack.enter_context(closing(PartProcess(job))) for _ in parts]
+        for process, part in zip(processes, parts, strict=True):
+            process.start(part, end_s)
+        for process in processes:
+            yield process.wait()
 
 
-def run_parts(chosen: list[str], arguments: list[str], report: TextIO) -> list[str]:
-    """Runs the chosen parts, adds their sections to the report, and returns their verdicts."""
-    verdicts = []
-    began_s = time.monotonic()
-    side_by_side = [name for name in chosen if name in CHECKS]
-    alone = [[name] for name in chosen if name not in CHECKS]
-    for names in (side_by_side, *alone):
-        with ExitStack() as stack:
-            for part in [Part(name, arguments, began_s + ALL_S, stack) for name in names]:
-                verdict, section = part.wait()
-                verdicts.append(verdict)
-                print(section, flush=True)
-                report.write(section)
-    ending = f"\n{verdicts.count('passed')} of {len(verdicts)} parts passed, in {time.monotonic() - began_s:.0f} s."
-    print(ending)
-    report.write(f"{ending}\n")
-    return verdicts
+def one_by_one(parts: list[Part], job: Job, end_s: float) -> Iterator[Outcome]:
+    with ExitStack() as stack:
+        process = None
+        for part in parts:
+            if time.monotonic() >= end_s:
+                yield Outcome(part.name, "not run", 0, "No time was left.\n")
+                continue
+            if not (process and process.is_open):
+                process = stack.enter_context(closing(PartProcess(job)))
+            process.start(part, end_s)
+            yield process.wait()
 
 
 def main() -> None:
+    names = [part.name for part in CORRECTNESS + TIMED]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, help="Default: gpu-check.md, or gpu-check-2.md if that exists.")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--model", default="meta-llama/Llama-3.1-8B", help="It gets random weights.")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
     out = arguments.out or unused_path(Path("gpu-check.md"))
     # The parts are in sessions of their own, and would keep the GPU.
     for ending_signal in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending_signal, lambda *_: sys.exit(1))
-    # Each section is written as it comes, so that a check that is cut short leaves what it found.
-    with out.open("w", encoding="utf-8", buffering=1) as report:
-        print(f"Writing {out}", flush=True)
+    end_s = time.monotonic() + LIMIT_S
+    verdicts = set()
+    with out.open("w", encoding="utf-8", buffering=1) as report, tempfile.TemporaryDirectory() as scratch:
         report.write(f"# testbed on {arguments.device}, with {arguments.model} on random weights\n")
-        profile = out.with_suffix(".profile.json") if out.is_file() else Path("gpu-check.profile.json")
-        verdicts = run_parts(arguments.only, [arguments.device, arguments.model, str(unused_path(profile))], report)
-    sys.exit(set(verdicts) != {"passed"})
+        job = Job(arguments.device, arguments.model, unused_path(out.with_suffix(".profile.json")), Path(scratch))
+        for run, parts in ((side_by_side, CORRECTNESS), (one_by_one, TIMED)):
+            with closing(run([part for part in parts if part.name in arguments.only], job, end_s)) as outcomes:
+                for outcome in outcomes:
+                    section = f"\n## {outcome.name}: {outcome.verdict} within {outcome.seconds:.0f} s\n\n{outcome.text}"
+                    print(section, flush=True)
+                    report.write(section)
+                    verdicts.add(outcome.verdict)
+    sys.exit(verdicts != {"passed"})
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ It makes a small random model of its own, in float32, so that tokens can be comp
 
 import json
 import re
-import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -15,12 +14,11 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from experiments.harness import print_table
+from experiments.gpu.target import Target, print_agreement
 from testbed import LLM, SamplingParams, StructuredOutputsParams
 from tests.real.tiny import make_tiny_llama
 
-DEVICE = sys.argv[2]
-ENGINE = {"device": DEVICE, "num_blocks": 40, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
+ENGINE = {"num_blocks": 40, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
 REFERENCE = {"device": "cpu", "attention_backend": "reference"}
 PROMPTS = ["the north wind and the sun " * count for count in (1, 2, 3)] + ["an inn on the river"]
 
@@ -36,9 +34,9 @@ def tokens(llm: LLM, params: SamplingParams = GREEDY, **options: Any) -> list[li
     return [output.outputs[0].token_ids for output in llm.generate(PROMPTS, params, **options)]
 
 
-def checks(model: Path) -> dict[str, Callable[[], bool]]:
+def checks(model: Path, target: Target) -> dict[str, Callable[[], bool]]:
     def engine(**settings: Any) -> LLM:
-        return LLM(model, **ENGINE | settings)
+        return LLM(model, **ENGINE | {"device": target.device_name} | settings)
 
     def drafts(method: str) -> bool:
         config = {"prompt_lookup_max": 1} if method == "ngram" else {"model": model}
@@ -88,7 +86,7 @@ def checks(model: Path) -> dict[str, Callable[[], bool]]:
 
     def quantized(name: str) -> bool:
         # A CPU takes long to compile its fused layers again for each format, so it does that for the packed one only.
-        eager = DEVICE == "cpu" and name != "w4a16"
+        eager = target.is_rehearsal and name != "w4a16"
         return tokens(engine(quantization=name, enforce_eager=eager)) == tokens(engine(quantization=name, **REFERENCE))
 
     def sleep() -> bool:
@@ -108,16 +106,6 @@ def checks(model: Path) -> dict[str, Callable[[], bool]]:
     return named | {"Adapters": adapters, "Grammars": grammars, "Embeddings": embeddings, "Sleep and waking": sleep}
 
 
-def verdict(check: Callable[[], bool]) -> str:
-    try:
-        return "yes" if check() else "no"
-    # One that fails must not hide the others.
-    except Exception as error:
-        return f"no: {error!r:.300}"
-
-
-if __name__ == "__main__":
+def against_plain_engine(target: Target) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        named = checks(make_tiny_llama(folder, head_dim=64))
-        rows = print_table(["Feature", "Agrees"], ([name, verdict(check)] for name, check in named.items()))
-    sys.exit(any(agrees != "yes" for _, agrees in rows))
+        print_agreement("Feature", checks(make_tiny_llama(folder, head_dim=64), target))

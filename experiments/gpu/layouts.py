@@ -3,22 +3,19 @@
 A layout is judged by its greedy tokens. The experts' kernel is checked with a single GPU too.
 """
 
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from experiments.harness import flags, print_table
+from experiments.gpu.target import Target, print_agreement
+from experiments.harness import flags
 from testbed import LLM
 from tests.real.tiny import EXPERTS, generated, make_tiny_llama
-from tests.serving.servers import running
 
-DEVICE = sys.argv[2]
-# A rehearsal runs them all.
-DEVICES = 4 if DEVICE == "cpu" else torch.cuda.device_count()
 ENGINE = {"num_blocks": 40, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
 PROMPTS = [list(range(5, 5 + length)) for length in (3, 40, 90)]
 COUNT = 16
@@ -34,33 +31,36 @@ LAYOUTS: dict[str, tuple[int, bool, dict[str, Any]]] = {
 }
 
 
-def verdict(model: Path, expected: list[list[int]], layout: dict[str, Any]) -> str:
+def _agrees(model: Path, expected: list[list[int]], device: str, layout: dict[str, Any]) -> bool:
+    if not layout:
+        return generated(LLM(model, device=device, **ENGINE), PROMPTS, COUNT) == expected
+    # One GPU needs no server, and so none of its packages.
+    from tests.serving.servers import running
+
     switches = ["--enable-expert-parallel"] if "enable_expert_parallel" in layout else []
     valued = {name: value for name, value in layout.items() if value is not True}
-    try:
-        with running(model, *flags(device=DEVICE, **ENGINE, **valued), *switches) as server:
-            return "yes" if [server.greedy(prompt, COUNT) for prompt in PROMPTS] == expected else "no"
-    # One that fails must not hide the others.
-    except Exception as error:
-        return f"no: {error!r:.300}"
+    with running(model, *flags(device=device, **ENGINE, **valued), *switches) as server:
+        return [server.greedy(prompt, COUNT) for prompt in PROMPTS] == expected
 
 
-if __name__ == "__main__":
+def against_one_process(target: Target) -> None:
+    devices = 1 if target.is_rehearsal else torch.cuda.device_count()
     # Starting is most of the work, so the servers run side by side. Their pools are tiny.
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2 if DEVICE == "cpu" else len(LAYOUTS)) as threads:
-        models = [
-            make_tiny_llama(Path(folder, str(n)), head_dim=64, **sizes)
-            for n, sizes in enumerate(({}, EXPERTS["qwen3"]))
-        ]
-        expected = [
-            generated(LLM(model, device="cpu", attention_backend="reference", **ENGINE), PROMPTS, COUNT)
-            for model in models
-        ]
-        futures = {
-            name: threads.submit(verdict, models[has_experts], expected[has_experts], layout)
-            for name, (needs, has_experts, layout) in LAYOUTS.items()
-            if needs <= DEVICES
-        }
-        coming = ([name, futures[name].result() if name in futures else "too few GPUs"] for name in LAYOUTS)
-        rows = print_table(["Layout", "Agrees"], coming)
-    sys.exit(any(agrees.startswith("no") for _, agrees in rows))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(LAYOUTS)) as threads:
+
+        @cache
+        def model_and_tokens(has_experts: bool) -> tuple[Path, list[list[int]]]:
+            sizes = EXPERTS["qwen3"] if has_experts else {}
+            model = make_tiny_llama(Path(folder, str(has_experts)), head_dim=64, **sizes)
+            reference = LLM(model, device="cpu", attention_backend="reference", **ENGINE)
+            return model, generated(reference, PROMPTS, COUNT)
+
+        checks = {}
+        for name, (needs, has_experts, layout) in LAYOUTS.items():
+            if needs > devices:
+                checks[name] = partial(str, f"it needs {needs} GPUs")
+            else:
+                checks[name] = threads.submit(
+                    _agrees, *model_and_tokens(has_experts), target.device_name, layout
+                ).result
+        print_agreement("Layout", checks)

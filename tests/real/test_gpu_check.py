@@ -12,10 +12,12 @@ import pytest
 from tests.helpers import ROOT
 from tests.serving.servers import children_of
 
+ENV = os.environ | {"PYTHONPATH": str(ROOT)}
+
 
 def verdicts(*arguments):
     done = subprocess.run(
-        [sys.executable, ROOT / "experiments/gpu/check.py", *map(str, arguments)], capture_output=True
+        [sys.executable, "-m", "experiments.gpu.check", *map(str, arguments)], capture_output=True, env=ENV
     )
     report = Path("gpu-check.md").read_text()
     return done.returncode, dict(re.findall(r"## (\w+): (\w+)", report)), report
@@ -28,12 +30,12 @@ def test_a_part_that_fails_is_reported_and_the_others_still_run():
 
 
 def test_a_part_that_outlasts_its_limit_is_ended_and_the_next_still_runs():
-    script = "from experiments.gpu import check; check.PARTS['graphs'] = 0; check.main()"
+    script = "from experiments.gpu import check; check.CORRECTNESS[1] = check.CORRECTNESS[1]._replace(limit_s=0); check.main()"
     command = [sys.executable, "-c", script, "--device", "cpu", "--only", "graphs", "kernels"]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
     assert done.returncode == 1
     parts = re.findall(r"## (.+) within", Path("gpu-check.md").read_text())
-    assert parts == ["graphs: timed out", "kernels: passed"]
+    assert parts == ["kernels: passed", "graphs: timed out"]
 
 
 def test_the_measuring_parts_run(tiny):
@@ -51,7 +53,7 @@ def test_being_terminated_ends_the_running_part_and_keeps_an_older_report():
     report = Path("gpu-check.md")
     report.write_text("8 of 8 parts passed")
     arguments = ["--device", "cpu", "--only", "kernel_speed"]
-    with subprocess.Popen([sys.executable, ROOT / "experiments/gpu/check.py", *arguments]) as check:
+    with subprocess.Popen([sys.executable, "-m", "experiments.gpu.check", *arguments], env=ENV) as check:
         while not (parts := children_of(check.pid)):
             assert check.poll() is None
             time.sleep(0.1)
