@@ -125,7 +125,7 @@ def _run_trial(
             try:
                 timers[name] = [timer(work, device, in_graph) for work in workloads(candidates[name])]
             except Exception as error:
-                faults[name] = _describe_error(error)
+                faults[name] = describe_error(error)
     if default in faults:
         return Choice(
             subject, default, "the default, which could not be timed", {}, dict.fromkeys(others, faults[default])
@@ -151,10 +151,11 @@ def _fault_of(candidate: Candidate, is_right: Callable[[Candidate], bool]) -> st
         return None if is_right(candidate) else _DIFFERS
     # Compilers and libraries fail with errors of every type.
     except Exception as error:
-        return _describe_error(error)
+        return describe_error(error)
 
 
-def _describe_error(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
+    """Returns the first line of an error, to end a notice with."""
     if isinstance(error, torch.OutOfMemoryError):
         return _OUT_OF_MEMORY
     lines = str(error).strip().splitlines() or [type(error).__name__]

@@ -26,9 +26,9 @@ def timer(work: Work, device: torch.device, in_graph: bool = False) -> Timer:
     if in_graph and device.type == "cuda":
         work = _capture(work, device).replay
         calls_per_run = _CALLS_PER_GRAPH
-    runs = round(_ROUND_S / _time_s(work, 1, device))
+    runs = round(_ROUND_S / time_s(work, 1, device))
     runs = max(1, min(_MAX_CALLS_PER_ROUND, runs))
-    measure_s = partial(_time_s, work, runs, device)
+    measure_s = partial(time_s, work, runs, device)
     return lambda: measure_s() / (runs * calls_per_run)
 
 
@@ -38,7 +38,8 @@ def time_in_turns(timers: Mapping[str, Sequence[Timer]]) -> dict[str, list[float
     return {name: list(map(median, zip(*(times_s[name] for times_s in rounds), strict=True))) for name in timers}
 
 
-def _time_s(work: Work, runs: int, device: torch.device) -> float:
+def time_s(work: Work, runs: int, device: torch.device) -> float:
+    """Returns the seconds that so many runs of `work` take together."""
     _synchronize(device)
     start_s = time.perf_counter()
     for _ in range(runs):
@@ -53,15 +54,15 @@ def _synchronize(device: torch.device) -> None:
 
 
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Returns one stream for all trials, since cuBLAS keeps a workspace for each stream that it has seen."""
+def capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Returns one stream for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
 
 
 def _capture(work: Work, device: torch.device) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     _synchronize(device)
-    with torch.cuda.stream(_capture_stream(device)):
+    with torch.cuda.stream(capture_stream(device)):
         _run_without_waits(work)
         _synchronize(device)
         graph.capture_begin(capture_error_mode="thread_local")
