@@ -13,6 +13,13 @@ from torch import Tensor
 NO_SLOT = -1
 
 
+class HostLengths(NamedTuple):
+    """A copy on the host of two fields of `AttentionBatch`, which can be read without waiting for the device."""
+
+    query_start: list[int]
+    seq_lens: list[int]
+
+
 @dataclass
 class AttentionBatch:
     """Where the T new tokens of S sequences lie, in the flattened batch and in the cache. All are int32.
@@ -33,6 +40,8 @@ class AttentionBatch:
     max_query_len: int
     max_seq_len: int
     """An upper bound on `seq_lens`, and not always a tight one."""
+    host: HostLengths | None = None
+    """Given for a step with prompts. Without it, only kernels that read the lengths on the device are used."""
 
 
 class Matrix(NamedTuple):

@@ -24,7 +24,7 @@ def timer(work: Work, device: torch.device, in_graph: bool = False) -> Timer:
     work()
     calls_per_run = 1
     if in_graph and device.type == "cuda":
-        work = _capture(work, device).replay
+        work = partial(_replay, _capture(work, device), work)
         calls_per_run = _CALLS_PER_GRAPH
     runs = round(_ROUND_S / time_s(work, 1, device))
     runs = max(1, min(_MAX_CALLS_PER_ROUND, runs))
@@ -74,6 +74,11 @@ def _capture(work: Work, device: torch.device) -> torch.cuda.CUDAGraph:
     # The first replay also uploads the graph.
     graph.replay()
     return graph
+
+
+def _replay(graph: torch.cuda.CUDAGraph, captured: Work) -> None:
+    """Replays a graph. `captured` is passed only to keep alive the tensors that the graph reads."""
+    graph.replay()
 
 
 def _run_without_waits(work: Work) -> None:
