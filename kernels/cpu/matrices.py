@@ -20,7 +20,7 @@ from testbed.kernels.cpu import codes, simd
 from testbed.kernels.cpu.compiling import as_array, helper, kernel
 from testbed.kernels.cpu.emit import FEATURES, LANES, Intrinsic
 from testbed.kernels.cpu.threads import match_torch_threads
-from testbed.kernels.cpu.tiles import FEW_ROWS, MAX_PANELS, MAX_ROWS, is_paired_for, multiply_tile
+from testbed.kernels.cpu.tiles import FEW_ROWS, MAX_PANELS, MAX_ROWS, TRANSPOSES_TILES, is_paired_for, multiply_tile
 from testbed.kernels.cpu.transposing import SQUARE_SIZE, transpose
 from testbed.kernels.interface import Matrix
 
@@ -95,10 +95,10 @@ def _as_pairs(_: Any, block: Any, scales: Any) -> Intrinsic:
 
 @njit(no_cpython_wrapper=True, error_model="numpy")
 def _transpose_tiles(pairs: np.ndarray) -> np.ndarray:
-    """Returns a block's inputs, flat, with each tile transposed so that the inner loop reads straight on."""
+    """Returns a block's inputs, flat, with each tile transposed if the inner loop takes it so."""
     rows, depth = pairs.shape
     flat = pairs.reshape(-1)
-    if rows == 1:
+    if rows == 1 or not TRANSPOSES_TILES:
         return flat
     tiles = -(-rows // MAX_ROWS)
     tiled = np.empty(pairs.size + SQUARE_SIZE, pairs.dtype)

@@ -21,14 +21,17 @@ from testbed.kernels.cpu import codes, emit
 from testbed.kernels.cpu.emit import FEATURES, FLOATS, I32, INTS, LANES, Intrinsic
 
 _HAS_AVX512 = "+avx512f" in FEATURES
-# Only AMD's processors have SSE4a.
-_IS_AMD = "+sse4a" in FEATURES
+# Only AMD's processors have SSE4a, and they have AVX-512 from Zen 4 on.
+_IS_RECENT_AMD = "+sse4a" in FEATURES and _HAS_AVX512
 MAX_ROWS = 12 if _HAS_AVX512 else 6
 """The rows in a tile. Their sums take three quarters of the registers."""
 FEW_ROWS = 2
 """With no more rows than this, a product is bound by reading the weights."""
-MAX_PANELS = 1 if _IS_AMD else 5
-"""Intel's cores read memory faster from several places at once, so there a tile of few rows takes several panels."""
+MAX_PANELS = 1 if _IS_RECENT_AMD else 5
+"""Other cores read memory faster from several places at once, so there a tile of few rows takes several panels."""
+TRANSPOSES_TILES = _HAS_AVX512
+"""Whether a tile's inputs are `[pairs, rows]`. Six rows are read where they lie, but twelve would need more
+addresses than there are registers."""
 # `multiply_strided` takes this many rows at a time, and then any that are left one by one.
 _STRIDED_ROWS = 8 if _HAS_AVX512 else 4
 
@@ -115,18 +118,18 @@ def _load_weight_pairs(b: ir.IRBuilder, pointer: ir.Value, dtype: Any) -> ir.Val
 
 
 def _add_pair(
-    b: ir.IRBuilder, totals: list[ir.Value], pointer: ir.Value, column: ir.Value, dtype: Any, is_paired: bool
+    b: ir.IRBuilder, totals: list[ir.Value], pointer: ir.Value, inputs: list[ir.Value], dtype: Any, is_paired: bool
 ) -> None:
-    """Adds what a pair of inputs gives to each row's total. `pointer` is to their weights, and `column` to them."""
+    """Adds what a pair of inputs gives to each row's total. `pointer` is to its weights, `inputs` to each row's."""
     if is_paired:
         weights = _load_weight_pairs(b, pointer, dtype)
-        for row, total in enumerate(totals):
-            b.store(add_paired(b, b.load(total), weights, _load_factor(b, column, row)), total)
+        for pair, total in zip(inputs, totals, strict=True):
+            b.store(add_paired(b, b.load(total), weights, _load_factor(b, pair, 0)), total)
         return
     for which in range(2):
         weights = _load_weights(b, pointer, dtype, which)
-        for row, total in enumerate(totals):
-            b.store(_multiply_add(b, b.load(total), weights, _load_factor(b, column, 2 * row + which)), total)
+        for pair, total in zip(inputs, totals, strict=True):
+            b.store(_multiply_add(b, b.load(total), weights, _load_factor(b, pair, which)), total)
 
 
 @intrinsic
@@ -147,9 +150,9 @@ def multiply_tile(
 ) -> Intrinsic:
     """Sets `sums[:panels, :rows]`, of LANES each, for the panels from `first_panel` on.
 
-    From `x_start` on, `x` is `[pairs, rows]`, of two float32 or two bfloat16. Those from `first_pair` up to `end_pair`
-    are summed. With one panel, or quantised ones, it meanwhile prefetches the weights that lie `ahead` of each panel's
-    start, `ahead_step` of them for each pair.
+    From `x_start` on, `x` has pairs of float32 or of bfloat16, laid out as TRANSPOSES_TILES says. Those from
+    `first_pair` up to `end_pair` are summed. With one panel, or quantised ones, it meanwhile prefetches the weights
+    that lie `ahead` of each panel's start, `ahead_step` of them for each pair.
 
     Sums stay in registers only if their number is fixed, so there is a loop for each of `_tile_shapes()`, and `rows`
     and `panels` must be one of those.
@@ -163,20 +166,26 @@ def multiply_tile(
         sums, x, x_start, rows, weights, first_panel, panels, pairs, first_pair, end_pair, ahead, ahead_step = arguments
         intp = pairs.type
 
+        def input_pointer(num_rows: int, row: int, pair: ir.Value) -> ir.Value:
+            if TRANSPOSES_TILES:
+                offset = b.add(b.mul(pair, intp(num_rows)), intp(row))
+            else:
+                offset = b.add(b.mul(pairs, intp(row)), pair)
+            return b.bitcast(b.gep(x, [b.add(x_start, offset)]), emit.F32.as_pointer())
+
         def build_loop(num_rows: int, panel_starts: list[ir.Value]) -> None:
-            inputs = b.gep(x, [x_start])
             totals = [[cgutils.alloca_once_value(b, FLOATS(0.0)) for _ in range(num_rows)] for _ in panel_starts]
             prefetches = len(panel_starts) == 1 or weight_dtype in codes.DTYPES
-            locality = emit.READ_ONCE if _IS_AMD and num_rows <= FEW_ROWS else emit.L2_CACHE
+            locality = emit.READ_ONCE if _IS_RECENT_AMD and num_rows <= FEW_ROWS else emit.L2_CACHE
             with cgutils.for_range(b, end_pair, start=first_pair) as loop:
-                column = b.bitcast(b.gep(inputs, [b.mul(loop.index, intp(num_rows))]), emit.F32.as_pointer())
+                inputs = [input_pointer(num_rows, row, loop.index) for row in range(num_rows)]
                 if prefetches:
                     for start in panel_starts:
                         upcoming = b.gep(start, [b.add(ahead, b.mul(loop.index, ahead_step))])
                         emit.prefetch(b, upcoming, pair_bytes, locality)
                 for start, panel_totals in zip(panel_starts, totals, strict=True):
                     pointer = b.gep(start, [b.mul(loop.index, intp(pair_width))])
-                    _add_pair(b, panel_totals, pointer, column, weight_dtype, is_paired)
+                    _add_pair(b, panel_totals, pointer, inputs, weight_dtype, is_paired)
             for index, total in enumerate(chain(*totals)):
                 b.store(b.load(total), emit.address(b, sums, intp(index * LANES)), align=4)
 
