@@ -86,7 +86,8 @@ def engine_rows(trees: Sequence[Path], rounds: int) -> Iterator[list[str]]:
         engines = []
         for tree in trees:
             environment = PEER_ENVIRONMENT | {"PYTHONPATH": str(tree)}
-            engine = PeerProcess(sys.executable, "engines.py", "testbed", folder, environment=environment, stack=stack)
+            arguments = ("testbed", folder, "bfloat16")
+            engine = PeerProcess(sys.executable, "engines.py", *arguments, environment=environment, stack=stack)
             # Waits for its start, so that none overlaps a turn.
             engine.ask([[5] * 32], 1)
             engines.append(engine)

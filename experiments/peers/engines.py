@@ -1,5 +1,6 @@
 """One engine of `engine_speed.py`, in a process and perhaps an environment of its own.
 
+Its arguments are the engine, the model's folder and the type to run it in.
 For each line of JSON on standard input it runs that load greedily, and answers with the seconds that it took.
 """
 
@@ -9,18 +10,29 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from probes import stream_for_answers
 
 # Takes prompts and the length of their answers, and says whether it could run them.
 Generate = Callable[[list[list[int]], int], bool]
 THREADS = len(os.sched_getaffinity(0))
+MAX_MODEL_LEN = 2048
 
 
-def _like_vllm(package: Any, folder: str, **settings: Any) -> Generate:
-    llm = package.LLM(folder, dtype="bfloat16", enable_prefix_caching=False, max_model_len=2048, **settings)
+class _Token(NamedTuple):
+    """An entry of llama.cpp's batch."""
+
+    request: int
+    position: int
+    token_id: int
+    needs_logits: bool
+
+
+def _like_vllm(package: Any, folder: str, dtype: str, **settings: Any) -> Generate:
+    llm = package.LLM(folder, dtype=dtype, enable_prefix_caching=False, max_model_len=MAX_MODEL_LEN, **settings)
 
     def generate(prompts: list[list[int]], count: int) -> bool:
         params = package.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
@@ -30,23 +42,23 @@ def _like_vllm(package: Any, folder: str, **settings: Any) -> Generate:
     return generate
 
 
-def testbed(folder: str) -> Generate:
+def testbed(folder: str, dtype: str) -> Generate:
     import testbed
 
-    return _like_vllm(testbed, folder, device="cpu")
+    return _like_vllm(testbed, folder, dtype, device="cpu")
 
 
-def vllm(folder: str) -> Generate:
+def vllm(folder: str, dtype: str) -> Generate:
     import vllm
 
-    return _like_vllm(vllm, folder, distributed_executor_backend="uni")
+    return _like_vllm(vllm, folder, dtype, distributed_executor_backend="uni")
 
 
-def transformers(folder: str) -> Generate:
+def transformers(folder: str, dtype: str) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM, GenerationConfig
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
 
     def generate(prompts: list[list[int]], count: int) -> bool:
         model.generation_config = GenerationConfig(do_sample=False, max_new_tokens=count, pad_token_id=0)
@@ -56,14 +68,14 @@ def transformers(folder: str) -> Generate:
     return generate
 
 
-def _write_gguf(folder: Path, path: Path) -> None:
-    """Writes the same matrices in bfloat16, in the checkpoint's order of rows, which costs the same."""
+def _write_gguf(folder: Path, path: Path, dtype: str) -> None:
+    """Writes the same matrices in that type, in the checkpoint's order of rows, which costs the same."""
     import gguf
     import numpy as np
 
     config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(2048)
+    writer.add_context_length(MAX_MODEL_LEN)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
@@ -80,43 +92,71 @@ def _write_gguf(folder: Path, path: Path) -> None:
             low, high = tensor["data_offsets"]
             bits = np.frombuffer(stored[start + low : start + high], np.uint16).reshape(tensor["shape"])
             name = names.get_name(name, try_suffixes=[".weight"])
+            values = (bits.astype(np.uint32) << 16).view(np.float32)
             if bits.ndim == 1:
-                writer.add_tensor(name, (bits.astype(np.uint32) << 16).view(np.float32))
-            else:
+                writer.add_tensor(name, values)
+            elif dtype == "bfloat16":
                 writer.add_tensor(name, bits.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)
+            else:
+                writer.add_tensor(name, values.astype(dtype))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def llama_cpp(folder: str) -> Generate:
-    """Loads llama.cpp, which takes one request at a time and does not sample."""
+def llama_cpp(folder: str, dtype: str) -> Generate:
+    """Loads llama.cpp, which computes the logits of each request's next token, and does not sample."""
     import llama_cpp as api
 
     api.llama_backend_init()
     with tempfile.TemporaryDirectory() as scratch:
-        _write_gguf(Path(folder), path := Path(scratch, "model.gguf"))
+        _write_gguf(Path(folder), path := Path(scratch, "model.gguf"), dtype)
         model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
-    params = api.llama_context_default_params()
-    params.n_ctx = 2048
-    params.n_threads = THREADS
-    params.n_threads_batch = THREADS
-    context = api.llama_init_from_model(model, params)
+    batch = api.llama_batch_init(MAX_MODEL_LEN, 0, 1)
+
+    @cache
+    def context_for(requests: int) -> Any:
+        params = api.llama_context_default_params()
+        params.n_ctx = requests * MAX_MODEL_LEN
+        params.n_seq_max = requests
+        params.n_threads = THREADS
+        params.n_threads_batch = THREADS
+        return api.llama_init_from_model(model, params)
+
+    def step(context: Any, tokens: list[_Token]) -> bool:
+        batch.n_tokens = len(tokens)
+        for index, token in enumerate(tokens):
+            batch.token[index] = token.token_id
+            batch.pos[index] = token.position
+            batch.n_seq_id[index] = 1
+            batch.seq_id[index][0] = token.request
+            batch.logits[index] = token.needs_logits
+        return api.llama_decode(context, batch) == 0
 
     def generate(prompts: list[list[int]], count: int) -> bool:
+        context = context_for(len(prompts))
         api.llama_memory_clear(api.llama_get_memory(context), False)
-        steps = [(api.llama_token * len(ids))(*ids) for ids in (prompts[0], *[prompts[0][:1]] * (count - 1))]
-        return len(prompts) == 1 and not any(
-            api.llama_decode(context, api.llama_batch_get_one(step, len(step))) for step in steps
-        )
+        steps = [
+            [
+                _Token(request, position, token_id, position == len(prompt) - 1)
+                for position, token_id in enumerate(prompt)
+            ]
+            for request, prompt in enumerate(prompts)
+        ]
+        steps += [
+            [_Token(request, len(prompt) + done, prompt[0], True) for request, prompt in enumerate(prompts)]
+            for done in range(count - 1)
+        ]
+        return all(step(context, tokens) for tokens in steps)
 
     return generate
 
 
 if __name__ == "__main__":
     answers = stream_for_answers()
-    engine = {loader.__name__: loader for loader in (testbed, vllm, transformers, llama_cpp)}[sys.argv[1]](sys.argv[2])
+    loaders = {loader.__name__: loader for loader in (testbed, vllm, transformers, llama_cpp)}
+    engine = loaders[sys.argv[1]](*sys.argv[2:])
     for line in sys.stdin:
         began_s = time.perf_counter()
         ran = engine(*json.loads(line))
