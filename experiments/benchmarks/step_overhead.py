@@ -29,7 +29,7 @@ from testbed.policy.request import Request
 from testbed.real.engine import Engine
 from testbed.real.models.loader import locate
 from testbed.real.output_processor import RequestState
-from testbed.real.worker.graph_runner import GraphRunner
+from testbed.real.worker.graphs.whole import WholeGraphs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The first steps take the prompts, and are not counted.
@@ -65,7 +65,7 @@ def overheads_us(engine: Engine, params: SamplingParams, decodes: int = DECODES,
     computing = (engine.model, "forward"), (engine.model, "logits"), (engine.runner.sampler, "sample")
     overheads = []
     with engine.serving(), ExitStack() as stack:
-        for owner, name in (*computing, (GraphRunner, "replay"), (torch.cuda.Event, "synchronize")):
+        for owner, name in (*computing, (WholeGraphs, "replay"), (torch.cuda.Event, "synchronize")):
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), computing_ns)))
         for _ in range(FIRST_STEPS + STEPS):
             computing_ns[0], began_ns = 0, time.perf_counter_ns()

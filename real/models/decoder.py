@@ -18,6 +18,8 @@ from testbed.real.models.experts import mix_experts
 from testbed.real.models.weights import Weights, large_tensor
 
 FeedForward = Callable[[Tensor, Tensor, Layers], Tensor]
+# Takes the first layer's input, a step's positions and its batch, and returns what `Model.run_layers` does.
+LayerRunner = Callable[[Tensor, Tensor, AttentionBatch], tuple[Tensor, Tensor]]
 # Each layer's cache. Where all have one shape, they are stacked in one tensor.
 KVCache = Tensor | tuple[Tensor, ...]
 # With fewer tokens, a compiled function's guards take longer than its kernels.
@@ -98,7 +100,9 @@ class Model:
         self.quantization = WEIGHT_FORMATS.get(down.weight.dtype)
         self.layers = [weights.layers.of_layer(index) for index in range(config.num_layers)]
         self.compiled_feed_forward: FeedForward | None = None
-        self._all_reduce: Callable[[Tensor], Tensor] = _identity
+        # Adds, in place, the partial sums of the other devices that share its layers.
+        self.all_reduce: Callable[[Tensor], Tensor] = _identity
+        self._layer_runner: LayerRunner | None = None
         self._metadata_builders: list[MetadataBuilder] = []
         self.attention = self._prepare_attention()
         self._fused: FusedDecoder | None = None
@@ -130,6 +134,17 @@ class Model:
         other._fused = None
         other.compiled_feed_forward = None
         return other
+
+    def with_layers(self, runner: LayerRunner) -> "Model":
+        """Returns a model whose layers `runner` computes, on the cache that it was made for."""
+        other = copy.copy(self)
+        other._layer_runner = runner
+        return other
+
+    def on_any_rank(self, is_true: bool) -> bool:
+        """Returns whether something is true on any device that shares its layers. All of them must ask at once."""
+        votes = torch.tensor([float(is_true)], device=self.device)
+        return bool(self.all_reduce(votes))
 
     def describe(self) -> dict[str, str]:
         """Returns its type, and the formats of its weights and KV cache where they differ from that."""
@@ -182,21 +197,24 @@ class Model:
         self, x: Tensor, positions: Tensor, kv: KVCache, batch: AttentionBatch, wanted: Tensor | None
     ) -> Tensor:
         """Runs the layers and the final norm."""
-        x, residual = self._run_layers(x, positions, kv, batch, wanted)
+        x, residual = self.run_layers(x, positions, kv, batch, wanted)
         if len(x) == 0:
             return x
         return self.ops.add_rms_norm(x, residual, self.weights.norm, self.config.rms_norm_eps)
 
-    def _run_layers(
+    def run_layers(
         self, x: Tensor, positions: Tensor, kv: KVCache, batch: AttentionBatch, wanted: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns what the last layer has yet to add to the residual stream, and that stream."""
-        residual = torch.zeros_like(x)
         fused = self._fused
-        if fused and fused.layers.takes(len(x)):
+        if self._layer_runner:
+            x, residual = self._layer_runner(x, positions, batch)
+        elif fused and fused.layers.takes(len(x)):
             assert isinstance(kv, Tensor)
-            return fused.layers.run(x, residual, fused.rotation(positions), kv, batch, wanted)
-        x = self._run_unfused(x, residual, positions, kv, batch)
+            return fused.layers.run(x, torch.zeros_like(x), fused.rotation(positions), kv, batch, wanted)
+        else:
+            residual = torch.zeros_like(x)
+            x = self._run_unfused(x, residual, positions, kv, batch)
         if wanted is None:
             return x, residual
         return x.index_select(0, wanted), residual.index_select(0, wanted)
@@ -208,7 +226,7 @@ class Model:
         ops = self.ops
         finish_layer = self.compiled_feed_forward
         if not (finish_layer and batch.max_query_len > 1 and len(x) >= COMPILED_FROM_TOKENS):
-            finish_layer = partial(feed_forward, ops, all_reduce=self._all_reduce)
+            finish_layer = partial(feed_forward, ops, all_reduce=self.all_reduce)
         metadata = self.build_attention_metadata(positions, batch)
         for layer, (attend, _, group), layer_kv in zip(self.layers, self.attention, kv, strict=True):
             normed = ops.add_rms_norm(x, residual, layer.attention_norm, layer.eps)

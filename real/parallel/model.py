@@ -20,7 +20,7 @@ class ShardedModel(Model):
         super().__init__(config, weights, ops, eager or shard.tp_size > 1, kv_cache_dtype)
         self.whole = shard.whole
         self._mesh = mesh
-        self._all_reduce = mesh.all_reduce
+        self.all_reduce = mesh.all_reduce
 
     def forward(
         self, token_ids: Tensor, positions: Tensor, kv: KVCache, batch: AttentionBatch, wanted: Tensor | None = None
@@ -36,7 +36,7 @@ class ShardedModel(Model):
             x = mesh.recv_from_previous_stage(self.weights.norm.new_empty(len(token_ids), self.config.hidden_size))
         if self.config.has_head:
             return self._final_states(x, positions, kv, batch, wanted)
-        x, residual = self._run_layers(x, positions, kv, batch)
+        x, residual = self.run_layers(x, positions, kv, batch)
         mesh.send_to_next_stage(residual.add_(x))
         return residual
 

@@ -22,6 +22,13 @@ class InputBuffers:
         self.block_tables = torch.zeros(table_shape, dtype=torch.int32, device=device)
         self._flat_tables = self.block_tables.view(-1)
 
+    def with_own_inputs(self, input_size: int) -> "InputBuffers":
+        """Returns further buffers, which share only the block tables with these."""
+        other = InputBuffers((self._num_rows, 0), input_size, self.block_tables.device)
+        other.block_tables = self.block_tables
+        other._flat_tables = self._flat_tables
+        return other
+
     def inputs(self, shape: InputShape) -> StepInputs:
         return self._views(shape).inputs
 

@@ -12,6 +12,7 @@ from testbed.config.limits import adapter_slots
 from testbed.config.settings import Settings
 from testbed.config.units import GIB
 from testbed.errors import InputError
+from testbed.kernels import reference
 from testbed.real.lora.reading import load_adapters, shard_adapter
 from testbed.real.lora.slots import AdapterSlots
 from testbed.real.models.checking import check_kernels
@@ -21,7 +22,7 @@ from testbed.real.models.shard import Shard
 from testbed.real.parallel.mesh import Mesh
 from testbed.real.parallel.model import ShardedModel
 from testbed.real.worker.device import Device
-from testbed.real.worker.graph_runner import bucket_sizes
+from testbed.real.worker.graphs.sizes import NO_GRAPHS, GraphSizes
 from testbed.real.worker.memory import StepMemory, profile_memory
 from testbed.real.worker.weight_offloader import WeightOffloader
 from testbed.real.worker.worker import Worker
@@ -50,7 +51,8 @@ class LoadedModel:
         self.adapters = load_adapters(settings, self.model)
         if device.is_gpu and self.model.ops.NEEDS_STARTUP_CHECK:
             check_kernels(self.model, real_block_size(settings), device.name)
-        can_capture = device.is_gpu and self.model.supports_graphs and shard.pp_size == 1
+        # The reference kernels read values on the host.
+        can_capture = device.is_gpu and self.model.ops is not reference
         self.has_graphs = can_capture and not settings.enforce_eager
 
     def blocks_that_fit(self, budget: int, seqs: int, drafts: int = 0, more_block_bytes: int = 0) -> int:
@@ -73,7 +75,7 @@ class LoadedModel:
         pool_bytes = config.num_blocks * config.block_size * self.model.kv_bytes_per_token
         if pool_bytes > self._device.memory_bytes:
             raise InputError(f"--num-blocks asks for {pool_bytes / GIB:,.1f} GiB, more than the device has. Lower it.")
-        graph_sizes = bucket_sizes(config) if self.has_graphs else []
+        graph_sizes = self._graph_sizes(config.max_num_batched_tokens, config.max_num_seqs, config.draft_tokens)
         with self._device.reporting_oom("lower --gpu-memory-utilization or --num-blocks, or pass --enforce-eager"):
             if self._offloader:
                 self._offloader.restore()
@@ -86,6 +88,11 @@ class LoadedModel:
             self._offloader = WeightOffloader((self.model.weights, *more_weights))
             torch.cuda.empty_cache()
 
+    def _graph_sizes(self, budget: int, seqs: int, drafts: int) -> GraphSizes:
+        if not self.has_graphs:
+            return NO_GRAPHS
+        return GraphSizes.under_limits(budget, seqs, drafts).usable_by(self.model)
+
     def _load_model(self, folder: Path | None) -> Model:
         settings = self._settings
         with self._device.reporting_oom(SMALLER_MODEL_HINT):
@@ -95,7 +102,7 @@ class LoadedModel:
         return Model(self._shard.config, weights, ops, settings.enforce_eager, settings.kv_cache_dtype)
 
     def _step_bytes(self, budget: int, seqs: int, drafts: int) -> int:
-        """Returns what a step needs of a GPU beside the weights and the pool. Only the first call profiles one."""
+        """Returns what steps and graphs need of a GPU beside the weights and the pool. Only the first call profiles."""
         device = self._device
         if self._step_memory is None:
             block_size = real_block_size(self._settings)
@@ -103,7 +110,8 @@ class LoadedModel:
                 self._step_memory = profile_memory(self.model, budget, seqs, block_size, device.peak_bytes)
                 self._adapter_slots_bytes = device.peak_bytes(self._new_adapter_slots)
         draft_logits_bytes = torch.float32.itemsize * min(budget, seqs * drafts) * self.model.config.vocab_size
-        return self._step_memory.bytes_for(budget) + draft_logits_bytes + self._adapter_slots_bytes
+        graph_bytes = self._graph_sizes(budget, seqs, drafts).memory_bytes(self.model, self._step_memory)
+        return self._step_memory.bytes_for(budget) + draft_logits_bytes + self._adapter_slots_bytes + graph_bytes
 
     def _new_adapter_slots(self) -> AdapterSlots | None:
         if not self.adapters:

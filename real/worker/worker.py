@@ -10,11 +10,12 @@ from torch import Tensor
 from testbed.config.engine import EngineConfig
 from testbed.real.lora.slots import AdapterSlots
 from testbed.real.models.decoder import Model
-from testbed.real.runner.inputs import InputShape, StepInputs
-from testbed.real.runner.persistent_batch import TableChanges, table_shape
+from testbed.real.runner.inputs import InputShape
+from testbed.real.runner.persistent_batch import table_shape
 from testbed.real.worker.block_copies import copy_blocks
 from testbed.real.worker.executor import Executor, StepResult, WorkerStep
-from testbed.real.worker.graph_runner import GraphRunner
+from testbed.real.worker.graphs.runner import GraphRunner
+from testbed.real.worker.graphs.sizes import NO_GRAPHS, GraphSizes
 from testbed.real.worker.input_buffers import HostInputBuffers, InputBuffers
 from testbed.real.worker.stopwatch import Stopwatch
 from testbed.real.worker.transfers import upload
@@ -25,7 +26,11 @@ class Worker(Executor):
 
     @torch.inference_mode()
     def __init__(
-        self, model: Model, config: EngineConfig, graph_sizes: Sequence[int] = (), adapters: AdapterSlots | None = None
+        self,
+        model: Model,
+        config: EngineConfig,
+        graph_sizes: GraphSizes = NO_GRAPHS,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         self._model = model
         self._config = config
@@ -36,10 +41,10 @@ class Worker(Executor):
 
         num_rows, table_width = table_shape(config)
         max_tokens = min(config.max_num_batched_tokens, num_rows * config.max_model_len)
-        max_padded = max(graph_sizes, default=0)
+        max_padded = max(graph_sizes.decodes, default=0)
         self.input_size = InputShape(max(max_tokens, max_padded), max(num_rows, max_padded)).size
         # Padded steps on a CPU rehearse a GPU's, and so take its kind of buffers.
-        is_plain_cpu = model.device.type == "cpu" and not graph_sizes
+        is_plain_cpu = model.device.type == "cpu" and not graph_sizes.largest
         buffers_class = HostInputBuffers if is_plain_cpu else InputBuffers
         self._buffers = buffers_class((num_rows, table_width), self.input_size, model.device)
 
@@ -50,13 +55,13 @@ class Worker(Executor):
         self._logits_buffer = lru_cache(64)(lambda count: logits[:count])
 
         self._graphs = None
-        if graph_sizes:
-            self._graphs = GraphRunner(graph_sizes, self._load_padding, self._forward_padded)
+        if graph_sizes.largest:
+            self._graphs = GraphRunner(model, self.kv, config, graph_sizes, self._buffers)
 
     def padded_size(self, decodes: int) -> int | None:
         if not self._graphs:
             return None
-        return self._graphs.size_for(decodes)
+        return self._graphs.decodes.size_for(decodes)
 
     def submit(self, step: WorkerStep) -> Callable[[], StepResult]:
         return partial(self.compute, step)
@@ -67,22 +72,19 @@ class Worker(Executor):
             self._move_blocks(step)
         self._buffers.load(step.shape, step.inputs, step.table_changes)
         logits_indices = self._logits_indices(step)
-        model = self._model
         if self._graphs and step.padded:
-            hidden_states = self._graphs.replay(step.shape.tokens)
+            hidden_states = self._graphs.decodes.replay(step.shape.tokens)
         else:
-            if self._adapters and step.adapters:
-                model = self._adapters.model_for(step.adapters)
             wanted = None
             # Only speculation reads the states of the other tokens. Without it, the model does the picking.
             if not self._config.draft_tokens:
                 wanted = logits_indices
                 logits_indices = None
-            hidden_states = self._forward(model, step.shape, step.max_query_len, step.max_seq_len, wanted)
+            hidden_states = self._forward(step, wanted)
 
         store_samples = partial(self._buffers.store_samples, step.shape)
         num_logits = step.samples + len(step.draft_indices)
-        if not (num_logits and model.config.has_head):
+        if not (num_logits and self._model.config.has_head):
             return StepResult(hidden_states, hidden_states, self._logits_buffer(0), store_samples)
         sample_hidden_states = hidden_states
         if logits_indices is not None:
@@ -127,20 +129,11 @@ class Worker(Executor):
                     layer.transpose(0, 1).index_copy_(0, ids, blocks.to(self.device))
         copy_blocks((), step.forks, layers, "model")
 
-    def _forward(
-        self, model: Model, shape: InputShape, max_query_len: int, max_seq_len: int, wanted: Tensor | None = None
-    ) -> Tensor:
-        inputs = self._buffers.inputs(shape)
-        batch = inputs.attention(self._buffers.block_tables, max_query_len, max_seq_len)
-        return model.forward(self._buffers.token_ids(shape), inputs.positions, self.kv, batch, wanted)
-
-    def _forward_padded(self, size: int) -> Tensor:
-        """Runs so many decodes, as a graph captures them: with a bound on lengths that holds for any step."""
-        return self._forward(self._model, InputShape(size, size), 1, self._config.max_model_len)
-
-    def _load_padding(self, size: int) -> None:
-        """Loads a batch of nothing but padding, which is safe to run while a graph is captured."""
-        shape = InputShape(size, size)
-        buffer = np.zeros(shape.size, np.int32)
-        StepInputs.over(buffer, shape).pad(0)
-        self._buffers.load(shape, upload(buffer, self.device), TableChanges([], []))
+    def _forward(self, step: WorkerStep, wanted: Tensor | None) -> Tensor:
+        """Runs a step that the runner has not padded."""
+        model: Model | GraphRunner = self._graphs or self._model
+        if self._adapters and step.adapters:
+            model = self._adapters.model_for(step.adapters)
+        inputs = self._buffers.inputs(step.shape)
+        batch = inputs.attention(self._buffers.block_tables, step.max_query_len, step.max_seq_len)
+        return model.forward(self._buffers.token_ids(step.shape), inputs.positions, self.kv, batch, wanted)

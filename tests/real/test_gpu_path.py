@@ -24,7 +24,7 @@ from testbed.real.models.weights import arrange, random_source
 from testbed.real.output_processor import FIXED_LENGTH, RequestState
 from testbed.real.runner import model_runner
 from testbed.real.worker import compiling
-from testbed.real.worker.graph_runner import bucket_sizes
+from testbed.real.worker.graphs.sizes import GraphSizes
 from testbed.real.worker.memory import profile_memory
 from testbed.real.worker.weight_offloader import WeightOffloader
 from testbed.real.worker.worker import Worker
@@ -39,9 +39,9 @@ META = torch.device("meta")
 def as_on_a_gpu(folder, model=None, **settings):
     engine = Engine(Settings(model=str(folder), device="cpu", **TIGHT | settings))
     engine.model = model(engine.model.config) if model else engine.model
-    engine.runner = model_runner.ModelRunner(
-        engine.model, engine.config, Worker(engine.model, engine.config, bucket_sizes(engine.config))
-    )
+    config = engine.config
+    sizes = GraphSizes.under_limits(config.max_num_batched_tokens, config.max_num_seqs, config.draft_tokens)
+    engine.runner = model_runner.ModelRunner(engine.model, config, Worker(engine.model, config, sizes))
     engine.runner.runs_ahead = True
     return engine
 

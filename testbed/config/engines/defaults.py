@@ -20,7 +20,7 @@ class EngineDefaults:
         return replace(self, **{name: value for name, value in given.items() if value is not None})
 
 
-# The real engine sizes its pool from a trial step, before it captures graphs, so it leaves a tenth of the memory free.
+# The real engine sizes its pool from a trial step and an estimate of its graphs, so it leaves a tenth free.
 TESTBED_DEFAULTS = EngineDefaults(block_size=16, gpu_memory_utilization=0.9, async_scheduling=True)
 
 
