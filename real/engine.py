@@ -254,10 +254,13 @@ class Engine:
         self.reset()
 
     def _start(self, plan: SchedulerOutput) -> None:
+        draft_ids = None
         if self._speculator:
-            self._speculator.draft(plan, self._states)
+            draft_ids = self._speculator.draft(plan, self._states, self.runner.takes_device_drafts)
         incoming_kv = self.connector.take_incoming(plan) if self.connector else ()
-        pending = self.runner.start(plan, self._states, self.scheduler.running, incoming_kv)
+        pending = self.runner.start(plan, self._states, self.scheduler.running, incoming_kv, draft_ids)
+        if self._speculator:
+            pending = self._speculator.queue_verification(pending, self.runner)
         self._in_flight.append((pending, set()))
         if self._forks:
             self._add_forks(plan)

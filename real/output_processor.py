@@ -38,6 +38,8 @@ class RequestState:
     embedding: np.ndarray | None = None
     # Guesses at the tokens after its last.
     drafts: Sequence[int] = ()
+    # The same, from a proposer that makes them on the device at the end of a step.
+    device_drafts: torch.Tensor | None = None
     generator: torch.Generator | None = None
     # The stop token or string that ended it.
     stop_reason: int | str | None = None

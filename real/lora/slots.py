@@ -16,7 +16,7 @@ from testbed.policy.core.output import SchedulerOutput
 from testbed.real.lora.reading import Adapter, LoraWeights, fused_matrices
 from testbed.real.models.attention.base import FusedMatrix
 from testbed.real.models.decoder import Model
-from testbed.real.worker.transfers import upload
+from testbed.real.worker.transfers import upload, upload_tensor
 
 
 class AdapterUse(NamedTuple):
@@ -97,8 +97,8 @@ class AdapterSlots:
             expand = view.expand[slot].zero_()
             if weights := adapter.get(projection):
                 rank = weights.shrink.shape[1]
-                shrink[:, :rank] = weights.shrink.to(self._device, non_blocking=True)
-                expand[:, :, :rank] = weights.expand.to(self._device, non_blocking=True)
+                shrink[:, :rank] = upload_tensor(weights.shrink, self._device)
+                expand[:, :, :rank] = upload_tensor(weights.expand, self._device)
 
 
 class _AdaptedOps:

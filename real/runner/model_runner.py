@@ -23,6 +23,7 @@ from testbed.real.runner.persistent_batch import PersistentBatch, StagedBatch
 from testbed.real.runner.sampling import Sampler, SamplingMetadata
 from testbed.real.worker.executor import Executor, IncomingKV, StepResult, WorkerStep
 from testbed.real.worker.transfers import Wait, as_array, download, host_buffer, synchronize, upload
+from testbed.real.worker.worker import Worker
 
 
 class PendingStep(NamedTuple):
@@ -77,10 +78,20 @@ class ModelRunner:
     def remove_request(self, request: Request) -> None:
         self._batch.remove_request(request)
 
+    @property
+    def scores(self) -> DraftScores:
+        """The scores of the last step that was launched."""
+        assert self._scores
+        return self._scores
+
+    @property
+    def takes_device_drafts(self) -> bool:
+        """Whether `start` takes `draft_ids`. Other ranks get their inputs from the host."""
+        return self.runs_ahead and isinstance(self.executor, Worker)
+
     def take_scores(self) -> DraftScores:
         """Returns the scores of the step that has just been waited for, and lets go of them."""
-        scores = self._scores
-        assert scores
+        scores = self.scores
         self._scores = None
         return scores
 
@@ -90,8 +101,12 @@ class ModelRunner:
         states: Mapping[Request, RequestState],
         running: Collection[Request],
         arrivals: Sequence[IncomingKV] = (),
+        draft_ids: Tensor | None = None,
     ) -> PendingStep:
-        """Starts the step that has just been scheduled. Steps must be waited for in order."""
+        """Starts the step that has just been scheduled. Steps must be waited for in order.
+
+        Any `draft_ids` are on the device, and stand in for the requests' `drafts`.
+        """
         if self._deferred_sampling:
             self._deferred_sampling()
             self._deferred_sampling = None
@@ -100,6 +115,8 @@ class ModelRunner:
             for row in batch.add_requests(plan.admitted, states, running):
                 self.sampler.add_request(row, batch.state_by_row[row])
         step, staged = self._prepare_inputs(plan, arrivals)
+        if draft_ids is not None:
+            step = step._replace(draft_ids=draft_ids)
         metadata = self.sampler.build_metadata(staged.rows, staged.lengths)
         launch = partial(self._launch, self.executor.submit(step), staged, metadata)
         if self.runs_ahead:
@@ -151,7 +168,8 @@ class ModelRunner:
             result = result._replace(logits=result.logits[:num_samples])
         if not num_samples:
             return download([], self._device)
-        if not (metadata.constrained and self.runs_ahead):
+        # An engine that speculates has no earlier step in flight.
+        if not (metadata.constrained and self.runs_ahead) or self._config.draft_tokens:
             return self._sample(result, metadata)
         # A grammar needs the tokens of the step before. They are in once the next is started or this is waited for,
         # so whichever comes first samples.

@@ -1,6 +1,6 @@
 """Picks each request's next token from its logits, with different settings in one batch, and in vLLM's order."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -184,6 +184,26 @@ class Sampler:
         ranks = (logprobs > values[:, :1]).sum(dim=-1) + 1
         return [tokens, ids, values, ranks]
 
+    def take_back(
+        self,
+        metadata: SamplingMetadata,
+        tokens: np.ndarray,
+        is_dropped: np.ndarray,
+        generator_states: Mapping[int, Tensor],
+    ) -> None:
+        """Undoes what `sample` did to the penalties and the seeded generators of the rows whose token is dropped.
+
+        `generator_states` are those of `metadata.generators` from before it.
+        """
+        settings = metadata.settings
+        for index, generator in metadata.generators.items():
+            if is_dropped[settings["random"]][index]:
+                generator.set_state(generator_states[index])
+        was_counted = is_dropped & settings["penalised"]
+        if was_counted.any():
+            rows = upload(metadata.rows[was_counted].astype(np.int64), self._device)
+            self._count_output_tokens(rows, upload(tokens[was_counted], self._device), times=-1)
+
     def _row_extras(self, state: RequestState) -> _RowExtras:
         bias = dict(state.params.logit_bias)
         stop_token_ids = {*self._eos_token_ids, *state.params.stop_token_ids}
@@ -254,9 +274,9 @@ class Sampler:
         counts[history.prompt] |= 1
         self._token_counts[history.row] = upload(counts.astype(np.int32), self._device)
 
-    def _count_output_tokens(self, rows: Tensor, tokens: Tensor) -> None:
+    def _count_output_tokens(self, rows: Tensor, tokens: Tensor, times: int = 1) -> None:
         flat_indices = rows * self._vocab_size + tokens
-        self._token_counts.view(-1).index_add_(0, flat_indices, torch.full_like(rows, 2, dtype=torch.int32))
+        self._token_counts.view(-1).index_add_(0, flat_indices, torch.full_like(rows, 2 * times, dtype=torch.int32))
 
     def _apply_penalties(self, token_counts: Tensor, logits: Tensor, settings: np.ndarray) -> None:
         """Applies the repetition penalty to the prompt's and the output's tokens, and the other two to the output's."""

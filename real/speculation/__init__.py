@@ -1,1 +1,1 @@
-"""Speculative decoding. `speculator.py` verifies drafts, and `proposer.py` says how they are made."""
+"""Speculative decoding. `proposer.py` says how drafts are made, and `verification.py` how they are verified."""

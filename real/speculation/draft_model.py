@@ -30,7 +30,7 @@ class DraftModel(Proposer):
         assert isinstance(kv, Tensor)
         return (kv,)
 
-    def before_step(self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...]) -> None:
+    def before_step(self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...]) -> list[Tensor]:
         (kv,) = cache
         builder = DraftInputBuilder(requests, kv)
         starts = np.array([scheduled.chunk.start for scheduled in requests])
@@ -45,7 +45,7 @@ class DraftModel(Proposer):
             drafted.append(argmax(self._model.logits(hidden_states)).int())
             return drafted[-1]
 
-        draft_sequentially(requests, draft_next)
+        return draft_sequentially(requests, draft_next)
 
     def after_step(
         self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...], hidden_states: Tensor

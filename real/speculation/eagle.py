@@ -61,7 +61,7 @@ class Eagle(Proposer):
         state_cache = kv.new_empty(1, 1, num_blocks, block_size, hidden_size, dtype=self._target.dtype)
         return kv, state_cache
 
-    def before_step(self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...]) -> None:
+    def before_step(self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...]) -> list[Tensor]:
         kv, state_cache = cache
         builder = DraftInputBuilder(requests, kv)
         starts = np.array([scheduled.chunk.start for scheduled in requests])
@@ -82,7 +82,7 @@ class Eagle(Proposer):
             token_ids = argmax(self._target.logits(states)).int()
             return token_ids
 
-        draft_sequentially(requests, draft_next)
+        return draft_sequentially(requests, draft_next)
 
     def after_step(
         self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...], hidden_states: Tensor

@@ -12,8 +12,8 @@ from testbed.real.models.config import CheckpointError
 from testbed.real.models.decoder import Model
 from testbed.real.runner.sampling import argmax
 from testbed.real.speculation.head_checkpoint import HeadCheckpoint
-from testbed.real.speculation.proposer import Proposer, ScheduledRequest
-from testbed.real.worker.transfers import download, upload
+from testbed.real.speculation.proposer import Proposer, ScheduledRequest, draft_sequentially
+from testbed.real.worker.transfers import upload
 from testbed.real.worker.weight_offloader import total_bytes
 
 
@@ -61,6 +61,13 @@ class Medusa(Proposer):
             heads.append((*layers, output))
         self.weights = tuple(heads)
         self.draft_bytes = total_bytes(heads[0])
+        # For a request that has come from another replica with some of its answer, and has had no step here.
+        self._blind_guess = torch.zeros(num_drafts, dtype=torch.int32, device=model.device)
+
+    def before_step(self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...]) -> list[Tensor]:
+        guesses = [scheduled.state.device_drafts for scheduled in requests]
+        drafts = torch.stack([self._blind_guess if guess is None else guess for guess in guesses], dim=1)
+        return draft_sequentially(requests, lambda position, count: drafts[position, :count])
 
     def after_step(
         self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...], hidden_states: Tensor
@@ -80,6 +87,5 @@ class Medusa(Proposer):
             for layer in layers:
                 x = x + functional.silu(ops.linear(x, layer))
             columns.append(argmax(ops.project(x, output, logits)))
-        wait = download([torch.stack(columns, dim=1)], device)
-        for scheduled, drafts in zip(requests, wait()[0].tolist(), strict=True):
-            scheduled.state.drafts = drafts
+        for scheduled, drafts in zip(requests, torch.stack(columns, dim=1).int().unbind(), strict=True):
+            scheduled.state.device_drafts = drafts

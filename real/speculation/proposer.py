@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from testbed.kernels.interface import AttentionBatch
 from testbed.policy.core.output import Chunk
 from testbed.real.output_processor import RequestState
 from testbed.real.runner.inputs import InputShape, StepInputs
-from testbed.real.worker.transfers import download, upload
+from testbed.real.worker.transfers import upload
 
 
 class ScheduledRequest(NamedTuple):
@@ -24,7 +23,7 @@ class ScheduledRequest(NamedTuple):
 
 
 class Proposer:
-    """Sets `RequestState.drafts`: before a step if it needs the step's blocks for that, and otherwise after one."""
+    """Makes drafts without waiting for the device. One that drafts on the host sets `RequestState.drafts`."""
 
     method: str
     # Any nesting of tuples of tensors.
@@ -36,8 +35,12 @@ class Proposer:
         """Returns a new cache: tensors of `[layers, any, num_blocks, ...]`, paged by the model's block tables."""
         return ()
 
-    def before_step(self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...]) -> None:
-        """Gets the requests that have room for drafts, those with the most first."""
+    def before_step(self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...]) -> list[Tensor]:
+        """Gets the requests that have room for drafts, those with the most first.
+
+        Returns any drafts that are on the device: for each position, int32 ids for the requests that have room there.
+        """
+        return []
 
     def after_step(
         self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...], hidden_states: Tensor
@@ -81,16 +84,11 @@ class DraftInputBuilder:
         return inputs, inputs.attention(self._device_tables, int((ends - starts).max()), int(ends.max()))
 
 
-def draft_sequentially(requests: Sequence[ScheduledRequest], draft_next: Callable[[int, int], Tensor]) -> None:
-    """Drafts one position after another, and sets each request's drafts. The host waits for the device only once.
+def draft_sequentially(requests: Sequence[ScheduledRequest], draft_next: Callable[[int, int], Tensor]) -> list[Tensor]:
+    """Drafts one position after another, and returns what `Proposer.before_step` does.
 
     `draft_next` takes a position among the drafts, and how many of the first requests need one there.
     """
     positions = range(requests[0].chunk.drafts)
     counts = [sum(scheduled.chunk.drafts > position for scheduled in requests) for position in positions]
-    columns = [draft_next(position, count) for position, count in enumerate(counts)]
-    wait = download([torch.cat(columns)], columns[0].device)
-    token_ids = wait()[0].tolist()
-    column_starts = np.cumsum([0, *counts]).tolist()
-    for row, (chunk, state, _) in enumerate(requests):
-        state.drafts = [token_ids[start + row] for start in column_starts[: chunk.drafts]]
+    return [draft_next(position, count) for position, count in enumerate(counts)]

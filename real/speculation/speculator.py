@@ -1,27 +1,25 @@
-"""Verifies drafts by exact rejection sampling.
+"""Has a proposer draft before each step, and has the drafts verified after it.
 
-A draft is its proposer's likeliest token. So it is accepted with the model's probability of it, and otherwise a token
-is drawn from the rest: which is to sample as usual, and see whether the draft comes up. One pass gives the logits at
-every draft, and the usual sampler goes through them position by position, for the requests that have kept all so far.
-Penalties, grammars, seeds and stops therefore act just as they do without drafts.
+On a GPU the drafts stay on the device as the step's inputs, and the host waits once, for the step's tokens.
 """
 
 from collections import Counter
 from collections.abc import Mapping
-from itertools import count
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from testbed.config.engine import EngineConfig
 from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.speculation import count_drafts
 from testbed.policy.request import Request
 from testbed.real.output_processor import OutputProcessor, RequestState
-from testbed.real.runner.model_runner import ModelRunner
+from testbed.real.runner.model_runner import ModelRunner, PendingStep
 from testbed.real.speculation.proposer import Proposer, ScheduledRequest
+from testbed.real.speculation.verification import QueuedVerification, Verification
 from testbed.real.worker.block_copies import copy_blocks
-from testbed.real.worker.transfers import download, upload
+from testbed.real.worker.transfers import Wait, download, upload
 
 
 class Speculator:
@@ -35,6 +33,10 @@ class Speculator:
         self._cache_layers = [layer for tensor in self._cache for layer in tensor]
         # Of the step in flight.
         self._scheduled: list[ScheduledRequest] = []
+        self._drafting: list[ScheduledRequest] = []
+        # Waits for the drafts that the host does not have yet, which are in the order of the batch.
+        self._wait_for_drafts: Wait | None = None
+        self._queued: QueuedVerification | None = None
 
     @torch.inference_mode()
     def page_in(self, blocks: int) -> None:
@@ -42,19 +44,48 @@ class Speculator:
             layer[:, :blocks] = 0
 
     @torch.inference_mode()
-    def draft(self, plan: SchedulerOutput, states: Mapping[Request, RequestState]) -> None:
-        """Makes the plan's drafts. Call it before the runner starts the plan."""
+    def draft(self, plan: SchedulerOutput, states: Mapping[Request, RequestState], on_device: bool) -> Tensor | None:
+        """Makes the plan's drafts. Call it before the runner starts the plan.
+
+        If the runner takes drafts `on_device`, those that are made there are returned, in the order of the batch.
+        """
         self._scheduled = []
         offset = 0
         for chunk in plan.chunks:
             self._scheduled.append(ScheduledRequest(chunk, states[chunk.request], offset))
             offset += chunk.tokens
+        self._drafting = [scheduled for scheduled in self._scheduled if scheduled.chunk.drafts]
+        self._wait_for_drafts = None
+        self._queued = None
         if self._cache_layers:
             copy_blocks(plan.copies, plan.forks, self._cache_layers, "proposer")
-        if plan.drafts:
-            drafting = [scheduled for scheduled in self._scheduled if scheduled.chunk.drafts]
-            drafting.sort(key=lambda scheduled: -scheduled.chunk.drafts)
-            self._proposer.before_step(drafting, self._cache)
+        draft_ids = self._propose() if self._drafting else None
+        if draft_ids is None:
+            return None
+        self._wait_for_drafts = download([draft_ids], draft_ids.device)
+        if not on_device:
+            self._fetch_drafts()
+            return None
+        # The runner stages these, and the device overwrites them.
+        for chunk, state, _ in self._drafting:
+            state.drafts = [0] * chunk.drafts
+        return draft_ids
+
+    @torch.inference_mode()
+    def queue_verification(self, pending: PendingStep, runner: ModelRunner) -> PendingStep:
+        """Queues the sampling at the drafts behind a step that runs ahead. Returns the step, to wait for both."""
+        if not (self._drafting and runner.runs_ahead):
+            return pending
+        self._queued = queued = QueuedVerification(self._drafting, runner.scores, runner.sampler)
+        queued.queue(self._fetch_drafts)
+
+        def wait() -> list[np.ndarray]:
+            queued.wait()
+            # These two were queued earlier, and so are in.
+            self._fetch_drafts()
+            return pending.wait()
+
+        return pending._replace(wait=wait)
 
     @torch.inference_mode()
     def verify(
@@ -65,33 +96,35 @@ class Speculator:
         stopped: list[Request],
         tally: Counter[str],
     ) -> ModelRunnerOutput:
-        """Samples on behind each accepted draft. Call it once each request has its first token of the step."""
-        hidden_states, draft_logits, batch_rows = runner.take_scores()
-        drafting = [scheduled for scheduled in self._scheduled if scheduled.chunk.drafts]
-        logits_starts = np.cumsum([0, *(scheduled.chunk.drafts for scheduled in drafting)])
+        """Adds the tokens behind each accepted draft. Call it once each request has its first token of the step."""
+        scores = runner.take_scores()
         num_accepted: dict[Request, int] = {}
-        # The indices in `drafting` of the requests that have kept all their drafts so far.
-        active = list(range(len(drafting)))
-        for position in count():
-            ended = set(stopped)
-            active = [i for i in active if _accepts(drafting[i], position) and drafting[i].chunk.request not in ended]
-            if not active:
-                break
-            states = [drafting[i].state for i in active]
-            num_accepted |= {state.request: position + 1 for state in states}
-            lengths = np.array([len(state.token_ids) for state in states])
-            metadata = runner.sampler.build_metadata(batch_rows[active], lengths)
-            logits = draft_logits.index_select(0, upload(logits_starts[active] + position, draft_logits.device))
-            wait = download(runner.sampler.sample(logits, metadata), logits.device)
-            stopped += output_processor.process_outputs(states, metadata.settings, wait(), set())
+        if self._drafting:
+            verification = self._queued or Verification(self._drafting, scores, runner.sampler)
+            self._queued = None
+            num_accepted = verification.run(output_processor, stopped)
         count_drafts(tally, plan, num_accepted, self._max_drafts)
-        self._proposer.after_step(self._scheduled, self._cache, hidden_states)
+        self._proposer.after_step(self._scheduled, self._cache, scores.states)
         return ModelRunnerOutput(set(stopped), num_accepted)
 
+    def _propose(self) -> Tensor | None:
+        """Returns the proposer's drafts in the order of the batch, or None if the requests have them already."""
+        most_first = sorted(self._drafting, key=lambda scheduled: -scheduled.chunk.drafts)
+        columns = self._proposer.before_step(most_first, self._cache)
+        if not columns:
+            return None
+        column_starts = np.cumsum([0, *map(len, columns)]).tolist()
+        row_of = {scheduled.state: row for row, scheduled in enumerate(most_first)}
+        order = [start + row_of[state] for chunk, state, _ in self._drafting for start in column_starts[: chunk.drafts]]
+        return torch.cat(columns).index_select(0, upload(np.array(order), columns[0].device))
 
-def _accepts(scheduled: ScheduledRequest, position: int) -> bool:
-    """Whether the token just sampled is the draft at that position, and the request has room for another."""
-    chunk, state, _ = scheduled
-    if position >= chunk.drafts:
-        return False
-    return state.token_ids[-1] == state.drafts[position] and len(state.token_ids) < chunk.request.stop_length
+    def _fetch_drafts(self) -> None:
+        """Gives the requests the drafts that were made on the device, unless they have them."""
+        if not self._wait_for_drafts:
+            return
+        token_ids = self._wait_for_drafts()[0].tolist()
+        self._wait_for_drafts = None
+        start = 0
+        for chunk, state, _ in self._drafting:
+            state.drafts = token_ids[start : start + chunk.drafts]
+            start += chunk.drafts

@@ -15,6 +15,9 @@ from testbed.real.worker.transfers import upload
 class Constraint(Protocol):
     """Says which tokens may come next in one answer."""
 
+    # Why it gave up, if it did.
+    error: str | None
+
     def allowed(self) -> np.ndarray | None:
         """Returns a bit for each token that may follow the answer so far, in int32 words, lowest bit first.
 
@@ -23,6 +26,9 @@ class Constraint(Protocol):
 
     def needs_no_mask(self, logits: np.ndarray) -> bool:
         """Whether the same token would be picked from these logits without one. False is always safe."""
+
+    def after(self, token_id: int) -> "Constraint":
+        """Returns a constraint for the answer as it is now followed by a draft. This one stays as it is."""
 
 
 def mask_logits(logits: Tensor, constrained: Sequence[tuple[int, Constraint]]) -> None:

@@ -1,5 +1,6 @@
 """xgrammar: a model's tokens as it sees them, its compiler, and the constraint that follows one answer."""
 
+import copy
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -105,6 +106,13 @@ class GrammarConstraint:
         word = self._grammar.usable.item(token_id // 32)
         is_usable = bool((word >> (token_id % 32)) & 1)
         return is_usable and self._query_matcher(self._would_accept, token_id)
+
+    def after(self, token_id: int) -> "GrammarConstraint":
+        advanced = copy.copy(self)
+        advanced._matcher = self._matcher.fork()
+        advanced._token_ids = [*self._token_ids[self._num_consumed :], token_id]
+        advanced._num_consumed = 0
+        return advanced
 
     def _would_accept(self, token_id: int) -> bool:
         if self._trailing_whitespace >= _MAX_WHITESPACE or not self._matcher.accept_token(token_id):

@@ -17,7 +17,7 @@ class IncomingKV(NamedTuple):
     """KV from outside the pool, and the blocks that it is for."""
 
     block_ids: list[int]
-    # On the host: `[blocks, layers, 2, kv_heads, block_size, head_dim]`.
+    # On the host or on the device: `[blocks, layers, 2, kv_heads, block_size, head_dim]`.
     kv: Tensor
 
 
@@ -41,6 +41,8 @@ class WorkerStep(NamedTuple):
     arrivals: Sequence[IncomingKV]
     forks: Sequence[tuple[int, int]]
     adapters: AdapterUse | None
+    # The ids at `draft_indices`, if only the device has them.
+    draft_ids: Tensor | None = None
 
 
 class StepResult(NamedTuple):

@@ -36,9 +36,13 @@ def upload(values: np.ndarray, device: torch.device) -> Tensor:
 
     torch keeps the pinned memory for as long as the copy takes, and reuses it.
     """
-    tensor = torch.from_numpy(np.ascontiguousarray(values))
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
+    return upload_tensor(torch.from_numpy(np.ascontiguousarray(values)), device)
+
+
+def upload_tensor(tensor: Tensor, device: torch.device) -> Tensor:
+    """Starts to copy a tensor to the device, unless it is there. A copy from memory that is not pinned may wait."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=True)
 
 

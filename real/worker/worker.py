@@ -18,7 +18,7 @@ from testbed.real.worker.graphs.runner import GraphRunner
 from testbed.real.worker.graphs.sizes import NO_GRAPHS, GraphSizes
 from testbed.real.worker.input_buffers import HostInputBuffers, InputBuffers
 from testbed.real.worker.stopwatch import Stopwatch
-from testbed.real.worker.transfers import upload
+from testbed.real.worker.transfers import upload, upload_tensor
 
 
 class Worker(Executor):
@@ -71,6 +71,9 @@ class Worker(Executor):
         if step.copies or step.arrivals or step.forks:
             self._move_blocks(step)
         self._buffers.load(step.shape, step.inputs, step.table_changes)
+        if step.draft_ids is not None:
+            draft_indices = upload(np.array(step.draft_indices, np.int64), self.device)
+            self._buffers.inputs(step.shape).known_ids.index_copy_(0, draft_indices, step.draft_ids)
         logits_indices = self._logits_indices(step)
         if self._graphs and step.padded:
             hidden_states = self._graphs.decodes.replay(step.shape.tokens)
@@ -126,7 +129,7 @@ class Worker(Executor):
             for block_ids, kv in step.arrivals:
                 ids = upload(np.array(block_ids, np.int64), self.device)
                 for layer, blocks in zip(layers, kv.unbind(1), strict=True):
-                    layer.transpose(0, 1).index_copy_(0, ids, blocks.to(self.device))
+                    layer.transpose(0, 1).index_copy_(0, ids, upload_tensor(blocks, self.device))
         copy_blocks((), step.forks, layers, "model")
 
     def _forward(self, step: WorkerStep, wanted: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from scipy import stats
 from transformers import AutoModelForCausalLM
 
 from testbed import LLM, InputError, SamplingParams, benchmark, simulate
-from testbed.real.speculation import speculator
+from testbed.real.speculation import speculator, verification
 from tests.policy.controlling import Erratic
 from tests.real.oracle import greedy_tokens
 from tests.real.test_llm import GREEDY, PROMPTS, TIGHT, generate
@@ -63,8 +63,8 @@ def judged(monkeypatch):
     """Each step's drafts, with the tokens before them."""
     seen, draft = [], speculator.Speculator.draft
 
-    def noting(self, plan, states):
-        draft(self, plan, states)
+    def noting(self, plan, states, on_device):
+        draft(self, plan, states, on_device)
         for chunk in plan.chunks:
             if chunk.drafts:
                 state = states[chunk.request]
@@ -136,9 +136,11 @@ def test_every_sampling_setting_acts_as_without_drafts(tiny, expected):
     assert len(ours[3][0]) == 3
 
 
-@pytest.mark.parametrize("lenience", [0, 0.3], ids=["exact", "wrong on purpose"])
+@pytest.mark.parametrize(
+    ("lenience", "runs_ahead"), [(0, False), (0, True), (0.3, False)], ids=["exact", "as on a GPU", "wrong on purpose"]
+)
 @torch.no_grad()
-def test_sampling_keeps_the_models_distribution(tiny, monkeypatch, lenience):
+def test_sampling_keeps_the_models_distribution(tiny, monkeypatch, lenience, runs_ahead):
     oracle, chances, samples = AutoModelForCausalLM.from_pretrained(tiny), {(): 1.0}, 1500
     for _ in range(4):
         best = {path: oracle(torch.tensor([[*PROMPTS[0], *path]])).logits[0, -1].topk(2) for path in chances}
@@ -147,15 +149,16 @@ def test_sampling_keeps_the_models_distribution(tiny, monkeypatch, lenience):
             for path, (logits, ids) in best.items()
             for token, share in zip(ids.tolist(), logits.double().softmax(0).tolist(), strict=True)
         }
-    accepts, luck = speculator._accepts, random.Random(0).random
+    accepts, luck = verification._accepts, random.Random(0).random
 
     def lenient(scheduled, position):
         if position < scheduled.chunk.drafts and luck() < lenience:
             scheduled.state.token_ids[-1] = scheduled.state.drafts[position]
         return accepts(scheduled, position)
 
-    monkeypatch.setattr(speculator, "_accepts", lenient)
+    monkeypatch.setattr(verification, "_accepts", lenient)
     llm, params = by_itself(tiny), SamplingParams(top_k=2, max_tokens=4, ignore_eos=True, n=samples)
+    llm._engine.runner.runs_ahead = runs_ahead
     counts = Counter(
         tuple(answer.token_ids) for answer in llm.generate({"prompt_token_ids": PROMPTS[0]}, params)[0].outputs
     )
