@@ -92,7 +92,16 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[S
     """Prints each row as it comes, so that a script that is cut off leaves those it had. Returns them."""
     print()
     printed = []
-    for row in chain([headers, ["---"] * len(headers)], rows):
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print(*table_lines(headers, []), sep="\n", flush=True)
+    for row in rows:
+        print(_table_line(row), flush=True)
         printed.append(row)
-    return printed[2:]
+    return printed
+
+
+def table_lines(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
+    return map(_table_line, chain([headers, ["---"] * len(headers)], rows))
+
+
+def _table_line(cells: Sequence[Any]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"

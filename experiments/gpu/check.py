@@ -7,69 +7,89 @@ experiments/gpu/parts.py lists the parts, and says how to add one.
 """
 
 import argparse
+import os
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
-from experiments.gpu.part_process import Job, Outcome, PartProcess
-from experiments.gpu.parts import CORRECTNESS, TIMED, Part
-from testbed.config.files import unused_path
+from experiments.gpu import aims, report
+from experiments.gpu.part_process import Job, Outcome, run_parts
+from experiments.gpu.parts import CORRECTNESS, TIMED
 
 # It leaves a margin within ten minutes.
 LIMIT_S = 570
+# The timed parts get at least the rest.
+CORRECTNESS_LIMIT_S = 180
+# Of the project's packages, those that it cannot do without and that a CUDA torch does not bring.
+_PACKAGES = ("torch", "triton", "transformers", "numba", "pydantic", "msgspec", "simpy", "pandas", "pyarrow", "scipy")
+# Each process has a CUDA context and up to 8 GB of tensors.
+_MAX_PROCESSES = 10
 
 
-def side_by_side(parts: list[Part], job: Job, end_s: float) -> Iterator[Outcome]:
-    with ExitStack() as stack:
-        processes = [stack.enter_context(closing(PartProcess(job))) for _ in parts]
-        for process, part in zip(processes, parts, strict=True):
-            process.start(part, end_s)
-        for process in processes:
-            yield process.wait()
+def parse_arguments() -> argparse.Namespace:
+    names = [part.name for part in CORRECTNESS + TIMED]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, help="Default: gpu-check.md, or cpu-rehearsal.md, numbered if it exists.")
+    parser.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu for a rehearsal.")
+    parser.add_argument("--model", help=f"It gets random weights. Default on a GPU: {aims.MODEL}.")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="PART", help=", ".join(names))
+    arguments = parser.parse_args()
+    if arguments.device != "cpu" and not arguments.device.startswith("cuda"):
+        parser.error("--device must be cuda, cuda:N or cpu.")
+    if arguments.device == "cpu" and not arguments.model:
+        parser.error("--device cpu needs a small --model, since a CPU would take hours over the default.")
+    if missing := [name for name in _PACKAGES if not find_spec(name)]:
+        parser.error(f"{sys.executable} lacks {', '.join(missing)}. Install the `real` extra's packages.")
+    arguments.only = [name for name in names if name in arguments.only]
+    return arguments
 
 
-def one_by_one(parts: list[Part], job: Job, end_s: float) -> Iterator[Outcome]:
-    with ExitStack() as stack:
-        process = None
-        for part in parts:
-            if time.monotonic() >= end_s:
-                yield Outcome(part.name, "not run", 0, "No time was left.\n")
-                continue
-            if not (process and process.is_open):
-                process = stack.enter_context(closing(PartProcess(job)))
-            process.start(part, end_s)
-            yield process.wait()
+def run_all(job: Job, names: list[str]) -> Iterator[Outcome]:
+    """Runs the named parts, and yields each one's outcome as it ends."""
+    end_s = time.monotonic() + LIMIT_S * job.patience
+    processes = min(_MAX_PROCESSES, max(1, len(os.sched_getaffinity(0)) - 1))
+    correctness = [part for part in CORRECTNESS if part.name in names]
+    yield from run_parts(correctness, job, processes, time.monotonic() + CORRECTNESS_LIMIT_S * job.patience)
+    yield from run_parts([part for part in TIMED if part.name in names], job, 1, end_s)
 
 
 def main() -> None:
-    names = [part.name for part in CORRECTNESS + TIMED]
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, help="Default: gpu-check.md, or gpu-check-2.md if that exists.")
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--model", default="meta-llama/Llama-3.1-8B", help="It gets random weights.")
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
-    arguments = parser.parse_args()
-    out = arguments.out or unused_path(Path("gpu-check.md"))
+    began_s = time.monotonic()
+    arguments = parse_arguments()
+    # These need the packages that have just been looked for.
+    from testbed.config.files import unused_path
+    from testbed.models.catalog import hub_id
+
+    out = arguments.out or unused_path(Path("cpu-rehearsal.md" if arguments.device == "cpu" else "gpu-check.md"))
     # The parts are in sessions of their own, and would keep the GPU.
     for ending_signal in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending_signal, lambda *_: sys.exit(1))
-    end_s = time.monotonic() + LIMIT_S
-    verdicts = set()
-    with out.open("w", encoding="utf-8", buffering=1) as report, tempfile.TemporaryDirectory() as scratch:
-        report.write(f"# testbed on {arguments.device}, with {arguments.model} on random weights\n")
-        job = Job(arguments.device, arguments.model, unused_path(out.with_suffix(".profile.json")), Path(scratch))
-        for run, parts in ((side_by_side, CORRECTNESS), (one_by_one, TIMED)):
-            with closing(run([part for part in parts if part.name in arguments.only], job, end_s)) as outcomes:
-                for outcome in outcomes:
-                    section = f"\n## {outcome.name}: {outcome.verdict} within {outcome.seconds:.0f} s\n\n{outcome.text}"
-                    print(section, flush=True)
-                    report.write(section)
-                    verdicts.add(outcome.verdict)
-    sys.exit(verdicts != {"passed"})
+    # The parts are killed, so multiprocessing would warn that it has to free their locks.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
+    outcomes: list[Outcome] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        profile = unused_path(out.with_suffix(".profile.json"))
+        job = Job(arguments.device, hub_id(arguments.model or aims.MODEL), profile, Path(scratch))
+
+        def write_report() -> None:
+            text = report.whole_report(job, outcomes, arguments.only, time.monotonic() - began_s)
+            out.write_text(text, encoding="utf-8")
+
+        # It is written anew after each part, so that a check that is cut short leaves what it found.
+        write_report()
+        print(f"Writing {out}", flush=True)
+        with closing(run_all(job, arguments.only)) as coming:
+            for outcome in coming:
+                outcomes.append(outcome)
+                write_report()
+                print(report.section(job, outcome), flush=True)
+        print(report.opening(job, outcomes, arguments.only, time.monotonic() - began_s))
+    sys.exit(any(outcome.verdict != "passed" for outcome in outcomes))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The `features` part of `make gpu-check`: drafts, adapters, grammars and more, beside the plain engine or a CPU.
+"""Compares drafts, adapters, grammars and more with the plain engine or a CPU.
 
 It makes a small random model of its own, in float32, so that tokens can be compared and a grammar has a tokenizer.
 """
@@ -8,6 +8,7 @@ import re
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def tokens(llm: LLM, params: SamplingParams = GREEDY, **options: Any) -> list[li
     return [output.outputs[0].token_ids for output in llm.generate(PROMPTS, params, **options)]
 
 
-def checks(model: Path, target: Target) -> dict[str, Callable[[], bool]]:
+def checks(model: Path, target: Target, group: str) -> dict[str, Callable[[], bool | str]]:
     def engine(**settings: Any) -> LLM:
         return LLM(model, **ENGINE | {"device": target.device_name} | settings)
 
@@ -73,7 +74,9 @@ def checks(model: Path, target: Target) -> dict[str, Callable[[], bool]]:
         )
         return ours == theirs != tokens(plain)
 
-    def grammars() -> bool:
+    def grammars() -> bool | str:
+        if not (find_spec("xgrammar") and find_spec("jsonschema")):
+            return "it needs xgrammar and jsonschema"
         shape = StructuredOutputsParams(regex=(pattern := "[a-c]{4}-[0-9]{3}"))
         outputs = plain.generate(PROMPTS, SamplingParams(structured_outputs=shape))
         return all(re.fullmatch(pattern, output.outputs[0].text) for output in outputs)
@@ -85,8 +88,8 @@ def checks(model: Path, target: Target) -> dict[str, Callable[[], bool]]:
         return torch.allclose(torch.tensor(ours), torch.tensor(theirs), atol=1e-3)
 
     def quantized(name: str) -> bool:
-        # A CPU takes long to compile its fused layers again for each format, so it does that for the packed one only.
-        eager = target.is_rehearsal and name != "w4a16"
+        # A CPU takes long to compile its fused layers again for each format, and the engine's tests run those.
+        eager = target.is_rehearsal
         return tokens(engine(quantization=name, enforce_eager=eager)) == tokens(engine(quantization=name, **REFERENCE))
 
     def sleep() -> bool:
@@ -95,17 +98,31 @@ def checks(model: Path, target: Target) -> dict[str, Callable[[], bool]]:
         plain._engine.wake_up()
         return tokens(plain) == before
 
+    if group == "drafts":
+        return {
+            f"Drafts by {method}": partial(drafts, method) for method in ("ngram", "draft_model", "medusa", "eagle")
+        }
+    if group == "formats":
+        return {f"A model in {name}": partial(quantized, name) for name in ("int8", "fp8", "w4a16")}
     plain = engine()
     named = {"Sampling": sampling}
     for mode in ("recompute", "swap"):
         named[f"Forks, preempted by {mode}"] = partial(preemption, mode)
-    for method in ("ngram", "draft_model", "medusa", "eagle"):
-        named[f"Drafts by {method}"] = partial(drafts, method)
-    for weight_format in ("int8", "fp8", "w4a16"):
-        named[f"A model in {weight_format}"] = partial(quantized, weight_format)
     return named | {"Adapters": adapters, "Grammars": grammars, "Embeddings": embeddings, "Sleep and waking": sleep}
 
 
-def against_plain_engine(target: Target) -> None:
+def of_requests(target: Target) -> None:
+    _print_group(target, "requests")
+
+
+def of_drafts(target: Target) -> None:
+    _print_group(target, "drafts")
+
+
+def of_formats(target: Target) -> None:
+    _print_group(target, "formats")
+
+
+def _print_group(target: Target, group: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        print_agreement("Feature", checks(make_tiny_llama(folder, head_dim=64), target))
+        print_agreement("Feature", checks(make_tiny_llama(folder, head_dim=64), target, group))

@@ -1,4 +1,4 @@
-"""The `layouts` part of `make gpu-check`: each layout that the GPUs allow, beside one process, on tiny float32 models.
+"""Compares each layout that the GPUs allow with one process, on tiny float32 models.
 
 A layout is judged by its greedy tokens. The experts' kernel is checked with a single GPU too.
 """

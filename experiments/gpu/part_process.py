@@ -4,14 +4,18 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import time
 import traceback
-from contextlib import suppress
-from importlib import import_module
-from multiprocessing.connection import Connection
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import NamedTuple
 
+from experiments.gpu.findings import Findings
 from experiments.gpu.parts import Part
 
 # Each process is forked from one that has imported these, which saves it seconds. None of them starts CUDA or
@@ -29,6 +33,15 @@ class Job(NamedTuple):
     profile: Path
     scratch: Path
 
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.device == "cpu"
+
+    @property
+    def patience(self) -> int:
+        """The factor on time limits. They are set for a machine with many cores that does nothing else."""
+        return 10 if self.is_rehearsal else 1
+
 
 class Outcome(NamedTuple):
     name: str
@@ -37,36 +50,63 @@ class Outcome(NamedTuple):
     text: str
 
 
-class PartProcess:
-    """A process that runs the parts it is given, one at a time. It ends with the first that does not pass."""
+def run_parts(parts: Iterable[Part], job: Job, max_processes: int, end_s: float) -> Iterator[Outcome]:
+    """Runs the parts in so many processes, until `end_s` on the monotonic clock. Yields each outcome as it comes."""
+    waiting = deque(parts)
+    idle: list[_PartProcess] = []
+    busy: list[_PartProcess] = []
+    # A trial that shared the GPU with other parts must not decide for the timed ones, or for a later engine.
+    verdicts = Path(tempfile.mkdtemp(dir=job.scratch))
+    with ExitStack() as stack:
+        while waiting or busy:
+            while waiting and len(busy) < max_processes:
+                part = waiting.popleft()
+                if time.monotonic() >= end_s:
+                    yield Outcome(part.name, "not run", 0, "No time was left. Name it after `--only` to run it.")
+                    continue
+                process = idle.pop() if idle else stack.enter_context(closing(_PartProcess(job, verdicts)))
+                process.start(part, end_s)
+                busy.append(process)
+            if busy:
+                wait([process.pipe for process in busy], min(process.end_s for process in busy) - time.monotonic())
+            for process in [process for process in busy if process.has_ended()]:
+                busy.remove(process)
+                outcome = process.outcome()
+                if process.is_open:
+                    idle.append(process)
+                yield outcome
 
-    def __init__(self, job: Job) -> None:
+
+class _PartProcess:
+    """A process that runs the parts it is given, one at a time. One that does not pass may spoil CUDA, and ends it."""
+
+    def __init__(self, job: Job, verdicts: Path) -> None:
         self._job = job
-        self._pipe, theirs = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_serve, args=(job, theirs))
+        self.pipe, theirs = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_serve, args=(job, verdicts, theirs))
         self._process.start()
         theirs.close()
         self.is_open = True
 
     def start(self, part: Part, end_s: float) -> None:
-        """Starts a part, which has until its own limit or `end_s` on the monotonic clock."""
+        """Starts a part, which has until its own limit or `end_s`."""
         self._part = part
         self._began_s = time.monotonic()
-        self._end_s = min(end_s, self._began_s + part.limit_s)
+        self.end_s = min(end_s, self._began_s + part.limit_s * self._job.patience)
         for suffix in ("out", "err"):
             self._file(suffix).touch()
-        self._pipe.send(part)
+        self.pipe.send(part)
 
-    def wait(self) -> Outcome:
+    def has_ended(self) -> bool:
+        return self.pipe.poll() or time.monotonic() >= self.end_s
+
+    def outcome(self) -> Outcome:
         """Returns what the part printed, with the end of its errors unless it passed."""
-        verdict = "timed out"
-        ended_s = self._end_s
-        if self._pipe.poll(max(0, self._end_s - time.monotonic())):
-            try:
-                verdict, ended_s = self._pipe.recv()
-            except (EOFError, ConnectionError):
-                verdict = "failed"
-                ended_s = time.monotonic()
+        seconds = time.monotonic() - self._began_s
+        try:
+            verdict = self.pipe.recv() if self.pipe.poll() else "timed out"
+        except (EOFError, ConnectionError):
+            verdict = "crashed"
         errors = ""
         if verdict != "passed":
             self.close()
@@ -74,7 +114,7 @@ class PartProcess:
         text = self._file("out").read_text(errors="replace")
         if errors:
             text += f"\n```\n{errors}\n```\n"
-        return Outcome(self._part.name, verdict, ended_s - self._began_s, text)
+        return Outcome(self._part.name, verdict, seconds, text)
 
     def close(self) -> None:
         """Ends the process, and any servers that it started."""
@@ -91,12 +131,13 @@ class PartProcess:
         return self._job.scratch / f"{self._part.name}.{suffix}"
 
 
-def _serve(job: Job, pipe: Connection) -> None:
+def _serve(job: Job, verdicts: Path, pipe: Connection) -> None:
+    os.setsid()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["TESTBED_CACHE_ROOT"] = str(verdicts)
     # This imports torch, which the process that waits for the parts does without.
     from experiments.gpu.target import Target, WrongResultError
 
-    os.setsid()
-    os.environ["HF_HUB_OFFLINE"] = "1"
     target = None
     while True:
         part = pipe.recv()
@@ -106,13 +147,13 @@ def _serve(job: Job, pipe: Connection) -> None:
             stream.reconfigure(line_buffering=True)
         verdict = "failed"
         try:
-            target = target or Target(job.device, job.model, job.profile)
-            module, function = part.function.split(":")
-            getattr(import_module(f"experiments.gpu.{module}"), function)(target)
+            target = target or Target(job.device, job.model, job.profile, Findings(job.scratch))
+            resolve_name(f"{part.package}.{part.function}")(target)
+            target.free_memory()
             verdict = "passed"
         except WrongResultError:
             pass
         except Exception:
             traceback.print_exc()
         sys.stdout.flush()
-        pipe.send((verdict, time.monotonic()))
+        pipe.send(verdict)

@@ -14,21 +14,38 @@ class Part(NamedTuple):
     function: str
     # With no caches, so with the time to compile.
     limit_s: float = 150
+    package: str = "experiments.gpu"
 
 
-# These compare values and time nothing. Each has a process of its own and they run side by side, so each should take
-# under 4 GB of the GPU, and `Target.backend` is not for them.
+# These compare values and time nothing. They run side by side, so each should take under 6 GB of the GPU, and
+# `Target.backend` is not for them. A part that takes long to compile goes first, or is split.
 CORRECTNESS = [
+    Part("graphs", "graphs:in_bfloat16"),
+    Part("graphs_fp8", "graphs:in_fp8"),
+    Part("graphs_4_bit", "graphs:in_4_bits"),
     Part("kernels", "kernels:against_reference"),
-    Part("graphs", "graphs:against_eager"),
-    Part("features", "features:against_plain_engine"),
+    Part("formats", "kernels:formats_against_reference"),
+    Part("features", "features:of_requests"),
+    Part("drafts", "features:of_drafts"),
+    Part("quantized_models", "features:of_formats"),
     Part("layouts", "layouts:against_one_process"),
 ]
 
-# These have the GPU to themselves, one by one. They share a process, and so `Target.backend`.
+# These have the GPU to themselves, one by one, until the time is up. They share a process, and so `Target.backend`.
 TIMED = [
-    Part("load", "load:under_load"),
-    Part("kernel_speed", "kernel_speed:beside_ceilings", 40),
-    Part("quantization", "kernel_speed:formats", 70),
-    Part("calibration", "calibration:fit_profile", 600),
+    # The five aims.
+    Part("start_up", "steps:start_up"),
+    Part("prefill_attention", "attention_speed:of_prompts", 60),
+    Part("steps", "steps:beside_limits", 60),
+    Part("fp8_prefill", "steps:fp8_prefill", 80),
+    Part("4_bit_decode", "steps:four_bit_decode", 80),
+    Part("vllm", "vllm_loads:beside_vllm"),
+    # The sweep.
+    Part("budgets", "budgets:beside_shipped_model", 110),
+    # The rest. New ones go here.
+    Part("calibration", "budgets:beside_calibrated_model", 120),
+    Part("host", "steps:host_time", 40),
+    Part("decode_attention", "attention_speed:of_decodes", 40),
+    Part("small_kernels", "kernel_speed:of_small_kernels", 20),
+    Part("format_speed", "kernel_speed:of_formats", 60),
 ]

@@ -1,19 +1,30 @@
 """What every part of `make gpu-check` is given: the device, the model, and one engine that the timed parts share."""
 
+import gc
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property, partial
+from importlib import metadata
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import torch
 
+from experiments.gpu.findings import Findings, Machine
 from experiments.harness import print_table
 from testbed.config.settings import Settings
+from testbed.interop.importers.deployments.hardware import gpu_named
 from testbed.kernels.backends import select_backend
+from testbed.kernels.choosing import choices_made, forget_choices
+from testbed.real.engine import Engine
 from testbed.real.worker.device import Device
 from testbed.studies.backends.real import RealBackend
+from testbed.studies.runs import perform
+from testbed.workload.source import LoadSource
 
 # Llama-3.1-8B's sizes, for the parts that time a kernel by itself.
 HEADS = 32
@@ -30,15 +41,24 @@ class WrongResultError(Exception):
 class Target:
     """The device and the model under test. On a CPU it is a rehearsal, whose sizes are divided by `shrink`."""
 
-    def __init__(self, device_name: str, model: str, profile: Path) -> None:
+    def __init__(self, device_name: str, model: str, profile: Path, findings: Findings) -> None:
         self.device_name = device_name
         self.model = model
         self.profile = profile
-        self.device = Device.named(device_name).torch_device
+        self.findings = findings
+        device = Device.named(device_name)
+        self.device = device.torch_device
+        self.memory_bytes = device.memory_bytes
+        versions = f"torch {torch.__version__} and Triton {metadata.version('triton')}"
+        self.machine = Machine(device.name, gpu_named(device.name) if device.is_gpu else None, versions)
+        findings.add_machine(self.machine)
         self.is_rehearsal = self.device.type != "cuda"
         self.shrink = 16 if self.is_rehearsal else 1
         self.ops = select_backend(self.device)
-        self.activations = self.ops.activation_dtype(torch.bfloat16)
+        # A CPU takes seconds to compile its kernels for each type, so a rehearsal keeps to few.
+        self.dtype = torch.float32 if self.is_rehearsal else torch.bfloat16
+        self.cache_formats = ["fp8_e4m3"] if self.is_rehearsal else ["fp8_e4m3", "fp8_e5m2"]
+        self.activations = self.ops.activation_dtype(self.dtype)
         # Keyword arguments for `LLM` or `Settings`.
         self.engine_flags: dict[str, Any] = {"model": model, "device": device_name, "load_format": "dummy"}
 
@@ -48,7 +68,7 @@ class Target:
         return Settings(
             **self.engine_flags,
             max_num_batched_tokens=8192 // self.shrink,
-            max_num_seqs=256,
+            max_num_seqs=256 // self.shrink,
             enable_prefix_caching=False,
             gpu_memory_utilization=0.6,
         )
@@ -56,7 +76,52 @@ class Target:
     @cached_property
     def backend(self) -> RealBackend:
         """The model, loaded once for all the timed parts. Its `engine` must be left as it was found."""
-        return RealBackend(self.settings)
+        return self.load("The model", self.settings)
+
+    def small_settings(self, quantization: str) -> Settings:
+        """Returns settings for a quantised engine that fits beside the shared one, and starts quickly."""
+        return Settings(
+            **self.engine_flags,
+            quantization=quantization,
+            max_num_batched_tokens=2048 // self.shrink,
+            max_num_seqs=16,
+            enable_prefix_caching=False,
+            max_model_len=4096 // self.shrink,
+            num_blocks=2048 // self.shrink,
+            # A CPU takes long to compile its fused layers again for each format.
+            enforce_eager=self.is_rehearsal,
+        )
+
+    def load(self, label: str, settings: Settings) -> RealBackend:
+        """Starts an engine, and notes for the report what it picked."""
+        forget_choices()
+        backend = RealBackend(settings)
+        choices = [choice.describe() for choice in choices_made()]
+        self.findings.add_choices(label, list(dict.fromkeys(choices + backend.warnings)))
+        return backend
+
+    def pace(self, requests_per_s: float) -> float:
+        """Returns the rate at which a load is really sent. A rehearsal's is higher, so that it waits less."""
+        return requests_per_s * self.shrink
+
+    def serve(self, requests_per_s: float, **load: Any) -> dict[str, Any]:
+        """Runs a load on the shared engine, in this process, and returns its summary."""
+        settings = self.settings.replace(**load)
+        summary = perform(self.backend, LoadSource(settings), settings, self.pace(requests_per_s)).summary
+        if summary["completed"] != settings.num_prompts:
+            raise RuntimeError(f"Only {summary['completed']} of {settings.num_prompts} requests were completed.")
+        return summary
+
+    def beside_aim(self, aim: str, is_met: bool) -> str:
+        """Returns what follows a figure that has an aim. A rehearsal judges nothing."""
+        if self.is_rehearsal:
+            return ""
+        return f" (aim {aim}: {'met' if is_met else 'missed'})"
+
+    def free_memory(self) -> None:
+        gc.collect()
+        if not self.is_rehearsal:
+            torch.cuda.empty_cache()
 
     @cached_property
     def copy_bytes_per_s(self) -> float:
@@ -103,6 +168,11 @@ class Target:
         return median(times_s)
 
 
+def with_budget(engine: Engine, tokens: int) -> AbstractContextManager[Any]:
+    """Lowers the token budget from the engine's next `reset` on, which saves loading the model again."""
+    return mock.patch.object(engine, "config", replace(engine.config, max_num_batched_tokens=tokens))
+
+
 def print_agreement(heading: str, checks: Mapping[str, Callable[[], bool | str]]) -> None:
     """Prints a row for each check, and raises `WrongResultError` if any returned False or raised.
 
@@ -122,7 +192,3 @@ def _agreement(check: Callable[[], bool | str]) -> str:
     if isinstance(result, str):
         return f"not run: {result}"
     return "yes" if result else "no"
-
-
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "missed"

@@ -50,13 +50,15 @@ class _FixedChunking(BudgetChunking):
         return min(remaining, self._max_tokens)
 
 
-def survey_steps(engine: Engine, seed: int, progress: Callable[[int], None] | None = None) -> tuple[StepLog, int]:
+def survey_steps(
+    engine: Engine, seed: int, progress: Callable[[int], None] | None = None, max_rounds: int | None = None
+) -> tuple[StepLog, int]:
     """Returns the steps, and the longest context in them. `progress` gets the seconds passed, less those it took."""
     log = StepLog()
     rng = np.random.default_rng(seed)
     max_context = 0
     start_s = time.perf_counter()
-    rounds = (_scenarios(engine.config, rng) for _ in range(_MAX_ROUNDS))
+    rounds = (_scenarios(engine.config, rng) for _ in range(max_rounds or _MAX_ROUNDS))
     for scenario in chain.from_iterable(rounds):
         lengths = [request.prompt_tokens + request.output_tokens for request in scenario.requests]
         engine.reset(policies=Policies(chunking=_FixedChunking(scenario.max_chunk_tokens)))

@@ -1,67 +1,140 @@
 """`make gpu-check`, rehearsed on the CPU."""
 
+import csv
 import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT
-from tests.serving.servers import children_of
+from experiments.gpu import aims, report
+from experiments.gpu.findings import Findings, Machine
+from experiments.gpu.part_process import Job, Outcome
+from experiments.gpu.parts import CORRECTNESS, TIMED
+from experiments.gpu.steps import prompt_flops
+from experiments.gpu.vllm_loads import RUNS, load_of
+from testbed.config.settings import Settings
+from testbed.interop.importers.deployments.hardware import gpu_named
+from testbed.real.models.loader import find_model
+from tests.helpers import ROOT, reference_data
+from tests.serving.servers import eventually, is_alive
 
-ENV = os.environ | {"PYTHONPATH": str(ROOT)}
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+CHECK = [sys.executable, "-m", "experiments.gpu.check"]
+STAND_INS = """
+import os, pathlib, time
 
+def raises(target):
+    print("so far")
+    raise ValueError("broken")
 
-def verdicts(*arguments):
-    done = subprocess.run(
-        [sys.executable, "-m", "experiments.gpu.check", *map(str, arguments)], capture_output=True, env=ENV
-    )
-    report = Path("gpu-check.md").read_text()
-    return done.returncode, dict(re.findall(r"## (\w+): (\w+)", report)), report
+def crashes(target):
+    os._exit(1)
 
+def hangs(target):
+    pathlib.Path("pid.tmp").write_text(str(os.getpid()))
+    pathlib.Path("pid.tmp").rename("pid")
+    time.sleep(600)
 
-def test_a_part_that_fails_is_reported_and_the_others_still_run():
-    code, parts, report = verdicts("--device", "cpu", "--model", "no-such-model", "--only", "graphs", "kernels")
-    assert (code, parts) == (1, {"graphs": "failed", "kernels": "passed"})
-    assert "no-such-model: it is no file" in report
-
-
-def test_a_part_that_outlasts_its_limit_is_ended_and_the_next_still_runs():
-    script = "from experiments.gpu import check; check.CORRECTNESS[1] = check.CORRECTNESS[1]._replace(limit_s=0); check.main()"
-    command = [sys.executable, "-c", script, "--device", "cpu", "--only", "graphs", "kernels"]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
-    assert done.returncode == 1
-    parts = re.findall(r"## (.+) within", Path("gpu-check.md").read_text())
-    assert parts == ["kernels: passed", "graphs: timed out"]
-
-
-def test_the_measuring_parts_run(tiny):
-    code, _, report = verdicts("--device", "cpu", "--model", tiny, "--only", "graphs", "load")
-    assert code == 0, report
-    assert "times the reading of the weights" in report
-
-
-def test_the_features_agree_with_the_plain_engine():
-    code, _, report = verdicts("--device", "cpu", "--only", "features")
-    assert (code, report.count("| yes |")) == (0, 14), report
+def differs(target):
+    from experiments.gpu.target import print_agreement
+    print_agreement("Path", {"bad": lambda: False, "absent": lambda: "no library", "good": lambda: True})
+"""
 
 
-def test_being_terminated_ends_the_running_part_and_keeps_an_older_report():
-    report = Path("gpu-check.md")
-    report.write_text("8 of 8 parts passed")
-    arguments = ["--device", "cpu", "--only", "kernel_speed"]
-    with subprocess.Popen([sys.executable, "-m", "experiments.gpu.check", *arguments], env=ENV) as check:
-        while not (parts := children_of(check.pid)):
-            assert check.poll() is None
-            time.sleep(0.1)
-        # By now it waits for the part, which takes longer than this to import torch.
-        time.sleep(0.5)
+def verdicts_in(text):
+    return dict(re.findall(r"## (\w+): (.+) within", text))
+
+
+def test_the_whole_check_is_rehearsed_and_reads_as_no_gpus_result(tiny):
+    done = subprocess.run([*CHECK, "--device", "cpu", "--model", tiny], env=ENVIRONMENT, capture_output=True)
+    text = Path("cpu-rehearsal.md").read_text()
+    assert done.returncode == 0, text
+    assert list(verdicts_in(text).items()) == [(part.name, "passed") for part in CORRECTNESS + TIMED]
+    assert not list(Path().glob("gpu-check*"))
+
+    title, _, _, *sections = re.findall(r"^#.*", text, re.MULTILINE)
+    assert all("CPU rehearsal" in heading for heading in (title, *sections))
+    opening = text.partition("## Picked at start-up")[0]
+    numbers = re.findall(r"^\| (\d) \| .+ \| \d+\.\d+.* \| [≤≥] .+ \| CPU rehearsal \|$", opening, re.MULTILINE)
+    assert "".join(numbers) == "11234455"
+    assert not re.search(r"(: |\| )(met|missed)\b", text)
+
+
+def test_parts_that_go_wrong_are_reported_and_a_signal_ends_the_running_one():
+    Path("stand_ins").mkdir()
+    Path("stand_ins/parts.py").write_text(STAND_INS)
+    Path("cpu-rehearsal.md").write_text("An older report")
+    script = """
+from experiments.gpu import check, parts
+check.CORRECTNESS[:] = [parts.Part("slow", "parts:hangs", 0, "stand_ins")]
+names = "raises", "crashes", "differs", "hangs"
+check.TIMED[:] = [parts.Part(name, f"parts:{name}", 60, "stand_ins") for name in names]
+check.main()
+"""
+    command = [sys.executable, "-c", script, "--device", "cpu", "--model", "unused"]
+    with subprocess.Popen(command, env=ENVIRONMENT) as check:
+        eventually(lambda: Path("pid").exists() or check.poll() is not None, seconds=300)
         check.terminate()
     assert check.returncode == 1
-    with pytest.raises(ProcessLookupError):
-        os.kill(parts.pop(), 0)
-    assert report.read_text() == "8 of 8 parts passed"
-    assert "passed" not in Path("gpu-check-2.md").read_text()
+    eventually(lambda: not is_alive(int(Path("pid").read_text())))
+    assert Path("cpu-rehearsal.md").read_text() == "An older report"
+    text = Path("cpu-rehearsal-2.md").read_text()
+    assert "slow (timed out), raises (failed), crashes (crashed), differs (failed), hangs (unfinished)" in text
+    assert re.search(r"so far.*ValueError: broken", text, re.DOTALL)
+    assert "| bad | no |\n| absent | not run: no library |\n| good | yes |" in text
+
+
+@pytest.mark.parametrize(
+    ("device", "model", "expected"),
+    [
+        ("NVIDIA H100 80GB HBM3", aims.MODEL, ["met", "missed", "met", "missed", "met", "missed"]),
+        ("NVIDIA H100 PCIe", aims.MODEL, ["not judged"] * 6),
+        ("NVIDIA H200", aims.MODEL, ["not judged"] * 6),
+        ("NVIDIA H100 80GB HBM3", "Qwen/Qwen3-8B", ["not judged"] * 6),
+    ],
+)
+def test_an_aim_is_judged_by_its_worst_case_and_only_where_it_applies(tmp_path, device, model, expected):
+    findings = Findings(tmp_path)
+    findings.add_machine(Machine(device, gpu_named(device), "torch"))
+    findings.add_ratios("chosen_prefill", [1.0, 1.2])
+    findings.add_ratios("our_prefill", [0.84, 1.2])
+    findings.add_ratios("lone_step", [1.1])
+    findings.add_ratios("prompt_step", [0.7])
+    findings.add_ratios("tpot", [0.8, 0.99])
+    findings.add_ratios("ttft", [0.9], [1.1], "a front end")
+    findings.add_choices("The model", ["prefill attention: cudnn"])
+    job = Job("cuda", model, Path("unused"), tmp_path)
+    text = report.whole_report(job, [Outcome("steps", "passed", 1, "")], ["steps"], 1)
+    verdicts = re.findall(r"^\| \d \|.* \| ([a-z ]+)(?::.*)? \|$", text, re.MULTILINE)
+    assert verdicts == [*expected[:4], "not measured", "not measured", *expected[4:]]
+    assert "- prefill attention: cudnn" in text
+
+
+def test_a_prompts_arithmetic_is_that_of_the_published_sizes():
+    config, _ = find_model(Settings(model=aims.MODEL, load_format="dummy"))
+    embedding = 128_256 * 4096
+    in_layers = 8_030_261_248 - 2 * embedding
+    attention = 32 * 2 * 2048**2 * 4096
+    assert prompt_flops(config, 2048) == pytest.approx(2 * 2048 * in_layers + attention + 2 * embedding, rel=1e-4)
+
+
+def test_vllms_figures_and_loads_are_the_published_ones():
+    with reference_data("serving/runs.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if (row["source"], row["model"]) == ("inferno", aims.MODEL)]
+    for run in RUNS:
+        load = load_of(run)
+        ending = f"r{run.requests_per_s:.2f}"[:-1] if run.requests_per_s else "c1"
+        [row] = [row for row in rows if f"-i{run.input_tokens}-o{run.output_tokens}-{ending}" in row["id"]]
+        assert (row["gpu"], row["tp"], row["quantization"], row["prefix_caching"]) == ("h100_sxm", "1", "none", "0")
+        assert load["input_len"] == f"{row['isl_min']}-{row['isl_max']}"
+        assert load["output_len"] == f"{row['osl_min']}-{row['osl_max']}"
+        if row["load"] == "constant":
+            assert run.requests_per_s == pytest.approx(float(row["rate_rps"]), rel=1e-3)
+            assert load["burstiness"] == float("inf")
+        else:
+            assert load["max_concurrency"] == int(row["concurrency"])
+        assert run.mean_ttft_ms == pytest.approx(float(row["ttft_mean_ms"]), rel=1e-3)
+        assert run.mean_tpot_ms == pytest.approx(float(row["tpot_mean_ms"]), rel=1e-3)

@@ -26,12 +26,18 @@ def profile_engine(settings: Settings, report: Reporter | None) -> DeviceProfile
     """Loads the model, and times designed batches on it. Raises `InputError`."""
     if "model" not in settings.model_fields_set:
         raise InputError("--model is needed to time the real engine, or --from to fit measured runs.")
-    backend = RealBackend(settings)
+    return profile_backend(RealBackend(settings), settings, report)
+
+
+def profile_backend(
+    backend: RealBackend, settings: Settings, report: Reporter | None, max_rounds: int | None = None
+) -> DeviceProfile:
+    """Times designed batches on a model that is already loaded, with the `settings` that it was loaded by."""
     from testbed.real.bench.step_survey import SURVEY_S, survey_steps
 
     progress = (lambda seconds: report("Seconds", seconds, SURVEY_S)) if report else None
     with backend.engine.serving():
-        log, longest = survey_steps(backend.engine, settings.seed, progress)
+        log, longest = survey_steps(backend.engine, settings.seed, progress, max_rounds)
     run_info = {"config": settings.as_config("real"), "engine": asdict(backend.config), "hardware": backend.hardware}
     return _device_profile(log.table(), run_info, backend.kv_bytes_per_token, longest, "designed batches")
 

@@ -40,7 +40,7 @@ _TAGGED_BY_RELEASE = {
 
 def gpu_of(process: Process) -> str | None:
     """Returns the GPU that a process's node labels choose, or None if it has none. Raises `InputError`."""
-    gpus = {_gpu_named(label) for label in process.gpu_labels}
+    gpus = {gpu_named(label) for label in process.gpu_labels}
     labels = " or ".join(process.gpu_labels)
     if None in gpus:
         raise InputError(
@@ -52,7 +52,8 @@ def gpu_of(process: Process) -> str | None:
     return next(iter(gpus), None)
 
 
-def _gpu_named(label: str) -> str | None:
+def gpu_named(label: str) -> str | None:
+    """Returns the catalog's GPU for a node's label or a driver's name, or None."""
     text = re.sub(r"[^a-z0-9]+", " ", label.lower())
     return next((gpu for pattern, gpu in _GPU_PATTERNS.items() if re.search(pattern, text)), None)
 
