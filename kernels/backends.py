@@ -6,9 +6,10 @@ import os
 import torch
 
 from testbed.errors import InputError, choices_hint
+from testbed.kernels.attention.registry import ATTENTION_LIBRARIES
 from testbed.kernels.interface import KernelBackend
 
-BACKEND_NAMES = ("reference", "triton", "cpu")
+BACKEND_NAMES = ("reference", "triton", "cpu", *ATTENTION_LIBRARIES)
 _DEFAULT_BY_DEVICE = {"cuda": "triton", "cpu": "cpu"}
 
 
@@ -16,6 +17,12 @@ def select_backend(device: torch.device, name: str | None = None) -> KernelBacke
     """Returns the back end called `name`, or the fastest for `device`. Raises `InputError` if it cannot run there."""
     if name is None:
         name = _DEFAULT_BY_DEVICE.get(device.type, "reference")
+
+    if name in ATTENTION_LIBRARIES:
+        if device.type != "cuda":
+            raise InputError(f"--attention-backend {name} needs a CUDA device, not {device}. Leave the flag out.")
+        # A library has only attention. The other kernels are ours.
+        name = "triton"
 
     if name == "reference":
         from testbed.kernels import reference

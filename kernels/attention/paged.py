@@ -5,11 +5,14 @@ so one head's share of a block is one run of memory. A slot that was never writt
 A cache of integers holds FP8, as `quantization.py` says.
 """
 
-from typing import Protocol
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from testbed.kernels.attention.base import AttentionBackend
+from testbed.kernels.attention.library import Attend
+from testbed.kernels.attention.routing import Routes
 from testbed.kernels.interface import AttentionBatch, HeadNorms, Rotation
 
 
@@ -40,24 +43,38 @@ class PagedKernels(Protocol):
         """
 
 
+class PagedStep(NamedTuple):
+    """A step, ready for every layer."""
+
+    slots: Tensor
+    attend: Attend
+
+
 class PagedAttention(AttentionBackend):
     """The part that the paged back ends share. A subclass names its `kernels`."""
 
     kernels: PagedKernels
+    routes: Routes | None = None
+    """Which steps other libraries take over, as `selection.py` decided at start-up."""
 
     def cache_shape(self, num_blocks: int, block_size: int) -> tuple[int, ...]:
         """Returns the shape of a layer's keys and values stacked, keys first."""
         return 2, num_blocks, self.spec.num_kv_heads, block_size, self.spec.head_dim
 
-    def build_metadata(self, batch: AttentionBatch) -> AttentionBatch:
-        """Returns the batch itself, which the kernels read as the runner staged it."""
-        return batch
+    def prepare_own(self, batch: AttentionBatch) -> Attend:
+        """Returns the attention of its own kernel, which reads the batch as the runner staged it."""
+        return partial(self.kernels.paged_attention, batch=batch, window=self.spec.window)
+
+    def build_metadata(self, batch: AttentionBatch) -> PagedStep:
+        if self.routes:
+            return PagedStep(batch.slots, self.routes.prepare(batch, self.spec.window, self.prepare_own))
+        return PagedStep(batch.slots, self.prepare_own(batch))
 
     def forward(
-        self, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None, kv_cache: Tensor, metadata: AttentionBatch
+        self, qkv: Tensor, rotation: Rotation, norms: HeadNorms | None, kv_cache: Tensor, metadata: PagedStep
     ) -> Tensor:
         key_cache, value_cache = kv_cache
         heads = qkv.view(len(qkv), -1, self.spec.head_dim)
         # The whole batch is written first: a sequence may read blocks that another is filling in this step.
         query = self.kernels.rotate_and_store(heads, rotation, norms, key_cache, value_cache, metadata.slots)
-        return self.kernels.paged_attention(query, key_cache, value_cache, metadata, self.spec.window).flatten(1)
+        return metadata.attend(query, key_cache, value_cache).flatten(1)

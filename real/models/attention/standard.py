@@ -30,6 +30,18 @@ from testbed.real.models.rope import ROPE_TYPES, inverse_frequencies, rotation_a
 _Metadata = tuple[Rotation, dict[int, tuple[AttentionBackend, Any]]]
 
 
+@dataclass(frozen=True)
+class StandardMetadataBuilder:
+    """Prepares each step for a group of layers. It holds their back ends, one for each window."""
+
+    rope_frequencies: Tensor
+    backends: list[AttentionBackend]
+
+    def __call__(self, positions: Tensor, batch: AttentionBatch) -> _Metadata:
+        by_window = {backend.spec.window: (backend, backend.build_metadata(batch)) for backend in self.backends}
+        return rotation_at(self.rope_frequencies, positions), by_window
+
+
 @dataclass(frozen=True, kw_only=True)
 class StandardAttentionImpl(AttentionImpl):
     """Projects queries, keys and values with one matrix, and has an `AttentionBackend` cache them and attend."""
@@ -78,14 +90,7 @@ class StandardAttentionImpl(AttentionImpl):
         return self._backend(ops).cache_shape(num_blocks, block_size)
 
     def metadata_builder(self, ops: KernelBackend, device: torch.device, windows: Collection[int]) -> MetadataBuilder:
-        frequencies = self._frequencies(device)
-        backends = [(window, self._backend(ops, window)) for window in windows]
-
-        def build(positions: Tensor, batch: AttentionBatch) -> _Metadata:
-            by_window = {window: (backend, backend.build_metadata(batch)) for window, backend in backends}
-            return rotation_at(frequencies, positions), by_window
-
-        return build
+        return StandardMetadataBuilder(self._frequencies(device), [self._backend(ops, window) for window in windows])
 
     def forward(
         self, weights: AttentionWeights, window: int, ops: KernelBackend, x: Tensor, cache: Tensor, metadata: _Metadata
