@@ -103,7 +103,7 @@ class Model:
         # Adds, in place, the partial sums of the other devices that share its layers.
         self.all_reduce: Callable[[Tensor], Tensor] = _identity
         self._layer_runner: LayerRunner | None = None
-        self._metadata_builders: list[MetadataBuilder] = []
+        self.metadata_builders: list[MetadataBuilder] = []
         self.attention = self._prepare_attention()
         self._fused: FusedDecoder | None = None
         if not eager and len(weights.attention) == 1:
@@ -115,7 +115,7 @@ class Model:
         by_layer = {}
         for group, (impl, indices) in enumerate(self.config.attention_groups.items()):
             group_windows = {windows[index] for index in indices}
-            self._metadata_builders.append(impl.metadata_builder(self.ops, self.device, group_windows))
+            self.metadata_builders.append(impl.metadata_builder(self.ops, self.device, group_windows))
             for place, index in enumerate(indices):
                 weights = weights_of_layer(self.weights.attention[group], place)
                 by_layer[index] = AttentionLayer(partial(impl.forward, weights, windows[index]), weights, group)
@@ -165,11 +165,16 @@ class Model:
         return sum(map(prod, self._cache_shapes(num_blocks=1, block_size=1))) * self.kv_dtype.itemsize
 
     def allocate_kv(self, num_blocks: int, block_size: int) -> KVCache:
-        """Returns an uninitialised cache, so on a CPU a page costs nothing until it is first written."""
+        """Returns a cache. On a CPU it is uninitialised, so that a page costs nothing until it is first written."""
         shapes = self._cache_shapes(num_blocks, block_size)
         if len(set(shapes)) == 1:
-            return large_tensor((len(shapes), *shapes[0]), self.kv_dtype, self.device)
-        return tuple(large_tensor(shape, self.kv_dtype, self.device) for shape in shapes)
+            return self._new_cache((len(shapes), *shapes[0]))
+        return tuple(map(self._new_cache, shapes))
+
+    def _new_cache(self, shape: tuple[int, ...]) -> Tensor:
+        cache = large_tensor(shape, self.kv_dtype, self.device)
+        # Other libraries' kernels read whole blocks, and a weight of zero does not cancel a NaN.
+        return cache.zero_() if cache.is_cuda else cache
 
     def _cache_shapes(self, num_blocks: int, block_size: int) -> list[tuple[int, ...]]:
         return [impl.cache_shape(self.ops, num_blocks, block_size) for impl in self.config.attention]
@@ -191,7 +196,7 @@ class Model:
 
     def build_attention_metadata(self, positions: Tensor, batch: AttentionBatch) -> list[Any]:
         """Returns what each group of layers needs to know of a step."""
-        return [build(positions, batch) for build in self._metadata_builders]
+        return [build(positions, batch) for build in self.metadata_builders]
 
     def _final_states(
         self, x: Tensor, positions: Tensor, kv: KVCache, batch: AttentionBatch, wanted: Tensor | None

@@ -15,6 +15,7 @@ from testbed.errors import InputError
 from testbed.kernels import reference
 from testbed.real.lora.reading import load_adapters, shard_adapter
 from testbed.real.lora.slots import AdapterSlots
+from testbed.real.models.attention.libraries import attention_scratch_bytes, select_attention_libraries
 from testbed.real.models.checking import check_kernels
 from testbed.real.models.decoder import Model
 from testbed.real.models.loader import load_weights
@@ -51,6 +52,7 @@ class LoadedModel:
         self.adapters = load_adapters(settings, self.model)
         if device.is_gpu and self.model.ops.NEEDS_STARTUP_CHECK:
             check_kernels(self.model, real_block_size(settings), device.name)
+            select_attention_libraries(self.model, settings)
         # The reference kernels read values on the host.
         can_capture = device.is_gpu and self.model.ops is not reference
         self.has_graphs = can_capture and not settings.enforce_eager
@@ -111,7 +113,8 @@ class LoadedModel:
                 self._adapter_slots_bytes = device.peak_bytes(self._new_adapter_slots)
         draft_logits_bytes = torch.float32.itemsize * min(budget, seqs * drafts) * self.model.config.vocab_size
         graph_bytes = self._graph_sizes(budget, seqs, drafts).memory_bytes(self.model, self._step_memory)
-        return self._step_memory.bytes_for(budget) + draft_logits_bytes + self._adapter_slots_bytes + graph_bytes
+        forward_bytes = self._step_memory.bytes_for(budget) + attention_scratch_bytes(self.model, budget)
+        return forward_bytes + draft_logits_bytes + self._adapter_slots_bytes + graph_bytes
 
     def _new_adapter_slots(self) -> AdapterSlots | None:
         if not self.adapters:
