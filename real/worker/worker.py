@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from testbed.config.engine import EngineConfig
+from testbed.kernels.interface import HostLengths
 from testbed.real.lora.slots import AdapterSlots
 from testbed.real.models.decoder import Model
-from testbed.real.runner.inputs import InputShape
+from testbed.real.runner.inputs import InputShape, StepInputs
 from testbed.real.runner.persistent_batch import table_shape
 from testbed.real.worker.block_copies import copy_blocks
 from testbed.real.worker.executor import Executor, StepResult, WorkerStep
@@ -139,4 +140,7 @@ class Worker(Executor):
             model = self._adapters.model_for(step.adapters)
         inputs = self._buffers.inputs(step.shape)
         batch = inputs.attention(self._buffers.block_tables, step.max_query_len, step.max_seq_len)
+        if step.max_query_len > 1:
+            staged = StepInputs.over(step.inputs, step.shape)
+            batch.host = HostLengths(staged.query_start.tolist(), staged.seq_lens.tolist())
         return model.forward(self._buffers.token_ids(step.shape), inputs.positions, self.kv, batch, wanted)
