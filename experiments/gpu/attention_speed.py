@@ -8,6 +8,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from experiments.gpu.target import BLOCK, HEAD_DIM, HEADS, KV_HEADS, Target
 from experiments.harness import print_table
+from testbed.kernels.attention.base import AttentionSpec
+from testbed.kernels.attention.library import AttentionSetup
+from testbed.kernels.attention.triton_tma import TritonTma
 from testbed.kernels.interface import AttentionBatch, HostLengths
 
 # How many sequences, and the tokens of each.
@@ -57,7 +60,7 @@ def of_prompts(target: Target) -> None:
         step = ScatteredStep(target, seqs, tokens, tokens, heads)
         sdpa_s = target.seconds(step.sdpa)
         chosen_s = target.seconds(_chosen(target, step))
-        own_s = target.seconds(step.own_kernel)
+        own_s = target.seconds(_our_prefill(target, step, heads))
         chosen_ratios.append(sdpa_s / chosen_s)
         own_ratios.append(sdpa_s / own_s)
         flops = 2 * seqs * tokens**2 * mixer.num_heads * mixer.head_dim
@@ -69,6 +72,15 @@ def of_prompts(target: Target) -> None:
     print_table(["Prompts", "SDPA", "The chosen back end", "Our kernel"], rows)
     target.findings.add_ratios("chosen_prefill", chosen_ratios)
     target.findings.add_ratios("our_prefill", own_ratios)
+
+
+def _our_prefill(target: Target, step: ScatteredStep, heads: tuple[int, int, int]) -> Callable[[], object]:
+    """Returns the step's attention by `triton_tma`, or where that cannot run by the kernel that reads the blocks."""
+    batch = step.batch
+    setup = AttentionSetup(AttentionSpec(*heads), target.dtype, target.dtype, BLOCK, batch.max_seq_len, target.device)
+    if TritonTma.why_unusable(setup):
+        return step.own_kernel
+    return partial(TritonTma(setup).prepare_prefill(batch), step.query, *step.caches)
 
 
 def of_decodes(target: Target) -> None:

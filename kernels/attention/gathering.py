@@ -21,7 +21,7 @@ from testbed.kernels.interface import AttentionBatch
 from testbed.kernels.quantization import CACHE_FLOATS
 
 # The most keys that are copied at once. For Llama-3.1-8B they take 256 MiB with their values.
-_MAX_GATHERED_KEYS = 65_536
+MAX_GATHERED_KEYS = 65_536
 # With fewer queries, copying a long context takes about as long as attending to it.
 _MIN_QUERIES = 64
 _SHORT_CONTEXT = 1024
@@ -55,7 +55,28 @@ def row_index_bytes(setup: AttentionSetup, tokens: int) -> int:
     return tokens * setup.spec.num_kv_heads * torch.int64.itemsize
 
 
-class GatheredPrefill(AttentionLibrary):
+class CopyingPrefill(AttentionLibrary):
+    """Prefill on copies of the keys and values, for as many sequences at a time as a bounded copy holds."""
+
+    @abstractmethod
+    def prepare_group(self, batch: AttentionBatch) -> Attend:
+        """Does as `prepare_prefill`, for sequences whose keys are copied at once."""
+
+    def copied_keys(self, chunk: Chunk) -> int:
+        """Returns how many keys a chunk takes up in the copy."""
+        return chunk.visible_keys(self.spec.window)
+
+    def takes(self, chunk: Chunk) -> bool:
+        keys = self.copied_keys(chunk)
+        return keys <= MAX_GATHERED_KEYS and (chunk.query_len >= _MIN_QUERIES or keys <= _SHORT_CONTEXT)
+
+    def prepare_prefill(self, batch: AttentionBatch) -> Attend:
+        key_counts = [self.copied_keys(chunk) for chunk in chunks_of(batch)]
+        groups = [sub_batch(batch, first, end) for first, end in _groups_that_fit(key_counts)]
+        return concatenated([(len(group.slots), self.prepare_group(group)) for group in groups])
+
+
+class GatheredPrefill(CopyingPrefill):
     """Prefill by a variable-length kernel, on copies of the keys and values that the queries see."""
 
     @abstractmethod
@@ -64,21 +85,12 @@ class GatheredPrefill(AttentionLibrary):
     ) -> Tensor:
         """Returns causal attention within the window, with each sequence's last query aligned to its last key."""
 
-    def takes(self, chunk: Chunk) -> bool:
-        keys = chunk.visible_keys(self.spec.window)
-        return keys <= _MAX_GATHERED_KEYS and (chunk.query_len >= _MIN_QUERIES or keys <= _SHORT_CONTEXT)
-
-    def prepare_prefill(self, batch: AttentionBatch) -> Attend:
-        key_counts = [chunk.visible_keys(self.spec.window) for chunk in chunks_of(batch)]
-        groups = [sub_batch(batch, first, end) for first, end in _groups_that_fit(key_counts)]
-        return concatenated([(len(group.slots), self._prepare_group(group)) for group in groups])
-
     def scratch_bytes(self, tokens: int) -> int:
-        step_keys = tokens * max(_SHORT_CONTEXT, min(_MAX_GATHERED_KEYS, self.setup.max_model_len)) // _MIN_QUERIES
-        at_once = min(_MAX_GATHERED_KEYS, tokens * self.setup.max_model_len)
+        step_keys = tokens * max(_SHORT_CONTEXT, min(MAX_GATHERED_KEYS, self.setup.max_model_len)) // _MIN_QUERIES
+        at_once = min(MAX_GATHERED_KEYS, tokens * self.setup.max_model_len)
         return gathered_bytes(self.setup, at_once) + row_index_bytes(self.setup, step_keys)
 
-    def _prepare_group(self, batch: AttentionBatch) -> Attend:
+    def prepare_group(self, batch: AttentionBatch) -> Attend:
         device = batch.seq_lens.device
         key_counts = [chunk.visible_keys(self.spec.window) for chunk in chunks_of(batch)]
         key_start = int32_on(device, list(accumulate(key_counts, initial=0)))
@@ -103,7 +115,7 @@ def _groups_that_fit(key_counts: Sequence[int]) -> list[tuple[int, int]]:
     starts = [0]
     keys = 0
     for seq, count in enumerate(key_counts):
-        if keys + count > _MAX_GATHERED_KEYS:
+        if keys + count > MAX_GATHERED_KEYS:
             starts.append(seq)
             keys = 0
         keys += count

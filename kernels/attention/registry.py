@@ -10,8 +10,9 @@ ATTENTION_BACKENDS = {
     "cpu": "testbed.kernels.attention.cpu:CpuAttention",
     "triton": "testbed.kernels.attention.triton:TritonAttention",
 }
-# Other libraries' kernels for the paged cache. On a GPU they may take over steps from the `triton` back end's own.
+# More kernels for the paged cache. On a GPU they may take over steps from the `triton` back end's own.
 ATTENTION_LIBRARIES = {
+    "triton_tma": "testbed.kernels.attention.triton_tma:TritonTma",
     "torch_flash": "testbed.kernels.attention.torch_flash:TorchFlash",
     "cudnn": "testbed.kernels.attention.cudnn:Cudnn",
     "flash_attn": "testbed.kernels.attention.flash_attn:FlashAttention",

@@ -9,7 +9,7 @@ second kernel merges their parts.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,17 +31,17 @@ _HOPPER = 90
 _MIN_KEYS_PER_SPLIT = tl.constexpr(128)
 # The largest score before there is any. It is finite, so that a row that sees none of a tile's keys gives zeros, and
 # not NaN.
-_INITIAL_MAX = tl.constexpr(-1e30)
+INITIAL_MAX = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _first_tile(query_start: tl.tensor, seq: tl.tensor, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr) -> tl.tensor:
+def first_tile_of(query_start: tl.tensor, seq: tl.tensor, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr) -> tl.tensor:
     """Returns the number of a sequence's first tile. Giving each a tile to spare leaves no prefix sum to prepare."""
     return tl.load(query_start + seq) * GROUP // TILE_ROWS + seq
 
 
 @triton.jit
-def _sequence_of(
+def sequence_of(
     tile: tl.tensor, query_start: tl.tensor, num_seqs: tl.tensor, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr
 ) -> tl.tensor:
     """Returns the sequence that a tile belongs to, by bisecting for the last whose first tile is not after it."""
@@ -49,13 +49,23 @@ def _sequence_of(
     candidates = num_seqs
     while candidates > 1:
         half = candidates // 2
-        seq = tl.where(_first_tile(query_start, seq + half, GROUP, TILE_ROWS) <= tile, seq + half, seq)
+        seq = tl.where(first_tile_of(query_start, seq + half, GROUP, TILE_ROWS) <= tile, seq + half, seq)
         candidates -= half
     return seq
 
 
+@triton.jit
+def keys_per_split(num_keys: tl.tensor) -> tl.tensor:
+    """Returns how many of a context's keys each split takes. The last splits may be left with none."""
+    even_share = tl.cdiv(num_keys, tl.num_programs(2))
+    return tl.cdiv(even_share, _MIN_KEYS_PER_SPLIT) * _MIN_KEYS_PER_SPLIT
+
+
 # These change from step to step, and specialising on them would compile again in the middle of a run.
-@triton.jit(do_not_specialize=["num_seqs"], do_not_specialize_on_alignment=["query_start", "seq_lens", "table_rows"])
+@triton.jit(
+    do_not_specialize=["num_seqs", "table_stride"],
+    do_not_specialize_on_alignment=["query_start", "seq_lens", "table_rows"],
+)
 def attention_kernel(
     output: tl.tensor,
     log_sums: tl.tensor,
@@ -93,10 +103,10 @@ def attention_kernel(
         query_len = 1
         first_row = 0
     else:
-        seq = _sequence_of(tile, query_start, num_seqs, GROUP, TILE_ROWS)
+        seq = sequence_of(tile, query_start, num_seqs, GROUP, TILE_ROWS)
         first_token = tl.load(query_start + seq)
         query_len = tl.load(query_start + seq + 1) - first_token
-        first_row = (tile - _first_tile(query_start, seq, GROUP, TILE_ROWS)) * TILE_ROWS
+        first_row = (tile - first_tile_of(query_start, seq, GROUP, TILE_ROWS)) * TILE_ROWS
         if first_row >= query_len * GROUP:
             return
 
@@ -114,13 +124,12 @@ def attention_kernel(
     if WINDOW:
         start_key = tl.maximum(0, seq_len - query_len + first_row // GROUP - WINDOW + 1)
     if IS_SPLIT:
-        even_share = tl.cdiv(end_key - start_key, tl.num_programs(2))
-        split_keys = tl.cdiv(even_share, _MIN_KEYS_PER_SPLIT) * _MIN_KEYS_PER_SPLIT
+        split_keys = keys_per_split(end_key - start_key)
         start_key += tl.program_id(2) * split_keys
         end_key = tl.minimum(end_key, start_key + split_keys)
     table = block_tables + tl.load(table_rows + seq).to(tl.int64) * table_stride
 
-    row_max = tl.full([TILE_ROWS], _INITIAL_MAX, tl.float32)
+    row_max = tl.full([TILE_ROWS], INITIAL_MAX, tl.float32)
     row_sum = tl.zeros([TILE_ROWS], tl.float32)
     acc = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
     for first_key in range(start_key, end_key, TILE_KEYS):
@@ -215,14 +224,31 @@ def _choose_splits(batch: AttentionBatch, num_kv_heads: int, window: int) -> int
     return max(1, min(_MAX_SPLITS, splits_with_keys, splits_to_fill_gpu))
 
 
-def paged_attention(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: AttentionBatch, window: int = 0
-) -> Tensor:
+class LaunchPlan(NamedTuple):
+    """How `attention_kernel` is launched for a batch."""
+
+    # Tiles, KV heads and splits.
+    grid: tuple[int, int, int]
+    only_decodes: bool
+    # Its sizes and settings, by the names of its arguments.
+    options: dict[str, Any]
+
+
+def padded_head_dim(head_dim: int) -> int:
+    return max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
+
+
+def log2_scale(head_dim: int) -> float:
+    """Returns what turns the product of a query and a key into a score for `exp2`."""
+    return head_dim**-0.5 * math.log2(math.e)
+
+
+def plan_launch(query: Tensor, key_cache: Tensor, batch: AttentionBatch, window: int) -> LaunchPlan:
     num_tokens, num_heads, head_dim = query.shape
     _, num_kv_heads, block_size, _ = key_cache.shape
     num_seqs = len(batch.seq_lens)
     group = num_heads // num_kv_heads
-    padded_dim = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
+    padded_dim = padded_head_dim(head_dim)
     only_decodes = batch.max_query_len == 1 and group <= _MIN_DOT_SIZE
     is_fp8 = key_cache.element_size() == 1
     tiling = _choose_tiling(only_decodes, padded_dim, query.element_size(), is_fp8)
@@ -232,16 +258,40 @@ def paged_attention(
     else:
         tiles = num_tokens * group // tiling.rows + num_seqs
         splits = 1
+    options = {
+        "table_stride": batch.block_tables.stride(0),
+        "scale_log2": log2_scale(head_dim),
+        "NUM_KV_HEADS": num_kv_heads,
+        "GROUP": group,
+        "BLOCK_SIZE": block_size,
+        "HEAD_DIM": head_dim,
+        "PADDED_DIM": padded_dim,
+        "WINDOW": window,
+        "TILE_ROWS": tiling.rows,
+        "TILE_KEYS": tiling.keys,
+        "num_warps": tiling.num_warps,
+        "num_stages": tiling.num_stages,
+        # Left to itself, the assembler spills a few of FP8's registers to fit more programs on a multiprocessor.
+        "maxnreg": _MAX_REGISTERS if is_fp8 else None,
+    }
+    return LaunchPlan((tiles, num_kv_heads, splits), only_decodes, options)
+
+
+def paged_attention(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: AttentionBatch, window: int = 0
+) -> Tensor:
+    num_tokens, num_heads, head_dim = query.shape
+    plan = plan_launch(query, key_cache, batch, window)
+    splits = plan.grid[2]
 
     # With one split the kernel writes straight to the output, and never touches `log_sums`.
     output = parts = log_sums = torch.empty_like(query)
     if splits > 1:
         parts = query.new_empty(num_tokens, num_heads, splits, head_dim, dtype=torch.float32)
         log_sums = parts.new_empty(num_tokens, num_heads, splits)
-    scale_log2 = head_dim**-0.5 * math.log2(math.e)
     launch(
         attention_kernel,
-        (tiles, num_kv_heads, splits),
+        plan.grid,
         parts,
         log_sums,
         query,
@@ -251,23 +301,10 @@ def paged_attention(
         batch.seq_lens,
         batch.block_tables,
         batch.table_rows,
-        num_seqs,
-        batch.block_tables.stride(0),
-        scale_log2,
-        NUM_KV_HEADS=num_kv_heads,
-        GROUP=group,
-        BLOCK_SIZE=block_size,
-        HEAD_DIM=head_dim,
-        PADDED_DIM=padded_dim,
-        WINDOW=window,
-        TILE_ROWS=tiling.rows,
-        TILE_KEYS=tiling.keys,
-        ONLY_DECODES=only_decodes,
+        len(batch.seq_lens),
+        ONLY_DECODES=plan.only_decodes,
         IS_SPLIT=splits > 1,
-        num_warps=tiling.num_warps,
-        num_stages=tiling.num_stages,
-        # Left to itself, the assembler spills a few of FP8's registers to fit more programs on a multiprocessor.
-        maxnreg=_MAX_REGISTERS if is_fp8 else None,
+        **plan.options,
     )
     if splits > 1:
         launch(
@@ -278,7 +315,7 @@ def paged_attention(
             log_sums,
             splits,
             HEAD_DIM=head_dim,
-            PADDED_DIM=padded_dim,
+            PADDED_DIM=plan.options["PADDED_DIM"],
             MAX_SPLITS=_MAX_SPLITS,
             num_warps=8,
         )
