@@ -12,6 +12,7 @@ from testbed.kernels.attention.base import AttentionSpec
 from testbed.kernels.attention.library import AttentionSetup
 from testbed.kernels.attention.triton_tma import TritonTma
 from testbed.kernels.interface import AttentionBatch, HostLengths
+from testbed.real.models.attention.libraries import paged_backends
 
 # How many sequences, and the tokens of each.
 _PROMPTS = ((8, 1024), (1, 8192))
@@ -102,4 +103,5 @@ def of_decodes(target: Target) -> None:
 
 def _chosen(target: Target, step: ScatteredStep) -> Callable[[], object]:
     """Returns the step's attention, as the shared engine would run it."""
-    return partial(target.backend.engine.model.ops.paged_attention, step.query, *step.caches, step.batch)
+    backend = paged_backends(target.backend.engine.model)[0]
+    return partial(backend.build_metadata(step.batch).attend, step.query, *step.caches)

@@ -25,6 +25,7 @@ CORRECTNESS = [
     Part("graphs_4_bit", "graphs:in_4_bits"),
     Part("kernels", "kernels:against_reference"),
     Part("formats", "kernels:formats_against_reference"),
+    Part("attention_libraries", "attention_libraries:against_reference"),
     Part("features", "features:of_requests"),
     Part("drafts", "features:of_drafts"),
     Part("quantized_models", "features:of_formats"),

@@ -16,7 +16,7 @@ def select_attention_libraries(model: Model, settings: Settings) -> None:
     name = settings.attention_backend
     if name and name not in ATTENTION_LIBRARIES:
         return
-    backends = _paged_backends(model)
+    backends = paged_backends(model)
     if name and not backends:
         raise InputError(f"--attention-backend {name} runs only standard attention. Leave the flag out.")
     max_model_len = settings.max_model_len or model.config.max_position_embeddings
@@ -29,15 +29,16 @@ def select_attention_libraries(model: Model, settings: Settings) -> None:
 
 def attention_scratch_bytes(model: Model, tokens: int) -> int:
     """Returns what the libraries allocate in a step of so many tokens. A profiled step of padding runs none."""
-    routes = [backend.routes for backend in _paged_backends(model) if backend.routes]
+    routes = [backend.routes for backend in paged_backends(model) if backend.routes]
     scratch_bytes = sum(own.scratch_bytes(tokens) for own in routes)
     if not scratch_bytes:
         return 0
     # The results of a step's parts are held while they are joined.
-    widest = max(backend.spec.num_heads * backend.spec.head_dim for backend in _paged_backends(model))
+    widest = max(backend.spec.num_heads * backend.spec.head_dim for backend in paged_backends(model))
     return scratch_bytes + tokens * widest * model.dtype.itemsize
 
 
-def _paged_backends(model: Model) -> list[PagedAttention]:
+def paged_backends(model: Model) -> list[PagedAttention]:
+    """Returns the back ends that run the model's standard attention, one for each spec."""
     builders = [builder for builder in model.metadata_builders if isinstance(builder, StandardMetadataBuilder)]
     return [backend for builder in builders for backend in builder.backends if isinstance(backend, PagedAttention)]

@@ -78,7 +78,7 @@ def _check_one_setup(runs: list[Run]) -> None:
     """Raises `InputError` unless all runs had one model, one device and the same kernels."""
     if any(run.info["hardware"]["count"] > 1 for run in runs):
         raise InputError("--from: a profile is of one device, and some of these runs had several. Leave those out.")
-    setups = {f"{run.config['model']} on {run.info['hardware']}" for run in runs}
+    setups = {f"{run.config['model']} on {_without_kernels(run.info['hardware'])}" for run in runs}
     if len(setups) > 1:
         raise InputError(
             f"--from: a profile is of one model on one device, but these are of {' and '.join(sorted(setups))}."
@@ -86,6 +86,11 @@ def _check_one_setup(runs: list[Run]) -> None:
     for name in ("enforce_eager", "attention_backend"):
         if len({run.config.get(name) for run in runs}) > 1:
             raise InputError(f"--from: these runs differ in {flag_name(name)}, and so in speed. Give those of one.")
+
+
+def _without_kernels(hardware: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the engine's choices, whose measured gains differ a little from start to start."""
+    return {key: value for key, value in hardware.items() if key != "kernels"}
 
 
 def _extra_work(run: Run) -> str | None:
