@@ -27,8 +27,8 @@ LIMIT_S = 570
 CORRECTNESS_LIMIT_S = 180
 # Of the project's packages, those that it cannot do without and that a CUDA torch does not bring.
 _PACKAGES = ("torch", "triton", "transformers", "numba", "pydantic", "msgspec", "simpy", "pandas", "pyarrow", "scipy")
-# Each process has a CUDA context and up to 8 GB of tensors.
-_MAX_PROCESSES = 10
+# Each process has a CUDA context and a few GB of tensors.
+_MAX_PROCESSES = 14
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -54,7 +54,10 @@ def _format_rows(target: Target) -> Iterator[list[str]]:
     for name in WEIGHT_DTYPES:
         codes, scales = concatenate([quantize(weight, name)])
         own_s = products_s(Matrix(ops.pack(codes), None, len(weight), scales))
-        yield [f"{name} weights", ", ".join(f"{plain_s[rows] / own_s[rows]:.2f} for a batch of {rows}" for rows in own_s)]
+        yield [
+            f"{name} weights",
+            ", ".join(f"{plain_s[rows] / own_s[rows]:.2f} for a batch of {rows}" for rows in own_s),
+        ]
 
     seqs = 64 // target.shrink
     context = 2048 // target.shrink

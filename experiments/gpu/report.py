@@ -60,16 +60,22 @@ def _aims(job: Job, findings: Findings) -> Iterator[str]:
             rows.append([aim.number, aim.label, "", aim.describe(), "not measured"])
             continue
         ratios = measured[key]
-        is_met = aim.is_met(ratios.measured + ratios.estimated)
-        verdict = "met" if is_met else "missed"
-        rows.append([aim.number, aim.label, _describe(ratios), aim.describe(), unjudged or verdict])
+        rows.append([aim.number, aim.label, _describe(ratios), aim.describe(), unjudged or _verdict(aim, ratios)])
     return table_lines(["", "Ratio", "This run", "Aim", "Verdict"], rows)
+
+
+def _verdict(aim: aims.Aim, ratios: Ratios) -> str:
+    if not aim.is_met(ratios.measured):
+        return "missed"
+    if not aim.is_met(ratios.estimated):
+        return f"met as measured, but missed with {ratios.left_out}"
+    return "met"
 
 
 def _describe(ratios: Ratios) -> str:
     if not ratios.estimated:
         return _span(ratios.measured)
-    return f"{_span(ratios.measured)}; judged by {_span(ratios.estimated)}, an estimate with {ratios.left_out}"
+    return f"{_span(ratios.measured)}; an estimated {_span(ratios.estimated)} with {ratios.left_out}"
 
 
 def _span(ratios: list[float]) -> str:

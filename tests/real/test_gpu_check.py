@@ -15,6 +15,7 @@ from experiments.gpu.part_process import Job, Outcome
 from experiments.gpu.parts import CORRECTNESS, TIMED
 from experiments.gpu.steps import prompt_flops
 from experiments.gpu.vllm_loads import RUNS, load_of
+from testbed import simulate
 from testbed.config.settings import Settings
 from testbed.interop.importers.deployments.hardware import gpu_named
 from testbed.real.models.loader import find_model
@@ -90,7 +91,11 @@ check.main()
 @pytest.mark.parametrize(
     ("device", "model", "expected"),
     [
-        ("NVIDIA H100 80GB HBM3", aims.MODEL, ["met", "missed", "met", "missed", "met", "missed"]),
+        (
+            "NVIDIA H100 80GB HBM3",
+            aims.MODEL,
+            ["met", "missed", "met", "missed", "met", "met as measured, but missed with a front end"],
+        ),
         ("NVIDIA H100 PCIe", aims.MODEL, ["not judged"] * 6),
         ("NVIDIA H200", aims.MODEL, ["not judged"] * 6),
         ("NVIDIA H100 80GB HBM3", "Qwen/Qwen3-8B", ["not judged"] * 6),
@@ -108,7 +113,7 @@ def test_an_aim_is_judged_by_its_worst_case_and_only_where_it_applies(tmp_path, 
     findings.add_choices("The model", ["prefill attention: cudnn"])
     job = Job("cuda", model, Path("unused"), tmp_path)
     text = report.whole_report(job, [Outcome("steps", "passed", 1, "")], ["steps"], 1)
-    verdicts = re.findall(r"^\| \d \|.* \| ([a-z ]+)(?::.*)? \|$", text, re.MULTILINE)
+    verdicts = re.findall(r"^\| \d \|.* \| ([a-z, ]+)(?::.*)? \|$", text, re.MULTILINE)
     assert verdicts == [*expected[:4], "not measured", "not measured", *expected[4:]]
     assert "- prefill attention: cudnn" in text
 
@@ -138,3 +143,13 @@ def test_vllms_figures_and_loads_are_the_published_ones():
             assert load["max_concurrency"] == int(row["concurrency"])
         assert run.mean_ttft_ms == pytest.approx(float(row["ttft_mean_ms"]), rel=1e-3)
         assert run.mean_tpot_ms == pytest.approx(float(row["tpot_mean_ms"]), rel=1e-3)
+
+
+def test_the_shortened_load_with_the_fewest_requests_has_the_latencies_of_a_long_one():
+    run = RUNS[-1]
+    server = {"model": aims.MODEL, "gpu": aims.GPU, "enable_prefix_caching": False, "out": None}
+    load = load_of(run) | server | {"request_rate": run.requests_per_s}
+    short = simulate(**load).summary
+    long = simulate(**load | {"num_prompts": 1800}).summary
+    for key in ("mean_ttft_ms", "mean_itl_ms"):
+        assert short[key] == pytest.approx(long[key], rel=0.05)
