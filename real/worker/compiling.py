@@ -1,58 +1,60 @@
 """Lets `torch.compile` make the dense part of a layer from the reference operations, and keeps it if it is faster."""
 
-import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
+from torch import Tensor
 
 from testbed.kernels import reference
+from testbed.kernels.choosing import choose
+from testbed.kernels.interface import Layers
 from testbed.real.models.decoder import FeedForward, Model, feed_forward
-from testbed.real.worker.transfers import synchronize
 
-_ROUNDS = 3
-_CALLS_PER_ROUND = 5
-# Of the compiled code's time to the kernels'. A smaller gain is within the noise of so short a trial.
-_MAX_TIME_RATIO = 0.97
+# Of the error, as a share of the result's length. The compiler rounds at other places than the kernels do.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+_COMPILED = "torch.compile"
 
 
 @torch.inference_mode()
-def try_compiling(model: Model, tokens: int, compiler: Callable[..., FeedForward] = torch.compile) -> str | None:
-    """Sets `model.compiled_feed_forward` if that beats the kernels, timed in turns on a step of so many tokens.
-
-    Returns a warning if the compiler fails.
-    """
+def try_compiling(model: Model, tokens: int, compiler: Callable[..., FeedForward] = torch.compile) -> None:
+    """Sets `model.compiled_feed_forward` if that agrees with the kernels and beats them on a step of so many tokens."""
     # From the reference operations the compiler would widen whole matrices, which is what quantised kernels avoid.
     # It cannot trace experts or other devices.
     if model.quantization or model.config.experts or model.whole != model.config:
-        return None
+        return
     config = model.config
-    layer = model.layers[0]
     # The compiler would take a length that equals some width to be that width for good. No width is odd.
     if tokens % 2 == 0:
         tokens -= 1
-    attended = torch.randn(tokens, config.hidden_size, dtype=model.dtype, device=model.device)
-    residual = attended.new_zeros(tokens, config.hidden_size)
+    generator = torch.Generator().manual_seed(0)
+    attended = torch.randn(tokens, config.hidden_size, generator=generator).to(model.device, model.dtype)
+    kernels = partial(feed_forward, model.ops)
+    # Only a trial imports the compiler, which takes seconds.
+    get_compiled = cache(lambda: compiler(partial(feed_forward, reference), dynamic=True, fullgraph=True))
 
-    def time_s(candidate: FeedForward) -> float:
-        synchronize(model.device)
-        start_s = time.perf_counter()
-        for _ in range(_CALLS_PER_ROUND):
-            candidate(attended, residual, layer)
-        synchronize(model.device)
-        return time.perf_counter() - start_s
+    def compiled(attended: Tensor, residual: Tensor, layer: Layers) -> Tensor:
+        return get_compiled()(attended, residual, layer)
 
-    compiled_s = []
-    kernels_s = []
-    try:
-        compiled = compiler(partial(feed_forward, reference), dynamic=True, fullgraph=True)
-        compiled(attended[2:].clone(), residual[2:].clone(), model.layers[-1])
-        for _ in range(_ROUNDS):
-            compiled_s.append(time_s(compiled))
-            kernels_s.append(time_s(partial(feed_forward, model.ops)))
-    # The compiler fails with the errors of whichever tool it lacks.
-    except Exception as error:
-        return f"torch.compile failed, so the engine does without it: {str(error).strip().splitlines()[0]}"
-    is_faster = min(compiled_s) < _MAX_TIME_RATIO * min(kernels_s)
-    model.compiled_feed_forward = compiled if is_faster else None
-    return None
+    def results(candidate: FeedForward) -> list[Tensor]:
+        # Another length and layer than those that are timed, so that the compiler specialises on neither.
+        x = attended[2:].clone()
+        residual = x.flip(0)
+        return [candidate(x, residual, model.layers[-1]).float(), residual.float()]
+
+    def is_right(candidate: FeedForward) -> bool:
+        pairs = zip(results(candidate), results(kernels), strict=True)
+        return all(
+            torch.dist(actual, expected) <= _TOLERANCE[model.dtype] * expected.norm() for actual, expected in pairs
+        )
+
+    candidates: dict[str, FeedForward] = {"kernels": kernels, _COMPILED: compiled}
+    picked = choose(
+        "the MLP of long prefills",
+        candidates,
+        is_right=is_right,
+        workloads=lambda candidate: [partial(candidate, attended, torch.zeros_like(attended), model.layers[0])],
+        device=model.device,
+        sizes=(tokens, config.hidden_size, config.intermediate_size, model.dtype, model.ops.NAME),
+    )
+    model.compiled_feed_forward = get_compiled() if picked == _COMPILED else None

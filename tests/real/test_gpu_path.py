@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from testbed import SamplingParams
 from testbed.config.settings import Settings
 from testbed.errors import InputError
-from testbed.kernels import cpu, reference
+from testbed.kernels import choosing, cpu, reference
 from testbed.kernels.check import wrong_attention_kernels
 from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
@@ -226,22 +226,36 @@ def test_the_start_up_check_takes_silu_at_the_models_own_width(tiny):
 
 @pytest.mark.parametrize("compiled_s", [1, 3])
 def test_compiled_code_is_kept_only_if_it_is_faster_and_gives_the_same_tokens(tiny, monkeypatch, compiled_s):
-    engine, prompts = (
-        as_on_a_gpu(tiny, attention_backend="reference", max_num_batched_tokens=512, num_blocks=99, max_model_len=390),
-        [PROMPTS[0] * 300],
+    engine = as_on_a_gpu(
+        tiny,
+        attention_backend="reference",
+        max_num_batched_tokens=512,
+        num_blocks=99,
+        max_model_len=390,
+        max_num_seqs=4,
     )
-    prompts, clock = [prompts[0][:300]], iter([0, compiled_s, 0, 2] * 3)
-    monkeypatch.setattr(compiling, "time", SimpleNamespace(perf_counter=clock.__next__))
+    prompts = [(PROMPTS[0] * 300)[:300]]
+    monkeypatch.setattr(choosing, "time_in_turns", lambda timers: {"kernels": [2], "torch.compile": [compiled_s]})
     assert engine.model.ops is reference
-    assert (
-        compiling.try_compiling(
-            engine.model, 256, lambda *given, **how: torch.compile(*given, backend="aot_eager", **how)
-        )
-        is None
-    )
+    compiling.try_compiling(engine.model, 256, lambda *given, **how: torch.compile(*given, backend="aot_eager", **how))
     assert (engine.model.compiled_feed_forward is not None) == (compiled_s == 1)
     assert answers(engine, 3, prompts) == greedy_tokens(tiny, prompts, 3)
-    assert "no compiler" in compiling.try_compiling(engine.model, 256, mock.Mock(side_effect=OSError("no compiler")))
+
+
+@pytest.mark.parametrize(
+    ("compiler", "notice"),
+    [
+        (mock.Mock(side_effect=OSError("no compiler")), "no compiler"),
+        (lambda function, **how: lambda *given: function(*given) * 1.1, "differs from the reference"),
+    ],
+    ids=["fails", "wrong"],
+)
+def test_a_compiler_that_fails_or_is_wrong_is_passed_over(tiny, compiler, notice):
+    model = as_on_a_gpu(tiny, attention_backend="reference").model
+    choosing.forget_choices()
+    compiling.try_compiling(model, 256, compiler)
+    assert model.compiled_feed_forward is None
+    assert notice in choosing.choices_made()[0].notices()[0]
 
 
 def test_offloaded_tensors_take_no_memory_and_come_back_under_their_views():

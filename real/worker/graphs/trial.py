@@ -15,7 +15,7 @@ from torch import Tensor
 
 from testbed.config.engine import EngineConfig
 from testbed.kernels.choosing import Choice, describe_error
-from testbed.kernels.interface import NO_SLOT, AttentionBatch
+from testbed.kernels.interface import NO_SLOT, AttentionBatch, HostLengths
 from testbed.kernels.timing import time_in_turns, time_s
 from testbed.real.runner.inputs import InputShape, StepInputs
 from testbed.real.worker.graphs.capturing import Capture
@@ -136,4 +136,5 @@ class GraphTrial:
         inputs = StepInputs.over(upload(buffer, device), shape)
         table = torch.arange(self._num_blocks(tokens), dtype=torch.int32, device=device)
         batch = inputs.attention(table[None], min(query_len, tokens), int(host.seq_lens.max()))
+        batch.host = HostLengths(host.query_start.tolist(), host.seq_lens.tolist())
         return _Step(inputs.known_ids, inputs.positions, batch)

@@ -80,7 +80,7 @@ class WholeGraphs(Graphs):
         return self.model.forward(token_ids, positions, self.kv, batch)
 
     def run_same_kernels(self, token_ids: Tensor, positions: Tensor, batch: AttentionBatch) -> Tensor:
-        return self.run_eagerly(token_ids, positions, replace(batch, max_seq_len=self._max_seq_len))
+        return self.run_eagerly(token_ids, positions, replace(batch, max_seq_len=self._max_seq_len, host=None))
 
     def _shape(self, size: int) -> InputShape:
         return InputShape(size, size // self.query_len)
