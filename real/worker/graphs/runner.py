@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from testbed.config.engine import EngineConfig
-from testbed.kernels.choosing import record
+from testbed.kernels.choosing import Choice, record
 from testbed.kernels.interface import AttentionBatch
 from testbed.real.models.decoder import KVCache, Model
 from testbed.real.runner.inputs import InputShape
@@ -39,6 +39,7 @@ class GraphRunner:
         self._config = config
         self._owner = owner
         self._capture = capture_on(model.device)
+        self.choices: list[Choice] = []
         self.decodes = WholeGraphs(model, kv, buffers, 1, sizes.largest, config.max_model_len)
         self._add(self.decodes, sizes.decodes)
         self.whole = [self.decodes]
@@ -69,7 +70,9 @@ class GraphRunner:
         if not sizes or (graphs.query_len or 1) > self._config.max_model_len:
             return
         if self._capture:
-            record(GraphTrial(graphs, self._config, self._capture).run(self._owner + graphs.steps, sizes))
+            choice = GraphTrial(graphs, self._config, self._capture).run(self._owner + graphs.steps, sizes)
+            self.choices.append(choice)
+            record(choice)
             return
         for size in sizes:
             graphs.add(size, graphs.works(size))
