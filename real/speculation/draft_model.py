@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from testbed.config.engine import EngineConfig
 from testbed.real.models.decoder import Model
 from testbed.real.runner.sampling import argmax
 from testbed.real.speculation.proposer import DraftInputBuilder, Proposer, ScheduledRequest, draft_sequentially
+from testbed.real.worker.graphs.runner import GraphRunner
 from testbed.real.worker.weight_offloader import total_bytes
 
 
@@ -22,6 +24,8 @@ class DraftModel(Proposer):
 
     def __init__(self, model: Model) -> None:
         self._model = model
+        self.captured_model = model
+        self._forward = model.forward
         self.weights = model.weights
         self.draft_bytes = total_bytes(model.weights.read_each_step)
 
@@ -29,6 +33,12 @@ class DraftModel(Proposer):
         kv = self._model.allocate_kv(num_blocks, block_size)
         assert isinstance(kv, Tensor)
         return (kv,)
+
+    def capture_graphs(self, cache: tuple[Tensor, ...], config: EngineConfig) -> None:
+        self._forward = GraphRunner.for_draft_model(self._model, cache[0], config).forward
+
+    def drop_graphs(self) -> None:
+        self._forward = self._model.forward
 
     def before_step(self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...]) -> list[Tensor]:
         (kv,) = cache
@@ -41,7 +51,7 @@ class DraftModel(Proposer):
                 hidden_states = self._forward_known(requests, builder, starts, starts + 1, kv)
             else:
                 inputs, batch = builder.batch(starts[:count] + position, starts[:count] + position + 1)
-                hidden_states = self._model.forward(drafted[-1][:count], inputs.positions, kv, batch)
+                hidden_states = self._forward(drafted[-1][:count], inputs.positions, kv, batch)
             drafted.append(argmax(self._model.logits(hidden_states)).int())
             return drafted[-1]
 
@@ -81,5 +91,5 @@ class DraftModel(Proposer):
         for scheduled, start, end in zip(requests, starts, ends, strict=True):
             token_ids += scheduled.state.token_ids[start:end]
         inputs, batch = builder.batch(starts, ends, token_ids)
-        hidden_states = self._model.forward(inputs.known_ids, inputs.positions, kv, batch)
+        hidden_states = self._forward(inputs.known_ids, inputs.positions, kv, batch)
         return hidden_states.index_select(0, inputs.logits_indices)

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from testbed.config.engine import EngineConfig
 from testbed.kernels.interface import AttentionBatch
 from testbed.policy.core.output import Chunk
+from testbed.real.models.decoder import Model
 from testbed.real.output_processor import RequestState
 from testbed.real.runner.inputs import InputShape, StepInputs
 from testbed.real.worker.transfers import upload
@@ -30,10 +32,18 @@ class Proposer:
     weights: tuple[Any, ...] = ()
     # The bytes of weights that drafting one token reads.
     draft_bytes = 0
+    # The model that `capture_graphs` captures.
+    captured_model: Model | None = None
 
     def allocate(self, num_blocks: int, block_size: int) -> tuple[Tensor, ...]:
         """Returns a new cache: tensors of `[layers, any, num_blocks, ...]`, paged by the model's block tables."""
         return ()
+
+    def capture_graphs(self, cache: tuple[Tensor, ...], config: EngineConfig) -> None:
+        """Captures any CUDA graphs for its own passes over the cache."""
+
+    def drop_graphs(self) -> None:
+        """Frees its graphs, which hold the cache and the addresses of the weights."""
 
     def before_step(self, requests: Sequence[ScheduledRequest], cache: tuple[Tensor, ...]) -> list[Tensor]:
         """Gets the requests that have room for drafts, those with the most first.

@@ -26,10 +26,12 @@ class Speculator:
     """Drafts and verifies for one engine, which then has only one step in flight at a time."""
 
     @torch.inference_mode()
-    def __init__(self, proposer: Proposer, config: EngineConfig) -> None:
+    def __init__(self, proposer: Proposer, config: EngineConfig, has_graphs: bool = False) -> None:
         self._proposer = proposer
         self._max_drafts = config.draft_tokens
         self._cache = proposer.allocate(config.num_blocks, config.block_size)
+        if has_graphs:
+            proposer.capture_graphs(self._cache, config)
         self._cache_layers = [layer for tensor in self._cache for layer in tensor]
         # Of the step in flight.
         self._scheduled: list[ScheduledRequest] = []

@@ -43,6 +43,8 @@ class LoadedModel:
         self._shard = shard
         self._step_memory: StepMemory | None = None
         self._adapter_slots_bytes = 0
+        # A model on the same device, whose graphs need room too.
+        self.draft_model: Model | None = None
         self._offloader: WeightOffloader | None = None
         self.mesh = None
         if settings.devices_per_replica > 1:
@@ -113,6 +115,9 @@ class LoadedModel:
                 self._adapter_slots_bytes = device.peak_bytes(self._new_adapter_slots)
         draft_logits_bytes = torch.float32.itemsize * min(budget, seqs * drafts) * self.model.config.vocab_size
         graph_bytes = self._graph_sizes(budget, seqs, drafts).memory_bytes(self.model, self._step_memory)
+        if self.draft_model and self.has_graphs:
+            # It is smaller, so the model's activations bound its own.
+            graph_bytes += GraphSizes.under_limits(budget, seqs, 0).memory_bytes(self.draft_model, self._step_memory)
         forward_bytes = self._step_memory.bytes_for(budget) + attention_scratch_bytes(self.model, budget)
         return forward_bytes + draft_logits_bytes + self._adapter_slots_bytes + graph_bytes
 

@@ -205,9 +205,10 @@ def test_ranks_agree_on_their_graphs_and_compute_the_whole_model(tiny, monkeypat
 
     monkeypatch.setattr(runner, "capture_on", lambda device: capture)
     with ThreadPoolExecutor(2) as threads:
-        first, last = threads.map(run, ranks)
-    assert first[:2] == last[:2] == ([], [1, 2, 4, 8])
-    torch.testing.assert_close(last[2], final_states(whole.model, whole.runner.executor.kv), atol=1e-4, rtol=1e-4)
+        engine_rank, other_rank = threads.map(run, ranks)
+    assert engine_rank[:2] == other_rank[:2] == ([], [1, 2, 4, 8])
+    expected = final_states(whole.model, whole.runner.executor.kv)
+    torch.testing.assert_close(engine_rank[2], expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_sizes_are_vllms():

@@ -151,7 +151,7 @@ class AttentionImpl(ABC):
         return None
 
     def supports_graphs(self, ops: KernelBackend) -> bool:
-        """Says whether a CUDA graph can capture it. If not, the model runs as with `--enforce-eager`."""
+        """Says whether a CUDA graph can capture it. If not, the model has only piecewise graphs."""
         return False
 
     def fuse_layers(self, ops: KernelBackend, layers: Layers, weights: Any) -> FusedDecoder | None:

@@ -10,6 +10,7 @@ from testbed.kernels.choosing import Choice, record
 from testbed.kernels.interface import AttentionBatch
 from testbed.real.models.decoder import KVCache, Model
 from testbed.real.runner.inputs import InputShape
+from testbed.real.runner.persistent_batch import table_shape
 from testbed.real.worker.graphs.capturing import Capture, CudaCapture
 from testbed.real.worker.graphs.kind import Graphs
 from testbed.real.worker.graphs.pieces import PiecewiseGraphs
@@ -52,6 +53,13 @@ class GraphRunner:
         self.pieces = PiecewiseGraphs(model, kv, max(sizes.pieces, default=0))
         self._add(self.pieces, sizes.pieces)
         self._piecewise_model = model.with_layers(self.pieces.run_layers)
+
+    @classmethod
+    def for_draft_model(cls, model: Model, kv: KVCache, config: EngineConfig) -> "GraphRunner":
+        """Returns a runner with buffers of its own, to which each step's block tables are copied."""
+        sizes = GraphSizes.under_limits(config.max_num_batched_tokens, config.max_num_seqs, 0).usable_by(model)
+        buffers = InputBuffers(table_shape(config), InputShape(sizes.largest, sizes.largest).size, model.device)
+        return cls(model, kv, config, sizes, buffers, "the draft model's ")
 
     def forward(
         self, token_ids: Tensor, positions: Tensor, kv: KVCache, batch: AttentionBatch, wanted: Tensor | None = None
