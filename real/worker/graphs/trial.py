@@ -105,6 +105,8 @@ class GraphTrial:
         """Times a step both ways. It has the fewest tokens of its size, and so the most padding."""
         graphs = self._graphs
         step = self._step(tokens)
+        # Only a timed step may go to other libraries' attention. Those that are compared must have the same kernels.
+        step.batch.host = HostLengths(step.batch.query_start.tolist(), step.batch.seq_lens.tolist())
         works = {_EAGER: partial(graphs.run_eagerly, *step), _GRAPHS: partial(graphs.run, *step)}
         return time_in_turns({name: [partial(time_s, work, 1, self._model.device)] for name, work in works.items()})
 
@@ -136,5 +138,4 @@ class GraphTrial:
         inputs = StepInputs.over(upload(buffer, device), shape)
         table = torch.arange(self._num_blocks(tokens), dtype=torch.int32, device=device)
         batch = inputs.attention(table[None], min(query_len, tokens), int(host.seq_lens.max()))
-        batch.host = HostLengths(host.query_start.tolist(), host.seq_lens.tolist())
         return _Step(inputs.known_ids, inputs.positions, batch)

@@ -69,18 +69,16 @@ class WholeGraphs(Graphs):
         inputs.slots[:tokens] = batch.slots
         inputs.seq_lens[:seqs] = batch.seq_lens
         inputs.table_rows[:seqs] = batch.table_rows
-        tables = self._buffers.block_tables
-        if batch.block_tables is not tables:
-            # Any further columns are past the longest context.
-            given = batch.block_tables[:, : tables.shape[1]]
-            tables[: len(given), : given.shape[1]] = given
+        self._load_tables(batch.block_tables)
         return self.replay(size)[:tokens]
 
     def run_eagerly(self, token_ids: Tensor, positions: Tensor, batch: AttentionBatch) -> Tensor:
         return self.model.forward(token_ids, positions, self.kv, batch)
 
     def run_same_kernels(self, token_ids: Tensor, positions: Tensor, batch: AttentionBatch) -> Tensor:
-        return self.run_eagerly(token_ids, positions, replace(batch, max_seq_len=self._max_seq_len, host=None))
+        self._load_tables(batch.block_tables)
+        batch = replace(batch, block_tables=self._buffers.block_tables, max_seq_len=self._max_seq_len)
+        return self.run_eagerly(token_ids, positions, batch)
 
     def _shape(self, size: int) -> InputShape:
         return InputShape(size, size // self.query_len)
@@ -89,6 +87,13 @@ class WholeGraphs(Graphs):
         shape = self._shape(size)
         self._buffers.load(shape, self._padding[size], TableChanges([], []))
         return self._buffers.inputs(shape)
+
+    def _load_tables(self, given: Tensor) -> None:
+        tables = self._buffers.block_tables
+        if given is not tables:
+            # Any further columns are past the longest context.
+            given = given[:, : tables.shape[1]]
+            tables[: len(given), : given.shape[1]] = given
 
     def _forward(self, shape: InputShape) -> None:
         """Runs the step in the buffers, with a bound on lengths that holds for any step."""
