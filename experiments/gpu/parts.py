@@ -46,6 +46,7 @@ TIMED = [
     # The rest. New ones go here.
     Part("calibration", "budgets:beside_calibrated_model", 120),
     Part("host", "steps:host_time", 40),
+    Part("graph_capture", "graph_capture:cost_and_gain", 40),
     Part("decode_attention", "attention_speed:of_decodes", 40),
     Part("small_kernels", "kernel_speed:of_small_kernels", 20),
     Part("format_speed", "kernel_speed:of_formats", 60),
