@@ -11,6 +11,7 @@ from experiments.harness import print_table
 from testbed.kernels.attention.base import AttentionSpec
 from testbed.kernels.attention.library import AttentionSetup
 from testbed.kernels.attention.triton_tma import TritonTma
+from testbed.kernels.choosing import describe_error
 from testbed.kernels.interface import AttentionBatch, HostLengths
 from testbed.real.models.attention.libraries import paged_backends
 
@@ -19,6 +20,7 @@ _PROMPTS = ((8, 1024), (1, 8192))
 # Each reads more than any cache holds.
 _DECODES = ((1, 131_072), (8, 8192), (64, 2048), (256, 1024))
 _DECODE_AIM = 0.8
+_TOLERANCE = 0.02
 
 
 class ScatteredStep:
@@ -57,31 +59,42 @@ def of_prompts(target: Target) -> None:
     chosen_ratios = []
     own_ratios = []
 
+    @torch.inference_mode()
     def row(seqs: int, tokens: int) -> list[str]:
         step = ScatteredStep(target, seqs, tokens, tokens, heads)
         sdpa_s = target.seconds(step.sdpa)
         chosen_s = target.seconds(_chosen(target, step))
-        own_s = target.seconds(_our_prefill(target, step, heads))
+        own_name, own_kernel = _our_prefill(target, step, heads)
+        own_s = target.seconds(own_kernel)
         chosen_ratios.append(sdpa_s / chosen_s)
         own_ratios.append(sdpa_s / own_s)
         flops = 2 * seqs * tokens**2 * mixer.num_heads * mixer.head_dim
         rates = [f"{flops / time_s / 1e12:.3g} ({sdpa_s / time_s:.2f})" for time_s in (sdpa_s, chosen_s, own_s)]
-        return [f"{seqs} x {tokens:,}", *rates]
+        return [f"{seqs} x {tokens:,}", *rates, own_name]
 
     print("TFLOP/s of causal attention, and the speed over SDPA's. Any gathering of blocks is in a back end's time.")
     rows = (row(seqs, tokens // target.shrink) for seqs, tokens in _PROMPTS)
-    print_table(["Prompts", "SDPA", "The chosen back end", "Our kernel"], rows)
+    print_table(["Prompts", "SDPA", "The chosen back end", "Our kernel", "Which is"], rows)
     target.findings.add_ratios("chosen_prefill", chosen_ratios)
     target.findings.add_ratios("our_prefill", own_ratios)
 
 
-def _our_prefill(target: Target, step: ScatteredStep, heads: tuple[int, int, int]) -> Callable[[], object]:
-    """Returns the step's attention by `triton_tma`, or where that cannot run by the kernel that reads the blocks."""
+def _our_prefill(target: Target, step: ScatteredStep, heads: tuple[int, int, int]) -> tuple[str, Callable[[], object]]:
+    """Returns `triton_tma` by name and as a call. Where it fails or is wrong, the kernel that reads blocks stands in."""
     batch = step.batch
     setup = AttentionSetup(AttentionSpec(*heads), target.dtype, target.dtype, BLOCK, batch.max_seq_len, target.device)
-    if TritonTma.why_unusable(setup):
-        return step.own_kernel
-    return partial(TritonTma(setup).prepare_prefill(batch), step.query, *step.caches)
+    fault = TritonTma.why_unusable(setup)
+    if not fault:
+        try:
+            attend = partial(TritonTma(setup).prepare_prefill(batch), step.query, *step.caches)
+            expected = step.own_kernel().float()
+            if (attend() - expected).norm() <= _TOLERANCE * expected.norm():
+                return "triton_tma", attend
+            fault = "it differs"
+        # Compilers fail with errors of every type.
+        except Exception as error:
+            fault = describe_error(error)
+    return f"{target.ops.NAME}, and not triton_tma: {fault}", step.own_kernel
 
 
 def of_decodes(target: Target) -> None:

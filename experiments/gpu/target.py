@@ -93,11 +93,19 @@ class Target:
         )
 
     def load(self, label: str, settings: Settings) -> RealBackend:
-        """Starts an engine, and notes for the report what it picked."""
+        """Starts an engine, notes for the report what it picked, and prints the times of its trials."""
         forget_choices()
         backend = RealBackend(settings)
-        choices = [choice.describe() for choice in choices_made()]
-        self.findings.add_choices(label, list(dict.fromkeys(choices + backend.warnings)))
+        choices = choices_made()
+        lines = [line for choice in choices for line in (choice.describe(), *choice.notices())]
+        self.findings.add_choices(label, list(dict.fromkeys(lines + backend.warnings)))
+        trials = [(choice.subject, *timed) for choice in choices for timed in choice.times_s.items()]
+        if trials:
+            rows = (
+                [subject, name, ", ".join(f"{1e3 * each:.3g}" for each in times_s)] for subject, name, times_s in trials
+            )
+            print_table(["Trial at start-up", "Candidate", "ms for each workload"], rows)
+            print()
         return backend
 
     def pace(self, requests_per_s: float) -> float:
