@@ -80,7 +80,7 @@ def of_prompts(target: Target) -> None:
 
 
 def _our_prefill(target: Target, step: ScatteredStep, heads: tuple[int, int, int]) -> tuple[str, Callable[[], object]]:
-    """Returns `triton_tma` by name and as a call. Where it fails or is wrong, the kernel that reads blocks stands in."""
+    """Returns a name and a call: of `triton_tma`, or where that fails or is wrong, of the older kernel."""
     batch = step.batch
     setup = AttentionSetup(AttentionSpec(*heads), target.dtype, target.dtype, BLOCK, batch.max_seq_len, target.device)
     fault = TritonTma.why_unusable(setup)

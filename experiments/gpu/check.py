@@ -61,6 +61,7 @@ def run_all(job: Job, names: list[str]) -> Iterator[Outcome]:
 def main() -> None:
     began_s = time.monotonic()
     arguments = parse_arguments()
+    os.environ["HF_HUB_OFFLINE"] = "1"
     # These need the packages that have just been looked for.
     from testbed.config.files import unused_path
     from testbed.models.catalog import hub_id

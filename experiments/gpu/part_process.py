@@ -133,7 +133,6 @@ class _PartProcess:
 
 def _serve(job: Job, verdicts: Path, pipe: Connection) -> None:
     os.setsid()
-    os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["TESTBED_CACHE_ROOT"] = str(verdicts)
     # This imports torch, which the process that waits for the parts does without.
     from experiments.gpu.target import Target, WrongResultError
