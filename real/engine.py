@@ -27,6 +27,8 @@ from testbed.real.connectors.scheduler import KVConnectorScheduler
 from testbed.real.output_processor import FIXED_LENGTH, OutputProcessor, RequestState
 from testbed.real.runner.model_runner import PendingStep
 from testbed.real.setup import EngineSetup
+from testbed.real.worker.contention import controller_for
+from testbed.real.worker.threads import using_threads
 
 _WARM_UP_PROMPTS = (1, 40, 300)
 # A GPU's short steps wait for the host, and so say nothing of what a token costs.
@@ -66,6 +68,7 @@ class Engine:
         self.hardware = setup.hardware
         self.worker_group = setup.worker_group
         self.close = setup.close
+        self.threads = controller_for(setup.model, settings, setup.num_threads)
         self.runner = setup.new_runner()
         self._speculator = setup.new_speculator()
         self.connector = KVConnectorScheduler(settings, role, setup) if has_connector else None
@@ -151,6 +154,10 @@ class Engine:
         that wait need blocks that ended requests keep, or if nothing may run before `scheduler.next_wakeup_ns`. Call
         it at that time too, even without work.
         """
+        with self.threads.step():
+            return self._step(now_ns, clock_ns)
+
+    def _step(self, now_ns: int, clock_ns: Callable[[], int]) -> EngineStep:
         scheduler = self.scheduler
         span = self._tracer.span
         began_ns = time.perf_counter_ns()
@@ -162,7 +169,7 @@ class Engine:
             return EngineStep(SchedulerOutput(scheduler.step), now_ns, [])
         plan = scheduler.in_flight[0]
         (states, sampling_metadata, wait), ended = self._in_flight.popleft()
-        with span("wait for the step"):
+        with span("wait for the step"), using_threads(self.threads.threads_for(plan.tokens)):
             sampled = wait()
             self.runner.executor.check()
         with span("complete"):
@@ -195,7 +202,7 @@ class Engine:
         # A full garbage collection over torch's objects would stall a step for 100 ms.
         gc.freeze()
         try:
-            with self._tracer.recording(), grad_mode:
+            with self._tracer.recording(), grad_mode, using_threads(self.threads.max_threads):
                 yield
         finally:
             gc.unfreeze()

@@ -21,6 +21,7 @@ from testbed.real.output_processor import RequestState
 from testbed.real.runner.pooling import embedding_of
 from testbed.real.structured.grammars import GrammarManager, constraint_for, grammar_error
 from testbed.real.worker.device import Device
+from testbed.real.worker.threads import thread_budget
 from testbed.serving.answers import SiblingRequests
 from testbed.serving.params import SamplingParams
 from testbed.serving.server.engine.interface import DeviceAssignment, KVMover
@@ -37,11 +38,10 @@ def _apply_assignment(settings: Settings, assignment: DeviceAssignment, warnings
         return settings
     device = Device.named(settings.device, select=False)
     if not device.is_gpu:
-        torch.set_num_threads(max(1, torch.get_num_threads() * num_devices // assignment.devices))
         warnings.append(
             "The replicas share this CPU. Their routing and hits are a fleet's, but their latencies are not."
         )
-        return settings
+        return _with_share_of_threads(settings, device, assignment.devices)
     first_gpu = device.torch_device.index + assignment.first_device
     last_gpu = first_gpu + num_devices - 1
     num_gpus = torch.cuda.device_count()
@@ -56,6 +56,20 @@ def _apply_assignment(settings: Settings, assignment: DeviceAssignment, warnings
     return settings.replace(device=f"cuda:{first_gpu % num_gpus}")
 
 
+def _with_share_of_threads(settings: Settings, device: Device, all_workers: int) -> Settings:
+    """Returns settings for one replica's part of the threads of `all_workers`. Raises `InputError`."""
+    own_workers = settings.devices_per_replica
+    # A replica that an autoscaler adds must start even if the others have all the threads.
+    checked_workers = all_workers if settings.autoscale == "none" else own_workers
+    budget = thread_budget(settings, device, checked_workers)
+    share = own_workers * max(1, budget // all_workers)
+    if settings.num_threads is not None:
+        return settings.replace(num_threads=share)
+    # The default then follows. Unlike the flag, it may be more than there are cores.
+    torch.set_num_threads(share)
+    return settings
+
+
 class ServedModel:
     """Adapts `Engine` to the server's `WeightedEngine` interface, which documents these methods."""
 
@@ -66,6 +80,8 @@ class ServedModel:
         warnings: list[str] = []
         settings = _apply_assignment(settings, assignment, warnings)
         self._engine = engine = Engine(settings, role, assignment.replica)
+        # This process has no other use for torch, so no step need set them.
+        torch.set_num_threads(engine.threads.max_threads)
         engine.warm_up()
         self._direct = engine.connector.direct if engine.connector else None
         if engine.connector and settings.migration != "none":

@@ -25,6 +25,7 @@ from testbed.real.speculation.speculator import Speculator
 from testbed.real.worker.compiling import try_compiling
 from testbed.real.worker.device import Device
 from testbed.real.worker.loaded_model import SMALLER_MODEL_HINT, LoadedModel
+from testbed.real.worker.threads import thread_budget, using_threads
 from testbed.real.worker.weight_offloader import total_bytes
 
 _COMPILE_TRIAL_TOKENS = 2048
@@ -46,13 +47,16 @@ class EngineSetup:
         if not ignores_eos:
             config = with_tokenizer_eos(config, settings, self.folder)
         self._shard = Shard.of(config, settings)
+        self.num_threads = thread_budget(settings, self._device, settings.devices_per_replica)
         with ExitStack() as stack:
             self.worker_group = None
             if settings.devices_per_replica > 1:
-                self.worker_group = stack.enter_context(WorkerGroup(settings, self._device))
+                self.worker_group = stack.enter_context(WorkerGroup(settings, self._device, self.num_threads))
                 self._device = self.worker_group.device
-            self._load_model()
-            self._resolve_limits(chunk_by_default)
+                self.num_threads = self.worker_group.rank_0_threads
+            with using_threads(self.num_threads):
+                self._load_model()
+                self._resolve_limits(chunk_by_default)
             self.close = weakref.finalize(self, stack.pop_all().close)
 
     def new_runner(self) -> ModelRunner:

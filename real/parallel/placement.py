@@ -44,8 +44,11 @@ class Placement(NamedTuple):
     connections: list[Connection]
 
 
-def place_here(num_ranks: int, first_device: Device, stack: ExitStack) -> Placement:
-    """Starts the ranks on this machine, with GPUs in order from `first_device`. Raises `InputError`."""
+def place_here(num_ranks: int, first_device: Device, num_threads: int, stack: ExitStack) -> Placement:
+    """Starts the ranks on this machine, with GPUs in order from `first_device`. Raises `InputError`.
+
+    They get equal shares of `num_threads`, since all wait for the slowest.
+    """
     devices = ["cpu"] * num_ranks
     if first_device.is_gpu:
         first_gpu = first_device.torch_device.index or 0
@@ -56,7 +59,7 @@ def place_here(num_ranks: int, first_device: Device, stack: ExitStack) -> Placem
                 "Lower --tensor-parallel-size or --pipeline-parallel-size, or give --ray-address."
             )
         devices = [f"cuda:{first_gpu + rank}" for rank in range(num_ranks)]
-    threads = max(1, torch.get_num_threads() // num_ranks)
+    threads = max(1, num_threads // num_ranks)
     connections = [_start_process(stack) for _ in range(num_ranks - 1)]
     return Placement(LOOPBACK, [RankResources(device, threads) for device in devices], connections)
 

@@ -21,9 +21,11 @@ from testbed.real.models.shard import Shard
 from testbed.real.parallel import messages
 from testbed.real.parallel.mesh import LOOPBACK, TIMEOUT
 from testbed.real.runner.inputs import InputShape
+from testbed.real.worker.contention import controller_for
 from testbed.real.worker.device import Device
 from testbed.real.worker.executor import IncomingKV, WorkerStep
 from testbed.real.worker.loaded_model import LoadedModel
+from testbed.real.worker.threads import using_threads
 from testbed.real.worker.transfers import as_bytes, from_bytes
 
 
@@ -43,8 +45,7 @@ class Rank:
             while True:
                 command = self._commands.get()
                 if isinstance(command, messages.ExecuteStep):
-                    with torch.inference_mode():
-                        self._worker.compute(self._as_step(command))
+                    self._compute(command)
                 else:
                     self._reply(self._handle(command))
         except Exception as error:
@@ -54,6 +55,12 @@ class Rank:
                 self._reply(messages.RankFailed(text, bad_input))
         finally:
             os._exit(1)
+
+    @torch.inference_mode()
+    def _compute(self, message: messages.ExecuteStep) -> None:
+        step = self._as_step(message)
+        with self._threads.step(), using_threads(self._threads.threads_for(step.shape.tokens)):
+            self._worker.compute(step)
 
     def _listen(self) -> None:
         """Queues commands without waiting for any step, so the engine can always write, and can always read blocks."""
@@ -79,6 +86,7 @@ class Rank:
                 config, folder = find_model(settings)
                 shard = Shard.of(config, settings, rank)
                 self._loaded_model = LoadedModel(settings, Device.named(device), shard, folder)
+                self._threads = controller_for(self._loaded_model.model, settings, threads)
             case messages.JoinGroups(host, port):
                 assert self._loaded_model.mesh
                 self._loaded_model.mesh.join(distributed.TCPStore(host, port, timeout=TIMEOUT), self._host)

@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple, Self, TypeVar
 
-import torch
 from torch import distributed
 
 from testbed.config.settings import Settings, definitions, json_value
@@ -38,8 +37,9 @@ class WorkerGroup:
     Once one fails, all are ended, and everything here raises that failure.
     """
 
-    def __init__(self, settings: Settings, first_device: Device) -> None:
+    def __init__(self, settings: Settings, first_device: Device, thread_budget: int) -> None:
         self._settings = settings
+        self._thread_budget = thread_budget
         # Rank 0's. Ray may assign another.
         self.device = first_device
         self._mesh: Mesh | None = None
@@ -62,8 +62,7 @@ class WorkerGroup:
             monitor.start()
             stack.callback(_join_unless_current, monitor)
             stack.callback(self.fail, "The engine is closed.")
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(resources[0].threads)
+            self.rank_0_threads = resources[0].threads
             self.device = Device.named(resources[0].device)
             values = _worker_settings(self._settings)
             commands = [messages.LoadModel(rank, values, *resources[rank]) for rank in range(1, len(resources))]
@@ -147,7 +146,7 @@ class WorkerGroup:
         settings = self._settings
         if settings.distributed_executor_backend == "ray":
             return place_on_ray(settings.ray_address or "auto", settings.devices_per_replica, self.device, stack)
-        return place_here(settings.devices_per_replica, self.device, stack)
+        return place_here(settings.devices_per_replica, self.device, self._thread_budget, stack)
 
     def _collect_replies(self) -> list[messages.Done]:
         replies = [rank_replies.get() for rank_replies in self._replies]

@@ -144,6 +144,14 @@ class EngineSettings(Group):
         "Which kernels to use. Default: the fastest for the device.",
         Flag("Engine", (*MEASURED, "serve"), serve_mode="real"),
     )
+    num_threads: Count | None = setting(
+        None,
+        "The most threads that the engine computes with on a CPU, over all its ranks and replicas. Default: one for "
+        "each core that CPU affinity, the container's quota and OMP_NUM_THREADS allow.",
+        Flag("Engine", (*MEASURED, "calibrate", "serve"), serve_mode="real", scope="cluster", describes_backend=True),
+        ge=1,
+        le=4096,
+    )
     torch_profile: PathText | None = setting(
         None,
         "Write a trace of the engine's work here, for Perfetto.",

@@ -26,6 +26,7 @@ from testbed.studies.calibration.server_fit import fit_live_server, fit_server
 from testbed.studies.runs import Reporter
 
 _ALL_SETTINGS = [name for name, _, _ in definitions("calibrate")]
+_REAL_ENGINE_SETTINGS = ("device", "load_format", "num_threads")
 _SURVEY_SETTINGS = settings_where(lambda flag: flag.shapes_survey)
 _SIMULATOR_SETTINGS = [
     name
@@ -56,7 +57,7 @@ def fit_profile(settings: Settings, sources: Sequence[Path], report: Reporter | 
             raise InputError(f"--from {source}: No such file or directory.")
         by_kind.setdefault(_source_kind(source), []).append(source)
     if settings.url and by_kind.keys() <= {_RESULTS}:
-        _refuse(settings, ("device", "load_format"), "--url")
+        _refuse(settings, _REAL_ENGINE_SETTINGS, "--url")
         return _from_server(settings, _read_results(sources), report)
     if sources:
         _refuse(settings, _SURVEY_SETTINGS, "--from")
@@ -76,7 +77,7 @@ def runs_to_start_with(settings: Settings) -> list[NextRun]:
     if "model" not in settings.model_fields_set:
         raise InputError("--gpu needs --model to name runs to measure, or --from or --url to fit some.")
     idle = [name for name in _SURVEY_SETTINGS if name not in ("input_len", "output_len")]
-    _refuse(settings, (*idle, "device", "seed", "load_format"), "naming runs to measure")
+    _refuse(settings, (*idle, *_REAL_ENGINE_SETTINGS, "seed"), "naming runs to measure")
     return first_runs(settings)
 
 
@@ -86,7 +87,7 @@ def _from_files(
     if _STORED in by_kind and len(by_kind) > 1:
         raise InputError(f"--from takes {_STORED} by themselves, not {' and '.join(sorted(by_kind))}.")
     if by_kind.keys() == {_RESULTS}:
-        _refuse(settings, ("device", "seed", "load_format"), f"fitting {_RESULTS}")
+        _refuse(settings, (*_REAL_ENGINE_SETTINGS, "seed"), f"fitting {_RESULTS}")
         return _from_bench_results(settings, _read_results(by_kind[_RESULTS]), report)
     kind = _STORED if _STORED in by_kind else _TABLES
     _refuse(settings, _ALL_SETTINGS, f"fitting {kind}, which hold their own settings")
