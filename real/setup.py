@@ -71,7 +71,7 @@ class EngineSetup:
         if not self._proposer:
             return None
         with self._device.reporting_oom("lower --gpu-memory-utilization or --num-blocks"):
-            return Speculator(self._proposer, self.config)
+            return Speculator(self._proposer, self.config, self.loaded_model.has_graphs)
 
     def describe_drafts(self) -> dict[str, str | float]:
         """Returns the method and a draft's cost, for a run's summary.
@@ -85,6 +85,8 @@ class EngineSetup:
 
     def offload_weights(self) -> None:
         """Moves the weights to the host, once no runner is left. The next runner brings them back."""
+        if self._proposer:
+            self._proposer.drop_graphs()
         offload = partial(self.loaded_model.offload_weights, self._proposer and self._proposer.weights)
         if self.worker_group:
             self.worker_group.collective_rpc(OffloadWeights(), offload)
@@ -126,6 +128,7 @@ class EngineSetup:
         if self._speculation:
             with device.reporting_oom(SMALLER_MODEL_HINT):
                 self._proposer = load_proposer(self._speculation, settings, self.model)
+            self.loaded_model.draft_model = self._proposer.captured_model
             self._draft_block_bytes = total_bytes(self._proposer.allocate(1, real_block_size(settings)))
         if self.worker_group and self.loaded_model.mesh:
             self.worker_group.join(self.loaded_model.mesh)
@@ -153,9 +156,7 @@ class EngineSetup:
                 f"Without chunked prefill a prompt must fit one step: any above {token_budget} tokens is rejected."
             )
         if self.loaded_model.has_graphs and token_budget >= COMPILED_FROM_TOKENS:
-            warning = try_compiling(model, min(token_budget, _COMPILE_TRIAL_TOKENS))
-            if warning:
-                self.warnings.append(warning)
+            try_compiling(model, min(token_budget, _COMPILE_TRIAL_TOKENS))
 
     def _blocks_that_fit(self, budget: int, seqs: int) -> int:
         """Returns the KV blocks that every rank has room for, beside a step of that many tokens and requests."""
