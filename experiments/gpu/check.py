@@ -25,8 +25,9 @@ from experiments.gpu.parts import CORRECTNESS, TIMED
 LIMIT_S = 570
 # The timed parts get at least the rest.
 CORRECTNESS_LIMIT_S = 180
-# Of the project's packages, those that it cannot do without and that a CUDA torch does not bring.
-_PACKAGES = ("torch", "triton", "transformers", "numba", "pydantic", "msgspec", "simpy", "pandas", "pyarrow", "scipy")
+# What it cannot do without. With one GPU it starts no server, and so needs none of the server's packages.
+_PACKAGES = ("torch", "triton", "transformers", "numba", "pandas", "pyarrow", "scipy")
+_PACKAGES += ("pydantic", "msgspec", "simpy", "chardet")
 # Each process has a CUDA context and a few GB of tensors.
 _MAX_PROCESSES = 14
 
