@@ -1,6 +1,7 @@
 """The engine: the shared scheduler plans steps, and the runner computes them."""
 
 import gc
+import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from testbed.config.pools import Role, check_layout
 from testbed.config.settings import Settings
 from testbed.cost.learned_steps import LearnedSteps
 from testbed.cost.work import Work
+from testbed.kernels.choosing import choices_made, forget_choices
 from testbed.policy.context import PolicyContext
 from testbed.policy.core.output import ModelRunnerOutput, SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
@@ -61,6 +63,7 @@ class Engine:
         self._tracer = Tracer(settings.torch_profile)
         check_layout(settings)
         has_connector = role != "combined" or settings.kv_tier != "none" or settings.migration != "none"
+        forget_choices()
         self._setup = setup = EngineSetup(settings, self.policy_specs.chunk_by_default, has_connector, ignores_eos)
         self.model = setup.model
         self.folder = setup.folder
@@ -76,9 +79,21 @@ class Engine:
         # On a GPU a copy also waits for the steps in flight, so the host cannot tell its own time.
         self._times_kv_copies = copies_kv and not self.runner.runs_ahead
         self.warnings = setup.warnings + self._tracer.warnings
+        self._report_choices(prints=replica == 0)
         self._output_processor = OutputProcessor(self.model.config.vocab_size, self.model.config.eos_token_ids)
         self.step_times = LearnedSteps()
         self.reset()
+
+    def _report_choices(self, prints: bool) -> None:
+        """Notes which kernels and graphs the trials at start-up picked, and warns of those that failed."""
+        choices = choices_made()
+        if not choices:
+            return
+        self.hardware["kernels"] = [choice.describe() for choice in choices]
+        for choice in choices:
+            self.warnings += choice.notices()
+            if prints:
+                print(f"For {choice.describe()}", file=sys.stderr, flush=True)
 
     def describe(self) -> dict[str, Any]:
         """Returns what a stored run records about the engine."""

@@ -334,3 +334,10 @@ def test_trtllm_scheduling_is_modelled_or_named(read):
 def test_workers_that_only_the_router_names_are_warned_of(read):
     values = read(f"vllm serve {MODEL} &\nvllm-router --worker-urls http://a:8000 http://b:8000 http://c:8000")
     assert any("names 3 workers, and the file starts 1" in warning for warning in values["deployment_warnings"])
+
+
+def test_a_deployments_attention_back_end_is_vllms_and_not_the_real_engines(read):
+    values = read(f"vllm serve {MODEL} --attention-backend FLASHINFER", gpu="h100")
+    assert values["extra_args"] == ["--attention-backend", "FLASHINFER"]
+    assert "attention_backend" not in values
+    assert "--attention-backend" in values["deployment_warnings"][0]

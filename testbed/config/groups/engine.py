@@ -22,6 +22,20 @@ from testbed.config.fields import (
 )
 
 _WITH_ADAPTERS = (*STUDIES, "llm", "serve")
+AttentionBackendName = Literal[
+    "auto", "triton", "triton_tma", "torch_flash", "cudnn", "flash_attn", "flashinfer", "cpu", "reference"
+]
+_VLLM_BACKEND_NAMES = {"triton_attn": "triton", "cpu_attn": "cpu"}
+
+
+def _attention_backend(value: Any) -> Any:
+    """Returns our name for a back end, or None for auto. As in vLLM, case does not matter."""
+    if not isinstance(value, str):
+        return value
+    name = value.lower()
+    if name == "auto":
+        return None
+    return _VLLM_BACKEND_NAMES.get(name, name)
 
 
 def _known_release(value: Any, info: ValidationInfo) -> str:
@@ -139,9 +153,10 @@ class EngineSettings(Group):
         "Load only the decoder of a multimodal model, which leaves more memory for the KV cache and takes no images.",
         Flag("Engine", (*PRICED, "serve"), serve_mode="simulated", importable=True),
     )
-    attention_backend: Literal["triton", "cpu", "reference"] | None = setting(
+    attention_backend: Annotated[AttentionBackendName | None, BeforeValidator(_attention_backend)] = setting(
         None,
-        "Which kernels to use. Default: the fastest for the device.",
+        "Which kernels to use. On a GPU the default, auto, measures which are fastest for prefill and for decode. "
+        "vLLM's spellings work too.",
         Flag("Engine", (*MEASURED, "serve"), serve_mode="real"),
     )
     num_threads: Count | None = setting(
