@@ -32,7 +32,7 @@ def small_libraries(monkeypatch):
     monkeypatch.setattr(cudnn, "_TILE_KEYS", (32, 16, 4))
     monkeypatch.setattr(cudnn, "_MERGE_KEYS", 0)
     monkeypatch.setattr(cudnn, "_MAX_WASTE", 100)
-    monkeypatch.setattr(gathering, "_MAX_GATHERED_KEYS", 100)
+    monkeypatch.setattr(gathering, "MAX_GATHERED_KEYS", 100)
     monkeypatch.setattr(flashinfer, "_WORKSPACE_BYTES", 16)
     monkeypatch.setattr(selection, "_MIN_PROMPT_TOKENS", 8)
     monkeypatch.setattr(selection, "_CHECKED_PREFILLS", (MIXED,))
