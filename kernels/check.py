@@ -54,24 +54,31 @@ def product_is_wrong(ops: KernelBackend, like: Tensor, name: str, inputs: int, g
     packed = _copy_to(unpacked._replace(weight=ops.pack(codes)), like.device)
     for rows in _PRODUCT_ROWS:
         x = torch.randn(rows, inputs, generator=generator).to(dtype)
-        if not _is_close(ops.linear(x.to(like.device), packed), reference.linear(x, unpacked), like.dtype):
+        if not is_close(ops.linear(x.to(like.device), packed), reference.linear(x, unpacked), like.dtype):
             return True
     return False
 
 
 @torch.inference_mode()
-def grouped_product_is_wrong(ops: KernelBackend, like: Tensor, inputs: int, outputs: int) -> bool:
-    """Returns whether `grouped_linear` differs from the reference's."""
+def grouped_product_is_wrong(
+    ops: KernelBackend, like: Tensor, inputs: int, outputs: int, name: str | None = None, group: int | None = None
+) -> bool:
+    """Returns whether `grouped_linear` differs from the reference's. With `name`, the weights are of that format."""
     generator = torch.Generator().manual_seed(0)
     dtype = ops.activation_dtype(like.dtype)
     weights = (torch.randn(4, outputs, inputs, generator=generator) * inputs**-0.5).to(like.dtype)
-    packed = Matrix(torch.stack([ops.pack(weight.to(like.device)) for weight in weights]), None, outputs)
+    unpacked = Matrix(weights.float(), None, outputs)
+    if name:
+        codes, scales = zip(*(concatenate([quantize(weight, name, group)]) for weight in weights), strict=True)
+        weights = torch.stack(codes)
+        unpacked = Matrix(weights, None, outputs, torch.stack(scales))
+    packed = _copy_to(unpacked._replace(weight=torch.stack([ops.pack(weight) for weight in weights])), like.device)
     for bounds in _GROUP_BOUNDS:
         x = torch.randn(bounds[-1] + 2, inputs, generator=generator).to(dtype)
         starts = _int32(bounds)
-        expected = reference.grouped_linear(x.float(), Matrix(weights.float(), None, outputs), starts)
+        expected = reference.grouped_linear(x.float(), unpacked, starts)
         actual = ops.grouped_linear(x.to(like.device), packed, starts.to(like.device))
-        if not _is_close(actual, expected, like.dtype):
+        if not is_close(actual, expected, like.dtype):
             return True
     return False
 
@@ -161,7 +168,7 @@ def _matches_reference(ops: KernelBackend, like: Tensor, name: str, arguments: S
     actual = _run_kernel(ops, name, arguments, like.device)
     # The reference runs on the host, where no setting makes its products less exact.
     expected = _run_kernel(reference, name, arguments, torch.device("cpu"))
-    return all(_is_close(*pair, like.dtype) for pair in zip(actual, expected, strict=True))
+    return all(is_close(*pair, like.dtype) for pair in zip(actual, expected, strict=True))
 
 
 def _run_kernel(ops: KernelBackend, name: str, arguments: Sequence[object], device: torch.device) -> list[Tensor]:
@@ -185,9 +192,10 @@ def _copy_to(value: Any, device: torch.device) -> Any:
     return value
 
 
-def _is_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+def is_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Returns whether each row is as near to the expected one as a model of `dtype` should come."""
     tolerance = _FP8_TOLERANCE if actual.dtype in CACHE_FLOATS else _TOLERANCE[dtype]
-    actual = from_cache(actual.cpu())
+    actual = from_cache(actual.to(expected.device))
     expected = from_cache(expected)
     return bool(((actual - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
 

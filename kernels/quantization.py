@@ -1,4 +1,4 @@
-"""Narrow formats for weights and for the KV cache, in plain torch.
+"""Narrow formats for weights, activations and the KV cache, in plain torch.
 
 All are held in integer tensors, whose type tells the format. torch lacks some operations on its FP8 types, and
 Triton has no E4M3 before Ada.
@@ -20,6 +20,10 @@ CACHE_DTYPES = {"fp8": torch.uint8, "fp8_e4m3": torch.uint8, "fp8_e5m2": torch.i
 CACHE_FLOATS = {torch.uint8: torch.float8_e4m3fn, torch.int8: torch.float8_e5m2}
 # Unless a row is one group, the size of its groups is a multiple of this.
 MIN_GROUP = 32
+# The largest value of each 8-bit format.
+MAX_CODES = {torch.int8: 127.0, torch.uint8: torch.finfo(torch.float8_e4m3fn).max}
+# A token's activations are scaled as if they reached at least this, so that a row of zeros divides nothing by zero.
+MIN_ACTIVATION_PEAK = 2.0**-64
 
 # Tried in this order, for the first that divides a row.
 _INT4_GROUPS = (128, 64, MIN_GROUP)
@@ -57,12 +61,23 @@ def quantize(weight: Tensor, name: str, group: int | None = None) -> Quantized:
         scales = _best_int4_scales(groups, weight.dtype)
         return Quantized(pack_int4(_round_to_int4(groups, scales).flatten(1)), scales[..., 0])
 
-    max_code = 127 if name == "int8" else torch.finfo(torch.float8_e4m3fn).max
+    max_code = MAX_CODES[WEIGHT_DTYPES[name]]
     scales = _scales(groups.abs().amax(2, keepdim=True), max_code, weight.dtype)
-    scaled = (groups / scales).clamp_(-max_code, max_code).flatten(1)
-    if name == "int8":
-        return Quantized(scaled.round_().to(torch.int8), scales[..., 0])
-    return Quantized(to_cache(scaled, torch.uint8), scales[..., 0])
+    return Quantized(_round_to_bytes((groups / scales).flatten(1), WEIGHT_DTYPES[name]), scales[..., 0])
+
+
+def quantize_activations(x: Tensor, dtype: torch.dtype) -> Quantized:
+    """Quantises each row by its own largest value, to the 8-bit format that `dtype` holds. Scales are float32."""
+    wide = x.float()
+    peaks = wide.abs().amax(1, keepdim=True).clamp_(min=MIN_ACTIVATION_PEAK)
+    max_codes = torch.full_like(peaks, MAX_CODES[dtype])
+    return Quantized(_round_to_bytes(wide * (max_codes / peaks), dtype), peaks / max_codes)
+
+
+def round_activations(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the values that `quantize_activations` leaves of `x`. A product of these is the reference for W8A8."""
+    codes, scales = quantize_activations(x, dtype)
+    return (_code_values(codes) * scales).to(x.dtype)
 
 
 def pack_int4(values: Tensor) -> Tensor:
@@ -80,14 +95,8 @@ def concatenate(parts: Sequence[Quantized]) -> tuple[Tensor, Tensor]:
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     """Returns the float32 weights of what `concatenate` gave."""
-    if codes.dtype == torch.int32:
-        both = codes.view(torch.uint8)
-        values = torch.stack([both & 15, both >> 4], dim=-1).flatten(1).float() - 8
-    elif codes.dtype == torch.int8:
-        values = codes.float()
-    else:
-        values = from_cache(codes)
-    return (values.unflatten(1, (len(scales), -1)) * scales.T[: len(codes), :, None]).flatten(1)
+    groups = _code_values(codes).unflatten(1, (len(scales), -1))
+    return groups.mul_(scales.T[: len(codes), :, None]).flatten(1)
 
 
 def to_cache(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -101,6 +110,23 @@ def to_cache(values: Tensor, dtype: torch.dtype) -> Tensor:
 def from_cache(stored: Tensor) -> Tensor:
     """Returns what a cache holds, in float32."""
     return stored.view(CACHE_FLOATS.get(stored.dtype, stored.dtype)).float()
+
+
+def _round_to_bytes(scaled: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the nearest codes of the 8-bit format that `dtype` holds."""
+    if dtype == torch.int8:
+        return scaled.clamp(-MAX_CODES[dtype], MAX_CODES[dtype]).round_().to(dtype)
+    return to_cache(scaled, dtype)
+
+
+def _code_values(codes: Tensor) -> Tensor:
+    """Returns the float32 value of each code, before its scale."""
+    if codes.dtype == torch.int32:
+        both = codes.view(torch.uint8)
+        return torch.stack([both & 15, both >> 4], dim=-1).flatten(1).float().sub_(8)
+    if codes.dtype == torch.int8:
+        return codes.float()
+    return from_cache(codes)
 
 
 def _default_group(name: str, inputs: int) -> int:

@@ -24,6 +24,8 @@ FORMATS = {
     BASELINE: {},
     "int8": {"quantization": "int8"},
     "fp8": {"quantization": "fp8"},
+    "int8_w8a8": {"quantization": "int8", "quantize_activations": True},
+    "fp8_w8a8": {"quantization": "fp8", "quantize_activations": True},
     "w4a16": {"quantization": "w4a16"},
     "kv_fp8_e4m3": {"kv_cache_dtype": "fp8_e4m3"},
     "kv_fp8_e5m2": {"kv_cache_dtype": "fp8_e5m2"},

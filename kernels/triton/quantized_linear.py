@@ -1,7 +1,6 @@
 """Products with quantised weights, which are widened in registers on their way to the tensor cores."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from testbed.kernels import reference
 from testbed.kernels.interface import Matrix
 from testbed.kernels.triton.fp8 import widen
 from testbed.kernels.triton.launch import launch
+from testbed.kernels.triton.quantized_tiles import Tiling
 
 # Programs that run together take this many tiles of rows, so that both operands stay in the L2 cache.
 _TILES_TOGETHER = tl.constexpr(8)
@@ -76,25 +76,18 @@ def quantized_linear_kernel(
     tl.store(output + rows.to(tl.int64) * num_outputs + outputs, sums.to(output.dtype.element_ty), is_row & is_output)
 
 
-class _Tiling(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int
-    num_warps: int
-
-
-def _choose_tiling(rows: int, value_bytes: int) -> _Tiling:
+def _choose_tiling(rows: int, value_bytes: int) -> Tiling:
     """Returns the size of a tile.
 
     Few rows wait for memory, so their tiles are deep, and narrow enough to give every multiprocessor one.
     """
     if value_bytes > 2:
-        return _Tiling(rows=16, outputs=32, inputs=32, num_warps=4)
+        return Tiling(rows=16, outputs=32, inputs=32, num_warps=4)
     if rows <= 16:
-        return _Tiling(rows=16, outputs=32, inputs=256, num_warps=4)
+        return Tiling(rows=16, outputs=32, inputs=256, num_warps=4)
     if rows <= 128:
-        return _Tiling(rows=32, outputs=64, inputs=128, num_warps=4)
-    return _Tiling(rows=128, outputs=128, inputs=64, num_warps=8)
+        return Tiling(rows=32, outputs=64, inputs=128, num_warps=4)
+    return Tiling(rows=128, outputs=128, inputs=64, num_warps=8)
 
 
 def linear(x: Tensor, matrix: Matrix) -> Tensor:
@@ -133,7 +126,7 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
         TILE_OUTPUTS=tiling.outputs,
         TILE_INPUTS=tile_inputs,
         num_warps=tiling.num_warps,
-        num_stages=3,
+        num_stages=tiling.num_stages,
     )
     return output
 

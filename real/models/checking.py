@@ -1,22 +1,16 @@
 """A short check, at start-up on a GPU, that the kernels agree with the reference at this model's sizes."""
 
-from typing import NamedTuple
-
 import torch
 
 from testbed.errors import InputError
 from testbed.kernels.check import grouped_product_is_wrong, product_is_wrong, wrong_dense_kernels
+from testbed.kernels.products import ChosenProducts
 from testbed.real.models.decoder import Model
+from testbed.real.models.products import quantized_matrices
 
 _HINT = "Pass --attention-backend reference to do without them."
-
-
-class _QuantizedShape(NamedTuple):
-    """What decides which kernel multiplies by a quantised matrix."""
-
-    inputs: int
-    group_size: int
-    has_bias: bool
+# They end within a tile.
+_EXPERT_OUTPUTS = 208
 
 
 def check_kernels(model: Model, block_size: int, device_name: str) -> None:
@@ -37,26 +31,22 @@ def check_kernels(model: Model, block_size: int, device_name: str) -> None:
 
 
 def _wrong_products(model: Model, like: torch.Tensor) -> list[str]:
-    """Checks the products of experts or of quantised weights, and returns the names of those that differ."""
+    """Checks the products of experts and of quantised weights, and returns the names of those that differ."""
     config = model.config
-    if config.experts:
-        if grouped_product_is_wrong(model.ops, like, config.hidden_size, config.intermediate_size):
+    name = model.quantization
+    # Those that were chosen in their place have had their own trials.
+    ops = model.ops.plain if isinstance(model.ops, ChosenProducts) else model.ops
+    if not name:
+        if config.experts and grouped_product_is_wrong(ops, like, config.hidden_size, config.intermediate_size):
             return ["the experts' products"]
-    elif model.quantization:
-        for inputs, group_size, has_bias in _quantized_shapes(model):
-            if product_is_wrong(model.ops, like, model.quantization, inputs, group_size, has_bias):
-                return [f"the products with {model.quantization} weights"]
+        return []
+    # The number of outputs does not decide which kernel runs.
+    for kind in {kind._replace(outputs=0) for kind in quantized_matrices(config, model.weights)}:
+        group_size = kind.inputs // kind.groups
+        if kind.experts:
+            is_wrong = grouped_product_is_wrong(ops, like, kind.inputs, _EXPERT_OUTPUTS, name, group_size)
+        else:
+            is_wrong = product_is_wrong(ops, like, name, kind.inputs, group_size, kind.has_bias)
+        if is_wrong:
+            return [f"the products with {name} weights"]
     return []
-
-
-def _quantized_shapes(model: Model) -> set[_QuantizedShape]:
-    config = model.config
-    layer = model.layers[0]
-    matrices = [(layer.gate_up, config.hidden_size), (layer.down, config.intermediate_size)]
-    for attention, layers in config.attention_groups.items():
-        matrices += [(model.matrix(layers[0], name), fused.inputs) for name, fused in attention.matrices().items()]
-    shapes = set()
-    for matrix, inputs in matrices:
-        if matrix.scales is not None:
-            shapes.add(_QuantizedShape(inputs, inputs // len(matrix.scales), matrix.bias is not None))
-    return shapes

@@ -19,6 +19,7 @@ from testbed.models.catalog import QUANTIZATION_FILES, fetch_optional_file, find
 from testbed.real.models.checkpoint import Checkpoint
 from testbed.real.models.config import CheckpointError, ModelConfig, parse_config, read_config, read_generation_config
 from testbed.real.models.decoder import Model
+from testbed.real.models.products import choose_products
 from testbed.real.models.quantizing import (
     check_format_name,
     checkpoint_source,
@@ -140,7 +141,7 @@ def load_weights(
         if quantized is None and (quant_config := choose_quantization(settings, config)):
             quantized = quantizing_source(source, quant_config, dtype, device)
         weights = arrange(config, source, ops, dtype, device, quantized, quantizes_embeddings(settings, config))
-    return weights, ops
+    return weights, choose_products(settings, config, weights, ops)
 
 
 def _dtype(name: str, stored: torch.dtype) -> torch.dtype:

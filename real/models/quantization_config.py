@@ -33,6 +33,8 @@ class QuantizationConfig:
     # Whether the codes are stored in int32.
     packed: bool = False
     quantizes_activations: bool = False
+    # Whether it does so as the engine can: inputs only, in the weights' format, by each token's largest value.
+    has_dynamic_activations: bool = False
     quantizes_kv: bool = False
 
 
@@ -99,5 +101,13 @@ def _parse_group(group: dict[str, Any], config: dict[str, Any]) -> QuantizationC
         per_tensor=strategy == "tensor",
         packed=layout == _PACKED,
         quantizes_activations=bool(group.get("input_activations") or group.get("output_activations")),
+        has_dynamic_activations=bits == 8 and strategy != "group" and _is_dynamic_by_token(group, kind),
         quantizes_kv=bool(config.get("kv_cache_scheme")),
     )
+
+
+def _is_dynamic_by_token(group: dict[str, Any], kind: str) -> bool:
+    """Returns whether a group quantises only its inputs, to 8 bits of this kind, symmetrically and token by token."""
+    inputs = {"type": "int", "num_bits": 8, "symmetric": True} | (group.get("input_activations") or {})
+    wanted = {"type": kind, "num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
+    return wanted.items() <= inputs.items() and not group.get("output_activations")

@@ -28,17 +28,19 @@ def choose_quantization(settings: Settings, config: ModelConfig) -> Quantization
     name = settings.quantization
     stored = config.quant_config
     if stored or name not in (None, "none"):
-        if config.experts:
-            raise CheckpointError("the real engine does not run experts with quantised weights. Use 16 or 32 bits.")
         require_feature(config.attention, Feature.QUANTIZED_WEIGHTS)
     if not stored:
-        return QuantizationConfig(name) if name and name != "none" else None
+        named = QuantizationConfig(name) if name and name != "none" else None
+        _check_activations_flag(settings, named)
+        return named
     if name not in (None, stored.name):
         raise CheckpointError(f"its weights are {stored.name} already, so --quantization {name} cannot apply.")
-    if stored.quantizes_activations and not name:
+    _check_activations_flag(settings, stored)
+    is_overridden = name or settings.quantize_activations is not None
+    if stored.quantizes_activations and not (stored.has_dynamic_activations or is_overridden):
         raise CheckpointError(
-            "it calls for activation quantisation, which the real engine lacks. "
-            f"Pass --quantization {stored.name} to run its weights with activations as they are."
+            "it calls for activation quantisation other than to 8 bits by each token's largest value, which is all "
+            f"that the real engine has. Pass --quantization {stored.name} to take only its weights."
         )
     if stored.quantizes_kv and "kv_cache_dtype" not in settings.model_fields_set:
         raise CheckpointError(
@@ -46,6 +48,27 @@ def choose_quantization(settings: Settings, config: ModelConfig) -> Quantization
             "Pass --kv-cache-dtype fp8 to do without the scales, or bfloat16 or float16 for a 16-bit cache."
         )
     return stored
+
+
+def _check_activations_flag(settings: Settings, weights: QuantizationConfig | None) -> None:
+    if settings.quantize_activations and (not weights or weights.name == "w4a16" or weights.group_size):
+        raise CheckpointError(
+            "--quantize-activations needs int8 or fp8 weights with one scale for each output. "
+            "Leave it out, or add --quantization fp8 to a plain model."
+        )
+
+
+def activation_rule(settings: Settings, config: ModelConfig) -> bool | None:
+    """Says whether all products quantise their activations or none does, or returns None to leave it to trials.
+
+    It follows the simulator: a checkpoint of weights alone keeps its activations.
+    """
+    if settings.quantize_activations is not None:
+        return settings.quantize_activations
+    stored = config.quant_config
+    if stored and not (stored.quantizes_activations and settings.quantization):
+        return stored.quantizes_activations
+    return None
 
 
 def quantizes_embeddings(settings: Settings, config: ModelConfig) -> bool:

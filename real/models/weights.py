@@ -101,7 +101,10 @@ class _WeightReader:
         attention = tuple(impl.load(replace(self, layer_indices=indices)) for impl, indices in groups)
         router = routing = None
         if experts := config.experts:
-            router = self.linear(experts.module, hidden_size, {"gate": experts.count}, has_bias=False)
+            # As in vLLM the router is never quantised, since a small error there sends a token to another expert.
+            router = replace(self, quantized=None).linear(
+                experts.module, hidden_size, {"gate": experts.count}, has_bias=False
+            )
             routing = Routing(experts.per_token, experts.normalizes, experts.local.start)
         layers = Layers(
             attention_norm=self.tensor("input_layernorm.weight", hidden_size),
@@ -161,14 +164,14 @@ class _WeightReader:
         """Returns the experts' projections as one matrix for each layer and each local expert."""
 
         def read_weights(layer: str) -> list[Tensor]:
-            weights = []
+            by_expert = []
             for expert in experts.local:
                 prefix = f"{layer}.{experts.module}.experts.{expert}"
-                weights += self._fuse(_prefixed(prefix, outputs), inputs, quantize=False)
-            return [torch.stack(weights)]
+                by_expert.append(self._fuse(_prefixed(prefix, outputs), inputs, quantize=True))
+            return [torch.stack(tensors) for tensors in zip(*by_expert, strict=True)]
 
-        (weight,) = self._stack_layers(read_weights)
-        return Matrix(weight, None, sum(outputs.values()))
+        weight, *scales = self._stack_layers(read_weights)
+        return Matrix(weight, None, sum(outputs.values()), *scales)
 
     def _fuse(self, outputs: dict[str, int], inputs: int, quantize: bool) -> list[Tensor]:
         """Returns the named projections as one packed weight, followed by its scales if it has any."""

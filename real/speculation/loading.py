@@ -27,7 +27,8 @@ def load_proposer(speculation: Speculation, settings: Settings, target: Model) -
         if speculation.method == "eagle":
             return Eagle(target, HeadCheckpoint(name, target, head_seed))
         dtype = str(target.dtype).removeprefix("torch.")
-        draft, _ = load_model(settings.replace(model=name, dtype=dtype, quantization=None), target.device)
+        own_settings = settings.replace(model=name, dtype=dtype, quantization=None, quantize_activations=None)
+        draft, _ = load_model(own_settings, target.device)
         require_feature(draft.config.attention, Feature.DRAFTING)
     except InputError as error:
         cause = str(error).removeprefix(f"--model {name}: ")

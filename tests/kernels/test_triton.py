@@ -1,5 +1,6 @@
 """The Triton kernels: their values on a GPU, or else under the interpreter, and their builds for GPUs."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -15,11 +16,17 @@ from tests.kernels.cases import (
     grouped_product_differs,
     process_with,
 )
+from tests.kernels.product_cases import check_candidates, check_expert_products, check_quantizer
 from tests.kernels.quantized_cases import check_fp8_cache, check_quantized_products
 
 pytest.importorskip("triton")
 
-from tests.kernels.triton_builds import build_grouped_launches, build_launches, build_quantized_launches
+from tests.kernels.triton_builds import (
+    build_candidates,
+    build_grouped_launches,
+    build_launches,
+    build_quantized_launches,
+)
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -122,6 +129,54 @@ def test_the_experts_launches_compile_without_spills_and_within_shared_memory(co
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_grouped_products_match_the_reference(runner, dtype):
     assert not runner.submit(grouped_product_differs, "triton", dtype, DEVICE).result()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=["int8", "fp8"])
+def test_activations_are_quantised_to_the_references_bits(runner, dtype):
+    runner.submit(check_quantizer, dtype, DEVICE).result()
+
+
+@pytest.mark.parametrize(
+    ("name", "outputs", "inputs", "group", "range_index", "rows", "count"),
+    [
+        ("w4a16", 7, 4224, 128, 0, 1, 3),
+        ("w4a16", 70, 512, 32, 1, 4, 1),
+        ("w4a16", 33, 96, None, 4, 3, 1),
+        ("int8", 48, 1024, None, 1, 3, 3),
+        ("int8", 40, 72, None, 3, 4, 2),
+        ("fp8", 16, 1024, None, 2, 2, 3),
+        ("fp8", 16, 144, None, 4, 5, 2),
+        ("fp8", 16, 128, 64, 1, 2, 1),
+    ],
+)
+def test_candidate_products_match_exact_ones(runner, name, outputs, inputs, group, range_index, rows, count):
+    checked = runner.submit(check_candidates, name, outputs, inputs, group, range_index, rows, DEVICE).result()
+    assert len(checked) == count or HAS_GPU
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "group", "bounds"),
+    [("int8", 136, None, [1, 2, 2, 20]), ("fp8", 64, None, [0, 3, 5]), ("w4a16", 192, 64, [3, 70, 72])],
+)
+def test_quantised_experts_match_exact_products(runner, name, inputs, group, bounds):
+    runner.submit(check_expert_products, name, inputs, group, bounds, DEVICE).result()
+
+
+@pytest.mark.parametrize(
+    ("capability", "product", "instruction"),
+    [
+        (90, ("fp8", 0, 4, "W8A8 in Triton"), r"wgmma.mma_async\S*e4m3.e4m3"),
+        (80, ("int8", 2, 0, "W8A8 in Triton"), r"mma.sync\S*s8.s8"),
+        (100, ("w4a16", 0, 0, "vector by 4 outputs"), r"fma.rn.f32"),
+    ],
+)
+def test_a_candidate_compiles_once_for_its_range_of_rows(compiler, capability, product, instruction):
+    builds = compiler.submit(build_candidates, [product], capability).result()
+    assert_fit(builds, capability)
+    assert len({build.ptx for build in builds}) == len(builds) // 2
+    assert re.search(instruction, builds[-1].ptx)
+    # The vector product's codes are subnormals, which this would flush to zero.
+    assert not re.search(r"(fma|mul)\S*\.ftz", builds[-1].ptx)
 
 
 def assert_fit(builds, capability):

@@ -14,6 +14,9 @@ from triton.backends.compiler import GPUTarget
 
 from testbed.kernels import triton as backend
 from testbed.kernels.interface import Matrix
+from testbed.kernels.products import MatrixKind
+from testbed.kernels.quantization import WEIGHT_DTYPES
+from testbed.kernels.triton.product_candidates import candidates
 from tests.kernels.cases import dense, make_inputs, store
 from tests.kernels.quantized_cases import quantized_matrix
 
@@ -78,4 +81,23 @@ def build_grouped_launches(capability):
         for rows in (8, 4096):
             matrices = Matrix(torch.empty(1, dtype=torch.bfloat16).expand(128, 1536, 2048), None, 1536)
             backend.grouped_linear(torch.empty(rows, 2048, dtype=torch.bfloat16), matrices, torch.zeros(129).int())
+    return builds
+
+
+def build_candidates(products, capability):
+    """In bfloat16. Each product is a format, a number of experts, a range of rows and a candidate's name.
+
+    Each is launched at both ends of its range.
+    """
+    size = 4096
+    with only_compiling(capability) as builds:
+        for name, experts, range_index, candidate in products:
+            stack = (experts,) if experts else ()
+            is_int4 = name == "w4a16"
+            codes = torch.empty(*stack, size, size // 8 if is_int4 else size, dtype=WEIGHT_DTYPES[name])
+            matrix = Matrix(codes, None, size, torch.empty(*stack, 32 if is_int4 else 1, size, dtype=torch.bfloat16))
+            rows, offered = list(candidates(MatrixKind.of(matrix, size), divmod(capability, 10)).items())[range_index]
+            starts = [torch.zeros(experts + 1).int()] if experts else []
+            for count in (rows.first, rows.last or rows.typical):
+                offered[candidate].run(torch.empty(count, size, dtype=torch.bfloat16), matrix, *starts)
     return builds

@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ pytest.importorskip("compressed_tensors", reason="it is in the dev extra")
 
 from compressed_tensors import quantization as theirs
 from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 
 UP = "model.layers.1.mlp.up_proj"
@@ -79,7 +81,7 @@ def edit_scheme(folder, weights=(), **changes):
 
 
 @pytest.mark.parametrize(
-    ("name", "ours", "needs_flag"),
+    ("name", "ours", "has_activations"),
     [
         ("W8A16", "int8", False),
         ("W4A16", "w4a16", False),
@@ -92,18 +94,42 @@ def edit_scheme(folder, weights=(), **changes):
         ("FP8_DYNAMIC", "fp8", True),
     ],
 )
-def test_weights_are_those_that_the_package_reads(written, name, ours, needs_flag):
+def test_weights_are_those_that_the_package_reads(written, name, ours, has_activations):
     folder, weights = written(name)
-    if needs_flag:
-        with pytest.raises(InputError, match=f"activation quantisation.* Pass --quantization {ours} "):
-            load(folder)
-    model = load(folder, quantization=ours if needs_flag else None)
+    model = load(folder, quantization=ours if has_activations else None)
     assert model.describe()["quantization"] == ours
     parts = {"qkv": "self_attn q k v", "out": "self_attn o", "gate_up": "mlp gate up", "down": "mlp down"}
     for index in range(len(model.layers)):
         for field, (module, *names) in ((field, words.split()) for field, words in parts.items()):
             expected = torch.cat([weights[f"model.layers.{index}.{module}.{name}_proj.weight"] for name in names])
             assert torch.equal(model.ops.linear(torch.eye(expected.shape[1]), model.matrix(index, field)), expected.T)
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("FP8_DYNAMIC", 1e-5), ("W8A8", 0.02)])
+def test_activations_are_quantised_as_the_checkpoint_says(written, name, tolerance):
+    """The package takes INT8 to 127.5, and vLLM's kernels and ours to 127."""
+    folder, weights = written(name)
+    x = torch.randn(5, 256, generator=torch.Generator().manual_seed(0)) * torch.logspace(-2, 2, 5)[:, None]
+    scheme = theirs.preset_name_to_scheme(name, ["Linear"]).input_activations
+    rounded = forward_quantize(SimpleNamespace(quantization_status=None), x[None], "input", scheme)[0]
+    weight = weights["model.layers.0.mlp.down_proj.weight"]
+
+    def error(model, inputs):
+        expected = inputs @ weight.T
+        return ((model.ops.linear(x, model.layers[0].down) - expected).norm(dim=1) / expected.norm(dim=1)).max()
+
+    assert error(load(folder), rounded) < tolerance
+    assert error(load(folder), x) > 1e-3
+    assert error(load(folder, quantize_activations=False), x) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["W8A16", "int4-channel"])
+def test_activations_cannot_be_quantised_for_groups_or_4_bits(copy, name):
+    folder = copy(name)
+    if name == "W8A16":
+        edit_scheme(folder, {"strategy": "group", "group_size": 64})
+    with pytest.raises(InputError, match="--quantize-activations needs int8 or fp8 weights with one scale"):
+        load(folder, quantize_activations=True)
 
 
 def test_random_weights_take_the_configs_format(copy):
@@ -128,10 +154,10 @@ def test_scales_for_the_cache_are_dropped_only_on_request(copy):
         load(folder, kv_cache_dtype="float16")
 
 
-def test_activation_quantisation_is_refused_before_the_weights_are_fetched(hub, copy):  # noqa: F811
-    copy("W8A8")
-    with pytest.raises(InputError, match=r"^--model org/W8A8: .*activation quantisation"):
-        LLM("org/W8A8")
+def test_static_activation_scales_are_refused_before_the_weights_are_fetched(hub, copy):  # noqa: F811
+    copy("FP8")
+    with pytest.raises(InputError, match=r"^--model org/FP8: .*activation quantisation.* Pass --quantization fp8 "):
+        LLM("org/FP8")
     assert [path.name for path in hub.iterdir()] == ["config.json"]
 
 

@@ -1,7 +1,12 @@
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from testbed import LLM, InputError
+from testbed.kernels.quantization import concatenate, dequantize, quantize
+from testbed.real.models.checking import check_kernels
 from tests.kernels.cases import grouped_product_differs
 from tests.real.oracle import greedy_tokens
 from tests.real.test_gpu_path import Watch, add_all, as_on_a_gpu, on_meta  # noqa: F401
@@ -27,10 +32,39 @@ def test_on_a_gpu_the_routing_stays_on_the_device(tmp_path, on_meta):  # noqa: F
     assert watch.violations == []
 
 
+def test_dense_layers_among_experts_are_refused(tmp_path):
+    with pytest.raises(InputError, match="dense layers among"):
+        LLM(make_tiny_llama(tmp_path, **EXPERTS["qwen3"], mlp_only_layers=[0]))
+
+
+def rounded_copy(folder, name, split=()):
+    """The model with its layers' weights as that format leaves them, but for the router's.
+
+    Two ranks each quantise their half of the inputs of the projections in `split`.
+    """
+    weights = load_file(folder / "model.safetensors")
+    for key, weight in weights.items():
+        if "_proj" in key or ".experts." in key:
+            parts = weight.chunk(2 if key.split(".")[-2] in split else 1, dim=1)
+            weights[key] = torch.cat([dequantize(*concatenate([quantize(part, name)])) for part in parts], dim=1)
+    copy = shutil.copytree(folder, folder.with_name("rounded"))
+    save_file(weights, copy / "model.safetensors", metadata={"format": "pt"})
+    return copy
+
+
 @pytest.mark.parametrize(
-    ("config", "settings", "words"),
-    [({"mlp_only_layers": [0]}, {}, "dense layers among"), ({}, {"quantization": "int8"}, "quantised")],
+    ("family", "name", "settings", "split"),
+    [
+        ("mixtral", "fp8", {"attention_backend": "reference"}, ()),
+        ("qwen3", "w4a16", {"attention_backend": "cpu"}, ()),
+        ("mixtral", "int8", {"attention_backend": "reference", "tp": 2}, ("o_proj", "w2")),
+        ("qwen3", "w4a16", {"attention_backend": "reference", "tp": 2, "enable_expert_parallel": True}, ("o_proj",)),
+    ],
+    ids=["reference", "cpu", "sliced", "expert-parallel"],
 )
-def test_what_it_cannot_run_is_refused(tmp_path, config, settings, words):
-    with pytest.raises(InputError, match=words):
-        LLM(make_tiny_llama(tmp_path, **EXPERTS["qwen3"] | config), **settings)
+def test_quantised_experts_give_transformers_tokens_on_the_rounded_weights(tmp_path, family, name, settings, split):
+    folder = make_tiny_llama(tmp_path / "plain", **EXPERTS[family])
+    llm = LLM(folder, quantization=name, num_blocks=64, **settings)
+    assert generated(llm, PROMPTS[3:], 8) == greedy_tokens(rounded_copy(folder, name, split), PROMPTS[3:], 8)
+    check_kernels(llm._engine.model, 16, "CPU")
+    llm.close()

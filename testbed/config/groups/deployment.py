@@ -224,6 +224,11 @@ class DeploymentSettings(Group):
         "Format of the weights; the real engine has int8, fp8 and w4a16. Default: the checkpoint's.",
         Flag("Deployment", ENGINES, ("-q",), is_format=True, importable=True, fixed_by_device_profile=True),
     )
+    quantize_activations: bool | None = setting(
+        None,
+        "Whether products with int8 or fp8 weights take 8-bit activations. Default: where a GPU is faster so.",
+        Flag("Deployment", (*MEASURED, "serve"), serve_mode="real"),
+    )
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"] = setting(
         "auto",
         "Format of the KV cache; auto is FP8 if the checkpoint declares that, and otherwise --dtype.",

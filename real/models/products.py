@@ -1,0 +1,151 @@
+"""Chooses at start-up how to multiply by each kind of quantised matrix, for each range of rows."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from math import ceil
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from testbed.config.settings import Settings
+from testbed.kernels import reference
+from testbed.kernels.check import is_close
+from testbed.kernels.choosing import choose
+from testbed.kernels.interface import KernelBackend, Matrix
+from testbed.kernels.products import ChosenProducts, MatrixKind, Product, RowRange, own_product
+from testbed.kernels.timing import Work
+from testbed.real.models.config import ModelConfig
+from testbed.real.models.quantizing import activation_rule
+from testbed.real.models.weights import Weights
+
+# Gives a kind of matrix's ranges of rows, in order, and for each the products that may replace the back end's own.
+Offer = Callable[[MatrixKind], Mapping[RowRange, Mapping[str, Product]]]
+
+_ALL_ROWS = RowRange(first=1, typical=1, last=None)
+# A trial goes through layers until it has read this much, so that it finds no weights in the L2 cache.
+_TRIAL_BYTES = 256 * 2**20
+
+
+class QuantizedMatrices(NamedTuple):
+    """A model's matrices of one kind."""
+
+    # As the first layer that has one calls it, such as "qkv".
+    name: str
+    by_layer: list[Matrix]
+
+
+def quantized_matrices(config: ModelConfig, weights: Weights) -> dict[MatrixKind, QuantizedMatrices]:
+    """Returns the layers' quantised matrices, by kind."""
+    stacks = []
+    for attention, own in zip(config.attention_groups, weights.attention, strict=True):
+        stacks += [(name, getattr(own, name), fused.inputs) for name, fused in attention.matrices().items()]
+    stacks.append(("gate_up", weights.layers.gate_up, config.hidden_size))
+    stacks.append(("down", weights.layers.down, config.intermediate_size))
+    found: dict[MatrixKind, QuantizedMatrices] = {}
+    for name, stack, inputs in stacks:
+        if stack.scales is not None:
+            by_layer = [stack.of_layer(layer) for layer in range(len(stack.weight))]
+            found.setdefault(MatrixKind.of(by_layer[0], inputs), QuantizedMatrices(name, by_layer))
+    return found
+
+
+def choose_products(
+    settings: Settings, config: ModelConfig, weights: Weights, ops: KernelBackend, offer: Offer | None = None
+) -> KernelBackend:
+    """Returns `ops` with the products that trials chose for these weights. By default `offer` is the device's.
+
+    A trial also decides whether activations are quantised, unless the settings or the checkpoint do.
+    """
+    scales = weights.layers.down.scales
+    if scales is None:
+        return ops
+    offer = offer or _offer_for(ops, scales)
+    rule = activation_rule(settings, config)
+    if not (offer or rule):
+        return ops
+
+    chosen: dict[MatrixKind, dict[RowRange, Product]] = defaultdict(dict)
+    for kind, matrices in quantized_matrices(config, weights).items():
+        default = own_product(ops, kind, quantizes_activations=bool(rule))
+        if not offer:
+            chosen[kind][_ALL_ROWS] = default
+            continue
+        for rows, others in offer(kind).items():
+            candidates = {"widening of rounded activations" if rule else "widening": default}
+            candidates |= {name: other for name, other in others.items() if rule in (None, other.quantizes_activations)}
+            trial = _Trial(kind, matrices, rows)
+            chosen[kind][rows] = candidates[trial.pick(candidates, has_graphs=not settings.enforce_eager)]
+    return cast(KernelBackend, ChosenProducts(ops, chosen))
+
+
+def _offer_for(ops: KernelBackend, scales: Tensor) -> Offer | None:
+    # A model in float32 is there to be exact, and has no tensor cores to gain from.
+    if not scales.is_cuda or ops.NAME != "triton" or scales.dtype == torch.float32:
+        return None
+    from testbed.kernels.triton.product_candidates import candidates
+
+    return partial(candidates, capability=torch.cuda.get_device_capability(scales.device))
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Compares and times products on a model's own matrices of one kind."""
+
+    kind: MatrixKind
+    matrices: QuantizedMatrices
+    rows: RowRange
+
+    def pick(self, candidates: Mapping[str, Product], has_graphs: bool) -> str:
+        """Returns the name of the product to use."""
+        kind = self.kind
+        return choose(
+            f"{self.matrices.name} of {kind.outputs:,} by {kind.inputs:,}, {self.rows.describe()}",
+            candidates,
+            is_right=self._is_right,
+            workloads=self._workloads,
+            device=self._scales.device,
+            sizes=(kind, self.rows, self._scales.dtype),
+            # Steps with the most rows run without graphs.
+            in_graph=has_graphs and self.rows.last is not None,
+        )
+
+    @property
+    def _scales(self) -> Tensor:
+        scales = self.matrices.by_layer[0].scales
+        assert scales is not None
+        return scales
+
+    def _is_right(self, product: Product) -> bool:
+        # One more row ends within a tile. This call also compiles all that the range will need.
+        rows = self.rows.typical
+        if rows != self.rows.last:
+            rows += 1
+        x, *starts = self._arguments(rows)
+        matrix = self.matrices.by_layer[0]
+        exact = own_product(reference, self.kind, product.quantizes_activations)
+        return is_close(product.run(x, matrix, *starts), exact.run(x.float(), matrix, *starts), x.dtype)
+
+    def _workloads(self, product: Product) -> list[Work]:
+        x, *starts = self._arguments(self.rows.typical)
+        by_layer = self.matrices.by_layer
+        # With the most rows a product waits for arithmetic, wherever its weights are.
+        layers = 1 if self.rows.last is None else ceil(_TRIAL_BYTES / by_layer[0].weight.nbytes)
+
+        def work() -> None:
+            for matrix in by_layer[:layers]:
+                product.run(x, matrix, *starts)
+
+        return [work]
+
+    def _arguments(self, rows: int) -> list[Tensor]:
+        """Returns random activations and, for experts, where each one's even share of the rows starts."""
+        like = self._scales
+        generator = torch.Generator(like.device).manual_seed(0)
+        x = torch.randn(rows, self.kind.inputs, generator=generator, dtype=like.dtype, device=like.device)
+        experts = self.kind.experts
+        if not experts:
+            return [x]
+        return [x, torch.arange(experts + 1, dtype=torch.int32, device=like.device) * rows // experts]
