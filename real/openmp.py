@@ -8,8 +8,8 @@ import importlib
 import os
 import platform
 
-# About 0.3 ms of x86's `pause`, which outlasts nearly every wait within a step on a quiet machine.
-_SPIN_COUNT = 10_000
+# Over a millisecond of x86's `pause`. On a quiet machine that outlasts the waits within a step and between two.
+_SPIN_COUNT = 50_000
 
 
 def import_torch_with_short_spins() -> None:

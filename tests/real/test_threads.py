@@ -180,7 +180,7 @@ def test_a_thread_beside_a_busy_process_is_seen_to_wait():
             busy.kill()
 
 
-@pytest.mark.parametrize(("of_user", "expected"), [({}, ["10000"]), ({"OMP_WAIT_POLICY": "active"}, [])])
+@pytest.mark.parametrize(("of_user", "expected"), [({}, ["50000"]), ({"OMP_WAIT_POLICY": "active"}, [])])
 def test_torch_is_imported_with_short_spins_unless_the_user_chose(monkeypatch, of_user, expected):
     seen = []
     monkeypatch.setattr(os, "environ", dict(of_user))
