@@ -45,9 +45,9 @@ def _locate_keys(
 
 @helper
 def _score(
-    scratch: Scratch, key_offsets: np.ndarray, key_cache: np.ndarray, value_cache: np.ndarray, num_keys: int
+    scratch: Scratch, key_offsets: np.ndarray, key_cache: np.ndarray, value_cache: np.ndarray, num_keys: int, heads: int
 ) -> None:
-    """Sets the four heads' scores against a tile of keys, as `[heads, TILE_KEYS]`."""
+    """Sets the scores of up to four `heads` against a tile of keys, as `[heads, TILE_KEYS]`."""
     head_dim = key_cache.shape[3]
     scores = scratch.scores
     queries = scratch.queries
@@ -64,7 +64,8 @@ def _score(
             sum0 = pairing.multiply_add(key_part, simd.load(queries, lane), sum0, key_cache)
             sum1 = pairing.multiply_add(key_part, simd.load(queries, head_dim + lane), sum1, key_cache)
             sum2 = pairing.multiply_add(key_part, simd.load(queries, 2 * head_dim + lane), sum2, key_cache)
-            sum3 = pairing.multiply_add(key_part, simd.load(queries, 3 * head_dim + lane), sum3, key_cache)
+            if heads == _HEADS_AT_ONCE:
+                sum3 = pairing.multiply_add(key_part, simd.load(queries, 3 * head_dim + lane), sum3, key_cache)
         simd.store_sums(scores, key, TILE_KEYS, sum0, sum1, sum2, sum3)
 
 
@@ -97,9 +98,9 @@ def _softmax_step(scratch: Scratch, head: int, num_keys: int, cache: np.ndarray)
 
 @helper
 def _add_values(
-    scratch: Scratch, key_offsets: np.ndarray, key_cache: np.ndarray, value_cache: np.ndarray, num_keys: int
+    scratch: Scratch, key_offsets: np.ndarray, key_cache: np.ndarray, value_cache: np.ndarray, num_keys: int, heads: int
 ) -> None:
-    """Adds a tile's weighted values to the four heads' sums."""
+    """Adds a tile's weighted values to the sums of up to four `heads`."""
     head_dim = key_cache.shape[3]
     weights = scratch.scores
     per_lane = pairing.per_lane(key_cache)
@@ -118,7 +119,8 @@ def _add_values(
             sum0 = pairing.multiply_add(value_part, simd.broadcast(weights, i), sum0, key_cache)
             sum1 = pairing.multiply_add(value_part, simd.broadcast(weights, TILE_KEYS + i), sum1, key_cache)
             sum2 = pairing.multiply_add(value_part, simd.broadcast(weights, 2 * TILE_KEYS + i), sum2, key_cache)
-            sum3 = pairing.multiply_add(value_part, simd.broadcast(weights, 3 * TILE_KEYS + i), sum3, key_cache)
+            if heads == _HEADS_AT_ONCE:
+                sum3 = pairing.multiply_add(value_part, simd.broadcast(weights, 3 * TILE_KEYS + i), sum3, key_cache)
         simd.store(scratch.acc, dim, sum0)
         simd.store(scratch.acc, head_dim + dim, sum1)
         simd.store(scratch.acc, 2 * head_dim + dim, sum2)
@@ -146,7 +148,7 @@ def attend_decode(
     group = num_heads // key_cache.shape[1]
     for first_head in range(kv_head * group, (kv_head + 1) * group, _HEADS_AT_ONCE):
         heads_in_use = min(_HEADS_AT_ONCE, (kv_head + 1) * group - first_head)
-        # Spare heads are copies of the last.
+        # Spare heads are copies of the last. The kernels skip only the fourth.
         for head in range(_HEADS_AT_ONCE):
             for dim in range(0, head_dim, LANES):
                 query_part = simd.load(query, (first_head + min(head, heads_in_use - 1)) * head_dim + dim)
@@ -158,10 +160,10 @@ def attend_decode(
         for first_key in range(max(0, position - window + 1), position + 1, TILE_KEYS):
             num_keys = min(TILE_KEYS, position + 1 - first_key)
             _locate_keys(key_offsets, key_cache, table, kv_head, first_key, position + 1)
-            _score(scratch, key_offsets, key_cache, value_cache, num_keys)
+            _score(scratch, key_offsets, key_cache, value_cache, num_keys, heads_in_use)
             for head in range(heads_in_use):
                 _softmax_step(scratch, head, num_keys, key_cache)
-            _add_values(scratch, key_offsets, key_cache, value_cache, num_keys)
+            _add_values(scratch, key_offsets, key_cache, value_cache, num_keys, heads_in_use)
 
         for head in range(heads_in_use):
             inverse_sum = simd.splat(1 / scratch.row_sum[head])

@@ -50,15 +50,20 @@ def pack(weight: Tensor) -> Tensor:
     return weight.unflatten(0, (-1, LANES)).transpose(1, 2).reshape(-1, inputs // 2, 2 * LANES).contiguous()
 
 
-def _by_output(weight: Tensor) -> Tensor:
+def _by_output(weight: Tensor) -> np.ndarray:
     """Returns a view of packed weights as `[panels, LANES, inputs / 2, 2]`."""
+    stored = as_array(weight)
+    panels, pairs, _ = stored.shape
     if weight.dtype == torch.bfloat16:
-        return weight.unflatten(2, (LANES, 2)).transpose(1, 2)
-    return weight.unflatten(2, (2, LANES)).permute(0, 3, 1, 2)
+        return stored.reshape(panels, pairs, LANES, 2).transpose(0, 2, 1, 3)
+    return stored.reshape(panels, pairs, 2, LANES).transpose(0, 3, 1, 2)
 
 
 def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:
-    rows = _by_output(matrix.weight)[token_ids // LANES, token_ids % LANES].flatten(1).float().contiguous()
+    # NumPy gathers from such a view faster than torch.
+    panels, lanes = np.divmod(token_ids.numpy(), LANES)
+    stored = np.ascontiguousarray(_by_output(matrix.weight)[panels, lanes])
+    rows = torch.from_numpy(stored).flatten(1).view(matrix.weight.dtype).float()
     if matrix.scales is None:
         return rows
     return rows.mul_(matrix.scales.T.index_select(0, token_ids))
@@ -133,17 +138,16 @@ def _add_scaled(
     sums: np.ndarray,
     scales: np.ndarray,
     group: int,
-    first_panel: int,
-    panels: int,
+    panels: range,
     rows: int,
     gain: float,
 ) -> None:
     """Scales the `sums` of one group of quantised inputs, and adds them to the `totals` of the groups before it."""
-    for panel in range(panels):
-        scale_index = group * scales.shape[1] + (first_panel + panel) * LANES
-        simd.prefetch(scales, scale_index + panels * LANES)
+    for index, panel in enumerate(panels):
+        scale_index = group * scales.shape[1] + panel * LANES
+        simd.prefetch(scales, scale_index + LANES)
         scale = simd.multiply(simd.load(scales, scale_index), simd.splat(gain))
-        for i in range(panel * rows * LANES, (panel + 1) * rows * LANES, LANES):
+        for i in range(index * rows * LANES, (index + 1) * rows * LANES, LANES):
             earlier = simd.load(totals, i) if group else simd.splat(0.0)
             simd.store(totals, i, simd.multiply_add(simd.load(sums, i), scale, earlier))
 
@@ -161,7 +165,8 @@ def _multiply_panels(
 ) -> None:
     """Multiplies one block of rows by some panels. `x` is as `_transpose_tiles` gave it, and `out` has just its rows.
 
-    A *run* is the panels that a tile takes at once. Tiles and runs are as even in size as they can be.
+    A *run* is the panels that a tile takes at once. They lie far apart, and the next run takes the panel after each,
+    so memory is read in a few long streams. Tiles and runs are as even in size as they can be.
     """
     rows = len(out)
     _, pairs, pair_width = weights.shape
@@ -175,8 +180,7 @@ def _multiply_panels(
     pairs_per_group = pairs // groups
     ahead_step = -(-pair_width // tiles)
     for run in range(runs):
-        run_start = first_panel + run * num_panels // runs
-        run_end = first_panel + (run + 1) * num_panels // runs
+        run_panels = range(first_panel + run, first_panel + num_panels, runs)
         for tile in range(tiles):
             start = tile * rows // tiles
             end = (tile + 1) * rows // tiles
@@ -190,8 +194,9 @@ def _multiply_panels(
                     start * pairs,
                     end - start,
                     weights,
-                    run_start,
-                    run_end - run_start,
+                    first_panel + run,
+                    len(run_panels),
+                    runs,
                     pairs,
                     first_pair,
                     first_pair + pairs_per_group,
@@ -200,9 +205,9 @@ def _multiply_panels(
                 )
                 if len(scales):
                     gain = codes.gain(weights)
-                    _add_scaled(totals, sums, scales, group, run_start, run_end - run_start, end - start, gain)
-            for panel in range(run_start, run_end):
-                _store_tile(out[start:end], totals[(panel - run_start) * rows * LANES :], bias, panel * LANES)
+                    _add_scaled(totals, sums, scales, group, run_panels, end - start, gain)
+            for index, panel in enumerate(run_panels):
+                _store_tile(out[start:end], totals[index * rows * LANES :], bias, panel * LANES)
 
 
 @njit(no_cpython_wrapper=True, error_model="numpy")

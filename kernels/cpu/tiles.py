@@ -21,14 +21,15 @@ from testbed.kernels.cpu import codes, emit
 from testbed.kernels.cpu.emit import FEATURES, FLOATS, I32, INTS, LANES, Intrinsic
 
 _HAS_AVX512 = "+avx512f" in FEATURES
-# Only AMD's processors have SSE4a, and they have AVX-512 from Zen 4 on.
-_IS_RECENT_AMD = "+sse4a" in FEATURES and _HAS_AVX512
+# Only AMD's processors have SSE4a.
+_IS_AMD = "+sse4a" in FEATURES
 MAX_ROWS = 12 if _HAS_AVX512 else 6
 """The rows in a tile. Their sums take three quarters of the registers."""
 FEW_ROWS = 2
 """With no more rows than this, a product is bound by reading the weights."""
-MAX_PANELS = 1 if _IS_RECENT_AMD else 5
-"""Other cores read memory faster from several places at once, so there a tile of few rows takes several panels."""
+MAX_PANELS = 1 if _IS_AMD and _HAS_AVX512 else 5
+"""A tile of few rows takes several panels, since most cores read memory faster from several places at once. AMD's
+with AVX-512 do not."""
 TRANSPOSES_TILES = _HAS_AVX512
 """Whether a tile's inputs are `[pairs, rows]`. Six rows are read where they lie, but twelve would need more
 addresses than there are registers."""
@@ -142,16 +143,17 @@ def multiply_tile(
     weights: Any,
     first_panel: Any,
     panels: Any,
+    panel_stride: Any,
     pairs: Any,
     first_pair: Any,
     end_pair: Any,
     ahead: Any,
     ahead_step: Any,
 ) -> Intrinsic:
-    """Sets `sums[:panels, :rows]`, of LANES each, for the panels from `first_panel` on.
+    """Sets `sums[:panels, :rows]`, of LANES each, for panels that lie `panel_stride` apart from `first_panel` on.
 
     From `x_start` on, `x` has pairs of float32 or of bfloat16, laid out as TRANSPOSES_TILES says. Those from
-    `first_pair` up to `end_pair` are summed. With one panel, or quantised ones, it meanwhile prefetches the weights
+    `first_pair` up to `end_pair` are summed. Where that pays, it meanwhile prefetches the weights
     that lie `ahead` of each panel's start, `ahead_step` of them for each pair.
 
     Sums stay in registers only if their number is fixed, so there is a loop for each of `_tile_shapes()`, and `rows`
@@ -163,7 +165,8 @@ def multiply_tile(
     pair_bytes = pair_width * weight_dtype.bitwidth // 8
 
     def build(b: ir.IRBuilder, *arguments: ir.Value) -> None:
-        sums, x, x_start, rows, weights, first_panel, panels, pairs, first_pair, end_pair, ahead, ahead_step = arguments
+        sums, x, x_start, rows, weights, first_panel, panels, panel_stride = arguments[:8]
+        pairs, first_pair, end_pair, ahead, ahead_step = arguments[8:]
         intp = pairs.type
 
         def input_pointer(num_rows: int, row: int, pair: ir.Value) -> ir.Value:
@@ -175,13 +178,15 @@ def multiply_tile(
 
         def build_loop(num_rows: int, panel_starts: list[ir.Value]) -> None:
             totals = [[cgutils.alloca_once_value(b, FLOATS(0.0)) for _ in range(num_rows)] for _ in panel_starts]
-            prefetches = len(panel_starts) == 1 or weight_dtype in codes.DTYPES
-            locality = emit.READ_ONCE if _IS_RECENT_AMD and num_rows <= FEW_ROWS else emit.L2_CACHE
+            prefetches = _IS_AMD or len(panel_starts) == 1 or weight_dtype in codes.DTYPES
+            locality = emit.READ_ONCE if _IS_AMD and num_rows <= FEW_ROWS else emit.L2_CACHE
+            # What is read once goes to the L1 cache, which the panels must share.
+            distance = b.sdiv(ahead, intp(len(panel_starts))) if locality == emit.READ_ONCE else ahead
             with cgutils.for_range(b, end_pair, start=first_pair) as loop:
                 inputs = [input_pointer(num_rows, row, loop.index) for row in range(num_rows)]
                 if prefetches:
                     for start in panel_starts:
-                        upcoming = b.gep(start, [b.add(ahead, b.mul(loop.index, ahead_step))])
+                        upcoming = b.gep(start, [b.add(distance, b.mul(loop.index, ahead_step))])
                         emit.prefetch(b, upcoming, pair_bytes, locality)
                 for start, panel_totals in zip(panel_starts, totals, strict=True):
                     pointer = b.gep(start, [b.mul(loop.index, intp(pair_width))])
@@ -190,7 +195,8 @@ def multiply_tile(
                 b.store(b.load(total), emit.address(b, sums, intp(index * LANES)), align=4)
 
         def panel_start(panel: int) -> ir.Value:
-            return b.gep(weights, [b.mul(b.add(first_panel, intp(panel)), b.mul(pairs, intp(pair_width)))])
+            index = b.add(first_panel, b.mul(panel_stride, intp(panel)))
+            return b.gep(weights, [b.mul(index, b.mul(pairs, intp(pair_width)))])
 
         for num_rows, num_panels in _tile_shapes():
             rows_match = b.icmp_signed("==", rows, intp(num_rows))
@@ -198,7 +204,7 @@ def multiply_tile(
             with b.if_then(b.and_(rows_match, panels_match)):
                 build_loop(num_rows, [panel_start(panel) for panel in range(num_panels)])
 
-    return emit.lower(types.void(sums, x, types.intp, types.intp, weights, *[types.intp] * 7), build)
+    return emit.lower(types.void(sums, x, types.intp, types.intp, weights, *[types.intp] * 8), build)
 
 
 @intrinsic
