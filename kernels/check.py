@@ -51,7 +51,7 @@ def product_is_wrong(ops: KernelBackend, like: Tensor, name: str, inputs: int, g
     if biased:
         bias = torch.randn(_PRODUCT_OUTPUTS, generator=generator).to(dtype)
     unpacked = Matrix(codes, bias, _PRODUCT_OUTPUTS, scales)
-    packed = _copy_to(unpacked._replace(weight=ops.pack(codes)), like.device)
+    packed = copy_to(unpacked._replace(weight=ops.pack(codes)), like.device)
     for rows in _PRODUCT_ROWS:
         x = torch.randn(rows, inputs, generator=generator).to(dtype)
         if not is_close(ops.linear(x.to(like.device), packed), reference.linear(x, unpacked), like.dtype):
@@ -72,7 +72,7 @@ def grouped_product_is_wrong(
         codes, scales = zip(*(concatenate([quantize(weight, name, group)]) for weight in weights), strict=True)
         weights = torch.stack(codes)
         unpacked = Matrix(weights, None, outputs, torch.stack(scales))
-    packed = _copy_to(unpacked._replace(weight=torch.stack([ops.pack(weight) for weight in weights])), like.device)
+    packed = copy_to(unpacked._replace(weight=torch.stack([ops.pack(weight) for weight in weights])), like.device)
     for bounds in _GROUP_BOUNDS:
         x = torch.randn(bounds[-1] + 2, inputs, generator=generator).to(dtype)
         starts = _int32(bounds)
@@ -117,7 +117,7 @@ def wrong_attention_kernels(
             wrong.append(name)
 
     for lengths in _batches_for(window):
-        batch = _scattered_batch(lengths, block_size, generator)
+        batch = scattered_batch(lengths, block_size, generator)
         tokens = len(batch.slots)
         num_blocks = batch.block_tables.numel()
         caches = to_cache(random(2, num_blocks, num_kv_heads, block_size, head_dim), kv_dtype or like.dtype)
@@ -144,7 +144,7 @@ def _batches_for(window: int) -> list[_Lengths]:
     return batches
 
 
-def _scattered_batch(lengths: _Lengths, block_size: int, generator: torch.Generator) -> AttentionBatch:
+def scattered_batch(lengths: _Lengths, block_size: int, generator: torch.Generator) -> AttentionBatch:
     """Returns a batch with its blocks and slots in random order. A last sequence with no context is padding."""
     query_lens, seq_lens = zip(*lengths, strict=True)
     num_seqs = len(lengths)
@@ -176,19 +176,19 @@ def _run_kernel(ops: KernelBackend, name: str, arguments: Sequence[object], devi
 
     That is the cache or the residual stream. The first argument is left out, since a kernel may overwrite it.
     """
-    copies = [_copy_to(argument, device) for argument in arguments]
+    copies = [copy_to(argument, device) for argument in arguments]
     result = getattr(ops, name)(*copies)
     return [result, *(copy for copy in copies[1:] if isinstance(copy, Tensor))]
 
 
-def _copy_to(value: Any, device: torch.device) -> Any:
+def copy_to(value: Any, device: torch.device) -> Any:
     """Copies a kernel's argument, with all tensors in it, to the device."""
     if isinstance(value, Tensor):
         return value.to(device, copy=True)
     if isinstance(value, AttentionBatch):
-        return AttentionBatch(*(_copy_to(field, device) for field in vars(value).values()))
+        return AttentionBatch(*(copy_to(field, device) for field in vars(value).values()))
     if isinstance(value, Rotation | HeadNorms | Matrix):
-        return type(value)(*(_copy_to(field, device) for field in value))
+        return type(value)(*(copy_to(field, device) for field in value))
     return value
 
 

@@ -146,6 +146,10 @@ class Model:
         votes = torch.tensor([float(is_true)], device=self.device)
         return bool(self.all_reduce(votes))
 
+    def use_fused_layers(self, fused: FusedDecoder) -> None:
+        """Lets `fused` run all layers of the steps that it takes. Call this before any graph is captured."""
+        self._fused = fused
+
     def describe(self) -> dict[str, str]:
         """Returns its type, and the formats of its weights and KV cache where they differ from that."""
         formats = {"dtype": str(self.dtype).removeprefix("torch.")}

@@ -58,6 +58,12 @@ class LoadedModel:
         # The reference kernels read values on the host.
         can_capture = device.is_gpu and self.model.ops is not reference
         self.has_graphs = can_capture and not settings.enforce_eager
+        # Kernels that the flag names are not replaced.
+        if self.has_graphs and not self.mesh and not settings.attention_backend:
+            # It imports Triton, which only a GPU needs.
+            from testbed.real.worker.fusing import product_candidates, try_fusing
+
+            try_fusing(self.model, real_block_size(settings), product_candidates(device.torch_device))
 
     def blocks_that_fit(self, budget: int, seqs: int, drafts: int = 0, more_block_bytes: int = 0) -> int:
         """Returns how many KV blocks fit beside a step of `budget` tokens and `seqs` sequences.

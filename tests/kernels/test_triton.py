@@ -2,11 +2,17 @@
 
 import re
 from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES
+from testbed.real.models.attention.base import FusedDecoder
+from testbed.real.models.rope import rotation_at
+from tests.kernels import hopper_cases
 from tests.kernels.cases import (
     CASES,
     Case,
@@ -18,6 +24,8 @@ from tests.kernels.cases import (
 )
 from tests.kernels.product_cases import check_candidates, check_expert_products, check_quantizer
 from tests.kernels.quantized_cases import check_fp8_cache, check_quantized_products
+from tests.real.test_models import load, poisoned_kv, step
+from tests.real.tiny import make_tiny_llama
 
 pytest.importorskip("triton")
 
@@ -192,3 +200,82 @@ def test_float32_is_not_rounded_to_tf32(compiler):
     (ptx,) = (build.ptx for build in builds if build.name == "attention_kernel")
     assert "fma.rn.f32" in ptx
     assert ".tf32" not in ptx
+
+
+# Each has a prefix hit, a decode, and a chunk that ends within a tile.
+CHUNKS = ((50, 150), (1, 70), (21, 21))
+
+
+@pytest.mark.parametrize(
+    ("case", "loop", "dtype", "kv_dtype"),
+    [
+        (Case(6, 2, 24, 5, CHUNKS), "separate", torch.float32, torch.float32),
+        (Case(1, 1, 16, 4, CHUNKS, window=100), "separate", torch.float16, torch.float16),
+        (Case(2, 1, 16, 4, CHUNKS, window=19), "single", torch.float16, torch.uint8),
+        (Case(2, 1, 16, 16, CHUNKS, query_gain=40.0, window=70), "staggered", torch.float32, torch.float32),
+    ],
+    ids=str,
+)
+def test_prefill_over_copied_contexts_matches_the_reference(runner, case, loop, dtype, kv_dtype):
+    runner.submit(hopper_cases.check_prefill, case, (64, 32, 4, 2, loop), dtype, kv_dtype, DEVICE).result()
+
+
+def test_prefill_compiles_once_for_all_steps_and_uses_hoppers_own_instructions(compiler):
+    builds = compiler.submit(hopper_cases.build_prefills, (64, 64, 4, 3, "staggered"), 90).result()
+
+    copy, attention, *later = builds
+    assert later == [copy, attention] * 2
+    assert "wgmma.mma_async" in attention.ptx
+    assert "cp.async.bulk.tensor" in attention.ptx
+    assert_fit(builds, 90)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"attention_bias": True, "mlp_bias": True},
+        {"family": "qwen3", "head_dim": 16, "num_hidden_layers": 1},
+        {"family": "mistral", "sliding_window": 140, "num_hidden_layers": 1},
+    ],
+    ids=["biases", "head-norms", "window"],
+)
+def test_fused_layers_give_the_logits_of_transformers(runner, tmp_path, overrides):
+    sizes = {"hidden_size": 48, "intermediate_size": 24, "num_attention_heads": 3, "num_key_value_heads": 1}
+    folder = make_tiny_llama(tmp_path, **sizes | overrides)
+    # The first is long enough to be split.
+    contexts = {tuple(range(150)): range(63, 20, -1), (5, 9, 200): [3]}
+    model = load(folder, attention_backend="reference")
+    kv = poisoned_kv(model)
+    step(model, kv, [(tokens[:-1], 0, table) for tokens, table in contexts.items()])
+    weights = (model.weights.layers, model.weights.attention[0])
+    frequencies = torch.tensor(model.config.attention[0].rope_frequencies, device=model.device)
+
+    def run_elsewhere(*arguments):
+        results = runner.submit(hopper_cases.run_fused_layers, weights, *arguments, DEVICE).result()
+        return [result.to(model.device) for result in results]
+
+    layers = SimpleNamespace(takes=lambda tokens: True, run=mock.Mock(side_effect=run_elsewhere))
+    model.use_fused_layers(FusedDecoder(layers, lambda positions: rotation_at(frequencies, positions)))
+    logits = step(model, kv, [(tokens, len(tokens) - 1, table) for tokens, table in contexts.items()], wanted=[1, 0])
+
+    layers.run.assert_called_once()
+    oracle = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    expected = [oracle(torch.tensor([tokens])).logits[0, -1] for tokens in reversed(contexts)]
+    torch.testing.assert_close(logits, torch.stack(expected), atol=2e-4, rtol=2e-4)
+
+
+def test_the_check_of_fused_layers_finds_a_fault_in_any_kernel(runner):
+    verdicts = runner.submit(hopper_cases.fused_check_verdicts, DEVICE).result()
+    assert [fault for fault, is_right in verdicts.items() if is_right] == ["none"]
+
+
+def test_a_fused_layer_is_five_launches_that_read_only_weights_before_they_wait(compiler):
+    builds = compiler.submit(hopper_cases.build_fused_layer, 1, (4, 1024, 4, True), 90).result()
+
+    assert len(builds) == 5
+    assert_fit(builds, 90)
+    for build in builds:
+        before_wait, _ = build.ptx.split("griddepcontrol.wait")
+        accesses = re.findall(r"\b(?:ld|st|atom)\.global\S*", before_wait)
+        assert all("evict_first" in access and access.startswith("ld") for access in accesses)
+        assert accesses or build.name == "decode_attention_kernel"
