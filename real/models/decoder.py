@@ -11,6 +11,7 @@ from torch import Tensor
 
 from testbed.errors import InputError
 from testbed.kernels.interface import AttentionBatch, KernelBackend, Layers, Matrix, weights_of_layer
+from testbed.kernels.products import ChosenProducts
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_FORMATS
 from testbed.real.models.attention.base import Feature, FusedDecoder, MetadataBuilder, require_feature
 from testbed.real.models.config import ModelConfig
@@ -151,10 +152,12 @@ class Model:
         self._fused = fused
 
     def describe(self) -> dict[str, str]:
-        """Returns its type, and the formats of its weights and KV cache where they differ from that."""
+        """Returns its type, and the formats of its weights, activations and KV cache where they differ from that."""
         formats = {"dtype": str(self.dtype).removeprefix("torch.")}
         if self.quantization:
             formats["quantization"] = self.quantization
+        if isinstance(self.ops, ChosenProducts):
+            formats |= self.ops.describe()
         if self.kv_cache_dtype != "auto":
             formats["kv_cache_dtype"] = self.kv_cache_dtype
         return formats

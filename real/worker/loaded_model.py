@@ -56,7 +56,7 @@ class LoadedModel:
             check_kernels(self.model, real_block_size(settings), device.name)
             select_attention_libraries(self.model, settings)
         # The reference kernels read values on the host.
-        can_capture = device.is_gpu and self.model.ops is not reference
+        can_capture = device.is_gpu and self.model.ops.NAME != reference.NAME
         self.has_graphs = can_capture and not settings.enforce_eager
         # Kernels that the flag names are not replaced.
         if self.has_graphs and not self.mesh and not settings.attention_backend:

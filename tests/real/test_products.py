@@ -125,6 +125,7 @@ def test_quantised_activations_give_the_tokens_of_transformers_with_rounded_inpu
     llm = LLM(tiny, quantization="fp8", quantize_activations=True, attention_backend="reference", num_blocks=64)
 
     assert generated(llm, [PROMPTS[3]], 12) == [tokens()] != [weights_only]
+    assert llm._engine.hardware["quantized_activations"] == "in all products"
 
 
 @pytest.mark.parametrize("name", [None, "w4a16"])
