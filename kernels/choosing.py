@@ -92,7 +92,7 @@ def choose(
     if choice and choice.picked in others and _fault_of(candidates[choice.picked], is_right):
         choice = None
     if not choice or choice.picked not in candidates:
-        choice = _run_trial(subject, candidates, is_right, workloads, device, in_graph)
+        choice = run_trial(subject, candidates, is_right, workloads, device, in_graph)
         # Another start may have more memory to spare.
         if _OUT_OF_MEMORY not in choice.passed_over.values():
             file.write(choice)
@@ -109,7 +109,7 @@ def require(subject: str, name: str, candidate: Candidate, is_right: Callable[[C
     record(Choice(subject, name, f"named by {flag.split()[0]}"))
 
 
-def _run_trial(
+def run_trial(
     subject: str,
     candidates: Mapping[str, Candidate],
     is_right: Callable[[Candidate], bool],
@@ -117,6 +117,7 @@ def _run_trial(
     device: torch.device,
     in_graph: bool,
 ) -> Choice:
+    """Tries the candidates as `choose` does, but neither keeps nor records the verdict."""
     default, *others = candidates
     faults = {name: fault for name in others if (fault := _fault_of(candidates[name], is_right))}
     timers = {}

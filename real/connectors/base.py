@@ -4,7 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from testbed.policy.request import Request
+from testbed.real.connectors.device_transfer import DeviceEntry
 
+# One block: encoded in host memory, or as it came from another device.
+Entry = bytes | DeviceEntry
 # Returns the entries at some positions among a request's blocks.
 ReadEntries = Callable[[Sequence[int]], list[bytes]]
 
@@ -12,7 +15,7 @@ ReadEntries = Callable[[Sequence[int]], list[bytes]]
 class Connector(Protocol):
     """A source and a sink of entries. It never fails a request: what it cannot give or keep is computed again."""
 
-    def find(self, request: Request, name: bytes) -> bytes | None:
+    def find(self, request: Request, name: bytes) -> Entry | None:
         """Returns an entry that a waiting request could use. It has yet to be checked."""
 
     def discard(self, name: bytes) -> None:

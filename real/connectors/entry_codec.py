@@ -6,10 +6,10 @@ is a SHA-256 of the format's version, of all that decides the values, and of eve
 
 import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import prod
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,25 +18,35 @@ from testbed.config.settings import Settings
 from testbed.policy.request import Request
 from testbed.real.models.checkpoint import weight_files
 from testbed.real.setup import EngineSetup
-from testbed.real.worker.executor import Executor
 from testbed.real.worker.transfers import as_bytes, from_bytes
 
 FORMAT_VERSION = 1
 NAME_BYTES = 32
 _CHECKSUM_BYTES = 4
-_HEADER_BYTES = NAME_BYTES + _CHECKSUM_BYTES
+HEADER_BYTES = NAME_BYTES + _CHECKSUM_BYTES
+
+
+class BlockLayout(NamedTuple):
+    """One block's KV, as `[layers, 2, kv_heads, block_size, head_dim]`."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
 
 
 class EntryCodec:
-    """Names, encodes and checks the entries of one model."""
+    """Names and checks the entries of one model."""
 
     def __init__(self, settings: Settings, setup: EngineSetup) -> None:
         whole = setup.model.whole
-        self._dtype = setup.model.kv_dtype
         self._block_size = setup.config.block_size
         mixer = whole.attention[0].mixer
-        self._shape = (whole.num_layers, 2, mixer.num_kv_heads, self._block_size, mixer.head_dim)
-        self.entry_bytes = _HEADER_BYTES + prod(self._shape) * self._dtype.itemsize
+        shape = (whole.num_layers, 2, mixer.num_kv_heads, self._block_size, mixer.head_dim)
+        self.layout = BlockLayout(shape, setup.model.kv_dtype)
+        self.entry_bytes = HEADER_BYTES + self.layout.size_bytes
         self._model_digest = _model_digest(settings, setup)
 
     def name(self, request: Request, block: int) -> bytes:
@@ -44,17 +54,17 @@ class EntryCodec:
         block_key = cast(bytes, request.keys.span(block, self._block_size)[0])
         return hashlib.sha256(self._model_digest + block_key).digest()
 
-    def encode(self, executor: Executor, block_ids: Sequence[int], names: Sequence[bytes]) -> list[bytes]:
-        """Reads those blocks from the pool, and returns their entries."""
-        blocks = map(as_bytes, executor.read_blocks(block_ids))
-        return [name + _checksum(block) + block for name, block in zip(names, blocks, strict=True)]
-
     def decode(self, name: bytes, entry: bytes) -> Tensor | None:
         """Returns the block, or None if the entry is cut short, damaged, or has another name."""
-        values = bytearray(memoryview(entry)[_HEADER_BYTES:])
+        values = bytearray(memoryview(entry)[HEADER_BYTES:])
         if len(entry) != self.entry_bytes or not entry.startswith(name + _checksum(values)):
             return None
-        return from_bytes(values, self._dtype, self._shape)
+        return from_bytes(values, self.layout.dtype, self.layout.shape)
+
+
+def encode_entries(blocks: Iterable[Tensor], names: Sequence[bytes]) -> list[bytes]:
+    """Returns the entries of blocks that are on the host."""
+    return [name + _checksum(values) + values for name, values in zip(names, map(as_bytes, blocks), strict=True)]
 
 
 def _checksum(values: bytearray) -> bytes:

@@ -2,10 +2,12 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from itertools import groupby
+from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,19 +18,22 @@ from testbed.policy.core.output import SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.kv_cache.offload import Tier
 from testbed.policy.request import Request
-from testbed.real.connectors.base import Connector, ReadEntries
+from testbed.real.connectors.base import Connector, Entry, ReadEntries
+from testbed.real.connectors.device_transfer import DeviceEntry, receiver_bytes, sender_bytes
 from testbed.real.connectors.direct import DirectConnector
-from testbed.real.connectors.entry_codec import NAME_BYTES, EntryCodec
+from testbed.real.connectors.entry_codec import NAME_BYTES, EntryCodec, encode_entries
 from testbed.real.connectors.stores import FolderStore, HostStore, usable_folder
 from testbed.real.setup import EngineSetup
 from testbed.real.worker.device import Device
 from testbed.real.worker.executor import Executor, IncomingKV
+from testbed.real.worker.transfers import upload
+from testbed.real.worker.worker import Worker
 
 _MAX_CONCURRENT_PULLS = 4
 
 
 class _FoundBlock(NamedTuple):
-    kv: Tensor
+    kv: Tensor | DeviceEntry
     source: Connector
 
 
@@ -43,14 +48,33 @@ class KVConnectorScheduler(Tier):
         self._codec = EntryCodec(settings, setup)
         self._connectors: list[Connector] = []
         self.direct: DirectConnector | None = None
-        if (role != "combined" and settings.kv_connector == "direct") or settings.migration != "none":
+        if _is_direct(settings, role):
             self.direct = DirectConnector(self._codec.entry_bytes, sends=role != "decode")
             self._connectors.append(self.direct)
+            if setup.model.device.type == "cuda":
+                self.skip_host_memory(role, setup)
         self.has_store = settings.kv_tier != "none"
         self.hands_over = role == "prefill"
         if self.has_store:
             self._connectors.append(_open_store(settings, self._codec.entry_bytes, setup.warnings))
         self._pull_threads = ThreadPoolExecutor(_MAX_CONCURRENT_PULLS)
+
+    def skip_host_memory(self, role: Role, setup: EngineSetup) -> None:
+        """Lets the direct connector move KV from device to device, or warns that it cannot."""
+        assert self.direct
+        if setup.worker_group:
+            setup.warnings.append("KV transfers go through host memory, since this replica has several GPUs.")
+            return
+        device = setup.model.device
+        try:
+            if self.direct.sender:
+                self.direct.sender.share_buffer(self._codec.layout, device)
+            if role != "prefill":
+                memory_bytes = Device.named(str(device), select=False).memory_bytes
+                self.direct.receiver.map_buffers(self._codec.layout, device, receiver_bytes(memory_bytes))
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            setup.warnings.append(f"KV transfers go through host memory, since the GPU cannot share a buffer: {cause}")
 
     def start(self, scheduler: Scheduler, executor: Executor, tally: Counter[str]) -> None:
         """Starts afresh, for a new scheduler."""
@@ -59,6 +83,8 @@ class KVConnectorScheduler(Tier):
         self._executor = executor
         self._stopwatch = executor.kv_copies
         self._tally = tally
+        if self.direct and isinstance(executor, Worker) and isinstance(executor.kv, Tensor):
+            self.direct.pool = executor.kv
 
     def stop(self) -> None:
         """Forgets every request, and drops its reference to the pool."""
@@ -70,7 +96,7 @@ class KVConnectorScheduler(Tier):
         self._found: dict[int, _FoundBlock] = {}
         self._executor = None
 
-    def pull(self, request: Request, address: str) -> Future[list[bytes]]:
+    def pull(self, request: Request, address: str) -> Future[list[Entry]]:
         """Starts fetching a prompt's KV, before the request is added. The result is for `direct.hand_to`."""
         assert self.direct
         last_block = request.prompt_tokens // self._block_size - 1
@@ -97,8 +123,10 @@ class KVConnectorScheduler(Tier):
         first = cached // self._block_size
         end = request.computed // self._block_size
         blocks = [self._found[position] for position in range(first, end)]
-        kv = torch.cat([block.kv for block in blocks])
-        self._incoming.append(IncomingKV(request.tables[0].block_ids[first:end], kv))
+        start = first
+        for kv in _join([block.kv for block in blocks]):
+            self._incoming.append(IncomingKV(request.tables[0].block_ids[start : start + len(kv)], kv))
+            start += len(kv)
         self.forget(request)
         num_transferred = sum(block.source is self.direct for block in blocks)
         self._tally["transferred_tokens"] += num_transferred * self._block_size
@@ -130,7 +158,7 @@ class KVConnectorScheduler(Tier):
             assert executor
             wanted_ids = [block_ids[position] for position in positions]
             wanted_names = [names[position] for position in positions]
-            return self._codec.encode(executor, wanted_ids, wanted_names)
+            return encode_entries(executor.read_blocks(wanted_ids), wanted_names)
 
         return names, read_entries
 
@@ -167,7 +195,7 @@ class KVConnectorScheduler(Tier):
             entry = connector.find(request, name)
             if entry is None:
                 continue
-            kv = self._codec.decode(name, entry)
+            kv = entry if isinstance(entry, DeviceEntry) else self._codec.decode(name, entry)
             if kv is not None:
                 self._found[block] = _FoundBlock(kv, connector)
                 return True
@@ -175,9 +203,33 @@ class KVConnectorScheduler(Tier):
         return False
 
 
+def transfer_bytes(settings: Settings, role: Role, device: Device) -> int:
+    """Returns the memory that transfers from GPU to GPU need, which the KV pool must leave."""
+    if not (_is_direct(settings, role) and device.is_gpu and settings.devices_per_replica == 1):
+        return 0
+    sending_bytes = 0 if role == "decode" else sender_bytes()
+    receiving_bytes = 0 if role == "prefill" else receiver_bytes(device.memory_bytes)
+    return sending_bytes + receiving_bytes
+
+
+def _is_direct(settings: Settings, role: Role) -> bool:
+    return (role != "combined" and settings.kv_connector == "direct") or settings.migration != "none"
+
+
+def _join(blocks: Sequence[Tensor | DeviceEntry]) -> Iterator[Tensor]:
+    """Yields a request's consecutive blocks in runs: those on the host joined, and the others as views of chunks."""
+    for _, grouped in groupby(blocks, lambda block: id(block.chunk) if isinstance(block, DeviceEntry) else None):
+        run = list(grouped)
+        if isinstance(first := run[0], DeviceEntry):
+            yield first.chunk[first.row : first.row + len(run)]
+        else:
+            yield torch.cat(cast(list[Tensor], run))
+
+
 def _without(block_ids: set[int], incoming: IncomingKV) -> IncomingKV:
     kept = [index for index, block in enumerate(incoming.block_ids) if block not in block_ids]
-    return IncomingKV([incoming.block_ids[index] for index in kept], incoming.kv[kept])
+    kv = incoming.kv.index_select(0, upload(np.array(kept, np.int64), incoming.kv.device))
+    return IncomingKV([incoming.block_ids[index] for index in kept], kv)
 
 
 def _open_store(settings: Settings, entry_bytes: int, warnings: list[str]) -> Connector:

@@ -13,10 +13,8 @@ from testbed.policy.core.output import SchedulerOutput, SwapCopy
 from testbed.policy.request import OffloadedKV, Request
 from testbed.real.connectors.direct import DirectConnector
 from tests.real.oracle import greedy_tokens
+from tests.real.replicas import PROMPT
 from tests.real.tiny import generated, make_tiny_llama
-
-# Six full blocks, and four tokens more.
-PROMPT = random.Random(0).choices(range(3, 250), k=100)
 
 
 def hits(model, folder, **settings):

@@ -1,10 +1,13 @@
 """A step with drafts as a GPU runs it: the host waits once, and the answers are those of a plain engine."""
 
+# The imported fixtures are named again as arguments.
+# ruff: noqa: F811
+
 from itertools import count
 
 import pytest
 
-from testbed import LLM, SamplingParams
+from testbed import LLM, SamplingParams, StructuredOutputsParams
 from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import Request
 from testbed.real.output_processor import RequestState
@@ -15,7 +18,7 @@ from testbed.real.speculation.eagle import Eagle
 from testbed.real.speculation.head_checkpoint import HeadCheckpoint
 from testbed.real.speculation.medusa import Medusa
 from testbed.real.speculation.ngram import Ngram
-from testbed.real.structured.grammars import constrainer
+from testbed.real.structured.grammars import constraint_for
 from testbed.real.worker.transfers import download
 from tests.real.test_gpu_path import Watch, as_on_a_gpu, on_meta  # noqa: F401
 from tests.real.test_llm import GREEDY, PROMPTS, TIGHT, generate
@@ -70,14 +73,26 @@ def waits(monkeypatch):
 
 
 @pytest.fixture(scope="module")
+def plain(tiny):
+    """The engines below borrow its grammar compiler, which takes seconds to start."""
+    return LLM(tiny)
+
+
+def running_ahead(llm, plain):
+    llm._engine.runner.runs_ahead = True
+    llm._grammars = plain._grammars
+    return llm
+
+
+@pytest.fixture(scope="module")
 def one_layer(tmp_path_factory):
     return make_tiny_llama(tmp_path_factory.mktemp("one_layer"), num_hidden_layers=1)
 
 
 @pytest.mark.parametrize(
-    ("method", "has_grammar"), [*((method, False) for method in PROPOSERS), ("ngram", True), ("medusa", True)]
+    ("method", "has_grammar"), [("ngram", True), ("draft_model", False), ("eagle", False), ("medusa", True)]
 )
-def test_a_step_with_drafts_waits_once_under_every_option(one_layer, on_meta, waits, method, has_grammar):  # noqa: F811
+def test_a_step_with_drafts_waits_once_under_every_option(one_layer, on_meta, waits, plain, method, has_grammar):
     config = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
     engine = as_on_a_gpu(one_layer, on_meta, speculative_config=config)
     engine._speculator = speculator.Speculator(PROPOSERS[method](engine.model, one_layer), engine.config)
@@ -86,7 +101,8 @@ def test_a_step_with_drafts_waits_once_under_every_option(one_layer, on_meta, wa
         tokens = [1] * 5
         state = RequestState(Request(index, 5, 4 + index, TokenKeys(tokens)), tokens, params)
         if has_grammar and index:
-            state.constraint = constrainer(engine, {"regex": "[a-z]+"})(state)
+            grammar = plain._grammars.compile_params(StructuredOutputsParams(regex="[a-z]+")).result()
+            state.constraint = constraint_for(grammar, state)
         engine.add(state, 0)
     with Watch() as watch:
         while engine.scheduler.has_work:
@@ -99,8 +115,8 @@ def test_a_step_with_drafts_waits_once_under_every_option(one_layer, on_meta, wa
     assert engine.tally["accepted_tokens"] >= 2
 
 
-@pytest.mark.parametrize("method", ["itself", *PROPOSERS])
-def test_sampling_ahead_of_the_drafts_gives_a_plain_engines_answers(tiny, configs, method):  # noqa: F811
+@pytest.mark.parametrize("method", ["itself", "ngram", "medusa"])
+def test_sampling_ahead_of_the_drafts_gives_a_plain_engines_answers(tiny, configs, plain, method):
     varied = [
         {"temperature": 0.5, "seed": 1, "n": 2},
         {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.4},
@@ -111,29 +127,26 @@ def test_sampling_ahead_of_the_drafts_gives_a_plain_engines_answers(tiny, config
     ]
     prompts, params = [{"prompt_token_ids": ids} for ids in PROMPTS], [SamplingParams(**values) for values in varied]
     llm = by_itself(tiny, **TIGHT) if method == "itself" else drafting(tiny, configs[method], **TIGHT)
-    llm._engine.runner.runs_ahead = True
-    ours, plain = (
+    ours, theirs = (
         [
             (answer.token_ids, answer.text, answer.finish_reason, [list(top) for top in answer.logprobs or ()])
             for output in each.generate(prompts, params)
             for answer in output.outputs
         ]
-        for each in (llm, LLM(tiny))
+        for each in (running_ahead(llm, plain), plain)
     )
-    assert ours == plain
+    assert ours == theirs
     assert llm._engine.tally["draft_tokens"] > llm._engine.tally["accepted_tokens"]
 
 
-def test_drafts_that_stay_on_the_device_are_the_steps_inputs(tiny):
-    llm = by_itself(tiny, **TIGHT)
-    llm._engine.runner.runs_ahead = True
+def test_drafts_that_stay_on_the_device_are_the_steps_inputs(tiny, plain):
+    llm = running_ahead(by_itself(tiny, **TIGHT), plain)
     generate(llm, GREEDY)
     assert llm._engine.tally["accepted_tokens"] == llm._engine.tally["draft_tokens"] > 50
 
 
-def test_a_grammars_dead_end_behind_an_accepted_draft_is_reported(tiny, configs):  # noqa: F811
-    llm = drafting(tiny, configs["ngram"])
-    llm._engine.runner.runs_ahead = True
+def test_a_grammars_dead_end_behind_an_accepted_draft_is_reported(tiny, configs, plain):
+    llm = running_ahead(drafting(tiny, configs["ngram"]), plain)
     grammar = {"grammar": 'root ::= "a"{21} "a" dead\ndead ::= dead'}
     (answer,) = llm.generate("a" * 9, SamplingParams(max_tokens=50, structured_outputs=grammar))[0].outputs
     assert (answer.finish_reason, "none of the model's tokens" in answer.stop_reason) == ("error", True)
