@@ -30,6 +30,7 @@ CORRECTNESS = [
     Part("drafts", "features:of_drafts"),
     Part("quantized_models", "features:of_formats"),
     Part("layouts", "layouts:against_one_process"),
+    Part("waits", "waits:no_hidden_waits"),
 ]
 
 # These have the GPU to themselves, one by one, until the time is up. They share a process, and so `Target.backend`.
@@ -47,6 +48,7 @@ TIMED = [
     Part("calibration", "budgets:beside_calibrated_model", 120),
     Part("host", "steps:host_time", 40),
     Part("graph_capture", "graph_capture:cost_and_gain", 40),
+    Part("kv_transfer", "kv_transfer:between_processes", 60),
     Part("decode_attention", "attention_speed:of_decodes", 40),
     Part("small_kernels", "kernel_speed:of_small_kernels", 20),
     Part("format_speed", "kernel_speed:of_formats", 60),
