@@ -6,13 +6,14 @@ import threading
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from unittest import mock
 
 import torch
 
 from experiments.gpu.target import BLOCK, HEAD_DIM, KV_HEADS, Target, print_agreement
 from experiments.harness import print_table
 from testbed.real.connectors.device_transfer import CHUNK_BYTES, PoolBlocks
-from testbed.real.connectors.direct_receiver import THROUGH_HOST, DirectReceiver, name_and_values
+from testbed.real.connectors.direct_receiver import DEVICE_TO_DEVICE, THROUGH_HOST, DirectReceiver, name_and_values
 from testbed.real.connectors.direct_sender import DirectSender, Offer
 from testbed.real.connectors.entry_codec import HEADER_BYTES, NAME_BYTES, BlockLayout, encode_entries
 from testbed.real.engine import Engine
@@ -52,13 +53,14 @@ def serve(model: str, device: str, shrink: int, parent: Connection) -> None:
 
 
 def await_trial(receiver: DirectReceiver, address: str) -> str | None:
-    """Prints the receiver's choice. Returns why there is nothing to compare, if it kept to the host."""
+    """Waits for the receiver's choice. Returns why there is nothing to compare, if it kept to the host."""
     receiver.pull(address, bytes(NAME_BYTES), 0)
     while address not in receiver.choices:
         time.sleep(0.01)
     choice = receiver.choices[address]
-    print(f"\n{choice.describe()}.", *choice.notices(), "\n")
-    return "the trial chose the host's route" if choice.picked == THROUGH_HOST else None
+    if choice.picked == DEVICE_TO_DEVICE:
+        return None
+    return " ".join([choice.describe(), *choice.notices()])
 
 
 def between_processes(target: Target) -> None:
@@ -88,7 +90,11 @@ def compare(target: Target, engine: Engine, engine_address: str, pool_address: s
     on_device = DirectReceiver(HEADER_BYTES + layout.size_bytes)
     on_device.map_buffers(layout, target.device, 16 * CHUNK_BYTES)
     pool_reason = await_trial(on_device, pool_address)
-    engine_reason = await_trial(engine.connector.direct.receiver, engine_address)
+    print(f"{on_device.choices[pool_address].describe()}.")
+    # Blocks this small are as quick by either route, and the tokens are to be checked on the new one.
+    times_s = {THROUGH_HOST: [2], DEVICE_TO_DEVICE: [1]}
+    with mock.patch("testbed.kernels.choosing.time_in_turns", return_value=times_s):
+        engine_reason = await_trial(engine.connector.direct.receiver, engine_address)
     pulled = {}
     rows = []
     for route, receiver in (("Through host memory", through_host), ("As chosen", on_device)):
