@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from testbed.policy.plugins.registry import Policies, PolicySpecs
 from testbed.policy.predictor import Predictor
 from testbed.policy.request import NO_LIMITS, FinishReason, Limits, Request
 from testbed.real.bench.tracing import Tracer
-from testbed.real.connectors.scheduler import KVConnectorScheduler
+from testbed.real.connectors.scheduler import KVConnectorScheduler, transfer_bytes
 from testbed.real.output_processor import FIXED_LENGTH, OutputProcessor, RequestState
 from testbed.real.runner.model_runner import PendingStep
 from testbed.real.setup import EngineSetup
@@ -64,7 +65,9 @@ class Engine:
         check_layout(settings)
         has_connector = role != "combined" or settings.kv_tier != "none" or settings.migration != "none"
         forget_choices()
-        self._setup = setup = EngineSetup(settings, self.policy_specs.chunk_by_default, has_connector, ignores_eos)
+        reserved_bytes = partial(transfer_bytes, settings, role)
+        setup = EngineSetup(settings, self.policy_specs.chunk_by_default, has_connector, ignores_eos, reserved_bytes)
+        self._setup = setup
         self.model = setup.model
         self.folder = setup.folder
         self.config = setup.config

@@ -15,6 +15,7 @@ from testbed.errors import InputError
 from testbed.policy.core.output import SchedulerOutput
 from testbed.policy.core.scheduler import Scheduler
 from testbed.policy.request import Request
+from testbed.real.connectors.base import Entry
 from testbed.real.connectors.mover import ConnectorMover
 from testbed.real.engine import Engine
 from testbed.real.output_processor import RequestState
@@ -127,7 +128,7 @@ class ServedModel:
         now_ns: int,
         grammar: "Grammar | None" = None,
         pools: bool = False,
-        kv: Sequence[bytes] | None = None,
+        kv: Sequence[Entry] | None = None,
     ) -> list[RequestState]:
         states = []
         for index, (request, token_ids) in enumerate(family):
@@ -141,7 +142,7 @@ class ServedModel:
         self._engine.add(first, now_ns, forks)
         return states
 
-    def pull(self, request: Request, address: str) -> Future[list[bytes]]:
+    def pull(self, request: Request, address: str) -> Future[list[Entry]]:
         assert self._engine.connector
         return self._engine.connector.pull(request, address)
 

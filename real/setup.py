@@ -1,8 +1,10 @@
 """From settings to a model on its devices, the engine's limits, and runners for it."""
 
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from math import ceil
 from typing import Any
 
 from testbed.config.engine import KVGroups
@@ -34,8 +36,19 @@ _COMPILE_TRIAL_TOKENS = 2048
 class EngineSetup:
     """The parts of an engine that outlast `sleep`: the loaded model, its workers and its limits."""
 
-    def __init__(self, settings: Settings, chunk_by_default: bool, has_connector: bool, ignores_eos: bool) -> None:
-        """Loads the model. Other workers' processes end when this is closed or collected. Raises `InputError`."""
+    def __init__(
+        self,
+        settings: Settings,
+        chunk_by_default: bool,
+        has_connector: bool,
+        ignores_eos: bool,
+        reserved_bytes: Callable[[Device], int],
+    ) -> None:
+        """Loads the model. Other workers' processes end when this is closed or collected. Raises `InputError`.
+
+        `reserved_bytes` returns what the KV pool must leave of a device for the connector.
+        """
+        self._reserved_bytes = reserved_bytes
         self._settings = settings
         self._has_connector = has_connector
         self.warnings: list[str] = []
@@ -163,7 +176,8 @@ class EngineSetup:
         drafts = self._speculation.num_speculative_tokens if self._speculation else 0
         fit = partial(self.loaded_model.blocks_that_fit, budget, seqs, drafts, self._draft_block_bytes)
         if not self.worker_group:
-            return fit()
+            block_bytes = real_block_size(self._settings) * self.model.kv_bytes_per_token
+            return max(0, fit() - ceil(self._reserved_bytes(self._device) / block_bytes))
         local_blocks, replies = self.worker_group.collective_rpc(ProfileMemory(budget, seqs, drafts), fit)
         return min(local_blocks, *(reply.blocks for reply in replies))
 

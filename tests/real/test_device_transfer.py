@@ -12,6 +12,7 @@ from testbed.real.connectors import device_transfer, direct_receiver, direct_sen
 from testbed.real.connectors.device_transfer import DeviceReceiver
 from testbed.real.connectors.direct_receiver import DEVICE_TO_DEVICE, THROUGH_HOST
 from testbed.real.connectors.mover import ConnectorMover
+from testbed.real.engine import Engine
 from tests.real.oracle import greedy_tokens
 from tests.real.replicas import PROMPT, decode, finish, new_state, prefilled, pull, replica, routes, serve_prefill
 
@@ -189,3 +190,10 @@ def test_a_gpus_handle_has_the_fields_that_torch_reopens_it_from(monkeypatch):
 def test_the_pool_leaves_room_for_transfers_on_a_gpu(role, chunks):
     gpu = SimpleNamespace(is_gpu=True, memory_bytes=640 * device_transfer.CHUNK_BYTES)
     assert scheduler.transfer_bytes(Settings(), role, gpu) == chunks * device_transfer.CHUNK_BYTES
+
+
+def test_the_pool_is_smaller_by_what_transfers_need(tiny, monkeypatch):
+    settings = Settings(model=str(tiny), device="cpu", block_size=16, gpu_memory_utilization=0.01)
+    whole = Engine(settings, "decode", ignores_eos=True).config.num_blocks
+    monkeypatch.setattr("testbed.real.engine.transfer_bytes", lambda *_: 10 * BLOCK_BYTES - 1)
+    assert Engine(settings, "decode", ignores_eos=True).config.num_blocks == whole - 10
