@@ -51,5 +51,6 @@ TIMED = [
     Part("kv_transfer", "kv_transfer:between_processes", 60),
     Part("decode_attention", "attention_speed:of_decodes", 40),
     Part("small_kernels", "kernel_speed:of_small_kernels", 20),
+    Part("quantized_products", "quantized_products:beside_bfloat16", 90),
     Part("format_speed", "kernel_speed:of_formats", 60),
 ]

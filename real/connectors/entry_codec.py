@@ -17,6 +17,7 @@ from torch import Tensor
 from testbed.config.settings import Settings
 from testbed.policy.request import Request
 from testbed.real.models.checkpoint import weight_files
+from testbed.real.models.quantizing import activation_rule
 from testbed.real.setup import EngineSetup
 from testbed.real.worker.transfers import as_bytes, from_bytes
 
@@ -80,6 +81,7 @@ def _model_digest(settings: Settings, setup: EngineSetup) -> bytes:
         replace(model.whole, eos_token_ids=()),
         model.dtype,
         model.quantization,
+        activation_rule(settings, model.whole),
         model.kv_dtype,
         setup.config.block_size,
         settings.seed if is_random else None,
