@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from experiments.gpu.target import BLOCK, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, Target, print_agreement, verdict
+from experiments.gpu.target import BLOCK, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, Target, print_agreement
 from experiments.harness import print_table
 from testbed.kernels.attention.base import AttentionSpec
 from testbed.kernels.attention.library import AttentionSetup, Chunk
@@ -17,7 +17,6 @@ from testbed.kernels.interface import AttentionWeights, Layers, Matrix
 
 _INTERMEDIATE = 14_336
 _RAGGED_STEP = (Chunk(37, 37), Chunk(1, 130), Chunk(300, 2100), Chunk(1000, 1000))
-_SDPA_AIM = 0.85
 
 
 def _setup(target: Target, window: int = 0, kv_dtype: torch.dtype = torch.bfloat16) -> AttentionSetup:
@@ -81,5 +80,5 @@ def prefill_by_tiles(target: Target) -> None:
         for settings in SETTINGS:
             attend = TritonTma(setup, settings).prepare_prefill(step.batch)
             gain = sdpa_s / target.seconds(partial(step.run, attend))
-            rows.append([f"{seqs} x {length:,}", settings.describe(), f"{gain:.2f} ({verdict(gain >= _SDPA_AIM)})"])
-    print_table(["Prompts", "Tiles of triton_tma", f"Speed over SDPA's, with the copy (aim {_SDPA_AIM})"], rows)
+            rows.append([f"{seqs} x {length:,}", settings.describe(), f"{gain:.2f}"])
+    print_table(["Prompts", "Tiles of triton_tma", "Speed over SDPA's, with the copy"], rows)
