@@ -168,6 +168,7 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, is_causal: bool) -> tup
 def _merge(output: Tensor, log_sums: Tensor, tile_output: Tensor, tile_log_sums: Tensor) -> None:
     """Adds a tile's keys to `output` and `log_sums`, in place. The tile may have more rows, which are padding."""
     tile_log_sums = tile_log_sums[: len(output)]
-    tile_share = torch.sigmoid(tile_log_sums - log_sums)
-    output.lerp_(tile_output[: len(output)], tile_share.to(output.dtype))
+    log_ratios = tile_log_sums - log_sums
+    # The shares stay in float32. Rounded to 16 bits, one near 1 would leave the other far off.
+    output.mul_(torch.sigmoid(-log_ratios)).addcmul_(tile_output[: len(output)], torch.sigmoid(log_ratios))
     log_sums.copy_(torch.logaddexp(log_sums, tile_log_sums))

@@ -44,8 +44,9 @@ _PREFILL_TRIALS = (
 )
 _MIN_PROMPT_TOKENS = 64
 # These are only compared with the reference. They have padding, prefix hits, and lengths that end within a block.
+# The long one starts where a tile of `cudnn.py` ends, so that its first query merges one key with thousands.
 _CHECKED_DECODES: _Step = ((1, 300), (1, 17), (1, 1), (1, 0))
-_CHECKED_PREFILLS: tuple[_Step, ...] = (((1, 130), (37, 37), (20, 85), (1, 33), (70, 710)), ((2040, 13_400),))
+_CHECKED_PREFILLS: tuple[_Step, ...] = (((1, 130), (37, 37), (20, 85), (1, 33), (70, 710)), ((2040, 13_304),))
 # A context that passes a longer window would take too much memory.
 _MAX_CHECKED_WINDOW = 32_768
 

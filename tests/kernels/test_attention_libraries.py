@@ -117,6 +117,13 @@ def test_cudnn_agrees_on_any_chunk_with_only_the_plans_of_start_up(kv_dtype):
     assert stand_ins.cudnn_plans == plans
 
 
+def test_cudnn_merges_one_key_with_thousands_in_bfloat16(monkeypatch):
+    monkeypatch.setattr(cudnn, "_TILE_KEYS", (2048,))
+    setup = setup_with(kv_dtype=torch.bfloat16)._replace(dtype=torch.bfloat16)
+    step = TrialStep(setup, [Chunk(8, 4096 + 8)])
+    assert step.is_right(cudnn.Cudnn(setup).prepare_prefill(step.batch))
+
+
 def test_cudnn_takes_only_chunks_that_its_shapes_fit(monkeypatch):
     library = cudnn.Cudnn(setup_with())
     windowed = cudnn.Cudnn(setup_with(window=4096))
