@@ -47,12 +47,12 @@ def record(works):
 def launch_as_kernels(monkeypatch):
     """Makes one launch of each reference operation that reads lengths, which a GPU's kernel reads on the device."""
 
-    def launch(kernel, *arguments):
+    def launch(kernel, *arguments, **options):
         recording = _get_current_dispatch_mode()
         if not recording:
-            return kernel(*arguments)
+            return kernel(*arguments, **options)
         with _disable_current_modes(), torch.inference_mode():
-            return recording.note(kernel, arguments, {})
+            return recording.note(kernel, arguments, options)
 
     for name in ("rotate_and_store", "paged_attention", "grouped_linear"):
         monkeypatch.setattr(reference, name, partial(launch, getattr(reference, name)))

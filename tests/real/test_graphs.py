@@ -4,6 +4,8 @@ import gc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
+from datetime import timedelta
 from functools import cache
 from unittest import mock
 
@@ -18,7 +20,7 @@ from testbed.kernels.interface import AttentionBatch
 from testbed.real.models.decoder import Model
 from testbed.real.models.loader import find_model
 from testbed.real.models.shard import Shard
-from testbed.real.parallel.mesh import LOOPBACK
+from testbed.real.parallel import mesh
 from testbed.real.worker.device import Device
 from testbed.real.worker.graphs import capturing, runner, trial
 from testbed.real.worker.graphs.pieces import PiecewiseGraphs
@@ -148,11 +150,13 @@ def test_a_step_with_an_adapter_does_without_graphs(tiny, adapters, replayed):  
     [("fresh tensor", "differs from an eager step"), ("host read", "not permitted when stream is capturing")],
 )
 def test_a_kind_that_is_wrong_or_cannot_be_captured_is_dropped_with_a_notice(tiny, monkeypatch, fault, notice):
+    build = ReferenceAttention.build_metadata
+
     def build_metadata(backend, batch):
         if fault == "host read":
             int(batch.seq_lens[0])
-            return batch
-        return AttentionBatch(**vars(batch) | {"seq_lens": torch.from_numpy(batch.seq_lens.numpy().copy())})
+            return build(backend, batch)
+        return build(backend, replace(batch, seq_lens=torch.from_numpy(batch.seq_lens.numpy().copy())))
 
     monkeypatch.setattr(ReferenceAttention, "build_metadata", build_metadata)
     llm = with_graphs(tiny)
@@ -198,12 +202,14 @@ def test_ranks_agree_on_their_graphs_and_compute_the_whole_model(tiny, monkeypat
         return model.forward(tokens + 7, tokens, kv, batch)
 
     def run(rank):
-        rank.mesh.join(store, LOOPBACK)
+        rank.mesh.join(store, mesh.LOOPBACK)
         rank.has_graphs = True
         worker = rank.new_worker(whole.config)
         return worker._graphs.decodes.sizes, worker._graphs.pieces.sizes, final_states(worker._graphs, worker.kv)
 
     monkeypatch.setattr(runner, "capture_on", lambda device: capture)
+    # If one rank raises, the other must not wait for long.
+    monkeypatch.setattr(mesh, "TIMEOUT", timedelta(seconds=60))
     with ThreadPoolExecutor(2) as threads:
         engine_rank, other_rank = threads.map(run, ranks)
     assert engine_rank[:2] == other_rank[:2] == ([], [1, 2, 4, 8])
