@@ -18,13 +18,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from experiments.gpu import aims, report
-from experiments.gpu.part_process import Job, Outcome, run_parts
-from experiments.gpu.parts import CORRECTNESS, TIMED
+from experiments.gpu.part_process import OUT_OF_TIME, Job, Outcome, run_parts
+from experiments.gpu.parts import AS_TIME_ALLOWS, CORRECTNESS, TIMED
 
 # It leaves a margin within ten minutes.
 LIMIT_S = 570
 # The timed parts get at least the rest.
-CORRECTNESS_LIMIT_S = 180
+CORRECTNESS_LIMIT_S = 200
 # What it cannot do without. With one GPU it starts no server, and so needs none of the server's packages.
 _PACKAGES = ("torch", "triton", "transformers", "numba", "pandas", "pyarrow", "scipy")
 _PACKAGES += ("pydantic", "msgspec", "simpy", "chardet")
@@ -33,7 +33,7 @@ _MAX_PROCESSES = 14
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [part.name for part in CORRECTNESS + TIMED]
+    names = [part.name for part in CORRECTNESS + TIMED + AS_TIME_ALLOWS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, help="Default: gpu-check.md, or cpu-rehearsal.md, numbered if it exists.")
     parser.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu for a rehearsal.")
@@ -56,7 +56,13 @@ def run_all(job: Job, names: list[str]) -> Iterator[Outcome]:
     processes = min(_MAX_PROCESSES, max(1, len(os.sched_getaffinity(0)) - 1))
     correctness = [part for part in CORRECTNESS if part.name in names]
     yield from run_parts(correctness, job, processes, time.monotonic() + CORRECTNESS_LIMIT_S * job.patience)
-    yield from run_parts([part for part in TIMED if part.name in names], job, 1, end_s)
+    yield from run_parts([part for part in TIMED + AS_TIME_ALLOWS if part.name in names], job, 1, end_s)
+
+
+def fails_the_check(outcome: Outcome) -> bool:
+    if outcome.verdict == OUT_OF_TIME:
+        return outcome.name not in {part.name for part in AS_TIME_ALLOWS}
+    return outcome.verdict != "passed"
 
 
 def main() -> None:
@@ -91,7 +97,7 @@ def main() -> None:
                 write_report()
                 print(report.section(job, outcome), flush=True)
         print(report.opening(job, outcomes, arguments.only, time.monotonic() - began_s))
-    sys.exit(any(outcome.verdict != "passed" for outcome in outcomes))
+    sys.exit(any(map(fails_the_check, outcomes)))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from tests.real.tiny import make_tiny_llama
 ENGINE = {"num_blocks": 40, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
 REFERENCE = {"device": "cpu", "attention_backend": "reference"}
 PROMPTS = ["the north wind and the sun " * count for count in (1, 2, 3)] + ["an inn on the river"]
+HAS_GRAMMARS = bool(find_spec("xgrammar") and find_spec("jsonschema"))
 
 
 def drawn(**settings: Any) -> SamplingParams:
@@ -75,7 +76,7 @@ def checks(model: Path, target: Target, group: str) -> dict[str, Callable[[], bo
         return ours == theirs != tokens(plain)
 
     def grammars() -> bool | str:
-        if not (find_spec("xgrammar") and find_spec("jsonschema")):
+        if not HAS_GRAMMARS:
             return "it needs xgrammar and jsonschema"
         shape = StructuredOutputsParams(regex=(pattern := "[a-c]{4}-[0-9]{3}"))
         outputs = plain.generate(PROMPTS, SamplingParams(structured_outputs=shape))

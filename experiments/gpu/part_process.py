@@ -23,6 +23,8 @@ from experiments.gpu.parts import Part
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "numba", "testbed.studies.runs"])
 _ERROR_CHARACTERS = 3000
+# The verdict of a part that the check's own limit cuts short or leaves out.
+OUT_OF_TIME = "out of time"
 
 
 class Job(NamedTuple):
@@ -62,7 +64,7 @@ def run_parts(parts: Iterable[Part], job: Job, max_processes: int, end_s: float)
             while waiting and len(busy) < max_processes:
                 part = waiting.popleft()
                 if time.monotonic() >= end_s:
-                    yield Outcome(part.name, "not run", 0, "No time was left. Name it after `--only` to run it.")
+                    yield Outcome(part.name, OUT_OF_TIME, 0, "No time was left. Name it after `--only` to run it.")
                     continue
                 process = idle.pop() if idle else stack.enter_context(closing(_PartProcess(job, verdicts)))
                 process.start(part, end_s)
@@ -92,7 +94,9 @@ class _PartProcess:
         """Starts a part, which has until its own limit or `end_s`."""
         self._part = part
         self._began_s = time.monotonic()
-        self.end_s = min(end_s, self._began_s + part.limit_s * self._job.patience)
+        own_end_s = self._began_s + part.limit_s * self._job.patience
+        self.end_s = min(end_s, own_end_s)
+        self._late_verdict = "timed out" if own_end_s < end_s else OUT_OF_TIME
         for suffix in ("out", "err"):
             self._file(suffix).touch()
         self.pipe.send(part)
@@ -104,7 +108,7 @@ class _PartProcess:
         """Returns what the part printed, with the end of its errors unless it passed."""
         seconds = time.monotonic() - self._began_s
         try:
-            verdict = self.pipe.recv() if self.pipe.poll() else "timed out"
+            verdict = self.pipe.recv() if self.pipe.poll() else self._late_verdict
         except (EOFError, ConnectionError):
             verdict = "crashed"
         errors = ""

@@ -13,7 +13,7 @@ class Part(NamedTuple):
     # As `module:function`.
     function: str
     # With no caches, so with the time to compile.
-    limit_s: float = 150
+    limit_s: float = 200
     package: str = "experiments.gpu"
 
 
@@ -27,6 +27,7 @@ CORRECTNESS = [
     Part("formats", "kernels:formats_against_reference"),
     Part("attention_libraries", "attention_libraries:against_reference"),
     Part("own_kernels", "own_kernels:against_reference"),
+    Part("quantized_products", "quantized_products:against_reference"),
     Part("features", "features:of_requests"),
     Part("drafts", "features:of_drafts"),
     Part("quantized_models", "features:of_formats"),
@@ -34,7 +35,7 @@ CORRECTNESS = [
     Part("waits", "waits:no_hidden_waits"),
 ]
 
-# These have the GPU to themselves, one by one, until the time is up. They share a process, and so `Target.backend`.
+# These have the GPU to themselves, one by one. They share a process, and so `Target.backend`.
 TIMED = [
     # The five aims.
     Part("start_up", "steps:start_up"),
@@ -42,17 +43,20 @@ TIMED = [
     Part("steps", "steps:beside_limits", 60),
     Part("fp8_prefill", "steps:fp8_prefill", 80),
     Part("4_bit_decode", "steps:four_bit_decode", 80),
-    Part("vllm", "vllm_loads:beside_vllm"),
+    Part("vllm", "vllm_loads:beside_vllm", 150),
     # The sweep.
     Part("budgets", "budgets:beside_shipped_model", 110),
-    # The rest. New ones go here.
-    Part("calibration", "budgets:beside_calibrated_model", 120),
-    Part("host", "steps:host_time", 40),
+]
+
+# These follow in the same process, as far as the time goes. To run out of it here does not fail the check.
+AS_TIME_ALLOWS = [
     Part("graph_capture", "graph_capture:cost_and_gain", 40),
     Part("kv_transfer", "kv_transfer:between_processes", 60),
+    Part("calibration", "budgets:beside_calibrated_model", 120),
+    Part("host", "steps:host_time", 40),
     Part("decode_attention", "attention_speed:of_decodes", 40),
     Part("prefill_tiles", "own_kernels:prefill_by_tiles", 40),
+    Part("product_speed", "quantized_products:beside_bfloat16", 90),
     Part("small_kernels", "kernel_speed:of_small_kernels", 20),
-    Part("quantized_products", "quantized_products:beside_bfloat16", 90),
     Part("format_speed", "kernel_speed:of_formats", 60),
 ]

@@ -16,6 +16,13 @@ from testbed.kernels.quantization import WEIGHT_DTYPES, concatenate, quantize
 _EXPERTS = 8
 
 
+def against_reference(target: Target) -> None:
+    """Leaves out the speeds, which mean nothing while other parts share the GPU."""
+    rows = print_table(["Weights", "Rows", "Product", "Agrees"], (row[:-1] for row in _rows(target)))
+    if any(agrees == "no" for *_, agrees in rows):
+        raise WrongResultError
+
+
 def beside_bfloat16(target: Target) -> None:
     """Compares each with the reference, and times it beside the same product in bfloat16."""
     rows = print_table(["Weights", "Rows", "Product", "Agrees", "Speed over bfloat16's"], _rows(target))

@@ -19,7 +19,7 @@ from experiments.harness import print_table
 from testbed.config.settings import Settings
 from testbed.interop.importers.deployments.hardware import gpu_named
 from testbed.kernels.backends import select_backend
-from testbed.kernels.choosing import choices_made, forget_choices
+from testbed.kernels.choosing import choices_made
 from testbed.real.engine import Engine
 from testbed.real.worker.device import Device
 from testbed.studies.backends.real import RealBackend
@@ -94,7 +94,6 @@ class Target:
 
     def load(self, label: str, settings: Settings) -> RealBackend:
         """Starts an engine, notes for the report what it picked, and prints the times of its trials."""
-        forget_choices()
         backend = RealBackend(settings)
         choices = choices_made()
         lines = [line for choice in choices for line in (choice.describe(), *choice.notices())]

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from experiments.gpu.features import ENGINE, PROMPTS, drawn
+from experiments.gpu.features import ENGINE, HAS_GRAMMARS, PROMPTS, drawn
 from experiments.gpu.target import Target, print_agreement
 from testbed import LLM
 from tests.real.tiny import make_tiny_llama
@@ -46,7 +46,7 @@ def only_waits_for_events(target: Target) -> Iterator[None]:
 
 def no_hidden_waits(target: Target) -> None:
     # A grammar's compiler takes seconds to start.
-    options = OPTIONS if target.is_rehearsal else WITH_GRAMMAR
+    options = WITH_GRAMMAR if HAS_GRAMMARS and not target.is_rehearsal else OPTIONS
 
     def answers(model: Path, **settings: object) -> list[list[int]]:
         llm = LLM(model, **ENGINE, device=target.device_name, load_format="dummy", **settings)

@@ -5,14 +5,16 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from experiments.gpu import aims, report
+from experiments.gpu.check import fails_the_check
 from experiments.gpu.findings import Findings, Machine
-from experiments.gpu.part_process import Job, Outcome
-from experiments.gpu.parts import CORRECTNESS, TIMED
+from experiments.gpu.part_process import Job, Outcome, run_parts
+from experiments.gpu.parts import AS_TIME_ALLOWS, CORRECTNESS, TIMED
 from experiments.gpu.steps import prompt_flops
 from experiments.gpu.vllm_loads import RUNS, load_of
 from testbed import simulate
@@ -53,7 +55,7 @@ def test_the_whole_check_is_rehearsed_and_reads_as_no_gpus_result(tiny):
     done = subprocess.run([*CHECK, "--device", "cpu", "--model", tiny], env=ENVIRONMENT, capture_output=True)
     text = Path("cpu-rehearsal.md").read_text()
     assert done.returncode == 0, text
-    assert list(verdicts_in(text).items()) == [(part.name, "passed") for part in CORRECTNESS + TIMED]
+    assert list(verdicts_in(text).items()) == [(part.name, "passed") for part in CORRECTNESS + TIMED + AS_TIME_ALLOWS]
     assert not list(Path().glob("gpu-check*"))
 
     title, _, _, *sections = re.findall(r"^#.*", text, re.MULTILINE)
@@ -73,6 +75,7 @@ from experiments.gpu import check, parts
 check.CORRECTNESS[:] = [parts.Part("slow", "parts:hangs", 0, "stand_ins")]
 names = "raises", "crashes", "differs", "hangs"
 check.TIMED[:] = [parts.Part(name, f"parts:{name}", 60, "stand_ins") for name in names]
+check.AS_TIME_ALLOWS.clear()
 check.main()
 """
     command = [sys.executable, "-c", script, "--device", "cpu", "--model", "unused"]
@@ -116,6 +119,13 @@ def test_an_aim_is_judged_by_its_worst_case_and_only_where_it_applies(tmp_path, 
     verdicts = re.findall(r"^\| \d \|.* \| ([a-z, ]+)(?::.*)? \|$", text, re.MULTILINE)
     assert verdicts == [*expected[:4], "not measured", "not measured", *expected[4:]]
     assert "- prefill attention: cudnn" in text
+
+
+def test_running_out_of_time_fails_the_check_only_before_the_sweep_has_ended(tmp_path):
+    parts = [CORRECTNESS[0], TIMED[-1], AS_TIME_ALLOWS[0]]
+    outcomes = run_parts(parts, Job("cpu", "unused", Path("unused"), tmp_path), 1, end_s=time.monotonic())
+    assert list(map(fails_the_check, outcomes)) == [True, True, False]
+    assert fails_the_check(Outcome(AS_TIME_ALLOWS[0].name, "timed out", 1, ""))
 
 
 def test_a_prompts_arithmetic_is_that_of_the_published_sizes():
