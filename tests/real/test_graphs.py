@@ -29,6 +29,7 @@ from testbed.real.worker.graphs.whole import WholeGraphs
 from testbed.real.worker.loaded_model import LoadedModel
 from tests.real.oracle import greedy_tokens
 from tests.real.recorded_graphs import launch_as_kernels, record
+from tests.real.test_attention_kinds import make_checkpoint, plain_tokens, registered  # noqa: F401
 from tests.real.test_llm import PROMPTS, TIGHT
 from tests.real.test_lora import adapters  # noqa: F401
 from tests.real.tiny import EXPERTS, generated, make_tiny_llama
@@ -75,7 +76,7 @@ def with_graphs(folder, capture=record, **settings):
         engine.wake_up()
     with torch.inference_mode():
         pieces = engine.runner.executor._graphs.pieces
-        for tensor in (engine.runner.executor.kv, pieces._x, pieces._residual, *pieces._projected, *pieces._attended):
+        for tensor in (*engine.runner.executor.kv, pieces._x, pieces._residual, *pieces._projected, *pieces._attended):
             tensor.fill_(torch.nan)
     return llm
 
@@ -106,6 +107,14 @@ def test_padding_reaches_no_token_through_the_experts(tmp_path, replayed):
     replayed.clear()
     assert generated(llm, PROMPTS[:3], 4) == greedy_tokens(folder, PROMPTS[:3], 4)
     assert replayed["steps with prompts", 2]
+
+
+def test_pieces_run_beside_attention_that_no_graph_can_capture(registered, tmp_path, replayed):  # noqa: F811
+    plain = make_checkpoint(tmp_path, [1])
+    llm = with_graphs(tmp_path, max_num_seqs=2)
+    replayed.clear()
+    assert generated(llm, PROMPTS[:2], 3) == [plain_tokens(plain, prompt, 3) for prompt in PROMPTS[:2]]
+    assert set(replayed) == {("steps with prompts", 3)}
 
 
 def test_a_padded_prompt_writes_only_its_own_slots(tiny, replayed):
