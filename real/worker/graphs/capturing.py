@@ -28,17 +28,22 @@ class CudaCapture:
         # A pool is closed with its last graph, so this one keeps it open while others are dropped.
         self._first_graph: torch.cuda.CUDAGraph | None = None
 
+    # The state that torch's generator keeps for graphs may be an inference tensor, which each capture writes to.
+    @torch.inference_mode()
     def __call__(self, works: Sequence[Work]) -> list[Work]:
         torch.cuda.synchronize(self._device)
         with torch.cuda.stream(self._stream):
             try:
-                # A first run compiles kernels and allocates the stream's workspaces, which a capture does not allow.
+                # A first run compiles kernels and sets up libraries, which a capture does not allow.
                 for work in works:
                     work()
             finally:
                 torch.cuda.synchronize(self._device)
             # During a capture the allocator cannot take back memory that it has cached.
             torch.cuda.empty_cache()
+            # Freeing any graph makes torch free its stream's cuBLAS workspace, which the other graphs go on writing to.
+            # Without one, the capture allocates it in the pool, whose memory lasts as long as they do.
+            torch._C._cuda_clearCublasWorkspaces()
             with _without_garbage_collection():
                 if not self._first_graph:
                     self._open_pool()
