@@ -27,7 +27,7 @@ LIMIT_S = 570
 CORRECTNESS_LIMIT_S = 200
 # What it cannot do without. With one GPU it starts no server, and so needs none of the server's packages.
 _PACKAGES = ("torch", "triton", "transformers", "numba", "pandas", "pyarrow", "scipy")
-_PACKAGES += ("pydantic", "msgspec", "simpy", "chardet")
+_PACKAGES += ("pydantic", "msgspec", "simpy", "chardet", "loky")
 # Each process has a CUDA context and a few GB of tensors.
 _MAX_PROCESSES = 14
 

@@ -138,9 +138,6 @@ class _PartProcess:
 def _serve(job: Job, verdicts: Path, pipe: Connection) -> None:
     os.setsid()
     os.environ["TESTBED_CACHE_ROOT"] = str(verdicts)
-    # This imports torch, which the process that waits for the parts does without.
-    from experiments.gpu.target import Target, WrongResultError
-
     target = None
     while True:
         part = pipe.recv()
@@ -148,6 +145,9 @@ def _serve(job: Job, verdicts: Path, pipe: Connection) -> None:
             with (job.scratch / f"{part.name}.{suffix}").open("a") as file:
                 os.dup2(file.fileno(), stream.fileno())
             stream.reconfigure(line_buffering=True)
+        # Only here, so that an error is in the report, and the process that waits for the parts needs no torch.
+        from experiments.gpu.target import Target, WrongResultError
+
         verdict = "failed"
         try:
             target = target or Target(job.device, job.model, job.profile, Findings(job.scratch))
