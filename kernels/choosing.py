@@ -5,6 +5,7 @@ one that has never run on this GPU can be neither wrong nor slower. Each rank of
 so candidates must be interchangeable, and a trial may not communicate.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean
@@ -157,7 +158,8 @@ def _fault_of(candidate: Candidate, is_right: Callable[[Candidate], bool]) -> st
 
 def describe_error(error: Exception) -> str:
     """Returns the first line of an error, to end a notice with."""
-    if isinstance(error, torch.OutOfMemoryError):
+    # Only torch's allocator has a type for it. The driver, Triton, cuBLAS and cuDNN say so in words.
+    if isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|ALLOC(ATION)?_FAILED", str(error)):
         return _OUT_OF_MEMORY
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[0].rstrip(".")

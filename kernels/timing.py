@@ -3,12 +3,13 @@
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from statistics import median
 
 import torch
 
-Work = Callable[[], object]
+from testbed.kernels.capturing import CudaCapture, Work
+
 # Runs some work several times, and returns the seconds that one call took.
 Timer = Callable[[], float]
 
@@ -24,7 +25,7 @@ def timer(work: Work, device: torch.device, in_graph: bool = False) -> Timer:
     work()
     calls_per_run = 1
     if in_graph and device.type == "cuda":
-        work = partial(_replay, _capture(work, device), work)
+        work = _captured(work, device)
         calls_per_run = _CALLS_PER_GRAPH
     runs = round(_ROUND_S / time_s(work, 1, device))
     runs = max(1, min(_MAX_CALLS_PER_ROUND, runs))
@@ -53,36 +54,27 @@ def _synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-@cache
-def capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Returns one stream for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream(device)
+def _captured(work: Work, device: torch.device) -> Work:
+    """Returns a function that replays several calls of `work`."""
 
+    def repeat() -> None:
+        for _ in range(_CALLS_PER_GRAPH):
+            work()
 
-def _capture(work: Work, device: torch.device) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    _synchronize(device)
-    with torch.cuda.stream(capture_stream(device)):
-        _run_without_waits(work)
-        _synchronize(device)
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            for _ in range(_CALLS_PER_GRAPH):
-                work()
-        finally:
-            graph.capture_end()
+    _run_without_waits(work)
+    (replay,) = CudaCapture(device)([repeat])
     # The first replay also uploads the graph.
-    graph.replay()
-    return graph
+    replay()
+    return partial(_replay, replay, work)
 
 
-def _replay(graph: torch.cuda.CUDAGraph, captured: Work) -> None:
+def _replay(replay: Work, captured: Work) -> None:
     """Replays a graph. `captured` is passed only to keep alive the tensors that the graph reads."""
-    graph.replay()
+    replay()
 
 
 def _run_without_waits(work: Work) -> None:
-    """Runs `work`, and raises if it waits for the GPU. In a capture that would leave torch's generator unusable."""
+    """Runs `work`, and raises if it waits for the GPU. In a capture that would fail with a less clear error."""
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")

@@ -19,6 +19,7 @@ from experiments.harness import print_table
 from testbed.config.settings import Settings
 from testbed.interop.importers.deployments.hardware import gpu_named
 from testbed.kernels.backends import select_backend
+from testbed.kernels.capturing import CudaCapture
 from testbed.kernels.choosing import choices_made
 from testbed.real.engine import Engine
 from testbed.real.worker.device import Device
@@ -150,6 +151,7 @@ class Target:
     def synchronize(self) -> None:
         getattr(torch, self.device.type).synchronize()
 
+    @torch.inference_mode()
     def seconds(self, work: Callable[[], object], calls: int = 10, in_graph: bool = True) -> float:
         """Returns the median time of one call. A GPU replays the calls from a graph, so that launches take no time."""
         work()
@@ -161,10 +163,7 @@ class Target:
                 work()
 
         if in_graph and not self.is_rehearsal:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                repeat()
-            repeat = graph.replay
+            (repeat,) = CudaCapture(self.device)([repeat])
         times_s = []
         for _ in range(1 if self.is_rehearsal else 5):
             self.synchronize()

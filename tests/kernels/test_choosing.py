@@ -69,8 +69,16 @@ def test_a_verdict_is_reused_for_the_same_sizes_while_its_winner_is_right(bench)
     assert bench.choose(old=[2], new=[1], wrong=["new"]) == "old"
 
 
-def test_a_lack_of_memory_or_a_damaged_file_is_no_verdict(bench):
-    assert bench.choose(old=[2], new=[torch.OutOfMemoryError()]) == "old"
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_a_lack_of_memory_or_a_damaged_file_is_no_verdict(bench, error):
+    assert bench.choose(old=[2], new=[error]) == "old"
     assert bench.choose(old=[2], new=[1]) == "new"
     (file,) = Path(".cache/choices").iterdir()
     file.write_text("[")

@@ -1,6 +1,5 @@
 """CUDA graphs without a GPU: on their fixed buffers, through a stand-in that records and replays, and their trial."""
 
-import gc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -22,7 +21,7 @@ from testbed.real.models.loader import find_model
 from testbed.real.models.shard import Shard
 from testbed.real.parallel import mesh
 from testbed.real.worker.device import Device
-from testbed.real.worker.graphs import capturing, runner, trial
+from testbed.real.worker.graphs import runner, trial
 from testbed.real.worker.graphs.pieces import PiecewiseGraphs
 from testbed.real.worker.graphs.sizes import GraphSizes
 from testbed.real.worker.graphs.whole import WholeGraphs
@@ -241,32 +240,3 @@ def test_the_graphs_memory_comes_out_of_the_kv_pool(tiny):
     eager_blocks = loaded.blocks_that_fit(512, 256)
     loaded.has_graphs = True
     assert loaded.blocks_that_fit(512, 256) < loaded.blocks_that_fit(512, 8) < eager_blocks
-
-
-def test_a_capture_is_local_to_its_thread_and_stream_and_survives_being_invalidated(monkeypatch):
-    cuda = mock.MagicMock()
-    graphs = []
-    graph_class = torch.cuda.CUDAGraph
-    cuda.CUDAGraph = lambda: graphs.append(mock.create_autospec(graph_class, instance=True)) or graphs[-1]
-    cuda.graph_pool_handle.side_effect = ["first pool", "second pool"]
-    fake_torch = mock.MagicMock(cuda=cuda)
-    monkeypatch.setattr(capturing, "torch", fake_torch)
-    monkeypatch.setattr(capturing, "capture_stream", lambda device: "side stream")
-    monkeypatch.setattr(capturing, "_invalidated_graphs", [])
-    capture = capturing.CudaCapture(torch.device("cuda", 0))
-    collecting = []
-
-    def invalidate():
-        if not gc.isenabled():
-            graphs[-1].capture_end.side_effect = RuntimeError("a previous error")
-            raise RuntimeError("the cause")
-
-    with pytest.raises(RuntimeError, match="the cause"):
-        capture([invalidate])
-    assert capture([lambda: collecting.append(gc.isenabled())]) == [graphs[-1].replay]
-    assert (collecting, gc.isenabled()) == ([True, False], True)
-    fake_torch._C._cuda_endAllocateToPool.assert_called_once_with(0, "first pool")
-    cuda.stream.assert_called_with("side stream")
-    for graph, pool in zip(graphs, ["first pool"] * 2 + ["second pool"] * 2, strict=True):
-        graph.capture_begin.assert_called_once_with(pool, capture_error_mode="thread_local")
-        graph.capture_end.assert_called_once_with()

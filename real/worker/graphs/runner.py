@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from testbed.config.engine import EngineConfig
+from testbed.kernels.capturing import Capture, CudaCapture
 from testbed.kernels.choosing import Choice, record
 from testbed.kernels.interface import AttentionBatch
 from testbed.real.models.decoder import KVCache, Model
 from testbed.real.runner.inputs import InputShape
 from testbed.real.runner.persistent_batch import table_shape
-from testbed.real.worker.graphs.capturing import Capture, CudaCapture
 from testbed.real.worker.graphs.kind import Graphs
 from testbed.real.worker.graphs.pieces import PiecewiseGraphs
 from testbed.real.worker.graphs.sizes import GraphSizes

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from testbed.config.engine import EngineConfig
+from testbed.kernels.capturing import Capture
 from testbed.kernels.choosing import Choice, describe_error
 from testbed.kernels.interface import NO_SLOT, AttentionBatch, HostLengths
 from testbed.kernels.timing import time_in_turns, time_s
 from testbed.real.runner.inputs import InputShape, StepInputs
-from testbed.real.worker.graphs.capturing import Capture
 from testbed.real.worker.graphs.kind import Graphs
 from testbed.real.worker.transfers import upload
 

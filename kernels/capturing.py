@@ -3,11 +3,11 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 
 import torch
 
-from testbed.kernels.timing import Work, capture_stream
-
+Work = Callable[[], object]
 # Takes functions that have never run, and returns for each a function that replays it.
 Capture = Callable[[Sequence[Work]], list[Work]]
 
@@ -23,7 +23,7 @@ class CudaCapture:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = capture_stream(device)
+        self._stream = _capture_stream(device)
         self._scratch = torch.zeros(1, device=device)
         # A pool is closed with its last graph, so this one keeps it open while others are dropped.
         self._first_graph: torch.cuda.CUDAGraph | None = None
@@ -85,6 +85,12 @@ class CudaCapture:
             # torch's random generator refuses to run until some capture has ended well.
             self._open_pool()
             raise
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Returns one stream for all captures, since the allocator reuses memory only within a stream."""
+    return torch.cuda.Stream(device)
 
 
 @contextmanager
