@@ -46,7 +46,7 @@ class Load(NamedTuple):
 
 LOADS = {"Decode": Load(1, 32, 128), "Prefill": Load(1, 1024, 1), "Batch": Load(32, 256, 64)}
 # These are short, because a type that the processor lacks can be ten times slower.
-TRIALS = {"Decode": Load(1, 2, 8), "Prefill": Load(1, 128, 1), "Batch": Load(32, 4, 2)}
+TRIALS = {"Decode": Load(1, 4, 16), "Prefill": Load(1, 128, 1), "Batch": Load(16, 8, 2)}
 # Tokens a second in each round, by the name of an engine or a limit, and then by load.
 Rates = dict[str, dict[str, list[float]]]
 

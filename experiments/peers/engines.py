@@ -20,6 +20,8 @@ from probes import stream_for_answers
 Generate = Callable[[list[list[int]], int], bool]
 THREADS = len(os.sched_getaffinity(0))
 MAX_MODEL_LEN = 2048
+# llama.cpp sets aside each request's KV ahead of time. In a batch, a longer request fails.
+_BATCHED_REQUEST_LEN = 512
 
 
 class _Token(NamedTuple):
@@ -118,7 +120,7 @@ def llama_cpp(folder: str, dtype: str) -> Generate:
     @cache
     def context_for(requests: int) -> Any:
         params = api.llama_context_default_params()
-        params.n_ctx = requests * MAX_MODEL_LEN
+        params.n_ctx = max(MAX_MODEL_LEN, requests * _BATCHED_REQUEST_LEN)
         params.n_seq_max = requests
         params.n_threads = THREADS
         params.n_threads_batch = THREADS
@@ -137,13 +139,12 @@ def llama_cpp(folder: str, dtype: str) -> Generate:
     def generate(prompts: list[list[int]], count: int) -> bool:
         context = context_for(len(prompts))
         api.llama_memory_clear(api.llama_get_memory(context), False)
-        steps = [
-            [
-                _Token(request, position, token_id, position == len(prompt) - 1)
-                for position, token_id in enumerate(prompt)
-            ]
+        prompt_tokens = [
+            _Token(request, position, token_id, position == len(prompt) - 1)
             for request, prompt in enumerate(prompts)
+            for position, token_id in enumerate(prompt)
         ]
+        steps = [prompt_tokens[start : start + MAX_MODEL_LEN] for start in range(0, len(prompt_tokens), MAX_MODEL_LEN)]
         steps += [
             [_Token(request, len(prompt) + done, prompt[0], True) for request, prompt in enumerate(prompts)]
             for done in range(count - 1)
