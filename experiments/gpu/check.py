@@ -50,10 +50,17 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def processes_side_by_side(job: Job) -> int:
+    # In a rehearsal they would all compile the same CPU kernels.
+    if job.is_rehearsal:
+        return 1
+    return min(_MAX_PROCESSES, len(os.sched_getaffinity(0)))
+
+
 def run_all(job: Job, names: list[str]) -> Iterator[Outcome]:
     """Runs the named parts, and yields each one's outcome as it ends."""
     end_s = time.monotonic() + LIMIT_S * job.patience
-    processes = min(_MAX_PROCESSES, max(1, len(os.sched_getaffinity(0)) - 1))
+    processes = processes_side_by_side(job)
     correctness = [part for part in CORRECTNESS if part.name in names]
     yield from run_parts(correctness, job, processes, time.monotonic() + CORRECTNESS_LIMIT_S * job.patience)
     yield from run_parts([part for part in TIMED + AS_TIME_ALLOWS if part.name in names], job, 1, end_s)

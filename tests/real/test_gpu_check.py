@@ -29,7 +29,12 @@ CHECK = [sys.executable, "-m", "experiments.gpu.check"]
 STAND_INS = """
 import os, pathlib, time
 
+def waits(target):
+    while not pathlib.Path("raised").exists():
+        time.sleep(0.05)
+
 def raises(target):
+    pathlib.Path("raised").touch()
     print("so far")
     raise ValueError("broken")
 
@@ -72,9 +77,11 @@ def test_parts_that_go_wrong_are_reported_and_a_signal_ends_the_running_one():
     Path("cpu-rehearsal.md").write_text("An older report")
     script = """
 from experiments.gpu import check, parts
-check.CORRECTNESS[:] = [parts.Part("slow", "parts:hangs", 0, "stand_ins")]
-names = "raises", "crashes", "differs", "hangs"
-check.TIMED[:] = [parts.Part(name, f"parts:{name}", 60, "stand_ins") for name in names]
+def stand_ins(*names):
+    return [parts.Part(name, f"parts:{name}", 60, "stand_ins") for name in names]
+check.processes_side_by_side = lambda job: 2
+check.CORRECTNESS[:] = [parts.Part("slow", "parts:hangs", 0, "stand_ins"), *stand_ins("waits", "raises")]
+check.TIMED[:] = stand_ins("crashes", "differs", "hangs")
 check.AS_TIME_ALLOWS.clear()
 check.main()
 """
@@ -87,6 +94,8 @@ check.main()
     assert Path("cpu-rehearsal.md").read_text() == "An older report"
     text = Path("cpu-rehearsal-2.md").read_text()
     assert "slow (timed out), raises (failed), crashes (crashed), differs (failed), hangs (unfinished)" in text
+    # It can end only if the part after it runs beside it.
+    assert verdicts_in(text)["waits"] == "passed"
     assert re.search(r"so far.*ValueError: broken", text, re.DOTALL)
     assert "| bad | no |\n| absent | not run: no library |\n| good | yes |" in text
 
