@@ -23,8 +23,9 @@ from testbed.real.models.rope import rotation_at
 UNFUSED = "unfused"
 # With more rows, the products wait for arithmetic outside the tensor cores.
 _TOKEN_COUNTS = (1, 2, 4)
-# A trial's sequences have so many keys in all.
-_TRIAL_KEYS = 1024
+# A trial's sequences have so many keys in all. With more, the fused layers' own attention decides whether they win.
+_SHORT_KEYS = 1024
+_LONG_KEYS = 16_384
 _HOPPER = (9, 0)
 
 
@@ -81,6 +82,7 @@ class _Trial:
         self._frequencies = torch.tensor(attention.rope_frequencies, dtype=torch.float32, device=model.device)
         self._layout = CacheLayout(len(attention.kv_heads), block_size, attention.mixer.head_dim, model.kv_dtype)
         self._weights = (model.weights.layers, model.weights.attention[0])
+        self._long_keys = max(_SHORT_KEYS, min(_LONG_KEYS, model.config.max_position_embeddings))
         self._kv: Tensor | None = None
 
     def fused(self, settings: dict[int, ProductSettings]) -> FusedDecoder:
@@ -92,23 +94,23 @@ class _Trial:
         if not (check.products_are_right(tokens, settings) and check.attention_is_right(settings.overlaps)):
             return False
         # Kernels follow each other most closely in a graph. One that reads too early changes the result there.
-        step = self._step(tokens, settings)
+        step = self._step(tokens, _SHORT_KEYS, settings)
         eager = step()
         replayed = torch.empty_like(eager)
         timer(lambda: replayed.copy_(step()), self._model.device, in_graph=True)
         return torch.equal(eager, replayed)
 
     def workloads(self, tokens: int, settings: ProductSettings | None) -> list[Work]:
-        return [self._step(tokens, settings)]
+        return [self._step(tokens, keys, settings) for keys in sorted({_SHORT_KEYS, self._long_keys})]
 
-    def _step(self, tokens: int, settings: ProductSettings | None) -> partial[Tensor]:
+    def _step(self, tokens: int, keys: int, settings: ProductSettings | None) -> partial[Tensor]:
         model = self._model.with_ops(self._model.ops)
         if settings:
             model.use_fused_layers(self.fused({tokens: settings}))
-        lengths = [(1, _TRIAL_KEYS // tokens)] * tokens
+        lengths = [(1, keys // tokens)] * tokens
         batch = scattered_batch(lengths, self._layout.block_size, torch.Generator().manual_seed(0))
         # A captured step's bound on its contexts is the longest allowed.
-        longest = max(_TRIAL_KEYS, model.config.max_position_embeddings)
+        longest = max(_SHORT_KEYS, model.config.max_position_embeddings)
         tables = pad(batch.block_tables, (0, longest // self._layout.block_size))
         batch = copy_to(replace(batch, block_tables=tables, max_seq_len=longest), model.device)
         token_ids = torch.arange(tokens, dtype=torch.int32, device=model.device)
@@ -118,7 +120,7 @@ class _Trial:
         """Returns a cache that all steps share. Each sequence's last block may be partly empty."""
         if self._kv is None:
             block_size = self._layout.block_size
-            kv = self._model.allocate_kv(_TRIAL_KEYS // block_size + max(_TOKEN_COUNTS), block_size)
+            kv = self._model.allocate_kv(self._long_keys // block_size + max(_TOKEN_COUNTS), block_size)
             assert isinstance(kv, Tensor)
             values = torch.randn(kv.shape[1:], generator=torch.Generator().manual_seed(0))
             self._kv = kv.copy_(to_cache(values, kv.dtype).to(kv.device))

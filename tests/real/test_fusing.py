@@ -29,7 +29,7 @@ class StandInCheck:
 
 
 class StandInLayers:
-    """Gives zeros, at once for one token and slowly for more. The racy candidate gives something new each time."""
+    """Gives zeros, at once for one token of a short context. The racy candidate gives something new each time."""
 
     def __init__(self, layers, attention, settings):
         self.settings = settings
@@ -39,7 +39,7 @@ class StandInLayers:
         return tokens in self.settings
 
     def run(self, x, residual, rotation, kv, batch, wanted):
-        if len(x) > 1:
+        if len(x) > 1 or batch.seq_lens.max() > 1024:
             time.sleep(0.05)
         if self.settings[len(x)] == CANDIDATES["racy"]:
             residual[:, next(self.calls)] = 1
@@ -54,8 +54,7 @@ def stand_ins(monkeypatch, tmp_path):
     forget_choices()
 
 
-def test_layers_are_fused_only_where_that_is_right_and_faster(tmp_path, monkeypatch):
-    model = load(make_tiny_llama(tmp_path), attention_backend="reference")
+def try_fusing(model, monkeypatch):
     # The clock counts sleeps, and calls to the unfused layers, so that a busy machine changes nothing.
     clock = {"now_s": 0.0}
 
@@ -72,6 +71,21 @@ def test_layers_are_fused_only_where_that_is_right_and_faster(tmp_path, monkeypa
     monkeypatch.setattr(time, "perf_counter", read_clock)
 
     fusing.try_fusing(model, BLOCK_SIZE, CANDIDATES)
+
+
+def test_layers_that_lose_on_a_long_context_are_not_fused(tmp_path, monkeypatch):
+    try_fusing(
+        load(make_tiny_llama(tmp_path, max_position_embeddings=2048), attention_backend="reference"), monkeypatch
+    )
+    (one_token,) = choices_made()
+    (short_s, long_s), (unfused_short_s, unfused_long_s) = one_token.times_s["good"], one_token.times_s["unfused"]
+    assert short_s < unfused_short_s and long_s > unfused_long_s
+    assert one_token.picked == "unfused"
+
+
+def test_layers_are_fused_only_where_that_is_right_and_faster(tmp_path, monkeypatch):
+    model = load(make_tiny_llama(tmp_path), attention_backend="reference")
+    try_fusing(model, monkeypatch)
 
     one_token, two_tokens = choices_made()
     assert (one_token.picked, set(one_token.passed_over)) == ("good", {"wrong", "racy"})
