@@ -13,6 +13,7 @@ import torch
 
 from testbed import LLM
 from testbed.config.settings import Settings
+from testbed.errors import InputError
 from testbed.kernels import choosing
 from testbed.kernels.attention.reference import ReferenceAttention
 from testbed.kernels.interface import AttentionBatch
@@ -174,7 +175,7 @@ def test_a_kind_that_is_wrong_or_cannot_be_captured_is_dropped_with_a_notice(tin
     assert generated(llm, PROMPTS[:3], COUNT) == transformers_tokens(tiny)[:3]
 
 
-def test_sizes_that_are_slower_than_eager_steps_are_dropped(tiny, monkeypatch):
+def test_sizes_that_are_slower_than_eager_steps_are_dropped_unless_they_are_of_decodes(tiny, monkeypatch):
     def time_in_turns(timers):
         token_ids = timers["graphs"][0].args[0].args[0]
         for (timer,) in timers.values():
@@ -185,6 +186,7 @@ def test_sizes_that_are_slower_than_eager_steps_are_dropped(tiny, monkeypatch):
     llm = with_graphs(tiny)
     assert llm._engine.runner.executor._graphs.pieces.sizes == [1, 2, 4]
     assert choices()["steps with prompts"].reason.endswith("slower up to 8")
+    assert llm._engine.runner.executor._graphs.decodes.sizes == [1, 2, 4, 8]
     assert generated(llm, PROMPTS[:5], COUNT) == transformers_tokens(tiny)[:5]
 
 
@@ -223,6 +225,31 @@ def test_ranks_agree_on_their_graphs_and_compute_the_whole_model(tiny, monkeypat
     assert engine_rank[:2] == other_rank[:2] == ([], [1, 2, 4, 8])
     expected = final_states(whole.model, whole.runner.executor.kv)
     torch.testing.assert_close(engine_rank[2], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("phase", ["first run", "capture", "replay"])
+def test_a_rank_that_fails_within_a_step_casts_no_vote_into_its_peers_collective(tiny, monkeypatch, phase):
+    config = LLM(tiny, device="cpu", **SETTINGS)._engine.config
+    settings = Settings(model=str(tiny), device="cpu", tensor_parallel_size=2, **SETTINGS)
+    model_config, folder = find_model(settings)
+    rank = LoadedModel(settings, Device.named("cpu"), Shard.of(model_config, settings, 1), folder)
+    rank.has_graphs = True
+    votes = []
+
+    def fail(*_):
+        votes.clear()
+        if phase == "capture":
+            raise torch.OutOfMemoryError
+        raise RuntimeError("a kernel failed")
+
+    if phase == "first run":
+        monkeypatch.setattr(WholeGraphs, "_forward", fail)
+    captures = {"first run": record, "capture": fail, "replay": lambda works: [fail]}
+    monkeypatch.setattr(runner, "capture_on", lambda device: captures[phase])
+    monkeypatch.setattr(Model, "on_any_rank", lambda model, is_true: votes.append(is_true) or is_true)
+    with pytest.raises((RuntimeError, InputError), match=r"a kernel failed|is out of memory: lower"):
+        rank.new_worker(config)
+    assert not votes
 
 
 def test_the_sizes_are_vllms():

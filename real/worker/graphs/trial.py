@@ -1,7 +1,7 @@
-"""Captures one kind of graph at each size, and keeps those that give an eager step's results and are no slower.
+"""Captures one kind of graph at each size, and drops those that differ from an eager step or are not worth having.
 
 The ranks that share a layer run the same steps here, since steps communicate. So they pool every verdict, and none is
-cached.
+cached. An error in a step ends their start-up, since the rank that raised has left the others inside a collective.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,6 +44,7 @@ class GraphTrial:
         self._graphs = graphs
         self._capture = capture
         self._model = graphs.model
+        self._shares_layers = graphs.model.config.attention[0].tp_size > 1
         self._block_size = config.block_size
         self._max_context = min(config.max_model_len, config.num_blocks * config.block_size)
 
@@ -54,7 +55,7 @@ class GraphTrial:
         smaller_sizes = [0, *sizes[:-1]]
         # The largest goes first, so that the others fit in the memory that it took.
         for size, smaller in reversed(list(zip(sizes, smaller_sizes, strict=True))):
-            fault = self._fault_of(partial(self._add, size)) or self._fault_of(partial(self._compare, size, smaller))
+            fault = self._try_size(size, smaller)
             if fault:
                 for each in sizes:
                     graphs.drop(each)
@@ -62,7 +63,7 @@ class GraphTrial:
             # Launches count for more in a smaller step, so the sizes below one that is kept are not timed.
             if len(graphs.sizes) == 1:
                 times_s = self._time(smaller + (graphs.query_len or 1))
-                if self._model.on_any_rank(times_s[_GRAPHS][0] > _MAX_TIME_RATIO * times_s[_EAGER][0]):
+                if self._is_too_slow(times_s):
                     graphs.drop(size)
         if not graphs.sizes:
             return Choice(subject, _EAGER, "graphs are slower at every size", times_s)
@@ -71,16 +72,38 @@ class GraphTrial:
             reason += f", and slower up to {sizes[-1]}"
         return Choice(subject, f"CUDA graphs up to {graphs.sizes[-1]} tokens", reason, times_s)
 
+    def _try_size(self, size: int, smaller: int) -> str | None:
+        """Captures a size and compares it. Returns any fault, on this rank or another."""
+        add = partial(self._add, size)
+        compare = partial(self._compare, size, smaller)
+        if not self._shares_layers:
+            return self._fault_of(add) or self._fault_of(compare)
+        # A capture begins with a real run. After this one, only a lack of memory can make that fail.
+        for work in self._graphs.works(size):
+            work()
+        return self._pooled(self._fault_of(add)) or self._pooled(compare())
+
     def _fault_of(self, attempt: Callable[[], str | None]) -> str | None:
-        """Returns the fault that an attempt finds or raises, on this rank or another."""
+        """Returns the fault that an attempt finds or raises."""
         try:
-            fault = attempt()
+            return attempt()
         # Compilers and libraries fail with errors of every type.
         except Exception as error:
-            fault = describe_error(error)
+            if self._shares_layers and isinstance(error, torch.OutOfMemoryError):
+                raise
+            return describe_error(error)
+
+    def _pooled(self, fault: str | None) -> str | None:
         if self._model.on_any_rank(fault is not None):
             return fault or "it fails on another rank"
         return None
+
+    def _is_too_slow(self, times_s: dict[str, list[float]]) -> bool:
+        # A large batch of decodes takes the GPU as long either way, so noise would decide. A graph frees the host to
+        # schedule the next step meanwhile, which a lone timed step cannot show.
+        if self._graphs.query_len == 1:
+            return False
+        return self._model.on_any_rank(times_s[_GRAPHS][0] > _MAX_TIME_RATIO * times_s[_EAGER][0])
 
     def _add(self, size: int) -> None:
         self._graphs.add(size, self._capture(self._graphs.works(size)))
