@@ -40,7 +40,7 @@ def _against_eager(target: Target, settings: Settings) -> None:
         flags = {name: getattr(settings, name) for name in settings.model_fields_set}
         flags |= {"model": folder, "num_blocks": 10_000 // target.shrink, "gpu_memory_utilization": None}
         if settings.quantization == "fp8":
-            # Left to their trials, the two engines might quantise the activations of different products.
+            # By default only large products have W8A8, and this model's graphs would hold none.
             flags["quantize_activations"] = True
         graphs = _log_probabilities(LLM(**flags))
         eager = _log_probabilities(LLM(**flags | {"enforce_eager": True}))

@@ -3,6 +3,7 @@
 Within a range, a candidate launches the same compiled kernels for any number of rows.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -78,7 +79,18 @@ def _w8a8_products(kind: MatrixKind, rows: RowRange) -> dict[str, Product]:
     if kind.experts:
         return {"W8A8 in Triton": Product(partial(on_quantized_rows, grouped_linear), quantizes_activations=True)}
     tiling, programs = _W8A8_LAUNCHES[rows]
-    runs = {"W8A8 in Triton": partial(on_quantized_rows, partial(split_linear, tiling=tiling, programs=programs))}
+    own = partial(split_linear, tiling=tiling, programs=programs)
+    runs: dict[str, Callable[..., torch.Tensor]] = {"W8A8 in Triton": partial(on_quantized_rows, own)}
     if kind.inputs % _TORCH_ALIGNMENT == 0 and kind.outputs % _TORCH_ALIGNMENT == 0:
-        runs["W8A8 in torch"] = partial(int_mm_linear if kind.dtype == torch.int8 else scaled_mm_linear)
+        runs |= _torch_products(kind)
     return {name: Product(run, quantizes_activations=True) for name, run in runs.items()}
+
+
+def _torch_products(kind: MatrixKind) -> dict[str, Callable[..., torch.Tensor]]:
+    if kind.dtype == torch.int8:
+        return {"W8A8 in torch": int_mm_linear}
+    return {
+        "W8A8 in torch": partial(scaled_mm_linear, fast_accum=True),
+        # The error of fast sums grows with the inputs, and the comparison with the reference may refuse it.
+        "W8A8 in torch with float32 sums": partial(scaled_mm_linear, fast_accum=False),
+    }

@@ -99,14 +99,18 @@ def on_quantized_rows(product: Callable[..., Tensor], x: Tensor, matrix: Matrix,
     return product(codes, matrix, *starts, row_scales)
 
 
-def scaled_mm_linear(x: Tensor, matrix: Matrix) -> Tensor:
-    """Computes `linear` in FP8 with torch. 16 must divide both of the matrix's sizes."""
+def scaled_mm_linear(x: Tensor, matrix: Matrix, *, fast_accum: bool) -> Tensor:
+    """Computes `linear` in FP8 with torch. 16 must divide both of the matrix's sizes.
+
+    With `fast_accum` the sums stay in the tensor cores, as in vLLM's kernels. On Hopper those keep only about 14 bits.
+    """
     assert matrix.scales is not None
     codes, row_scales = quantize_rows(x, matrix.weight.dtype)
     weights = matrix.weight.view(codes.dtype).T
     scales = matrix.scales[:, : matrix.outputs].float()
-    # Fast accumulation keeps the sums in the tensor cores' own precision, as vLLM's kernels do.
-    return torch._scaled_mm(codes, weights, row_scales, scales, matrix.bias, out_dtype=x.dtype, use_fast_accum=True)
+    return torch._scaled_mm(
+        codes, weights, row_scales, scales, matrix.bias, out_dtype=x.dtype, use_fast_accum=fast_accum
+    )
 
 
 def int_mm_linear(x: Tensor, matrix: Matrix) -> Tensor:

@@ -27,6 +27,10 @@ Offer = Callable[[MatrixKind], Mapping[RowRange, Mapping[str, Product]]]
 _ALL_ROWS = RowRange(first=1, typical=1, last=None)
 # A trial goes through layers until it has read this much, so that it finds no weights in the L2 cache.
 _TRIAL_BYTES = 256 * 2**20
+# Up to this many rows a product mostly waits for its weights, so 8-bit arithmetic would cost quality and gain little.
+_MAX_WIDENED_ROWS = 128
+# With fewer weights, the host takes longer to launch the quantising kernel than 8-bit arithmetic saves.
+_MIN_W8A8_WEIGHTS = 2**23
 
 
 class QuantizedMatrices(NamedTuple):
@@ -57,7 +61,8 @@ def choose_products(
 ) -> KernelBackend:
     """Returns `ops` with the products that trials chose for these weights. By default `offer` is the device's.
 
-    A trial also decides whether activations are quantised, unless the settings or the checkpoint do.
+    Whether activations are quantised changes a model's quality, so W8A8 never races the other new products. Without a
+    flag it is offered only for large products, where it has only to beat the back end's own.
     """
     scales = weights.layers.down.scales
     if scales is None:
@@ -74,11 +79,24 @@ def choose_products(
             chosen[kind][_ALL_ROWS] = default
             continue
         for rows, others in offer(kind).items():
+            has_w8a8 = any(other.quantizes_activations for other in others.values())
+            adds_w8a8 = rule is None and has_w8a8 and _is_large(kind, rows)
+            is_w8a8 = bool(rule) or adds_w8a8
             candidates = {"widening of rounded activations" if rule else "widening": default}
-            candidates |= {name: other for name, other in others.items() if rule in (None, other.quantizes_activations)}
-            trial = _Trial(kind, matrices, rows)
-            chosen[kind][rows] = candidates[trial.pick(candidates, has_graphs=not settings.enforce_eager)]
+            candidates |= {name: other for name, other in others.items() if other.quantizes_activations == is_w8a8}
+            # Steps with the most rows run without graphs.
+            runs_in_graph = rows.last is not None and not settings.enforce_eager
+            # A graph leaves out the host's time, whose noise must not decide the quality.
+            picked = _Trial(kind, matrices, rows).pick(candidates, in_graph=runs_in_graph or adds_w8a8)
+            chosen[kind][rows] = candidates[picked]
     return cast(KernelBackend, ChosenProducts(ops, chosen))
+
+
+def _is_large(kind: MatrixKind, rows: RowRange) -> bool:
+    """Returns whether the products of this range wait for arithmetic, which is twice as fast in 8 bits."""
+    if kind.experts:
+        return rows.last is None and kind.experts * kind.inputs * kind.outputs >= _MIN_W8A8_WEIGHTS
+    return rows.first > _MAX_WIDENED_ROWS and kind.inputs * kind.outputs >= _MIN_W8A8_WEIGHTS
 
 
 def _offer_for(ops: KernelBackend, scales: Tensor) -> Offer | None:
@@ -98,7 +116,7 @@ class _Trial:
     matrices: QuantizedMatrices
     rows: RowRange
 
-    def pick(self, candidates: Mapping[str, Product], has_graphs: bool) -> str:
+    def pick(self, candidates: Mapping[str, Product], in_graph: bool) -> str:
         """Returns the name of the product to use."""
         kind = self.kind
         return choose(
@@ -108,8 +126,7 @@ class _Trial:
             workloads=self._workloads,
             device=self._scales.device,
             sizes=(kind, self.rows, self._scales.dtype),
-            # Steps with the most rows run without graphs.
-            in_graph=has_graphs and self.rows.last is not None,
+            in_graph=in_graph,
         )
 
     @property

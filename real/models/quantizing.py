@@ -36,6 +36,8 @@ def choose_quantization(settings: Settings, config: ModelConfig) -> Quantization
     if name not in (None, stored.name):
         raise CheckpointError(f"its weights are {stored.name} already, so --quantization {name} cannot apply.")
     _check_activations_flag(settings, stored)
+    if settings.quantize_activations and not stored.quantizes_activations:
+        raise CheckpointError("it was quantised for 16-bit activations. Leave out --quantize-activations.")
     is_overridden = name or settings.quantize_activations is not None
     if stored.quantizes_activations and not (stored.has_dynamic_activations or is_overridden):
         raise CheckpointError(
@@ -59,16 +61,18 @@ def _check_activations_flag(settings: Settings, weights: QuantizationConfig | No
 
 
 def activation_rule(settings: Settings, config: ModelConfig) -> bool | None:
-    """Says whether all products quantise their activations or none does, or returns None to leave it to trials.
+    """Says whether all products quantise their activations or none does, or returns None for a GPU's large products.
 
-    It follows the simulator: a checkpoint of weights alone keeps its activations.
+    Shared KV is named by it, so a model whose activations cannot be quantised has one answer under any flags.
     """
     if settings.quantize_activations is not None:
         return settings.quantize_activations
     stored = config.quant_config
-    if stored and not (stored.quantizes_activations and settings.quantization):
-        return stored.quantizes_activations
-    return None
+    if stored and not stored.has_dynamic_activations:
+        return False
+    if settings.quantization in ("int8", "fp8"):
+        return None
+    return bool(stored)
 
 
 def quantizes_embeddings(settings: Settings, config: ModelConfig) -> bool:

@@ -152,8 +152,8 @@ def test_activations_are_quantised_to_the_references_bits(runner, dtype):
         ("w4a16", 33, 96, None, 4, 3, 1),
         ("int8", 48, 1024, None, 1, 3, 3),
         ("int8", 40, 72, None, 3, 4, 2),
-        ("fp8", 16, 1024, None, 2, 2, 3),
-        ("fp8", 16, 144, None, 4, 5, 2),
+        ("fp8", 16, 1024, None, 2, 2, 4),
+        ("fp8", 16, 144, None, 4, 5, 3),
         ("fp8", 16, 128, 64, 1, 2, 1),
     ],
 )

@@ -13,8 +13,11 @@ from transformers import AutoModelForCausalLM
 from testbed import LLM, InputError
 from testbed.config.settings import Settings
 from testbed.real.models.loader import load_model
+from testbed.real.models.quantizing import activation_rule
+from tests.real.oracle import greedy_tokens
+from tests.real.test_llm import PROMPTS
 from tests.real.test_loader import edit_config, hub  # noqa: F401
-from tests.real.tiny import make_tiny_llama
+from tests.real.tiny import EXPERTS, generated, make_tiny_llama
 
 pytest.importorskip("compressed_tensors", reason="it is in the dev extra")
 
@@ -32,6 +35,20 @@ WEIGHTS = {
 }
 
 
+def compress(model, scheme, layout=None):
+    """Quantises a model in place, and returns its compressor."""
+    theirs.apply_quantization_config(
+        model, theirs.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    )
+    for layer in (module for module in model.modules() if hasattr(module, "weight_scale")):
+        groups = layer.weight.data.reshape(*layer.weight_scale.shape, -1)
+        scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
+        layer.weight_scale.data, layer.weight_zero_point.data = scales, zeros
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format=layout)
+    compressor.compress_model(model)
+    return compressor
+
+
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     """Gives the folder of a preset or of one of WEIGHTS, and its weights as the package reads them."""
@@ -45,17 +62,7 @@ def written(tmp_path_factory):
             else theirs.preset_name_to_scheme(name, ["Linear"])
         )
         model = AutoModelForCausalLM.from_pretrained(plain)
-        theirs.apply_quantization_config(
-            model, theirs.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
-        )
-        for layer in (module for module in model.modules() if hasattr(module, "weight_scale")):
-            groups = layer.weight.data.reshape(*layer.weight_scale.shape, -1)
-            scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
-            layer.weight_scale.data, layer.weight_zero_point.data = scales, zeros
-        compressor = ModelCompressor.from_pretrained_model(
-            model, quantization_format="naive-quantized" if "naive" in name else None
-        )
-        compressor.compress_model(model)
+        compressor = compress(model, scheme, "naive-quantized" if "naive" in name else None)
         folder = shutil.copytree(plain, tmp_path_factory.mktemp("written") / name)
         save_file(model.state_dict(), folder / "model.safetensors")
         compressor.update_config(folder)
@@ -130,6 +137,48 @@ def test_activations_cannot_be_quantised_for_groups_or_4_bits(copy, name):
         edit_scheme(folder, {"strategy": "group", "group_size": 64})
     with pytest.raises(InputError, match="--quantize-activations needs int8 or fp8 weights with one scale"):
         load(folder, quantize_activations=True)
+
+
+@pytest.mark.parametrize(("name", "ours"), [("int8-channel", None), ("fp8-channel", "fp8"), ("FP8", "fp8")])
+def test_weights_that_are_taken_alone_keep_their_activations_on_a_gpu_too(written, name, ours):
+    config = load(written(name)[0], quantization=ours).config
+    assert activation_rule(Settings(quantization=ours), config) is False
+
+
+def test_a_checkpoint_of_weights_alone_refuses_quantised_activations(written):
+    with pytest.raises(InputError, match=r"for 16-bit activations\. Leave out --quantize-activations"):
+        load(written("int8-channel")[0], quantize_activations=True)
+
+
+def write_experts(plain, name):
+    """Returns a checkpoint of experts in a preset, laid out as llm-compressor does, and a plain one of its weights."""
+    scheme = theirs.preset_name_to_scheme(name, ["Linear"])
+    weights = load_file(plain / "model.safetensors")
+    # transformers fuses the experts, so each matrix is given a module under its stored name.
+    keys = [key for key in weights if "_proj" in key or ".experts." in key]
+    modules = torch.nn.Sequential(*(torch.nn.Linear(*weights[key].shape[::-1], bias=False) for key in keys))
+    for key, module in zip(keys, modules, strict=True):
+        module.weight.data = weights[key]
+    compressor = compress(modules, scheme)
+    tensors = {key: weight for key, weight in weights.items() if key not in keys}
+    for key, module in zip(keys, modules, strict=True):
+        tensors |= module.state_dict(prefix=key.removesuffix("weight"))
+    compressed = shutil.copytree(plain, plain.with_name("compressed"))
+    save_file(tensors, compressed / "model.safetensors")
+    compressor.update_config(compressed)
+    compressor.decompress_model(modules)
+    weights |= {key: module.weight.data for key, module in zip(keys, modules, strict=True)}
+    save_file(weights, plain / "model.safetensors", metadata={"format": "pt"})
+    return compressed, plain
+
+
+@pytest.mark.parametrize(("family", "name"), [("mixtral", "W4A16"), ("qwen3", "FP8_DYNAMIC")])
+def test_experts_give_transformers_tokens_on_the_weights_that_the_package_reads(tmp_path, family, name):
+    plain = make_tiny_llama(tmp_path / "plain", **EXPERTS[family], hidden_size=128, intermediate_size=128)
+    compressed, restored = write_experts(plain, name)
+    llm = LLM(compressed, quantize_activations=False, attention_backend="reference", num_blocks=64)
+    assert llm._engine.model.layers[0].down.scales.ndim == 3
+    assert generated(llm, PROMPTS[3:], 8) == greedy_tokens(restored, PROMPTS[3:], 8)
 
 
 def test_random_weights_take_the_configs_format(copy):

@@ -60,6 +60,10 @@ def test_another_models_entries_are_not_hit_though_its_config_and_folder_are_the
     assert hits(shutil.copytree(tmp_path / "first", tmp_path / "moved"), folder) == 96
 
 
+def test_a_flag_that_changes_no_kv_loses_no_hits(tiny, tmp_path):
+    assert [hits(tiny, tmp_path), hits(tiny, tmp_path, quantize_activations=False)] == [0, 96]
+
+
 def test_a_full_folder_keeps_a_prompts_start_and_the_users_own_files(tiny, tmp_path):
     (tmp_path / "notes.kv").write_text("mine" * 100_000)
     small = {"kv_tier_gib": 4.5 * 8228 / 2**30}

@@ -11,13 +11,14 @@ from testbed.config.settings import Settings
 from testbed.kernels import choosing, reference
 from testbed.kernels.products import Product, RowRange
 from testbed.kernels.quantization import concatenate, dequantize, quantize, round_activations
+from testbed.real.models import products
 from testbed.real.models.loader import load_model
 from testbed.real.models.products import choose_products
 from tests.real.test_llm import PROMPTS
 from tests.real.tiny import EXPERTS, generated, make_tiny_llama
 
-FEW = RowRange(1, 2, 4)
-MANY = RowRange(5, 8, None)
+FEW = RowRange(1, 2, 128)
+MANY = RowRange(129, 130, None)
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +33,7 @@ def fresh_trials(tmp_path, monkeypatch):
     monkeypatch.setenv("TESTBED_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(StandIn, "clock", clock, raising=False)
+    monkeypatch.setattr(products, "_MIN_W8A8_WEIGHTS", 1)
     choosing.forget_choices()
 
 
@@ -66,10 +68,10 @@ OFFER = {
 }
 
 
-def choose_for(folder, **flags):
+def choose_for(folder, offer=OFFER, **flags):
     settings = Settings(model=str(folder), quantization="fp8", attention_backend="reference", **flags)
     model, _ = load_model(settings, torch.device("cpu"))
-    return model, choose_products(settings, model.config, model.weights, SlowOps(), lambda kind: OFFER)
+    return model, choose_products(settings, model.config, model.weights, SlowOps(), lambda kind: offer)
 
 
 @pytest.mark.usefixtures("fresh_trials")
@@ -87,10 +89,35 @@ def test_each_range_takes_the_fastest_right_product_that_the_flag_allows(tiny, f
     assert [choice.picked for choice in choosing.choices_made()] == [few, many] * 4
     assert ops.describe() == said
     down = model.layers[1].down
-    for rows, is_rounded in ((4, flag is True), (5, flag is not False), (900, flag is not False)):
+    for rows, is_rounded in ((128, flag is True), (129, flag is not False), (900, flag is not False)):
         x = torch.randn(rows, 96)
         taken = round_activations(x, torch.uint8) if is_rounded else x
         assert torch.equal(ops.linear(x, down), reference.linear(taken, down))
+
+
+def race(w8a8, other_s):
+    """Offers both products for all numbers of rows."""
+    both = {"other": Product(StandIn(other_s)), "W8A8": Product(w8a8, quantizes_activations=True)}
+    return {FEW: both, MANY: both}
+
+
+@pytest.mark.usefixtures("fresh_trials")
+@pytest.mark.parametrize(("w8a8_s", "other_s"), [(0.50, 0.51), (0.51, 0.50)])
+def test_a_close_race_does_not_decide_whether_activations_are_quantised(tiny, monkeypatch, w8a8_s, other_s):
+    # Of the four kinds of matrix, qkv and gate_up reach it.
+    monkeypatch.setattr(products, "_MIN_W8A8_WEIGHTS", 128 * 64)
+    choose_for(tiny, race(StandIn(w8a8_s, rounds=True), other_s))
+
+    assert [choice.picked for choice in choosing.choices_made()] == ["other", "W8A8", "other", "other"] * 2
+
+
+@pytest.mark.usefixtures("fresh_trials")
+@pytest.mark.parametrize("w8a8", [fails, StandIn(2.0, rounds=True), StandIn(0.1, rounds=True, gain=1.1)])
+def test_by_default_w8a8_that_is_broken_or_slow_leaves_the_activations_alone(tiny, w8a8):
+    _, ops = choose_for(tiny, race(w8a8, 0.5))
+
+    assert [choice.picked for choice in choosing.choices_made()] == ["other", "widening"] * 4
+    assert ops.describe() == {}
 
 
 @pytest.mark.usefixtures("fresh_trials")
@@ -98,9 +125,9 @@ def test_experts_have_trials_too_and_the_faulty_are_named(tmp_path):
     model, ops = choose_for(make_tiny_llama(tmp_path, **EXPERTS["mixtral"]))
 
     *_, few, many = choosing.choices_made()
-    assert many.describe().startswith("down of 64 by 96, 5 rows or more: W8A8 (2.00 times")
+    assert many.describe().startswith("down of 64 by 96, 129 rows or more: W8A8 (2.00 times")
     assert list(few.passed_over) == ["wrong", "rounds in secret", "raises"]
-    x, down, starts = torch.randn(6, 96), model.layers[0].down, torch.tensor([0, 1, 1, 4, 6])
+    x, down, starts = torch.randn(129, 96), model.layers[0].down, torch.tensor([0, 1, 1, 4, 129])
     expected = reference.grouped_linear(round_activations(x, torch.uint8), down, starts)
     assert torch.equal(ops.grouped_linear(x, down, starts), expected)
 

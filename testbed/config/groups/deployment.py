@@ -226,7 +226,7 @@ class DeploymentSettings(Group):
     )
     quantize_activations: bool | None = setting(
         None,
-        "Whether products with int8 or fp8 weights take 8-bit activations. Default: where a GPU is faster so.",
+        "Whether products with int8 or fp8 weights take 8-bit activations. Default: a GPU's large products.",
         Flag("Deployment", (*MEASURED, "serve"), serve_mode="real"),
     )
     kv_cache_dtype: Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"] = setting(
