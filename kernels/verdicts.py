@@ -23,6 +23,7 @@ _LIBRARIES = (
     "flash-attn",
     "flash-attn-3",
     "flashinfer-python",
+    "flashinfer-jit-cache",
     "vllm",
 )
 

@@ -7,7 +7,7 @@ is computed in two parts, which are merged by their log-sum-exps:
 - a causal *square* over the last tokens of the context, padded at both ends to a fixed size, and
 - unmasked *tiles* of fixed sizes over the keys before those.
 
-A chunk that the fixed shapes fit badly is left to our own kernel.
+A chunk that the fixed shapes fit badly is left to another kernel.
 """
 
 from math import ceil
@@ -66,6 +66,8 @@ class _Piece(NamedTuple):
 
 class Cudnn(AttentionLibrary):
     """Runs one chunk at a time. torch keeps plans by thread, so steps should run on the thread that made this."""
+
+    has_fixed_shapes = True
 
     def __init__(self, setup: AttentionSetup) -> None:
         super().__init__(setup)

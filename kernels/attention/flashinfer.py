@@ -1,9 +1,12 @@
 """Prefill and decode by FlashInfer, where it is installed. Our cache is in the layout that it calls HND.
 
-Unless its compiled kernels are installed too, it compiles them on first use, which takes minutes once.
+It compiles any kernel that flashinfer-jit-cache does not hold, which takes minutes once. `auto` never lets it.
 """
 
+import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
@@ -22,6 +25,7 @@ from testbed.kernels.quantization import CACHE_FLOATS
 _WORKSPACE_BYTES = 128 * 2**20
 _HEAD_DIMS = (64, 128, 256)
 _DECODE_PAGE_SIZES = (16, 32, 64, 128)
+_DISABLE_JIT = "FLASHINFER_DISABLE_JIT"
 
 
 class FlashInfer(AttentionLibrary):
@@ -32,9 +36,8 @@ class FlashInfer(AttentionLibrary):
         self._module = import_module("flashinfer")
         self._kv_dtype = CACHE_FLOATS.get(setup.kv_dtype, setup.kv_dtype)
         self._window_left = self.spec.window - 1 if self.spec.window else -1
-        # A wrapper holds one plan. These are the ones whose plans are no longer in use.
-        self._idle_wrappers: list[Any] = []
-        self._last_plan_copied: torch.cuda.Event | None = None
+        # A wrapper holds one plan. These are no longer in use, each with the event of its plan's copy to the GPU.
+        self._idle_wrappers: list[tuple[Any, torch.cuda.Event | None]] = []
 
     @classmethod
     def why_unusable(cls, setup: AttentionSetup) -> str | None:
@@ -45,24 +48,43 @@ class FlashInfer(AttentionLibrary):
         return super().why_unusable(setup)
 
     @classmethod
+    def is_prebuilt(cls) -> bool:
+        return find_spec("flashinfer_jit_cache") is not None
+
+    @classmethod
+    @contextmanager
+    def without_compiling(cls) -> Iterator[None]:
+        if os.environ.get(_DISABLE_JIT):
+            yield
+            return
+        os.environ[_DISABLE_JIT] = "1"
+        try:
+            yield
+        except RuntimeError as error:
+            if _DISABLE_JIT not in str(error):
+                raise
+            raise RuntimeError("it must compile a kernel, which only --attention-backend flashinfer allows") from error
+        finally:
+            del os.environ[_DISABLE_JIT]
+
+    @classmethod
     def can_decode(cls, setup: AttentionSetup) -> bool:
         is_e5m2 = CACHE_FLOATS.get(setup.kv_dtype) == torch.float8_e5m2
         return setup.generation >= HOPPER and setup.block_size in _DECODE_PAGE_SIZES and not is_e5m2
 
     def prepare_prefill(self, batch: AttentionBatch) -> Attend:
-        wrapper = self._idle_wrappers.pop() if self._idle_wrappers else self._new_wrapper()
-        # Older releases overwrite the pinned memory that the last plan is copied from. That copy was queued before the
-        # last step's layers, so it has nearly always ended.
-        if self._last_plan_copied:
-            self._last_plan_copied.synchronize()
+        wrapper, last_plan_copied = self._idle_wrappers.pop() if self._idle_wrappers else (self._new_wrapper(), None)
+        # Older releases overwrite the pinned memory that the wrapper's last plan is copied from. That copy was queued
+        # before an earlier step's layers, so it has nearly always ended.
+        if last_plan_copied:
+            last_plan_copied.synchronize()
         self._plan(wrapper, batch)
-        if self.setup.device.type == "cuda":
-            self._last_plan_copied = torch.cuda.current_stream().record_event()
+        plan_copied = self._record_event()
 
         def attend(query: Tensor, key_cache: Tensor, value_cache: Tensor) -> Tensor:
             return wrapper.run(query, (key_cache.view(self._kv_dtype), value_cache.view(self._kv_dtype)))
 
-        weakref.finalize(attend, self._idle_wrappers.append, wrapper)
+        weakref.finalize(attend, self._idle_wrappers.append, (wrapper, plan_copied))
         return attend
 
     def prepare_decode(self, batch: AttentionBatch) -> Attend:
@@ -94,6 +116,11 @@ class FlashInfer(AttentionLibrary):
     def _decode_workspace(self) -> Tensor:
         """Apart from prefill's, since it holds counters that must start at zero."""
         return self._new_workspace()
+
+    def _record_event(self) -> torch.cuda.Event | None:
+        if self.setup.device.type != "cuda":
+            return None
+        return torch.cuda.current_stream().record_event()
 
     def _new_workspace(self) -> Tensor:
         return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self.setup.device)

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,6 +60,9 @@ class Chunk(NamedTuple):
 class AttentionLibrary(ABC):
     """Runs a library's kernels for the layers with one setup. Making one imports the library, and may take seconds."""
 
+    has_fixed_shapes: ClassVar[bool] = False
+    """Whether it takes only chunks of certain lengths. `auto` then picks another library for the rest."""
+
     def __init__(self, setup: AttentionSetup) -> None:
         self.setup = setup
         self.spec = setup.spec
@@ -73,6 +77,16 @@ class AttentionLibrary(ABC):
         if setup.generation < _AMPERE:
             return "it needs an Ampere GPU or a later one"
         return None
+
+    @classmethod
+    def is_prebuilt(cls) -> bool:
+        """Returns whether a trial takes seconds, and not minutes of compiling. If not, `auto` leaves it out."""
+        return True
+
+    @classmethod
+    def without_compiling(cls) -> AbstractContextManager[None]:
+        """Returns a context in which it raises if a kernel that would take minutes to compile is not prebuilt."""
+        return nullcontext()
 
     @classmethod
     def can_decode(cls, setup: AttentionSetup) -> bool:

@@ -1,6 +1,7 @@
 """Decides which library runs the decodes, and which the prompts, of the layers with one spec."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cache, partial
 from pkgutil import resolve_name
 from typing import NamedTuple
@@ -42,13 +43,16 @@ _PREFILL_TRIALS = (
         (((4096, 4096),), (*_DECODES, (2016, 8064)), ((3700, 3700), (3000, 3000), (1492, 1492))),
     ),
 )
-_MIN_PROMPT_TOKENS = 64
+# The fewest that a timed chunk has after a longer cached context. With 64, a copy of the keys would double the time.
+_MIN_TIMED_QUERIES = 512
 # These are only compared with the reference. They have padding, prefix hits, and lengths that end within a block.
 # The long one starts where a tile of `cudnn.py` ends, so that its first query merges one key with thousands.
 _CHECKED_DECODES: _Step = ((1, 300), (1, 17), (1, 1), (1, 0))
 _CHECKED_PREFILLS: tuple[_Step, ...] = (((1, 130), (37, 37), (20, 85), (1, 33), (70, 710)), ((2040, 13_304),))
 # A context that passes a longer window would take too much memory.
 _MAX_CHECKED_WINDOW = 32_768
+# Of the chunk that passes the window. Every library with windows takes so many.
+_CHECKED_WINDOW_QUERIES = 64
 
 
 def select_routes(setup: AttentionSetup, own_name: str, own: Prepare, library_name: str | None) -> Routes:
@@ -73,16 +77,15 @@ class _Selection:
         self._libraries: dict[str, AttentionLibrary] = {}
 
     def fastest(self) -> Routes:
-        usable = [name for name, library in self._classes.items() if not library.why_unusable(self._setup)]
-        decoders = [name for name in usable if self._classes[name].can_decode(self._setup)]
-        decode = self._choose(_DECODE_TRIAL, Routes(), decoders, self._decode_routes)
-        longest = Chunk(self._setup.max_model_len, self._setup.max_model_len)
-        prefill = []
-        for trial in _PREFILL_TRIALS:
-            if trial.min_scores <= longest.scores(self._setup.spec.window):
-                library = self._choose(trial, Routes(decode), usable, partial(self._prefill_routes, decode))
-                prefill.append(PrefillRoute(trial.min_scores, library))
-        return Routes(decode, tuple(prefill), _MIN_PROMPT_TOKENS)
+        setup = self._setup
+        usable = [name for name, kind in self._classes.items() if not kind.why_unusable(setup) and kind.is_prebuilt()]
+        decoders = [name for name in usable if self._classes[name].can_decode(setup)]
+        candidates = {name: partial(self._decode_routes, name) for name in decoders}
+        decode = self._library_or_own(self._choose(_DECODE_TRIAL, {self._own_name: Routes, **candidates}))
+        most_scores = Chunk(setup.max_model_len, setup.max_model_len).scores(setup.spec.window)
+        trials = [trial for trial in _PREFILL_TRIALS if trial.min_scores <= most_scores]
+        prefill = tuple(self._fastest_prefill(trial, decode, usable) for trial in trials)
+        return Routes(decode, prefill, _MIN_TIMED_QUERIES)
 
     def named(self, name: str) -> Routes:
         flag = f"--attention-backend {name}"
@@ -100,36 +103,54 @@ class _Selection:
         require(self._subject("prefill attention"), name, candidate, self._checker(_PREFILL_TRIALS[-1]), flag)
         return candidate()
 
-    def _choose(
-        self, trial: _Trial, default: Routes, names: Sequence[str], routes: Callable[[str], Routes]
-    ) -> AttentionLibrary | None:
-        """Returns the fastest of the named libraries, or None if the `default` routes are to stay."""
+    def _fastest_prefill(self, trial: _Trial, decode: AttentionLibrary | None, names: Sequence[str]) -> PrefillRoute:
+        """Chooses a library for chunks of any length, and then tries any with fixed shapes on top of that one."""
+        fixed = [name for name in names if self._classes[name].has_fixed_shapes]
+        candidates = {name: partial(self._prefill_routes, decode, name) for name in names if name not in fixed}
+        candidates = {self._own_name: partial(Routes, decode), **candidates}
+        general_name = self._choose(trial, candidates)
+        general = self._library_or_own(general_name)
+        if fixed:
+            candidates = {general_name: candidates[general_name]}
+            candidates |= {name: partial(self._prefill_routes, decode, name, general) for name in fixed}
+            subject = f"{trial.subject} at lengths that fit {' or '.join(fixed)}"
+            picked = self._choose(trial._replace(subject=subject), candidates)
+            if picked != general_name:
+                return PrefillRoute(trial.min_scores, self._library(picked), general)
+        return PrefillRoute(trial.min_scores, general)
+
+    def _choose(self, trial: _Trial, candidates: Mapping[str, _Candidate]) -> str:
+        """Returns the name of the fastest candidate. The first is the default."""
         window = self._setup.spec.window
         step_of = cache(self._step)
+        check = self._checker(trial)
+
+        def is_right(candidate: _Candidate) -> bool:
+            with ExitStack() as stack:
+                for name in candidates.keys() - {self._own_name}:
+                    stack.enter_context(self._classes[name].without_compiling())
+                return check(candidate)
 
         def workloads(candidate: _Candidate) -> list[Work]:
             steps = map(step_of, trial.timed)
             return [partial(step.run, candidate().prepare(step.batch, window, self._own)) for step in steps]
 
-        candidates: dict[str, _Candidate] = {self._own_name: lambda: default}
-        candidates |= {name: partial(routes, name) for name in names}
-        picked = choose(
+        return choose(
             self._subject(trial.subject),
             candidates,
-            is_right=self._checker(trial),
+            is_right=is_right,
             workloads=workloads,
             device=self._setup.device,
             # All GPUs of one kind share a verdict.
             sizes=self._setup._asdict() | {"device": None},
             in_graph=trial.in_graph,
         )
-        return None if picked == self._own_name else self._library(picked)
 
     def _checker(self, trial: _Trial) -> Callable[[_Candidate], bool]:
         window = self._setup.spec.window
         checked = list(_CHECKED_PREFILLS) if trial.min_scores else [_CHECKED_DECODES]
         if 0 < window <= _MAX_CHECKED_WINDOW:
-            query_len = _MIN_PROMPT_TOKENS if trial.min_scores else 1
+            query_len = _CHECKED_WINDOW_QUERIES if trial.min_scores else 1
             checked.append(((query_len, query_len + window * 9 // 8),))
         step_of = cache(self._step)
 
@@ -146,8 +167,13 @@ class _Selection:
     def _decode_routes(self, name: str) -> Routes:
         return Routes(decode=self._library(name))
 
-    def _prefill_routes(self, decode: AttentionLibrary | None, name: str) -> Routes:
-        return Routes(decode, (PrefillRoute(1, self._library(name)),))
+    def _prefill_routes(
+        self, decode: AttentionLibrary | None, name: str, fallback: AttentionLibrary | None = None
+    ) -> Routes:
+        return Routes(decode, (PrefillRoute(1, self._library(name), fallback),))
+
+    def _library_or_own(self, name: str) -> AttentionLibrary | None:
+        return None if name == self._own_name else self._library(name)
 
     def _library(self, name: str) -> AttentionLibrary:
         if name not in self._libraries:

@@ -149,6 +149,7 @@ MODULES = {
         "BatchPrefillWithPagedKVCacheWrapper": PrefillWrapper,
         "decode": SimpleNamespace(trtllm_batch_decode_with_kv_cache=flashinfer_decode),
     },
+    "flashinfer_jit_cache": {},
 }
 
 

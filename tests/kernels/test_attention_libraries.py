@@ -1,8 +1,10 @@
 """The adapters of other libraries' attention and the choice among them, with stand-ins for the CUDA kernels."""
 
+import os
 import random
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -34,7 +36,8 @@ def small_libraries(monkeypatch):
     monkeypatch.setattr(cudnn, "_MAX_WASTE", 100)
     monkeypatch.setattr(gathering, "MAX_GATHERED_KEYS", 100)
     monkeypatch.setattr(flashinfer, "_WORKSPACE_BYTES", 16)
-    monkeypatch.setattr(selection, "_MIN_PROMPT_TOKENS", 8)
+    monkeypatch.setattr(selection, "_MIN_TIMED_QUERIES", 8)
+    monkeypatch.setattr(selection, "_CHECKED_WINDOW_QUERIES", 8)
     monkeypatch.setattr(selection, "_CHECKED_PREFILLS", (MIXED,))
     monkeypatch.setattr(selection, "_DECODE_TRIAL", selection._Trial("decode attention", 0, (DECODES[:2],)))
     monkeypatch.setattr(selection, "_PREFILL_TRIALS", (selection._Trial("prefill attention", 100, (MIXED[2:3],)),))
@@ -146,27 +149,47 @@ def test_torchs_operators_run_on_meta_tensors_and_so_read_nothing_on_the_host(li
 def test_what_a_library_cannot_take_is_left_to_our_own_kernel():
     setup = setup_with()
     routes = routes_to(TorchFlash(setup))
-    step = TrialStep(setup, [*MIXED, Chunk(9, 101), Chunk(3, 0)])
+    assert left_to_own(routes, [*MIXED, Chunk(9, 101), Chunk(3, 0)]) == [[40, 17], [101, 0]]
+    # Their 143 keys are more than may be gathered at once.
+    assert stand_ins.calls == {"torch_flash": 2}
+    without_host = replace(TrialStep(setup, MIXED).batch, host=None)
+    assert routes.prepare(without_host, 0, lambda batch: batch) is without_host
+
+
+def left_to_own(routes, chunks):
+    """Runs a step, and returns the context lengths of each part that our own kernel got."""
+    setup = setup_with()
+    step = TrialStep(setup, chunks)
     left = []
 
     def own(batch):
         left.append(batch.seq_lens.tolist())
         return ReferenceAttention(setup.spec).prepare_own(batch)
 
+    stand_ins.calls.clear()
     assert step.is_right(routes.prepare(step.batch, 0, own))
-    assert left == [[40, 17], [101, 0]]
-    # Their 143 keys are more than may be gathered at once.
-    assert stand_ins.calls == {"torch_flash": 2}
-    routes.prepare(replace(step.batch, host=None), 0, own)
-    assert left[-1] == step.batch.host.seq_lens
+    return left
+
+
+def test_a_step_of_many_parts_keeps_the_library_for_its_costliest():
+    routes = routes_to(TorchFlash(setup_with()))
+    chunks = [Chunk(1, 17), Chunk(9, 9), Chunk(2, 101), Chunk(30, 30), Chunk(20, 20), Chunk(2, 102), Chunk(32, 32)]
+    assert left_to_own(routes, chunks) == [[17], [9, 101], [102, 32]]
 
 
 def test_two_steps_of_flashinfer_do_not_share_a_plan(monkeypatch):
     stand_ins.install(monkeypatch, "flashinfer")
     library = flashinfer.FlashInfer(setup_with())
     steps = [TrialStep(library.setup, chunks) for chunks in (MIXED[2:], MIXED[3:])]
+    event = mock.Mock()
+    monkeypatch.setattr(library, "_record_event", lambda: event)
     prepared = [library.prepare_prefill(step.batch) for step in steps]
     assert all(map(TrialStep.is_right, steps, prepared))
+    # As two parts of one step, the second would wait for the whole step before.
+    assert event.synchronize.call_count == 0
+    prepared.clear()
+    library.prepare_prefill(steps[0].batch)
+    assert event.synchronize.call_count == 1
 
 
 def select(monkeypatch, name=None, setup=None, **costs_s):
@@ -187,15 +210,59 @@ def select(monkeypatch, name=None, setup=None, **costs_s):
 
 def test_auto_picks_for_prefill_and_decode_apart_and_a_mixed_step_uses_both(monkeypatch):
     stand_ins.install(monkeypatch, "flashinfer")
+    stand_ins.install(monkeypatch, "flashinfer_jit_cache")
     routes, choices = select(monkeypatch, torch_flash=0.5, cudnn=0.8, flashinfer=2, flashinfer_decode=0.25)
     assert [choice.describe() for choice in choices.values()] == [
         "decode attention: flashinfer (4.00 times as fast as triton)",
         "prefill attention: torch_flash (2.00 times as fast as triton)",
+        "prefill attention at lengths that fit cudnn: torch_flash (no other candidate is clearly faster)",
     ]
     step = TrialStep(setup_with(), MIXED[:4])
     stand_ins.calls.clear()
     assert step.is_right(routes.prepare(step.batch, 0, never))
     assert stand_ins.calls == {"flashinfer decode": 1, "torch_flash": 1}
+
+
+def test_auto_copies_no_long_context_for_fewer_queries_than_it_timed(monkeypatch):
+    routes, _ = select(monkeypatch, torch_flash=0.5, cudnn=2)
+    assert left_to_own(routes, [Chunk(7, 90), Chunk(4, 60)]) == [[90, 60]]
+    assert left_to_own(routes, [Chunk(4, 60), Chunk(7, 90), Chunk(8, 90), Chunk(3, 5)]) == [[60, 90]]
+
+
+def test_steps_that_cudnn_fits_badly_go_to_the_next_fastest(monkeypatch):
+    monkeypatch.setattr(cudnn, "_MAX_WASTE", 1.3)
+    # It does not fit the second, and so would lose on average if that were left to our own kernel.
+    timed = ((Chunk(30, 30),), (Chunk(26, 26),))
+    monkeypatch.setattr(selection, "_PREFILL_TRIALS", (selection._Trial("prefill attention", 100, timed),))
+    routes, choices = select(monkeypatch, torch_flash=0.5, cudnn=0.4)
+    assert choices["prefill attention"].picked == "torch_flash"
+    assert choices["prefill attention at lengths that fit cudnn"].picked == "cudnn"
+    assert routes.scratch_bytes(10**4) >= TorchFlash(setup_with()).scratch_bytes(10**4)
+    for lengths, library in (([32], "cudnn"), ([26], "torch_flash"), ([32, 26, 26], "torch_flash")):
+        assert left_to_own(routes, [Chunk(length, length) for length in lengths]) == []
+        assert set(stand_ins.calls) == {library}
+
+
+def test_only_the_flag_lets_flashinfer_compile(monkeypatch):
+    compiled = []
+    plan = stand_ins.PrefillWrapper.plan
+
+    def compiling(*arguments, **options):
+        if os.environ.get("FLASHINFER_DISABLE_JIT"):
+            raise RuntimeError("JIT compilation is disabled via FLASHINFER_DISABLE_JIT")
+        compiled.append(plan(*arguments, **options))
+
+    stand_ins.install(monkeypatch, "flashinfer")
+    monkeypatch.setattr(stand_ins.PrefillWrapper, "plan", compiling)
+    _, choices = select(monkeypatch, flashinfer_decode=0.25)
+    assert choices["decode attention"].reason == "the only candidate"
+    stand_ins.install(monkeypatch, "flashinfer_jit_cache")
+    _, choices = select(monkeypatch, flashinfer_decode=0.25)
+    assert choices["decode attention"].picked == "flashinfer"
+    assert "--attention-backend flashinfer" in choices["prefill attention"].passed_over["flashinfer"]
+    assert not compiled
+    select(monkeypatch, "flashinfer")
+    assert compiled
 
 
 def test_a_mask_aligned_to_the_top_left_is_passed_over_or_refused(monkeypatch):
