@@ -105,6 +105,11 @@ class LoadedModel:
 
     def _load_model(self, folder: Path | None) -> Model:
         settings = self._settings
+        if self._device.is_gpu:
+            # An earlier engine, such as the tuner's last trial, may be garbage that still holds the GPU. And a tensor
+            # that was placed in its cached KV pool would keep all of that from the driver.
+            gc.collect()
+            torch.cuda.empty_cache()
         with self._device.reporting_oom(SMALLER_MODEL_HINT):
             weights, ops = load_weights(settings, self._shard, folder, self._device.torch_device)
         if self.mesh:

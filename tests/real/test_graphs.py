@@ -1,5 +1,6 @@
 """CUDA graphs without a GPU: on their fixed buffers, through a stand-in that records and replays, and their trial."""
 
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -258,6 +259,20 @@ def test_the_sizes_are_vllms():
     assert sizes.decodes == [1, 2, 4, 8, 16, 24]
     # vLLM rounds them up to whole requests of three tokens.
     assert sizes.drafts == [3, 6, 9, 18, 24, 33, 42, 48, 57, 66]
+
+
+def test_an_earlier_engines_memory_goes_back_to_the_gpu_before_a_model_is_loaded(tiny, monkeypatch):
+    engine = LLM(tiny, device="cpu", **SETTINGS)._engine
+    engine.cycle = engine
+    pool = weakref.ref(engine.runner.executor.kv)
+    del engine
+    pool_was_free = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: pool_was_free.append(pool() is None))
+    monkeypatch.setattr(Device, "is_gpu", True)
+    settings = Settings(model=str(tiny), device="cpu", **SETTINGS)
+    config, folder = find_model(settings)
+    LoadedModel(settings, Device.named("cpu"), Shard.of(config, settings), folder)
+    assert pool_was_free == [True]
 
 
 def test_the_graphs_memory_comes_out_of_the_kv_pool(tiny):
