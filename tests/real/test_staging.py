@@ -13,6 +13,7 @@ from testbed.policy.kv_cache.keys import TokenKeys
 from testbed.policy.request import FinishReason, Request
 from testbed.real.engine import Engine
 from testbed.real.output_processor import FIXED_LENGTH, RequestState
+from testbed.real.worker.graphs.pieces import PiecewiseGraphs
 from tests.real.test_gpu_path import as_on_a_gpu
 
 BLOCK_SIZE, TOKENS, STOP = 4, 23, 7
@@ -57,7 +58,9 @@ def expected(prompt, count, stops, never_repeats):
 @pytest.mark.parametrize("on_a_gpu", [False, True])
 @pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize("caching", [False, True])
-def test_requests_that_come_and_go_read_their_own_context(tiny, on_a_gpu, async_scheduling, caching):
+def test_requests_that_come_and_go_read_their_own_context(tiny, monkeypatch, on_a_gpu, async_scheduling, caching):
+    # Piecewise graphs do not call the forward pass that the checksums replace.
+    monkeypatch.setattr(PiecewiseGraphs, "size_for", lambda graphs, tokens: None)
     settings = {"block_size": BLOCK_SIZE, "num_blocks": 30, "max_model_len": 60, "async_scheduling": async_scheduling}
     settings |= {"max_num_batched_tokens": 10, "max_num_seqs": 8, "enable_prefix_caching": caching}
     if not caching:
