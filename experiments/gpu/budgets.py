@@ -7,7 +7,6 @@ import testbed
 from experiments.gpu import aims
 from experiments.gpu.target import Target, with_budget
 from experiments.harness import print_table
-from testbed.config.engines.defaults import TESTBED_DEFAULTS
 from testbed.cost.profile import write_profile
 from testbed.studies.calibration.device_profile import profile_backend
 
@@ -32,14 +31,7 @@ def beside_shipped_model(target: Target) -> None:
 
 def beside_calibrated_model(target: Target) -> None:
     rounds = 1 if target.is_rehearsal else _SURVEY_ROUNDS
-    backend = target.backend
-    profile = profile_backend(backend, target.settings, None, rounds)
-    if not target.is_rehearsal:
-        # A profile holds the pool of an engine with the default share of the memory, and the shared one has less.
-        share = TESTBED_DEFAULTS.gpu_memory_utilization - target.settings.gpu_memory_utilization
-        more_tokens = round(share * target.memory_bytes / backend.kv_bytes_per_token)
-        pool_tokens = backend.config.num_blocks * backend.config.block_size + more_tokens
-        profile = profile.model_copy(update={"pool_tokens": pool_tokens})
+    profile = profile_backend(target.backend, target.settings, None, rounds)
     write_profile(profile, target.profile)
     errors = profile.held_out["step_ms"]
     print(

@@ -63,12 +63,15 @@ class Device:
 
     def describe(self) -> dict[str, Any]:
         """Returns the hardware as a run's summary records it."""
-        return {
+        hardware = {
             "device": self.name,
             "count": 1,
             "type": self.torch_device.type,
             "threads": torch.get_num_threads(),
         }
+        if self.is_gpu:
+            hardware["gpu_memory_bytes"] = self.memory_bytes
+        return hardware
 
     @contextmanager
     def reporting_oom(self, hint: str) -> Iterator[None]:

@@ -159,12 +159,24 @@ class DeviceProfile(_Profile):
     max_num_seqs: PositiveInt
     model_limit: PositiveInt | None
     pool_tokens: PositiveInt
+    # Known if the real engine was timed on a GPU.
+    gpu_memory_bytes: PositiveInt | None = None
     # Settings such as the parallel sizes that the measured server had, so that the times already hold their effect.
     built_in: dict[str, Any] = {}
 
     @property
     def engine_defaults(self) -> EngineDefaults:
         return EngineDefaults(self.block_size, self.gpu_memory_utilization, self.async_scheduling)
+
+    def pool_tokens_at(self, utilization: float) -> float:
+        """Returns the pool at another `--gpu-memory-utilization`.
+
+        On a GPU the weights take the same at any, so the pool gains or loses all of the difference.
+        """
+        if self.gpu_memory_bytes is None:
+            return self.pool_tokens * (utilization / self.gpu_memory_utilization)
+        more_bytes = (utilization - self.gpu_memory_utilization) * self.gpu_memory_bytes
+        return max(0.0, self.pool_tokens + more_bytes / self.kv_bytes_per_token)
 
 
 Profile = ConstantsProfile | DeviceProfile

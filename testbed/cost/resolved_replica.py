@@ -230,7 +230,7 @@ def _check_profile_applies(settings: Settings, profile: DeviceProfile) -> None:
 def _on_profiled_device(settings: Settings, profile: DeviceProfile, chunk_by_default: bool) -> ResolvedReplica:
     _check_profile_applies(settings, profile)
     engine_settings = profile.engine_defaults.overridden_by(settings)
-    pool_tokens = profile.pool_tokens * (engine_settings.gpu_memory_utilization / profile.gpu_memory_utilization)
+    pool_tokens = profile.pool_tokens_at(engine_settings.gpu_memory_utilization)
     warnings: list[str] = []
     config = resolve_limits(
         settings,

@@ -167,3 +167,13 @@ def test_what_cannot_be_fitted_or_honoured_is_refused(capsys, tmp_path, planted,
     assert (result.code, result.out) == (2, "")
     assert message in result.err
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("gpu_memory_bytes", "tokens"), [(None, 80_000), (160_000_000, 71_200)])
+def test_a_gpus_pool_loses_all_the_memory_that_a_lower_utilization_takes(tmp_path, gpu_memory_bytes, tokens):
+    # From 0.9 to 0.72 is a fifth less, or 28.8 MB of the GPU, at 1,000 bytes a token.
+    write_profile(PLANTED.model_copy(update={"gpu_memory_bytes": gpu_memory_bytes}), tmp_path / "profile.json")
+    run = testbed.simulate(
+        profile=tmp_path / "profile.json", gpu_memory_utilization=0.72, block_size=16, num_prompts=2, out=None
+    )
+    assert run.summary["num_blocks"] == pytest.approx(tokens / 16, abs=1)

@@ -78,7 +78,7 @@ def _check_one_setup(runs: list[Run]) -> None:
     """Raises `InputError` unless all runs had one model, one device and the same kernels."""
     if any(run.info["hardware"]["count"] > 1 for run in runs):
         raise InputError("--from: a profile is of one device, and some of these runs had several. Leave those out.")
-    setups = {f"{run.config['model']} on {_without_kernels(run.info['hardware'])}" for run in runs}
+    setups = {f"{run.config['model']} on {_identity(run.info['hardware'])}" for run in runs}
     if len(setups) > 1:
         raise InputError(
             f"--from: a profile is of one model on one device, but these are of {' and '.join(sorted(setups))}."
@@ -88,9 +88,9 @@ def _check_one_setup(runs: list[Run]) -> None:
             raise InputError(f"--from: these runs differ in {flag_name(name)}, and so in speed. Give those of one.")
 
 
-def _without_kernels(hardware: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out the engine's choices, whose measured gains differ a little from start to start."""
-    return {key: value for key, value in hardware.items() if key != "kernels"}
+def _identity(hardware: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the engine's choices, whose measured gains differ from start to start, and what older runs lack."""
+    return {key: value for key, value in hardware.items() if key not in ("kernels", "gpu_memory_bytes")}
 
 
 def _extra_work(run: Run) -> str | None:
@@ -111,13 +111,11 @@ def _device_profile(
     config = run_info["config"]
     engine = run_info["engine"]
     hardware = run_info["hardware"]
-    # A profile holds the size of the pool at the default utilisation.
     default_utilization = TESTBED_DEFAULTS.gpu_memory_utilization
-    pool_scale = default_utilization / (config["gpu_memory_utilization"] or default_utilization)
     formats = "".join(f", with {flag_name(name)} {hardware[name]}" for name in FORMAT_SETTINGS if hardware.get(name))
     max_tokens, _ = times.tokens[-1]
     max_sequences, _ = times.sampled[-1]
-    return DeviceProfile(
+    as_measured = DeviceProfile(
         fitted_to=f"{len(steps['steps']):,} steps of {origin}{formats}",
         held_out=held_out,
         model=config["model"],
@@ -130,6 +128,11 @@ def _device_profile(
         max_num_batched_tokens=engine["max_num_batched_tokens"],
         max_num_seqs=engine["max_num_seqs"],
         model_limit=engine["max_model_len"],
-        pool_tokens=round(engine["num_blocks"] * engine["block_size"] * pool_scale),
+        gpu_memory_utilization=config["gpu_memory_utilization"] or default_utilization,
+        pool_tokens=engine["num_blocks"] * engine["block_size"],
+        gpu_memory_bytes=hardware.get("gpu_memory_bytes"),
         measured_up_to={"tokens": max_tokens, "sequences": max_sequences, "context": longest_context},
     )
+    # A profile holds the size of the pool at the default utilisation.
+    pool_tokens = max(1, round(as_measured.pool_tokens_at(default_utilization)))
+    return as_measured.model_copy(update={"gpu_memory_utilization": default_utilization, "pool_tokens": pool_tokens})
