@@ -1,6 +1,6 @@
 """The capacity of `testbed serve` beside that of `vllm serve` on this CPU, over HTTP on loopback, under one SLO.
 
-    python experiments/benchmarks/engine_capacity.py PYTHON --vllm-dtype TYPE [--num-prompts 32] [--seeds 3]
+    python experiments/benchmarks/engine_capacity.py PYTHON --vllm-dtype TYPE [--num-prompts 24] [--seeds 3]
 
 PYTHON has vLLM's CPU build. Give vLLM the type that `engine_speed.py` found fastest on this processor.
 
@@ -133,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("python", metavar="PYTHON")
     parser.add_argument("--vllm-dtype", choices=DTYPES, required=True)
-    parser.add_argument("--num-prompts", type=int, default=32, help="the requests in each run")
+    parser.add_argument("--num-prompts", type=int, default=24, help="the requests in each run")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     with ExitStack() as stack:
