@@ -49,7 +49,6 @@ class Target:
         self.findings = findings
         device = Device.named(device_name)
         self.device = device.torch_device
-        self.memory_bytes = device.memory_bytes
         versions = f"torch {torch.__version__} and Triton {metadata.version('triton')}"
         self.machine = Machine(device.name, gpu_named(device.name) if device.is_gpu else None, versions)
         findings.add_machine(self.machine)
