@@ -3,7 +3,7 @@
 import heapq
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -80,7 +80,8 @@ class Client:
                 while dependencies.is_later_call(self._next_first_turn):
                     self._next_first_turn += 1
                 self._open_calls[index] = {index}
-                self._make_due(dependencies.freed_by_start(index), self._open_calls[index], now_ns)
+                for row in dependencies.freed_by_start(index):
+                    self._make_due(row, self._open_calls[index], now_ns)
         else:
             heapq.heappop(self._later_turns)
         if self._is_limited and (is_first_turn or not self.closed_loop):
@@ -103,7 +104,8 @@ class Client:
         if self._dependencies:
             open_calls = self._open_calls.pop(request.id)
             open_calls.remove(request.id)
-            self._make_due(self._dependencies.freed_by_end(request.id), open_calls, now_ns)
+            for row, last_end_ns in self._dependencies.freed_by_end(request.id, now_ns):
+                self._make_due(row, open_calls, last_end_ns)
             keeps_slot = self.closed_loop and bool(open_calls)
         if self._is_limited and not keeps_slot:
             self._num_slots_freed += 1
@@ -115,14 +117,13 @@ class Client:
         """Returns when each row was due, and when it left, or -1."""
         return np.frombuffer(self._due_ns, dtype=np.int64), np.frombuffer(self._sent_ns, dtype=np.int64)
 
-    def _make_due(self, rows: Sequence[int], open_calls: set[int], now_ns: int) -> None:
-        """Starts the pauses of calls that wait for no more answers. `open_calls` is their program's."""
+    def _make_due(self, row: int, open_calls: set[int], from_ns: int) -> None:
+        """Starts the pause of a call that waits for no more answers. `open_calls` is its program's."""
         workload = self.workload
-        for row in rows:
-            pause_ns = 0 if workload.pause_ns is None else max(0, workload.pause_ns.item(row))
-            heapq.heappush(self._later_turns, (max(now_ns + pause_ns, workload.arrival_ns.item(row)), row))
-            open_calls.add(row)
-            self._open_calls[row] = open_calls
+        pause_ns = 0 if workload.pause_ns is None else max(0, workload.pause_ns.item(row))
+        heapq.heappush(self._later_turns, (max(from_ns + pause_ns, workload.arrival_ns.item(row)), row))
+        open_calls.add(row)
+        self._open_calls[row] = open_calls
 
     def _find_upcoming(self) -> tuple[int, int, int]:
         """Returns `(send_ns, due_ns, index)` of the next request. A plain tuple, since every request makes two."""

@@ -14,9 +14,11 @@ class Dependencies:
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        # All three stay empty if each call waits only for the row before it.
+        # All four stay empty if each call waits only for the row before it.
         self._successors: dict[int, list[int]] = defaultdict(list)
         self._num_awaited: dict[int, int] = {}
+        # By row: the latest end among those that it waits for, so far.
+        self._latest_end_ns: dict[int, int] = {}
         # By a program's first row: the other calls that wait for no answer.
         self._starting_with: dict[int, list[int]] = defaultdict(list)
         if workload.waits_for is None:
@@ -40,14 +42,18 @@ class Dependencies:
     def freed_by_start(self, index: int) -> Sequence[int]:
         return self._starting_with.get(index, ())
 
-    def freed_by_end(self, index: int) -> Sequence[int]:
-        """Notes that a call has ended. Returns those that waited for it and now wait for no other."""
+    def freed_by_end(self, index: int, end_ns: int) -> Sequence[tuple[int, int]]:
+        """Notes that a call has ended. Returns each that now waits for no other, and when the last of those ended.
+
+        That may be after `end_ns`, since the answers of several real replicas can be heard of out of order.
+        """
         if self._workload.waits_for is None:
-            return (index + 1,) if self._workload.follows(index + 1) else ()
+            return ((index + 1, end_ns),) if self._workload.follows(index + 1) else ()
         successors = self._successors.pop(index, ())
         for row in successors:
             self._num_awaited[row] -= 1
-        return [row for row in successors if not self._num_awaited[row]]
+            self._latest_end_ns[row] = max(end_ns, self._latest_end_ns.get(row, end_ns))
+        return [(row, self._latest_end_ns.pop(row)) for row in successors if not self._num_awaited[row]]
 
 
 class Histories(Generic[History]):

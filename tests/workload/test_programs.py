@@ -9,6 +9,7 @@ from testbed.config.settings import Settings
 from testbed.policy import RankedScheduler
 from testbed.policy.kv_cache.keys import PrefixKeys
 from testbed.policy.request import FinishReason, Request
+from testbed.workload.dependencies import Dependencies
 from testbed.workload.description import describe_workload
 from testbed.workload.source import LoadSource
 from tests.helpers import AGENTS, FIXED
@@ -29,6 +30,15 @@ def test_a_call_is_due_its_wait_after_the_last_that_it_waits_for(pace):
     assert later.due_ns.tolist() == (last_end_ns + later.pause_ns).tolist()
     assert max(map(len, later.waits_for)) == 4
     assert requests.program.is_monotonic_increasing
+
+
+def test_a_join_counts_from_the_latest_answer_in_whatever_order_they_are_heard_of():
+    workload = drawn(200, **AGENTS)
+    join = next(row for row in range(len(workload)) if len(workload.predecessors(row)) == 2)
+    first, second = workload.predecessors(join)
+    dependencies = Dependencies(workload)
+    assert join not in dict(dependencies.freed_by_end(first, 900))
+    assert dict(dependencies.freed_by_end(second, 700))[join] == 900
 
 
 def test_a_closed_loop_keeps_so_many_programs_open():
