@@ -3,8 +3,10 @@
 import os
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count, repeat
 from typing import Any, cast
 
@@ -13,6 +15,7 @@ from tqdm import tqdm
 from testbed.config.settings import parse_settings
 from testbed.config.units import NS_PER_S
 from testbed.errors import InputError, choices_hint
+from testbed.real.beam_search import BeamSearch
 from testbed.real.engine import Engine
 from testbed.real.output_processor import RequestState
 from testbed.real.runner.pooling import embedding_of
@@ -21,8 +24,15 @@ from testbed.serving.answers import check_logit_bias, check_prompt, requests_for
 from testbed.serving.chat_templates import Conversation
 from testbed.serving.detokenizer import Detokenizer
 from testbed.serving.generation_config import SamplingDefaults
-from testbed.serving.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, Logprob, RequestOutput
-from testbed.serving.params import PROMPT_ONLY, SamplingParams
+from testbed.serving.outputs import (
+    BeamSearchOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+)
+from testbed.serving.params import PROMPT_ONLY, BeamSearchParams, SamplingParams
 from testbed.serving.prompts import Prompt, PromptInput, encode_chat, encode_prompt
 from testbed.serving.token_text import AnswerTokenText, TokenBytes
 from testbed.serving.tokenizer import load_tokenizer
@@ -96,6 +106,33 @@ class LLM:
         answers = self._run(prompts, sampling_params, lora_request, None, use_tqdm)
         return list(map(self._request_output, prompts, answers))
 
+    def beam_search(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        params: BeamSearchParams,
+        lora_request: Adapters = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Returns each prompt's best beams. It searches `concurrency_limit` prompts at a time, or else all at once.
+
+        Raises `InputError`, before any is run, if one is empty or too long.
+        """
+        if not isinstance(params, BeamSearchParams):
+            raise InputError(f"params must be a BeamSearchParams, not a {type(params).__name__}.")
+        if concurrency_limit is not None and not (type(concurrency_limit) is int and concurrency_limit > 0):
+            raise InputError(f"concurrency_limit must be None or an integer, 1 or more, not {concurrency_limit!r}.")
+        encoded = self._encode(prompts)
+        if priority is None or isinstance(priority, int):
+            priority = [priority or 0] * len(encoded)
+        _check_one_per_prompt("priority", priority, int, len(encoded))
+        adapter_names = self._adapter_per_prompt(lora_request, len(encoded))
+        searches = list(map(partial(BeamSearch, self._engine, self._ids, params), encoded, priority, adapter_names))
+        if searches:
+            self._run_searches(searches, concurrency_limit or len(searches), use_tqdm)
+        return [self._beam_search_output(search, params) for search in searches]
+
     def embed(
         self, prompts: PromptInput | Sequence[PromptInput], *, lora_request: Adapters = None, use_tqdm: bool = False
     ) -> list[EmbeddingRequestOutput]:
@@ -110,7 +147,8 @@ class LLM:
         return outputs
 
     def _encode(self, prompts: PromptInput | Sequence[PromptInput]) -> list[Prompt]:
-        listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        is_one = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
+        listed = cast(Iterable[PromptInput], [prompts] if is_one else prompts)
         return [encode_prompt(prompt, self._tokenizer) for prompt in listed]
 
     def _adapter_per_prompt(self, given: Adapters, count: int) -> list[str]:
@@ -137,24 +175,44 @@ class LLM:
         adapter_names = self._adapter_per_prompt(adapters, len(prompts))
         answers = list(map(self._new_states, prompts, params, priority, adapter_names))
         self._add_constraints(list(chain.from_iterable(answers)))
+        total = sum(map(len, answers))
+        with self._serving(), tqdm(total=total, desc="Processed prompts", disable=not use_tqdm) as bar:
+            self._run_engine(answers, bar)
+        return answers
+
+    def _run_searches(self, searches: list[BeamSearch], group_size: int, use_tqdm: bool) -> None:
+        """Runs the searches to their ends, a group at a time. Those of a group take each round together."""
+        total = sum(search.max_rounds for search in searches)
+        with self._serving(), tqdm(total=total, desc="Beam search", unit="token", disable=not use_tqdm) as bar:
+            for start in range(0, len(searches), group_size):
+                group = searches[start : start + group_size]
+                while group := [search for search in group if not search.is_done]:
+                    self._run_engine([[state] for search in group for state in search.next_round()])
+                    for search in group:
+                        search.advance()
+                    bar.update(len(group))
+
+    @contextmanager
+    def _serving(self) -> Iterator[None]:
+        """Surrounds the steps of one call, and leaves the engine usable if that is interrupted."""
         try:
-            self._run_engine(answers, use_tqdm)
+            with self._engine.serving():
+                yield
         except BaseException:
             # An interrupted step leaves keys on blocks that were never filled.
             self._engine.reset()
             raise
-        return answers
 
-    def _run_engine(self, answers: list[list[RequestState]], use_tqdm: bool) -> None:
+    def _run_engine(self, answers: list[list[RequestState]], bar: Any = None) -> None:
+        """Adds each prompt's answers, and steps until all have ended. A progress bar counts them."""
         engine = self._engine
         for first, *forks in answers:
             engine.add(first, time.perf_counter_ns(), forks)
-        total = sum(map(len, answers))
-        with engine.serving(), tqdm(total=total, desc="Processed prompts", disable=not use_tqdm) as bar:
-            while engine.scheduler.has_work:
-                plan, _, finished = engine.step(time.perf_counter_ns(), time.perf_counter_ns)
-                if not plan.tokens:
-                    time.sleep(max(0, engine.scheduler.next_wakeup_ns - time.perf_counter_ns()) / NS_PER_S)
+        while engine.scheduler.has_work:
+            plan, _, finished = engine.step(time.perf_counter_ns(), time.perf_counter_ns)
+            if not plan.tokens:
+                time.sleep(max(0, engine.scheduler.next_wakeup_ns - time.perf_counter_ns()) / NS_PER_S)
+            if bar is not None:
                 bar.update(len(finished))
 
     def _add_constraints(self, states: list[RequestState]) -> None:
@@ -190,6 +248,13 @@ class LLM:
         return RequestOutput(
             str(first.id), prompt.text, prompt.token_ids, completions, first.cached_tokens, preemptions
         )
+
+    def _beam_search_output(self, search: BeamSearch, params: BeamSearchParams) -> BeamSearchOutput:
+        beams = search.best_beams()
+        if self._tokenizer is None:
+            return BeamSearchOutput(beams)
+        decode = partial(self._tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+        return BeamSearchOutput([replace(beam, text=decode(beam.tokens)) for beam in beams])
 
     def _completion_output(self, state: RequestState) -> CompletionOutput:
         token_ids = state.token_ids[state.request.prompt_tokens :]

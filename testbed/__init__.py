@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from testbed.real.llm import LLM
     from testbed.results.run import Run
     from testbed.results.storage.store import load_run
-    from testbed.serving.params import SamplingParams
+    from testbed.serving.params import BeamSearchParams, SamplingParams
     from testbed.serving.structured import StructuredOutputsParams
     from testbed.studies.api import advise_deployment, benchmark, plan_fleet, simulate, tune_config
     from testbed.studies.search.journal import load_study
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "BeamSearchParams",
     "EngineError",
     "InputError",
     "PolicyError",
@@ -39,6 +40,7 @@ __all__ = [
 # Each is imported on first use, so that simulating never loads torch.
 _MODULE_BY_NAME = {
     "LLM": "real.llm",
+    "BeamSearchParams": "serving.params",
     "EngineError": "errors",
     "InputError": "errors",
     "PolicyError": "errors",

@@ -1,6 +1,7 @@
-"""What `LLM.generate` and `LLM.embed` return, shaped as vLLM's outputs are."""
+"""What `LLM.generate`, `LLM.beam_search` and `LLM.embed` return, shaped as vLLM's outputs are."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,35 @@ class RequestOutput:
     num_cached_tokens: int
     num_preemptions: int
     finished: bool = True
+
+
+@dataclass(frozen=True)
+class BeamSearchSequence:
+    """One beam."""
+
+    # `prompt_token_ids`, and `prompt` and `cache_salt` if they were given.
+    orig_prompt: dict[str, Any]
+    # The prompt and then the new tokens, with the end-of-sequence token if one ended it.
+    tokens: list[int]
+    # For each new token, the candidates at its position, by id.
+    logprobs: list[dict[int, Logprob]]
+    # The name of its adapter.
+    lora_request: str | None = None
+    # The sum over the new tokens, without the length penalty.
+    cum_logprob: float = 0.0
+    # Of all of `tokens`. None if the model has no tokenizer.
+    text: str | None = None
+    # As in vLLM, "length" if it reached the model's length, and otherwise None.
+    finish_reason: str | None = None
+    # Always None, as in vLLM, since a search has no stop strings or stop tokens.
+    stop_reason: int | str | None = None
+
+
+@dataclass(frozen=True)
+class BeamSearchOutput:
+    """A prompt's `beam_width` best beams, and the best of them first."""
+
+    sequences: list[BeamSearchSequence]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""How one request is sampled and when it stops."""
+"""How one request is sampled and when it stops, and the settings of a beam search."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,8 @@ _MAX_ANSWERS = 16_384
 _MAX_BIAS = 100.0
 _MAX_INT64 = 2**63 - 1
 DEFAULT_MAX_TOKENS = 16
+# As in vLLM and transformers: enough to fill the beams again, even if half of the candidates end.
+CANDIDATES_PER_BEAM_WIDTH = 2
 
 _UNSUPPORTED_VLLM_FIELDS = frozenset(
     {
@@ -33,6 +35,13 @@ _UNSUPPORTED_VLLM_FIELDS = frozenset(
         "use_beam_search",
     }
 )
+# vLLM's other beam search parameters, each with the values at which it does nothing.
+_UNSUPPORTED_BEAM_FIELDS: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (None,),
+    "include_stop_str_in_output": (False,),
+    "structured_outputs": (None,),
+    "watermarking": (None, False),
+}
 
 
 @dataclass(frozen=True, init=False)
@@ -104,8 +113,6 @@ class SamplingParams:
             known = (field.name for field in fields(self))
             raise InputError(f"{name} is not a sampling parameter. {choices_hint(name, known)}")
 
-        if not (_is_number(temperature) and 0 <= temperature < math.inf):
-            raise _invalid("temperature", temperature, "a finite number, 0 or more")
         if not (_is_number(top_p) and 0 < top_p <= 1):
             raise _invalid("top_p", top_p, "a number above 0 and at most 1")
         stops = _as_tuple("stop", [stop] if isinstance(stop, str) else stop)
@@ -117,7 +124,7 @@ class SamplingParams:
 
         # The class is frozen, so that requests can share one instance.
         vars(self).update(
-            temperature=float(temperature),
+            temperature=_temperature(temperature),
             top_p=float(top_p),
             top_k=_integer("top_k", top_k, minimum=-1),
             seed=seed,
@@ -158,12 +165,61 @@ class SamplingParams:
         return self.temperature < _GREEDY_BELOW_TEMPERATURE
 
 
+@dataclass(frozen=True, init=False)
+class BeamSearchParams:
+    """Beam search settings, with vLLM's names and defaults. A bad or unsupported one raises InputError."""
+
+    beam_width: int
+    """So many beams are kept after each token, and returned."""
+    max_tokens: int
+    ignore_eos: bool
+    temperature: float
+    """Changes no score. Above 0, a token drawn at this temperature joins each beam's candidates."""
+    length_penalty: float
+    """A beam's score is its log-probability over its count of new tokens to this power. Higher favours longer beams."""
+    skip_special_tokens: bool
+
+    def __init__(
+        self,
+        beam_width: int,
+        max_tokens: int,
+        ignore_eos: bool = False,
+        temperature: float = 0.0,
+        length_penalty: float = 1.0,
+        *,
+        skip_special_tokens: bool = True,
+        **unsupported: object,
+    ) -> None:
+        for name, value in unsupported.items():
+            if name not in _UNSUPPORTED_BEAM_FIELDS:
+                known = (field.name for field in fields(self))
+                raise InputError(f"{name} is not a beam search parameter. {choices_hint(name, known)}")
+            if not any(value is unused for unused in _UNSUPPORTED_BEAM_FIELDS[name]):
+                raise InputError(f"The beam search parameter {name} is not supported. Leave it out.")
+        if not (_is_number(length_penalty) and -math.inf < length_penalty < math.inf):
+            raise _invalid("length_penalty", length_penalty, "a finite number")
+        vars(self).update(
+            beam_width=_integer("beam_width", beam_width, 1, MAX_LOGPROBS // CANDIDATES_PER_BEAM_WIDTH),
+            max_tokens=_integer("max_tokens", max_tokens, minimum=1),
+            ignore_eos=_flag("ignore_eos", ignore_eos),
+            temperature=_temperature(temperature),
+            length_penalty=float(length_penalty),
+            skip_special_tokens=_flag("skip_special_tokens", skip_special_tokens),
+        )
+
+
 def _invalid(name: str, value: object, expected: str) -> InputError:
     return InputError(f"{name} must be {expected}, not {value!r}.")
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _temperature(value: Any) -> float:
+    if not (_is_number(value) and 0 <= value < math.inf):
+        raise _invalid("temperature", value, "a finite number, 0 or more")
+    return float(value)
 
 
 def _integer(name: str, value: object, minimum: int, maximum: int = _MAX_INT64) -> int:

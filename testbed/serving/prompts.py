@@ -20,6 +20,11 @@ class Prompt:
     token_ids: list[int]
     cache_salt: str | None = None
 
+    def as_mapping(self) -> dict[str, Any]:
+        """Returns what it has, under vLLM's keys."""
+        fields = {"prompt": self.text, "prompt_token_ids": self.token_ids, "cache_salt": self.cache_salt}
+        return {key: value for key, value in fields.items() if value is not None}
+
 
 def encode_prompt(prompt: PromptInput, tokenizer: Any) -> Prompt:
     """Encodes text, or a mapping with `prompt` or `prompt_token_ids` and perhaps `cache_salt`."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from testbed import LLM, InputError, benchmark
+from testbed import LLM, BeamSearchParams, InputError, benchmark
 from tests.real.oracle import greedy_tokens
 from tests.real.test_llm import GREEDY, PROMPTS, TIGHT, generate
 from tests.serving.servers import running
@@ -60,6 +60,14 @@ def test_a_mixed_batch_equals_pefts_output_adapter_by_adapter(tiny, adapters, ex
         llm._engine.runner.runs_ahead = ahead
         answers = generate(llm, GREEDY, prompts, lora_request=NAMES * len(PROMPTS))
         assert [answer.token_ids for answer in answers] == expected
+
+
+def test_a_search_with_one_beam_equals_pefts_output_adapter_by_adapter(tiny, adapters, expected):
+    llm = LLM(tiny, lora_modules=adapters, max_loras=3, **TIGHT)
+    prompts = [{"prompt_token_ids": PROMPTS[0]}] * len(NAMES)
+    outputs = llm.beam_search(prompts, BeamSearchParams(1, 20, ignore_eos=True), NAMES)
+    assert [output.sequences[0].tokens[-20:] for output in outputs] == expected[: len(NAMES)]
+    assert [output.sequences[0].lora_request for output in outputs] == NAMES
 
 
 def test_the_server_applies_adapters_to_a_quantised_model_as_the_library_does(tiny, adapters):
