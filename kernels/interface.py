@@ -109,6 +109,11 @@ class Layers(NamedTuple):
     """0 for a layer that attends to the whole context."""
     eps: float
     routing: Routing | None
+    attention_norm_bias: Tensor | None = None
+    """With biases the norms are LayerNorm, which no fused layers compute."""
+    mlp_norm_bias: Tensor | None = None
+    is_gated: bool = True
+    """Without a gate, `gate_up` is the up projection alone, and GELU follows it. No fused layers compute that."""
 
     def of_layer(self, layer: int) -> "Layers":
         """Returns one layer's weights, as views."""

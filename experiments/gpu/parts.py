@@ -31,6 +31,7 @@ CORRECTNESS = [
     Part("features", "features:of_requests"),
     Part("drafts", "features:of_drafts"),
     Part("quantized_models", "features:of_formats"),
+    Part("families", "features:of_families"),
     Part("layouts", "layouts:against_one_process"),
     Part("waits", "waits:no_hidden_waits"),
 ]

@@ -6,7 +6,7 @@ A cache of integers holds FP8, as `quantization.py` says.
 """
 
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -54,6 +54,8 @@ class PagedAttention(AttentionBackend):
     """The part that the paged back ends share. A subclass names its `kernels`."""
 
     kernels: PagedKernels
+    takes_routes: ClassVar[bool] = True
+    """Whether other libraries compute the same attention, and so may take over its steps."""
     routes: Routes | None = None
     """Which steps other libraries take over, as `selection.py` decided at start-up."""
 

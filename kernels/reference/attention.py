@@ -34,7 +34,12 @@ def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
 
 
 def paged_attention(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: AttentionBatch, window: int = 0
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: AttentionBatch,
+    window: int = 0,
+    alibi_slopes: Tensor | None = None,
 ) -> Tensor:
     _, num_kv_heads, block_size, head_dim = key_cache.shape
     output = torch.zeros_like(query)
@@ -54,6 +59,8 @@ def paged_attention(
 
         scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * head_dim**-0.5
         distances = positions[-query_len:, None] - positions
+        if alibi_slopes is not None:
+            scores.addcmul_(alibi_slopes.view(num_kv_heads, -1, 1, 1), distances, value=-1)
         is_masked = (distances < 0) | (distances >= max_keys)
         weights = scores.masked_fill_(is_masked, -torch.inf).softmax(dim=-1)
         output[start:end] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)

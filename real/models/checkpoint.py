@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from testbed.real.models.config import CheckpointError, ModelConfig, read_json
+from testbed.real.models.stored_names import stored_name
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -27,7 +28,7 @@ class Checkpoint:
             with _open(path) as file:
                 self._path_of |= dict.fromkeys(file.keys(), path)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._path_of
 
     def refuse_unused_tensors(self, config: ModelConfig) -> None:
@@ -37,7 +38,8 @@ class Checkpoint:
             unused += [f"model.layers.{layers[0]}.{attention.module}.{name}" for name in attention.unused_tensors()]
         if not config.mlp_bias:
             unused += [f"model.layers.0.mlp.{name}_proj.bias" for name in ("gate", "up", "down")]
-        for name in (*unused, "lm_head.bias"):
+        for llama_name in (*unused, "lm_head.bias"):
+            name = stored_name(config, self, llama_name)
             # Some quantisers write biases of zeros, which change nothing.
             if name in self and self._load(name).any():
                 raise CheckpointError(f"the weights hold {name}, which its architecture and config.json do not use.")

@@ -33,9 +33,27 @@ ARCHITECTURES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
+    "phi3": "Phi3ForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+    "bloom": "BloomForCausalLM",
 }
 # Keys with which vLLM or transformers would compute something else.
-_UNSUPPORTED_KEYS = ("llama_4_scaling", "dual_chunk_attention_config", "attention_chunk_size", "per_layer_config")
+_UNSUPPORTED_KEYS = (
+    "llama_4_scaling",
+    "dual_chunk_attention_config",
+    "attention_chunk_size",
+    "per_layer_config",
+    "add_cross_attention",
+    "scale_attn_by_inverse_layer_idx",
+    "apply_residual_connection_post_layernorm",
+)
+# These have LayerNorm, biases throughout, and an MLP with GELU and no gate.
+_LAYER_NORM_FAMILIES = ("gpt2", "bloom")
+# Names of GELU's approximation by tanh.
+_GELU_NAMES = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+# BLOOM was trained on so many tokens. vLLM takes the same limit where the config states none.
+_BLOOM_LENGTH = 2048
 _MOE_FAMILIES = ("mixtral", "qwen3_moe")
 # Sizes that a checkpoint may leave to the defaults of transformers.
 _DEFAULTED_KEYS = (
@@ -81,6 +99,7 @@ class ModelConfig:
     num_layers: int
     # The length limit, with any RoPE scaling.
     max_position_embeddings: int
+    # LayerNorm's epsilon too.
     rms_norm_eps: float
     # Each layer's attention.
     attention: tuple[AttentionImpl, ...]
@@ -93,10 +112,21 @@ class ModelConfig:
     # How the checkpoint is quantised, if it is.
     quant_config: QuantizationConfig | None = None
     experts: ExpertsConfig | None = None
+    # Its key in `ARCHITECTURES`.
+    family: str = "llama"
+    # The rows of its table of learned positions, if it has one.
+    learned_positions: int = 0
+    # Whether LongRoPE's original length is what sets the length limit.
+    has_longrope: bool = False
     # A stage of a pipeline has only some of the model.
     first_layer: int = 0
     has_embedding: bool = True
     has_head: bool = True
+
+    @property
+    def layer_norm(self) -> bool:
+        """Whether its layers are GPT-2's: with LayerNorm, and an MLP with GELU and no gate."""
+        return self.family in _LAYER_NORM_FAMILIES
 
     @property
     def attention_groups(self) -> dict[AttentionImpl, list[int]]:
@@ -174,6 +204,11 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
     activation = raw.get("hidden_act", "silu")
     if activation not in ("silu", "swish"):
         raise CheckpointError(f"the activation {activation} is not supported, only silu.")
+    gelu = raw.get("activation_function", "gelu_new")
+    if gelu not in _GELU_NAMES:
+        raise CheckpointError(f"the activation_function {gelu} is not supported, only {', '.join(_GELU_NAMES)}.")
+    if not raw.get("scale_attn_weights", True):
+        raise CheckpointError("unscaled attention (scale_attn_weights) is not supported.")
     for key in _UNSUPPORTED_KEYS:
         if raw.get(key):
             raise CheckpointError(f"{key} is not supported.")
@@ -183,7 +218,9 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
 
 def _read_spec(raw: dict[str, Any], family: str, hf_config: Any) -> ModelSpec:
     keys = (*_DEFAULTED_KEYS, *_DEFAULTED_MOE_KEYS.get(family, ()))
-    defaults = {key: getattr(hf_config, key) for key in keys}
+    defaults = {key: getattr(hf_config, key) for key in keys if hasattr(hf_config, key)}
+    if family == "bloom" and not raw.get("seq_length"):
+        defaults["max_position_embeddings"] = _BLOOM_LENGTH
     return ModelSpec.from_config(ARCHITECTURES[family], family, defaults | raw)
 
 
@@ -205,16 +242,16 @@ def _refuse_unsupported_mlps(spec: ModelSpec) -> None:
         raise CheckpointError("dense layers among those with experts are not supported (mlp_only_layers).")
     mlps = dict.fromkeys(layer.mlp for layer in spec.layers)
     for mlp in mlps:
-        if not _is_supported_mlp(mlp):
+        if not _is_supported_mlp(mlp, gated=spec.family not in _LAYER_NORM_FAMILIES):
             raise CheckpointError(f"layers with {mlp or 'no MLP'} are not supported.")
     if len(mlps) > 1:
         raise CheckpointError("layers whose MLPs differ in size are not supported.")
 
 
-def _is_supported_mlp(mlp: object) -> bool:
-    """Says whether it is a gated MLP or routed experts, with no other field set."""
+def _is_supported_mlp(mlp: object, gated: bool) -> bool:
+    """Says whether it is the family's dense MLP or routed experts, with no other field set."""
     if type(mlp) is DenseMlpSpec:
-        return mlp == DenseMlpSpec(mlp.intermediate_size, gated=True)
+        return mlp == DenseMlpSpec(mlp.intermediate_size, gated=gated)
     if type(mlp) is MoeSpec:
         return mlp == MoeSpec(mlp.num_experts, mlp.experts_per_token, mlp.intermediate_size, shared_intermediate_size=0)
     return False
@@ -232,20 +269,30 @@ def _model_config(
     family = spec.family
     mlp = spec.layers[0].mlp
     eos_token_ids = _id_set(hf_config.eos_token_id) | _id_set(generation.get("eos_token_id"))
+    layer_norm = family in _LAYER_NORM_FAMILIES
+    learned_positions = hf_config.n_positions if family == "gpt2" else 0
+    max_len = min(spec.max_len, learned_positions or spec.max_len)
+    has_longrope = family == "phi3" and hf_config.rope_parameters["rope_type"] == "longrope"
+    if has_longrope:
+        # Past this length transformers changes every position's frequencies, which voids the KV cache.
+        max_len = min(max_len, hf_config.rope_parameters["original_max_position_embeddings"])
     return ModelConfig(
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
         intermediate_size=mlp.intermediate_size,
         num_layers=spec.num_layers,
-        max_position_embeddings=spec.max_len,
-        rms_norm_eps=hf_config.rms_norm_eps,
-        attention=tuple(attention[layer.mixer] for layer in spec.layers),
+        max_position_embeddings=max_len,
+        rms_norm_eps=hf_config.layer_norm_epsilon if layer_norm else hf_config.rms_norm_eps,
+        attention=tuple(attention[layer.mixer].for_layer(index, hf_config) for index, layer in enumerate(spec.layers)),
         windows=tuple(layer.mixer.window for layer in spec.layers),
-        mlp_bias=family == "llama" and hf_config.mlp_bias,
+        mlp_bias=layer_norm or (family in ("llama", "smollm3") and hf_config.mlp_bias),
         tie_word_embeddings=spec.tied_embeddings,
         eos_token_ids=tuple(sorted(eos_token_ids)),
         checkpoint_dtype=hf_config.dtype,
         quant_config=quant_config,
+        family=family,
+        learned_positions=learned_positions,
+        has_longrope=has_longrope,
         experts=_experts(mlp, family, hf_config) if isinstance(mlp, MoeSpec) else None,
     )
 

@@ -1,4 +1,4 @@
-"""The forward pass of Llama-like models over a flattened batch: the new tokens of all sequences laid end to end."""
+"""The forward pass of a decoder over a flattened batch: the new tokens of all sequences laid end to end."""
 
 import copy
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from testbed.errors import InputError
 from testbed.kernels.interface import AttentionBatch, KernelBackend, Layers, Matrix, weights_of_layer
@@ -16,6 +17,7 @@ from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_FORMATS
 from testbed.real.models.attention.base import Feature, FusedDecoder, MetadataBuilder, require_feature
 from testbed.real.models.config import ModelConfig
 from testbed.real.models.experts import mix_experts
+from testbed.real.models.norms import add_norm
 from testbed.real.models.weights import Weights, large_tensor
 
 FeedForward = Callable[[Tensor, Tensor, Layers], Tensor]
@@ -52,10 +54,11 @@ def feed_forward(
 
     `all_reduce` adds the partial sums of other devices that share the layer.
     """
-    normed = ops.add_rms_norm(all_reduce(attended), residual, layer.mlp_norm, layer.eps)
+    normed = add_norm(ops, all_reduce(attended), residual, layer.mlp_norm, layer.mlp_norm_bias, layer.eps)
     if layer.router:
         return all_reduce(mix_experts(ops, normed, layer))
-    activated = ops.silu_and_multiply(ops.linear(normed, layer.gate_up))
+    widened = ops.linear(normed, layer.gate_up)
+    activated = ops.silu_and_multiply(widened) if layer.is_gated else functional.gelu(widened, approximate="tanh")
     return all_reduce(ops.linear(activated, layer.down))
 
 
@@ -107,7 +110,7 @@ class Model:
         self.metadata_builders: list[MetadataBuilder] = []
         self.attention = self._prepare_attention()
         self._fused: FusedDecoder | None = None
-        if not eager and len(weights.attention) == 1:
+        if not eager and len(weights.attention) == 1 and not config.layer_norm:
             self._fused = config.attention[0].fuse_layers(ops, weights.layers, weights.attention[0])
 
     def _prepare_attention(self) -> list[AttentionLayer]:
@@ -193,7 +196,8 @@ class Model:
         self, token_ids: Tensor, positions: Tensor, kv: KVCache, batch: AttentionBatch, wanted: Tensor | None = None
     ) -> Tensor:
         """Writes the tokens' keys and values to `kv`, and returns the final states of all, or of those `wanted`."""
-        return self._final_states(self.ops.embed(token_ids, self.weights.embedding), positions, kv, batch, wanted)
+        x = self._first_input(self.ops.embed(token_ids, self.weights.embedding), positions)
+        return self._final_states(x, positions, kv, batch, wanted)
 
     def logits(self, hidden_rows: Tensor, out: Tensor | None = None) -> Tensor:
         """Returns float32 `[n, vocab_size]`. It is apart from `forward`, since few of a batch's rows are sampled."""
@@ -205,6 +209,18 @@ class Model:
         """Returns what each group of layers needs to know of a step."""
         return [build(positions, batch) for build in self.metadata_builders]
 
+    def _first_input(self, embedded: Tensor, positions: Tensor) -> Tensor:
+        """Returns the tokens' embeddings with any learned positions added, and after any norm."""
+        weights = self.weights
+        table = weights.position_embedding
+        if table is not None:
+            # No request passes the table's end, but a trial step at start-up may.
+            embedded = embedded + table.index_select(0, positions.clamp(0, len(table) - 1))
+        if weights.embedding_norm:
+            weight, bias = weights.embedding_norm
+            embedded = functional.layer_norm(embedded, weight.shape, weight, bias, self.config.rms_norm_eps)
+        return embedded
+
     def _final_states(
         self, x: Tensor, positions: Tensor, kv: KVCache, batch: AttentionBatch, wanted: Tensor | None
     ) -> Tensor:
@@ -212,7 +228,7 @@ class Model:
         x, residual = self.run_layers(x, positions, kv, batch, wanted)
         if len(x) == 0:
             return x
-        return self.ops.add_rms_norm(x, residual, self.weights.norm, self.config.rms_norm_eps)
+        return add_norm(self.ops, x, residual, self.weights.norm, self.weights.norm_bias, self.config.rms_norm_eps)
 
     def run_layers(
         self, x: Tensor, positions: Tensor, kv: KVCache, batch: AttentionBatch, wanted: Tensor | None = None
@@ -241,6 +257,6 @@ class Model:
             finish_layer = partial(feed_forward, ops, all_reduce=self.all_reduce)
         metadata = self.build_attention_metadata(positions, batch)
         for layer, (attend, _, group), layer_kv in zip(self.layers, self.attention, kv, strict=True):
-            normed = ops.add_rms_norm(x, residual, layer.attention_norm, layer.eps)
+            normed = add_norm(ops, x, residual, layer.attention_norm, layer.attention_norm_bias, layer.eps)
             x = finish_layer(attend(ops, normed, layer_kv, metadata[group]), residual, layer)
         return x

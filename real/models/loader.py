@@ -28,6 +28,7 @@ from testbed.real.models.quantizing import (
     quantizing_source,
 )
 from testbed.real.models.shard import Shard
+from testbed.real.models.stored_names import refuse_stored_quantization, stored_name, under_llama_names
 from testbed.real.models.weights import Weights, arrange, random_source
 from testbed.serving.hub import download
 from testbed.serving.tokenizer import TOKENIZER_FILES, find_tokenizer
@@ -82,6 +83,8 @@ def find_model(settings: Settings, check: Callable[[ModelConfig], object] = id) 
     check_format_name(settings.quantization)
 
     def check_config(config: ModelConfig) -> None:
+        refuse_stored_quantization(config)
+        _check_longrope_length(settings, config)
         choose_quantization(settings, config)
         check(config)
 
@@ -100,6 +103,15 @@ def find_model(settings: Settings, check: Callable[[ModelConfig], object] = id) 
         if "lm_head.weight" in Checkpoint(folder):
             config = replace(config, tie_word_embeddings=False)
     return config, folder
+
+
+def _check_longrope_length(settings: Settings, config: ModelConfig) -> None:
+    limit = config.max_position_embeddings
+    if config.has_longrope and (settings.max_model_len or 0) > limit:
+        raise CheckpointError(
+            f"--max-model-len {settings.max_model_len} needs LongRoPE's long factors, which the real engine lacks. "
+            f"Lower it to {limit} (original_max_position_embeddings)."
+        )
 
 
 def with_tokenizer_eos(config: ModelConfig, settings: Settings, folder: Path | None) -> ModelConfig:
@@ -131,8 +143,9 @@ def load_weights(
         quantized = None
         if folder and settings.load_format != "dummy":
             checkpoint = Checkpoint(folder)
-            dtype = _dtype(settings.dtype, config.checkpoint_dtype or checkpoint.dtype_of("model.embed_tokens.weight"))
-            source = shard.source(checkpoint.read)
+            embedding_name = stored_name(config, checkpoint, "model.embed_tokens.weight")
+            dtype = _dtype(settings.dtype, config.checkpoint_dtype or checkpoint.dtype_of(embedding_name))
+            source = shard.source(under_llama_names(shard.whole, checkpoint, checkpoint.read))
             if config.quant_config:
                 quantized = shard.quantized_source(checkpoint_source(checkpoint, config.quant_config, dtype))
         else:

@@ -32,3 +32,9 @@ def rotation_at(frequencies: Tensor, positions: Tensor) -> Rotation:
     """Returns the cosines and sines at these positions."""
     angles = positions[:, None] * frequencies
     return Rotation(angles.cos(), angles.sin())
+
+
+def scaled_rotation_at(frequencies: Tensor, scales: Tensor, positions: Tensor) -> Rotation:
+    """Returns a rotation that also multiplies each pair of dimensions by its scale."""
+    cos, sin = rotation_at(frequencies, positions)
+    return Rotation(cos * scales, sin * scales)

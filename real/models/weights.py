@@ -29,6 +29,12 @@ class Weights(NamedTuple):
     attention: tuple[Any, ...]
     norm: Tensor
     head: Matrix
+    # The final norm's, if that is LayerNorm.
+    norm_bias: Tensor | None = None
+    # Learned positions, which are added to the embeddings.
+    position_embedding: Tensor | None = None
+    # The weight and the bias of a LayerNorm of the embeddings.
+    embedding_norm: tuple[Tensor, Tensor] | None = None
 
     @property
     def read_each_step(self) -> tuple[Any, ...]:
@@ -76,7 +82,18 @@ def arrange(
         head = embedding
     elif config.has_head:
         head = reader.vocab_matrix("lm_head", quantize_embeddings)
-    return Weights(embedding, layers, attention, reader.read("model.norm.weight", config.hidden_size), head)
+    hidden_size = config.hidden_size
+    weights = Weights(embedding, layers, attention, reader.read("model.norm.weight", hidden_size), head)
+    if config.layer_norm:
+        weights = weights._replace(norm_bias=reader.read("model.norm.bias", hidden_size))
+    if config.has_embedding and config.learned_positions:
+        table = reader.read("model.embed_positions.weight", config.learned_positions, hidden_size)
+        weights = weights._replace(position_embedding=table)
+    if config.has_embedding and config.family == "bloom":
+        weight = reader.read("model.embed_norm.weight", hidden_size)
+        bias = reader.read("model.embed_norm.bias", hidden_size)
+        weights = weights._replace(embedding_norm=(weight, bias))
+    return weights
 
 
 @dataclass(frozen=True)
@@ -116,6 +133,12 @@ class _WeightReader:
             eps=config.rms_norm_eps,
             routing=routing,
         )
+        if config.layer_norm:
+            layers = layers._replace(
+                attention_norm_bias=self.tensor("input_layernorm.bias", hidden_size),
+                mlp_norm_bias=self.tensor("post_attention_layernorm.bias", hidden_size),
+                is_gated=False,
+            )
         return layers, attention
 
     def vocab_matrix(self, name: str, quantize: bool) -> Matrix:
@@ -137,7 +160,8 @@ class _WeightReader:
             gate_up = self._expert_linear(experts, hidden_size, {gate_name: width, up_name: width})
             return gate_up, self._expert_linear(experts, width, {down_name: hidden_size})
         has_bias = self.config.mlp_bias
-        gate_up = self.linear("mlp", hidden_size, {"gate_proj": width, "up_proj": width}, has_bias)
+        names = ("up_proj",) if self.config.layer_norm else ("gate_proj", "up_proj")
+        gate_up = self.linear("mlp", hidden_size, dict.fromkeys(names, width), has_bias)
         return gate_up, self.linear("mlp", width, {"down_proj": hidden_size}, has_bias)
 
     def tensor(self, name: str, *shape: int) -> Tensor:

@@ -31,7 +31,7 @@ class ShardedModel(Model):
             # In a pipeline the host gives every id. Otherwise the last samples are on rank 0's device alone.
             if self.config.has_head:
                 token_ids = mesh.broadcast(token_ids)
-            x = self._embed(token_ids)
+            x = self._first_input(self._embed(token_ids), positions)
         else:
             x = mesh.recv_from_previous_stage(self.weights.norm.new_empty(len(token_ids), self.config.hidden_size))
         if self.config.has_head:

@@ -166,7 +166,7 @@ def test_a_stored_head_is_used_though_the_config_claims_tying(folder):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel"),
+        ({"architectures": ["GPTJForCausalLM"], "model_type": "gptj"}, "GPTJForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "mamba"}, "mamba"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),

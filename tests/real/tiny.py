@@ -1,11 +1,13 @@
 """A tiny random Llama with its tokenizer, written without the network."""
 
+import re
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from testbed import SamplingParams
 
@@ -20,6 +22,32 @@ EXPERTS = {
     "mixtral": {"family": "mixtral", "num_local_experts": 4},
     "qwen3": _QWEN3_MOE,
     "qwen3-normalised": _QWEN3_MOE | {"norm_topk_prob": True},
+}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1000.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.2, 1.5, 2.0, 2.5, 3.0],
+    "long_factor": [4.0] * 6,
+}
+FAMILIES = {
+    "smollm3": {
+        "family": "smollm3",
+        "pad_token_id": 0,
+        "no_rope_layers": [0, 1],
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "phi3": {"family": "phi3", "pad_token_id": 0, "sliding_window": 21},
+    "phi3-longrope": {
+        "family": "phi3",
+        "pad_token_id": 0,
+        "rope_parameters": _LONGROPE,
+        "original_max_position_embeddings": 128,
+    },
+    "gpt2": {"family": "gpt2", "n_inner": 96, "layer_norm_epsilon": 0.01, "tie_word_embeddings": False},
+    # Its slopes follow another rule past a power of two of heads.
+    "bloom": {"family": "bloom", "hidden_size": 96, "num_attention_heads": 6, "tie_word_embeddings": False},
 }
 _MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("e", "r"), ("a", "n"), ("o", "n")]
 
@@ -41,7 +69,7 @@ def make_tiny_llama(folder, seed=0, family="llama", **config_overrides) -> Path:
     folder = Path(folder)
     tokenizer = make_tiny_tokenizer()
     settings = {
-        "architectures": [f"{family.title().replace('_', '')}ForCausalLM"],
+        "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]],
         "vocab_size": len(tokenizer),
         "hidden_size": 64,
         "intermediate_size": 96,
@@ -53,7 +81,10 @@ def make_tiny_llama(folder, seed=0, family="llama", **config_overrides) -> Path:
         "eos_token_id": EOS_TOKEN_ID,
         "dtype": "float32",
     }
-    config = CONFIG_MAPPING[family](**settings | config_overrides)
+    settings |= config_overrides
+    if family in ("gpt2", "bloom"):
+        del settings["num_key_value_heads"], settings["intermediate_size"]
+    config = CONFIG_MAPPING[family](**settings)
     with torch.device("meta"):
         shapes = {name: weight.shape for name, weight in AutoModelForCausalLM.from_config(config).named_parameters()}
     generator = torch.Generator().manual_seed(seed)
@@ -75,7 +106,7 @@ def _random_weight(name, shape, generator):
     """At the usual scale a random model repeats one token. Here layers outweigh the embedding, and attention
     is sharp, so a wrong key or position anywhere in the context changes the output."""
     noise = torch.randn(shape, generator=generator)
-    if "norm" in name:
+    if "norm" in name or re.search(r"ln_.\.weight", name):
         return 1 + 0.2 * noise
     if name.endswith("bias"):
         return 0.2 * noise

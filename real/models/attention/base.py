@@ -102,6 +102,15 @@ class AttentionImpl(ABC):
         """Reads its options from config.json, as it is and as parsed. Raises `UnsupportedAttentionError`."""
         return cls(mixer=mixer, hidden_size=hf_config.hidden_size)
 
+    def for_layer(self, index: int, hf_config: Any) -> Self:
+        """Returns it with any options that the config gives to that layer alone."""
+        return self
+
+    @property
+    def kind(self) -> str:
+        """What messages call it, after "Layers with"."""
+        return type(self.mixer).__name__
+
     @abstractmethod
     def load(self, reader: LayerReader) -> Any:
         """Returns the weights of a group's layers, as a `NamedTuple` of what `reader` gives."""
@@ -186,8 +195,9 @@ def require_feature(layers: Sequence[AttentionImpl], feature: Feature) -> None:
     """Raises `InputError` unless a model with this attention in its layers supports the feature."""
     for attention in layers:
         if feature not in attention.features:
-            kind = type(attention.mixer).__name__
-            raise InputError(f"Layers with {kind} do not support {feature.value}. Do without it, or use another model.")
+            raise InputError(
+                f"Layers with {attention.kind} do not support {feature.value}. Do without it, or use another model."
+            )
     if feature in _NEED_EQUAL_LAYERS and len(set(layers)) > 1:
         raise InputError(
             f"Layers that differ in their attention do not support {feature.value}. "

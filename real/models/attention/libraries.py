@@ -41,4 +41,5 @@ def attention_scratch_bytes(model: Model, tokens: int) -> int:
 def paged_backends(model: Model) -> list[PagedAttention]:
     """Returns the back ends that run the model's standard attention, one for each spec."""
     builders = [builder for builder in model.metadata_builders if isinstance(builder, StandardMetadataBuilder)]
-    return [backend for builder in builders for backend in builder.backends if isinstance(backend, PagedAttention)]
+    backends = [backend for builder in builders for backend in builder.backends]
+    return [backend for backend in backends if isinstance(backend, PagedAttention) and backend.takes_routes]

@@ -1,6 +1,6 @@
 """Multi-head and grouped-query attention with RoPE, over the full context or a sliding window."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -34,12 +34,12 @@ _Metadata = tuple[Rotation, dict[int, tuple[AttentionBackend, Any]]]
 class StandardMetadataBuilder:
     """Prepares each step for a group of layers. It holds their back ends, one for each window."""
 
-    rope_frequencies: Tensor
+    rotation: Callable[[Tensor], Rotation]
     backends: list[AttentionBackend]
 
     def __call__(self, positions: Tensor, batch: AttentionBatch) -> _Metadata:
         by_window = {backend.spec.window: (backend, backend.build_metadata(batch)) for backend in self.backends}
-        return rotation_at(self.rope_frequencies, positions), by_window
+        return self.rotation(positions), by_window
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,24 +48,20 @@ class StandardAttentionImpl(AttentionImpl):
 
     features = tuple(Feature)
 
-    # Radians per position, for each pair of a head's dimensions.
+    # Radians per position, for each pair of a head's dimensions. All are 0 in a layer without RoPE.
     rope_frequencies: tuple[float, ...]
     # Whether each head's query and key are normalised, as in Qwen3.
-    head_norms: bool
-    rms_norm_eps: float
-    qkv_bias: bool
-    out_bias: bool
+    head_norms: bool = False
+    rms_norm_eps: float = 0.0
+    qkv_bias: bool = False
+    out_bias: bool = False
 
     @classmethod
     def from_config(cls, mixer: Mixer, raw: dict[str, Any], hf_config: Any) -> Self:
-        # Any other field that is set asks for something that is not computed here.
-        if mixer != StandardAttention(mixer.num_heads, mixer.num_kv_heads, mixer.head_dim, window=0):
-            raise UnsupportedAttentionError(f"layers with {mixer} are not supported.")
-        if mixer.head_dim % 2:
-            raise UnsupportedAttentionError("head_dim must be even.")
+        refuse_unsupported_mixer(mixer)
         _refuse_unsupported_rope(raw)
         family = hf_config.model_type
-        attention_bias = family in ("llama", "qwen3", "qwen3_moe") and hf_config.attention_bias
+        attention_bias = family in ("llama", "qwen3", "qwen3_moe", "smollm3") and hf_config.attention_bias
         return cls(
             mixer=mixer,
             hidden_size=hf_config.hidden_size,
@@ -90,7 +86,7 @@ class StandardAttentionImpl(AttentionImpl):
         return self._backend(ops).cache_shape(num_blocks, block_size)
 
     def metadata_builder(self, ops: KernelBackend, device: torch.device, windows: Collection[int]) -> MetadataBuilder:
-        return StandardMetadataBuilder(self._frequencies(device), [self._backend(ops, window) for window in windows])
+        return StandardMetadataBuilder(self.rotation(device), [self._backend(ops, window) for window in windows])
 
     def forward(
         self, weights: AttentionWeights, window: int, ops: KernelBackend, x: Tensor, cache: Tensor, metadata: _Metadata
@@ -154,7 +150,7 @@ class StandardAttentionImpl(AttentionImpl):
         fused = ops.fuse_layers(layers, weights, self.num_heads, len(self.kv_heads))
         if not fused:
             return None
-        return FusedDecoder(fused, partial(rotation_at, self._frequencies(weights.qkv.weight.device)))
+        return FusedDecoder(fused, self.rotation(weights.qkv.weight.device))
 
     def wrong_kernels(
         self, ops: KernelBackend, like: Tensor, kv_dtype: torch.dtype, block_size: int, window: int
@@ -162,12 +158,24 @@ class StandardAttentionImpl(AttentionImpl):
         heads = (self.num_heads, len(self.kv_heads), self.mixer.head_dim)
         return wrong_attention_kernels(ops, like, heads, block_size, window, self.head_norms, kv_dtype)
 
+    def rotation(self, device: torch.device) -> Callable[[Tensor], Rotation]:
+        """Returns what makes a step's rotation from its positions."""
+        return partial(rotation_at, self._frequencies(device))
+
     def _backend(self, ops: KernelBackend, window: int = 0) -> AttentionBackend:
         spec = AttentionSpec(self.num_heads, len(self.kv_heads), self.mixer.head_dim, window)
         return create_attention_backend(ops.NAME, spec)
 
     def _frequencies(self, device: torch.device) -> Tensor:
         return torch.tensor(self.rope_frequencies, dtype=torch.float32, device=device)
+
+
+def refuse_unsupported_mixer(mixer: Mixer) -> None:
+    """Raises `UnsupportedAttentionError` if a field beyond the sizes is set, or if a head's dimensions do not pair."""
+    if mixer != StandardAttention(mixer.num_heads, mixer.num_kv_heads, mixer.head_dim, window=0):
+        raise UnsupportedAttentionError(f"layers with {mixer} are not supported.")
+    if mixer.head_dim % 2:
+        raise UnsupportedAttentionError("head_dim must be even.")
 
 
 def _refuse_unsupported_rope(raw: dict[str, Any]) -> None:

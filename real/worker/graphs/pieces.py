@@ -12,6 +12,7 @@ from torch import Tensor
 from testbed.kernels.interface import AttentionBatch
 from testbed.kernels.timing import Work
 from testbed.real.models.decoder import KVCache, Model, feed_forward
+from testbed.real.models.norms import add_norm
 from testbed.real.worker.graphs.kind import Graphs
 
 _TRIAL_STATES = 64
@@ -105,5 +106,5 @@ class PiecewiseGraphs(Graphs):
             return
         layer = model.layers[index]
         _, weights, group = model.attention[index]
-        normed = ops.add_rms_norm(x, residual, layer.attention_norm, layer.eps)
+        normed = add_norm(ops, x, residual, layer.attention_norm, layer.attention_norm_bias, layer.eps)
         self._projected[group][:size] = model.config.attention[index].project_in(weights, ops, normed)
