@@ -108,6 +108,10 @@ class Engine:
             model.quantization,
             model.kv_dtype.itemsize,
         )
+        stored = model.config.quant_config
+        if stored and stored.is_widened:
+            # It would count the bytes of the checkpoint's format.
+            work = None
         return {
             "hardware": self.hardware,
             "kv_bytes_per_token": model.kv_bytes_per_token,

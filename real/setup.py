@@ -17,6 +17,7 @@ from testbed.real.models.config import ModelConfig
 from testbed.real.models.decoder import COMPILED_FROM_TOKENS
 from testbed.real.models.loader import find_model, with_tokenizer_eos
 from testbed.real.models.shard import Shard
+from testbed.real.models.widening import widening_notices
 from testbed.real.parallel.executor import ParallelExecutor
 from testbed.real.parallel.messages import BuildWorker, OffloadWeights, ProfileMemory
 from testbed.real.parallel.worker_group import WorkerGroup
@@ -136,6 +137,7 @@ class EngineSetup:
         device = self._device
         self.loaded_model = LoadedModel(settings, device, self._shard, self.folder)
         self.model = self.loaded_model.model
+        self.warnings += widening_notices(settings, self._shard.whole, self.model.dtype)
         self._proposer: Proposer | None = None
         self._draft_block_bytes = 0
         if self._speculation:

@@ -39,8 +39,8 @@ def formats_against_reference(target: Target) -> None:
     like = target.random(1, dtype=target.dtype)
     hidden = HIDDEN // target.shrink
 
-    def product_agrees(name: str) -> bool:
-        group_size = 128 if name == "w4a16" else hidden
+    def product_agrees(name: str, has_groups: bool = False) -> bool:
+        group_size = 128 if has_groups or name == "w4a16" else hidden
         return not product_is_wrong(target.ops, like, name, hidden, group_size, False)
 
     def cache_agrees(name: str) -> bool:
@@ -48,5 +48,7 @@ def formats_against_reference(target: Target) -> None:
         return not wrong_attention_kernels(target.ops, like, heads, BLOCK, 0, False, CACHE_DTYPES[name])
 
     checks = {f"{name} weights": partial(product_agrees, name) for name in WEIGHT_DTYPES}
+    # AWQ's weights and FP8 by block are held so.
+    checks |= {f"{name} weights in groups": partial(product_agrees, name, True) for name in ("int8", "fp8")}
     checks |= {f"{name} KV": partial(cache_agrees, name) for name in target.cache_formats}
     print_agreement("Format", checks)

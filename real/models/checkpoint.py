@@ -1,5 +1,6 @@
 """Reads tensors from safetensors files, single or sharded."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,9 @@ class Checkpoint:
     def __contains__(self, name: object) -> bool:
         return name in self._path_of
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._path_of)
+
     def refuse_unused_tensors(self, config: ModelConfig) -> None:
         """Refuses biases and norms that the config does not call for, since the model would run without them."""
         unused = []
@@ -50,6 +54,9 @@ class Checkpoint:
         if stored not in _FLOAT_DTYPES:
             raise CheckpointError(f"{name} is stored as {stored}, but config.json calls for plain floats.")
         return _FLOAT_DTYPES[stored]
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return tuple(self._load(name).shape)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Returns a tensor, which must hold plain floats and have this shape."""

@@ -30,6 +30,7 @@ from testbed.real.models.quantizing import (
 from testbed.real.models.shard import Shard
 from testbed.real.models.stored_names import refuse_stored_quantization, stored_name, under_llama_names
 from testbed.real.models.weights import Weights, arrange, random_source
+from testbed.real.models.widening import dequantizing_source, with_widening
 from testbed.serving.hub import download
 from testbed.serving.tokenizer import TOKENIZER_FILES, find_tokenizer
 
@@ -93,15 +94,18 @@ def find_model(settings: Settings, check: Callable[[ModelConfig], object] = id) 
         with _blaming_model(settings.model):
             config = parse_config(find_config(settings.model), read_generation_config(path))
             check_config(config)
+            config = with_widening(config, settings, None)
         return config, path if path.is_dir() else None
 
     folder = locate(settings.model, check_config)
     with _blaming_model(settings.model):
         config = read_config(folder)
         check_config(config)
+        checkpoint = Checkpoint(folder)
         # As in transformers, a stored head wins over a claim of tying.
-        if "lm_head.weight" in Checkpoint(folder):
+        if "lm_head.weight" in checkpoint:
             config = replace(config, tie_word_embeddings=False)
+        config = with_widening(config, settings, checkpoint)
     return config, folder
 
 
@@ -146,8 +150,10 @@ def load_weights(
             embedding_name = stored_name(config, checkpoint, "model.embed_tokens.weight")
             dtype = _dtype(settings.dtype, config.checkpoint_dtype or checkpoint.dtype_of(embedding_name))
             source = shard.source(under_llama_names(shard.whole, checkpoint, checkpoint.read))
-            if config.quant_config:
-                quantized = shard.quantized_source(checkpoint_source(checkpoint, config.quant_config, dtype))
+            if stored := config.quant_config:
+                source = shard.source(dequantizing_source(checkpoint, stored))
+                if stored.loaded_as:
+                    quantized = shard.quantized_source(checkpoint_source(checkpoint, stored, dtype))
         else:
             dtype = _dtype(settings.dtype, config.checkpoint_dtype or torch.bfloat16)
             source = random_source(device, dtype, settings.seed)

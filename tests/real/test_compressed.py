@@ -1,6 +1,7 @@
 """compressed-tensors checkpoints, written by that package, against what it makes of them itself."""
 
 import json
+import re
 import shutil
 from functools import cache
 from types import SimpleNamespace
@@ -12,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from testbed import LLM, InputError
 from testbed.config.settings import Settings
-from testbed.real.models.loader import load_model
 from testbed.real.models.quantizing import activation_rule
 from tests.real.oracle import greedy_tokens
+from tests.real.quantized import assert_same_matrices, load, notices, replace_tensors
 from tests.real.test_llm import PROMPTS
 from tests.real.test_loader import edit_config, hub  # noqa: F401
 from tests.real.tiny import EXPERTS, generated, make_tiny_llama
@@ -32,16 +33,21 @@ WEIGHTS = {
     "int4-channel": {"num_bits": 4, "strategy": "channel"},
     "int4-naive": {"num_bits": 4, "group_size": 32},
     "fp8-channel": {"num_bits": 8, "type": "float", "strategy": "channel"},
+    "int4-naive-asymmetric": {"num_bits": 4, "group_size": 32, "symmetric": False},
+    "int8-asymmetric": {"num_bits": 8, "group_size": 64, "symmetric": False},
+    "fp8-block": {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [32, 64]},
 }
 
 
-def compress(model, scheme, layout=None):
+def compress(model, scheme, layout=None, ignore=("lm_head",)):
     """Quantises a model in place, and returns its compressor."""
     theirs.apply_quantization_config(
-        model, theirs.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+        model, theirs.QuantizationConfig(config_groups={"group_0": scheme}, ignore=list(ignore))
     )
     for layer in (module for module in model.modules() if hasattr(module, "weight_scale")):
         groups = layer.weight.data.reshape(*layer.weight_scale.shape, -1)
+        if block := scheme.weights.block_structure:
+            groups = layer.weight.data.unfold(0, block[0], block[0]).unfold(1, block[1], block[1]).flatten(2)
         scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
         layer.weight_scale.data, layer.weight_zero_point.data = scales, zeros
     compressor = ModelCompressor.from_pretrained_model(model, quantization_format=layout)
@@ -55,14 +61,14 @@ def written(tmp_path_factory):
     plain = make_tiny_llama(tmp_path_factory.mktemp("plain"), hidden_size=128, intermediate_size=256)
 
     @cache
-    def write(name):
+    def write(name, ignore=("lm_head",)):
         scheme = (
             theirs.QuantizationScheme(targets=["Linear"], weights=WEIGHTS[name])
             if name in WEIGHTS
             else theirs.preset_name_to_scheme(name, ["Linear"])
         )
         model = AutoModelForCausalLM.from_pretrained(plain)
-        compressor = compress(model, scheme, "naive-quantized" if "naive" in name else None)
+        compressor = compress(model, scheme, "naive-quantized" if "naive" in name else None, ignore)
         folder = shutil.copytree(plain, tmp_path_factory.mktemp("written") / name)
         save_file(model.state_dict(), folder / "model.safetensors")
         compressor.update_config(folder)
@@ -75,10 +81,6 @@ def written(tmp_path_factory):
 @pytest.fixture
 def copy(written, tmp_path):
     return lambda name: shutil.copytree(written(name)[0], tmp_path / name)
-
-
-def load(folder, **settings):
-    return load_model(Settings(model=str(folder), attention_backend="reference", **settings), torch.device("cpu"))[0]
 
 
 def edit_scheme(folder, weights=(), **changes):
@@ -96,6 +98,10 @@ def edit_scheme(folder, weights=(), **changes):
         ("int4-channel", "w4a16", False),
         ("int4-naive", "w4a16", False),
         ("fp8-channel", "fp8", False),
+        ("W4A16_ASYM", "int8", False),
+        ("int4-naive-asymmetric", "int8", False),
+        ("int8-asymmetric", None, False),
+        ("fp8-block", "fp8", False),
         ("W8A8", "int8", True),
         ("FP8", "fp8", True),
         ("FP8_DYNAMIC", "fp8", True),
@@ -104,12 +110,40 @@ def edit_scheme(folder, weights=(), **changes):
 def test_weights_are_those_that_the_package_reads(written, name, ours, has_activations):
     folder, weights = written(name)
     model = load(folder, quantization=ours if has_activations else None)
-    assert model.describe()["quantization"] == ours
-    parts = {"qkv": "self_attn q k v", "out": "self_attn o", "gate_up": "mlp gate up", "down": "mlp down"}
-    for index in range(len(model.layers)):
-        for field, (module, *names) in ((field, words.split()) for field, words in parts.items()):
-            expected = torch.cat([weights[f"model.layers.{index}.{module}.{name}_proj.weight"] for name in names])
-            assert torch.equal(model.ops.linear(torch.eye(expected.shape[1]), model.matrix(index, field)), expected.T)
+    assert model.quantization == ours
+    assert_same_matrices(model, weights)
+
+
+@pytest.mark.parametrize("ignored", [UP, "re:.*self_attn.*"])
+def test_modules_on_the_ignore_list_keep_their_weights(written, ignored):
+    folder, weights = written("FP8_DYNAMIC", ("lm_head", ignored))
+    model = load(folder)
+    assert_same_matrices(model, weights)
+    assert re.search("dequantised to float32, since it leaves model.layers.*Activations stay", notices(model))
+    with pytest.raises(InputError, match=r"it leaves model\.layers.* Leave out --quantize-activations"):
+        load(folder, quantize_activations=True)
+
+
+def test_a_quantised_head_is_dequantised(written):
+    folder, weights = written("W4A16", ())
+    model = load(folder)
+    assert model.quantization == "w4a16"
+    assert torch.equal(model.logits(torch.eye(128)), weights["lm_head.weight"].T)
+    assert "LM head" in notices(model)
+
+
+def test_reordered_groups_are_followed(written, copy):
+    """The package no longer writes `weight_g_idx`, so this shuffles the inputs of what it wrote."""
+    edit_scheme(folder := copy("int4-naive"), {"actorder": "group"})
+    tensors = load_file(folder / "model.safetensors")
+    expected = dict(written("int4-naive")[1])
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        order = torch.randperm(tensors[name].shape[1], generator=torch.Generator().manual_seed(0))
+        tensors[name] = tensors[name][:, order]
+        tensors[f"{name}_g_idx"] = order.int() // 32
+        expected[name] = expected[name][:, order]
+    replace_tensors(folder, tensors)
+    assert_same_matrices(load(folder), expected)
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("FP8_DYNAMIC", 1e-5), ("W8A8", 0.02)])
@@ -193,19 +227,29 @@ def test_a_flag_that_contradicts_the_checkpoint_is_refused(written, name):
         load(written("W4A16")[0], quantization=name)
 
 
-def test_scales_for_the_cache_are_dropped_only_on_request(copy):
+def test_a_cache_that_calls_for_scales_is_fp8_only_on_request(copy):
     edit_scheme(folder := copy("W8A16"), kv_cache_scheme={"num_bits": 8, "type": "float"})
-    with pytest.raises(InputError, match=r"kv_cache_scheme.* Pass --kv-cache-dtype"):
-        load(folder)
+    model = load(folder, dtype="bfloat16")
+    assert model.kv_dtype == torch.bfloat16
+    assert "The KV cache stays in bfloat16" in notices(model)
     models = [load(folder, dtype="bfloat16", kv_cache_dtype=name) for name in ("auto", "fp8", "bfloat16")]
     assert [model.kv_dtype.itemsize for model in models] == [1, 1, 2]
+    assert "KV scales are not applied" in notices(models[1], kv_cache_dtype="fp8")
     with pytest.raises(InputError, match="Add --dtype float16"):
         load(folder, kv_cache_dtype="float16")
 
 
-def test_static_activation_scales_are_refused_before_the_weights_are_fetched(hub, copy):  # noqa: F811
-    copy("FP8")
-    with pytest.raises(InputError, match=r"^--model org/FP8: .*activation quantisation.* Pass --quantization fp8 "):
+def test_static_activation_scales_leave_activations_unquantised(written):
+    folder, weights = written("FP8")
+    model = load(folder)
+    assert_same_matrices(model, weights)
+    assert activation_rule(Settings(), model.config) is False
+    assert "Activations stay in float32" in notices(model)
+
+
+def test_a_scheme_is_refused_before_the_weights_are_fetched(hub, copy):  # noqa: F811
+    edit_scheme(copy("FP8"), {"num_bits": 4})
+    with pytest.raises(InputError, match=r"^--model org/FP8: .*4-bit float"):
         LLM("org/FP8")
     assert [path.name for path in hub.iterdir()] == ["config.json"]
 
@@ -213,10 +257,9 @@ def test_static_activation_scales_are_refused_before_the_weights_are_fetched(hub
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"quant_method": "gptq"}, "quantised with gptq"),
-        ({"quant_method": "awq"}, "quantised with awq"),
-        ({"weights": {"symmetric": False}}, "zero points"),
-        ({"weights": {"actorder": "group"}}, "actorder"),
+        ({"quant_method": "hqq"}, "quantised with hqq"),
+        ({"weights": {"symmetric": False}}, "lack .*weight_zero_point"),
+        ({"weights": {"actorder": "group"}}, "lack .*weight_g_idx"),
         ({"weights": {"num_bits": 3}}, "3-bit int"),
         ({"weights": {"type": "float"}}, "4-bit float"),
         ({"weights": {"type": "float", "num_bits": 8}}, "format pack-quantized"),
@@ -251,8 +294,8 @@ def test_a_scheme_that_is_unsupported_or_damaged_is_refused_by_name(copy, change
         ("W4A16", f"{UP}.weight_packed", lambda tensor: tensor.float(), "stored as F32"),
         ("W4A16", f"{UP}.weight_scale", lambda tensor: tensor / 0, "not finite"),
         ("W4A16", f"{UP}.weight_scale", lambda tensor: tensor.int(), "stored as I32"),
-        ("W4A16", f"{UP}.weight_g_idx", lambda tensor: torch.arange(128), "weight_g_idx"),
-        ("W4A16", "lm_head.weight_scale", lambda tensor: torch.ones(1), "lm_head is quantised"),
+        ("W4A16", f"{UP}.weight_g_idx", lambda tensor: torch.arange(128).int(), "weight_g_idx names a group"),
+        ("W4A16", "model.embed_tokens.weight_scale", lambda tensor: torch.ones(1), "embed_tokens is quantised"),
         ("int4-naive", f"{UP}.weight", lambda tensor: tensor * 2, "beyond the 4 bits"),
         ("fp8-channel", f"{UP}.weight", lambda tensor: (tensor.float() * torch.nan).to(tensor.dtype), "holds NaN"),
         ("fp8-channel", f"{UP}.weight", lambda tensor: tensor.to(torch.float8_e5m2), "stored as F8_E5M2"),
@@ -261,8 +304,7 @@ def test_a_scheme_that_is_unsupported_or_damaged_is_refused_by_name(copy, change
 def test_damaged_weights_are_refused_by_name(copy, name, tensor, change, named):
     weights = load_file(path := copy(name) / "model.safetensors")
     weights[tensor] = change(weights.get(tensor))
-    save_file({key: tensor.clone() for key, tensor in weights.items() if tensor is not None}, path.with_name("new"))
-    path.with_name("new").replace(path)
+    replace_tensors(path.parent, weights)
     with pytest.raises(InputError, match=f"^--model .*{named}"):
         load(path.parent)
 

@@ -97,7 +97,7 @@ def test_random_weights_need_only_a_config(folder):
 
 
 def is_quick_to_load(config):
-    """The engine refuses block FP8, and the largest models only add time."""
+    """Quantised checkpoints have tests of their own, and the largest models only add time."""
     is_plain = config["model_type"] in ARCHITECTURES and "quantization_config" not in config
     return is_plain and config["num_hidden_layers"] <= 80 and config.get("num_experts", 0) <= 128
 
@@ -169,8 +169,8 @@ def test_a_stored_head_is_used_though_the_config_claims_tying(folder):
         ({"architectures": ["GPTJForCausalLM"], "model_type": "gptj"}, "GPTJForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "mamba"}, "mamba"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"text_config": {"quantization_config": {"quant_method": "quark"}}}, "quark"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"is_causal": False}, "is_causal"),
         ({"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
