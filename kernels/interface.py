@@ -77,7 +77,19 @@ class Routing(NamedTuple):
     # Whether the chosen ones' weights are scaled to a sum of 1.
     normalizes: bool
     # The number of the first expert that this device holds.
-    first: int
+    first: int = 0
+    # Whether an expert's score is the sigmoid of its logit, and not its share of a softmax. The router then has a bias.
+    is_sigmoid: bool = False
+    # The experts lie in so many equal groups, and a token chooses only within its best `groups_per_token`.
+    groups: int = 1
+    groups_per_token: int = 1
+    # It multiplies the chosen ones' weights, last of all.
+    scale: float = 1.0
+
+    @property
+    def scores_per_group(self) -> int:
+        """A group is ranked by the sum of so many of its best scores."""
+        return 2 if self.is_sigmoid else 1
 
 
 class AttentionWeights(NamedTuple):
@@ -114,6 +126,11 @@ class Layers(NamedTuple):
     mlp_norm_bias: Tensor | None = None
     is_gated: bool = True
     """Without a gate, `gate_up` is the up projection alone, and GELU follows it. No fused layers compute that."""
+    correction_bias: Tensor | None = None
+    """In float32. It is added to the scores by which experts are chosen, but not to their weights."""
+    shared_gate_up: Matrix | None = None
+    shared_down: Matrix | None = None
+    """The shared experts as one MLP, which every token passes through."""
 
     def of_layer(self, layer: int) -> "Layers":
         """Returns one layer's weights, as views."""

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from experiments.gpu.target import Target, print_agreement
 from testbed import LLM, SamplingParams, StructuredOutputsParams
-from tests.real.tiny import FAMILIES, make_tiny_llama
+from tests.real.tiny import DEEPSEEK, FAMILIES, make_tiny_llama
 
 ENGINE = {"num_blocks": 40, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
 REFERENCE = {"device": "cpu", "attention_backend": "reference"}
@@ -125,12 +125,14 @@ def of_formats(target: Target) -> None:
 
 
 def of_families(target: Target) -> None:
+    configs = FAMILIES | DEEPSEEK
+
     def agrees(name: str) -> bool:
         with tempfile.TemporaryDirectory() as folder:
-            model = make_tiny_llama(folder, **FAMILIES[name])
+            model = make_tiny_llama(folder, **configs[name])
             return tokens(LLM(model, **ENGINE, device=target.device_name)) == tokens(LLM(model, **ENGINE | REFERENCE))
 
-    print_agreement("Family", {name: partial(agrees, name) for name in FAMILIES})
+    print_agreement("Family", {name: partial(agrees, name) for name in configs})
 
 
 def _print_group(target: Target, group: str) -> None:

@@ -6,7 +6,7 @@ biases, the norms' epsilon and the end-of-sequence tokens. Each kind in `attenti
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
@@ -20,6 +20,7 @@ from testbed.models.mlps import DenseMlpSpec, MoeSpec
 from testbed.models.spec import ModelSpec
 from testbed.real.models.attention.base import AttentionImpl, UnsupportedAttentionError
 from testbed.real.models.attention.registry import create_attention
+from testbed.real.models.experts_config import ExpertsConfig, UnsupportedExpertsError, read_experts
 from testbed.real.models.quantization_config import (
     QuantizationConfig,
     UnsupportedQuantizationError,
@@ -27,6 +28,8 @@ from testbed.real.models.quantization_config import (
 )
 
 ARCHITECTURES = {
+    "deepseek_v2": "DeepseekV2ForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "mixtral": "MixtralForCausalLM",
@@ -54,7 +57,6 @@ _LAYER_NORM_FAMILIES = ("gpt2", "bloom")
 _GELU_NAMES = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 # BLOOM was trained on so many tokens. vLLM takes the same limit where the config states none.
 _BLOOM_LENGTH = 2048
-_MOE_FAMILIES = ("mixtral", "qwen3_moe")
 # Sizes that a checkpoint may leave to the defaults of transformers.
 _DEFAULTED_KEYS = (
     "vocab_size",
@@ -65,6 +67,8 @@ _DEFAULTED_KEYS = (
     "max_position_embeddings",
 )
 _DEFAULTED_MOE_KEYS = {
+    "deepseek_v2": ("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"),
+    "deepseek_v3": ("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"),
     "mixtral": ("num_local_experts", "num_experts_per_tok"),
     "qwen3_moe": ("num_experts", "num_experts_per_tok", "moe_intermediate_size"),
 }
@@ -74,19 +78,12 @@ class CheckpointError(InputError):
     """A checkpoint cannot be used. The loader puts the `--model` that was given before the message."""
 
 
-@dataclass(frozen=True)
-class ExpertsConfig:
-    """The routed experts of every layer. Each is as wide as the model's `intermediate_size`."""
+class MlpGroup(NamedTuple):
+    """Layers whose MLPs are alike, and whose weights are stacked."""
 
-    count: int
-    per_token: int
-    # Whether the routing weights of a token's experts are scaled to add up to 1.
-    normalizes: bool
-    # In a checkpoint: the name of their module, and those of an expert's gate, up and down projections.
-    module: str
-    projections: tuple[str, str, str]
-    # Those that this worker has.
-    local: range
+    layers: list[int]
+    intermediate_size: int
+    experts: ExpertsConfig | None
 
 
 @dataclass(frozen=True)
@@ -118,6 +115,9 @@ class ModelConfig:
     learned_positions: int = 0
     # Whether LongRoPE's original length is what sets the length limit.
     has_longrope: bool = False
+    # In a model with experts, the layers that have none, by their indices in the whole model, and their MLPs' width.
+    dense_layers: tuple[int, ...] = ()
+    dense_size: int = 0
     # A stage of a pipeline has only some of the model.
     first_layer: int = 0
     has_embedding: bool = True
@@ -135,6 +135,15 @@ class ModelConfig:
         for index, attention in enumerate(self.attention):
             groups.setdefault(attention, []).append(index)
         return groups
+
+    @property
+    def mlp_groups(self) -> list[MlpGroup]:
+        """The one or two groups of its layers. Any with experts come first."""
+        layers = range(self.num_layers)
+        dense = [index for index in layers if self.first_layer + index in self.dense_layers]
+        others = [index for index in layers if index not in dense]
+        groups = [MlpGroup(others, self.intermediate_size, self.experts), MlpGroup(dense, self.dense_size, None)]
+        return [group for group in groups if group.layers]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -180,7 +189,7 @@ def parse_config(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig
         return _model_config(spec, attention, hf_config, quant_config, generation)
     except CheckpointError:
         raise
-    except (UnsupportedAttentionError, UnsupportedQuantizationError) as error:
+    except (UnsupportedAttentionError, UnsupportedExpertsError, UnsupportedQuantizationError) as error:
         raise CheckpointError(str(error)) from error
     except (StrictDataclassError, ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
         reason = " ".join(str(error).split())
@@ -234,17 +243,14 @@ def _refuse_unsupported_layers(spec: ModelSpec) -> None:
 
 
 def _refuse_unsupported_mlps(spec: ModelSpec) -> None:
-    """Refuses all MLPs but those that `decoder.py` runs. It stacks their weights, so all layers must have the same."""
-    if spec.family not in _MOE_FAMILIES:
-        if spec.experts:
-            raise CheckpointError(f"experts (num_experts) are not supported in a {spec.family} model.")
-    elif spec.num_moe_layers < spec.num_layers:
-        raise CheckpointError("dense layers among those with experts are not supported (mlp_only_layers).")
+    """Refuses all MLPs but those that `decoder.py` runs. It stacks their weights, so those of a kind must be alike."""
+    if spec.experts and spec.family not in _DEFAULTED_MOE_KEYS:
+        raise CheckpointError(f"experts (num_experts) are not supported in a {spec.family} model.")
     mlps = dict.fromkeys(layer.mlp for layer in spec.layers)
     for mlp in mlps:
         if not _is_supported_mlp(mlp, gated=spec.family not in _LAYER_NORM_FAMILIES):
             raise CheckpointError(f"layers with {mlp or 'no MLP'} are not supported.")
-    if len(mlps) > 1:
+    if len(mlps) > len(set(map(type, mlps))):
         raise CheckpointError("layers whose MLPs differ in size are not supported.")
 
 
@@ -253,7 +259,9 @@ def _is_supported_mlp(mlp: object, gated: bool) -> bool:
     if type(mlp) is DenseMlpSpec:
         return mlp == DenseMlpSpec(mlp.intermediate_size, gated=gated)
     if type(mlp) is MoeSpec:
-        return mlp == MoeSpec(mlp.num_experts, mlp.experts_per_token, mlp.intermediate_size, shared_intermediate_size=0)
+        return mlp == MoeSpec(
+            mlp.num_experts, mlp.experts_per_token, mlp.intermediate_size, mlp.shared_intermediate_size
+        )
     return False
 
 
@@ -267,7 +275,8 @@ def _model_config(
     if not spec.max_len:
         raise ValueError("max_position_embeddings is 0.")
     family = spec.family
-    mlp = spec.layers[0].mlp
+    mlp = spec.experts or spec.layers[0].mlp
+    dense_sizes = {index: layer.mlp.intermediate_size for index, layer in enumerate(spec.layers) if layer.mlp != mlp}
     eos_token_ids = _id_set(hf_config.eos_token_id) | _id_set(generation.get("eos_token_id"))
     layer_norm = family in _LAYER_NORM_FAMILIES
     learned_positions = hf_config.n_positions if family == "gpt2" else 0
@@ -293,21 +302,10 @@ def _model_config(
         family=family,
         learned_positions=learned_positions,
         has_longrope=has_longrope,
-        experts=_experts(mlp, family, hf_config) if isinstance(mlp, MoeSpec) else None,
+        experts=read_experts(mlp, family, hf_config) if isinstance(mlp, MoeSpec) else None,
+        dense_layers=tuple(dense_sizes),
+        dense_size=max(dense_sizes.values(), default=0),
     )
-
-
-def _experts(moe: MoeSpec, family: str, hf_config: Any) -> ExpertsConfig:
-    if family == "mixtral":
-        normalizes = True
-        module = "block_sparse_moe"
-        projections = ("w1", "w3", "w2")
-    else:
-        normalizes = hf_config.norm_topk_prob
-        module = "mlp"
-        projections = ("gate_proj", "up_proj", "down_proj")
-    all_experts = range(moe.num_experts)
-    return ExpertsConfig(moe.num_experts, moe.experts_per_token, normalizes, module, projections, all_experts)
 
 
 def _id_set(ids: int | list[int] | None) -> set[int]:

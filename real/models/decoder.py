@@ -62,6 +62,14 @@ def feed_forward(
     return all_reduce(ops.linear(activated, layer.down))
 
 
+def _unstack_layers(config: ModelConfig, weights: Weights) -> list[Layers]:
+    """Returns views of each layer's weights."""
+    by_layer: dict[int, Layers] = {}
+    for group, stack in zip(config.mlp_groups, weights.by_mlp_group, strict=True):
+        by_layer |= {index: stack.of_layer(place) for place, index in enumerate(group.layers)}
+    return [by_layer[index] for index in sorted(by_layer)]
+
+
 def _cache_format(kv_cache_dtype: str, config: ModelConfig, dtype: torch.dtype) -> str:
     """Resolves `--kv-cache-dtype` to a key of `CACHE_DTYPES`, or to auto for the model's type. Raises `InputError`."""
     if kv_cache_dtype == "auto":
@@ -102,7 +110,7 @@ class Model:
             require_feature(config.attention, Feature.QUANTIZED_CACHE)
         self.kv_dtype = CACHE_DTYPES.get(self.kv_cache_dtype, self.dtype)
         self.quantization = WEIGHT_FORMATS.get(down.weight.dtype)
-        self.layers = [weights.layers.of_layer(index) for index in range(config.num_layers)]
+        self.layers = _unstack_layers(config, weights)
         self.compiled_feed_forward: FeedForward | None = None
         # Adds, in place, the partial sums of the other devices that share its layers.
         self.all_reduce: Callable[[Tensor], Tensor] = _identity

@@ -46,8 +46,12 @@ def quantized_matrices(config: ModelConfig, weights: Weights) -> dict[MatrixKind
     stacks = []
     for attention, own in zip(config.attention_groups, weights.attention, strict=True):
         stacks += [(name, getattr(own, name), fused.inputs) for name, fused in attention.matrices().items()]
-    stacks.append(("gate_up", weights.layers.gate_up, config.hidden_size))
-    stacks.append(("down", weights.layers.down, config.intermediate_size))
+    for group, layers in zip(config.mlp_groups, weights.by_mlp_group, strict=True):
+        stacks.append(("gate_up", layers.gate_up, config.hidden_size))
+        stacks.append(("down", layers.down, group.intermediate_size))
+        if group.experts and group.experts.shared_size:
+            stacks.append(("shared_gate_up", layers.shared_gate_up, config.hidden_size))
+            stacks.append(("shared_down", layers.shared_down, group.experts.shared_size))
     found: dict[MatrixKind, QuantizedMatrices] = {}
     for name, stack, inputs in stacks:
         if stack.scales is not None:

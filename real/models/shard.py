@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import gcd
 from typing import Self
 
 import torch
@@ -57,17 +58,23 @@ class Shard:
         if whole.experts and self.expert_parallel:
             mlp_size = whole.experts.count
             mlp_unit = "experts"
+        # These are sliced even where the routed experts are not.
+        other_sizes = {"units of a dense MLP": whole.dense_size}
+        if whole.experts:
+            other_sizes["units of shared experts"] = whole.experts.shared_size
+        mlp_sizes = {unit: size for unit, size in {mlp_unit: mlp_size, **other_sizes}.items() if size}
 
         def divides(size: int) -> bool:
-            return mlp_size % size == 0 and all(attention.is_divisible_by(size) for attention in groups)
+            return gcd(*mlp_sizes.values()) % size == 0 and all(attention.is_divisible_by(size) for attention in groups)
 
         if not divides(self.tp_size):
             mixers = [attention.mixer for attention in groups]
             heads = ", ".join(f"{mixer.num_heads} heads, {mixer.num_kv_heads} KV heads" for mixer in mixers)
+            mlps = " and ".join(f"{size} {unit}" for unit, size in mlp_sizes.items())
             sizes = filter(divides, range(1, mlp_size + 1))
             raise InputError(
                 f"--tensor-parallel-size {self.tp_size} cannot divide this model's {heads} "
-                f"and {mlp_size} {mlp_unit}. Choose from: {', '.join(map(str, sizes))}."
+                f"and {mlps}. Choose from: {', '.join(map(str, sizes))}."
             )
 
     @property
@@ -100,6 +107,8 @@ class Shard:
             experts = replace(experts, local=range(self.tp_rank * per_rank, (self.tp_rank + 1) * per_rank))
         else:
             intermediate_size //= self.tp_size
+        if experts:
+            experts = replace(experts, shared_size=experts.shared_size // self.tp_size)
         return replace(
             whole,
             vocab_size=-(-whole.vocab_size // self.tp_size),
@@ -110,6 +119,7 @@ class Shard:
             ),
             windows=whole.windows[layers.start : layers.stop],
             experts=experts,
+            dense_size=whole.dense_size // self.tp_size,
             first_layer=layers.start,
             has_embedding=self.pp_rank == 0,
             has_head=self.pp_rank == self.pp_size - 1,
@@ -121,12 +131,23 @@ class Shard:
 
     def _cut_of_tensor(self, name: str) -> Cut | None:
         """Returns its share of the tensor with that name in a checkpoint."""
+        *_, projection, _ = name.split(".")
         if match := _LAYER_TENSOR.match(name):
             attention = self.config.attention[int(match["layer"]) - self.layers.start]
             if match["module"] == attention.module:
                 return attention.cut(match["projection"])
-        *_, projection, _ = name.split(".")
+            if projection in _MLP_PROJECTIONS and (width := self._width_beside_routed_experts(match)):
+                return self._even_cut(projection, width // self.tp_size, width)
         return self._cut_outside_attention(projection)
+
+    def _width_beside_routed_experts(self, tensor: re.Match[str]) -> int:
+        """Returns the whole width of the shared experts or dense layer that a tensor is in, or else 0."""
+        whole = self.whole
+        if int(tensor["layer"]) in whole.dense_layers:
+            return whole.dense_size
+        if whole.experts and tensor["projection"] == "shared_experts":
+            return whole.experts.shared_size
+        return 0
 
     def _cut_outside_attention(self, projection: str) -> Cut | None:
         local = self.config

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from testbed.kernels.interface import KernelBackend, Layers, Matrix, Routing
-from testbed.kernels.quantization import Quantized, concatenate
-from testbed.real.models.config import ExpertsConfig, ModelConfig
+from testbed.kernels.interface import KernelBackend, Layers, Matrix
+from testbed.kernels.quantization import Quantized, concatenate, dequantize
+from testbed.real.models.config import MlpGroup, ModelConfig
+from testbed.real.models.experts_config import ExpertsConfig
 
 # Gives the tensor of a checkpoint's name, which must have that shape.
 Source = Callable[[str, tuple[int, ...]], Tensor]
@@ -24,6 +25,7 @@ class Weights(NamedTuple):
     """All tensors of a model, or of one worker's shard of it."""
 
     embedding: Matrix
+    # Those of the first of the config's `mlp_groups`.
     layers: Layers
     # What `AttentionImpl.load` gave, for each of the config's `attention_groups`.
     attention: tuple[Any, ...]
@@ -35,11 +37,18 @@ class Weights(NamedTuple):
     position_embedding: Tensor | None = None
     # The weight and the bias of a LayerNorm of the embeddings.
     embedding_norm: tuple[Tensor, Tensor] | None = None
+    # Those of the second, where dense layers lie among layers with experts.
+    dense_layers: Layers | None = None
+
+    @property
+    def by_mlp_group(self) -> tuple[Layers, ...]:
+        """The layers of each of the config's `mlp_groups`."""
+        return (self.layers, self.dense_layers) if self.dense_layers else (self.layers,)
 
     @property
     def read_each_step(self) -> tuple[Any, ...]:
         """The weights that a step reads whole: all but the embedding and the final norm."""
-        return self.layers, self.attention, self.head
+        return self.by_mlp_group, self.attention, self.head
 
 
 def random_source(device: torch.device, dtype: torch.dtype, seed: int) -> Source:
@@ -77,13 +86,15 @@ def arrange(
     embedding = head = Matrix(torch.empty(0, dtype=dtype, device=device), None, 0)
     if config.has_embedding or (is_tied and config.has_head):
         embedding = reader.vocab_matrix("model.embed_tokens", quantize_embeddings)
-    layers, attention = reader.layers()
+    (layers, *dense_layers), attention = reader.layers()
     if is_tied:
         head = embedding
     elif config.has_head:
         head = reader.vocab_matrix("lm_head", quantize_embeddings)
     hidden_size = config.hidden_size
     weights = Weights(embedding, layers, attention, reader.read("model.norm.weight", hidden_size), head)
+    if dense_layers:
+        weights = weights._replace(dense_layers=dense_layers[0])
     if config.layer_norm:
         weights = weights._replace(norm_bias=reader.read("model.norm.bias", hidden_size))
     if config.has_embedding and config.learned_positions:
@@ -109,37 +120,51 @@ class _WeightReader:
     # The layers that it stacks, counted from the config's first.
     layer_indices: Sequence[int]
 
-    def layers(self) -> tuple[Layers, tuple[Any, ...]]:
-        """Returns the layers' weights, and those of each group of their attention."""
-        config = self.config
-        hidden_size = config.hidden_size
-        gate_up, down = self._mlp()
-        groups = config.attention_groups.items()
+    def layers(self) -> tuple[list[Layers], tuple[Any, ...]]:
+        """Returns the layers' weights for each group of their MLPs, and for each group of their attention."""
+        readers = [(replace(self, layer_indices=group.layers), group) for group in self.config.mlp_groups]
+        mlps = [reader._mlp(group) for reader, group in readers]
+        groups = self.config.attention_groups.items()
         attention = tuple(impl.load(replace(self, layer_indices=indices)) for impl, indices in groups)
-        router = routing = None
-        if experts := config.experts:
-            # As in vLLM the router is never quantised, since a small error there sends a token to another expert.
-            router = replace(self, quantized=None).linear(
-                experts.module, hidden_size, {"gate": experts.count}, has_bias=False
-            )
-            routing = Routing(experts.per_token, experts.normalizes, experts.local.start)
+        layers = [reader._layers(group, *mlp) for (reader, group), mlp in zip(readers, mlps, strict=True)]
+        return layers, attention
+
+    def _layers(self, group: MlpGroup, gate_up: Matrix, down: Matrix) -> Layers:
+        config = self.config
         layers = Layers(
-            attention_norm=self.tensor("input_layernorm.weight", hidden_size),
-            mlp_norm=self.tensor("post_attention_layernorm.weight", hidden_size),
+            attention_norm=self.tensor("input_layernorm.weight", config.hidden_size),
+            mlp_norm=self.tensor("post_attention_layernorm.weight", config.hidden_size),
             gate_up=gate_up,
             down=down,
-            router=router,
-            windows=config.windows,
+            router=None,
+            windows=tuple(config.windows[index] for index in group.layers),
             eps=config.rms_norm_eps,
-            routing=routing,
+            routing=None,
         )
         if config.layer_norm:
             layers = layers._replace(
-                attention_norm_bias=self.tensor("input_layernorm.bias", hidden_size),
-                mlp_norm_bias=self.tensor("post_attention_layernorm.bias", hidden_size),
+                attention_norm_bias=self.tensor("input_layernorm.bias", config.hidden_size),
+                mlp_norm_bias=self.tensor("post_attention_layernorm.bias", config.hidden_size),
                 is_gated=False,
             )
-        return layers, attention
+        return self._with_experts(layers, group.experts) if group.experts else layers
+
+    def _with_experts(self, layers: Layers, experts: ExpertsConfig) -> Layers:
+        """Adds the router and any shared experts."""
+        # As in vLLM the router is never quantised, since a small error there sends a token to another expert.
+        router = replace(self, quantized=None).linear(
+            experts.module, self.config.hidden_size, {"gate": experts.count}, has_bias=False
+        )
+        layers = layers._replace(router=router, routing=experts.routing._replace(first=experts.local.start))
+        if experts.routing.is_sigmoid:
+            # Its entries differ by less than 16 bits can tell.
+            exact = replace(self, dtype=torch.float32)
+            bias = exact.tensor(f"{experts.module}.gate.e_score_correction_bias", experts.count)
+            layers = layers._replace(correction_bias=bias)
+        if experts.shared_size:
+            gate_up, down = self._dense_mlp(f"{experts.module}.shared_experts", experts.shared_size)
+            layers = layers._replace(shared_gate_up=gate_up, shared_down=down)
+        return layers
 
     def vocab_matrix(self, name: str, quantize: bool) -> Matrix:
         """Returns the embedding or the LM head."""
@@ -151,23 +176,40 @@ class _WeightReader:
     def read(self, name: str, *shape: int) -> Tensor:
         return self.source(name, shape).to(self.device, self.dtype).to(self.ops.activation_dtype(self.dtype))
 
-    def _mlp(self) -> tuple[Matrix, Matrix]:
+    def _mlp(self, group: MlpGroup) -> tuple[Matrix, Matrix]:
         """Returns the fused gate and up projections, and the down projection."""
         hidden_size = self.config.hidden_size
-        width = self.config.intermediate_size
-        if experts := self.config.experts:
+        width = group.intermediate_size
+        if experts := group.experts:
             gate_name, up_name, down_name = experts.projections
             gate_up = self._expert_linear(experts, hidden_size, {gate_name: width, up_name: width})
             return gate_up, self._expert_linear(experts, width, {down_name: hidden_size})
+        return self._dense_mlp("mlp", width)
+
+    def _dense_mlp(self, module: str, width: int) -> tuple[Matrix, Matrix]:
+        hidden_size = self.config.hidden_size
         has_bias = self.config.mlp_bias
         names = ("up_proj",) if self.config.layer_norm else ("gate_proj", "up_proj")
-        gate_up = self.linear("mlp", hidden_size, dict.fromkeys(names, width), has_bias)
-        return gate_up, self.linear("mlp", width, {"down_proj": hidden_size}, has_bias)
+        gate_up = self.linear(module, hidden_size, dict.fromkeys(names, width), has_bias)
+        return gate_up, self.linear(module, width, {"down_proj": hidden_size}, has_bias)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Returns the tensor of that name in each layer, stacked."""
         (weight,) = self._stack_layers(lambda layer: [self.read(f"{layer}.{name}", *shape)])
         return weight
+
+    def plain_matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
+        """Returns the weight of that projection in each layer, stacked, and widened if it is quantised."""
+        quantized = self.quantized
+        if not quantized:
+            return self.tensor(f"{name}.weight", outputs, inputs)
+
+        def read_weight(layer: str) -> list[Tensor]:
+            weight = dequantize(*concatenate([quantized(f"{layer}.{name}", (outputs, inputs))]))
+            return [weight.to(self.device, self.ops.activation_dtype(self.dtype))]
+
+        (stack,) = self._stack_layers(read_weight)
+        return stack
 
     def linear(self, module: str, inputs: int, outputs: dict[str, int], has_bias: bool) -> Matrix:
         """Returns a module's projections as one matrix for each layer. `outputs` has their sizes, by name."""

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from testbed.kernels.quantization import CACHE_DTYPES, WEIGHT_DTYPES
 from testbed.real.models.attention.base import FusedDecoder
 from testbed.real.models.rope import rotation_at
-from tests.kernels import hopper_cases
+from tests.kernels import hopper_cases, latent_cases
 from tests.kernels.cases import (
     CASES,
     Case,
@@ -72,6 +72,17 @@ def typed_cases():
 @pytest.mark.parametrize(("name", "dtype"), list(typed_cases()), ids=str)
 def test_matches_reference(runner, name, dtype):
     runner.submit(check_against_reference, "triton", CASES[name], dtype, DEVICE).result()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_latent_attention_matches_the_reference(runner, dtype):
+    assert runner.submit(latent_cases.wrong_kernels, dtype, DEVICE).result() == []
+
+
+def test_latent_attention_compiles_without_spills_and_within_shared_memory(compiler):
+    builds = compiler.submit(latent_cases.build_kernels, 80).result()
+    assert {build.name for build in builds} == {"latent_store_kernel", "latent_attention_kernel"}
+    assert_fit(builds, 80)
 
 
 def test_reaches_blocks_past_32_bit_offsets(runner):

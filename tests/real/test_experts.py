@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from testbed import LLM, InputError
+from testbed import LLM
 from testbed.kernels.quantization import concatenate, dequantize, quantize
 from testbed.real.models.checking import check_kernels
 from tests.kernels.cases import grouped_product_differs
@@ -32,9 +32,10 @@ def test_on_a_gpu_the_routing_stays_on_the_device(tmp_path, on_meta):  # noqa: F
     assert watch.violations == []
 
 
-def test_dense_layers_among_experts_are_refused(tmp_path):
-    with pytest.raises(InputError, match="dense layers among"):
-        LLM(make_tiny_llama(tmp_path, **EXPERTS["qwen3"], mlp_only_layers=[0]))
+@pytest.mark.parametrize("dense_layers", [[1], [0, 2]], ids=str)
+def test_dense_layers_among_experts_give_transformers_tokens(tmp_path, dense_layers):
+    folder = make_tiny_llama(tmp_path, **EXPERTS["qwen3"], num_hidden_layers=3, mlp_only_layers=dense_layers)
+    assert generated(LLM(folder, **TIGHT), PROMPTS[3:], 8) == greedy_tokens(folder, PROMPTS[3:], 8)
 
 
 def rounded_copy(folder, name, split=()):

@@ -49,6 +49,37 @@ FAMILIES = {
     # Its slopes follow another rule past a power of two of heads.
     "bloom": {"family": "bloom", "hidden_size": 96, "num_attention_heads": 6, "tie_word_embeddings": False},
 }
+_DEEPSEEK_SIZES = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 48,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+}
+_GROUPS = {"n_group": 4, "topk_group": 2}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+    "beta_fast": 4,
+}
+_V2 = _DEEPSEEK_SIZES | {"family": "deepseek_v2"}
+_V3 = _DEEPSEEK_SIZES | _GROUPS | {"family": "deepseek_v3"}
+DEEPSEEK = {
+    "v2-lite": _V2 | {"q_lora_rank": None, "rope_parameters": _YARN},
+    "v2": _V2 | _GROUPS | {"topk_method": "group_limited_greedy", "attention_bias": True},
+    "v3": _V3 | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "v3-halves": _V3 | {"rope_interleave": False, "norm_topk_prob": False, "first_k_dense_replace": 0},
+}
 _MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("e", "r"), ("a", "n"), ("o", "n")]
 
 

@@ -71,6 +71,9 @@ class LayerReader(Protocol):
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Returns a tensor as it is stored, in the type of the activations."""
 
+    def plain_matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
+        """Returns a projection's weight as `[outputs, inputs]` in the type of the activations, even if quantised."""
+
 
 class FusedDecoder(NamedTuple):
     """All layers in one call."""

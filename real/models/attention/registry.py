@@ -4,8 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from testbed.models.mixers.base import Mixer
+from testbed.models.mixers.latent import LatentAttention
 from testbed.models.mixers.standard import StandardAttention
 from testbed.real.models.attention.base import AttentionImpl, UnsupportedAttentionError
+from testbed.real.models.attention.latent import LatentAttentionImpl
 from testbed.real.models.attention.standard import StandardAttentionImpl
 from testbed.real.models.attention.variants import (
     AlibiAttentionImpl,
@@ -15,7 +17,10 @@ from testbed.real.models.attention.variants import (
 )
 
 # By the mixer's exact type, since a subclass computes something else.
-ATTENTION_IMPLS: dict[type[Mixer], type[AttentionImpl]] = {StandardAttention: StandardAttentionImpl}
+ATTENTION_IMPLS: dict[type[Mixer], type[AttentionImpl]] = {
+    StandardAttention: StandardAttentionImpl,
+    LatentAttention: LatentAttentionImpl,
+}
 # What runs standard attention in the families where it differs from Llama's.
 _STANDARD_VARIANTS: dict[str, type[AttentionImpl]] = {
     "bloom": AlibiAttentionImpl,
@@ -31,6 +36,8 @@ def create_attention(mixer: Mixer | None, raw: dict[str, Any], hf_config: Any) -
         raise UnsupportedAttentionError("layers without attention are not supported.")
     if type(mixer) not in ATTENTION_IMPLS:
         raise UnsupportedAttentionError(f"layers with {type(mixer).__name__} are not supported.")
+    if mixer.window and isinstance(mixer, LatentAttention):
+        raise UnsupportedAttentionError("latent attention with a sliding_window is not supported.")
     impl = ATTENTION_IMPLS[type(mixer)]
     if impl is StandardAttentionImpl:
         impl = _STANDARD_VARIANTS.get(hf_config.model_type, impl)
