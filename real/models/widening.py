@@ -44,7 +44,8 @@ def _with_tensors(stored: QuantizationConfig, config: ModelConfig, checkpoint: C
     matrices = (match[1] for match in matches if int(match[2]) < config.num_layers)
     always_plain = ["lm_head"]
     if config.experts:
-        always_plain.append(f"model.layers.0.{config.experts.module}.gate")
+        first_with_experts = config.mlp_groups[0].layers[0]
+        always_plain.append(f"model.layers.{first_with_experts}.{config.experts.module}.gate")
     scales = (name for name in checkpoint if name.rpartition(".")[2] in SCALE_NAMES)
     return replace(
         stored,

@@ -33,7 +33,7 @@ from tests.real.recorded_graphs import launch_as_kernels, record
 from tests.real.test_attention_kinds import make_checkpoint, plain_tokens, registered  # noqa: F401
 from tests.real.test_llm import PROMPTS, TIGHT
 from tests.real.test_lora import adapters  # noqa: F401
-from tests.real.tiny import EXPERTS, FAMILIES, generated, make_tiny_llama
+from tests.real.tiny import DEEPSEEK, EXPERTS, FAMILIES, generated, make_tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore:The KV pool holds")
 COUNT = 8
@@ -120,6 +120,14 @@ def test_other_families_give_transformers_tokens_from_graphs(tmp_path, replayed,
     assert generated(llm, prompts, 3) == greedy_tokens(folder, prompts, 3)
     assert replayed["steps with prompts", 2]
     assert bool(replayed["decode steps", 2]) == (name != "bloom")
+
+
+def test_deepseek_gives_transformers_tokens_from_pieces(tmp_path, replayed):
+    folder = make_tiny_llama(tmp_path, **DEEPSEEK["v3"])
+    llm = with_graphs(folder, max_num_seqs=2)
+    replayed.clear()
+    assert generated(llm, PROMPTS[:2], 3) == greedy_tokens(folder, PROMPTS[:2], 3)
+    assert set(replayed) == {("steps with prompts", 3)}
 
 
 def test_pieces_run_beside_attention_that_no_graph_can_capture(registered, tmp_path, replayed):  # noqa: F811

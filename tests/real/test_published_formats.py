@@ -23,7 +23,7 @@ from tests.real.packed.write import SHAPES, digest
 from tests.real.quantized import assert_same_matrices, load, notices, replace_tensors
 from tests.real.test_llm import PROMPTS
 from tests.real.test_loader import edit_config
-from tests.real.tiny import generated, make_tiny_llama
+from tests.real.tiny import DEEPSEEK, generated, make_tiny_llama
 
 PACKED = Path(__file__).with_name("packed")
 UP = "model.layers.0.mlp.up_proj"
@@ -132,7 +132,7 @@ def test_a_module_that_was_not_converted_keeps_its_weights(packed, plain):
 
 def write_fp8(folder, block, **sizes):
     """Writes a checkpoint with the quantiser of transformers, and returns the weights that transformers reads."""
-    make_tiny_llama(folder, num_hidden_layers=1, **sizes)
+    make_tiny_llama(folder, **{"num_hidden_layers": 1} | sizes)
     config = FineGrainedFP8Config(weight_block_size=block)
     quantizer = SimpleNamespace(quantization_config=config)
     tensors = load_file(folder / "model.safetensors")
@@ -153,6 +153,17 @@ def test_fp8_in_blocks_of_128_by_128(tmp_path):
     assert_same_matrices(model, expected)
     assert "Activations stay in float32" in notices(model)
     assert "scales are rounded to bfloat16" in notices(load(tmp_path, dtype="bfloat16"))
+
+
+@pytest.mark.filterwarnings("ignore:Activations stay")
+def test_deepseek_v3_in_fp8_blocks_gives_transformers_tokens(tmp_path):
+    sizes = DEEPSEEK["v3"] | {"q_lora_rank": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2}
+    weights = write_fp8(tmp_path / "fp8", (8, 32), **sizes)
+    restored = make_tiny_llama(tmp_path / "restored", **sizes)
+    replace_tensors(restored, load_file(restored / "model.safetensors") | weights)
+    llm = LLM(tmp_path / "fp8", attention_backend="reference", num_blocks=64)
+    assert llm._engine.model.quantization == "fp8"
+    assert generated(llm, PROMPTS[3:], 4) == greedy_tokens(restored, PROMPTS[3:], 4)
 
 
 @pytest.mark.parametrize("block", [None, (32, 32)])
