@@ -190,6 +190,9 @@ def write_experts(plain, name):
     weights = load_file(plain / "model.safetensors")
     # transformers fuses the experts, so each matrix is given a module under its stored name.
     keys = [key for key in weights if "_proj" in key or ".experts." in key]
+    if name == "W4A16_ASYM":
+        # This case quantises the routers too.
+        keys += [key for key in weights if key.endswith(".gate.weight")]
     modules = torch.nn.Sequential(*(torch.nn.Linear(*weights[key].shape[::-1], bias=False) for key in keys))
     for key, module in zip(keys, modules, strict=True):
         module.weight.data = weights[key]
@@ -206,7 +209,10 @@ def write_experts(plain, name):
     return compressed, plain
 
 
-@pytest.mark.parametrize(("family", "name"), [("mixtral", "W4A16"), ("qwen3", "FP8_DYNAMIC")])
+@pytest.mark.filterwarnings("ignore:The checkpoint")
+@pytest.mark.parametrize(
+    ("family", "name"), [("mixtral", "W4A16"), ("mixtral", "W4A16_ASYM"), ("qwen3", "FP8_DYNAMIC")]
+)
 def test_experts_give_transformers_tokens_on_the_weights_that_the_package_reads(tmp_path, family, name):
     plain = make_tiny_llama(tmp_path / "plain", **EXPERTS[family], hidden_size=128, intermediate_size=128)
     compressed, restored = write_experts(plain, name)
