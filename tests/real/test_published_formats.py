@@ -138,9 +138,13 @@ def write_fp8(folder, block, **sizes):
     tensors = load_file(folder / "model.safetensors")
     expected = {}
     for name in [name for name in tensors if "_proj" in name]:
-        tensors |= Fp8Quantize(quantizer).convert({name: tensors[name]})
+        rows = len(tensors[name])
+        # transformers quantises only whole blocks, and DeepSeek's kv_a_proj_with_mqa ends in part of one.
+        padded = torch.nn.functional.pad(tensors[name], (0, 0, 0, -rows % block[0] if block else 0))
+        tensors |= Fp8Quantize(quantizer).convert({name: padded})
         stored = {"weight": tensors[name], "weight_scale_inv": tensors[f"{name}_scale_inv"]}
-        expected |= Fp8Dequantize(quantizer).convert(stored, name)
+        expected[name] = Fp8Dequantize(quantizer).convert(stored, name)[name][:rows]
+        tensors[name] = tensors[name][:rows]
     replace_tensors(folder, tensors)
     edit_config(folder, quantization_config=config.to_dict())
     return expected
@@ -158,7 +162,7 @@ def test_fp8_in_blocks_of_128_by_128(tmp_path):
 @pytest.mark.filterwarnings("ignore:Activations stay")
 def test_deepseek_v3_in_fp8_blocks_gives_transformers_tokens(tmp_path):
     sizes = DEEPSEEK["v3"] | {"q_lora_rank": 64, "moe_intermediate_size": 32, "num_hidden_layers": 2}
-    weights = write_fp8(tmp_path / "fp8", (8, 32), **sizes)
+    weights = write_fp8(tmp_path / "fp8", (32, 32), **sizes)
     restored = make_tiny_llama(tmp_path / "restored", **sizes)
     replace_tensors(restored, load_file(restored / "model.safetensors") | weights)
     llm = LLM(tmp_path / "fp8", attention_backend="reference", num_blocks=64)
