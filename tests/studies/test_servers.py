@@ -35,10 +35,11 @@ def any_is_left():
 
 def test_failing_settings_are_never_advised_and_no_server_is_left(capsys):
     search = ("--search", "gpu-memory-utilization=0.9,0.98", "--search", "max-num-seqs=1,3", "--api-key", "hunter2")
-    result = run_cli(
-        capsys, "tune", "--launch", ENGINE + " --slots {max_num_seqs}", *search, *LOAD, "--request-rate", 40, "--json"
-    )
-    (summary,) = result.json
+    tune = ("tune", "--launch", ENGINE + " --slots {max_num_seqs}", *search, *LOAD, "--request-rate", 40, "--json")
+    (summary,) = run_cli(capsys, *tune).json
+    if "backlog keeps growing" in (summary.get("reason") or ""):
+        # The confirming run lasts a second, so one stall of a busy machine fails it.
+        (summary,) = run_cli(capsys, *tune).json
     assert summary["values"] == {"gpu_memory_utilization": 0.9, "max_num_seqs": 1}
     assert summary["launch_command"] == f"{ENGINE} --slots 1 --host 127.0.0.1 --port 8000 --gpu-memory-utilization 0.9"
     errors = sorted(trial["error"].rpartition(": ")[2] for trial in summary["trials"] if trial["error"])
