@@ -31,7 +31,7 @@ TRACE_CASES = {
     "mooncake": (MOONCAKE, {}),
     "mooncake-fast": (MOONCAKE, {"request_rate": 6}),
 }
-MAX_CPU_S = dict.fromkeys(TRACE_CASES, 60) | {"70b": 60, "r1": 600}
+MAX_CPU_S = dict.fromkeys(TRACE_CASES, 60) | {"70b": 60, "chat": 60, "r1": 600}
 
 
 def case_flags(case: str, data: Path) -> list[str]:
